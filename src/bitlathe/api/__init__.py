@@ -1,0 +1,1 @@
+"""Thin public faces over the compiler."""

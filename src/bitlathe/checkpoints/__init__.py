@@ -1,0 +1,1 @@
+"""Finding and reading models as they are published."""

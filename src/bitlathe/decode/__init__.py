@@ -1,0 +1,1 @@
+"""From a format and a target: the packed layout and its decoder."""

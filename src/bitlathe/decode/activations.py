@@ -1,0 +1,99 @@
+"""Activations as an instruction wants them, and the choice of that instruction."""
+
+import math
+from dataclasses import dataclass
+
+from bitlathe.decode.packing import Packing
+from bitlathe.decode.ranges import safe_run
+from bitlathe.dsl.builder import array
+from bitlathe.formats.format import F32, Format, Int
+from bitlathe.ir.expr import Buffer, Expr, iota, round_up
+from bitlathe.ir.layout import Axis
+from bitlathe.ir.tile import Tile
+from bitlathe.ir.types import DType, Kind, f32
+from bitlathe.targets.target import Instruction, Target
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """How rows of activations are stored for one instruction.
+
+    An integer sum runs over one *segment*: columns in which neither operand's scale changes, and too few to overflow.
+    Segments depend on nothing but K, the formats and the target, so neither do a result's bits.
+    """
+
+    format: Format  # What the values are rounded to.
+    row: Tile  # How one row is then held.
+    instruction: Instruction
+    segment: int
+    bias: int  # The weight's, which each segment's sums start by taking away.
+
+    @property
+    def columns(self) -> int:
+        return self.row.shape[1]
+
+    @property
+    def group(self) -> int:
+        return min(self.format.group or self.columns, self.columns)
+
+    @property
+    def bytes_per_column(self) -> float:
+        return self.instruction.activations.element.nbytes + (8 / self.segment if self.instruction.is_integer else 0)
+
+
+def derive_feed(packing: Packing, format: Format, target: Target) -> Feed:
+    element, columns = packing.format.element, packing.tile.shape[1]
+    row = Tile((1, columns), format)
+    if not (isinstance(element, Int) and format.is_scaled):
+        return Feed(format, row.convert(F32), target.fma, columns, 0)
+    common = math.gcd(packing.group, min(format.group or columns, columns))
+    longest = min(common, safe_run(packing.instruction, element))
+    segment = max(length for length in range(packing.span, longest + 1, packing.span) if common % length == 0)
+    return Feed(format, row, packing.instruction, segment, packing.bias)
+
+
+@dataclass(frozen=True, slots=True)
+class Activations:
+    """The buffers of a feed. For an integer instruction, each segment of a row has a scale and a starting sum."""
+
+    feed: Feed
+    planes: tuple[Buffer, ...]
+
+    @staticmethod
+    def allocate(name: str, rows: Expr, feed: Feed, target: Target) -> "Activations":
+        instruction = feed.instruction
+        element = instruction.activations.element
+        per_line = target.family.line_bytes // element.nbytes
+        # Rows that are an odd number of lines apart fall in different sets of the cache.
+        planes = [array(f"{name}.values", element, rows, round_up(feed.columns, per_line) | per_line)]
+        if instruction.is_integer:
+            segments = feed.columns // feed.segment
+            planes.append(array(f"{name}.scales", f32, rows, segments))
+            planes.append(array(f"{name}.starts", instruction.sums.element, rows, segments, instruction.slots))
+        return Activations(feed, tuple(planes))
+
+    @property
+    def values(self) -> Buffer:
+        return self.planes[0]
+
+    @property
+    def scales(self) -> Buffer:
+        return self.planes[1]
+
+    @property
+    def starts(self) -> Buffer:
+        return self.planes[2]
+
+    def operand(self, row: Expr, column: Expr) -> Expr:
+        layout = self.feed.instruction.activations.layout
+        return _in_every_lane(self.values[row, column + iota(layout.extent(Axis.SLOT))], layout.extent(Axis.LANE))
+
+    def start(self, row: Expr, segment: Expr) -> Expr:
+        instruction = self.feed.instruction
+        return _in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
+
+
+def _in_every_lane(slots: Expr, lanes: int) -> Expr:
+    if slots.lanes == 1:
+        return slots.broadcast(lanes)
+    return slots.bitcast(DType(Kind.UINT, 8 * slots.dtype.nbytes)).broadcast(lanes).bitcast(slots.dtype)

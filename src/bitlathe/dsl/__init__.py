@@ -1,0 +1,1 @@
+"""The kernel language: builds and rewrites IR."""

@@ -1,0 +1,129 @@
+"""The kernel language: Python runs once, and each line that it passes adds IR.
+
+    k = Builder()
+    for i in k.parallel(rows):
+        for j in k.serial(columns):
+            with k.when(j <= i):
+                k.store(y[i, j], x[i, j] * 2)
+    kernel = k.kernel("double_lower_triangle")
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from bitlathe.ir.affine import bounds
+from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Memory, Op, Size, Value, Var, iota, lift
+from bitlathe.ir.layout import Axis, Layout
+from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Parameter, Prefetch, Stmt, Store, While
+from bitlathe.ir.types import DType
+from bitlathe.ir.walk import walk
+
+
+def loop_variable(name: str, extent: Index) -> Var:
+    return Var(name, lift(extent).dtype, Interval(0, max(bounds(lift(extent)).high - 1, 0)))
+
+
+def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL) -> Buffer:
+    return Buffer(name, dtype, tuple(map(lift, shape)), memory)
+
+
+def free_parameters(body: Block) -> tuple[Parameter, ...]:
+    """The global buffers and the sizes that `body` needs from its caller."""
+    accessed = dict.fromkeys(node.buffer for node in walk(*body) if isinstance(node, Load))
+    buffers = [buffer for buffer in accessed if buffer.memory is Memory.GLOBAL]
+    extents = [extent for buffer in buffers for extent in (*buffer.shape, *(buffer.strides or ()))]
+    return (*buffers, *(node for node in walk(*body, *extents) if isinstance(node, Size)))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._blocks: list[list[Stmt]] = [[]]
+
+    def kernel(self, name: str) -> Kernel:
+        assert len(self._blocks) == 1, "a loop was left by `break` or `return`"
+        body = tuple(self._blocks[0])
+        return Kernel(name, free_parameters(body), body)
+
+    def add(self, stmt: Stmt) -> None:
+        self._blocks[-1].append(stmt)
+
+    def let(self, name: str, value: Value) -> Expr:
+        """Compute a value once, here."""
+        value = lift(value)
+        if isinstance(value, Const | Var):
+            return value
+        var = Var(name, value.dtype, bounds(value))
+        self.add(Let(var, value))
+        return var
+
+    def scratch(self, name: str, dtype: DType, *shape: int) -> Buffer:
+        return self._allocate(array(name, dtype, *shape, memory=Memory.SCRATCH))
+
+    def registers(self, name: str, dtype: DType, *shape: int) -> Buffer:
+        return self._allocate(array(name, dtype, *shape, memory=Memory.REGISTER))
+
+    def variable(self, name: str, initial: Value) -> Load:
+        """A register that can be stored to again."""
+        place = self.registers(name, lift(initial).dtype)[()]
+        self.store(place, initial)
+        return place
+
+    def store(self, place: Load, value: Value, combine: Op | None = None) -> None:
+        self.add(Store(place, lift(value, place.dtype), combine))
+
+    def prefetch(self, place: Load, level: int) -> None:
+        self.add(Prefetch(place, level))
+
+    def loop(self, var: Var, extent: Index, kind: LoopKind) -> Iterator[Var]:
+        with self._block(lambda body: For(var, lift(extent), kind, body)):
+            yield var
+
+    def serial(self, extent: Index, name: str = "i") -> Iterator[Expr]:
+        return self._counted(name, extent, LoopKind.SERIAL)
+
+    def unrolled(self, extent: int, name: str = "u") -> Iterator[Expr]:
+        return self._counted(name, extent, LoopKind.UNROLLED)
+
+    def parallel(self, extent: Index) -> Iterator[Expr]:
+        return self.loop(loop_variable("task", extent), extent, LoopKind.PARALLEL)
+
+    def tasks(self, mapping: Layout) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
+        """Unroll a task mapping: each step, with the coordinates that the lanes of a vector take in it."""
+        lanes = iota(mapping.extent(Axis.LANE))
+        for step in self.unrolled(mapping.extent(Axis.STEP), "step"):
+            yield step, tuple(map(lift, mapping.coordinates({Axis.STEP: step, Axis.LANE: lanes})))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._block(lambda body: If(condition, body)):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other branch of the `when` just before it."""
+        branch = self._blocks[-1].pop()
+        assert isinstance(branch, If) and not branch.otherwise, "`otherwise` must follow `when`"
+        with self._block(lambda body: replace(branch, otherwise=body)):
+            yield
+
+    @contextmanager
+    def while_(self, condition: Expr) -> Iterator[None]:
+        with self._block(lambda body: While(condition, body)):
+            yield
+
+    def _counted(self, name: str, extent: Index, kind: LoopKind) -> Iterator[Expr]:
+        if lift(extent) is lift(1):
+            return iter([lift(0)])
+        return self.loop(loop_variable(name, extent), extent, kind)
+
+    def _allocate(self, buffer: Buffer) -> Buffer:
+        self.add(Allocate(buffer))
+        return buffer
+
+    @contextmanager
+    def _block(self, close: Callable[[Block], Stmt]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = tuple(self._blocks.pop())
+        self.add(close(body))

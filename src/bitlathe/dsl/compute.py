@@ -1,0 +1,82 @@
+"""Saying what to compute, and not how: an element as a function of its indices."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from bitlathe.dsl.builder import Builder, loop_variable
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, Reduce, Var, lift
+from bitlathe.ir.stmt import Kernel, LoopKind
+from bitlathe.ir.walk import substitute, walk
+
+IDENTITY: Final = {Op.ADD: 0.0, Op.MAX: -math.inf}
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """`place = value` at every point of a box. No two points have the same place."""
+
+    axes: tuple[Var, ...]
+    shape: tuple[Expr, ...]
+    place: Load
+    value: Expr
+
+    @property
+    def output(self) -> Buffer:
+        return self.place.buffer
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(node, Reduce) for node in walk(self.value))
+
+    def at(self, *point: Expr) -> tuple[Load, Expr]:
+        """The place and the value at one point."""
+        return substitute((self.place, self.value), dict(zip(self.axes, point, strict=True)))
+
+
+def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
+    return tuple(loop_variable(f"i{position}", extent) for position, extent in enumerate(shape))
+
+
+def compute(name: str, shape: Sequence[Index], element: Callable[..., Expr]) -> Compute:
+    """A new array."""
+    axes, extents = axes_of(shape), tuple(map(lift, shape))
+    value = element(*axes)
+    return Compute(axes, extents, Buffer(name, value.dtype, extents)[axes], value)
+
+
+def scatter(shape: Sequence[Index], place: Callable[..., Load], element: Callable[..., Expr]) -> Compute:
+    """An update of part of an array, in place. The caller promises that the places are distinct and in bounds."""
+    axes = axes_of(shape)
+    target = place(*axes)
+    return Compute(axes, tuple(map(lift, shape)), target, element(*axes).cast(target.dtype))
+
+
+def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr]) -> Expr:
+    axis = loop_variable("r", extent)
+    return Reduce(op, axis, lift(extent), term(axis))
+
+
+def loop_nest(definition: Compute, name: str) -> Kernel:
+    """The plain loops of a definition: what the scheduling primitives start from."""
+    k = Builder()
+
+    def without_reductions(expr: Expr) -> Expr:
+        while reductions := [node for node in walk(expr) if isinstance(node, Reduce)]:
+            outermost = reductions[0]
+            total = k.variable("total", lift(IDENTITY[outermost.op], outermost.dtype))
+            for _ in k.loop(outermost.axis, outermost.extent, LoopKind.SERIAL):
+                k.store(total, without_reductions(outermost.body), outermost.op)
+            expr = substitute(expr, {outermost: total})
+        return expr
+
+    def nest(depth: int) -> None:
+        if depth == len(definition.axes):
+            k.store(definition.place, without_reductions(definition.value))
+            return
+        for _ in k.loop(definition.axes[depth], definition.shape[depth], LoopKind.INDEPENDENT):
+            nest(depth + 1)
+
+    nest(0)
+    return k.kernel(name)

@@ -1,0 +1,29 @@
+"""A user's mistakes, kept apart from the compiler's own bugs."""
+
+
+class BitlatheError(ValueError):
+    """An input that Bitlathe cannot use. The message names the cause and the remedy."""
+
+
+class FormatError(BitlatheError):
+    """A number format is unknown or cannot hold the given values."""
+
+
+class ShapeError(BitlatheError):
+    """Arrays do not fit together."""
+
+
+class TargetError(BitlatheError):
+    """A target is unknown or cannot run here."""
+
+
+class ModelError(BitlatheError):
+    """A model is missing, damaged or of a kind that is not implemented."""
+
+
+class ScheduleError(BitlatheError):
+    """A scheduling step would change what a kernel computes."""
+
+
+class InvalidIRError(Exception):
+    """The compiler built IR that breaks its own rules."""

@@ -1,0 +1,1 @@
+"""Operators, graph passes and the function that compiles a graph."""

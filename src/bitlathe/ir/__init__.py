@@ -1,0 +1,1 @@
+"""The kernel IR: expressions, statements, layouts and tiles, and the tools that read them."""

@@ -1,0 +1,403 @@
+"""Expressions: immutable, typed and free of effects on memory (a few intrinsics aside).
+
+Equal expressions are one object, so `is` compares them and sharing costs nothing to hash or walk. An expression with
+more than one lane is a vector; a scalar operand beside a vector stands for all its lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, TypeVar, dataclass_transform
+from weakref import WeakValueDictionary
+
+from bitlathe.formats.codec import Array
+from bitlathe.formats.format import Format
+from bitlathe.ir.types import DType, boolean, i64
+
+T = TypeVar("T")
+Value: TypeAlias = "Expr | int | float"
+Index: TypeAlias = "Expr | int"
+
+
+class Op(Enum):
+    ADD = "+"
+    SUB = "-"
+    MUL = "*"
+    DIV = "/"
+    FLOOR_DIV = "//"
+    MOD = "%"  # Takes the sign of the divisor, as in Python.
+    MIN = "min"  # `a if a < b else b`, so a NaN on either side gives b. So too for MAX.
+    MAX = "max"
+    AND = "&"
+    OR = "|"
+    XOR = "^"
+    SHL = "<<"
+    SHR = ">>"
+    LT = "<"
+    LE = "<="
+    EQ = "=="
+    NE = "!="
+
+    @property
+    def compares(self) -> bool:
+        return self in (Op.LT, Op.LE, Op.EQ, Op.NE)
+
+
+class MathOp(Enum):
+    SQRT = "sqrt"
+    EXP = "exp"
+    ROUND = "round"  # To the nearest integer, ties to even, for magnitudes below 2**22.
+    FMA = "fma"  # Rounded once where the target can, else twice.
+
+
+class Memory(Enum):
+    GLOBAL = "global"
+    SCRATCH = "scratch"  # Private to one task; sized to stay in its core's caches.
+    REGISTER = "register"  # Elements may be vectors, and are indexed by unrolled loops.
+
+
+class Interval(NamedTuple):
+    """Closed bounds on every lane of an integer expression."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic:
+    """An operation beyond the IR's own, as data. The emitter, the interpreter and the hardware tests all read it."""
+
+    name: str
+    operands: tuple[DType, ...]
+    result: DType
+    # Lines of LLVM: {0}, {1}, ... are operands, {out} is the result, and {out}.name is a temporary.
+    llvm: str
+    meaning: Callable[..., Array] | None  # None where it acts on the outside world, as a lock does.
+    declaration: str = ""
+
+    def __call__(self, *operands: Value) -> Expr:
+        return Call(self, tuple(lift(value, dtype) for value, dtype in zip(operands, self.operands, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array. With a `format`, it is a matrix that reads as f32, and the compiler chooses how it is stored."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    memory: Memory = Memory.GLOBAL
+    strides: tuple[Expr, ...] | None = None  # In elements; row-major if None.
+    format: Format | None = None
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> Load:
+        return Load(self, as_indices(indices), None)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape, where none of it is symbolic."""
+        return tuple(static(extent) for extent in self.shape)
+
+
+class _Interning(type):
+    _nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        if issubclass(cls, Var):  # Two variables are distinct, whatever their names.
+            return super().__call__(*fields)
+        key = (cls, *(field.hex() if isinstance(field, float) else field for field in fields))  # Tells -0.0 from 0.0.
+        node = _Interning._nodes.get(key)
+        if node is None:
+            node = _Interning._nodes[key] = super().__call__(*fields)
+        return node
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(cls: type[T]) -> type[T]:
+    return dataclass(frozen=True, eq=False)(cls)
+
+
+def _operator(op: Op, reflected: bool = False) -> Callable[[Expr, Value], Expr]:
+    return (lambda a, b: binary(op, b, a)) if reflected else (lambda a, b: binary(op, a, b))
+
+
+class Expr(metaclass=_Interning):
+    @cached_property
+    def dtype(self) -> DType:
+        return _infer_type(self)
+
+    @property
+    def lanes(self) -> int:
+        return self.dtype.lanes
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FLOOR_DIV), _operator(Op.FLOOR_DIV, True)
+    __mod__, __rmod__ = _operator(Op.MOD), _operator(Op.MOD, True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, True)
+    __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
+    __lshift__, __rshift__ = _operator(Op.SHL), _operator(Op.SHR)
+    equals, differs = _operator(Op.EQ), _operator(Op.NE)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's values are unknown while it is built. Branch with `when`, or use `select`.")
+
+    def cast(self, dtype: DType) -> Expr:
+        """The same number in each lane, as another scalar type."""
+        return self if dtype.scalar == self.dtype.scalar else Cast(self, dtype.scalar)
+
+    def bitcast(self, dtype: DType) -> Expr:
+        """The same bits, as however many lanes of another scalar type they fill."""
+        return self if dtype.scalar == self.dtype.scalar else Bitcast(self, dtype.scalar)
+
+    def broadcast(self, lanes: int) -> Expr:
+        return self if lanes == self.lanes else Broadcast(self, lanes)
+
+
+@node
+class Const(Expr):
+    value: int | float
+    type: DType
+
+
+@node
+class Var(Expr):
+    name: str
+    type: DType = i64
+    bounds: Interval = Interval()  # noqa: RUF009
+
+
+@node
+class Size(Var):
+    """A size that is known only when a kernel is called."""
+
+    bounds: Interval = Interval(0)  # noqa: RUF009
+
+
+@node
+class Iota(Expr):
+    """The vector 0, 1, ..., count - 1."""
+
+    count: int
+
+
+@node
+class Binary(Expr):
+    op: Op
+    a: Expr
+    b: Expr
+
+
+@node
+class Math(Expr):
+    op: MathOp
+    operands: tuple[Expr, ...]
+
+
+@node
+class Select(Expr):
+    """Both sides are evaluated."""
+
+    condition: Expr
+    if_true: Expr
+    if_false: Expr
+
+
+@node
+class Cast(Expr):
+    """Floats narrow to the nearest, ties to even; they become integers by truncation; integers wrap."""
+
+    source: Expr
+    to: DType
+
+
+@node
+class Bitcast(Expr):
+    source: Expr
+    to: DType
+
+
+@node
+class Broadcast(Expr):
+    source: Expr
+    count: int
+
+
+@node
+class Fold(Expr):
+    """Combines a vector's lanes, a power of two of them, by joining its upper half to its lower until one is left."""
+
+    op: Op
+    source: Expr
+
+
+@node
+class Load(Expr):
+    """Lanes where the mask is false touch no memory and give zero."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    mask: Expr | None
+
+
+@node
+class Address(Expr):
+    """Where an element lies, for an intrinsic that acts on memory."""
+
+    element: Load
+
+
+@node
+class Call(Expr):
+    intrinsic: Intrinsic
+    operands: tuple[Expr, ...]
+
+
+@node
+class Reduce(Expr):
+    """`body` combined over `axis` in [0, extent). It appears in definitions only; kernels have loops in its place."""
+
+    op: Op
+    axis: Var
+    extent: Expr
+    body: Expr
+
+
+def _infer_type(expr: Expr) -> DType:
+    def widened(dtype: DType, *operands: Expr | None) -> DType:
+        return dtype.vector(max([dtype.lanes, *(operand.lanes for operand in operands if operand is not None)]))
+
+    match expr:
+        case Const(_, dtype) | Var(_, dtype):
+            return dtype
+        case Iota(count):
+            return i64.vector(count)
+        case Binary(op, a, b):
+            return widened(boolean if op.compares else a.dtype, a, b)
+        case Math(_, operands):
+            return widened(operands[0].dtype, *operands)
+        case Select(condition, if_true, if_false):
+            return widened(if_true.dtype, condition, if_false)
+        case Cast(source, to):
+            return to.vector(source.lanes)
+        case Bitcast(source, to):
+            return to.vector(source.dtype.bits * source.lanes // to.bits)
+        case Broadcast(source, count):
+            return source.dtype.vector(count)
+        case Fold(_, source):
+            return source.dtype.scalar
+        case Load(buffer, indices, mask):
+            return widened(buffer.dtype, mask, *indices)
+        case Address():
+            return i64
+        case Call(intrinsic):
+            return intrinsic.result
+        case Reduce(body=body):
+            return body.dtype
+    raise AssertionError(f"{type(expr).__name__} has no type rule")
+
+
+def lift(value: Value, dtype: DType = i64) -> Expr:
+    """A Python number as a constant of `dtype`; an expression as it is."""
+    if isinstance(value, Expr):
+        return value
+    if not dtype.is_float and value != int(value):
+        raise TypeError(f"{value} is not a value of {dtype.scalar}. Cast the other operand to f32.")
+    return Const(float(value) if dtype.is_float else int(value), dtype.scalar)
+
+
+def lift_alike(*values: Value) -> tuple[Expr, ...]:
+    """Numbers take the type of the first expression among them."""
+    dtype = next((value.dtype for value in values if isinstance(value, Expr)), i64)
+    return tuple(lift(value, dtype) for value in values)
+
+
+def as_indices(indices: Index | tuple[Index, ...]) -> tuple[Expr, ...]:
+    return tuple(map(lift, indices if isinstance(indices, tuple) else (indices,)))
+
+
+def static(extent: Index) -> int:
+    """The value of an extent that must be known when compiling."""
+    value = extent.value if isinstance(extent, Const) else extent
+    if not isinstance(value, int):
+        raise TypeError("this extent must be a constant, not a symbolic size")
+    return value
+
+
+INDEX_ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: int.__add__,
+    Op.SUB: int.__sub__,
+    Op.MUL: int.__mul__,
+    Op.FLOOR_DIV: int.__floordiv__,
+    Op.MOD: int.__mod__,
+    Op.MIN: min,
+    Op.MAX: max,
+}
+
+
+def binary(op: Op, left: Value, right: Value) -> Expr:
+    """Build `left op right`, folding what is trivial so that static extents stay constants."""
+    a, b = lift_alike(left, right)
+    if not a.dtype.is_integer or a.dtype.scalar != b.dtype.scalar:
+        return Binary(op, a, b)
+    match op, a, b:
+        case _, Const(int(x)), Const(int(y)) if a.dtype == i64 and op in INDEX_ARITHMETIC:
+            return Const(INDEX_ARITHMETIC[op](x, y), i64)
+        case (Op.ADD | Op.SUB | Op.SHL | Op.SHR, _, Const(0)) | (Op.MUL | Op.FLOOR_DIV, _, Const(1)):
+            return a
+        case (Op.ADD, Const(0), _) | (Op.MUL, Const(1), _):
+            return b
+    return Binary(op, a, b)
+
+
+def minimum(a: Value, b: Value) -> Expr:
+    return binary(Op.MIN, a, b)
+
+
+def maximum(a: Value, b: Value) -> Expr:
+    return binary(Op.MAX, a, b)
+
+
+def select(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+    return Select(condition, *lift_alike(if_true, if_false))
+
+
+def fma(a: Value, b: Value, c: Value) -> Expr:
+    return Math(MathOp.FMA, lift_alike(a, b, c))
+
+
+def sqrt(x: Expr) -> Expr:
+    return Math(MathOp.SQRT, (x,))
+
+
+def exp(x: Expr) -> Expr:
+    return Math(MathOp.EXP, (x,))
+
+
+def nearest(x: Expr) -> Expr:
+    return Math(MathOp.ROUND, (x,))
+
+
+def iota(lanes: int) -> Expr:
+    return Iota(lanes) if lanes > 1 else lift(0)
+
+
+IndexT = TypeVar("IndexT", int, Expr)
+
+
+def ceil_div(extent: IndexT, divisor: int) -> IndexT:
+    return (extent + (divisor - 1)) // divisor
+
+
+def round_up(extent: IndexT, multiple: int) -> IndexT:
+    return ceil_div(extent, multiple) * multiple

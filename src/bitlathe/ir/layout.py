@@ -1,0 +1,101 @@
+"""Layouts: which part of the hardware holds, or works on, which element of a tile.
+
+    >>> layout = repeat(2, 1).spatial(1, 4)  # A 2 x 4 tile: each of 4 lanes takes a column, in 2 steps.
+    >>> layout.coordinates({Axis.STEP: 1, Axis.LANE: 3})
+    (1, 3)
+
+One type serves for task mappings, register tiles, instructions' operands and packed weights.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, TypeVar
+
+IndexLike = TypeVar("IndexLike", bound=Any)  # An int, an array of them or an index expression.
+
+
+class Axis(Enum):
+    """The hardware's axes. Those of memory are in order of significance: offset, lane, slot, field."""
+
+    TASK = "task"  # A unit of parallel work.
+    STEP = "step"  # A worker's iterations, or the registers that they fill.
+    OFFSET = "offset"  # Vectors in memory.
+    LANE = "lane"  # The words of a vector.
+    SLOT = "slot"  # The operands in a word that an instruction reads side by side.
+    FIELD = "field"  # The codes packed in one slot.
+
+
+@dataclass(frozen=True, slots=True)
+class Digit:
+    """One digit both of a position on `axis` and of the coordinate `dim`. With no `dim`, the data is replicated."""
+
+    axis: Axis
+    dim: int | None
+    extent: int
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    rank: int
+    digits: tuple[Digit, ...]  # Most significant first, for axes and dimensions alike.
+
+    def __mul__(self, inner: "Layout") -> "Layout":
+        """Replace each element of this layout by a whole tile in the layout `inner`. The product is associative."""
+        assert self.rank == inner.rank, "layouts of different ranks do not compose"
+        return Layout(self.rank, self.digits + inner.digits)
+
+    def repeat(self, *shape: int) -> "Layout":
+        return self * repeat(*shape)
+
+    def spatial(self, *shape: int, axis: Axis = Axis.LANE) -> "Layout":
+        return self * spatial(*shape, axis=axis)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(d.extent for d in self.digits if d.dim == dim) for dim in range(self.rank))
+
+    def extent(self, axis: Axis) -> int:
+        return math.prod(digit.extent for digit in self.digits if digit.axis is axis)
+
+    def coordinates(self, position: Mapping[Axis, IndexLike]) -> tuple[IndexLike, ...]:
+        """The element at a position in the hardware. An axis that is left out is at zero."""
+        coordinates: list[Any] = [0] * self.rank
+        for place, digit in enumerate(self.digits):
+            if digit.dim is not None:
+                stride = math.prod(d.extent for d in self.digits[place + 1 :] if d.axis is digit.axis)
+                value = position.get(digit.axis, 0) // stride % digit.extent
+                coordinates[digit.dim] = coordinates[digit.dim] * digit.extent + value
+        return tuple(coordinates)
+
+    def locate(self, coordinates: Sequence[IndexLike]) -> dict[Axis, IndexLike]:
+        """The first position in the hardware that has an element. Coordinates wrap at the layout's shape."""
+        position: dict[Axis, Any] = dict.fromkeys(Axis, 0)
+        for place, digit in enumerate(self.digits):
+            stride = math.prod(d.extent for d in self.digits[place + 1 :] if d.dim == digit.dim)
+            value = 0 if digit.dim is None else coordinates[digit.dim] // stride % digit.extent
+            position[digit.axis] = position[digit.axis] * digit.extent + value
+        return position
+
+    def without(self, dim: int) -> "Layout":
+        """The layout of something that all of dimension `dim` shares, such as a group's scale."""
+        return replace(self, digits=tuple(digit for digit in self.digits if digit.dim != dim))
+
+    def __str__(self) -> str:
+        return " ".join(f"{d.axis.value}({'*' if d.dim is None else d.dim}:{d.extent})" for d in self.digits) or "1"
+
+
+def spatial(*shape: int, axis: Axis = Axis.LANE) -> Layout:
+    """One element to each position on `axis`, in row-major order."""
+    return Layout(len(shape), tuple(Digit(axis, dim, extent) for dim, extent in enumerate(shape) if extent != 1))
+
+
+def repeat(*shape: int) -> Layout:
+    """All elements to one worker, in row-major order."""
+    return spatial(*shape, axis=Axis.STEP)
+
+
+def replicate(rank: int, copies: int, axis: Axis = Axis.LANE) -> Layout:
+    """One element, at every position on `axis`."""
+    return Layout(rank, (Digit(axis, None, copies),) if copies != 1 else ())

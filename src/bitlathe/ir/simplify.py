@@ -1,0 +1,90 @@
+"""Index arithmetic in a normal form, and conditions that the indices' bounds decide."""
+
+import math
+
+from bitlathe.ir.affine import Sum, bounds
+from bitlathe.ir.expr import Binary, Broadcast, Const, Expr, Load, Op, Select, lift
+from bitlathe.ir.stmt import Block, For, If, Stmt
+from bitlathe.ir.types import boolean, i64
+from bitlathe.ir.walk import Tree, rewrite
+
+
+def simplify(tree: Tree) -> Tree:
+    # A rule may cancel an expression's only vector term; its type must not change with that.
+    return rewrite(tree, lambda expr: _expression(expr).broadcast(expr.lanes), _statement)
+
+
+def _expression(expr: Expr) -> Expr:
+    match expr:
+        case Binary(op, a, b) if a.dtype.scalar == i64:
+            return _index(op, a, b)
+        case Binary(Op.AND, a, b) if a.dtype.scalar == boolean and (_truth(a) or _truth(b) or a is b):
+            return b if _truth(a) else a
+        case Select(condition, if_true, if_false) if _truth(condition) is not None:
+            return if_true if _truth(condition) else if_false
+        case Load(buffer, indices, Expr() as mask) if _truth(mask):
+            return Load(buffer, indices, None)
+    return expr
+
+
+def _index(op: Op, a: Expr, b: Expr) -> Expr:
+    match op, b:
+        case (Op.ADD | Op.SUB | Op.MUL, _):
+            return _recombine(Sum.of(Binary(op, a, b))).expression()
+        case (Op.FLOOR_DIV | Op.MOD, Const(int(divisor))) if divisor > 0:
+            quotient, remainder = _divide(Sum.of(a), divisor)
+            return (quotient if op is Op.FLOOR_DIV else remainder).expression()
+        case (Op.LT | Op.LE | Op.MIN | Op.MAX, _):
+            low, high = bounds(Sum.of(a - b).expression())
+            if op is Op.LT and (high < 0 or low >= 0):
+                return lift(high < 0, boolean)
+            if op is Op.LE and (high <= 0 or low > 0):
+                return lift(high <= 0, boolean)
+            if not op.compares and (high <= 0 or low >= 0):
+                return a if (high <= 0) == (op is Op.MIN) else b
+    return Binary(op, a, b)
+
+
+def _divide(total: Sum, divisor: int) -> tuple[Sum, Sum]:
+    """The quotient and remainder, with as little as possible left under the division."""
+    whole, rest = total.split(divisor)
+    if _is_below(rest, divisor):
+        return whole, rest
+    # In (16 * i + lane) // 64 the lane cannot carry: it is i // 4, and the lane goes to the remainder.
+    for unit in sorted({math.gcd(weight, divisor) for weight in rest.terms.values()} - {1}, reverse=True):
+        coarse, fine = rest.split(unit)
+        if _is_below(fine, unit):
+            quotient, remainder = _divide(coarse, divisor // unit)
+            return whole + quotient, remainder * unit + fine
+    dividend = rest.expression()
+    return whole + Sum.of(dividend // divisor), Sum.of(dividend % divisor)
+
+
+def _recombine(total: Sum) -> Sum:
+    """Undo a division into digits: x // d * d + x % d is x."""
+    for term, weight in total.terms.items():
+        match term:
+            case Binary(Op.MOD, x, Const(int(divisor))) if total.terms.get(x // divisor) == weight * divisor:
+                return _recombine(total + Sum.of(x - x // divisor * divisor - term) * weight)
+    return total
+
+
+def _is_below(total: Sum, limit: int) -> bool:
+    low, high = bounds(total.expression())
+    return low >= 0 and high < limit
+
+
+def _truth(condition: Expr) -> bool | None:
+    match condition:
+        case Const(value) | Broadcast(Const(value)):
+            return bool(value)
+    return None
+
+
+def _statement(stmt: Stmt) -> Stmt | Block:
+    match stmt:
+        case If(condition, then, otherwise) if _truth(condition) is not None:
+            return then if _truth(condition) else otherwise
+        case For(extent=Const(0)):
+            return ()
+    return stmt

@@ -1,0 +1,46 @@
+"""Tiles: a matrix, or a part of one, as it lies at one level of memory."""
+
+from dataclasses import dataclass, replace
+
+from bitlathe.formats.format import Format
+from bitlathe.ir.expr import Memory, ceil_div, round_up
+from bitlathe.ir.layout import Layout, spatial
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """`layout` arranges one block of the tile; the blocks follow each other in row-major order.
+
+    Four moves lead from one tile to the next on the way from memory to an instruction's operand.
+    """
+
+    shape: tuple[int, int]
+    format: Format
+    layout: Layout = spatial(1, 1)  # noqa: RUF009
+    memory: Memory = Memory.GLOBAL
+
+    def slice(self, rows: int, columns: int, memory: Memory) -> "Tile":
+        """A part of this tile, held in a nearer memory."""
+        assert rows <= self.shape[0] and columns <= self.shape[1], "a slice lies inside its tile"
+        return replace(self, shape=(rows, columns), memory=memory)
+
+    def pad(self, rows: int, columns: int) -> "Tile":
+        """Filled out with zeros to multiples of the given extents."""
+        return replace(self, shape=(round_up(self.shape[0], rows), round_up(self.shape[1], columns)))
+
+    def map(self, layout: Layout) -> "Tile":
+        """The same values in another layout."""
+        assert all(extent % block == 0 for extent, block in zip(self.shape, layout.shape, strict=True)), "pad first"
+        return replace(self, layout=layout)
+
+    def convert(self, format: Format) -> "Tile":
+        """The same values in another format."""
+        return replace(self, format=format)
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        return ceil_div(self.shape[0], self.layout.shape[0]), ceil_div(self.shape[1], self.layout.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(*self.shape)

@@ -1,0 +1,82 @@
+"""The types of values in kernels: scalars and vectors of them."""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import Any, Final
+
+import ml_dtypes
+import numpy as np
+
+from bitlathe.formats.format import Float
+
+
+class Kind(Enum):
+    BOOL = "bool"
+    INT = "i"
+    UINT = "u"
+    FLOAT = "f"
+    BFLOAT = "bf"
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    kind: Kind
+    bits: int
+    lanes: int = 1
+
+    def vector(self, lanes: int) -> "DType":
+        return self if lanes == self.lanes else DType(self.kind, self.bits, lanes)
+
+    @property
+    def scalar(self) -> "DType":
+        return self.vector(1)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in (Kind.FLOAT, Kind.BFLOAT)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in (Kind.INT, Kind.UINT)
+
+    @property
+    def nbytes(self) -> int:
+        return self.bits * self.lanes // 8
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _numpy_type(self.kind, self.bits)
+
+    def holds(self, lowest: int, highest: int) -> bool:
+        """Whether every integer in the closed range is a value of this integer type."""
+        least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
+        return least <= lowest and highest < least + (1 << self.bits)
+
+    def __str__(self) -> str:
+        name = "bool" if self.kind is Kind.BOOL else f"{self.kind.value}{self.bits}"
+        return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+
+@cache
+def _numpy_type(kind: Kind, bits: int) -> np.dtype[Any]:
+    if kind is Kind.BOOL:
+        return np.dtype(np.bool_)
+    return np.dtype(ml_dtypes.bfloat16 if kind is Kind.BFLOAT else f"{kind.value}{bits // 8}")
+
+
+boolean: Final = DType(Kind.BOOL, 1)
+i8: Final = DType(Kind.INT, 8)
+i16: Final = DType(Kind.INT, 16)
+i32: Final = DType(Kind.INT, 32)
+i64: Final = DType(Kind.INT, 64)  # The type of every index and size.
+u8: Final = DType(Kind.UINT, 8)
+u16: Final = DType(Kind.UINT, 16)
+u32: Final = DType(Kind.UINT, 32)
+f16: Final = DType(Kind.FLOAT, 16)
+bf16: Final = DType(Kind.BFLOAT, 16)
+f32: Final = DType(Kind.FLOAT, 32)
+
+
+def float_type(element: Float) -> DType:
+    return next(dtype for dtype in (f32, f16, bf16) if dtype.numpy == element.numpy)

@@ -1,0 +1,118 @@
+"""The rules that every kernel obeys, before and after every pass."""
+
+from bitlathe.errors import InvalidIRError
+from bitlathe.ir import expr as e
+from bitlathe.ir import stmt as s
+from bitlathe.ir.affine import bounds
+from bitlathe.ir.expr import Buffer, Expr, Memory, Op
+from bitlathe.ir.printer import show
+from bitlathe.ir.types import boolean, f32, i64
+from bitlathe.ir.walk import children, walk
+
+_Scope = set[Expr | Buffer]
+_INTEGER_OPS = (Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+
+
+def verify(kernel: s.Kernel) -> s.Kernel:
+    """Return `kernel`, or raise an error that shows the first statement to break a rule."""
+    for node in walk(*kernel.body):
+        if isinstance(node, s.For) and node.kind is s.LoopKind.PARALLEL and kernel.body != (node,):
+            raise InvalidIRError(f"kernel {kernel.name}: a parallel loop must be the whole of the kernel's body")
+    _block(kernel, kernel.body, set(kernel.parameters))
+    return kernel
+
+
+def _block(kernel: s.Kernel, block: s.Block, outer: _Scope) -> None:
+    scope = set(outer)
+    for stmt in block:
+        declared = stmt.var if isinstance(stmt, s.Let | s.For) else None
+        used = [child for child in children(stmt) if isinstance(child, Expr) and child is not declared]
+        problems = (_expression_problem(node, scope) for node in walk(*used) if isinstance(node, Expr))
+        if problem := next(filter(None, problems), None) or _statement_problem(stmt, scope):
+            raise InvalidIRError(f"kernel {kernel.name}: {problem}, in\n{show((stmt,))}")
+        match stmt:
+            case s.Let(declaration) | s.Allocate(declaration):
+                scope.add(declaration)
+            case s.For(var, body=body):
+                _block(kernel, body, scope | {var})
+            case s.While(body=body):
+                _block(kernel, body, scope)
+            case s.If(_, then, otherwise):
+                _block(kernel, then, scope)
+                _block(kernel, otherwise, scope)
+
+
+def _statement_problem(stmt: s.Stmt, scope: _Scope) -> str | None:
+    match stmt:
+        case s.Let(item) | s.For(item) | s.Allocate(item) if item in scope:
+            return f"{item.name} is declared twice"
+        case s.Let(var, value) if var.dtype != value.dtype:
+            return f"a value of {value.dtype} is bound to a variable of {var.dtype}"
+        case s.Allocate(buffer) if buffer.memory is Memory.GLOBAL:
+            return "global memory is allocated inside a kernel"
+        case s.Allocate(buffer) if not all(isinstance(extent, e.Const) for extent in buffer.shape):
+            return "an allocation's shape is not constant"
+        case s.Store(place, value) if value.dtype not in (place.dtype, place.dtype.scalar):
+            return f"a value of {value.dtype} is stored in a place of {place.dtype}"
+        case s.For(extent=extent) if extent.dtype != i64:
+            return "a loop's extent is not an index"
+        case s.For(var, extent) if var.bounds.low > 0 or var.bounds.high < bounds(extent).high - 1:
+            return "a loop can leave its variable's bounds"
+        case s.For(extent=extent, kind=s.LoopKind.UNROLLED) if not isinstance(extent, e.Const):
+            return "an unrolled loop's extent is not constant"
+        case s.If(condition) | s.While(condition) if condition.dtype != boolean:
+            return "a condition is not one truth value"
+    return None
+
+
+def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
+    match expr:
+        case e.Var(name) if expr not in scope:
+            return f"{name} is not in scope"
+        case e.Reduce():
+            return "a reduction has not been made a loop"
+        case e.Binary(op, a, _) if (op in _INTEGER_OPS and a.dtype.is_float) or (op is Op.DIV and not a.dtype.is_float):
+            return f"{op.value} is applied to {a.dtype}"
+        case e.Binary(_, a, b):
+            return _operands_problem(expr, a, b)
+        case e.Math(_, operands):
+            return _operands_problem(expr, e.lift(0, f32), *operands)
+        case e.Select(condition, if_true, if_false):
+            return _mask_problem(expr, condition) or _operands_problem(expr, if_true, if_false)
+        case e.Bitcast(source) if source.dtype.nbytes != expr.dtype.nbytes or not expr.lanes:
+            return f"{source.dtype} does not fill whole lanes of {expr.dtype.scalar}"
+        case e.Broadcast(source) if source.lanes != 1:
+            return "a vector is broadcast"
+        case e.Fold(_, source) if source.lanes.bit_count() != 1:
+            return "a fold's lanes are not a power of two"
+        case e.Call(intrinsic, operands) if tuple(operand.dtype for operand in operands) != intrinsic.operands:
+            return f"{intrinsic.name} takes {', '.join(map(str, intrinsic.operands))}"
+        case e.Load():
+            return _access_problem(expr, scope)
+    return None
+
+
+def _operands_problem(result: Expr, *operands: Expr) -> str | None:
+    if any(x.dtype.scalar != operands[0].dtype.scalar or x.lanes not in (1, result.lanes) for x in operands):
+        return f"operands of {' and '.join(str(operand.dtype) for operand in operands)} are mixed"
+    if operands[0].dtype.is_float and operands[0].dtype.scalar != f32:
+        return f"{operands[0].dtype.scalar} is for storage, and must be cast to f32 first"
+    return None
+
+
+def _mask_problem(result: Expr, mask: Expr) -> str | None:
+    return None if mask.dtype in (boolean, boolean.vector(result.lanes)) else f"{mask.dtype} is used as a mask"
+
+
+def _access_problem(access: e.Load, scope: _Scope) -> str | None:
+    buffer = access.buffer
+    if buffer not in scope:
+        return f"{buffer.name} is not in scope"
+    if buffer.format is not None:
+        return f"{buffer.name} is accessed without a decoder"
+    if len(access.indices) != len(buffer.shape):
+        return f"{buffer.name} has {len(buffer.shape)} dimensions, not {len(access.indices)}"
+    if buffer.dtype.lanes > 1 and (access.mask is not None or any(index.lanes > 1 for index in access.indices)):
+        return f"{buffer.name} holds vectors, which are accessed whole"
+    mask_problem = None if access.mask is None else _mask_problem(access, access.mask)
+    return mask_problem or _operands_problem(access, e.lift(0), *access.indices)

@@ -1,0 +1,92 @@
+"""Generic traversal and rewriting, driven by the nodes' own fields."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+from bitlathe.ir.expr import Expr, Load, Var
+from bitlathe.ir.stmt import Block, Kernel, Stmt
+
+Node: TypeAlias = Expr | Stmt
+Tree = TypeVar("Tree", bound=Node | Kernel | tuple[Any, ...])
+
+
+def fields(node: Any) -> list[Any]:
+    return [getattr(node, name) for name in node.__match_args__]
+
+
+def children(node: Node) -> Iterator[Node]:
+    for field in fields(node):
+        for item in field if isinstance(field, tuple) else (field,):
+            if isinstance(item, Node):
+                yield item
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Every distinct node under `roots`, parents first."""
+    seen: set[Node] = set()
+    pending = list(reversed(roots))
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(reversed(list(children(node))))
+
+
+def loads(*roots: Node) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def variables(*roots: Node) -> set[Var]:
+    return {node for node in walk(*roots) if isinstance(node, Var)}
+
+
+def rewrite(
+    tree: Tree,
+    expression: Callable[[Expr], Expr] = lambda expr: expr,
+    statement: Callable[[Stmt], Stmt | Block] = lambda stmt: stmt,
+) -> Tree:
+    """Rebuild `tree` from the leaves up. A statement may be replaced by a block, which is spliced in its place."""
+    done: dict[Expr, Expr] = {}
+
+    def rebuilt(node: Any) -> Any:
+        if isinstance(node, Var):
+            return node
+        old = fields(node)
+        new = [visit(field) for field in old]
+        return node if new == old else type(node)(*new)
+
+    def spliced(items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            result = visit(item)
+            yield from result if isinstance(item, Stmt) and isinstance(result, tuple) else (result,)
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Expr):
+            if item not in done:
+                done[item] = expression(rebuilt(item))
+            return done[item]
+        if isinstance(item, Stmt):
+            return statement(rebuilt(item))
+        if isinstance(item, Kernel):
+            return replace(item, body=visit(item.body))
+        return tuple(spliced(item)) if isinstance(item, tuple) else item
+
+    result: Tree = visit(tree)
+    return result
+
+
+def substitute(tree: Tree, values: Mapping[Any, Expr]) -> Tree:
+    return rewrite(tree, lambda expr: values.get(expr, expr))
+
+
+def masked(tree: Tree, mask: Expr) -> Tree:
+    """Keep the vector loads and stores under `tree` from touching memory in the lanes where `mask` is false."""
+
+    def add_mask(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and any(index.lanes > 1 for index in expr.indices):
+            return Load(expr.buffer, expr.indices, mask if expr.mask is None else expr.mask & mask)
+        return expr
+
+    return rewrite(tree, add_mask)

@@ -1,0 +1,176 @@
+"""The attention template: causal, grouped-query, over a paged cache, with an online softmax.
+
+A task takes one key head and a few tokens of one sequence. Its rows are those tokens' query heads. Every row visits
+the pages in order, and a page past its position leaves it exactly as it was, so its bits depend on nothing but its
+own query, keys and values.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bitlathe.dsl.builder import Builder
+from bitlathe.dsl.compute import Compute
+from bitlathe.ir.expr import Buffer, Expr, Fold, Load, Op, ceil_div, exp, fma, iota, lift, maximum, minimum, select
+from bitlathe.ir.expr import static
+from bitlathe.ir.layout import repeat
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import f32
+from bitlathe.kernels.tiling import register_tiles, vectors
+from bitlathe.solver.attention import AttentionSchedule, solve_attention
+from bitlathe.targets.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Which tokens of a step belong to which sequence, and where each sequence's keys and values are."""
+
+    starts: Buffer  # [sequences + 1]: sequence s has the step's tokens starts[s] up to starts[s + 1].
+    lengths: Buffer  # [sequences]: its positions in the cache. The step's tokens are the last of them.
+    block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """`output[t, h] = softmax(query[t, h] @ keys) @ values`, over t's sequence up to t's own position."""
+
+    query: Compute  # [tokens, heads, head size]: the fused prologue, scale included. It is never stored.
+    keys: Buffer  # [pages, key heads, head size, page size]
+    values: Buffer  # [pages, key heads, page size, head size]
+    batch: Batch
+    output: Buffer  # [tokens, heads, head size]
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.output,)
+
+    def build(self, target: Target) -> Kernel:
+        return _Template(self, target).kernel()
+
+
+class _Template:
+    def __init__(self, attention: Attention, target: Target) -> None:
+        self.k, self.a, self.target = Builder(), attention, target
+        self.key_heads, self.size, self.page_size = (static(extent) for extent in attention.keys.shape[1:])
+        self.heads = static(attention.output.shape[1]) // self.key_heads
+        decodes = attention.keys.dtype != f32
+        self.schedule: AttentionSchedule = solve_attention(self.heads, self.size, self.page_size, decodes, target)
+
+    def kernel(self) -> Kernel:
+        k, batch, per_task = self.k, self.a.batch, self.schedule.tokens
+        sequences = batch.lengths.shape[0]
+        # Sequence s starts at block starts[s] // per_task + s, which leaves room for each one's ragged end.
+        blocks = self.a.output.shape[0] // per_task + sequences
+        for task in k.parallel(blocks * self.key_heads):
+            block = k.let("block", task % blocks)
+            found = k.variable("found", 0)
+            for later in k.serial(sequences - 1, "later"):
+                k.store(found, select(batch.starts[later + 1] // per_task + later < block, later + 1, found))
+            sequence = k.let("sequence", found)
+            start, end = batch.starts[sequence], batch.starts[sequence + 1]
+            token = k.let("token", start + (block - start // per_task - sequence) * per_task)
+            with k.when(token < end):
+                position = k.let("position", batch.lengths[sequence] - (end - token))
+                tokens = k.let("tokens", minimum(end - token, per_task))
+                self.attend(sequence, k.let("key_head", task // blocks), token, position, tokens)
+        return k.kernel("attention")
+
+    def attend(self, sequence: Expr, key_head: Expr, token: Expr, position: Expr, tokens: Expr) -> None:
+        k, a, heads, size, page_size = self.k, self.a, self.heads, self.size, self.page_size
+        capacity, rows, lanes = self.schedule.tokens * heads, tokens * heads, math.gcd(size, self.target.lanes)
+        queries, outputs = k.scratch("queries", f32, capacity, size), k.scratch("outputs", f32, capacity, size)
+        scores = k.scratch("scores", f32, capacity, page_size)
+        peaks, decays = k.scratch("peaks", f32, capacity), k.scratch("decays", f32, capacity)
+        norms = k.scratch("norms", f32, capacity)
+        slots = iota(page_size)
+
+        def point(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
+            return token + row // heads, key_head * heads + row % heads, column
+
+        for row in k.serial(rows, "row"):
+            k.store(peaks[row], -math.inf)
+            k.store(norms[row], 0)
+            for column in vectors(k, size, lanes):
+                k.store(queries[row, column], a.query.at(*point(row, column))[1])
+                k.store(outputs[row, column], 0)
+
+        pages = k.let("pages", ceil_div(position + tokens, page_size))
+        for index in k.serial(pages, "page"):
+            page = k.let("page", a.batch.block_table[sequence, index])
+            following = k.let("following", a.batch.block_table[sequence, minimum(index + 1, pages - 1)])
+            visible = position + 1 - index * page_size  # The slots of this page that the first token sees.
+            self.product(
+                scores,
+                queries,
+                _Page(a.keys, page, key_head),
+                _Page(a.values, page, key_head),
+                rows,
+                initial=lambda row, column: lift(0, f32),
+                depth=lambda last_row: lift(size),
+            )
+            for row in k.serial(rows, "row"):
+                score = k.let("score", select(slots < visible + row // heads, scores[row, slots], -math.inf))
+                peak = k.let("peak", maximum(Fold(Op.MAX, score), peaks[row]))
+                k.store(decays[row], exp(peaks[row] - peak))
+                k.store(peaks[row], peak)
+                k.store(scores[row, slots], score - peak)
+            for row in k.serial(rows, "row"):
+                weights = k.let("weights", exp(scores[row, slots]))
+                k.store(scores[row, slots], weights)
+                k.store(norms[row], fma(norms[row], decays[row], Fold(Op.ADD, weights)))
+            self.product(
+                outputs,
+                scores,
+                _Page(a.values, page, key_head),
+                _Page(a.keys, following, key_head),
+                rows,
+                initial=lambda row, column: outputs[row, column] * decays[row],
+                depth=lambda last_row: minimum(visible + last_row // heads, page_size),  # noqa: B023
+            )
+
+        for row in k.serial(rows, "row"):
+            for column in vectors(k, size, lanes):
+                k.store(a.output[point(row, column)], outputs[row, column] / norms[row])
+
+    def product(
+        self,
+        result: Buffer,
+        left: Buffer,
+        right: "_Page",
+        upcoming: "_Page",
+        rows: Expr,
+        initial: Callable[[Expr, Expr], Expr],
+        depth: Callable[[Expr], Expr],
+    ) -> None:
+        """`result = initial + left @ right`, fetching the `upcoming` page meanwhile."""
+        k, columns = self.k, result.extents[1]
+        lanes = math.gcd(columns, self.target.lanes)
+        width = math.gcd(columns // lanes, self.schedule.vectors)
+        per_line = self.target.family.line_bytes // right.cache.dtype.nbytes
+        for first, count in register_tiles(k, rows, self.schedule.rows, self.schedule.unit):
+            mapping = repeat(count, width).spatial(1, lanes)
+            for block in k.serial(columns // (width * lanes), "block"):
+                origin = block * width * lanes
+                sums = k.registers("sums", f32.vector(lanes), count * width)
+                for register, (m, n) in k.tasks(mapping):
+                    k.store(sums[register], initial(first + m, origin + n))
+                for step in k.serial(depth(first + count - 1), "step"):
+                    for line in k.unrolled(ceil_div(width * lanes, per_line)):
+                        k.prefetch(upcoming.at(lift(0), step * columns + origin + line * per_line), level=1)
+                    for register, (m, n) in k.tasks(mapping):
+                        term = right.at(step, origin + n).cast(f32)
+                        k.store(sums[register], fma(left[first + m, step], term, sums[register]))
+                for register, (m, n) in k.tasks(mapping):
+                    k.store(result[first + m, origin + n], sums[register])
+
+
+@dataclass(frozen=True, slots=True)
+class _Page:
+    """One head's matrix in one page of the keys or the values."""
+
+    cache: Buffer
+    page: Expr
+    head: Expr
+
+    def at(self, row: Expr, column: Expr) -> Load:
+        return self.cache[self.page, self.head, row, column]

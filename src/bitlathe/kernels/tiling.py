@@ -1,0 +1,31 @@
+"""Loops that the templates share."""
+
+from collections.abc import Iterator
+
+from bitlathe.dsl.builder import Builder
+from bitlathe.ir.expr import Expr, iota, lift, select
+from bitlathe.ir.walk import masked
+from bitlathe.solver.registers import row_tiles
+
+
+def register_tiles(k: Builder, count: Expr, rows: int, unit: int = 1) -> Iterator[tuple[Expr, int]]:
+    """Cover `count` rows, a multiple of `unit`, with tiles of `rows` and smaller ones: each's first row and size."""
+    whole, *smaller = (size * unit for size in row_tiles(rows // unit))
+    for tile in k.serial(count // whole, "tile"):
+        yield tile * whole, whole
+    for size in smaller:
+        left = count % whole % (2 * size)
+        with k.when(left >= size):
+            yield k.let("row", count - left), size
+
+
+def vectors(k: Builder, extent: int, lanes: int) -> Iterator[Expr]:
+    """The indices below `extent`, a vector at a time. `lanes` divides `extent`."""
+    assert extent % lanes == 0
+    for vector in k.serial(extent // lanes, "vector"):
+        yield vector * lanes + iota(lanes)
+
+
+def zero_unless(valid: Expr, value: Expr) -> Expr:
+    """`value`, which touches no memory and is zero in the lanes that are not valid."""
+    return select(valid, masked(value, valid), lift(0, value.dtype))

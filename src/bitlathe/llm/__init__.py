@@ -1,0 +1,1 @@
+"""Language models: architectures, the KV cache and generation."""

@@ -1,0 +1,1 @@
+"""Loading code, the disk cache and threads."""

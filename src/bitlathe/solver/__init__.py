@@ -1,0 +1,1 @@
+"""Chooses schedules from a cost model. It never runs a candidate."""

@@ -1,0 +1,127 @@
+"""Tiles for `y[m, n] = sum(x[m, k] * w[n, k])`, chosen by modelled time from the target's registers and caches."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Final
+
+from bitlathe.decode.activations import Feed
+from bitlathe.decode.decoder import decode_operations
+from bitlathe.decode.packing import UNROLLED_STEPS, Packing
+from bitlathe.ir.expr import Memory, ceil_div, round_up
+from bitlathe.solver.registers import cycles, divisors, most_rows, row_tiles, step_cycles
+from bitlathe.targets.target import Target
+
+_SAMPLED_ROWS: Final = (256, 16, 4, 1)  # M is symbolic; these values of it stand for the ranges around them.
+_TOLERANCE: Final = 1.05  # A range gets code of its own only if the next larger one is slower by more than this.
+_RESIDENT_SHARE: Final = 0.7  # What streams through an LRU cache evicts a block that fills more of it than this.
+_TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A task is `task_rows` by `panels` panels; a panel is `vectors` strips; the registers hold `rows` of a panel."""
+
+    rows: int
+    vectors: int
+    task_rows: int
+    panels: int
+    depth: int  # The columns of a panel that all of a task's rows use before the next is touched.
+    staged: bool  # Whether a panel is decoded once into scratch, and not by every register tile.
+    up_to: int | None = None  # The largest M that takes this schedule.
+
+
+def unrolled_columns(packing: Packing, feed: Feed) -> int:
+    """The columns in one trip of the inner loop."""
+    return math.gcd(feed.segment, packing.group, UNROLLED_STEPS * feed.instruction.depth)
+
+
+@lru_cache(maxsize=256)
+def solve(packing: Packing, feed: Feed, target: Target) -> tuple[Schedule, ...]:
+    """Schedules for ranges of M, the smallest first."""
+    model = _Model(packing, feed, target)
+    chosen: list[Schedule] = []
+    for m in _SAMPLED_ROWS:
+        best = min(model.candidates(m), key=lambda schedule: model.time(schedule, m))
+        if not chosen:
+            chosen.append(best)
+        elif model.time(chosen[0], m) > _TOLERANCE * model.time(best, m):
+            chosen.insert(0, replace(best, up_to=m))
+    return tuple(chosen)
+
+
+class _Model:
+    def __init__(self, packing: Packing, feed: Feed, target: Target) -> None:
+        self.packing, self.feed, self.target, self.instruction = packing, feed, target, feed.instruction
+        self.strips, self.columns = packing.tile.blocks[0], feed.columns
+        self.decode = decode_operations(packing, feed.instruction)
+
+    def candidates(self, m: int) -> Iterator[Schedule]:
+        for vectors in divisors(self.target.family.streams):
+            for staged in (False, True) if self.decode else (False,):
+                rows = min(m, most_rows(vectors, self.instruction, bool(self.decode) and not staged, self.target))
+                for task_rows in {round_up(ceil_div(m, 1 << halvings), rows) for halvings in range(4)}:
+                    for depth in self.depths(vectors, staged):
+                        for panels in divisors(self.strips // vectors)[:8]:
+                            schedule = Schedule(rows, vectors, task_rows, panels, depth, staged)
+                            if self.task_bytes(schedule) <= _RESIDENT_SHARE * self.target.l2.capacity or (
+                                task_rows == rows and panels == 1
+                            ):
+                                yield schedule
+
+    def depths(self, vectors: int, staged: bool) -> set[int]:
+        """All of K, and its even division into the longest parts whose panels stay in each cache."""
+        unit = self.feed.segment if self.instruction.is_integer else unrolled_columns(self.packing, self.feed)
+        whole = self.panel_bytes(vectors, self.columns, staged)
+        room = (_RESIDENT_SHARE * self.target.l1.capacity, self.target.l2.capacity / 4)
+        return {self.columns, *(round_up(ceil_div(self.columns, math.ceil(whole / size)), unit) for size in room)}
+
+    def panel_bytes(self, vectors: int, depth: int, staged: bool) -> float:
+        rows = vectors * self.packing.lanes
+        if not staged:
+            return self.packing.tile.slice(rows, depth, Memory.GLOBAL).nbytes
+        scales = 4 / self.feed.segment if self.instruction.is_integer else 0
+        return rows * depth * (self.instruction.weights.element.nbytes + scales)
+
+    def task_bytes(self, s: Schedule) -> float:
+        """What a task keeps in the second cache: its totals, its rows of activations, a panel and the next."""
+        totals = 4 * s.panels * s.vectors * self.packing.lanes
+        panels = 2 * self.panel_bytes(s.vectors, s.depth, s.staged)
+        return s.task_rows * (totals + s.depth * self.feed.bytes_per_column) + panels
+
+    def time(self, s: Schedule, m: int) -> float:
+        """Cycles until the last core is done."""
+        row_blocks, column_blocks = ceil_div(m, s.task_rows), self.strips // (s.vectors * s.panels)
+        rows = ceil_div(m, row_blocks)
+        whole, rest = divmod(rows, s.rows)
+        compute = whole * self.tile_time(s, s.rows)
+        compute += sum(self.tile_time(s, size) for size in row_tiles(s.rows)[1:] if rest & size)
+        if s.staged:
+            vectors = s.vectors * self.columns / self.instruction.depth
+            compute += cycles(vectors * (self.decode + 1), 2 * vectors, 0, self.target)
+
+        # Fewer streams draw less from memory: a quarter as many were measured to draw three quarters as much.
+        weights = self.panel_bytes(s.vectors, self.columns, False) * (self.target.family.streams / s.vectors) ** 0.2
+        activations = rows * self.columns * self.feed.bytes_per_column
+        if s.depth == self.columns or m <= s.rows:  # They stay cached from one task to the next.
+            activations /= ceil_div(column_blocks, self.target.cores)
+        task = _TASK_CYCLES + s.panels * compute + (s.panels * weights + activations) / self.target.l2.refill
+        # Cores never run quite in step, so the last one ends about half a task late.
+        return task * (row_blocks * column_blocks / self.target.cores + (self.target.cores > 1) / 2)
+
+    def tile_time(self, s: Schedule, rows: int) -> float:
+        """One register tile, through all of K."""
+        instruction, target, sums = self.instruction, self.target, rows * s.vectors
+        decode = 0 if s.staged else self.decode
+        time = self.columns / instruction.depth * step_cycles(rows, s.vectors, instruction, decode, target)
+        if instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
+            operations = sums * (3 + (instruction.widen is not None))
+            time += self.columns / self.feed.segment * cycles(operations, 2 * (sums + rows), 0, target)
+        time += ceil_div(self.columns, s.depth) * (2 * sums + _TASK_CYCLES / 8)
+
+        traffic = rows * self.columns * self.feed.bytes_per_column
+        if self.panel_bytes(s.vectors, s.depth, s.staged) > _RESIDENT_SHARE * target.l1.capacity:
+            traffic += self.panel_bytes(s.vectors, self.columns, s.staged)
+        refill = traffic / target.l1.refill
+        return max(time, refill) + min(time, refill) / 8

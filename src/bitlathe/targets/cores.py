@@ -1,0 +1,42 @@
+"""The cores and caches that the operating system gives this process."""
+
+import os
+from pathlib import Path
+from typing import Final
+
+_CPUS: Final = Path("/sys/devices/system/cpu")
+
+
+def usable_cores() -> int:
+    """The least of the physical cores, the affinity mask and the cgroup quota: threads that spin must not share."""
+    allowed = _allowed_cpus()
+    physical = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    return max(1, min([len(physical), *cgroup_quotas(Path("/sys/fs/cgroup"), _read(Path("/proc/self/cgroup")))]))
+
+
+def cgroup_quotas(root: Path, membership: str) -> list[int]:
+    """Whole CPUs allowed by each cgroup that holds this process. `membership` is the text of /proc/self/cgroup."""
+    limits = [f"{_read(root / 'cpu/cpu.cfs_quota_us')} {_read(root / 'cpu/cpu.cfs_period_us')}"]
+    own = Path(next((line[4:] for line in membership.splitlines() if line.startswith("0::/")), ""))
+    limits += [_read(root / folder / "cpu.max") for folder in (own, *own.parents)]
+    pairs = (limit.split() for limit in limits)
+    return [int(pair[0]) // int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
+
+
+def data_cache_kib(level: int) -> int | None:
+    for cache in sorted(_CPUS.glob(f"cpu{min(_allowed_cpus())}/cache/index*")):
+        size = _read(cache / "size").removesuffix("K")
+        if _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction" and size.isdigit():
+            return int(size)
+    return None
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

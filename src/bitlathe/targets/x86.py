@@ -1,0 +1,86 @@
+"""x86-64: AVX2, and AVX-512 with VNNI."""
+
+from typing import Final
+
+from bitlathe.ir.types import i8, i16, i32, u8
+from bitlathe.targets.portable import float_multiply_add
+from bitlathe.targets.target import Family, Instruction, lanewise
+
+
+def _pinned(vector: str) -> str:
+    """Left alone, LLVM reassociates integer sums across an unrolled body and spills. Empty assembly keeps the order."""
+    return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
+
+
+VPMADDUBSW: Final = Instruction(
+    "vpmaddubsw",
+    *lanewise(8, 4, i16, u8, i8, slots=2),
+    llvm=f"""
+        {{out}}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> {{1}}, <32 x i8> {{2}})
+        {{out}}.sum = add <16 x i16> {{0}}, {{out}}.pairs
+        {_pinned("<16 x i16>")}
+    """,
+    operations=2,
+    latency=1,
+    temporaries=1,
+    saturation=32767,
+    widen_llvm="{out} = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {0}, <16 x i16> splat (i16 1))",
+)
+
+VPMADDWD: Final = Instruction(
+    "vpmaddwd",
+    *lanewise(8, 2, i32, i16, i16),
+    llvm=f"""
+        {{out}}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {{1}}, <16 x i16> {{2}})
+        {{out}}.sum = add <8 x i32> {{0}}, {{out}}.pairs
+        {_pinned("<8 x i32>")}
+    """,
+    operations=2,
+    latency=1,
+    temporaries=1,
+)
+
+VPDPBUSD: Final = Instruction(
+    "vpdpbusd",
+    *lanewise(16, 4, i32, u8, i8),
+    llvm=f"""
+        {{out}}.sum = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> {{0}}, <64 x i8> {{1}}, <64 x i8> {{2}})
+        {_pinned("<16 x i32>")}
+    """,
+)
+
+AVX2: Final = Family(
+    name="avx2",
+    baseline="x86-64",
+    features=("avx2", "fma", "f16c", "bmi2"),
+    vector_bytes=32,
+    registers=16,
+    instructions=(float_multiply_add(8), VPMADDUBSW, VPMADDWD),
+    converts_f16=True,
+    vector_ports=3,
+    spin_hint="pause",
+)
+
+AVX512_VNNI: Final = Family(
+    name="avx512-vnni",
+    baseline="x86-64",
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+    vector_bytes=64,
+    registers=32,
+    instructions=(float_multiply_add(16), VPDPBUSD),
+    converts_f16=True,
+    spin_hint="pause",
+)
+
+FAMILIES: Final = (AVX512_VNNI, AVX2)  # Best first.
+
+# LLVM's name for a CPU: its family, and the KiB of its first two data caches.
+CPUS: Final = {
+    "haswell": (AVX2, 32, 256),
+    "skylake": (AVX2, 32, 256),
+    "znver2": (AVX2, 32, 512),
+    "znver3": (AVX2, 32, 512),
+    "cascadelake": (AVX512_VNNI, 32, 1024),
+    "icelake-server": (AVX512_VNNI, 48, 1280),
+    "znver4": (AVX512_VNNI, 32, 1024),
+}
