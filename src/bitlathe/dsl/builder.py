@@ -1,11 +1,11 @@
 """The kernel language: Python runs once, and each line that it passes adds IR.
 
-    k = Builder()
-    for i in k.parallel(rows):
-        for j in k.serial(columns):
-            with k.when(j <= i):
-                k.store(y[i, j], x[i, j] * 2)
-    kernel = k.kernel("double_lower_triangle")
+k = Builder()
+for i in k.parallel(rows):
+    for j in k.serial(columns):
+        with k.when(j <= i):
+            k.store(y[i, j], x[i, j] * 2)
+kernel = k.kernel("double_lower_triangle")
 """
 
 from collections.abc import Callable, Iterator

@@ -130,7 +130,9 @@ def _predicate(body: Block, mask: Expr | None, store: Callable[[Store, Expr | No
 
 def _spread_store(store: Store, mask: Expr | None, var: Var) -> Stmt:
     if store.place.lanes == 1:
-        raise ScheduleError(f"cannot vectorize {var.name}: every lane would write one place of {store.place.buffer.name}.")
+        raise ScheduleError(
+            f"cannot vectorize {var.name}: every lane would write one place of {store.place.buffer.name}."
+        )
     return store
 
 

@@ -174,14 +174,14 @@ class Const(Expr):
 class Var(Expr):
     name: str
     type: DType = i64
-    bounds: Interval = Interval()  # noqa: RUF009
+    bounds: Interval = Interval()
 
 
 @node
 class Size(Var):
     """A size that is known only when a kernel is called."""
 
-    bounds: Interval = Interval(0)  # noqa: RUF009
+    bounds: Interval = Interval(0)
 
 
 @node

@@ -10,12 +10,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.dsl.compute import Compute
-from bitlathe.ir.expr import Buffer, Expr, Fold, Load, Op, ceil_div, exp, fma, iota, lift, maximum, minimum, select
-from bitlathe.ir.expr import static
+from bitlathe.ir.expr import (
+    Buffer,
+    Expr,
+    Fold,
+    Load,
+    Op,
+    Var,
+    ceil_div,
+    exp,
+    fma,
+    iota,
+    lift,
+    maximum,
+    minimum,
+    select,
+    static,
+)
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
+from bitlathe.ir.walk import substitute
 from bitlathe.kernels.tiling import register_tiles, vectors
 from bitlathe.solver.attention import AttentionSchedule, solve_attention
 from bitlathe.targets.target import Target
@@ -32,9 +47,10 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """`output[t, h] = softmax(query[t, h] @ keys) @ values`, over t's sequence up to t's own position."""
+    """`output[t, h] = softmax(query(t, h) @ keys) @ values`, over t's sequence up to t's own position."""
 
-    query: Compute  # [tokens, heads, head size]: the fused prologue, scale included. It is never stored.
+    axes: tuple[Var, ...]  # The token, the head and the element of it.
+    value: Expr  # The query: the fused prologue, scale included.
     keys: Buffer  # [pages, key heads, head size, page size]
     values: Buffer  # [pages, key heads, page size, head size]
     batch: Batch
@@ -91,7 +107,7 @@ class _Template:
             k.store(peaks[row], -math.inf)
             k.store(norms[row], 0)
             for column in vectors(k, size, lanes):
-                k.store(queries[row, column], a.query.at(*point(row, column))[1])
+                k.store(queries[row, column], substitute(a.value, dict(zip(a.axes, point(row, column), strict=True))))
                 k.store(outputs[row, column], 0)
 
         pages = k.let("pages", ceil_div(position + tokens, page_size))

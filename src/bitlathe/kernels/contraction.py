@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, fma, iota, lift, minimum, round_up, select
+from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, fma, lift, minimum, round_up, select
 from bitlathe.ir.layout import Layout, repeat
 from bitlathe.ir.stmt import Kernel, Store
 from bitlathe.ir.types import f32
@@ -214,7 +214,10 @@ class _Variant:
         """Keep every strip's stream ahead of its use. At a strip's end, run on into the next panel."""
         k, columns, width = self.k, self.feed.columns, self.schedule.vectors
         bytes_per_column = self.lanes * self.w.packing.format.element.bits // 8
-        lead = round_up(self.target.family.prefetch_bytes // (width * bytes_per_column), self.w.packing.group if self.w.packing.group < columns else self.unrolled)
+        lead = round_up(
+            self.target.family.prefetch_bytes // (width * bytes_per_column),
+            self.w.packing.group if self.w.packing.group < columns else self.unrolled,
+        )
         column = panel.column + offset + min(lead, columns)
         strip = panel.strip + k.let("skip", select(column >= columns, width - 1, 0))
         for plane in self.w.planes:
@@ -228,7 +231,9 @@ class _Variant:
         """Each register tile fetches its share of the panel that this thread will most likely take next."""
         k, s, columns = self.k, self.schedule, self.feed.columns
         at_edge, at_end = index.equals(s.panels - 1), panel.column + s.depth >= columns
-        strip = panel.strip + select(at_edge & (panel.column + s.depth < columns), s.vectors - self.task_strips, s.vectors)
+        strip = panel.strip + select(
+            at_edge & (panel.column + s.depth < columns), s.vectors - self.task_strips, s.vectors
+        )
         column = select(at_edge, select(at_end, 0, panel.column + s.depth), panel.column)
         for plane in self.w.planes:
             per_position, per_line = columns // plane.extents[1], self.positions_per_line(plane)

@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.ranges import ACTIVATION_PEAK
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Fold, Op, Var, ceil_div, iota, lift, maximum, minimum, nearest, round_up, select
+from bitlathe.ir.expr import (
+    Buffer,
+    Expr,
+    Fold,
+    Op,
+    Var,
+    ceil_div,
+    iota,
+    lift,
+    maximum,
+    minimum,
+    nearest,
+    round_up,
+    select,
+)
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import substitute
@@ -40,7 +54,9 @@ class Encode:
         return k.kernel("encode")
 
     def _value(self, row: Expr, column: Expr) -> Expr:
-        return zero_unless(column < self.columns, substitute(self.value, dict(zip(self.axes, (row, column), strict=True))))
+        return zero_unless(
+            column < self.columns, substitute(self.value, dict(zip(self.axes, (row, column), strict=True)))
+        )
 
     def _quantize(self, k: Builder, row: Expr, target: Target) -> None:
         """Three short loops over the row overlap better than one long one."""

@@ -1,0 +1,38 @@
+"""Bitlathe: a hardware-aware tensor compiler for low-precision deep learning.
+
+The names in `__all__` are public. Every submodule is internal.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from bitlathe.api.linear import linear
+    from bitlathe.api.weight import quantize
+    from bitlathe.errors import BitlatheError
+    from bitlathe.formats.format import Float, Format, Int
+    from bitlathe.llm.llm import LLM
+
+__all__ = ["LLM", "BitlatheError", "Float", "Format", "Int", "linear", "quantize"]
+
+# Imported on first use, so that the command line can answer an interrupt before NumPy and LLVM have loaded.
+_HOMES = {
+    "LLM": "llm.llm",
+    "BitlatheError": "errors",
+    "Float": "formats.format",
+    "Format": "formats.format",
+    "Int": "formats.format",
+    "linear": "api.linear",
+    "quantize": "api.weight",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"bitlathe.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m bitlathe`."""
+
+from bitlathe.cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""`quantize`, and the weight that it returns."""
+
+from typing import Any
+
+import numpy as np
+
+from bitlathe.api.arrays import as_numpy, like
+from bitlathe.decode.packing import Packing, derive_packing, pack, unpack
+from bitlathe.decode.quantize import quantize_into
+from bitlathe.errors import ShapeError
+from bitlathe.formats.codec import Array, decode
+from bitlathe.formats.format import Format
+from bitlathe.formats.names import weight_format
+from bitlathe.runtime.memory import allocate
+from bitlathe.targets.host import host
+
+
+class Weight:
+    """A matrix of [outputs, inputs] in some format. It is held once, packed for this machine. `quantize` makes one."""
+
+    def __init__(self, values: Any, format: str | Format) -> None:
+        self._format = weight_format(format)
+        matrix = as_numpy(values, "the weight")
+        if matrix.ndim != 2:
+            raise ShapeError(f"the weight has shape {matrix.shape}. It must be a matrix of [outputs, inputs].")
+        self._kind = like(values, np.empty(0, np.float32))
+        self._packing = derive_packing((matrix.shape[0], matrix.shape[1]), self._format, host())
+        self._planes = {self._packing: _zero_planes(self._packing)}
+        quantize_into(self._planes[self._packing], matrix, self._packing, "the weight")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._packing.shape
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes and scales, without the padding that makes whole tiles of them."""
+        return self._format.nbytes(*self.shape)
+
+    def dequantize(self) -> Any:
+        """The exact values, in f32, as the kind of array that was quantised."""
+        return like(self._kind, decode(unpack(self._planes[self._packing], self._packing)))
+
+    def __repr__(self) -> str:
+        return f"Weight(shape={self.shape}, format={self._format})"
+
+
+def quantize(weight: Any, format: str | Format) -> Weight:
+    """Round a matrix of [outputs, inputs] to `format`, and pack it for `linear`."""
+    return Weight(weight, format)
+
+
+def packed_planes(weight: Weight, packing: Packing) -> tuple[Array, ...]:
+    """Another target's packing is made from the same codes, the first time that it is wanted."""
+    if packing not in weight._planes:
+        planes = _zero_planes(packing)
+        encoded = unpack(weight._planes[weight._packing], weight._packing)
+        for plane, part in zip(planes, pack(encoded, packing), strict=True):
+            plane[: len(part)] = part
+        weight._planes[packing] = planes
+    return weight._planes[packing]
+
+
+def _zero_planes(packing: Packing) -> tuple[Array, ...]:
+    return tuple(allocate(plane.shape, plane.dtype.numpy, huge_pages=True) for plane in packing.planes)

@@ -1,0 +1,131 @@
+"""LLVM text for a lowered kernel. A kernel has two entry points:
+
+    i64  tasks(ptr arguments)                          how many tasks there are, for these sizes
+    void run(ptr arguments, i64 task, ptr scratch)     one of them
+
+`arguments` has a 64-bit word for each parameter: an address or a size.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+from bitlathe.codegen.emit_values import ValueEmitter
+from bitlathe.codegen.llvm_text import FunctionText, llvm_type
+from bitlathe.ir import stmt as s
+from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
+from bitlathe.ir.types import i64
+from bitlathe.targets.target import Target
+
+TASKS: Final = "tasks"
+RUN: Final = "run"
+
+
+def emit(kernel: s.Kernel, target: Target) -> tuple[str, int]:
+    """The module's text, and the bytes of scratch that a task needs."""
+    counter, runner = _Emitter(kernel, target), _Emitter(kernel, target)
+    match kernel.body:
+        case (s.For(var, count, s.LoopKind.PARALLEL, body),):
+            runner.values.variables[var] = "%task"
+        case body:
+            count = lift(1)
+    counter.out.line(f"ret i64 {counter.values.text(count)}")
+    runner.block(body)
+    runner.out.line("ret void")
+    tuning = f'"tune-cpu"="{target.name}" "prefer-vector-width"="{8 * target.family.vector_bytes}"'
+    parts = [
+        f'target triple = "{target.triple}"',
+        counter.out.text(f"i64 @{TASKS}(ptr %arguments) #0"),
+        runner.out.text(f"void @{RUN}(ptr %arguments, i64 %task, ptr noalias align 64 %scratch) #0"),
+        *runner.values.declarations,
+        f"attributes #0 = {{ nounwind {tuning} }}",
+    ]
+    return "\n\n".join(filter(None, parts)), runner.scratch_peak
+
+
+class _Emitter:
+    def __init__(self, kernel: s.Kernel, target: Target) -> None:
+        self.out = FunctionText()
+        self.values = ValueEmitter(self.out)
+        self.line_bytes = target.family.line_bytes
+        self.scratch_used = self.scratch_peak = 0
+        for position, parameter in enumerate(kernel.parameters):
+            word = self.out.define(f"getelementptr i64, ptr %arguments, i64 {position}")
+            if isinstance(parameter, Buffer):
+                self.values.pointers[parameter] = self.out.define(f"load ptr, ptr {word}")
+            else:
+                self.values.variables[parameter] = self.out.define(f"load i64, ptr {word}")
+
+    def block(self, block: s.Block) -> None:
+        outer_scratch = self.scratch_used
+        for stmt in block:
+            self.values.begin_statement()
+            self.statement(stmt)
+        self.scratch_used = outer_scratch
+
+    def statement(self, stmt: s.Stmt) -> None:
+        values = self.values
+        match stmt:
+            case s.Let(var, value):
+                values.variables[var] = values.value(value)
+            case s.Allocate(buffer):
+                values.pointers[buffer] = self.allocate(buffer)
+            case s.Store(place, value, combine):
+                values.store(place, value if combine is None else binary(combine, place, value))
+            case s.Prefetch(place, level):
+                address = values.address(place.buffer, place.indices[0])
+                self.out.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {3 - level}, i32 1)")
+            case s.For(var, extent, s.LoopKind.UNROLLED, body):
+                for index in range(static(extent)):
+                    values.variables[var] = index
+                    self.block(body)
+            case s.For(var, extent, _, body):
+                self.counted_loop(var, values.text(extent), body)
+            case s.While(condition, body):
+                self.loop(lambda: values.text(condition), lambda: self.block(body))
+            case s.If(condition, then, otherwise):
+                self.branch(values.text(condition), lambda: self.block(then), lambda: self.block(otherwise))
+
+    def allocate(self, buffer: Buffer) -> str:
+        (length,) = buffer.extents
+        if buffer.memory is Memory.REGISTER:
+            return self.out.stack_slot(f"[{length} x {llvm_type(buffer.dtype)}]")
+        offset = self.scratch_used
+        self.scratch_used += round_up(length * buffer.dtype.nbytes, self.line_bytes)
+        self.scratch_peak = max(self.scratch_peak, self.scratch_used)
+        return self.out.pure(f"getelementptr i8, ptr %scratch, i64 {offset}")
+
+    def counted_loop(self, var: Expr, extent: str, body: s.Block) -> None:
+        out, counter = self.out, self.out.stack_slot(llvm_type(i64))
+        out.line(f"store i64 0, ptr {counter}")
+
+        def trip() -> None:
+            index = self.values.variables[var] = out.define(f"load i64, ptr {counter}")
+            self.block(body)
+            out.line(f"store i64 {out.define(f'add nuw nsw i64 {index}, 1')}, ptr {counter}")
+
+        self.loop(lambda: out.define(f"icmp slt i64 {out.define(f'load i64, ptr {counter}')}, {extent}"), trip)
+
+    def loop(self, condition: Callable[[], str], body: Callable[[], None]) -> None:
+        """Tested once before it and then at its foot, the form that LLVM's back end expects."""
+        top, end = self.out.fresh("loop"), self.out.fresh("end")
+        self.out.line(f"br i1 {condition()}, label {top}, label {end}")
+        with self.out.nested():
+            self.enter(top)
+            body()
+            self.values.begin_statement()
+            self.out.line(f"br i1 {condition()}, label {top}, label {end}")
+        self.enter(end)
+
+    def branch(self, condition: str, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        yes, no, end = (self.out.fresh(name) for name in ("then", "else", "end"))
+        self.out.line(f"br i1 {condition}, label {yes}, label {no}")
+        for label, body in ((yes, then), (no, otherwise)):
+            with self.out.nested():
+                self.enter(label)
+                body()
+                self.out.line(f"br label {end}")
+        self.enter(end)
+
+    def enter(self, label: str) -> None:
+        self.out.label(label)
+        self.values.memory_may_differ()

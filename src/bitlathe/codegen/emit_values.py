@@ -1,0 +1,231 @@
+"""LLVM text for expressions and memory accesses. Indices that unrolling makes constant are folded on the way."""
+
+from functools import lru_cache
+from typing import Final, TypeAlias
+
+from bitlathe.codegen.llvm_text import FunctionText, index_vector, literal, llvm_type, mangled
+from bitlathe.errors import InvalidIRError
+from bitlathe.ir import expr as e
+from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.expr import INDEX_ARITHMETIC, Buffer, Expr, MathOp, Memory, Op
+from bitlathe.ir.printer import show
+from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i64
+
+Operand: TypeAlias = str | int  # An int is a scalar integer that is known now.
+
+_SIGN_BLIND: Final = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
+_EITHER_SIGN: Final = _SIGN_BLIND | {Op.SHL: "shl", Op.EQ: "icmp eq", Op.NE: "icmp ne"}
+_UNSIGNED: Final = _EITHER_SIGN | {Op.SHR: "lshr", Op.LT: "icmp ult", Op.LE: "icmp ule"}
+_OPCODES: Final = {
+    Kind.BOOL: _UNSIGNED,
+    Kind.UINT: _UNSIGNED | {Op.FLOOR_DIV: "udiv", Op.MOD: "urem"},
+    Kind.INT: _EITHER_SIGN | {Op.SHR: "ashr", Op.LT: "icmp slt", Op.LE: "icmp sle"},
+    Kind.FLOAT: {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv"}
+    | {Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une"},
+}
+_MATH: Final = {MathOp.SQRT: "sqrt", MathOp.FMA: "fmuladd"}
+
+
+class ValueEmitter:
+    def __init__(self, out: FunctionText) -> None:
+        self.out = out
+        self.variables: dict[Expr, Operand] = {}
+        self.pointers: dict[Buffer, str] = {}
+        self.declarations: dict[str, None] = {}
+        self._known: dict[Expr, Operand] = {}
+        self._loaded: dict[str, str] = {}
+
+    def begin_statement(self) -> None:
+        """Variables and registers may have changed since the last one."""
+        self._known = {}
+
+    def memory_may_differ(self) -> None:
+        self._loaded = {}
+
+    def value(self, expr: Expr) -> Operand:
+        if expr not in self._known:
+            self._known[expr] = self._compute(expr)
+        return self._known[expr]
+
+    def text(self, expr: Expr, lanes: int | None = None) -> str:
+        """The value of `expr`, broadcast to `lanes` if it is a scalar."""
+        value, dtype = self.value(expr), expr.dtype.vector(lanes or expr.lanes)
+        if isinstance(expr, e.Const):
+            return literal(expr.value, dtype)
+        if isinstance(value, int):
+            return literal(value, dtype)
+        if dtype.lanes == expr.lanes:
+            return value
+        vector = llvm_type(dtype)
+        first = self.out.pure(f"insertelement {vector} poison, {llvm_type(expr.dtype)} {value}, i32 0")
+        return self.out.pure(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+
+    def typed(self, expr: Expr, lanes: int) -> str:
+        return f"{llvm_type(expr.dtype.vector(lanes))} {self.text(expr, lanes)}"
+
+    def store(self, place: e.Load, value: Expr) -> None:
+        data = self.typed(value, place.lanes)
+        pointer, is_contiguous = self._pointer(place)
+        if is_contiguous and place.mask is None:
+            self.out.line(f"store {data}, {pointer}, align {_alignment(place)}")
+        else:
+            self.out.line(
+                f"call void {self._masked_call(place, pointer, 'store' if is_contiguous else 'scatter', data)}"
+            )
+        if place.buffer.memory is not Memory.REGISTER:
+            self.memory_may_differ()
+
+    def address(self, buffer: Buffer, index: Expr) -> str:
+        """The varying part of an index is added first and the constant last, where it is free as a displacement."""
+        total, pointer, element = _sum(index), self.pointers[buffer], llvm_type(buffer.dtype)
+        displacement = total.constant
+        for term, weight in total.terms.items():
+            value = self.value(term)
+            if isinstance(value, int):
+                displacement += value * weight
+            else:
+                scaled = value if weight == 1 else self.out.pure(f"mul nsw i64 {value}, {weight}")
+                pointer = self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {scaled}")
+        return self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {displacement}") if displacement else pointer
+
+    def _compute(self, expr: Expr) -> Operand:
+        dtype, lanes = expr.dtype, expr.lanes
+        match expr:
+            case e.Const(value):
+                return value if isinstance(value, int) else literal(value, dtype)
+            case e.Var():
+                return self.variables[expr]
+            case e.Iota(count):
+                return index_vector(range(count), "i64")
+            case e.Binary(op, a, b):
+                x, y = self.value(a), self.value(b)
+                if isinstance(x, int) and isinstance(y, int) and dtype == i64 and op in INDEX_ARITHMETIC:
+                    return INDEX_ARITHMETIC[op](x, y)
+                if dtype.kind is Kind.INT and op in (Op.FLOOR_DIV, Op.MOD):
+                    return self._floor_division(op, a, b)
+                return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
+            case e.Math(function, operands) if function in _MATH:
+                arguments = ", ".join(self.typed(operand, lanes) for operand in operands)
+                return self.out.pure(f"call {llvm_type(dtype)} @llvm.{_MATH[function]}.{mangled(dtype)}({arguments})")
+            case e.Select(condition, if_true, if_false):
+                choices = f"{self.typed(if_true, lanes)}, {self.typed(if_false, lanes)}"
+                return self.out.pure(f"select {self.typed(condition, condition.lanes)}, {choices}")
+            case e.Cast(source):
+                return self._cast(source, dtype)
+            case e.Bitcast(source):
+                return self.out.pure(f"bitcast {self.typed(source, source.lanes)} to {llvm_type(dtype)}")
+            case e.Broadcast(source, count):
+                return self.text(source, count)
+            case e.Fold(op, source):
+                return self._fold(op, source)
+            case e.Load():
+                return self._load(expr)
+            case e.Address(element):
+                return self.out.pure(f"ptrtoint ptr {self.address(element.buffer, element.indices[0])} to i64")
+            case e.Call(intrinsic, operands):
+                return self._call(intrinsic, operands)
+        raise InvalidIRError(f"{show(expr)} was not lowered")
+
+    def _binary(self, op: Op, dtype: DType, a: str, b: str) -> str:
+        type = llvm_type(dtype)
+        if op in (Op.MIN, Op.MAX):
+            first = self._binary(Op.LT, dtype, *((a, b) if op is Op.MIN else (b, a)))
+            return self.out.pure(f"select {llvm_type(boolean.vector(dtype.lanes))} {first}, {type} {a}, {type} {b}")
+        return self.out.pure(f"{_OPCODES[dtype.kind][op]} {type} {a}, {b}")
+
+    def _floor_division(self, op: Op, a: Expr, b: Expr) -> Operand:
+        divisor, lanes = self.value(b), max(a.lanes, b.lanes)
+        if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+            return self.value(a & divisor - 1 if op is Op.MOD else a >> divisor.bit_length() - 1)
+        truncated = e.Var("truncated", a.dtype.vector(lanes))
+        self.variables[truncated] = self.out.pure(f"sdiv {self.typed(a, lanes)}, {self.text(b, lanes)}")
+        rest = a - truncated * b
+        quotient = truncated - (rest.differs(0) & ((rest ^ b) < 0)).cast(a.dtype)
+        return self.value(a - quotient * b if op is Op.MOD else quotient)
+
+    def _cast(self, source: Expr, to: DType) -> Operand:
+        value, origin = self.value(source), source.dtype
+        if isinstance(value, int) and to.is_integer and to.holds(value, value):
+            return value
+        operand, result = self.typed(source, source.lanes), llvm_type(to)
+        half = llvm_type(f16.vector(to.lanes)).replace("i16", "half")
+        if (origin.scalar, to.scalar) == (f16, f32):
+            return self.out.pure(f"fpext {half} {self.out.pure(f'bitcast {operand} to {half}')} to {result}")
+        if (origin.scalar, to.scalar) == (f32, f16):
+            return self.out.pure(f"bitcast {half} {self.out.pure(f'fptrunc {operand} to {half}')} to {result}")
+        if origin.is_float:
+            opcode = "fptosi" if to.kind is Kind.INT else "fptoui"
+        elif to.is_float:
+            opcode = "sitofp" if origin.kind is Kind.INT else "uitofp"
+        elif to.bits > origin.bits:
+            opcode = "sext" if origin.kind is Kind.INT else "zext"
+        else:
+            opcode = "trunc" if to.bits < origin.bits else "bitcast"
+        return self.out.pure(f"{opcode} {operand} to {result}")
+
+    def _fold(self, op: Op, source: Expr) -> str:
+        value, dtype = self.text(source), source.dtype
+        while dtype.lanes > 1:
+            type, half = llvm_type(dtype), dtype.lanes // 2
+            halves = (
+                f"shufflevector {type} {value}, {type} poison, <{half} x i32> {index_vector(range(at, at + half), 'i32')}"
+                if half > 1
+                else f"extractelement {type} {value}, i32 {at}"
+                for at in (0, half)
+            )
+            dtype = dtype.vector(half)
+            value = self._binary(op, dtype, *map(self.out.pure, halves))
+        return value
+
+    def _call(self, intrinsic: e.Intrinsic, operands: tuple[Expr, ...]) -> str:
+        arguments, result = [self.text(operand) for operand in operands], self.out.fresh("v")
+        for line in intrinsic.llvm.format(*arguments, out=result).strip().splitlines():
+            self.out.line(line.strip())
+        self.declarations[intrinsic.declaration] = None
+        if intrinsic.meaning is None:
+            self.memory_may_differ()
+        return result
+
+    def _load(self, place: e.Load) -> str:
+        type = llvm_type(place.dtype)
+        pointer, is_contiguous = self._pointer(place)
+        if is_contiguous and place.mask is None:
+            instruction = f"load {type}, {pointer}, align {_alignment(place)}"
+        else:
+            instruction = f"call {type} {self._masked_call(place, pointer, 'load' if is_contiguous else 'gather')}"
+        if place.buffer.memory is Memory.REGISTER:
+            return self.out.define(instruction)
+        if instruction not in self._loaded:
+            self._loaded[instruction] = self.out.define(instruction)
+        return self._loaded[instruction]
+
+    def _pointer(self, place: e.Load) -> tuple[str, bool]:
+        """One typed pointer if the lanes are contiguous, else a vector of them."""
+        buffer, (index,) = place.buffer, place.indices
+        if place.lanes == buffer.dtype.lanes:
+            return f"ptr {self.address(buffer, index)}", True
+        match _lane_stride(index):
+            case (base, 1):
+                return f"ptr {self.address(buffer, base)}", True
+        offsets = self.typed(index, place.lanes)
+        pointers = self.out.pure(f"getelementptr {llvm_type(buffer.dtype)}, ptr {self.pointers[buffer]}, {offsets}")
+        return f"<{place.lanes} x ptr> {pointers}", False
+
+    def _masked_call(self, place: e.Load, pointer: str, name: str, data: str | None = None) -> str:
+        if place.lanes == 1:
+            raise InvalidIRError(f"{show(place)} masks a scalar; it needs a branch")
+        pointer_type, _, address = pointer.rpartition(" ")
+        mask = self.typed(e.lift(1, boolean) if place.mask is None else place.mask, place.lanes)
+        arguments = f"{pointer_type} align {_alignment(place)} {address}, {mask}"
+        arguments = f"{data}, {arguments}" if data else f"{arguments}, {llvm_type(place.dtype)} zeroinitializer"
+        suffix = "p0" if pointer_type == "ptr" else f"v{place.lanes}p0"
+        return f"@llvm.masked.{name}.{mangled(place.dtype)}.{suffix}({arguments})"
+
+
+def _alignment(place: e.Load) -> int:
+    return max(place.dtype.bits // 8, 1)
+
+
+# An unrolled body asks about the same index once per copy.
+_sum = lru_cache(maxsize=1 << 10)(Sum.of)
+_lane_stride = lru_cache(maxsize=1 << 10)(lane_stride)

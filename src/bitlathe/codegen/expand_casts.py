@@ -1,0 +1,57 @@
+"""Casts to and from 16-bit floats as integer arithmetic, where LLVM would call a helper that may not exist."""
+
+from typing import Final
+
+from bitlathe.ir.expr import Cast, Expr, lift, select
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import bf16, f16, f32, u16, u32
+from bitlathe.ir.walk import rewrite
+from bitlathe.targets.target import Target
+
+_MAGNITUDE: Final = 0x7FFFFFFF
+_INFINITY: Final = 0x7F800000
+_REBIAS: Final = (127 - 15) << 23  # From f16's exponent to f32's.
+
+
+def expand_casts(kernel: Kernel, target: Target) -> Kernel:
+    def expand(expr: Expr) -> Expr:
+        if not isinstance(expr, Cast):
+            return expr
+        source, to = expr.source, expr.to
+        if source.dtype.scalar == bf16:
+            return expand((source.bitcast(u16).cast(u32) << 16).bitcast(f32).cast(to))
+        if source.dtype.scalar == f16 and not target.family.converts_f16:
+            return expand(_widen_f16(source.bitcast(u16).cast(u32)).cast(to))
+        if to == bf16:
+            return _narrow_to_bf16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(bf16)
+        if to == f16 and not target.family.converts_f16:
+            return _narrow_to_f16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(f16)
+        return expr
+
+    return rewrite(kernel, expand)
+
+
+def _widen_f16(bits: Expr) -> Expr:
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + select(magnitude >= 0x7C00, lift(2 * _REBIAS, u32), _REBIAS)
+    # A subnormal is a count of 2**-24. As the low bits of 0.5, it needs no arithmetic on subnormal f32 values.
+    subnormal = ((magnitude | 0x3F000000).bitcast(f32) - 0.5).bitcast(u32)
+    return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(f32)
+
+
+def _narrow_to_f16(bits: Expr) -> Expr:
+    magnitude = bits & _MAGNITUDE
+    normal = _round_away(magnitude - _REBIAS, 13)
+    subnormal = (magnitude.bitcast(f32) + 0.5).bitcast(u32) & 0x7FF
+    finite = select(magnitude < _REBIAS + (1 << 23), subnormal, normal)
+    beyond = select(magnitude > _INFINITY, lift(0x7E00, u32), 0x7C00)
+    return select(magnitude < _REBIAS + (31 << 23), finite, beyond) | bits >> 16 & 0x8000
+
+
+def _narrow_to_bf16(bits: Expr) -> Expr:
+    return select((bits & _MAGNITUDE) > _INFINITY, bits >> 16 | 0x40, _round_away(bits, 16))
+
+
+def _round_away(bits: Expr, count: int) -> Expr:
+    """Drop the low `count` bits, to the nearest, ties to even. A carry runs on into the exponent, as it should."""
+    return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count

@@ -1,0 +1,43 @@
+"""LLVM's back end: from its text to an object file or to assembly."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from bitlathe.targets.target import Target
+
+_lock = threading.Lock()  # Modules share one LLVM context.
+
+
+def object_code(text: str, target: Target) -> bytes:
+    with _lock:
+        return bytes(target_machine(target).emit_object(_module(text, target)))
+
+
+def assembly(text: str, target: Target) -> str:
+    with _lock:
+        return str(target_machine(target).emit_assembly(_module(text, target)))
+
+
+@cache
+def target_machine(target: Target) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    features = ",".join(f"+{feature}" for feature in target.family.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.family.baseline, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _module(text: str, target: Target) -> Any:
+    """The emitter has already unrolled and vectorised. All that is left is to turn register arrays into values."""
+    module = llvm.parse_assembly(text)
+    module.data_layout = str(target_machine(target).target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(target_machine(target), llvm.create_pipeline_tuning_options(0)))
+    return module

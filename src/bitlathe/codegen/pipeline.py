@@ -1,0 +1,43 @@
+"""From a kernel to machine code."""
+
+from dataclasses import dataclass
+
+from bitlathe.codegen import machine
+from bitlathe.codegen.dump import Dump
+from bitlathe.codegen.emit import emit
+from bitlathe.codegen.expand_casts import expand_casts
+from bitlathe.codegen.expand_math import expand_math
+from bitlathe.codegen.flatten import flatten_buffers
+from bitlathe.ir.printer import show
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.verify import verify
+from bitlathe.targets.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    """A position-independent object file, with the entry points that `emit` describes."""
+
+    code: bytes
+    scratch_bytes: int
+
+
+def lower(kernel: Kernel, target: Target, dump: Dump) -> Kernel:
+    def after(stage: str, result: Kernel) -> Kernel:
+        dump.write(f"{stage}.txt", lambda: show(result))
+        return verify(result)
+
+    kernel = after("built", kernel)
+    kernel = after("expand-math", expand_math(kernel))
+    kernel = after("expand-casts", expand_casts(kernel, target))
+    kernel = after("flatten", flatten_buffers(kernel))
+    return after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
+
+
+def compile_kernel(kernel: Kernel, target: Target, label: str = "") -> Binary:
+    dump = Dump(f"{kernel.name}-{label}" if label else kernel.name)
+    text, scratch_bytes = emit(lower(kernel, target, dump), target)
+    dump.write("llvm.ll", lambda: text)
+    dump.write("assembly.s", lambda: machine.assembly(text, target))
+    return Binary(machine.object_code(text, target), scratch_bytes)

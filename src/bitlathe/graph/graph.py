@@ -1,0 +1,59 @@
+"""A graph: operations in program order, over buffers whose sizes may be symbolic."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from bitlathe.dsl.compute import Compute, compute
+from bitlathe.ir.expr import Buffer, Expr, Index
+from bitlathe.ir.printer import Printer
+from bitlathe.ir.walk import loads
+from bitlathe.kernels.attention import Attention
+
+Operation: TypeAlias = Compute | Attention
+
+
+@dataclass(slots=True)
+class Graph:
+    """A buffer that no operation creates is an input. If it has a format it is a weight; if it is written, state."""
+
+    operations: list[Operation] = field(default_factory=list)
+    temporaries: set[Buffer] = field(default_factory=set)  # The compiler may fuse these away, or share their memory.
+
+    def compute(self, name: str, shape: Sequence[Index], element: Callable[..., Expr]) -> Buffer:
+        return self.create(compute(name, shape, element))
+
+    def create(self, operation: Operation) -> Buffer:
+        self.operations.append(operation)
+        self.temporaries.add(operation.output)
+        return operation.output
+
+    def update(self, operation: Compute) -> None:
+        """Write into a buffer that the caller owns."""
+        self.operations.append(operation)
+
+    def output(self, buffer: Buffer) -> Buffer:
+        """Have the caller supply the memory of a result."""
+        self.temporaries.remove(buffer)
+        return buffer
+
+    def __str__(self) -> str:
+        printer = Printer()
+        for operation in self.operations:
+            printer.declare(0, operation.output)
+            if isinstance(operation, Attention):
+                cache = f"{printer.name(operation.keys)}, {printer.name(operation.values)}"
+                printer.line(1, f"{{}} = attention({{}}, {cache})", operation.output[operation.axes], operation.value)
+            else:
+                printer.line(1, "{} = {}", operation.place, operation.value)
+        return printer.text()
+
+
+def reads(operation: Operation) -> list[Buffer]:
+    """Each buffer that an operation reads, once."""
+    if isinstance(operation, Attention):
+        batch = operation.batch
+        others = [operation.keys, operation.values, batch.starts, batch.lengths, batch.block_table]
+    else:
+        others = [load.buffer for load in loads(*operation.place.indices)]
+    return list(dict.fromkeys([*(load.buffer for load in loads(operation.value)), *others]))

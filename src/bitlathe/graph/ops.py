@@ -1,0 +1,106 @@
+"""Operators, each defined once, by its mathematics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from bitlathe.dsl.builder import array
+from bitlathe.dsl.compute import axes_of, compute, reduce, scatter
+from bitlathe.formats.format import Float, Format
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.affine import flatten, unflatten
+from bitlathe.ir.expr import Buffer, Expr, Index, Op, exp, lift, select, sqrt, static
+from bitlathe.ir.types import f32, float_type
+from bitlathe.kernels.attention import Attention, Batch
+
+
+def weight(name: str, shape: tuple[int, int], format: Format) -> Buffer:
+    return replace(array(name, f32, *shape), format=format)
+
+
+def elementwise(g: Graph, name: str, function: Callable[..., Expr], *inputs: Buffer) -> Buffer:
+    """An input with fewer dimensions than the first is repeated along the leading ones."""
+    return g.compute(name, inputs[0].shape, lambda *i: function(*(x[i[len(i) - len(x.shape) :]] for x in inputs)))
+
+
+def add(g: Graph, a: Buffer, b: Buffer) -> Buffer:
+    return elementwise(g, "sum", lambda x, y: x + y, a, b)
+
+
+def swiglu(g: Graph, gate: Buffer, up: Buffer) -> Buffer:
+    return elementwise(g, "swiglu", lambda x, y: x / (1 + exp(-x)) * y, gate, up)
+
+
+def reshape_rows(g: Graph, x: Buffer, *row_shape: int) -> Buffer:
+    """Each row with another shape."""
+    shape = tuple(map(lift, row_shape))
+    return g.compute(x.name, (x.shape[0], *shape), lambda row, *i: x[row, *unflatten(flatten(i, shape), x.shape[1:])])
+
+
+def take_rows(g: Graph, table: Buffer, rows: Buffer) -> Buffer:
+    """The caller promises that `rows` are in bounds."""
+    return g.compute("rows", (rows.shape[0], table.shape[1]), lambda i, j: table[rows[i], j])
+
+
+def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
+    rows, width = x.shape[0], static(x.shape[1])
+    inverse = g.compute(
+        "inverse_rms", (rows,), lambda i: 1 / sqrt(reduce(Op.ADD, width, lambda j: x[i, j] * x[i, j]) / width + epsilon)
+    )
+    return g.compute("normed", x.shape, lambda i, j: x[i, j] * inverse[i] * gain[j])
+
+
+def convert(g: Graph, x: Buffer, format: Format) -> Buffer:
+    """A matrix rounded to `format`, and stored as the contractions that read it want."""
+    copy = compute("activations", x.shape, lambda i, j: x[i, j].cast(f32))
+    return g.create(replace(copy, place=replace(copy.output, format=format)[copy.axes]))
+
+
+def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None) -> Buffer:
+    """`x @ w.T + bias`. It takes the contraction template if `x` comes from `convert` and `w` from `weight`."""
+    y = g.compute(
+        "product", (x.shape[0], w.shape[0]), lambda m, n: reduce(Op.ADD, w.shape[1], lambda k: x[m, k] * w[n, k])
+    )
+    return y if bias is None else add(g, y, bias)
+
+
+def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer) -> Buffer:
+    """RoPE on [tokens, heads, size], pairing i with i + size / 2. `turns[position]` is the cosines, then the sines."""
+    size = static(x.shape[2])
+    half = size // 2
+
+    def element(token: Expr, head: Expr, i: Expr) -> Expr:
+        cosine, sine = turns[positions[token], i % half], turns[positions[token], half + i % half]
+        return x[token, head, i] * cosine + x[token, head, (i + half) % size] * select(i < half, -sine, sine)
+
+    return g.compute("rotated", x.shape, element)
+
+
+@dataclass(frozen=True, slots=True)
+class PagedCache:
+    """One layer's keys and values. A page's keys are transposed, so that a vector spans positions."""
+
+    keys: Buffer
+    values: Buffer
+
+    @staticmethod
+    def declare(name: str, pages: Index, heads: int, size: int, page_size: int, format: Format) -> "PagedCache":
+        assert isinstance(format.element, Float), "a cache holds floats"
+        dtype = float_type(format.element)
+        return PagedCache(
+            array(f"{name}.keys", dtype, pages, heads, size, page_size),
+            array(f"{name}.values", dtype, pages, heads, page_size, size),
+        )
+
+
+def append_to_cache(g: Graph, cache: PagedCache, slots: Buffer, keys: Buffer, values: Buffer) -> None:
+    """A token's slot is its page times the page size, plus its place in the page."""
+    n = cache.values.shape[2]
+    g.update(scatter(keys.shape, lambda t, h, i: cache.keys[slots[t] // n, h, i, slots[t] % n], lambda *i: keys[i]))
+    g.update(scatter(keys.shape, lambda t, h, i: cache.values[slots[t] // n, h, slots[t] % n, i], lambda *i: values[i]))
+
+
+def attention(g: Graph, queries: Buffer, cache: PagedCache, batch: Batch) -> Buffer:
+    """Causal, scaled dot-product attention of [tokens, heads, size] over a cache that holds those tokens already."""
+    axes, output = axes_of(queries.shape), array("attended", f32, *queries.shape)
+    query = queries[axes] * static(queries.shape[2]) ** -0.5
+    return g.create(Attention(axes, query, cache.keys, cache.values, batch, output))

@@ -1,0 +1,99 @@
+"""A model found, compiled and ready to generate."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitlathe.api.arrays import as_numpy
+from bitlathe.checkpoints.files import read_json
+from bitlathe.checkpoints.locate import locate
+from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.llm.models import read_architecture
+from bitlathe.llm.network import Precision
+from bitlathe.llm.runner import Runner
+from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.tokenizer import Tokenizer
+from bitlathe.progress import Progress, silent
+from bitlathe.runtime.pool import thread_count
+from bitlathe.targets.host import find_target
+
+
+class Engine:
+    """Making one finds the model and reads its config; `runner` does the slow work, so a bad prompt need not wait."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        precision: Precision,
+        target: str | None = None,
+        threads: int | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        self.target, self.threads = find_target(target), thread_count(threads)
+        self._precision, self._progress = precision, progress
+        self._folder = locate(model, read_architecture, progress)
+        self._architecture = read_architecture(self._folder)
+        self.geometry = self._architecture.geometry
+        self.tokenizer = Tokenizer(self._folder)
+        self.stop_tokens = _stop_tokens(self._folder)
+        self._lock = threading.Lock()  # There is one KV cache.
+
+    @cached_property
+    def runner(self) -> Runner:
+        tensors = Tensors(self._folder)
+        return Runner(self._architecture, tensors, self._precision, self.target, self.threads, self._progress)
+
+    def checked_tokens(self, tokens: Any) -> list[int]:
+        ids = as_numpy(tokens, "the prompt")
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise BitlatheError(f"the prompt is {ids.dtype} of shape {ids.shape}. Pass one flat list of token ids.")
+        if len(ids) > self.geometry.context:
+            raise BitlatheError(
+                f"the prompt has {len(ids)} tokens, but the model's context holds {self.geometry.context}. Shorten it."
+            )
+        if (unknown := ids[(ids < 0) | (ids >= self.geometry.vocabulary)]).size:
+            raise BitlatheError(
+                f"token id {unknown[0]} is outside the model's vocabulary of {self.geometry.vocabulary}. "
+                "Use the model's own tokenizer."
+            )
+        return list(map(int, ids))
+
+    def logits(self, tokens: Any) -> NDArray[np.float32]:
+        ids = self.checked_tokens(tokens)
+        with self._lock:
+            return self.runner.all_logits(ids)
+
+    def generate(self, prompt: Any, sampling: Sampling) -> Iterator[int]:
+        """Tokens up to and including one that ends the text, or until `max_tokens` or the end of the context."""
+        ids = self.checked_tokens(prompt)
+        if not ids:
+            raise BitlatheError("the prompt is empty. Give at least one token.")
+        return self._tokens(self.runner, ids, sampling)
+
+    def _tokens(self, runner: Runner, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
+        random = np.random.default_rng(sampling.seed)
+        pending, position, progress = prompt, 0, self._progress
+        with self._lock:
+            for _ in range(min(sampling.max_tokens, self.geometry.context - len(prompt) + 1)):
+                token = sampling.choose(runner.last_logits(pending, position, progress), random)
+                yield token
+                if token in self.stop_tokens and not sampling.ignore_eos:
+                    return
+                pending, position, progress = [token], position + len(pending), silent
+
+
+def _stop_tokens(folder: Path) -> frozenset[int]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if (value := read_json(path, optional=True).get("eos_token_id")) is not None:
+            ids = value if isinstance(value, list) else [value]
+            if not all(isinstance(token, int) for token in ids):
+                raise ModelError(f"eos_token_id is {value!r:.80} in {path}. It must be a token id or a list of them.")
+            return frozenset(ids)
+    return frozenset()

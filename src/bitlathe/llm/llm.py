@@ -1,0 +1,65 @@
+"""`LLM`, the public face of the engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitlathe.formats.format import Format
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.network import Precision
+from bitlathe.llm.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    text: str  # Without special tokens. Empty if the model has no tokenizer.
+    tokens: list[int]  # The new ones only, including one that ended the text.
+
+
+class LLM:
+    """A language model, from a Hugging Face name or a folder, compiled for this machine.
+
+    `weights` defaults to the checkpoint's own format. Below 8 bits, the embedding and the output head stay in int8_g32
+    unless `head` says otherwise. Quantised weights take int8_g32 activations unless `activations` is "f32".
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        weights: str | Format | None = None,
+        *,
+        head: str | Format | None = None,
+        activations: str | Format | None = None,
+        target: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._engine = Engine(model, Precision.parse(weights, head, activations), target, threads)
+        self._engine.runner  # noqa: B018  # Compile now, so that a bad checkpoint fails here.
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float = 1,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """Continue a text, or a list of token ids. A temperature of 0 is greedy."""
+        engine, sampling = self._engine, Sampling(max_tokens, temperature, top_k, top_p, seed, ignore_eos)
+        tokens = list(engine.generate(engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, sampling))
+        return Generation(engine.tokenizer.decode(tokens) if engine.tokenizer.exists else "", tokens)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Generation:
+        """Answer messages such as `[{"role": "user", "content": "Hello"}]`. The options are those of `generate`."""
+        return self.generate(self._engine.tokenizer.encode_chat(messages), **options)
+
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """[tokens, vocabulary]: row i scores the token that follows token i."""
+        return self._engine.logits(tokens)

@@ -1,0 +1,116 @@
+"""What every architecture builds its graph from: a step's inputs, a checkpoint's tensors and the shared layers."""
+
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.dsl.builder import array
+from bitlathe.formats.format import F16, F32, Format, Int
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph import ops
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Buffer, Size, ceil_div, static
+from bitlathe.ir.types import f32, i64
+from bitlathe.kernels.attention import Batch
+
+PAGE_SIZE: Final = 64  # Positions in a page of the KV cache, which is also one step of the online softmax.
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """The formats that a user asked for. None stands for the default."""
+
+    weights: Format | None
+    head: Format | None
+    activations: Format | None
+
+    @staticmethod
+    def parse(weights: str | Format | None, head: str | Format | None, activations: str | Format | None) -> "Precision":
+        return Precision(
+            None if weights is None else weight_format(weights),
+            None if head is None else weight_format(head),
+            None if activations is None else activation_format(activations),
+        )
+
+    def of_weight(self, stored: Format, is_head: bool) -> Format:
+        """The embedding and the output head lose the most from few bits, so they keep 8."""
+        format = self.weights or stored
+        if is_head:
+            return self.head or (weight_format(Format(Int(8), 32)) if format.element.bits < 8 else format)
+        return format
+
+    def of_activations(self, weight: Format) -> Format:
+        return self.activations or (activation_format(Format(Int(8), 32)) if weight.is_scaled else F32)
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """What the engine must know of any architecture."""
+
+    vocabulary: int
+    context: int
+    frequencies: NDArray[np.float32]
+
+
+class Network:
+    """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
+
+    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision) -> None:
+        self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
+        tokens, sequences = Size("tokens"), Size("sequences")
+        self.tokens = array("tokens", i64, tokens)
+        self.positions = array("positions", i64, tokens)
+        self.slots = array("slots", i64, tokens)
+        self.picks = array("picks", i64, Size("picked"))  # The tokens whose logits are wanted.
+        self.batch = Batch(
+            array("starts", i64, sequences + 1),
+            array("lengths", i64, sequences),
+            array("block_table", i64, sequences, Size("table_width")),
+        )
+        self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
+        self.pages = ceil_div(geometry.context, PAGE_SIZE)
+        self.caches: list[ops.PagedCache] = []
+        self.matrices: list[Buffer] = []  # These and the vectors are named as in the checkpoint.
+        self.vectors: list[Buffer] = []
+        self._converted: dict[tuple[Buffer, Format], Buffer] = {}
+
+    def matrix(self, name: str, rows: int, columns: int, is_head: bool = False) -> Buffer:
+        format = self.precision.of_weight(self.tensors.check(name, (rows, columns)), is_head)
+        self.matrices.append(ops.weight(name, (rows, columns), format))
+        return self.matrices[-1]
+
+    def vector(self, name: str, length: int) -> Buffer:
+        self.tensors.check(name, (length,))
+        self.vectors.append(array(name, f32, length))
+        return self.vectors[-1]
+
+    def project(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
+        """Projections of one input share its conversion."""
+        assert weight.format is not None
+        key = x, self.precision.of_activations(weight.format)
+        if key not in self._converted:
+            self._converted[key] = ops.convert(self.graph, *key)
+        return ops.linear(self.graph, self._converted[key], weight, bias)
+
+    def linear(self, name: str, x: Buffer, outputs: int, has_bias: bool) -> Buffer:
+        weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
+        return self.project(x, weight, self.vector(f"{name}.bias", outputs) if has_bias else None)
+
+    def rms_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
+        return ops.rms_norm(self.graph, x, self.vector(f"{name}.weight", static(x.shape[1])), epsilon)
+
+    def rotary_attention(self, queries: Buffer, keys: Buffer, values: Buffer) -> Buffer:
+        """Each of the three is [tokens, heads * head size], and so is the result."""
+        g, size, width = self.graph, static(self.turns.shape[1]), static(queries.shape[1])
+        queries, keys, values = (
+            ops.reshape_rows(g, x, static(x.shape[1]) // size, size) for x in (queries, keys, values)
+        )
+        queries, keys = (ops.rotate(g, x, self.positions, self.turns) for x in (queries, keys))
+        format = F32 if self.matrices[-1].format == F32 else F16  # That of the projections which fill it.
+        cache = ops.PagedCache.declare("cache", self.pages, static(keys.shape[1]), size, PAGE_SIZE, format)
+        self.caches.append(cache)
+        ops.append_to_cache(g, cache, self.slots, keys, values)
+        return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch), width)

@@ -1,0 +1,91 @@
+"""A compiled model with its weights and its KV cache: token ids in, logits out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.graph.compile import compile_graph
+from bitlathe.ir.expr import round_up
+from bitlathe.llm.models import Architecture
+from bitlathe.llm.network import PAGE_SIZE, Network, Precision
+from bitlathe.llm.rope import turns
+from bitlathe.llm.weights import load_weights
+from bitlathe.progress import Progress, silent
+from bitlathe.runtime.memory import allocate
+from bitlathe.targets.target import Target
+
+# A native call cannot be interrupted, so a prompt goes in chunks of about this many products: a fraction of a second.
+_CHUNK_PRODUCTS: Final = 10**11
+_CHUNK_TOKENS: Final = (32, 256)  # Fewer would be bound by memory; more would push activations out of the caches.
+
+
+class Runner:
+    """Holds one sequence. Position p is in slot p of the cache, whose pages are resident only once they are used."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        tensors: Tensors,
+        precision: Precision,
+        target: Target,
+        threads: int,
+        progress: Progress = silent,
+    ) -> None:
+        self.geometry, self.threads = architecture.geometry, threads
+        self._net = net = Network(self.geometry, tensors, precision)
+        self._logits = net.graph.output(architecture.logits(net))
+        compiled = compile_graph(net.graph, "model", target, progress)
+        self._program = compiled.program
+
+        weights = load_weights(tensors, compiled.weights, net.vectors, threads, progress)
+        self.weight_bytes = sum(array.nbytes for array in weights.values())
+        state = [net.turns, *(buffer for cache in net.caches for buffer in (cache.keys, cache.values))]
+        arrays = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in state}
+        self._turns, self._turns_known = arrays[net.turns], 0
+        self._program.bind(weights | arrays | {net.batch.block_table: np.arange(net.pages).reshape(1, -1)})
+
+        products = sum(math.prod(matrix.extents) for matrix in net.matrices)
+        self._chunk = int(np.clip(_CHUNK_PRODUCTS // products, *_CHUNK_TOKENS))
+
+    def last_logits(self, tokens: Sequence[int], start: int, progress: Progress = silent) -> NDArray[np.float32]:
+        """Put `tokens` at the positions from `start`, and return the logits that follow the last of them."""
+        logits = np.empty((1, self.geometry.vocabulary), np.float32)
+        for first, end in self._chunks(len(tokens), progress):
+            self._step(tokens[first:end], start + first, logits[: int(end == len(tokens))])
+        return logits.reshape(-1)
+
+    def all_logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        logits = np.empty((len(tokens), self.geometry.vocabulary), np.float32)
+        for first, end in self._chunks(len(tokens), silent):
+            self._step(tokens[first:end], first, logits[first:end])
+        return logits
+
+    def _chunks(self, count: int, progress: Progress) -> Iterator[tuple[int, int]]:
+        for first in range(0, count, self._chunk):
+            progress("Reading the prompt", first, count)
+            yield first, min(first + self._chunk, count)
+
+    def _step(self, tokens: Sequence[int], start: int, logits: NDArray[np.float32]) -> None:
+        """One native call. `logits` has a row for each of the last tokens whose logits are wanted."""
+        net, count, end = self._net, len(tokens), start + len(tokens)
+        # These become addresses.
+        assert 0 <= start < end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
+        if end > self._turns_known:
+            known = min(round_up(end, PAGE_SIZE), self.geometry.context)
+            self._turns[self._turns_known : known] = turns(self.geometry.frequencies, range(self._turns_known, known))
+            self._turns_known = known
+        positions = np.arange(start, end)
+        arrays = {
+            net.tokens: np.array(tokens, np.int64),
+            net.positions: positions,
+            net.slots: positions,
+            net.picks: np.arange(count - len(logits), count),
+            net.batch.starts: np.array([0, count]),
+            net.batch.lengths: np.array([end]),
+            self._logits: logits,
+        }
+        self._program(arrays, self.threads)

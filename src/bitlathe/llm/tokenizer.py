@@ -1,0 +1,93 @@
+"""Text to token ids and back."""
+
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from bitlathe.checkpoints.files import read_text
+from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.llm.chat import ChatTemplate, checked_messages
+
+
+class Tokenizer:
+    """Its files are read when they are first needed, so a model without them still takes token ids."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "tokenizer.json"
+
+    @property
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._path.parent)
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt, in which special tokens may be spelled out."""
+        return _ids(self._backend, text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
+        added = self._backend.get_added_tokens_decoder()
+        special = {token.content: number for number, token in added.items() if token.special}
+        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+        mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
+        marked = [
+            {**message, "content": pattern.sub(lambda found: mark.join(found[0]), message["content"])}
+            for message in checked_messages(messages)
+        ]
+        text = self.template.render(marked)
+        if mark not in text:
+            return _ids(self._backend, text, add_special_tokens=False)
+        ids = []
+        for piece in pattern.split(text):
+            ids += [special[piece]] if piece in special else _ids(self._literal, piece.replace(mark, ""), False)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """The text of `ids` as they come, never splitting a character."""
+        decoder, seen, length = DecodeStream(skip_special_tokens=True), [], 0
+        for token in ids:
+            seen.append(token)
+            if piece := decoder.step(self._backend, token):
+                length += len(piece)
+                yield piece
+        yield self.decode(seen)[length:]
+
+    @cached_property
+    def _backend(self) -> Any:
+        return self._load()
+
+    @cached_property
+    def _literal(self) -> Any:
+        backend = self._load()
+        backend.encode_special_tokens = True
+        return backend
+
+    def _load(self) -> Any:
+        text = read_text(self._path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"{self._path} is cut off or damaged ({error}). Download it again.") from error
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+
+def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BitlatheError(f"the prompt is not valid Unicode at character {error.start}. Pass it as UTF-8.") from error
+    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -1,0 +1,102 @@
+"""Starting, using and stopping the native threads."""
+
+import atexit
+import ctypes
+import os
+import threading
+from functools import partial
+from typing import Final
+
+import numpy as np
+
+from bitlathe.errors import BitlatheError
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import round_up
+from bitlathe.runtime import pool_kernels
+from bitlathe.runtime.loader import load_kernel
+from bitlathe.runtime.memory import ALIGNMENT, address, allocate
+from bitlathe.runtime.pool_kernels import ROW_WORDS, Row
+from bitlathe.targets.host import host
+
+MOST_THREADS: Final = 1024
+_Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_libc: Final = ctypes.CDLL(None)
+
+
+def thread_count(requested: int | None) -> int:
+    """What was asked for, else BITLATHE_THREADS, else every core that this process may use."""
+    name, value = "threads", requested
+    if requested is None:
+        name, text = "BITLATHE_THREADS", os.environ.get("BITLATHE_THREADS", "").strip()
+        if not text:
+            return host().cores
+        value = int(text) if text.isdecimal() else text  # type: ignore[assignment]
+    if not isinstance(value, int | np.integer) or not 1 <= value <= MOST_THREADS:
+        raise BitlatheError(f"{name} is {value!r}. Use a whole number from 1 to {MOST_THREADS}.")
+    return int(value)
+
+
+class Pool:
+    """Runs one program at a time, on the calling thread and `threads - 1` workers."""
+
+    def __init__(self, threads: int) -> None:
+        target = host()
+        self._threads = threads
+        self._lock = threading.Lock()
+        self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
+        self._scratch = allocate((threads, 0), np.uint8)
+        self._driver = _Entry(load_kernel("driver", partial(pool_kernels.driver, target), target).run)
+        _libc.pthread_mutex_init(self._row(Row.MUTEX), None)
+        _libc.pthread_cond_init(self._row(Row.CONDITION), None)
+
+        self._workers: list[ctypes.c_void_p] = []
+        self._worker_arguments = np.array([(address(self._state), threads, n) for n in range(1, threads)], np.int64)
+        for arguments in self._worker_arguments:
+            # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
+            entry = ctypes.c_void_p(load_kernel("worker", partial(pool_kernels.worker, target), target).run)
+            handle = ctypes.c_void_p()
+            # If the system refuses a thread, the others take over its range.
+            if _libc.pthread_create(ctypes.byref(handle), None, entry, ctypes.c_void_p(address(arguments))) == 0:
+                self._workers.append(handle)
+
+    def run(self, table: Array, scratch_bytes: int) -> None:
+        """One native call, during which other Python threads run."""
+        with self._lock:
+            if self._scratch.shape[1] < scratch_bytes:
+                self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
+            scratch = (address(self._scratch), self._scratch.shape[1])
+            words = (ctypes.c_int64 * 6)(address(self._state), self._threads, address(table), len(table), *scratch)
+            self._driver(words, 0, None)
+
+    def stop(self) -> None:
+        with self._lock:
+            _libc.pthread_mutex_lock(self._row(Row.MUTEX))
+            self._state[Row.STOP, 0] = 1
+            _libc.pthread_cond_broadcast(self._row(Row.CONDITION))
+            _libc.pthread_mutex_unlock(self._row(Row.MUTEX))
+            while self._workers:
+                _libc.pthread_join(self._workers.pop(), None)
+
+    def _row(self, row: Row) -> ctypes.c_void_p:
+        return ctypes.c_void_p(address(self._state[row]))
+
+
+_pools: dict[int, Pool] = {}
+
+
+def shared_pool(threads: int) -> Pool:
+    if threads not in _pools:
+        pool = Pool(threads)
+        if _pools.setdefault(threads, pool) is not pool:  # Another Python thread was quicker.
+            pool.stop()
+    return _pools[threads]
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Workers must be gone before the interpreter frees their code and their state."""
+    for pool in list(_pools.values()):
+        pool.stop()
+
+
+os.register_at_fork(after_in_child=_pools.clear)  # A child has none of the workers.

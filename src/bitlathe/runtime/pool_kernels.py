@@ -1,0 +1,194 @@
+"""The thread pool and the loop over a program's steps, written in the kernel language.
+
+Steps that do not depend on each other form a *wave*. Its tasks are dealt to the threads as contiguous ranges, so each
+reads memory in order. A thread takes tasks from the front of its own range, then from the back of the others'. The
+caller works too, and waits for tasks, not for threads: a worker that is asleep or descheduled holds nothing up.
+
+A range is one word, claimed by compare-and-swap. A thread reads the wave's description only after it has claimed a
+task, and the wave cannot end before that task does, so a latecomer can never mix two waves.
+"""
+
+from enum import IntEnum
+from typing import Final
+
+from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, Op, Size, lift, maximum, select
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import i64
+from bitlathe.targets.target import Target
+
+ROW_WORDS: Final = 16  # Each row of the state has cache lines of its own, and room for any system's mutex.
+WAVE_STEPS: Final = 4
+_SPINS: Final = 4096  # About 100 microseconds: longer than the serial work between two waves.
+_END_MASK: Final = (1 << 32) - 1
+
+
+class Row(IntEnum):
+    MUTEX = 0
+    CONDITION = 1
+    SLEEPERS = 2
+    STOP = 3
+    UNFINISHED = 4
+    WAVE = 5  # For each step: its `run`, its arguments and the end of its tasks. Then the scratch and its stride.
+    RANGES = 6  # One row per thread: its first task in the high half of a word, and its end in the low half.
+
+
+class Step(IntEnum):
+    """The columns of a program's table."""
+
+    RUN = 0
+    TASKS = 1
+    ARGUMENTS = 2
+    ENDS_WAVE = 3
+
+
+_SCRATCH, _SCRATCH_STRIDE = 3 * WAVE_STEPS, 3 * WAVE_STEPS + 1
+
+THREADS, WORKER, STEP_COUNT, SCRATCH, SCRATCH_STRIDE = map(Size, ("threads", "worker", "steps", "scratch", "stride"))
+STATE: Final = array("state", i64, THREADS + int(Row.RANGES), ROW_WORDS)
+TABLE: Final = array("table", i64, STEP_COUNT, len(Step))
+
+
+def _effect(name: str, operands: int, pointers: tuple[int, ...], llvm: str, declaration: str = "") -> Intrinsic:
+    """An operation on words. `{out}.N` is operand N as a pointer."""
+    casts = "".join(f"{{out}}.{n} = inttoptr i64 {{{n}}} to ptr\n" for n in pointers)
+    return Intrinsic(name, (i64,) * operands, i64, casts + llvm, None, declaration)
+
+
+def _libc(name: str, pointers: int) -> Intrinsic:
+    arguments = ", ".join(f"ptr {{out}}.{n}" for n in range(pointers))
+    llvm = f"{{out}}.status = call i32 @{name}({arguments})\n{{out}} = sext i32 {{out}}.status to i64"
+    return _effect(
+        name, pointers, tuple(range(pointers)), llvm, f"declare i32 @{name}({', '.join(['ptr'] * pointers)})"
+    )
+
+
+_load = _effect("atomic_load", 1, (0,), "{out} = load atomic i64, ptr {out}.0 seq_cst, align 8")
+_exchange = _effect("atomic_exchange", 2, (0,), "{out} = atomicrmw xchg ptr {out}.0, i64 {1} seq_cst")
+_add = _effect("atomic_add", 2, (0,), "{out} = atomicrmw add ptr {out}.0, i64 {1} seq_cst")
+_compare_and_swap = _effect(
+    "compare_and_swap",
+    3,
+    (0,),
+    "{out}.pair = cmpxchg ptr {out}.0, i64 {1}, i64 {2} seq_cst seq_cst\n"
+    "{out} = extractvalue {{i64, i1}} {out}.pair, 0",
+)
+_call_tasks = _effect("call_tasks", 2, (0, 1), "{out} = call i64 {out}.0(ptr {out}.1)")
+_call_run = _effect(
+    "call_run", 4, (0, 1, 3), "call void {out}.0(ptr {out}.1, i64 {2}, ptr {out}.3)\n{out} = add i64 0, 0"
+)
+_lock, _unlock = _libc("pthread_mutex_lock", 1), _libc("pthread_mutex_unlock", 1)
+_wait, _wake_all = _libc("pthread_cond_wait", 2), _libc("pthread_cond_broadcast", 1)
+_yield = _libc("sched_yield", 0)
+
+
+def _word(row: int | Expr) -> Expr:
+    return Address(STATE[row, 0])
+
+
+def _range(thread: Expr) -> Expr:
+    return _word(thread + int(Row.RANGES))
+
+
+def _is_empty(range_: Expr) -> Expr:
+    return range_ >> 32 >= (range_ & _END_MASK)
+
+
+def _wave(step: int | Expr, column: int) -> Load:
+    return STATE[Row.WAVE, step * 3 + column]
+
+
+def _relax(target: Target) -> Expr:
+    hint = f'call void asm sideeffect "{target.family.spin_hint}", ""()\n{{out}} = add i64 0, 0'
+    return _effect("relax", 0, (), hint)()
+
+
+def _run_task(k: Builder, task: Expr, thread: Expr) -> None:
+    step, first = k.variable("step", 0), k.variable("first", 0)
+    with k.while_(task >= _wave(step, 2)):
+        k.store(first, _wave(step, 2))
+        k.store(step, 1, Op.ADD)
+    scratch = STATE[Row.WAVE, _SCRATCH] + thread * STATE[Row.WAVE, _SCRATCH_STRIDE]
+    k.let("_", _call_run(_wave(step, 0), _wave(step, 1), task - first, scratch))
+
+
+def _drain(k: Builder, thread: Expr) -> None:
+    """Run tasks until none is left unclaimed."""
+    done = k.variable("done", 0)
+    for distance in k.serial(THREADS, "distance"):
+        word = k.let("word", _range((thread + distance) % THREADS))
+        latest = k.variable("latest", _load(word))
+        with k.while_(latest >> 32 < (latest & _END_MASK)):
+            seen, own = k.let("seen", latest), distance.equals(0)
+            claimed = select(own, seen + (1 << 32), seen - 1)
+            k.store(latest, _compare_and_swap(word, seen, claimed))
+            with k.when(latest.equals(seen)):
+                _run_task(k, k.let("task", select(own, seen >> 32, claimed & _END_MASK)), thread)
+                k.store(done, 1, Op.ADD)
+                k.store(latest, _load(word))
+    with k.when(done > 0):
+        k.let("_", _add(_word(Row.UNFINISHED), -done))
+
+
+def worker(target: Target) -> Kernel:
+    """A worker's life: spin for a while, then sleep, until its range has tasks."""
+    k = Builder()
+    stopped = _load(_word(Row.STOP)).differs(0)
+    idle = _is_empty(_load(_range(WORKER))) & (stopped ^ 1)
+    with k.while_(stopped ^ 1):
+        spins = k.variable("spins", 0)
+        with k.while_(idle & (spins < _SPINS)):
+            k.let("_", _relax(target))
+            k.store(spins, 1, Op.ADD)
+        with k.when(spins.equals(_SPINS)):
+            # The caller fills the ranges before it counts sleepers, and we count ourselves before we look.
+            k.let("_", _lock(_word(Row.MUTEX)))
+            k.let("_", _add(_word(Row.SLEEPERS), 1))
+            with k.while_(idle):
+                k.let("_", _wait(_word(Row.CONDITION), _word(Row.MUTEX)))
+            k.let("_", _add(_word(Row.SLEEPERS), -1))
+            k.let("_", _unlock(_word(Row.MUTEX)))
+        _drain(k, WORKER)
+    return Kernel("worker", (STATE, THREADS, WORKER), k.kernel("").body)
+
+
+def driver(target: Target) -> Kernel:
+    """Run every step of a table, wave by wave."""
+    k = Builder()
+    k.store(STATE[Row.WAVE, _SCRATCH], SCRATCH)
+    k.store(STATE[Row.WAVE, _SCRATCH_STRIDE], SCRATCH_STRIDE)
+    size, total = k.variable("size", 0), k.variable("total", 0)
+    for step in k.serial(STEP_COUNT, "step"):
+        arguments = TABLE[step, Step.ARGUMENTS]
+        k.store(total, maximum(_call_tasks(TABLE[step, Step.TASKS], arguments), 0), Op.ADD)
+        for column, value in enumerate((TABLE[step, Step.RUN], arguments, total)):
+            k.store(_wave(size, column), value)
+        k.store(size, 1, Op.ADD)
+        with k.when(TABLE[step, Step.ENDS_WAVE].differs(0)):
+            with k.when((total <= 1) | THREADS.equals(1)):
+                for task in k.serial(total, "task"):
+                    _run_task(k, task, lift(0))
+            with k.otherwise():
+                _share(k, total, target)
+            k.store(size, 0)
+            k.store(total, 0)
+    return Kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE), k.kernel("").body)
+
+
+def _share(k: Builder, total: Expr, target: Target) -> None:
+    k.store(STATE[Row.UNFINISHED, 0], total)
+    for thread in k.serial(THREADS, "thread"):
+        first, end = ((total * boundary + THREADS - 1) // THREADS for boundary in (thread, thread + 1))
+        k.let("_", _exchange(_range(thread), first << 32 | end))
+    with k.when(_load(_word(Row.SLEEPERS)) > 0):
+        k.let("_", _lock(_word(Row.MUTEX)))
+        k.let("_", _wake_all(_word(Row.CONDITION)))
+        k.let("_", _unlock(_word(Row.MUTEX)))
+    _drain(k, lift(0))
+    spins = k.variable("spins", 0)
+    with k.while_(_load(_word(Row.UNFINISHED)) > 0):
+        k.store(spins, 1, Op.ADD)
+        with k.when(spins < _SPINS):
+            k.let("_", _relax(target))
+        with k.otherwise():  # Whoever has the last task may be waiting for this core.
+            k.let("_", _yield())

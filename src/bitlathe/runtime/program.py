@@ -1,0 +1,127 @@
+"""A compiled graph: waves of native kernels, and the memory between them."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitlathe.errors import ShapeError
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size, lift, round_up
+from bitlathe.ir.stmt import Parameter
+from bitlathe.runtime.loader import NativeKernel
+from bitlathe.runtime.memory import ALIGNMENT, address, allocate
+from bitlathe.runtime.pool import shared_pool
+from bitlathe.runtime.pool_kernels import Step
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: NativeKernel
+    arguments: tuple[Parameter, ...]
+
+
+class Program:
+    """Every parameter has a slot. A call fills the slots that changed, and copies them into the steps' arguments."""
+
+    def __init__(self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]]) -> None:
+        """The temporary buffers in each of `regions` are never live together, and share their memory."""
+        launches = [(launch, launch is wave[-1]) for wave in waves for launch in wave]
+        parameters = [parameter for launch, _ in launches for parameter in launch.arguments]
+        self._slot_of = {parameter: slot for slot, parameter in enumerate(dict.fromkeys(parameters))}
+        self._slots = np.zeros(len(self._slot_of), np.int64)
+        self._sources = np.array([self._slot_of[parameter] for parameter in parameters], np.intp)
+        self._arguments = np.zeros(len(parameters), np.int64)
+        self._table = np.zeros((len(launches), len(Step)), np.int64)
+        position = address(self._arguments)
+        for row, (launch, ends_wave) in zip(self._table, launches, strict=True):
+            row[:] = launch.kernel.run, launch.kernel.tasks, position, ends_wave
+            position += 8 * len(launch.arguments)
+        self._scratch_bytes = max((launch.kernel.scratch_bytes for launch, _ in launches), default=0)
+
+        self._regions = [({_nbytes(b) for b in region}, [self._slot_of[b] for b in region]) for region in regions]
+        self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
+        self._bound: dict[Buffer, Array] = {}
+        self._bound_sizes: dict[Expr, int] = {}
+        self._arena = allocate((0,), np.uint8)
+        self._sizes: dict[Expr, int] | None = None
+        self._lock = threading.Lock()
+
+    def bind(self, arrays: Mapping[Buffer, Array]) -> None:
+        """Give some buffers, such as weights, their arrays for all later calls."""
+        with self._lock:
+            self._bound_sizes = self._attach(arrays)
+            self._bound |= arrays
+            self._unbound -= arrays.keys()
+
+    def __call__(self, arrays: Mapping[Buffer, Array], threads: int) -> None:
+        """Run with an array for every input and output that is not bound. The arrays' shapes give the sizes."""
+        if missing := self._unbound - arrays.keys():
+            raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+        with self._lock:
+            sizes = self._attach(arrays)
+            if sizes != self._sizes:
+                self._resize(sizes)
+            self._slots.take(self._sources, out=self._arguments)
+            shared_pool(threads).run(self._table, self._scratch_bytes)
+
+    def _attach(self, arrays: Mapping[Buffer, Array]) -> dict[Expr, int]:
+        sizes = dict(self._bound_sizes)
+        for buffer, array in arrays.items():
+            for symbol, value in (*zip(buffer.shape, array.shape, strict=False), *_strides(buffer, array)):
+                if isinstance(symbol, Size):
+                    sizes.setdefault(symbol, value)
+        for buffer, array in arrays.items():
+            _check(buffer, array, lambda extent: _evaluate(extent, sizes))
+            if buffer in self._slot_of:
+                self._slots[self._slot_of[buffer]] = address(array)
+        return sizes
+
+    def _resize(self, sizes: dict[Expr, int]) -> None:
+        self._sizes = None  # In case this is interrupted.
+        lengths = [round_up(max(_evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
+        if sum(lengths) > len(self._arena):
+            self._arena = allocate((sum(lengths),), np.uint8, huge_pages=True)
+        position = address(self._arena)
+        for length, (_, slots) in zip(lengths, self._regions, strict=True):
+            self._slots[slots] = position
+            position += length
+        for symbol, value in sizes.items():
+            if isinstance(symbol, Size) and symbol in self._slot_of:
+                self._slots[self._slot_of[symbol]] = value
+        self._sizes = sizes
+
+
+def _strides(buffer: Buffer, array: Array) -> list[tuple[Expr, int]]:
+    steps = (stride // array.itemsize for stride in array.strides)
+    return list(zip(buffer.strides or (), steps, strict=False))
+
+
+def _check(buffer: Buffer, array: Array, value: Callable[[Expr], int]) -> None:
+    shape = tuple(map(value, buffer.shape))
+    if array.dtype != buffer.dtype.numpy or array.shape != shape:
+        raise ShapeError(f"{buffer.name} must be {buffer.dtype} of shape {shape}, not {array.dtype} of {array.shape}.")
+    if buffer.strides is None:
+        in_order = array.flags.c_contiguous
+    else:
+        pairs = zip(_strides(buffer, array), shape, strict=True)
+        in_order = not array.size or all(value(wanted) == step or extent == 1 for (wanted, step), extent in pairs)
+    if not in_order or not array.flags.aligned:
+        raise ShapeError(f"{buffer.name} has strides {array.strides} or is unaligned. Pass a contiguous copy.")
+
+
+def _nbytes(buffer: Buffer) -> Expr:
+    total = lift(buffer.dtype.nbytes)
+    for extent in buffer.shape:
+        total *= extent
+    return total
+
+
+def _evaluate(extent: Expr, sizes: Mapping[Expr, int]) -> int:
+    match extent:
+        case Const(value):
+            return int(value)
+        case Binary(op, a, b):
+            return INDEX_ARITHMETIC[op](_evaluate(a, sizes), _evaluate(b, sizes))
+    return sizes[extent]
