@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
+from bitlathe.formats.format import bfloat16
 
 
 def as_numpy(value: Any, name: str) -> Array:
@@ -16,13 +16,13 @@ def as_numpy(value: Any, name: str) -> Array:
         if _is_torch(value):
             torch, tensor = sys.modules["torch"], value.detach()
             if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know this type.
-                return np.from_dlpack(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
+                return np.from_dlpack(tensor.view(torch.int16)).view(bfloat16())
             value = tensor.resolve_neg()
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BitlatheError(f"{name} cannot be read as an array in this machine's memory: {error}") from error
-    if array.dtype.kind not in "fiub" and array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise BitlatheError(f"{name} holds {array.dtype}, not real numbers. Pass an array of floats.")
     return array
 
@@ -30,7 +30,7 @@ def as_numpy(value: Any, name: str) -> Array:
 def like(original: Any, result: Array) -> Any:
     if _is_torch(original):
         torch = sys.modules["torch"]
-        if result.dtype == ml_dtypes.bfloat16:
+        if result.dtype.name == "bfloat16":
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
     if hasattr(original, "__array_namespace__") and not isinstance(original, np.ndarray):

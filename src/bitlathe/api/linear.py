@@ -25,7 +25,7 @@ from bitlathe.runtime.program import Program
 from bitlathe.targets.host import find_target
 from bitlathe.targets.target import Target
 
-_NATIVE_TYPES: Final = {dtype.numpy: dtype for dtype in (f32, f16, bf16)}
+_NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}
 
 
 def linear(
@@ -49,7 +49,7 @@ def linear(
         raise ShapeError(f"bias has shape {offsets.shape}, but the weight {weight.shape} needs ({outputs},).")
 
     rows = _as_rows(inputs)
-    dtype, format = _NATIVE_TYPES[rows.dtype], activation_format(activations)
+    dtype, format = _NATIVE_TYPES[rows.dtype.name], activation_format(activations)
     layer = _compile(weight.shape, weight.format, dtype, format, offsets is not None, find_target(target))
     result = np.empty((len(rows), outputs), rows.dtype)
     arrays = {layer.x: rows, layer.y: result}
@@ -63,9 +63,9 @@ def linear(
 def _as_rows(inputs: Array) -> Array:
     """A matrix whose rows are contiguous, though they may lie any distance apart."""
     rows = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
-    if rows.dtype not in _NATIVE_TYPES:
-        narrow = rows.dtype.newbyteorder("=")
-        return rows.astype(narrow if narrow in _NATIVE_TYPES else np.float32, order="C")
+    dtype = _NATIVE_TYPES.get(rows.dtype.name, f32).numpy
+    if rows.dtype != dtype:
+        return rows.astype(dtype, order="C")
     usable = rows.flags.aligned and rows.strides[1] == rows.itemsize and rows.strides[0] >= 0
     return rows if usable else rows.copy(order="C")
 

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any, Final
 
-import ml_dtypes  # noqa: F401  # Teaches NumPy the name "bfloat16", by which safetensors asks for the type.
 from safetensors import SafetensorError, safe_open
 
 from bitlathe.checkpoints.files import read_json
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import BF16, F16, F32, Format
+from bitlathe.formats.format import BF16, F16, F32, Format, bfloat16
 
 SINGLE_FILE: Final = "model.safetensors"
 INDEX_FILE: Final = "model.safetensors.index.json"
@@ -34,12 +33,6 @@ class Tensors:
             file = _open(path)
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def __len__(self) -> int:
-        return len(self._files)
-
     def identity(self) -> str:
         """Changes whenever the files do, and costs nothing to compute."""
         stats = ((path.resolve(), path.stat()) for path in self._paths)
@@ -60,6 +53,7 @@ class Tensors:
         return _FORMATS[tensor.get_dtype()]
 
     def read(self, name: str, rows: slice) -> Array:
+        bfloat16()  # Teaches NumPy the name by which safetensors asks for the type.
         part: Array = self._files[name].get_slice(name)[rows]
         return part
 

@@ -118,6 +118,8 @@ class ValueEmitter:
                 return self.text(source, count)
             case e.Fold(op, source):
                 return self._fold(op, source)
+            case e.Load(buffer, (e.Broadcast(index),), None):
+                return self.text(buffer[index], lanes)
             case e.Load():
                 return self._load(expr)
             case e.Address(element):
@@ -167,12 +169,10 @@ class ValueEmitter:
         value, dtype = self.text(source), source.dtype
         while dtype.lanes > 1:
             type, half = llvm_type(dtype), dtype.lanes // 2
-            halves = (
-                f"shufflevector {type} {value}, {type} poison, <{half} x i32> {index_vector(range(at, at + half), 'i32')}"
-                if half > 1
-                else f"extractelement {type} {value}, i32 {at}"
-                for at in (0, half)
-            )
+            selectors = [f"<{half} x i32> {index_vector(range(at, at + half), 'i32')}" for at in (0, half)]
+            halves = [f"shufflevector {type} {value}, {type} poison, {selector}" for selector in selectors]
+            if half == 1:
+                halves = [f"extractelement {type} {value}, i32 {lane}" for lane in (0, 1)]
             dtype = dtype.vector(half)
             value = self._binary(op, dtype, *map(self.out.pure, halves))
         return value

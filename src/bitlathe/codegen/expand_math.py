@@ -5,10 +5,9 @@ from typing import Final
 
 from bitlathe.ir.expr import Expr, Math, MathOp, fma, lift, maximum, minimum
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import f32, i32
+from bitlathe.ir.types import SHIFTER, f32, i32
 from bitlathe.ir.walk import rewrite
 
-_SHIFTER: Final = 1.5 * 2**23  # Adding it leaves no bits for a fraction, and the integer in the low bits.
 _LN2_HEAD: Final = 355 / 512  # Short enough that its product with any exponent is exact.
 _TAYLOR_DEGREE: Final = 7
 
@@ -20,7 +19,7 @@ def expand_math(kernel: Kernel) -> Kernel:
 def _expand(expr: Expr) -> Expr:
     match expr:
         case Math(MathOp.ROUND, (x,)):
-            return x + _SHIFTER - _SHIFTER
+            return x + SHIFTER - SHIFTER
         case Math(MathOp.EXP, (x,)):
             return _exp(x)
     return expr
@@ -33,8 +32,8 @@ def _exp(x: Expr) -> Expr:
     and at the upper one the product overflows, so neither end needs a branch.
     """
     x = minimum(89.0, maximum(-87.3, x))  # In this order, a NaN passes through.
-    shifted = fma(x, math.log2(math.e), _SHIFTER)
-    n = shifted - _SHIFTER
+    shifted = fma(x, math.log2(math.e), SHIFTER)
+    n = shifted - SHIFTER
     r = fma(n, _LN2_HEAD - math.log(2), fma(n, -_LN2_HEAD, x))
     series = lift(2 / math.factorial(_TAYLOR_DEGREE), f32)
     for power in reversed(range(_TAYLOR_DEGREE)):

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 
 from bitlathe.decode.packing import Packing
-from bitlathe.decode.ranges import safe_run
+from bitlathe.decode.ranges import ACTIVATION_PEAK, safe_run
 from bitlathe.dsl.builder import array
-from bitlathe.formats.format import F32, Format, Int
-from bitlathe.ir.expr import Buffer, Expr, iota, round_up
+from bitlathe.formats.format import F16, F32, Format, Int
+from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift, round_up
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.tile import Tile
-from bitlathe.ir.types import DType, Kind, f32
+from bitlathe.ir.types import SHIFTER, DType, Kind, f32, i32
 from bitlathe.targets.target import Instruction, Target
 
 
@@ -27,6 +28,7 @@ class Feed:
     instruction: Instruction
     segment: int
     bias: int  # The weight's, which each segment's sums start by taking away.
+    shifted: bool  # Whether sums also start at the bits of `SHIFTER`, so that they end as floats with no conversion.
 
     @property
     def columns(self) -> int:
@@ -35,6 +37,22 @@ class Feed:
     @property
     def group(self) -> int:
         return min(self.format.group or self.columns, self.columns)
+
+    def starting_sum(self, total: Expr) -> Expr:
+        """Where a sum starts, given the total of the activations that it will take."""
+        start = total * -self.bias
+        return (start + lift(SHIFTER, f32).bitcast(i32) if self.shifted else start).cast(self.instruction.sums.element)
+
+    def scaled(self, sums: Expr, scale: Expr) -> Expr:
+        """A segment's finished sums times the weight's scale, rounded once."""
+        if self.shifted:
+            return fma(sums.bitcast(f32), scale, scale * -SHIFTER)
+        widen = self.instruction.widen
+        return (widen(sums) if widen else sums).cast(f32) * scale
+
+    @property
+    def scaling_operations(self) -> int:
+        return 1 if self.shifted else 2 + (self.instruction.widen is not None)
 
     @property
     def bytes_per_column(self) -> float:
@@ -45,15 +63,22 @@ def derive_feed(packing: Packing, format: Format, target: Target) -> Feed:
     element, columns = packing.format.element, packing.tile.shape[1]
     row = Tile((1, columns), format)
     if not (isinstance(element, Int) and format.is_scaled):
-        return Feed(format, row.convert(F32), target.fma, columns, 0)
+        return Feed(format, row.convert(F32), target.fma, columns, 0, False)
     common = math.gcd(packing.group, min(format.group or columns, columns))
     longest = min(common, safe_run(packing.instruction, element))
     segment = max(length for length in range(packing.span, longest + 1, packing.span) if common % length == 0)
-    return Feed(format, row, packing.instruction, segment, packing.bias)
+    shifted = (
+        packing.instruction.sums.element == i32
+        and segment * -element.lowest * ACTIVATION_PEAK < 1 << 22
+        # Taking the shifter away again must be exact: a short scale, and one rounding.
+        and packing.format.scale == F16
+        and target.family.fuses_multiply_add
+    )
+    return Feed(format, row, packing.instruction, segment, packing.bias, shifted)
 
 
 @dataclass(frozen=True, slots=True)
-class Activations:
+class Activations(Composite):
     """The buffers of a feed. For an integer instruction, each segment of a row has a scale and a starting sum."""
 
     feed: Feed

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 from bitlathe.decode.packing import Packing
 from bitlathe.dsl.builder import array
+from bitlathe.formats.format import Float
 from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
-from bitlathe.ir.types import f32, i32, u32
+from bitlathe.ir.types import f32, float_type, i32, u32
 from bitlathe.targets.target import Instruction
 
 
 @dataclass(frozen=True, slots=True)
-class Decoder:
+class Decoder(Composite):
     """Reads a packed weight, given the buffers of its planes."""
 
     packing: Packing
@@ -26,8 +28,8 @@ class Decoder:
         packing = self.packing
         position = packing.tile.layout.locate((row, column))
         word = self.planes[0][row // packing.lanes, column // packing.span, position[Axis.LANE]]
-        if not packing.format.is_scaled:
-            return word.cast(f32)
+        if isinstance(packing.format.element, Float):
+            return word.bitcast(float_type(packing.format.element)).cast(f32)
         bits, scale = packing.format.element.bits, self.scale(row, column)
         start = lift(position[Axis.SLOT] * packing.instruction.weights.element.bits + position[Axis.FIELD] * bits)
         if not packing.bias:

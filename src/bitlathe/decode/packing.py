@@ -64,14 +64,11 @@ class Packing:
     @property
     def planes(self) -> tuple[Plane, ...]:
         strips, words = self.tile.blocks
-        element = self.format.element
-        if isinstance(element, Float):
-            return (Plane("values", float_type(element), (strips, words, self.lanes)),)
+        codes = Plane("codes", DType(Kind.UINT, self.span * self.format.element.bits), (strips, words, self.lanes))
+        if not self.format.is_scaled:
+            return (codes,)
         scales_shape = (strips, self.tile.shape[1] // self.group, self.tile.layout.without(1).extent(Axis.LANE))
-        return (
-            Plane("codes", DType(Kind.UINT, self.span * element.bits), (strips, words, self.lanes)),
-            Plane("scales", float_type(self.format.scale_element), scales_shape),
-        )
+        return codes, Plane("scales", float_type(self.format.scale_element), scales_shape)
 
 
 @lru_cache(maxsize=256)
@@ -99,7 +96,7 @@ def pack(encoded: Encoded, packing: Packing) -> tuple[Array, ...]:
     split, order = _digit_axes(packing)
     blocks = padded.reshape(strips, *split).transpose(order)
     if encoded.scales is None:
-        return (blocks.reshape(strips, *words.shape[1:]),)
+        return (blocks.view(words.dtype.numpy).reshape(strips, *words.shape[1:]),)
 
     bits = packing.format.element.bits
     stored = (blocks.view(np.uint8) + np.uint8(packing.bias)).reshape(strips, -1, 8 // bits)
@@ -114,7 +111,9 @@ def pack(encoded: Encoded, packing: Packing) -> tuple[Array, ...]:
 def unpack(planes: tuple[Array, ...], packing: Packing) -> Encoded:
     rows, columns = packing.shape
     values, scales = planes[0], None
-    if packing.format.is_scaled:
+    if isinstance(packing.format.element, Float):
+        values = values.view(packing.format.element.numpy)
+    else:
         bits = packing.format.element.bits
         shifts = np.arange(0, 8, bits, dtype=np.uint8)
         stored = values.view(np.uint8)[..., None] >> shifts & np.uint8((1 << bits) - 1)

@@ -7,6 +7,7 @@ from typing import Final
 
 from bitlathe.dsl.builder import Builder, loop_variable
 from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, Reduce, Var, lift
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel, LoopKind
 from bitlathe.ir.walk import substitute, walk
 
@@ -14,7 +15,7 @@ IDENTITY: Final = {Op.ADD: 0.0, Op.MAX: -math.inf}
 
 
 @dataclass(frozen=True, slots=True)
-class Compute:
+class Compute(Composite):
     """`place = value` at every point of a box. No two points have the same place."""
 
     axes: tuple[Var, ...]

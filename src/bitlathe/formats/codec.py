@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -77,6 +76,6 @@ def _narrow(values: Array, element: Float, subject: str) -> Array:
     if not np.isfinite(narrow).all():
         raise FormatError(
             f"{subject} as large as {float(np.abs(values).max()):.3g}, but {element} ends at "
-            f"{float(ml_dtypes.finfo(element.numpy).max):.5g}. Scale the values down, or use a format with more range."
+            f"{element.largest:.5g}. Scale the values down, or use a format with more range."
         )
     return narrow

@@ -1,20 +1,23 @@
 """A number format: an element, the size of the group that shares a scale, and the scale's own format."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Final, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from bitlathe.errors import FormatError
 
 GROUP_MULTIPLE: Final = 8  # A group fills whole 32-bit words, at every width of code.
 
-_FLOATS: Final[dict[tuple[int, int], tuple[str, np.dtype[Any]]]] = {
-    (8, 23): ("f32", np.dtype(np.float32)),
-    (5, 10): ("f16", np.dtype(np.float16)),
-    (8, 7): ("bf16", np.dtype(ml_dtypes.bfloat16)),
-}
+_FLOAT_NAMES: Final = {(8, 23): "f32", (5, 10): "f16", (8, 7): "bf16"}
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # It takes most of a second to import, and a warm start needs none of it.
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +50,8 @@ class Float:
     mantissa: int
 
     def __post_init__(self) -> None:
-        if (self.exponent, self.mantissa) not in _FLOATS:
-            known = ", ".join(f"Float{widths} for {name}" for widths, (name, _) in _FLOATS.items())
+        if (self.exponent, self.mantissa) not in _FLOAT_NAMES:
+            known = ", ".join(f"Float{widths} for {name}" for widths, name in _FLOAT_NAMES.items())
             raise FormatError(f"Float({self.exponent}, {self.mantissa}) is not implemented. Use {known}.")
 
     @property
@@ -56,11 +59,15 @@ class Float:
         return 1 + self.exponent + self.mantissa
 
     @property
+    def largest(self) -> float:
+        return math.ldexp(2 - 2**-self.mantissa, (1 << self.exponent - 1) - 1)
+
+    @property
     def numpy(self) -> np.dtype[Any]:
-        return _FLOATS[self.exponent, self.mantissa][1]
+        return bfloat16() if str(self) == "bf16" else np.dtype(f"float{self.bits}")
 
     def __str__(self) -> str:
-        return _FLOATS[self.exponent, self.mantissa][0]
+        return _FLOAT_NAMES[self.exponent, self.mantissa]
 
 
 Element: TypeAlias = Int | Float

@@ -14,7 +14,7 @@ from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel, Parameter
 from bitlathe.progress import Progress, silent
-from bitlathe.runtime.loader import load_kernel
+from bitlathe.runtime.loader import NativeKernel, load_kernel
 from bitlathe.runtime.pool_kernels import WAVE_STEPS
 from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets.target import Target
@@ -36,7 +36,7 @@ def compile_graph(graph: Graph, name: str, target: Target, progress: Progress = 
     prints = [fingerprint(group) for group in grouped.groups]
     # Groups of one structure, such as those of a model's layers, are built and compiled once.
     distinct = {print_.digest: (group, print_.parameters) for group, print_ in zip(grouped.groups, prints, strict=True)}
-    kernels = {}
+    kernels: dict[str, NativeKernel] = {}
     for digest, (group, parameters) in distinct.items():
         progress("Compiling", len(kernels), len(distinct))
         kernels[digest] = load_kernel(digest, partial(_build, group, parameters, target), target)

@@ -10,8 +10,7 @@ from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
 from bitlathe.graph.graph import Graph, Operation, reads
-from bitlathe.ir.affine import flatten, unflatten
-from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, lift, static
+from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, flatten, lift, static, unflatten
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import Tree, loads, rewrite, substitute

@@ -7,8 +7,7 @@ from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import axes_of, compute, reduce, scatter
 from bitlathe.formats.format import Float, Format
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.affine import flatten, unflatten
-from bitlathe.ir.expr import Buffer, Expr, Index, Op, exp, lift, select, sqrt, static
+from bitlathe.ir.expr import Buffer, Expr, Index, Op, exp, flatten, lift, select, sqrt, static, unflatten
 from bitlathe.ir.types import f32, float_type
 from bitlathe.kernels.attention import Attention, Batch
 

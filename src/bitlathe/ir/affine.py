@@ -101,20 +101,3 @@ def lane_stride(index: Expr) -> tuple[Expr, int] | None:
     if any(term.lanes > 1 for term in terms):
         return None
     return Sum(terms, total.constant).expression(), stride
-
-
-def flatten(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
-    """The row-major position of `indices`."""
-    position = lift(0)
-    for index, extent in zip(indices, shape, strict=True):
-        position = position * extent + index
-    return position
-
-
-def unflatten(position: Expr, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
-    """The indices at a row-major position."""
-    inner = []
-    for extent in reversed(shape[1:]):
-        inner.append(position % extent)
-        position //= extent
-    return (position, *reversed(inner)) if shape else ()

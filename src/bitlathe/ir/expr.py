@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
 from bitlathe.formats.codec import Array
@@ -76,7 +76,7 @@ class Intrinsic:
     result: DType
     # Lines of LLVM: {0}, {1}, ... are operands, {out} is the result, and {out}.name is a temporary.
     llvm: str
-    meaning: Callable[..., Array] | None  # None where it acts on the outside world, as a lock does.
+    meaning: Callable[..., Array] | None = field(repr=False)  # None if it acts on the world, as a lock does.
     declaration: str = ""
 
     def __call__(self, *operands: Value) -> Expr:
@@ -97,6 +97,12 @@ class Buffer:
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Load:
         return Load(self, as_indices(indices), None)
 
+    def offset(self, indices: tuple[Expr, ...]) -> Expr:
+        """How many elements lie before the one at `indices`."""
+        if self.strides is None:
+            return flatten(indices, self.shape)
+        return sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), lift(0))
+
     @property
     def extents(self) -> tuple[int, ...]:
         """The shape, where none of it is symbolic."""
@@ -104,12 +110,12 @@ class Buffer:
 
 
 class _Interning(type):
-    _nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         if issubclass(cls, Var):  # Two variables are distinct, whatever their names.
             return super().__call__(*fields)
-        key = (cls, *(field.hex() if isinstance(field, float) else field for field in fields))  # Tells -0.0 from 0.0.
+        key = (cls, *(item.hex() if type(item) is float else item for item in fields))  # Tells -0.0 from 0.0.
         node = _Interning._nodes.get(key)
         if node is None:
             node = _Interning._nodes[key] = super().__call__(*fields)
@@ -125,7 +131,22 @@ def _operator(op: Op, reflected: bool = False) -> Callable[[Expr, Value], Expr]:
     return (lambda a, b: binary(op, b, a)) if reflected else (lambda a, b: binary(op, a, b))
 
 
-class Expr(metaclass=_Interning):
+class Node:
+    """An expression or a statement: a dataclass whose fields hold its children, singly or in tuples."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    @cached_property
+    def fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.__match_args__)
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        items = (item for part in self.fields for item in (part if type(part) is tuple else (part,)))
+        return tuple(item for item in items if isinstance(item, Node))
+
+
+class Expr(Node, metaclass=_Interning):
     @cached_property
     def dtype(self) -> DType:
         return _infer_type(self)
@@ -401,3 +422,20 @@ def ceil_div(extent: IndexT, divisor: int) -> IndexT:
 
 def round_up(extent: IndexT, multiple: int) -> IndexT:
     return ceil_div(extent, multiple) * multiple
+
+
+def flatten(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
+    """The row-major position of `indices`."""
+    position = lift(0)
+    for index, extent in zip(indices, shape, strict=True):
+        position = position * extent + index
+    return position
+
+
+def unflatten(position: Expr, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """The indices at a row-major position."""
+    inner = []
+    for extent in reversed(shape[1:]):
+        inner.append(position % extent)
+        position //= extent
+    return (position, *reversed(inner)) if shape else ()

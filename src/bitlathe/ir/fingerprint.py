@@ -1,12 +1,18 @@
 """A digest of a value's structure, blind to names, so that kernels which differ only in their arguments share code."""
 
 import hashlib
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Size, Var
+from bitlathe.ir.expr import Buffer, Node, Size, Var
 from bitlathe.ir.stmt import Parameter
-from bitlathe.ir.walk import fields
+
+
+class Composite:
+    """Marks a dataclass that holds IR, which a fingerprint must look inside."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,26 +22,35 @@ class Fingerprint:
 
 
 def fingerprint(root: object) -> Fingerprint:
-    """`root` is made of IR, dataclasses, tuples, and values that their `repr` describes in full."""
+    """`root` is made of IR, composites, tuples, and hashable values that their `repr` describes in full."""
     words: list[str] = []
-    numbers: dict[Expr | Buffer, int] = {}
+    numbers: dict[Any, int] = {}
 
     def visit(item: Any) -> None:
-        if isinstance(item, Expr | Buffer):
+        if isinstance(item, (Node, Buffer)):
             if item in numbers:
                 words.append(f"#{numbers[item]}")
                 return
             numbers[item] = len(numbers)
-        if isinstance(item, Intrinsic):
-            words.append(item.llvm)
-        elif isinstance(item, tuple) or is_dataclass(item):
-            parts = item if isinstance(item, tuple) else fields(item)
-            words.append(f"{type(item).__name__}/{len(parts)}")
-            for part in parts[1:] if isinstance(item, Var | Buffer) else parts:
-                visit(part)
-        else:
-            words.append(repr(item))
+        elif type(item) is not tuple and not isinstance(item, Composite):
+            words.append(repr(item) if isinstance(item, float) else _describe(item))  # -0.0 equals 0.0.
+            return
+        parts = item if type(item) is tuple else [getattr(item, name) for name in item.__match_args__]
+        words.append(f"{type(item).__name__}/{len(parts)}")
+        for part in parts[1:] if isinstance(item, (Var, Buffer)) else parts:
+            visit(part)
 
     visit(root)
     parameters = tuple(item for item in numbers if isinstance(item, Buffer | Size))
-    return Fingerprint(hashlib.sha256(" ".join(words).encode()).hexdigest(), parameters)
+    return Fingerprint(_digest(" ".join(words)), parameters)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _describe(value: object) -> str:
+    text = repr(value)
+    assert "Buffer(" not in text, f"{type(value).__name__} holds buffers, so it must be a Composite"
+    return _digest(text)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

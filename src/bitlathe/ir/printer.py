@@ -7,7 +7,7 @@ from typing import Final
 from bitlathe.ir import expr as e
 from bitlathe.ir import stmt as s
 from bitlathe.ir.expr import Buffer, Expr, Op
-from bitlathe.ir.walk import children, walk
+from bitlathe.ir.walk import walk
 
 _PRECEDENCE: Final = {
     op: level
@@ -48,7 +48,7 @@ class Printer:
 
     def line(self, depth: int, template: str, *exprs: Expr) -> None:
         """Add a line, with `exprs` in the template's `{}`s."""
-        uses = Counter(child for node in walk(*exprs) for child in children(node))
+        uses = Counter(child for node in walk(*exprs) for child in node.children)
         texts: dict[Expr, tuple[str, bool]] = {}
 
         def render(expr: Expr, context: int = 0) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from bitlathe.ir.expr import Buffer, Expr, Load, Op, Size, Var, node
+from bitlathe.ir.expr import Buffer, Expr, Load, Node, Op, Size, Var, node
 
 
 class LoopKind(Enum):
@@ -14,7 +14,7 @@ class LoopKind(Enum):
     PARALLEL = "parallel"  # A kernel's outermost loop: each iteration is a task for some thread.
 
 
-class Stmt:
+class Stmt(Node):
     """Base of all statements. What one declares is in scope until the end of its block."""
 
 

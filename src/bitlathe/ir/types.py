@@ -5,10 +5,9 @@ from enum import Enum
 from functools import cache
 from typing import Any, Final
 
-import ml_dtypes
 import numpy as np
 
-from bitlathe.formats.format import Float
+from bitlathe.formats.format import Float, bfloat16
 
 
 class Kind(Enum):
@@ -62,7 +61,7 @@ class DType:
 def _numpy_type(kind: Kind, bits: int) -> np.dtype[Any]:
     if kind is Kind.BOOL:
         return np.dtype(np.bool_)
-    return np.dtype(ml_dtypes.bfloat16 if kind is Kind.BFLOAT else f"{kind.value}{bits // 8}")
+    return bfloat16() if kind is Kind.BFLOAT else np.dtype(f"{kind.value}{bits // 8}")
 
 
 boolean: Final = DType(Kind.BOOL, 1)
@@ -77,6 +76,9 @@ f16: Final = DType(Kind.FLOAT, 16)
 bf16: Final = DType(Kind.BFLOAT, 16)
 f32: Final = DType(Kind.FLOAT, 32)
 
+# Around this f32, neighbouring values are 1 apart: its low bits are an integer, for 2**22 either way.
+SHIFTER: Final = 1.5 * 2**23
+
 
 def float_type(element: Float) -> DType:
-    return next(dtype for dtype in (f32, f16, bf16) if dtype.numpy == element.numpy)
+    return next(dtype for dtype in (f32, f16, bf16) if str(dtype) == str(element))

@@ -7,7 +7,7 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Memory, Op
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import boolean, f32, i64
-from bitlathe.ir.walk import children, walk
+from bitlathe.ir.walk import walk
 
 _Scope = set[Expr | Buffer]
 _INTEGER_OPS = (Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
@@ -26,7 +26,7 @@ def _block(kernel: s.Kernel, block: s.Block, outer: _Scope) -> None:
     scope = set(outer)
     for stmt in block:
         declared = stmt.var if isinstance(stmt, s.Let | s.For) else None
-        used = [child for child in children(stmt) if isinstance(child, Expr) and child is not declared]
+        used = [child for child in stmt.children if isinstance(child, Expr) and child is not declared]
         problems = (_expression_problem(node, scope) for node in walk(*used) if isinstance(node, Expr))
         if problem := next(filter(None, problems), None) or _statement_problem(stmt, scope):
             raise InvalidIRError(f"kernel {kernel.name}: {problem}, in\n{show((stmt,))}")

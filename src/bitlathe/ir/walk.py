@@ -2,24 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-from bitlathe.ir.expr import Expr, Load, Var
+from bitlathe.ir.expr import Expr, Load, Node, Var
 from bitlathe.ir.stmt import Block, Kernel, Stmt
 
-Node: TypeAlias = Expr | Stmt
 Tree = TypeVar("Tree", bound=Node | Kernel | tuple[Any, ...])
-
-
-def fields(node: Any) -> list[Any]:
-    return [getattr(node, name) for name in node.__match_args__]
-
-
-def children(node: Node) -> Iterator[Node]:
-    for field in fields(node):
-        for item in field if isinstance(field, tuple) else (field,):
-            if isinstance(item, Node):
-                yield item
 
 
 def walk(*roots: Node) -> Iterator[Node]:
@@ -31,7 +19,7 @@ def walk(*roots: Node) -> Iterator[Node]:
         if node not in seen:
             seen.add(node)
             yield node
-            pending.extend(reversed(list(children(node))))
+            pending.extend(node.children[::-1])
 
 
 def loads(*roots: Node) -> list[Load]:
@@ -50,12 +38,11 @@ def rewrite(
     """Rebuild `tree` from the leaves up. A statement may be replaced by a block, which is spliced in its place."""
     done: dict[Expr, Expr] = {}
 
-    def rebuilt(node: Any) -> Any:
-        if isinstance(node, Var):
+    def rebuilt(node: Node) -> Any:
+        if not node.children:
             return node
-        old = fields(node)
-        new = [visit(field) for field in old]
-        return node if new == old else type(node)(*new)
+        new = tuple(map(visit, node.fields))
+        return node if new == node.fields else type(node)(*new)
 
     def spliced(items: Iterable[Any]) -> Iterator[Any]:
         for item in items:

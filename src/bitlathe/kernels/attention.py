@@ -27,6 +27,7 @@ from bitlathe.ir.expr import (
     select,
     static,
 )
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
@@ -37,7 +38,7 @@ from bitlathe.targets.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(Composite):
     """Which tokens of a step belong to which sequence, and where each sequence's keys and values are."""
 
     starts: Buffer  # [sequences + 1]: sequence s has the step's tokens starts[s] up to starts[s + 1].
@@ -46,7 +47,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
+class Attention(Composite):
     """`output[t, h] = softmax(query(t, h) @ keys) @ values`, over t's sequence up to t's own position."""
 
     axes: tuple[Var, ...]  # The token, the head and the element of it.

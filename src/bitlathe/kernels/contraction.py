@@ -17,6 +17,7 @@ from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, fma, lift, minimum, round_up, select
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Layout, repeat
 from bitlathe.ir.stmt import Kernel, Store
 from bitlathe.ir.types import f32
@@ -27,7 +28,7 @@ from bitlathe.targets.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class Epilogue:
+class Epilogue(Composite):
     """What becomes of the `total` at `row` and `column`."""
 
     row: Var
@@ -38,7 +39,7 @@ class Epilogue:
 
 
 @dataclass(frozen=True, slots=True)
-class Contraction:
+class Contraction(Composite):
     activations: Activations
     weight: Decoder
     epilogue: Epilogue
@@ -97,8 +98,6 @@ class _Variant:
         self.column_blocks = self.w.packing.tile.blocks[0] // self.task_strips
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
         self.tasks = self.row_blocks * self.column_blocks
-        # With several register tiles there is time to fetch the next panel; with one, the weight just streams by.
-        self.streams = schedule.task_rows <= schedule.rows
 
     @property
     def applies(self) -> Expr:
@@ -126,7 +125,7 @@ class _Variant:
                 panel = self.packed_panel(first_strip + index * s.vectors, start, depth)
                 panel = self.stage(panel) if s.staged else panel
                 for row, size in register_tiles(k, rows, s.rows):
-                    if not self.streams:
+                    if not s.streams:
                         self.prefetch_next_panel(panel, index, row, size, rows)
                     mapping = repeat(size, s.vectors) * self.instruction.sums.layout
                     origin = index * s.vectors * self.lanes
@@ -170,7 +169,7 @@ class _Variant:
 
         def accumulate(start: Expr, depth: Expr) -> None:
             for trip in k.serial(depth // self.unrolled, "trip"):
-                if self.streams:
+                if self.schedule.streams:
                     self.prefetch_ahead(panel, start + trip * self.unrolled)
                 for step in k.unrolled(self.unrolled // instruction.depth, "step"):
                     offset = start + trip * self.unrolled + step * instruction.depth
@@ -201,8 +200,7 @@ class _Variant:
             for vector in k.unrolled(width):
                 k.store(scales[vector], panel.scale(vector, start))
             for register, (m, n) in k.tasks(mapping):
-                exact = instruction.widen(sums[register]) if instruction.widen else sums[register]
-                scaled = exact.cast(f32) * scales[register % width]
+                scaled = self.feed.scaled(sums[register], scales[register % width])
                 k.store(total(m, n), fma(scaled, x.scales[row + m, segment], total(m, n)))
 
     def finish(self, row: Expr, column: Expr, total: Expr) -> None:

@@ -21,6 +21,7 @@ from bitlathe.ir.expr import (
     round_up,
     select,
 )
+from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import substitute
@@ -30,7 +31,7 @@ from bitlathe.targets.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class Encode:
+class Encode(Composite):
     axes: tuple[Var, ...]  # The row and the column.
     columns: int
     value: Expr  # The fused prologue.
@@ -80,8 +81,8 @@ class Encode:
 
         if not instruction.is_integer:
             for column in vectors(k, feed.columns, lanes):
-                scale = scales[column // feed.group]
-                k.store(output.values[row, column], code(column, scale) * scale)
+                shared = scales[column // feed.group]
+                k.store(output.values[row, column], code(column, shared) * shared)
             return
 
         for segment in k.serial(feed.columns // feed.segment, "segment"):
@@ -96,4 +97,4 @@ class Encode:
             slot_of_lane = iota(lanes) // (instruction.depth // instruction.slots) % instruction.slots
             for slot in k.unrolled(instruction.slots, "slot"):
                 share = Fold(Op.ADD, select(slot_of_lane.equals(slot), total, 0))
-                k.store(output.starts[row, segment, slot], (share * -feed.bias).cast(output.starts.dtype))
+                k.store(output.starts[row, segment, slot], feed.starting_sum(share))

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from bitlathe.dsl.compute import Compute, loop_nest
 from bitlathe.dsl.schedule import parallel, reorder, split, vectorize
-from bitlathe.ir.affine import Sum, bounds
-from bitlathe.ir.expr import Buffer, Expr, Reduce, Var
+from bitlathe.ir.affine import bounds, lane_stride
+from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Var, iota
+from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.walk import loads, variables, walk
+from bitlathe.ir.walk import loads, substitute, walk
 from bitlathe.solver.tasks import iterations_per_task
 from bitlathe.targets.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class ByRule:
+class ByRule(Composite):
     definition: Compute
 
     @property
@@ -31,15 +33,18 @@ class ByRule:
         sizes = {var: _typical(extent) for var, extent in extents.items()}
         loops = list(definition.axes)
 
-        candidates = [*reversed(loops), *(reduction.axis for reduction in innermost)]
-        best = max(candidates, key=lambda var: (sizes[var] > 1, self._contiguous_accesses(var)), default=None)
+        def cost(var: Var) -> tuple[bool, int]:
+            # A symbolic extent is often 1, as a batch is when decoding, and would leave the other lanes idle.
+            return not isinstance(extents[var], Const) or sizes[var] <= 1, self._gathers(var, target.lanes)
+
+        best = min([*reversed(loops), *(reduction.axis for reduction in innermost)], key=cost, default=None)
         if best in loops:
             kernel, outer, lanes = split(kernel, best, _lanes(sizes[best], target.lanes))
             loops[loops.index(best)] = outer
             sizes[outer], sizes[best] = sizes[best] / target.lanes, target.lanes
             kernel = vectorize(reorder(kernel, *loops, lanes), lanes)
-        else:
-            for axis in (reduction.axis for reduction in innermost if self._contiguous_accesses(reduction.axis)):
+        elif best is not None:
+            for axis in (reduction.axis for reduction in innermost if cost(reduction.axis) <= cost(best)):
                 # Several vectors at a time, since each trip ends by folding its lanes.
                 kernel, _, lanes = split(kernel, axis, _lanes(sizes[axis], 4 * target.lanes))
                 kernel = vectorize(kernel, lanes)
@@ -50,13 +55,12 @@ class ByRule:
         kernel, tasks, _ = split(kernel, loops[0], iterations_per_task(inner_work, target))
         return parallel(kernel, tasks)
 
-    def _contiguous_accesses(self, var: Var) -> int:
-        return sum(
-            bool(access.indices)
-            and Sum.of(access.indices[-1]).terms.get(var) == 1
-            and var not in variables(*access.indices[:-1])
-            for access in loads(self.definition.place, self.definition.value)
-        )
+    def _gathers(self, var: Var, lanes: int) -> int:
+        """The accesses that would be neither contiguous nor uniform if `var` were spread over lanes."""
+        accesses = loads(self.definition.place, self.definition.value)
+        offsets = tuple(access.buffer.offset(access.indices) for access in accesses)
+        forms = map(lane_stride, simplify(substitute(offsets, {var: var * lanes + iota(lanes)})))
+        return sum(form is None or form[1] not in (0, 1) for form in forms)
 
 
 def _typical(extent: Expr) -> float:

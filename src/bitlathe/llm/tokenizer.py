@@ -46,7 +46,7 @@ class Tokenizer:
         text = self.template.render(marked)
         if mark not in text:
             return _ids(self._backend, text, add_special_tokens=False)
-        ids = []
+        ids: list[int] = []
         for piece in pattern.split(text):
             ids += [special[piece]] if piece in special else _ids(self._literal, piece.replace(mark, ""), False)
         return ids

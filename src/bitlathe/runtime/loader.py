@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, Final
 
 import llvmlite.binding as llvm
@@ -40,7 +40,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 def load_kernel(digest: str, build: Callable[[], Kernel], target: Target) -> NativeKernel:
     """`digest` must determine what `build` returns; it is called only if the code is nowhere to be found."""
-    key = disk.cache_key("code", digest, target_digest(target))
+    key = disk.cache_key("code", digest, fingerprint(target).digest)
     with _lock:
         if key not in _loaded:
             binary = None if dump_folder() else _read(key)
@@ -49,11 +49,6 @@ def load_kernel(digest: str, build: Callable[[], Kernel], target: Target) -> Nat
                 _write(key, binary)
             _loaded[key] = _link(key, binary)
         return _loaded[key]
-
-
-@lru_cache(maxsize=16)
-def target_digest(target: Target) -> str:
-    return fingerprint(target).digest
 
 
 def _read(key: str) -> Binary | None:

@@ -26,7 +26,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Ar
         if huge_pages:
             prefer_huge_pages(mapping)
         raw = np.frombuffer(mapping, np.uint8)
-    return raw.view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw)
 
 
 def prefer_huge_pages(mapping: mmap.mmap) -> None:

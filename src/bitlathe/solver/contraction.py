@@ -31,6 +31,11 @@ class Schedule:
     staged: bool  # Whether a panel is decoded once into scratch, and not by every register tile.
     up_to: int | None = None  # The largest M that takes this schedule.
 
+    @property
+    def streams(self) -> bool:
+        """With one register tile, nothing of the weight is used twice: it just streams by, strip by whole strip."""
+        return self.task_rows <= self.rows
+
 
 def unrolled_columns(packing: Packing, feed: Feed) -> int:
     """The columns in one trip of the inner loop."""
@@ -62,7 +67,7 @@ class _Model:
             for staged in (False, True) if self.decode else (False,):
                 rows = min(m, most_rows(vectors, self.instruction, bool(self.decode) and not staged, self.target))
                 for task_rows in {round_up(ceil_div(m, 1 << halvings), rows) for halvings in range(4)}:
-                    for depth in self.depths(vectors, staged):
+                    for depth in self.depths(vectors, staged) if task_rows > rows else (self.columns,):
                         for panels in divisors(self.strips // vectors)[:8]:
                             schedule = Schedule(rows, vectors, task_rows, panels, depth, staged)
                             if self.task_bytes(schedule) <= _RESIDENT_SHARE * self.target.l2.capacity or (
@@ -102,7 +107,8 @@ class _Model:
             compute += cycles(vectors * (self.decode + 1), 2 * vectors, 0, self.target)
 
         # Fewer streams draw less from memory: a quarter as many were measured to draw three quarters as much.
-        weights = self.panel_bytes(s.vectors, self.columns, False) * (self.target.family.streams / s.vectors) ** 0.2
+        streams = s.vectors if s.streams else 1
+        weights = self.panel_bytes(s.vectors, self.columns, False) * math.pow(self.target.family.streams / streams, 0.2)
         activations = rows * self.columns * self.feed.bytes_per_column
         if s.depth == self.columns or m <= s.rows:  # They stay cached from one task to the next.
             activations /= ceil_div(column_blocks, self.target.cores)
@@ -116,7 +122,7 @@ class _Model:
         decode = 0 if s.staged else self.decode
         time = self.columns / instruction.depth * step_cycles(rows, s.vectors, instruction, decode, target)
         if instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
-            operations = sums * (3 + (instruction.widen is not None))
+            operations = sums * (self.feed.scaling_operations + 1) + s.vectors * self.feed.shifted
             time += self.columns / self.feed.segment * cycles(operations, 2 * (sums + rows), 0, target)
         time += ceil_div(self.columns, s.depth) * (2 * sums + _TASK_CYCLES / 8)
 

@@ -38,5 +38,6 @@ def portable(architecture: str) -> Family:
         registers=registers,
         instructions=(float_multiply_add(4), _pair_multiply_add(4)),
         converts_f16=architecture == "aarch64",
+        fuses_multiply_add=architecture == "aarch64",
         spin_hint=spin_hint,
     )

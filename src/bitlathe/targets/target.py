@@ -23,7 +23,7 @@ class Operand:
         return self.element.vector(self.layout.extent(Axis.LANE) * self.layout.extent(Axis.SLOT))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Instruction:
     """`sums[m, n] += activations[m, k] * weights[n, k]`, on one tile of each.
 
@@ -108,6 +108,7 @@ class Family:
     registers: int
     instructions: tuple[Instruction, ...]  # The first is the f32 multiply-add.
     converts_f16: bool
+    fuses_multiply_add: bool
     vector_ports: int = 2
     load_ports: int = 2
     issue_width: int = 4

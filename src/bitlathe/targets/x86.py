@@ -57,6 +57,7 @@ AVX2: Final = Family(
     registers=16,
     instructions=(float_multiply_add(8), VPMADDUBSW, VPMADDWD),
     converts_f16=True,
+    fuses_multiply_add=True,
     vector_ports=3,
     spin_hint="pause",
 )
@@ -69,6 +70,7 @@ AVX512_VNNI: Final = Family(
     registers=32,
     instructions=(float_multiply_add(16), VPDPBUSD),
     converts_f16=True,
+    fuses_multiply_add=True,
     spin_hint="pause",
 )
 

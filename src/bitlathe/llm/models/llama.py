@@ -35,12 +35,15 @@ class Llama:
         g, vocabulary = net.graph, self.geometry.vocabulary
         embedding = net.matrix("model.embed_tokens.weight", vocabulary, self.width, is_head=True)
         x = ops.take_rows(g, embedding, net.tokens)
-        for layer in (f"model.layers.{index}" for index in range(self.layers)):
+        for index in range(self.layers):
+            layer = f"model.layers.{index}"
             normed = net.rms_norm(f"{layer}.input_layernorm", x, self.epsilon)
             x = ops.add(g, x, self.attention(net, f"{layer}.self_attn", normed))
+            if index == self.layers - 1:  # From here on, tokens no longer affect each other.
+                x = ops.take_rows(g, x, net.picks)
             normed = net.rms_norm(f"{layer}.post_attention_layernorm", x, self.epsilon)
             x = ops.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
-        x = net.rms_norm("model.norm", ops.take_rows(g, x, net.picks), self.epsilon)
+        x = net.rms_norm("model.norm", x, self.epsilon)
         head = embedding if self.is_tied else net.matrix("lm_head.weight", vocabulary, self.width, is_head=True)
         return net.project(x, head)
 

@@ -1,0 +1,85 @@
+"""The machine's own limits: the rate of each multiply-add instruction, and of reading memory."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitlathe.dsl.builder import Builder, array
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer, Op, iota, lift
+from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.types import i32
+from bitlathe.runtime.loader import load_kernel
+from bitlathe.runtime.memory import allocate
+from bitlathe.runtime.program import Launch, Program
+from bitlathe.targets.target import Instruction, Target
+
+_TRIPS = 1 << 21
+_READ_BYTES = 1 << 30  # Far more than any last-level cache.
+_TASKS_PER_THREAD = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    work: float  # Operations or bytes in one run.
+    run: Callable[[], None]
+
+
+def instruction_probe(instruction: Instruction, target: Target, threads: int) -> Probe:
+    """As many independent sums as the registers hold, with no loads in the loop."""
+    k, tasks, count = Builder(), threads * _TASKS_PER_THREAD, target.family.registers * 3 // 4
+    sums = array("sums", instruction.sums.element, tasks, count, instruction.sums.vector.lanes)
+    weights = array("weights", instruction.weights.element, count, instruction.weights.vector.lanes)
+    activations = array("activations", instruction.activations.element, 2, instruction.activations.vector.lanes)
+    for task in k.parallel(tasks):
+        held = k.registers("held", instruction.sums.vector, count)
+        for index in k.unrolled(count):
+            k.store(held[index], sums[task, index, iota(instruction.sums.vector.lanes)])
+        for trip in k.serial(_TRIPS):
+            # Operands that change each trip keep the products inside the loop.
+            x = k.let("x", activations[trip % 2, iota(instruction.activations.vector.lanes)])
+            for index in k.unrolled(count):
+                w = weights[index, iota(instruction.weights.vector.lanes)]
+                k.store(held[index], instruction.apply(held[index], w, x))
+        for index in k.unrolled(count):
+            k.store(sums[task, index, iota(instruction.sums.vector.lanes)], held[index])
+    arrays = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in (sums, weights, activations)}
+    operations = 2 * instruction.rows * instruction.depth * count * _TRIPS * tasks
+    return Probe(f"{instruction.name}, GOP/s", operations, _runner(k, arrays, target, threads))
+
+
+def read_probe(target: Target, threads: int) -> Probe:
+    """Several prefetched streams to a core, over huge pages."""
+    k, tasks, family = Builder(), threads * _TASKS_PER_THREAD, target.family
+    per_line = family.line_bytes // 4
+    lines = _READ_BYTES // family.line_bytes // tasks // family.streams
+    data = array("data", i32, tasks, family.streams, lines | 1, per_line)
+    totals = array("totals", i32, tasks, per_line)
+    for task in k.parallel(tasks):
+        total = k.variable("total", lift(0, i32).broadcast(per_line))
+        for line in k.serial(lines):
+            for stream in k.unrolled(family.streams):
+                ahead = family.prefetch_bytes // family.streams // family.line_bytes
+                k.prefetch(data[task, stream, line + ahead, 0], level=0)
+                k.store(total, data[task, stream, line, iota(per_line)], Op.ADD)
+        k.store(totals[task, iota(per_line)], total)
+    arrays = {buffer: allocate(buffer.extents, np.int32, huge_pages=True) for buffer in (data, totals)}
+    arrays[data].fill(1)
+    run = _runner(k, arrays, target, threads)
+    run()
+    assert (arrays[totals] == lines * family.streams).all(), "the probe did not read every line"
+    return Probe("memory read, GB/s", tasks * family.streams * lines * family.line_bytes, run)
+
+
+def probes(target: Target, threads: int) -> list[Probe]:
+    arithmetic = [instruction_probe(instruction, target, threads) for instruction in target.family.instructions]
+    return [*arithmetic, read_probe(target, threads)]
+
+
+def _runner(k: Builder, arrays: Mapping[Buffer, Array], target: Target, threads: int) -> Callable[[], None]:
+    kernel = k.kernel("probe")
+    native = load_kernel(fingerprint(kernel.body).digest, lambda: kernel, target)
+    program = Program([[Launch(native, kernel.parameters)]], [])
+    return lambda: program(arrays, threads)
