@@ -99,10 +99,10 @@ def pack(encoded: Encoded, packing: Packing) -> tuple[Array, ...]:
         return (blocks.view(words.dtype.numpy).reshape(strips, *words.shape[1:]),)
 
     bits = packing.format.element.bits
-    stored = (blocks.view(np.uint8) + np.uint8(packing.bias)).reshape(strips, -1, 8 // bits)
-    packed = stored[:, :, 0].copy()
+    stored = (blocks.view(np.uint8) + np.uint8(packing.bias)).reshape(-1, 8 // bits)
+    packed = stored[:, 0].copy()
     for field in range(1, 8 // bits):
-        packed |= stored[:, :, field] << np.uint8(field * bits)
+        packed |= stored[:, field] << np.uint8(field * bits)
     groups = scale_plane[0].shape[1]
     scales = _padded(encoded.scales, strips * packing.lanes, groups).reshape(strips, packing.lanes, groups)
     return packed.view(words.dtype.numpy).reshape(strips, *words.shape[1:]), scales.transpose(0, 2, 1)

@@ -44,6 +44,8 @@ def reorder(kernel: Kernel, *order: Var) -> Kernel:
         raise ScheduleError(f"cannot reorder {names}: each loop must hold the next and nothing else.")
     if any(variables(loop.extent) & set(order) for loop in loops):
         raise ScheduleError(f"cannot reorder {names}: one loop's extent depends on another.")
+    if any(loop.kind is LoopKind.PARALLEL for loop in loops):
+        raise ScheduleError(f"cannot reorder {names}: a parallel loop stays outermost. Reorder first.")
     ordered = [loop for loop in loops if loop.kind is not LoopKind.INDEPENDENT]
     if ordered != [loop for loop in nest if loop in ordered]:
         raise ScheduleError(f"cannot reorder {names}: loops that are not independent must keep their order.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 from typing import Final
 
 from bitlathe.decode.activations import Feed
@@ -63,17 +64,21 @@ class _Model:
         self.decode = decode_operations(packing, feed.instruction)
 
     def candidates(self, m: int) -> Iterator[Schedule]:
-        for vectors in divisors(self.target.family.streams):
-            for staged in (False, True) if self.decode else (False,):
-                rows = min(m, most_rows(vectors, self.instruction, bool(self.decode) and not staged, self.target))
-                for task_rows in {round_up(ceil_div(m, 1 << halvings), rows) for halvings in range(4)}:
-                    for depth in self.depths(vectors, staged) if task_rows > rows else (self.columns,):
-                        for panels in divisors(self.strips // vectors)[:8]:
-                            schedule = Schedule(rows, vectors, task_rows, panels, depth, staged)
-                            if self.task_bytes(schedule) <= _RESIDENT_SHARE * self.target.l2.capacity or (
-                                task_rows == rows and panels == 1
-                            ):
-                                yield schedule
+        room = _RESIDENT_SHARE * self.target.l2.capacity
+        for tile in self.register_tiles(m):
+            yield tile  # The smallest task, so that there is a schedule however small the caches are.
+            row_counts = {round_up(ceil_div(m, 1 << halvings), tile.rows) for halvings in range(4)}
+            panel_counts = divisors(self.strips // tile.vectors)[:8]
+            for task_rows, panels, depth in product(row_counts, panel_counts, self.depths(tile.vectors, tile.staged)):
+                s = replace(tile, task_rows=task_rows, panels=panels, depth=depth)
+                if self.task_bytes(s) <= room and (depth == self.columns or not s.streams):
+                    yield s
+
+    def register_tiles(self, m: int) -> Iterator[Schedule]:
+        for vectors, staged in product(divisors(self.target.family.streams), {False, bool(self.decode)}):
+            rows = min(m, most_rows(vectors, self.instruction, bool(self.decode) and not staged, self.target))
+            if rows > 0:
+                yield Schedule(rows, vectors, rows, 1, self.columns, staged)
 
     def depths(self, vectors: int, staged: bool) -> set[int]:
         """All of K, and its even division into the longest parts whose panels stay in each cache."""

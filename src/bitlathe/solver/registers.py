@@ -4,8 +4,8 @@ from bitlathe.targets.target import Instruction, Target
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Target) -> int:
-    """Beside the sums there are the weight vectors, one broadcast activation, and a decoder's word and constant."""
-    spare = target.family.registers - vectors - 1 - instruction.temporaries - (2 if decodes else 0)
+    """Beside the sums there are the weight vectors, one broadcast activation, and a decoder's words and mask."""
+    spare = target.family.registers - vectors - 1 - instruction.temporaries - (vectors + 1 if decodes else 0)
     return spare // vectors
 
 

@@ -1,0 +1,107 @@
+"""What several test files share."""
+
+import ctypes
+import json
+import mmap
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+from bitlathe.ir.expr import Buffer
+from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.interpret import interpret
+from bitlathe.ir.verify import verify
+from bitlathe.runtime.loader import load_kernel
+from bitlathe.runtime.program import Launch, Program
+from bitlathe.targets.host import find_target, host, runnable_targets
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGETS = list({find_target(name).family.name: name for name in [*runnable_targets(), host().name]}.values())
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def guarded(array):
+    """A copy that ends where an unreadable page begins, so that an overrun is a crash."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    raw = np.frombuffer(mmap.mmap(-1, (pages + 1) * mmap.PAGESIZE), np.uint8)
+    end = pages * mmap.PAGESIZE
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(raw.ctypes.data + end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, raw, end - array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def run_native(kernel, arrays, target=None, threads=2):
+    """The arrays after the compiled kernel has run on copies of them."""
+    copies = {buffer: guarded(array) for buffer, array in arrays.items() if isinstance(buffer, Buffer)}
+    digest = fingerprint((kernel.parameters, kernel.body)).digest
+    native = load_kernel(digest, lambda: kernel, find_target(target))
+    Program([[Launch(native, kernel.parameters)]], [])(copies, threads)
+    return copies
+
+
+def run_interpreted(kernel, arrays):
+    copies = {key: np.copy(value) if isinstance(key, Buffer) else value for key, value in arrays.items()}
+    interpret(verify(kernel), copies)
+    return copies
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, env=os.environ | environment
+    )
+
+
+def save_llama(folder, dtype="float32", shard=None, **overrides):
+    """A random Llama with awkward sizes, written by transformers, and a byte-level tokenizer."""
+    import tokenizers
+    import torch
+    import transformers
+
+    settings = {
+        "vocab_size": 258,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 400,
+        "initializer_range": 0.15,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Gains start as ones and biases as zeros, which would hide their misuse.
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard or "1GB")
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE, "eos_token": "<|end|>"}))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensor(folder, name, change):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name] = change(tensors[name].copy())
+    save_file({key: value for key, value in tensors.items() if value is not None}, folder / "model.safetensors")

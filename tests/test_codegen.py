@@ -1,0 +1,122 @@
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from support import TARGETS, normal, python, run_interpreted, run_native
+from test_ir import FREE, SMALL, indices
+
+from bitlathe.codegen import machine
+from bitlathe.codegen.dump import Dump
+from bitlathe.codegen.emit import emit
+from bitlathe.codegen.pipeline import lower
+from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.expr import exp, iota, nearest
+from bitlathe.ir.types import bf16, f16, f32, i64
+from bitlathe.ir.walk import substitute
+from bitlathe.targets.host import find_target
+
+INSTRUCTIONS = [(name, instruction) for name in TARGETS for instruction in find_target(name).family.instructions]
+
+
+def mapped(function, values, source, result, target):
+    k, count = Builder(), len(values) // 16
+    x, y = array("x", source, len(values)), array("y", result, len(values))
+    for i in k.serial(count):
+        k.store(y[i * 16 + iota(16)], function(x[i * 16 + iota(16)]))
+    return run_native(k.kernel("map"), {x: values, y: np.zeros(len(values), result.numpy)}, target)[y]
+
+
+def assert_same_bits(actual, expected):
+    nan = np.isnan(expected.astype(np.float32))
+    np.testing.assert_array_equal(np.isnan(actual.astype(np.float32)), nan)
+    np.testing.assert_array_equal(actual[~nan].view(np.uint8), expected[~nan].view(np.uint8))
+
+
+@pytest.mark.parametrize(("dtype", "numpy"), [(f16, np.float16), (bf16, ml_dtypes.bfloat16)], ids=str)
+@np.errstate(all="ignore")
+def test_16_bit_floats_convert_as_numpy_does(dtype, numpy, target):
+    every = np.arange(1 << 16, dtype=np.uint16).view(numpy)
+    wide = every.astype(np.float32)
+    assert_same_bits(mapped(lambda x: x.cast(f32), every, dtype, f32, target), wide)
+    ties = ((wide.astype(float) + np.roll(wide, -1)) / 2).astype(np.float32)
+    random = np.random.default_rng(0).integers(1 << 32, size=1 << 16, dtype=np.uint32).view(np.float32)
+    edge = np.linspace(65500, 65540, 80, dtype=np.float32)
+    values = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), random, edge])
+    assert_same_bits(mapped(lambda x: x.cast(dtype), values, f32, dtype, target), values.astype(numpy))
+
+
+def test_exp_is_within_two_units_in_the_last_place(target):
+    x = np.linspace(-86.5, 88.7, 1 << 18, dtype=np.float32)
+    np.testing.assert_array_max_ulp(mapped(exp, x, f32, f32, target), np.exp(x.astype(float)).astype(np.float32), 2)
+    edges = np.array([0, -np.inf, -1e30, -200, 89, 1e30, np.inf, np.nan] * 2, np.float32)
+    np.testing.assert_array_equal(
+        mapped(exp, edges, f32, f32, target)[:8], [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan]
+    )
+
+
+def test_rounding_takes_ties_to_even(target):
+    x = np.arange(-512, 512, dtype=np.float32) / 4
+    np.testing.assert_array_equal(mapped(nearest, x, f32, f32, target), np.rint(x))
+
+
+@settings(max_examples=60)
+@given(indices)
+def test_compiled_indices_agree_with_the_interpreter(index):
+    k, y, table = Builder(), array("y", i64, 40, 4, 4), array("table", i64, 37)
+    for free in k.serial(40):
+        for small in k.unrolled(4):
+            value = substitute(index, {FREE: free - 20, SMALL: small})
+            k.store(y[free, small, iota(4)], value + table[value % 37])
+    kernel, arrays = k.kernel("index"), {y: np.zeros((40, 4, 4), np.int64), table: np.arange(37) * 1000}
+    np.testing.assert_array_equal(run_native(kernel, arrays)[y], run_interpreted(kernel, arrays)[y])
+
+
+def test_a_load_after_a_store_sees_it():
+    k, x = Builder(), array("x", f32, 8)
+    for i in k.unrolled(7):
+        k.store(x[i + 1], x[i] + x[0])
+        k.store(x[0], x[0] * 2)
+    kernel, arrays = k.kernel("chain"), {x: normal(8)}
+    np.testing.assert_array_equal(run_native(kernel, arrays)[x], run_interpreted(kernel, arrays)[x])
+
+
+@pytest.mark.parametrize(("name", "instruction"), INSTRUCTIONS, ids=lambda item: getattr(item, "name", item))
+def test_each_instruction_does_what_its_record_says(name, instruction):
+    for intrinsic in filter(None, (instruction.apply, instruction.widen)):
+        k, random = Builder(), np.random.default_rng(0)
+        buffers = [
+            array("operand", dtype.scalar, 500, dtype.lanes) for dtype in (intrinsic.result, *intrinsic.operands)
+        ]
+        for i in k.serial(500):
+            result, *operands = (buffer[i, iota(buffer.extents[1])] for buffer in buffers)
+            k.store(result, intrinsic(*operands))
+        # Small whole floats make every rounding exact; integers take their whole range.
+        limit = 1 << 31 if instruction.is_integer else 1000
+        arrays = {b: random.integers(-limit, limit, b.extents).astype(b.dtype.numpy) for b in buffers}
+        kernel = k.kernel("instruction")
+        native, meant = run_native(kernel, arrays, name), run_interpreted(kernel, arrays)
+        np.testing.assert_array_equal(native[buffers[0]], meant[buffers[0]])
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "generic"])
+def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
+    from test_contraction import contraction_case
+
+    target = find_target(name)
+    case = contraction_case(1, 960, 960, "int4_g32", "int8_g32", target)
+    text, _ = emit(lower(case.contraction.build(target), target, Dump("unused")), target)
+    blocks = re.split(r"^\.LBB\w+:", machine.assembly(text, target), flags=re.MULTILINE)
+    loops = [block for block in blocks if case.contraction.activations.feed.instruction.name in block]
+    assert loops and not any(re.search(r"vmov\w+\s+%[yz]mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)
+
+
+def test_every_pass_can_be_dumped(tmp_path):
+    code = "import bitlathe as bl; bl.linear([[1.0] * 32], bl.quantize([[1.0] * 32], 'int4_g32'))"
+    assert python(code, BITLATHE_DUMP=str(tmp_path)).returncode == 0
+    (kernel,) = tmp_path.glob("contraction-*")
+    stages = ["built", "expand-math", "expand-casts", "flatten", "simplify", "llvm", "assembly"]
+    assert [path.stem[3:] for path in sorted(kernel.iterdir())] == stages
+    assert "in unrolled(" in (kernel / "04-simplify.txt").read_text()
+    assert "reduce_add(" in (tmp_path / "graph-linear" / "01-inline.txt").read_text()

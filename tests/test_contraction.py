@@ -1,0 +1,133 @@
+"""The contraction template below `linear`: in the interpreter, under any schedule, and on other instructions."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TARGETS, normal, run_interpreted, run_native
+
+from bitlathe.codegen.expand_casts import expand_casts
+from bitlathe.codegen.flatten import flatten_buffers
+from bitlathe.decode.quantize import quantize_into
+from bitlathe.decode.ranges import integer_instruction, safe_run
+from bitlathe.dsl.builder import array
+from bitlathe.formats.codec import decode, encode
+from bitlathe.formats.format import Int
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph import ops
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import form_groups
+from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import f32, i8, i32
+from bitlathe.solver.contraction import Schedule, solve
+from bitlathe.targets import x86
+from bitlathe.targets.host import find_target
+from bitlathe.targets.target import Cache, Instruction, lanewise
+
+PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
+
+
+@dataclass
+class Case:
+    encode: object
+    contraction: object
+    arrays: dict
+    y: Buffer
+    expected: np.ndarray
+
+
+def contraction_case(m, n, k, weights, activations, target):
+    g, rows, values = Graph(), Size("rows"), normal(m, k, seed=1)
+    x, w = array("x", f32, rows, k), ops.weight("w", (n, k), weight_format(weights))
+    y = g.output(ops.linear(g, ops.convert(g, x, activation_format(activations)), w))
+    first, second = form_groups(g, target).groups
+    arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
+    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.weight.planes}
+    arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
+    quantize_into(tuple(map(arrays.get, second.weight.planes)), normal(n, k), second.weight.packing, "w")
+    expected = decode(encode(values, activation_format(activations))) @ decode(encode(normal(n, k), w.format)).T
+    return Case(first, second, arrays, y, expected)
+
+
+def interpreted(case, target):
+    encoded = run_interpreted(case.encode.build(target), case.arrays)
+    return encoded, run_interpreted(case.contraction.build(target), encoded)[case.y]
+
+
+@pytest.mark.parametrize(("weights", "activations"), PAIRS)
+@pytest.mark.parametrize("m", [1, 19])
+def test_the_interpreter_agrees_with_numpy(m, weights, activations, target):
+    case = contraction_case(m, 11, 43, weights, activations, find_target(target))
+    np.testing.assert_allclose(interpreted(case, find_target(target))[1], case.expected, atol=1e-4)
+
+
+def test_lowering_keeps_a_kernels_meaning(target):
+    target = find_target(target)
+    case = contraction_case(3, 11, 43, "int4_g32", "int8_g32", target)
+    encoded, expected = interpreted(case, target)
+    kernel = case.contraction.build(target)
+    lowered = simplify(flatten_buffers(expand_casts(kernel, target)))
+    flat = dict(zip(kernel.parameters, lowered.parameters, strict=True))
+    arrays = {new: encoded[old].ravel() if isinstance(old, Buffer) else encoded[old] for old, new in flat.items()}
+    np.testing.assert_array_equal(run_interpreted(lowered, arrays)[flat[case.y]], expected.ravel())
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(TARGETS), st.sampled_from(PAIRS), st.integers(1, 40), st.data())
+def test_no_schedule_changes_a_bit(name, pair, m, data):
+    target = find_target(name)
+    case = contraction_case(m, 120, 150, *pair, target)
+    encoded = run_native(case.encode.build(target), case.arrays, name)
+    rows = data.draw(st.integers(1, 5))
+    schedule = Schedule(
+        rows=rows,
+        vectors=data.draw(st.sampled_from([1, 2, 4])),
+        task_rows=rows * data.draw(st.integers(1, 3)),
+        panels=data.draw(st.sampled_from([1, 2])),
+        depth=data.draw(st.sampled_from([32, 64, 96])),
+        staged=data.draw(st.booleans()),
+    )
+    solved = run_native(case.contraction.build(target), encoded, name)[case.y]
+    np.testing.assert_allclose(solved, case.expected, atol=1e-3)
+    np.testing.assert_array_equal(
+        run_native(case.contraction.instantiate((schedule,), target), encoded, name)[case.y], solved
+    )
+
+
+@pytest.mark.parametrize(("weights", "activations"), [*PAIRS[1:], ("int8", "f32")])
+def test_a_new_instruction_is_only_a_table_entry(weights, activations):
+    """Signed by signed, like Arm's sdot, so that 8-bit codes can take no bias."""
+    generic = find_target("generic")
+    sdot = Instruction("sdot", *lanewise(4, 4, i32, i8, i8), llvm="")
+    target = replace(generic, family=replace(generic.family, instructions=(generic.fma, sdot)))
+    case = contraction_case(5, 11, 43, weights, activations, target)
+    assert case.contraction.weight.packing.instruction is sdot
+    np.testing.assert_allclose(interpreted(case, target)[1], case.expected, atol=1e-4)
+
+
+def test_sums_are_as_long_as_their_range_allows():
+    avx2 = replace(find_target("generic"), family=x86.AVX2)
+    assert integer_instruction(Int(4), avx2) is x86.VPMADDUBSW
+    assert integer_instruction(Int(8), avx2) is x86.VPMADDWD  # The other would saturate.
+    steps = safe_run(x86.VPMADDUBSW, Int(4)) // 4
+    assert steps * 2 * 8 * 127 <= 32767 < (steps + 1) * 2 * 8 * 127
+
+
+@pytest.mark.parametrize(
+    ("family", "pair"), list(itertools.product(x86.FAMILIES, PAIRS)), ids=lambda x: getattr(x, "name", x)
+)
+def test_tiles_follow_the_registers_and_the_caches(family, pair):
+    def largest(**changes):
+        target = replace(find_target("generic"), **{"family": family, "cores": 2} | changes)
+        contraction = contraction_case(1, 256, 4096, *pair, target).contraction
+        return solve(contraction.weight.packing, contraction.activations.feed, target)[-1]
+
+    usual, cramped = largest(), largest(l1=Cache(4096, 24), l2=Cache(32768, 5))
+    assert family.registers / 4 <= usual.rows * usual.vectors < family.registers
+    few = largest(family=replace(family, registers=family.registers // 2))
+    assert few.rows * few.vectors < family.registers // 2
+    assert cramped.task_rows * cramped.depth < usual.task_rows * usual.depth
