@@ -62,9 +62,8 @@ def main() -> None:
         command = [arguments.model, "What is the capital of France?", "--weights", arguments.weights]
         results |= measure_startup([*command, "--target", target.name], rounds)
 
-    print(
-        f"{target.name}, {threads} threads, median of {rounds}\n\n| Work | Bitlathe | Peers (our ratio) |\n|---|---|---|"
-    )
+    print(f"{target.name}, {threads} threads, median of {rounds}\n")
+    print("| Work | Bitlathe | Peers (our ratio) |\n|---|---|---|")
     for name, sides in results.items():
         ours = sides["Bitlathe"]
         peers = (f"{peer} {rate:.4g} ({ours / rate:.2f}x)" for peer, rate in sides.items() if peer != "Bitlathe")

@@ -27,7 +27,7 @@ def compare_matmuls(target: str | None, threads: int, rounds: int) -> dict[str, 
         x, w = random.standard_normal((m, k), np.float32), random.standard_normal((n, k), np.float32)
         narrow = bl.quantize(w, _INT4)
         # Both sides round the activations inside the timed call.
-        int4 = {
+        int4: dict[str, Callable[[], Any]] = {
             "Bitlathe": partial(bl.linear, x, narrow, activations=_INT8, target=target),
             "ONNX Runtime": _matmul_n_bits(x, w, threads),
         }

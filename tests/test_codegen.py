@@ -107,7 +107,8 @@ def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
     target = find_target(name)
     case = contraction_case(1, 960, 960, "int4_g32", "int8_g32", target)
     text, _ = emit(lower(case.contraction.build(target), target, Dump("unused")), target)
-    blocks = re.split(r"^\.LBB\w+:", machine.assembly(text, target), flags=re.MULTILINE)
+    innermost = re.compile(r"^(\.LBB\w+):$((?:(?!^\.LBB).)*?)\tj\w+\t\1$", re.MULTILINE | re.DOTALL)
+    blocks = [body for _, body in innermost.findall(machine.assembly(text, target))]
     loops = [block for block in blocks if case.contraction.activations.feed.instruction.name in block]
     assert loops and not any(re.search(r"vmov\w+\s+%[yz]mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)
 

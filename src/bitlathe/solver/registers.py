@@ -4,9 +4,11 @@ from bitlathe.targets.target import Instruction, Target
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Target) -> int:
-    """Beside the sums there are the weight vectors, one broadcast activation, and a decoder's words and mask."""
-    spare = target.family.registers - vectors - 1 - instruction.temporaries - (vectors + 1 if decodes else 0)
-    return spare // vectors
+    """The rows whose sums fit beside all else that the inner loop holds."""
+    operands = vectors + 1  # The weights, and one broadcast activation.
+    helpers = instruction.temporaries + (instruction.widen is not None)  # Widening holds a constant.
+    decoder = vectors + 1 if decodes else 0  # The packed words, and a mask.
+    return (target.family.registers - operands - helpers - decoder) // vectors
 
 
 def cycles(operations: float, loads: float, chain: float, target: Target) -> float:
