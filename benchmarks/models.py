@@ -22,8 +22,8 @@ def compare_model(
     _check_answer(engine)
     results = {}
     for name, ours, prompt, decode in (
-        (f"prompt of {PROMPT_TOKENS}", partial(prompt_rate, engine.runner, PROMPT_TOKENS), PROMPT_TOKENS, 0),
-        (f"decode of {DECODE_TOKENS}", partial(decode_rate, engine.runner, DECODE_TOKENS), 0, DECODE_TOKENS),
+        (f"prompt of {PROMPT_TOKENS}", partial(prompt_rate, engine.load(), PROMPT_TOKENS), PROMPT_TOKENS, 0),
+        (f"decode of {DECODE_TOKENS}", partial(decode_rate, engine.load(), DECODE_TOKENS), 0, DECODE_TOKENS),
     ):
         flags = ["-m", str(gguf), "-t", str(engine.threads), "-p", str(prompt), "-n", str(decode)]
         sides: dict[str, Rate] = {"Bitlathe": ours}

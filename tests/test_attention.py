@@ -65,6 +65,15 @@ def test_a_token_gets_the_same_bits_in_a_prompt_and_alone(target):
         np.testing.assert_array_equal(attend(target, [(length, new)], *shape, threads=1), whole[length - new : length])
 
 
+def test_an_overflowed_value_cannot_reach_earlier_tokens(target):
+    g, arrays, y, expected, _ = case([(9, 9)], 2, 2, 64, 64, F16)
+    values = g.operations[0].values
+    arrays[values][:, :, 8] = np.inf
+    compile_graph(g, "attention", find_target(target)).program(arrays, 1)
+    np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
+    assert not np.isfinite(arrays[y][8]).any()
+
+
 def test_the_interpreter_agrees_with_pytorch(target):
     g, arrays, y, expected, sizes = case([(19, 7), (3, 1)], 4, 2, 8, 16, F16)
     kernel = g.operations[0].build(find_target(target))

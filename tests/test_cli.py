@@ -54,6 +54,7 @@ def test_bench_and_info_report(tiny):
         (lambda m: [m, "Hi", "--weights", "int9"], "unknown format 'int9'"),
         (lambda m: [m / "nowhere", "Hi"], "there is no folder"),
         (lambda m: ["nobody/nothing", "Hi"], "'nobody/nothing' is not a folder, and cannot be downloaded"),
+        (lambda m: ["A prompt in the place of the model. " * 20, m], "there is no folder"),
         (lambda m: [m / "config.json", "Hi"], "is a file"),
         (lambda m: [m, "word " * 100], "context holds 400"),
         (lambda m: os.truncate(m / "model.safetensors", 9000) or [m, "Hi"], "cut off"),

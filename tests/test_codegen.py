@@ -13,8 +13,9 @@ from bitlathe.codegen.emit import emit
 from bitlathe.codegen.pipeline import lower
 from bitlathe.dsl.builder import Builder, array
 from bitlathe.ir.expr import exp, iota, nearest
+from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
-from bitlathe.ir.walk import substitute
+from bitlathe.ir.walk import masked, substitute
 from bitlathe.targets.host import find_target
 
 INSTRUCTIONS = [(name, instruction) for name in TARGETS for instruction in find_target(name).family.instructions]
@@ -71,6 +72,12 @@ def test_compiled_indices_agree_with_the_interpreter(index):
             k.store(y[free, small, iota(4)], value + table[value % 37])
     kernel, arrays = k.kernel("index"), {y: np.zeros((40, 4, 4), np.int64), table: np.arange(37) * 1000}
     np.testing.assert_array_equal(run_native(kernel, arrays)[y], run_interpreted(kernel, arrays)[y])
+
+
+def test_a_masked_lane_does_not_divide_by_zero():
+    k, x, valid = Builder(), array("x", i64, 3), iota(4) < 3
+    k.add(masked(Store(x[iota(4)], -20 // x[iota(4)]), valid))
+    assert run_native(k.kernel("divide"), {x: np.array([3, -7, 20])})[x].tolist() == [-7, 2, -1]
 
 
 def test_a_load_after_a_store_sees_it():

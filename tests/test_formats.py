@@ -61,7 +61,7 @@ def test_names_ignore_case_and_equal_their_declarations():
 def test_zero_and_tiny_groups_stay_finite(name):
     values = np.zeros((3, 64), np.float32)
     values[1], values[2] = 1e-30, 1e-6
-    np.testing.assert_allclose(bl.quantize(values, name).dequantize(), values, atol=1e-6)
+    np.testing.assert_allclose(bl.quantize(values, name).dequantize(), values, atol=6e-8)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ def test_quantize_refuses(values, format, message):
     "declare",
     [
         lambda: bl.Int(9),
+        lambda: bl.Float(5.0, 10.0),
         lambda: bl.Float(2, 30),
         lambda: bl.Format("int4"),
         lambda: bl.Format(bl.Float(5, 10), group=32),

@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from support import edit_json, edit_tensor, normal, save_llama
@@ -71,7 +72,7 @@ def test_a_tokens_bits_are_the_same_decoded_or_in_a_prompt_on_any_threads(weight
     precision = Precision.parse(weights, None, None)
     whole = Engine(tiny, precision, target, threads=2).logits(TOKENS)
     for threads, prompt in ((1, 1), (2, 61), (3, 270)):
-        runner = Engine(tiny, precision, target, threads).runner
+        runner = Engine(tiny, precision, target, threads).load()
         steps = [runner.last_logits(TOKENS[:prompt], 0)]
         steps += [runner.last_logits([TOKENS[position]], position) for position in range(prompt, len(TOKENS))]
         np.testing.assert_array_equal(steps, whole[prompt - 1 :])
@@ -138,6 +139,25 @@ def test_streamed_text_never_splits_a_character(tiny):
     assert "".join(tokenizer.stream(tokenizer.encode(text)[:-2])) == "é 日本 \ufffd"
 
 
+def test_streaming_survives_invalid_bytes_with_byte_fallback(tmp_path):
+    pieces = ["▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    ids = [0, 0, *(byte + 1 for byte in "🙂\n".encode() + b"\xf0"), 0, 0xF0 + 1]
+    assert "".join(Tokenizer(tmp_path).stream(ids)) == "a a🙂\n\ufffd a\ufffd"
+
+
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight", "lm_head.weight"])
+def test_a_tied_config_takes_the_matrices_that_are_stored(dropped, tiny_copy):
+    edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
+    if dropped:
+        edit_tensor(tiny_copy, dropped, lambda w: None)
+    expected = reference_logits(reference(tiny_copy), TOKENS[:9])
+    np.testing.assert_allclose(bl.LLM(tiny_copy).logits(TOKENS[:9]), expected, atol=2e-4)
+
+
 def test_a_chat_template_runs_in_the_sandbox(tiny_copy):
     (tiny_copy / "chat_template.jinja").write_text("{{ messages.append(1) }}")
     with pytest.raises(bl.BitlatheError, match="unsafe"):
@@ -198,6 +218,7 @@ def test_a_bad_checkpoint_is_refused_by_its_cause(damage, message, tiny_copy):
         (lambda llm: llm.logits([1] * 401), "401 tokens.*holds 400"),
         (lambda llm: llm.logits([1, 258]), "token id 258"),
         (lambda llm: llm.generate([-1]), "token id -1"),
+        (lambda llm: llm.logits("Hi"), "token ids are needed"),
         (lambda llm: llm.generate([1.5]), "token ids"),
         (lambda llm: llm.generate([[1, 2]]), "flat list"),
         (lambda llm: llm.generate(""), "empty"),

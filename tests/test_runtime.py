@@ -51,6 +51,26 @@ def test_a_forked_child_gets_threads_of_its_own():
     assert (result.returncode, result.stdout) == (0, "7\n"), result.stderr
 
 
+def test_a_child_forked_while_another_thread_computes_does_not_hang():
+    fork = """
+import os, signal, threading
+done = threading.Event()
+def work():
+    while not done.is_set():
+        check()
+thread = threading.Thread(target=work)
+thread.start()
+for _ in range(20):
+    if os.fork() == 0:
+        signal.alarm(10)
+        check()
+        os._exit(0)
+    print(os.wait()[1], end="")
+done.set()
+"""
+    assert python(LINEAR + fork).stdout == "0" * 20
+
+
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5", "100000"])
 def test_a_bad_thread_count_is_named(value, monkeypatch):
     monkeypatch.setenv("BITLATHE_THREADS", value)

@@ -13,7 +13,7 @@ from bitlathe.errors import ScheduleError
 from bitlathe.ir.expr import Op, Size, select
 from bitlathe.ir.printer import show
 from bitlathe.ir.stmt import For
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import walk
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.host import find_target
@@ -35,6 +35,14 @@ CASES = {
         lambda a, b: (a + 1).sum(0),
     ),
     "matmul": (compute("y", (ROWS, 6), lambda i, j: reduce(Op.ADD, 7, lambda r: A[i, r] * B[r, j])), np.matmul),
+    "running sum": (
+        compute("y", (ROWS, 7), lambda i, j: reduce(Op.ADD, j + 1, lambda r: A[i, r])),
+        lambda a, b: a.cumsum(1),
+    ),
+    "integer quotient": (
+        compute("y", (ROWS,), lambda i: reduce(Op.MAX, 7, lambda r: -90 // (A[i, r] * 2 + 11).cast(i32)).cast(f32)),
+        lambda a, b: (-90 // (a * 2 + 11)).max(1),
+    ),
     "total": (
         compute("y", (), lambda: reduce(Op.ADD, ROWS, lambda i: reduce(Op.MAX, 7, lambda j: A[i, j]))),
         lambda a, b: a.max(1).sum(),

@@ -40,5 +40,5 @@ def test_int4_stays_near_and_decodes_to_the_bits_of_a_prompt(expected):
     whole = Engine(SMOLLM, precision, threads=2).logits(tokens)
     exact, ours = (torch.from_numpy(rows[len(prompt) :]).log_softmax(1) for rows in (logits, whole))
     assert (exact.exp() * (exact - ours)).sum(1).mean() < 0.3
-    runner = Engine(SMOLLM, precision, threads=1).runner
+    runner = Engine(SMOLLM, precision, threads=1).load()
     np.testing.assert_array_equal([runner.last_logits([token], at) for at, token in enumerate(tokens)], whole)

@@ -8,9 +8,9 @@ from typing import Any, Final
 
 from bitlathe.checkpoints.tensors import INDEX_FILE, weight_files
 from bitlathe.errors import ModelError
-from bitlathe.progress import Progress
+from bitlathe.progress import Progress, silent
 
-_HUB_NAME: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_NAME: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
 _NEEDED: Final = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _DESCRIPTION: Final = (*_NEEDED, "generation_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX_FILE)
 
@@ -18,20 +18,20 @@ _DESCRIPTION: Final = (*_NEEDED, "generation_config.json", "special_tokens_map.j
 def locate(model: str | os.PathLike[str], accept: Callable[[Path], object], progress: Progress) -> Path:
     """A model that is already here is used with no network. `accept` can refuse one before its weights are fetched."""
     name = os.fspath(model)
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return path
-    if path.is_file():
+    path = os.path.expanduser(name)  # Unlike pathlib, os.path raises nothing for a name that cannot be a path.
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.isfile(path):
         raise ModelError(f"{name} is a file. Name a folder with config.json and safetensors weights, or a Hub model.")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
-        raise ModelError(f"there is no folder {name!r}. Name a model's folder, or a Hub model as owner/name.")
+        raise ModelError(f"there is no folder {name!r:.200}. Name a model's folder, or a Hub model as owner/name.")
 
     progress(f"Finding {name}", 0, 0)
     if folder := _downloaded(name):
         return folder
     folder = _download(name, list(_DESCRIPTION), progress)
     accept(folder)
-    return _download(name, [path.name for path in weight_files(folder)], progress)
+    return _download(name, [file.name for file in weight_files(folder)], progress)
 
 
 def _downloaded(name: str) -> Path | None:
@@ -63,8 +63,8 @@ def _download(name: str, files: list[str], progress: Progress) -> Path:
             if self.counts_bytes:
                 progress(f"Downloading {name}", int(self.n), int(self.total or 0))
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=Reporter))
+    try:  # If nobody listens to `progress`, the client draws its own bars.
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=None if progress is silent else Reporter))
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -1,5 +1,6 @@
 """The tensors of a folder of safetensors files."""
 
+import math
 from pathlib import Path
 from typing import Any, Final
 
@@ -32,6 +33,15 @@ class Tensors:
         for path in self._paths:
             file = _open(path)
             self._files |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def main_format(self) -> Format | None:
+        """The format of the largest tensor."""
+        tensors = (file.get_slice(name) for name, file in self._files.items())
+        largest = max(tensors, key=lambda tensor: math.prod(tensor.get_shape()), default=None)
+        return None if largest is None else _FORMATS.get(largest.get_dtype())
 
     def identity(self) -> str:
         """Changes whenever the files do, and costs nothing to compute."""

@@ -100,7 +100,7 @@ def bench(
                 f"{longest} tokens do not fit the model's context of {engine.geometry.context}. "
                 "Lower --prompt-tokens or --decode-tokens."
             )
-        runner = engine.runner
+        runner = engine.load()
         lines = [f"{runner.weight_bytes / 1e6:.1f} MB of weights, {engine.target.name}, {engine.threads} threads"]
         for name, measure, count in (("prompt", prompt_rate, prompt_tokens), ("decode", decode_rate, decode_tokens)):
             rates = []

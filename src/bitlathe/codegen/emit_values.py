@@ -98,6 +98,8 @@ class ValueEmitter:
             case e.Iota(count):
                 return index_vector(range(count), "i64")
             case e.Binary(op, a, b):
+                if op in (Op.FLOOR_DIV, Op.MOD) and b.lanes > 1:  # A masked lane holds zero, and must not trap.
+                    b = e.select(b.equals(0), 1, b)
                 x, y = self.value(a), self.value(b)
                 if isinstance(x, int) and isinstance(y, int) and dtype == i64 and op in INDEX_ARITHMETIC:
                     return INDEX_ARITHMETIC[op](x, y)

@@ -1,6 +1,5 @@
 """LLVM's back end: from its text to an object file or to assembly."""
 
-import threading
 from functools import cache
 from typing import Any
 
@@ -8,17 +7,13 @@ import llvmlite.binding as llvm
 
 from bitlathe.targets.target import Target
 
-_lock = threading.Lock()  # Modules share one LLVM context.
-
 
 def object_code(text: str, target: Target) -> bytes:
-    with _lock:
-        return bytes(target_machine(target).emit_object(_module(text, target)))
+    return bytes(target_machine(target).emit_object(_module(text, target)))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock:
-        return str(target_machine(target).emit_assembly(_module(text, target)))
+    return str(target_machine(target).emit_assembly(_module(text, target)))
 
 
 @cache

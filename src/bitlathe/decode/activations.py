@@ -7,7 +7,7 @@ from bitlathe.decode.packing import Packing
 from bitlathe.decode.ranges import ACTIVATION_PEAK, safe_run
 from bitlathe.dsl.builder import array
 from bitlathe.formats.format import F16, F32, Format, Int
-from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift, round_up
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.tile import Tile
@@ -89,8 +89,8 @@ class Activations(Composite):
         instruction = feed.instruction
         element = instruction.activations.element
         per_line = target.family.line_bytes // element.nbytes
-        # Rows that are an odd number of lines apart fall in different sets of the cache.
-        planes = [array(f"{name}.values", element, rows, round_up(feed.columns, per_line) | per_line)]
+        lines = ceil_div(feed.columns, per_line) | 1  # Rows an odd number of lines apart use different cache sets.
+        planes = [array(f"{name}.values", element, rows, lines * per_line)]
         if instruction.is_integer:
             segments = feed.columns // feed.segment
             planes.append(array(f"{name}.scales", f32, rows, segments))

@@ -40,10 +40,10 @@ class Builder:
     def __init__(self) -> None:
         self._blocks: list[list[Stmt]] = [[]]
 
-    def kernel(self, name: str) -> Kernel:
+    def kernel(self, name: str, parameters: tuple[Parameter, ...] | None = None) -> Kernel:
         assert len(self._blocks) == 1, "a loop was left by `break` or `return`"
         body = tuple(self._blocks[0])
-        return Kernel(name, free_parameters(body), body)
+        return Kernel(name, parameters or free_parameters(body), body)
 
     def add(self, stmt: Stmt) -> None:
         self._blocks[-1].append(stmt)
@@ -56,6 +56,10 @@ class Builder:
         var = Var(name, value.dtype, bounds(value))
         self.add(Let(var, value))
         return var
+
+    def run(self, call: Expr) -> None:
+        """Call an intrinsic for its effect."""
+        self.let("_", call)
 
     def scratch(self, name: str, dtype: DType, *shape: int) -> Buffer:
         return self._allocate(array(name, dtype, *shape, memory=Memory.SCRATCH))

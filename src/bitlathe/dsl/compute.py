@@ -5,13 +5,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
+import numpy as np
+
 from bitlathe.dsl.builder import Builder, loop_variable
 from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel, LoopKind
-from bitlathe.ir.walk import substitute, walk
+from bitlathe.ir.types import DType
+from bitlathe.ir.walk import applied, substitute, walk
 
-IDENTITY: Final = {Op.ADD: 0.0, Op.MAX: -math.inf}
+REDUCTIONS: Final = (Op.ADD, Op.MAX)
+
+
+def identity(op: Op, dtype: DType) -> Expr:
+    assert op in REDUCTIONS, f"{op.value} is not a reduction"
+    least = -math.inf if dtype.is_float else np.iinfo(dtype.numpy).min
+    return lift(0 if op is Op.ADD else least, dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +42,7 @@ class Compute(Composite):
 
     def at(self, *point: Expr) -> tuple[Load, Expr]:
         """The place and the value at one point."""
-        return substitute((self.place, self.value), dict(zip(self.axes, point, strict=True)))
+        return applied((self.place, self.value), self.axes, point)
 
 
 def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
@@ -66,7 +75,7 @@ def loop_nest(definition: Compute, name: str) -> Kernel:
     def without_reductions(expr: Expr) -> Expr:
         while reductions := [node for node in walk(expr) if isinstance(node, Reduce)]:
             outermost = reductions[0]
-            total = k.variable("total", lift(IDENTITY[outermost.op], outermost.dtype))
+            total = k.variable("total", identity(outermost.op, outermost.dtype))
             for _ in k.loop(outermost.axis, outermost.extent, LoopKind.SERIAL):
                 k.store(total, without_reductions(outermost.body), outermost.op)
             expr = substitute(expr, {outermost: total})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.dsl.compute import IDENTITY
+from bitlathe.dsl.compute import REDUCTIONS, identity
 from bitlathe.errors import ScheduleError
 from bitlathe.ir.expr import Const, Expr, Fold, Load, Memory, Var, ceil_div, iota, lift, select
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, LoopKind, Stmt, Store
@@ -140,7 +140,7 @@ def _spread_store(store: Store, mask: Expr | None, var: Var) -> Stmt:
 
 def _fold_store(store: Store, mask: Expr | None, var: Var) -> Stmt:
     reads_total = any(isinstance(node, Load) and node.buffer is store.place.buffer for node in walk(store.value))
-    if store.combine not in IDENTITY or store.place.lanes > 1 or store.value.lanes == 1 or reads_total:
+    if store.combine not in REDUCTIONS or store.place.lanes > 1 or store.value.lanes == 1 or reads_total:
         raise ScheduleError(f"cannot vectorize {var.name}: its iterations are serial, and not a plain reduction.")
-    terms = store.value if mask is None else select(mask, store.value, IDENTITY[store.combine])
+    terms = store.value if mask is None else select(mask, store.value, identity(store.combine, store.value.dtype))
     return replace(store, value=Fold(store.combine, terms))

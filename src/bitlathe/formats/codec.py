@@ -47,6 +47,10 @@ def encode(values: Array, format: Format, name: str = "the weight") -> Encoded:
     else:  # The peak takes the extra code, so the scale has the opposite sign.
         exact_scales = np.where(top > -bottom, top, bottom) / np.float32(lowest)
     scales = _narrow(exact_scales, format.scale_element, f"{name} needs scales")
+    if format.scale_element.bits < 32:
+        # Down among the subnormals, a scale that rounded towards zero would clip its group, or erase it.
+        short = np.abs(scales.astype(np.float32)) * np.float32(1 + 2**-7) < np.abs(exact_scales)
+        scales.view(np.uint16)[short] += 1
 
     divisors = scales.astype(np.float32)
     grouped /= np.where(divisors == 0, np.float32(1), divisors)[:, :, None]

@@ -20,6 +20,15 @@ def bfloat16() -> np.dtype[Any]:
     return dtype
 
 
+def _make_whole(declaration: object, *fields: str) -> None:
+    """Take NumPy's integers as Python's, and refuse anything else."""
+    for field in fields:
+        value = getattr(declaration, field)
+        if not isinstance(value, int | np.integer):
+            raise FormatError(f"{field} is {value!r}. Use a whole number.")
+        object.__setattr__(declaration, field, int(value))
+
+
 @dataclass(frozen=True, slots=True)
 class Int:
     """A signed integer of `bits` bits."""
@@ -27,7 +36,8 @@ class Int:
     bits: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.bits, int) or self.bits not in (4, 8):
+        _make_whole(self, "bits")
+        if self.bits not in (4, 8):
             raise FormatError(f"integers of {self.bits!r} bits are not implemented. Use 4 or 8 bits.")
 
     @property
@@ -50,6 +60,7 @@ class Float:
     mantissa: int
 
     def __post_init__(self) -> None:
+        _make_whole(self, "exponent", "mantissa")
         if (self.exponent, self.mantissa) not in _FLOAT_NAMES:
             known = ", ".join(f"Float{widths} for {name}" for widths, name in _FLOAT_NAMES.items())
             raise FormatError(f"Float({self.exponent}, {self.mantissa}) is not implemented. Use {known}.")
@@ -90,9 +101,9 @@ class Format:
             raise FormatError(f"a format's element is an Int or a Float, not {self.element!r}. Try Format(Int(4)).")
         if not self.is_scaled and (self.group is not None or self.scale is not None):
             raise FormatError(f"{self.element} has no scale, so it takes no group or scale. Leave them out.")
-        if self.group is not None and (
-            not isinstance(self.group, int) or self.group <= 0 or self.group % GROUP_MULTIPLE
-        ):
+        if self.group is not None:
+            _make_whole(self, "group")
+        if self.group is not None and (self.group <= 0 or self.group % GROUP_MULTIPLE):
             raise FormatError(
                 f"groups of {self.group!r} are not possible. Use a positive multiple of {GROUP_MULTIPLE}, such as 32."
             )

@@ -30,10 +30,9 @@ def weight_format(name: str | Format) -> Format:
 
 
 def activation_format(name: str | Format) -> Format:
-    # Scales are f32 because real models' activations overflow f16.
     format = parse_format(name).with_default_scale(F32)
-    if format != F32 and (format.element != Int(8) or format.scale != F32):
-        raise FormatError(
-            f"activations in {format} are not implemented. Use f32, or int8 with f32 scales, such as int8_g32."
-        )
+    if format != F32 and format.element != Int(8):
+        raise FormatError(f"activations in {format} are not implemented. Use f32, or int8 such as int8_g32.")
+    if format.is_scaled and format.scale != F32:
+        raise FormatError(f"activations cannot have {format.scale} scales, which may overflow. Leave the scale out.")
     return format

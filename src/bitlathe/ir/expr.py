@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.ir.types import DType, boolean, i64
+from bitlathe.locks import fork_safe_lock
 
 T = TypeVar("T")
 Value: TypeAlias = "Expr | int | float"
@@ -111,6 +112,7 @@ class Buffer:
 
 class _Interning(type):
     _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+    _lock = fork_safe_lock()
 
     def __call__(cls, *fields: Any) -> Any:
         if issubclass(cls, Var):  # Two variables are distinct, whatever their names.
@@ -118,7 +120,8 @@ class _Interning(type):
         key = (cls, *(item.hex() if type(item) is float else item for item in fields))  # Tells -0.0 from 0.0.
         node = _Interning._nodes.get(key)
         if node is None:
-            node = _Interning._nodes[key] = super().__call__(*fields)
+            with _Interning._lock:  # Two threads must not make twins.
+                node = _Interning._nodes.setdefault(key, super().__call__(*fields))
         return node
 
 
@@ -169,6 +172,10 @@ class Expr(Node, metaclass=_Interning):
 
     def __neg__(self) -> Expr:
         return self * -1
+
+    def __invert__(self) -> Expr:
+        assert self.dtype.scalar == boolean, "~ negates a condition"
+        return self.equals(0)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's values are unknown while it is built. Branch with `when`, or use `select`.")

@@ -1,6 +1,6 @@
 """Generic traversal and rewriting, driven by the nodes' own fields."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -66,6 +66,10 @@ def rewrite(
 
 def substitute(tree: Tree, values: Mapping[Any, Expr]) -> Tree:
     return rewrite(tree, lambda expr: values.get(expr, expr))
+
+
+def applied(tree: Tree, parameters: Sequence[Var], arguments: Sequence[Expr]) -> Tree:
+    return substitute(tree, dict(zip(parameters, arguments, strict=True)))
 
 
 def masked(tree: Tree, mask: Expr) -> Tree:

@@ -31,9 +31,9 @@ from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
-from bitlathe.ir.walk import substitute
+from bitlathe.ir.walk import applied
 from bitlathe.kernels.tiling import register_tiles, vectors
-from bitlathe.solver.attention import AttentionSchedule, solve_attention
+from bitlathe.solver.attention import solve_attention
 from bitlathe.targets.target import Target
 
 
@@ -71,7 +71,7 @@ class _Template:
         self.key_heads, self.size, self.page_size = (static(extent) for extent in attention.keys.shape[1:])
         self.heads = static(attention.output.shape[1]) // self.key_heads
         decodes = attention.keys.dtype != f32
-        self.schedule: AttentionSchedule = solve_attention(self.heads, self.size, self.page_size, decodes, target)
+        self.schedule = solve_attention(self.heads, self.size, self.page_size, decodes, target)
 
     def kernel(self) -> Kernel:
         k, batch, per_task = self.k, self.a.batch, self.schedule.tokens
@@ -108,7 +108,7 @@ class _Template:
             k.store(peaks[row], -math.inf)
             k.store(norms[row], 0)
             for column in vectors(k, size, lanes):
-                k.store(queries[row, column], substitute(a.value, dict(zip(a.axes, point(row, column), strict=True))))
+                k.store(queries[row, column], applied(a.value, a.axes, point(row, column)))
                 k.store(outputs[row, column], 0)
 
         pages = k.let("pages", ceil_div(position + tokens, page_size))
@@ -123,7 +123,7 @@ class _Template:
                 _Page(a.values, page, key_head),
                 rows,
                 initial=lambda row, column: lift(0, f32),
-                depth=lambda last_row: lift(size),
+                depth=lambda row: lift(size),
             )
             for row in k.serial(rows, "row"):
                 score = k.let("score", select(slots < visible + row // heads, scores[row, slots], -math.inf))
@@ -142,7 +142,7 @@ class _Template:
                 _Page(a.keys, following, key_head),
                 rows,
                 initial=lambda row, column: outputs[row, column] * decays[row],
-                depth=lambda last_row: minimum(visible + last_row // heads, page_size),  # noqa: B023
+                depth=lambda row: minimum(visible + row // heads, page_size),  # noqa: B023
             )
 
         for row in k.serial(rows, "row"):
@@ -159,11 +159,15 @@ class _Template:
         initial: Callable[[Expr, Expr], Expr],
         depth: Callable[[Expr], Expr],
     ) -> None:
-        """`result = initial + left @ right`, fetching the `upcoming` page meanwhile."""
+        """`result = initial + left @ right`, each row to its own `depth`, fetching the `upcoming` page meanwhile."""
         k, columns = self.k, result.extents[1]
         lanes = math.gcd(columns, self.target.lanes)
         width = math.gcd(columns // lanes, self.schedule.vectors)
         per_line = self.target.family.line_bytes // right.cache.dtype.nbytes
+
+        def added(total: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
+            return fma(left[row, step], right.at(step, column).cast(f32), total)
+
         for first, count in register_tiles(k, rows, self.schedule.rows, self.schedule.unit):
             mapping = repeat(count, width).spatial(1, lanes)
             for block in k.serial(columns // (width * lanes), "block"):
@@ -171,12 +175,17 @@ class _Template:
                 sums = k.registers("sums", f32.vector(lanes), count * width)
                 for register, (m, n) in k.tasks(mapping):
                     k.store(sums[register], initial(first + m, origin + n))
-                for step in k.serial(depth(first + count - 1), "step"):
+                shared = k.let("shared", maximum(depth(first), 0))
+                for step in k.serial(shared, "step"):
                     for line in k.unrolled(ceil_div(width * lanes, per_line)):
                         k.prefetch(upcoming.at(lift(0), step * columns + origin + line * per_line), level=1)
                     for register, (m, n) in k.tasks(mapping):
-                        term = right.at(step, origin + n).cast(f32)
-                        k.store(sums[register], fma(left[first + m, step], term, sums[register]))
+                        k.store(sums[register], added(sums[register], first + m, step, origin + n))
+                # Only the later rows go on. A zero weight would not do for the others, since a value may be infinite.
+                for extra in k.serial(depth(first + count - 1) - shared, "extra"):
+                    for register, (m, n) in k.tasks(mapping):
+                        total = added(sums[register], first + m, shared + extra, origin + n)
+                        k.store(sums[register], select(shared + extra < depth(first + m), total, sums[register]))
                 for register, (m, n) in k.tasks(mapping):
                     k.store(result[first + m, origin + n], sums[register])
 

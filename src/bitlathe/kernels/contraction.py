@@ -11,7 +11,8 @@ Each total receives its terms in the order of k under every schedule, so the sch
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
@@ -22,7 +23,8 @@ from bitlathe.ir.layout import Layout, repeat
 from bitlathe.ir.stmt import Kernel, Store
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked, substitute
-from bitlathe.kernels.tiling import register_tiles, vectors
+from bitlathe.kernels.prefetch import Prefetcher
+from bitlathe.kernels.tiling import register_tiles, vectors, window
 from bitlathe.solver.contraction import Schedule, solve, unrolled_columns
 from bitlathe.targets.target import Target
 
@@ -54,22 +56,17 @@ class Contraction(Composite):
     def instantiate(self, schedules: tuple[Schedule, ...], target: Target) -> Kernel:
         """One kernel that picks among `schedules` by the number of rows that it is called with."""
         k = Builder()
-        first, *larger = variants = [_Variant(k, self, schedule, target) for schedule in schedules]
-        count = variants[-1].tasks
-        for variant in reversed(variants[:-1]):
+        *smaller, largest = (_Variant(k, self, schedule, target) for schedule in schedules)
+        count = largest.tasks
+        for variant in reversed(smaller):
             count = select(variant.applies, variant.tasks, count)
-
-        def dispatch(task: Expr, variant: _Variant, *others: _Variant) -> None:
-            if not others:
-                variant.task(task)
-                return
-            with k.when(variant.applies):
-                variant.task(task)
-            with k.otherwise():
-                dispatch(task, *others)
-
         for task in k.parallel(count):
-            dispatch(task, first, *larger)
+            with ExitStack() as other_branches:
+                for variant in smaller:
+                    with k.when(variant.applies):
+                        variant.task(task)
+                    other_branches.enter_context(k.otherwise())
+                largest.task(task)
         return k.kernel("contraction")
 
 
@@ -88,12 +85,13 @@ class _Variant:
     """The template under one schedule."""
 
     def __init__(self, k: Builder, contraction: Contraction, schedule: Schedule, target: Target) -> None:
-        self.k, self.schedule, self.target = k, schedule, target
+        self.k, self.schedule = k, schedule
         self.x, self.w, self.epilogue = contraction.activations, contraction.weight, contraction.epilogue
         self.feed, self.instruction = self.x.feed, self.x.feed.instruction
         self.m = self.x.values.shape[0]
         self.lanes = self.w.packing.lanes
         self.unrolled = unrolled_columns(self.w.packing, self.feed)
+        self.prefetcher = Prefetcher(k, self.w, schedule.vectors, target)
         self.task_strips = schedule.panels * schedule.vectors
         self.column_blocks = self.w.packing.tile.blocks[0] // self.task_strips
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
@@ -126,10 +124,9 @@ class _Variant:
                 panel = self.stage(panel) if s.staged else panel
                 for row, size in register_tiles(k, rows, s.rows):
                     if not s.streams:
-                        self.prefetch_next_panel(panel, index, row, size, rows)
+                        self.prefetcher.share(*self.next_panel(panel, index), s.depth, row, size, rows)
                     mapping = repeat(size, s.vectors) * self.instruction.sums.layout
-                    origin = index * s.vectors * self.lanes
-                    self.multiply(mapping, first_row + row, panel, lambda m, n: totals[row + m, origin + n])  # noqa: B023
+                    self.multiply(mapping, first_row + row, panel, window(totals, row, index * s.vectors * self.lanes))
 
         for row in k.serial(rows, "row"):
             for column in vectors(k, width, self.lanes):
@@ -152,14 +149,14 @@ class _Variant:
             for _, (vector, index) in k.tasks(repeat(s.vectors, self.unrolled // step)):
                 offset = trip * self.unrolled + index * step
                 k.store(operands[offset // step, vector], packed.operand(vector, offset))
-        scale = packed.scale
-        if self.instruction.is_integer:
-            scales = k.scratch("scales", f32.vector(self.lanes), s.depth // segment, s.vectors)
-            for index in k.serial(packed.depth // segment, "segment"):
-                for vector in k.unrolled(s.vectors):
-                    k.store(scales[index, vector], packed.scale(vector, index * segment))
-            scale = lambda vector, offset: scales[offset // segment, vector]  # noqa: E731
-        return _Panel(packed.strip, packed.column, packed.depth, lambda v, offset: operands[offset // step, v], scale)
+        staged = replace(packed, operand=lambda vector, offset: operands[offset // step, vector])
+        if not self.instruction.is_integer:
+            return staged
+        scales = k.scratch("scales", f32.vector(self.lanes), s.depth // segment, s.vectors)
+        for index in k.serial(packed.depth // segment, "segment"):
+            for vector in k.unrolled(s.vectors):
+                k.store(scales[index, vector], packed.scale(vector, index * segment))
+        return replace(staged, scale=lambda vector, offset: scales[offset // segment, vector])
 
     def multiply(self, mapping: Layout, row: Expr, panel: _Panel, total: Callable[[Expr, Expr], Load]) -> None:
         """Add a panel's products to one register tile of the totals."""
@@ -170,7 +167,7 @@ class _Variant:
         def accumulate(start: Expr, depth: Expr) -> None:
             for trip in k.serial(depth // self.unrolled, "trip"):
                 if self.schedule.streams:
-                    self.prefetch_ahead(panel, start + trip * self.unrolled)
+                    self.prefetcher.stream(panel.strip, panel.column + start + trip * self.unrolled, self.unrolled)
                 for step in k.unrolled(self.unrolled // instruction.depth, "step"):
                     offset = start + trip * self.unrolled + step * instruction.depth
                     weights = k.registers("weights", instruction.weights.vector, width)
@@ -208,38 +205,10 @@ class _Variant:
         store = Store(*substitute((e.place, e.value), {e.row: row, e.column: column, e.total: total}))
         self.k.add(masked(store, column < n))
 
-    def prefetch_ahead(self, panel: _Panel, offset: Expr) -> None:
-        """Keep every strip's stream ahead of its use. At a strip's end, run on into the next panel."""
-        k, columns, width = self.k, self.feed.columns, self.schedule.vectors
-        bytes_per_column = self.lanes * self.w.packing.format.element.bits // 8
-        lead = round_up(
-            self.target.family.prefetch_bytes // (width * bytes_per_column),
-            self.w.packing.group if self.w.packing.group < columns else self.unrolled,
-        )
-        column = panel.column + offset + min(lead, columns)
-        strip = panel.strip + k.let("skip", select(column >= columns, width - 1, 0))
-        for plane in self.w.planes:
-            positions = plane.extents[1]
-            per_line = self.positions_per_line(plane)
-            lines = ceil_div(ceil_div(self.unrolled * positions, columns), per_line)
-            for _, (vector, line) in k.tasks(repeat(width, lines)):
-                k.prefetch(plane[strip + vector, column // (columns // positions) + line * per_line, 0], level=0)
-
-    def prefetch_next_panel(self, panel: _Panel, index: Expr, row: Expr, size: int, rows: Expr) -> None:
-        """Each register tile fetches its share of the panel that this thread will most likely take next."""
-        k, s, columns = self.k, self.schedule, self.feed.columns
-        at_edge, at_end = index.equals(s.panels - 1), panel.column + s.depth >= columns
-        strip = panel.strip + select(
-            at_edge & (panel.column + s.depth < columns), s.vectors - self.task_strips, s.vectors
-        )
-        column = select(at_edge, select(at_end, 0, panel.column + s.depth), panel.column)
-        for plane in self.w.planes:
-            per_position, per_line = columns // plane.extents[1], self.positions_per_line(plane)
-            per_row = (ceil_div(s.depth, per_position * per_line) + rows - 1) // rows
-            first, count = k.let("first", row * per_row), size * per_row
-            for line in k.serial(minimum(count, ceil_div(s.depth, per_position * per_line) - first), "line"):
-                for vector in k.unrolled(s.vectors):
-                    k.prefetch(plane[strip + vector, column // per_position + (first + line) * per_line, 0], level=1)
-
-    def positions_per_line(self, plane: Buffer) -> int:
-        return max(self.target.family.line_bytes // (self.lanes * plane.dtype.nbytes), 1)
+    def next_panel(self, panel: _Panel, index: Expr) -> tuple[Expr, Expr]:
+        """The strip and column of the panel that this thread will most likely take after this one."""
+        s = self.schedule
+        is_last = index.equals(s.panels - 1)
+        returns = is_last & (panel.column + s.depth < self.feed.columns)  # To the task's first panel, further along k.
+        strip = panel.strip + s.vectors - select(returns, self.task_strips, 0)
+        return strip, select(returns, panel.column + s.depth, select(is_last, 0, panel.column))

@@ -24,7 +24,7 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
-from bitlathe.ir.walk import substitute
+from bitlathe.ir.walk import applied
 from bitlathe.kernels.tiling import vectors, zero_unless
 from bitlathe.solver.tasks import iterations_per_task
 from bitlathe.targets.target import Target
@@ -55,9 +55,7 @@ class Encode(Composite):
         return k.kernel("encode")
 
     def _value(self, row: Expr, column: Expr) -> Expr:
-        return zero_unless(
-            column < self.columns, substitute(self.value, dict(zip(self.axes, (row, column), strict=True)))
-        )
+        return zero_unless(column < self.columns, applied(self.value, self.axes, (row, column)))
 
     def _quantize(self, k: Builder, row: Expr, target: Target) -> None:
         """Three short loops over the row overlap better than one long one."""

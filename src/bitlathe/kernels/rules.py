@@ -1,10 +1,12 @@
 """Everything that is not a template: its plain loops, rewritten by rule with the scheduling primitives."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from bitlathe.dsl.compute import Compute, loop_nest
 from bitlathe.dsl.schedule import parallel, reorder, split, vectorize
+from bitlathe.errors import ScheduleError
 from bitlathe.ir.affine import bounds, lane_stride
 from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Var, iota
 from bitlathe.ir.fingerprint import Composite
@@ -26,33 +28,30 @@ class ByRule(Composite):
     def build(self, target: Target) -> Kernel:
         """Vectorise the loop that walks memory most nearly in order, and deal the outermost to the threads."""
         definition = self.definition
-        kernel = loop_nest(definition, "rule")
+        kernel, axes = loop_nest(definition, "rule"), list(definition.axes)
         reductions = [node for node in walk(definition.value) if isinstance(node, Reduce)]
-        innermost = [node for node in reductions if sum(isinstance(n, Reduce) for n in walk(node)) == 1]
-        extents = dict(zip(definition.axes, definition.shape, strict=True)) | {r.axis: r.extent for r in reductions}
+        extents = dict(zip(reversed(axes), reversed(definition.shape), strict=True))
+        extents |= {reduction.axis: reduction.extent for reduction in reductions}
         sizes = {var: _typical(extent) for var, extent in extents.items()}
-        loops = list(definition.axes)
 
         def cost(var: Var) -> tuple[bool, int]:
             # A symbolic extent is often 1, as a batch is when decoding, and would leave the other lanes idle.
             return not isinstance(extents[var], Const) or sizes[var] <= 1, self._gathers(var, target.lanes)
 
-        best = min([*reversed(loops), *(reduction.axis for reduction in innermost)], key=cost, default=None)
-        if best in loops:
-            kernel, outer, lanes = split(kernel, best, _lanes(sizes[best], target.lanes))
-            loops[loops.index(best)] = outer
-            sizes[outer], sizes[best] = sizes[best] / target.lanes, target.lanes
-            kernel = vectorize(reorder(kernel, *loops, lanes), lanes)
-        elif best is not None:
-            for axis in (reduction.axis for reduction in innermost if cost(reduction.axis) <= cost(best)):
-                # Several vectors at a time, since each trip ends by folding its lanes.
-                kernel, _, lanes = split(kernel, axis, _lanes(sizes[axis], 4 * target.lanes))
-                kernel = vectorize(kernel, lanes)
+        work = math.prod(size for var, size in sizes.items() if var not in axes[:1])  # In one outermost iteration.
+        for var in sorted(extents, key=cost):
+            # A reduction takes several vectors at a time, since each trip ends by folding its lanes.
+            lanes = _lanes(sizes[var], target.lanes if var in axes else 4 * target.lanes)
+            with suppress(ScheduleError):  # Then the next best loop is tried.
+                trial, outer, inner = split(kernel, var, lanes)
+                order = [outer if axis is var else axis for axis in axes]
+                kernel = vectorize(reorder(trial, *order, inner) if var in axes else trial, inner)
+                work, axes = work * (lanes if var in axes[:1] else 1), order
+                break
 
-        if not loops:
+        if not axes:
             return kernel
-        inner_work = math.prod(size for var, size in sizes.items() if var is not loops[0])
-        kernel, tasks, _ = split(kernel, loops[0], iterations_per_task(inner_work, target))
+        kernel, tasks, _ = split(kernel, axes[0], iterations_per_task(work, target))
         return parallel(kernel, tasks)
 
     def _gathers(self, var: Var, lanes: int) -> int:

@@ -1,9 +1,7 @@
 """A model found, compiled and ready to generate."""
 
 import os
-import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +18,14 @@ from bitlathe.llm.network import Precision
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.tokenizer import Tokenizer
+from bitlathe.locks import fork_safe_lock
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
 
 
 class Engine:
-    """Making one finds the model and reads its config; `runner` does the slow work, so a bad prompt need not wait."""
+    """Making one finds the model and reads its config. The slow work comes later, so a bad prompt need not wait."""
 
     def __init__(
         self,
@@ -43,14 +42,21 @@ class Engine:
         self.geometry = self._architecture.geometry
         self.tokenizer = Tokenizer(self._folder)
         self.stop_tokens = _stop_tokens(self._folder)
-        self._lock = threading.Lock()  # There is one KV cache.
+        self._runner: Runner | None = None
+        self._lock = fork_safe_lock()  # There is one KV cache.
 
-    @cached_property
-    def runner(self) -> Runner:
-        tensors = Tensors(self._folder)
-        return Runner(self._architecture, tensors, self._precision, self.target, self.threads, self._progress)
+    def load(self) -> Runner:
+        """Compile the model and pack its weights, unless that is done already."""
+        if self._runner is None:
+            tensors = Tensors(self._folder)
+            self._runner = Runner(
+                self._architecture, tensors, self._precision, self.target, self.threads, self._progress
+            )
+        return self._runner
 
     def checked_tokens(self, tokens: Any) -> list[int]:
+        if isinstance(tokens, str | bytes):
+            raise BitlatheError(f"token ids are needed here, not {type(tokens).__name__}. Pass a list of them.")
         ids = as_numpy(tokens, "the prompt")
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise BitlatheError(f"the prompt is {ids.dtype} of shape {ids.shape}. Pass one flat list of token ids.")
@@ -68,14 +74,14 @@ class Engine:
     def logits(self, tokens: Any) -> NDArray[np.float32]:
         ids = self.checked_tokens(tokens)
         with self._lock:
-            return self.runner.all_logits(ids)
+            return self.load().all_logits(ids)
 
     def generate(self, prompt: Any, sampling: Sampling) -> Iterator[int]:
         """Tokens up to and including one that ends the text, or until `max_tokens` or the end of the context."""
         ids = self.checked_tokens(prompt)
         if not ids:
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        return self._tokens(self.runner, ids, sampling)
+        return self._tokens(self.load(), ids, sampling)
 
     def _tokens(self, runner: Runner, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
         random = np.random.default_rng(sampling.seed)

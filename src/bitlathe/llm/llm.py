@@ -38,7 +38,7 @@ class LLM:
         threads: int | None = None,
     ) -> None:
         self._engine = Engine(model, Precision.parse(weights, head, activations), target, threads)
-        self._engine.runner  # noqa: B018  # Compile now, so that a bad checkpoint fails here.
+        self._engine.load()
 
     def generate(
         self,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.dsl.builder import array
-from bitlathe.formats.format import F16, F32, Format, Int
+from bitlathe.formats.format import F16, F32, Format
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
@@ -17,6 +17,8 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.kernels.attention import Batch
 
 PAGE_SIZE: Final = 64  # Positions in a page of the KV cache, which is also one step of the online softmax.
+_HEAD: Final = weight_format("int8_g32")
+_ACTIVATIONS: Final = activation_format("int8_g32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +41,11 @@ class Precision:
         """The embedding and the output head lose the most from few bits, so they keep 8."""
         format = self.weights or stored
         if is_head:
-            return self.head or (weight_format(Format(Int(8), 32)) if format.element.bits < 8 else format)
+            return self.head or (_HEAD if format.element.bits < 8 else format)
         return format
 
     def of_activations(self, weight: Format) -> Format:
-        return self.activations or (activation_format(Format(Int(8), 32)) if weight.is_scaled else F32)
+        return self.activations or (_ACTIVATIONS if weight.is_scaled else F32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +77,20 @@ class Network:
         self.caches: list[ops.PagedCache] = []
         self.matrices: list[Buffer] = []  # These and the vectors are named as in the checkpoint.
         self.vectors: list[Buffer] = []
+        self._cache_format = F32 if (precision.weights or tensors.main_format()) == F32 else F16
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
     def matrix(self, name: str, rows: int, columns: int, is_head: bool = False) -> Buffer:
         format = self.precision.of_weight(self.tensors.check(name, (rows, columns)), is_head)
         self.matrices.append(ops.weight(name, (rows, columns), format))
         return self.matrices[-1]
+
+    def embeddings(self, name: str, head_name: str, width: int, is_tied: bool) -> tuple[Buffer, Buffer]:
+        """The embedding and the output head. As in transformers, they are tied only if the checkpoint lacks one."""
+        stored = [candidate for candidate in (name, head_name) if candidate in self.tensors]
+        names = stored if is_tied and len(stored) == 1 else [name, head_name]
+        matrices = [self.matrix(each, self.geometry.vocabulary, width, is_head=True) for each in names]
+        return matrices[0], matrices[-1]
 
     def vector(self, name: str, length: int) -> Buffer:
         self.tensors.check(name, (length,))
@@ -109,8 +119,7 @@ class Network:
             ops.reshape_rows(g, x, static(x.shape[1]) // size, size) for x in (queries, keys, values)
         )
         queries, keys = (ops.rotate(g, x, self.positions, self.turns) for x in (queries, keys))
-        format = F32 if self.matrices[-1].format == F32 else F16  # That of the projections which fill it.
-        cache = ops.PagedCache.declare("cache", self.pages, static(keys.shape[1]), size, PAGE_SIZE, format)
+        cache = ops.PagedCache.declare("cache", self.pages, static(keys.shape[1]), size, PAGE_SIZE, self._cache_format)
         self.caches.append(cache)
         ops.append_to_cache(g, cache, self.slots, keys, values)
         return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch), width)

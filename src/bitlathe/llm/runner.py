@@ -55,7 +55,7 @@ class Runner:
         """Put `tokens` at the positions from `start`, and return the logits that follow the last of them."""
         logits = np.empty((1, self.geometry.vocabulary), np.float32)
         for first, end in self._chunks(len(tokens), progress):
-            self._step(tokens[first:end], start + first, logits[: int(end == len(tokens))])
+            self._step(tokens[first:end], start + first, logits if end == len(tokens) else logits[:0])
         return logits.reshape(-1)
 
     def all_logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from bitlathe.checkpoints.files import read_text
 from bitlathe.errors import BitlatheError, ModelError
@@ -56,13 +55,20 @@ class Tokenizer:
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text of `ids` as they come, never splitting a character."""
-        decoder, seen, length = DecodeStream(skip_special_tokens=True), [], 0
+        shown: list[int] = []  # The last piece's ids. They decide such things as the next piece's leading space.
+        pending: list[int] = []
         for token in ids:
-            seen.append(token)
-            if piece := decoder.step(self._backend, token):
-                length += len(piece)
+            pending.append(token)
+            piece = self._continuation(shown, pending)
+            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield piece
-        yield self.decode(seen)[length:]
+                shown, pending = pending, []
+        yield self._continuation(shown, pending)
+
+    def _continuation(self, shown: list[int], pending: list[int]) -> str:
+        before, after = self.decode(shown), self.decode(shown + pending)
+        # With byte fallback, one invalid byte spoils the whole run of bytes that it is in, shown or not.
+        return after.removeprefix(before) if after.startswith(before) else self.decode(pending)
 
     @cached_property
     def _backend(self) -> Any:
@@ -89,5 +95,6 @@ def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BitlatheError(f"the prompt is not valid Unicode at character {error.start}. Pass it as UTF-8.") from error
+        found = text[error.start]
+        raise BitlatheError(f"the prompt is not valid Unicode: it holds {found!a}. Pass it as UTF-8.") from error
     return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -21,7 +21,7 @@ import platformdirs
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
-from bitlathe.runtime.memory import allocate, prefer_huge_pages
+from bitlathe.runtime.memory import advise_pages, allocate
 
 DEFAULT_LIMIT_GB: Final = 20.0
 _SUFFIX: Final = ".bitlathe"  # Eviction touches no other files, whatever folder the user has pointed it at.
@@ -32,7 +32,8 @@ _CHECK_BLOCK: Final = 1 << 16  # In words.
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("BITLATHE_CACHE") or platformdirs.user_cache_dir("bitlathe")).expanduser()
+    folder = os.environ.get("BITLATHE_CACHE") or platformdirs.user_cache_dir("bitlathe")
+    return Path(os.path.expanduser(folder))  # Unlike Path's method, it leaves an unknown ~user alone.
 
 
 def cache_limit() -> int:
@@ -60,7 +61,7 @@ def load(key: str) -> Array | None:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError):  # An empty file cannot be mapped.
         return None
-    prefer_huge_pages(mapping)
+    advise_pages(mapping, huge=True)
     raw = np.frombuffer(mapping, np.uint8)
     content = raw[:-_CHECK_BYTES]
     if raw[-_CHECK_BYTES:].tobytes() != _checksum(key, content):

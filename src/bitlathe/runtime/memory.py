@@ -23,15 +23,15 @@ def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Ar
             mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise MemoryError(f"cannot allocate {size / 1e6:,.0f} MB: {error.strerror}") from error
-        if huge_pages:
-            prefer_huge_pages(mapping)
+        advise_pages(mapping, huge_pages)
         raw = np.frombuffer(mapping, np.uint8)
     return np.ndarray(shape, dtype, raw)
 
 
-def prefer_huge_pages(mapping: mmap.mmap) -> None:
+def advise_pages(mapping: mmap.mmap, huge: bool) -> None:
+    """Huge pages suit memory that is all used; small ones keep a sparsely used array small."""
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
 
 
 def address(array: Array) -> int:

@@ -25,12 +25,13 @@ _libc: Final = ctypes.CDLL(None)
 
 def thread_count(requested: int | None) -> int:
     """What was asked for, else BITLATHE_THREADS, else every core that this process may use."""
-    name, value = "threads", requested
-    if requested is None:
-        name, text = "BITLATHE_THREADS", os.environ.get("BITLATHE_THREADS", "").strip()
-        if not text:
-            return host().cores
-        value = int(text) if text.isdecimal() else text  # type: ignore[assignment]
+    if requested is not None:
+        return _checked_count("threads", requested)
+    text = os.environ.get("BITLATHE_THREADS", "").strip()
+    return _checked_count("BITLATHE_THREADS", int(text) if text.isdecimal() else text) if text else host().cores
+
+
+def _checked_count(name: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or not 1 <= value <= MOST_THREADS:
         raise BitlatheError(f"{name} is {value!r}. Use a whole number from 1 to {MOST_THREADS}.")
     return int(value)
@@ -51,12 +52,14 @@ class Pool:
 
         self._workers: list[ctypes.c_void_p] = []
         self._worker_arguments = np.array([(address(self._state), threads, n) for n in range(1, threads)], np.int64)
+        # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
+        self._worker = ctypes.c_void_p(load_kernel("worker", partial(pool_kernels.worker, target), target).run)
+
+    def start(self) -> None:
+        """Until this is done, or if the system refuses a thread, the others take over the missing ones' ranges."""
         for arguments in self._worker_arguments:
-            # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
-            entry = ctypes.c_void_p(load_kernel("worker", partial(pool_kernels.worker, target), target).run)
-            handle = ctypes.c_void_p()
-            # If the system refuses a thread, the others take over its range.
-            if _libc.pthread_create(ctypes.byref(handle), None, entry, ctypes.c_void_p(address(arguments))) == 0:
+            handle, argument = ctypes.c_void_p(), ctypes.c_void_p(address(arguments))
+            if _libc.pthread_create(ctypes.byref(handle), None, self._worker, argument) == 0:
                 self._workers.append(handle)
 
     def run(self, table: Array, scratch_bytes: int) -> None:
@@ -87,8 +90,8 @@ _pools: dict[int, Pool] = {}
 def shared_pool(threads: int) -> Pool:
     if threads not in _pools:
         pool = Pool(threads)
-        if _pools.setdefault(threads, pool) is not pool:  # Another Python thread was quicker.
-            pool.stop()
+        if _pools.setdefault(threads, pool) is pool:  # Workers start only once their memory is sure to be kept.
+            pool.start()
     return _pools[threads]
 
 

@@ -29,7 +29,7 @@ class Row(IntEnum):
     SLEEPERS = 2
     STOP = 3
     UNFINISHED = 4
-    WAVE = 5  # For each step: its `run`, its arguments and the end of its tasks. Then the scratch and its stride.
+    WAVE = 5  # The fields of each step; then the scratch and its stride.
     RANGES = 6  # One row per thread: its first task in the high half of a word, and its end in the low half.
 
 
@@ -42,7 +42,15 @@ class Step(IntEnum):
     ENDS_WAVE = 3
 
 
-_SCRATCH, _SCRATCH_STRIDE = 3 * WAVE_STEPS, 3 * WAVE_STEPS + 1
+class _Field(IntEnum):
+    """What the wave's row holds for each of its steps."""
+
+    RUN = 0
+    ARGUMENTS = 1
+    END = 2  # Of its tasks, which are numbered through the whole wave.
+
+
+_SCRATCH, _SCRATCH_STRIDE = ROW_WORDS - 2, ROW_WORDS - 1
 
 THREADS, WORKER, STEP_COUNT, SCRATCH, SCRATCH_STRIDE = map(Size, ("threads", "worker", "steps", "scratch", "stride"))
 STATE: Final = array("state", i64, THREADS + int(Row.RANGES), ROW_WORDS)
@@ -90,12 +98,12 @@ def _range(thread: Expr) -> Expr:
     return _word(thread + int(Row.RANGES))
 
 
-def _is_empty(range_: Expr) -> Expr:
-    return range_ >> 32 >= (range_ & _END_MASK)
+def _has_tasks(range_: Expr) -> Expr:
+    return range_ >> 32 < (range_ & _END_MASK)
 
 
-def _wave(step: int | Expr, column: int) -> Load:
-    return STATE[Row.WAVE, step * 3 + column]
+def _wave(step: Expr, field: _Field) -> Load:
+    return STATE[Row.WAVE, step * len(_Field) + field]
 
 
 def _relax(target: Target) -> Expr:
@@ -105,11 +113,11 @@ def _relax(target: Target) -> Expr:
 
 def _run_task(k: Builder, task: Expr, thread: Expr) -> None:
     step, first = k.variable("step", 0), k.variable("first", 0)
-    with k.while_(task >= _wave(step, 2)):
-        k.store(first, _wave(step, 2))
+    with k.while_(task >= _wave(step, _Field.END)):
+        k.store(first, _wave(step, _Field.END))
         k.store(step, 1, Op.ADD)
     scratch = STATE[Row.WAVE, _SCRATCH] + thread * STATE[Row.WAVE, _SCRATCH_STRIDE]
-    k.let("_", _call_run(_wave(step, 0), _wave(step, 1), task - first, scratch))
+    k.run(_call_run(_wave(step, _Field.RUN), _wave(step, _Field.ARGUMENTS), task - first, scratch))
 
 
 def _drain(k: Builder, thread: Expr) -> None:
@@ -118,7 +126,7 @@ def _drain(k: Builder, thread: Expr) -> None:
     for distance in k.serial(THREADS, "distance"):
         word = k.let("word", _range((thread + distance) % THREADS))
         latest = k.variable("latest", _load(word))
-        with k.while_(latest >> 32 < (latest & _END_MASK)):
+        with k.while_(_has_tasks(latest)):
             seen, own = k.let("seen", latest), distance.equals(0)
             claimed = select(own, seen + (1 << 32), seen - 1)
             k.store(latest, _compare_and_swap(word, seen, claimed))
@@ -127,29 +135,29 @@ def _drain(k: Builder, thread: Expr) -> None:
                 k.store(done, 1, Op.ADD)
                 k.store(latest, _load(word))
     with k.when(done > 0):
-        k.let("_", _add(_word(Row.UNFINISHED), -done))
+        k.run(_add(_word(Row.UNFINISHED), -done))
 
 
 def worker(target: Target) -> Kernel:
     """A worker's life: spin for a while, then sleep, until its range has tasks."""
     k = Builder()
-    stopped = _load(_word(Row.STOP)).differs(0)
-    idle = _is_empty(_load(_range(WORKER))) & (stopped ^ 1)
-    with k.while_(stopped ^ 1):
+    running = _load(_word(Row.STOP)).equals(0)
+    idle = running & ~_has_tasks(_load(_range(WORKER)))
+    with k.while_(running):
         spins = k.variable("spins", 0)
         with k.while_(idle & (spins < _SPINS)):
-            k.let("_", _relax(target))
+            k.run(_relax(target))
             k.store(spins, 1, Op.ADD)
         with k.when(spins.equals(_SPINS)):
             # The caller fills the ranges before it counts sleepers, and we count ourselves before we look.
-            k.let("_", _lock(_word(Row.MUTEX)))
-            k.let("_", _add(_word(Row.SLEEPERS), 1))
+            k.run(_lock(_word(Row.MUTEX)))
+            k.run(_add(_word(Row.SLEEPERS), 1))
             with k.while_(idle):
-                k.let("_", _wait(_word(Row.CONDITION), _word(Row.MUTEX)))
-            k.let("_", _add(_word(Row.SLEEPERS), -1))
-            k.let("_", _unlock(_word(Row.MUTEX)))
+                k.run(_wait(_word(Row.CONDITION), _word(Row.MUTEX)))
+            k.run(_add(_word(Row.SLEEPERS), -1))
+            k.run(_unlock(_word(Row.MUTEX)))
         _drain(k, WORKER)
-    return Kernel("worker", (STATE, THREADS, WORKER), k.kernel("").body)
+    return k.kernel("worker", (STATE, THREADS, WORKER))
 
 
 def driver(target: Target) -> Kernel:
@@ -161,8 +169,8 @@ def driver(target: Target) -> Kernel:
     for step in k.serial(STEP_COUNT, "step"):
         arguments = TABLE[step, Step.ARGUMENTS]
         k.store(total, maximum(_call_tasks(TABLE[step, Step.TASKS], arguments), 0), Op.ADD)
-        for column, value in enumerate((TABLE[step, Step.RUN], arguments, total)):
-            k.store(_wave(size, column), value)
+        for field, value in zip(_Field, (TABLE[step, Step.RUN], arguments, total), strict=True):
+            k.store(_wave(size, field), value)
         k.store(size, 1, Op.ADD)
         with k.when(TABLE[step, Step.ENDS_WAVE].differs(0)):
             with k.when((total <= 1) | THREADS.equals(1)):
@@ -172,23 +180,23 @@ def driver(target: Target) -> Kernel:
                 _share(k, total, target)
             k.store(size, 0)
             k.store(total, 0)
-    return Kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE), k.kernel("").body)
+    return k.kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE))
 
 
 def _share(k: Builder, total: Expr, target: Target) -> None:
     k.store(STATE[Row.UNFINISHED, 0], total)
     for thread in k.serial(THREADS, "thread"):
         first, end = ((total * boundary + THREADS - 1) // THREADS for boundary in (thread, thread + 1))
-        k.let("_", _exchange(_range(thread), first << 32 | end))
+        k.run(_exchange(_range(thread), first << 32 | end))
     with k.when(_load(_word(Row.SLEEPERS)) > 0):
-        k.let("_", _lock(_word(Row.MUTEX)))
-        k.let("_", _wake_all(_word(Row.CONDITION)))
-        k.let("_", _unlock(_word(Row.MUTEX)))
+        k.run(_lock(_word(Row.MUTEX)))
+        k.run(_wake_all(_word(Row.CONDITION)))
+        k.run(_unlock(_word(Row.MUTEX)))
     _drain(k, lift(0))
     spins = k.variable("spins", 0)
     with k.while_(_load(_word(Row.UNFINISHED)) > 0):
         k.store(spins, 1, Op.ADD)
         with k.when(spins < _SPINS):
-            k.let("_", _relax(target))
+            k.run(_relax(target))
         with k.otherwise():  # Whoever has the last task may be waiting for this core.
-            k.let("_", _yield())
+            k.run(_yield())

@@ -1,6 +1,5 @@
 """A compiled graph: waves of native kernels, and the memory between them."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size, lift, round_up
 from bitlathe.ir.stmt import Parameter
+from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
@@ -46,7 +46,7 @@ class Program:
         self._bound_sizes: dict[Expr, int] = {}
         self._arena = allocate((0,), np.uint8)
         self._sizes: dict[Expr, int] | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def bind(self, arrays: Mapping[Buffer, Array]) -> None:
         """Give some buffers, such as weights, their arrays for all later calls."""

@@ -32,8 +32,8 @@ class Llama:
         )
 
     def logits(self, net: Network) -> Buffer:
-        g, vocabulary = net.graph, self.geometry.vocabulary
-        embedding = net.matrix("model.embed_tokens.weight", vocabulary, self.width, is_head=True)
+        g = net.graph
+        embedding, head = net.embeddings("model.embed_tokens.weight", "lm_head.weight", self.width, self.is_tied)
         x = ops.take_rows(g, embedding, net.tokens)
         for index in range(self.layers):
             layer = f"model.layers.{index}"
@@ -43,9 +43,7 @@ class Llama:
                 x = ops.take_rows(g, x, net.picks)
             normed = net.rms_norm(f"{layer}.post_attention_layernorm", x, self.epsilon)
             x = ops.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
-        x = net.rms_norm("model.norm", x, self.epsilon)
-        head = embedding if self.is_tied else net.matrix("lm_head.weight", vocabulary, self.width, is_head=True)
-        return net.project(x, head)
+        return net.project(net.rms_norm("model.norm", x, self.epsilon), head)
 
     def attention(self, net: Network, name: str, x: Buffer) -> Buffer:
         queries = net.linear(f"{name}.q_proj", x, self.heads * self.head_size, self.attention_bias)
