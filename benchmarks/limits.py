@@ -1,5 +1,6 @@
 """The machine's own limits: the rate of each multiply-add instruction, and of reading memory."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -28,24 +29,24 @@ class Probe:
 
 
 def instruction_probe(instruction: Instruction, target: Target, threads: int) -> Probe:
-    """As many independent sums as the registers hold, with no loads in the loop."""
-    k, tasks, count = Builder(), threads * _TASKS_PER_THREAD, target.family.registers * 3 // 4
-    sums = array("sums", instruction.sums.element, tasks, count, instruction.sums.vector.lanes)
-    weights = array("weights", instruction.weights.element, count, instruction.weights.vector.lanes)
-    activations = array("activations", instruction.activations.element, 2, instruction.activations.vector.lanes)
+    """A square register tile. One operand is reloaded each trip, so that no product can be hoisted out of the loop."""
+    k, tasks, side = Builder(), threads * _TASKS_PER_THREAD, math.isqrt(target.family.registers // 2 + 1)
+    operands = {"sums": instruction.sums, "weights": instruction.weights, "activations": instruction.activations}
+    count = side * side
+    buffers = [array(name, operand.element, tasks, count, operand.vector.lanes) for name, operand in operands.items()]
     for task in k.parallel(tasks):
-        held = k.registers("held", instruction.sums.vector, count)
+        held = sums, weights, activations = [k.registers(name, o.vector, count) for name, o in operands.items()]
         for index in k.unrolled(count):
-            k.store(held[index], sums[task, index, iota(instruction.sums.vector.lanes)])
+            for registers, buffer in zip(held, buffers, strict=True):
+                k.store(registers[index], buffer[task, index, iota(registers.dtype.lanes)])
         for trip in k.serial(_TRIPS):
-            # Operands that change each trip keep the products inside the loop.
-            x = k.let("x", activations[trip % 2, iota(instruction.activations.vector.lanes)])
+            for index in k.unrolled(side):
+                k.store(activations[index], buffers[2][task, trip % 2 * side + index, iota(activations.dtype.lanes)])
             for index in k.unrolled(count):
-                w = weights[index, iota(instruction.weights.vector.lanes)]
-                k.store(held[index], instruction.apply(held[index], w, x))
+                k.store(sums[index], instruction.apply(sums[index], weights[index % side], activations[index // side]))
         for index in k.unrolled(count):
-            k.store(sums[task, index, iota(instruction.sums.vector.lanes)], held[index])
-    arrays = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in (sums, weights, activations)}
+            k.store(buffers[0][task, index, iota(sums.dtype.lanes)], sums[index])
+    arrays = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in buffers}
     operations = 2 * instruction.rows * instruction.depth * count * _TRIPS * tasks
     return Probe(f"{instruction.name}, GOP/s", operations, _runner(k, arrays, target, threads))
 

@@ -90,6 +90,7 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
         panels=data.draw(st.sampled_from([1, 2])),
         depth=data.draw(st.sampled_from([32, 64, 96])),
         staged=data.draw(st.booleans()),
+        holds_totals=pair[1] == "f32" or data.draw(st.booleans()),
     )
     solved = run_native(case.contraction.build(target), encoded, name)[case.y]
     np.testing.assert_allclose(solved, case.expected, atol=1e-3)

@@ -61,7 +61,9 @@ def test_names_ignore_case_and_equal_their_declarations():
 def test_zero_and_tiny_groups_stay_finite(name):
     values = np.zeros((3, 64), np.float32)
     values[1], values[2] = 1e-30, 1e-6
-    np.testing.assert_allclose(bl.quantize(values, name).dequantize(), values, atol=6e-8)
+    np.testing.assert_allclose(
+        bl.quantize(values, name).dequantize(), values, atol=9e-8
+    )  # Half of a step of three f16 subnormals.
 
 
 @pytest.mark.parametrize(

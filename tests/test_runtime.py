@@ -68,7 +68,8 @@ for _ in range(20):
     print(os.wait()[1], end="")
 done.set()
 """
-    assert python(LINEAR + fork).stdout == "0" * 20
+    result = python(LINEAR + fork)
+    assert result.stdout == "0" * 20, result.stderr
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5", "100000"])

@@ -28,6 +28,11 @@ def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL
     return Buffer(name, dtype, tuple(map(lift, shape)), memory)
 
 
+def coordinates(mapping: Layout, step: Expr) -> tuple[Expr, ...]:
+    """What the lanes of a vector take in one step of a task mapping."""
+    return tuple(map(lift, mapping.coordinates({Axis.STEP: step, Axis.LANE: iota(mapping.extent(Axis.LANE))})))
+
+
 def free_parameters(body: Block) -> tuple[Parameter, ...]:
     """The global buffers and the sizes that `body` needs from its caller."""
     accessed = dict.fromkeys(node.buffer for node in walk(*body) if isinstance(node, Load))
@@ -93,10 +98,9 @@ class Builder:
         return self.loop(loop_variable("task", extent), extent, LoopKind.PARALLEL)
 
     def tasks(self, mapping: Layout) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
-        """Unroll a task mapping: each step, with the coordinates that the lanes of a vector take in it."""
-        lanes = iota(mapping.extent(Axis.LANE))
+        """Unroll a task mapping: each step, with its coordinates."""
         for step in self.unrolled(mapping.extent(Axis.STEP), "step"):
-            yield step, tuple(map(lift, mapping.coordinates({Axis.STEP: step, Axis.LANE: lanes})))
+            yield step, coordinates(mapping, step)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

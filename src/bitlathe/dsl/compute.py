@@ -8,10 +8,10 @@ from typing import Final
 import numpy as np
 
 from bitlathe.dsl.builder import Builder, loop_variable
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, Reduce, Var, lift
+from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Op, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel, LoopKind
-from bitlathe.ir.types import DType
+from bitlathe.ir.types import DType, i64
 from bitlathe.ir.walk import applied, substitute, walk
 
 REDUCTIONS: Final = (Op.ADD, Op.MAX)
@@ -64,7 +64,8 @@ def scatter(shape: Sequence[Index], place: Callable[..., Load], element: Callabl
 
 
 def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr]) -> Expr:
-    axis = loop_variable("r", extent)
+    # An extent that depends on other axes gives no bound that would survive their being split.
+    axis = loop_variable("r", extent) if isinstance(lift(extent), Const) else Var("r", i64, Interval(0))
     return Reduce(op, axis, lift(extent), term(axis))
 
 

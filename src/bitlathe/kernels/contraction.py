@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
-from bitlathe.dsl.builder import Builder
+from bitlathe.dsl.builder import Builder, coordinates
 from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, fma, lift, minimum, round_up, select
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import Layout, repeat
+from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel, Store
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked, substitute
@@ -91,7 +91,7 @@ class _Variant:
         self.m = self.x.values.shape[0]
         self.lanes = self.w.packing.lanes
         self.unrolled = unrolled_columns(self.w.packing, self.feed)
-        self.prefetcher = Prefetcher(k, self.w, schedule.vectors, target)
+        self.prefetcher = Prefetcher(k, self.unrolled, target)
         self.task_strips = schedule.panels * schedule.vectors
         self.column_blocks = self.w.packing.tile.blocks[0] // self.task_strips
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
@@ -123,10 +123,8 @@ class _Variant:
                 panel = self.packed_panel(first_strip + index * s.vectors, start, depth)
                 panel = self.stage(panel) if s.staged else panel
                 for row, size in register_tiles(k, rows, s.rows):
-                    if not s.streams:
-                        self.prefetcher.share(*self.next_panel(panel, index), s.depth, row, size, rows)
-                    mapping = repeat(size, s.vectors) * self.instruction.sums.layout
-                    self.multiply(mapping, first_row + row, panel, window(totals, row, index * s.vectors * self.lanes))
+                    tile = window(totals, row, index * s.vectors * self.lanes)
+                    self.multiply(size, first_row + row, panel, tile, self.prefetching(panel, index, row))
 
         for row in k.serial(rows, "row"):
             for column in vectors(k, width, self.lanes):
@@ -158,16 +156,16 @@ class _Variant:
                 k.store(scales[index, vector], packed.scale(vector, index * segment))
         return replace(staged, scale=lambda vector, offset: scales[offset // segment, vector])
 
-    def multiply(self, mapping: Layout, row: Expr, panel: _Panel, total: Callable[[Expr, Expr], Load]) -> None:
+    def multiply(
+        self, rows: int, row: Expr, panel: _Panel, total: Callable[[Expr, Expr], Load], prefetch: Callable[[Expr], None]
+    ) -> None:
         """Add a panel's products to one register tile of the totals."""
-        k, x, instruction, width = self.k, self.x, self.instruction, self.schedule.vectors
-        rows = mapping.shape[0]
-        sums = k.registers("sums", instruction.sums.vector, rows * width)
+        k, x, feed, instruction, width = self.k, self.x, self.feed, self.instruction, self.schedule.vectors
+        mapping = repeat(rows, width) * instruction.sums.layout
 
-        def accumulate(start: Expr, depth: Expr) -> None:
+        def accumulate(sums: Buffer, start: Expr, depth: Expr) -> None:
             for trip in k.serial(depth // self.unrolled, "trip"):
-                if self.schedule.streams:
-                    self.prefetcher.stream(panel.strip, panel.column + start + trip * self.unrolled, self.unrolled)
+                prefetch(start + trip * self.unrolled)
                 for step in k.unrolled(self.unrolled // instruction.depth, "step"):
                     offset = start + trip * self.unrolled + step * instruction.depth
                     weights = k.registers("weights", instruction.weights.vector, width)
@@ -179,36 +177,55 @@ class _Variant:
                             place = sums[m * width + vector]
                             k.store(place, instruction.apply(place, weights[vector], activations))
 
-        if not instruction.is_integer:
-            for register, (m, n) in k.tasks(mapping):
-                k.store(sums[register], total(m, n))
-            accumulate(lift(0), panel.depth)
-            for register, (m, n) in k.tasks(mapping):
-                k.store(total(m, n), sums[register])
-            return
+        def add_segments(place: Callable[[Expr], Load]) -> None:
+            sums = k.registers("sums", instruction.sums.vector, rows * width)
+            for index in k.serial(panel.depth // feed.segment, "segment"):
+                start = index * feed.segment
+                segment = (panel.column + start) // feed.segment
+                for register, (m, _) in k.tasks(mapping):
+                    k.store(sums[register], x.start(row + m, segment))
+                accumulate(sums, start, lift(feed.segment))
+                scales = k.registers("scales", f32.vector(self.lanes), width)
+                for vector in k.unrolled(width):
+                    k.store(scales[vector], panel.scale(vector, start))
+                for m in k.unrolled(rows):
+                    row_scale = k.let("row_scale", x.scales[row + m, segment])
+                    for vector in k.unrolled(width):
+                        register = m * width + vector
+                        scaled = feed.scaled(sums[register], scales[vector])
+                        k.store(place(register), fma(scaled, row_scale, place(register)))
 
-        for index in k.serial(panel.depth // self.feed.segment, "segment"):
-            start = index * self.feed.segment
-            segment = (panel.column + start) // self.feed.segment
-            for register, (m, _) in k.tasks(mapping):
-                k.store(sums[register], x.start(row + m, segment))
-            accumulate(start, lift(self.feed.segment))
-            scales = k.registers("scales", f32.vector(self.lanes), width)
-            for vector in k.unrolled(width):
-                k.store(scales[vector], panel.scale(vector, start))
-            for register, (m, n) in k.tasks(mapping):
-                scaled = self.feed.scaled(sums[register], scales[register % width])
-                k.store(total(m, n), fma(scaled, x.scales[row + m, segment], total(m, n)))
+        def in_scratch(register: Expr) -> Load:
+            return total(*coordinates(mapping, register))
+
+        if not self.schedule.holds_totals:
+            add_segments(in_scratch)
+            return
+        held = k.registers("held", f32.vector(self.lanes), rows * width)
+        for register in k.unrolled(rows * width):
+            k.store(held[register], in_scratch(register))
+        if instruction.is_integer:
+            add_segments(lambda register: held[register])
+        else:
+            accumulate(held, lift(0), panel.depth)
+        for register in k.unrolled(rows * width):
+            k.store(in_scratch(register), held[register])
 
     def finish(self, row: Expr, column: Expr, total: Expr) -> None:
         e, (n, _) = self.epilogue, self.w.packing.shape
         store = Store(*substitute((e.place, e.value), {e.row: row, e.column: column, e.total: total}))
         self.k.add(masked(store, column < n))
 
-    def next_panel(self, panel: _Panel, index: Expr) -> tuple[Expr, Expr]:
-        """The strip and column of the panel that this thread will most likely take after this one."""
-        s = self.schedule
+    def prefetching(self, panel: _Panel, index: Expr, row: Expr) -> Callable[[Expr], None]:
+        """What the register tile at `row` fetches of the weight, when it is at some column of panel `index`."""
+        k, s, fetch = self.k, self.schedule, self.prefetcher
+        if s.streams:
+            return lambda offset: fetch.stream(self.w, panel.strip, s.vectors, panel.column + offset)
+        # The tiles share out the strips of the panel that this thread will most likely take next.
         is_last = index.equals(s.panels - 1)
         returns = is_last & (panel.column + s.depth < self.feed.columns)  # To the task's first panel, further along k.
-        strip = panel.strip + s.vectors - select(returns, self.task_strips, 0)
-        return strip, select(returns, panel.column + s.depth, select(is_last, 0, panel.column))
+        share = ceil_div(s.vectors, ceil_div(s.task_rows, s.rows))
+        first = panel.strip + s.vectors - select(returns, self.task_strips, 0)
+        strip = k.let("next_strip", first + ceil_div(row, s.rows) * share % s.vectors)
+        column = k.let("next_column", select(returns, panel.column + s.depth, select(is_last, 0, panel.column)))
+        return lambda offset: fetch.strips(self.w, strip, share, column + offset, level=1)

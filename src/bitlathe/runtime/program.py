@@ -63,7 +63,7 @@ class Program:
             sizes = self._attach(arrays)
             if sizes != self._sizes:
                 self._resize(sizes)
-            self._slots.take(self._sources, out=self._arguments)
+            self._arguments[:] = self._slots[self._sources]
             shared_pool(threads).run(self._table, self._scratch_bytes)
 
     def _attach(self, arrays: Mapping[Buffer, Array]) -> dict[Expr, int]:

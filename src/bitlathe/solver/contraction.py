@@ -16,7 +16,6 @@ from bitlathe.targets.target import Target
 
 _SAMPLED_ROWS: Final = (256, 16, 4, 1)  # M is symbolic; these values of it stand for the ranges around them.
 _TOLERANCE: Final = 1.05  # A range gets code of its own only if the next larger one is slower by more than this.
-_RESIDENT_SHARE: Final = 0.7  # What streams through an LRU cache evicts a block that fills more of it than this.
 _TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
 
 
@@ -30,6 +29,7 @@ class Schedule:
     panels: int
     depth: int  # The columns of a panel that all of a task's rows use before the next is touched.
     staged: bool  # Whether a panel is decoded once into scratch, and not by every register tile.
+    holds_totals: bool  # Whether the f32 totals stay in registers, beside any integer sums, and not in scratch.
     up_to: int | None = None  # The largest M that takes this schedule.
 
     @property
@@ -61,31 +61,34 @@ class _Model:
     def __init__(self, packing: Packing, feed: Feed, target: Target) -> None:
         self.packing, self.feed, self.target, self.instruction = packing, feed, target, feed.instruction
         self.strips, self.columns = packing.tile.blocks[0], feed.columns
+        # What streams through an LRU cache evicts a block that fills much more of it than this.
+        self.l1_room, self.l2_room = 0.7 * target.l1.capacity, 0.5 * target.l2.capacity
         self.decode = decode_operations(packing, feed.instruction)
 
     def candidates(self, m: int) -> Iterator[Schedule]:
-        room = _RESIDENT_SHARE * self.target.l2.capacity
         for tile in self.register_tiles(m):
             yield tile  # The smallest task, so that there is a schedule however small the caches are.
             row_counts = {round_up(ceil_div(m, 1 << halvings), tile.rows) for halvings in range(4)}
             panel_counts = divisors(self.strips // tile.vectors)[:8]
             for task_rows, panels, depth in product(row_counts, panel_counts, self.depths(tile.vectors, tile.staged)):
                 s = replace(tile, task_rows=task_rows, panels=panels, depth=depth)
-                if self.task_bytes(s) <= room and (depth == self.columns or not s.streams):
+                if self.task_bytes(s) <= self.l2_room and (depth == self.columns or not s.streams):
                     yield s
 
     def register_tiles(self, m: int) -> Iterator[Schedule]:
-        for vectors, staged in product(divisors(self.target.family.streams), {False, bool(self.decode)}):
-            rows = min(m, most_rows(vectors, self.instruction, bool(self.decode) and not staged, self.target))
-            if rows > 0:
-                yield Schedule(rows, vectors, rows, 1, self.columns, staged)
+        instruction = self.instruction
+        stagings, holdings = {False, bool(self.decode)}, {True, not instruction.is_integer}
+        for vectors, staged, holds in product(divisors(self.target.family.streams), stagings, holdings):
+            fitting = most_rows(vectors, instruction, bool(self.decode) and not staged, self.target)
+            if rows := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
+                yield Schedule(rows, vectors, rows, 1, self.columns, staged, holds)
 
     def depths(self, vectors: int, staged: bool) -> set[int]:
         """All of K, and its even division into the longest parts whose panels stay in each cache."""
         unit = self.feed.segment if self.instruction.is_integer else unrolled_columns(self.packing, self.feed)
-        whole = self.panel_bytes(vectors, self.columns, staged)
-        room = (_RESIDENT_SHARE * self.target.l1.capacity, self.target.l2.capacity / 4)
-        return {self.columns, *(round_up(ceil_div(self.columns, math.ceil(whole / size)), unit) for size in room)}
+        units, unit_bytes = self.columns // unit, self.panel_bytes(vectors, unit, staged)
+        parts = (ceil_div(units, max(int(room / unit_bytes), 1)) for room in (self.l1_room, self.l2_room / 4))
+        return {self.columns, *(unit * ceil_div(units, count) for count in parts)}
 
     def panel_bytes(self, vectors: int, depth: int, staged: bool) -> float:
         rows = vectors * self.packing.lanes
@@ -97,7 +100,7 @@ class _Model:
     def task_bytes(self, s: Schedule) -> float:
         """What a task keeps in the second cache: its totals, its rows of activations, a panel and the next."""
         totals = 4 * s.panels * s.vectors * self.packing.lanes
-        panels = 2 * self.panel_bytes(s.vectors, s.depth, s.staged)
+        panels = 2 * self.panel_bytes(s.vectors, s.depth, False)
         return s.task_rows * (totals + s.depth * self.feed.bytes_per_column) + panels
 
     def time(self, s: Schedule, m: int) -> float:
@@ -115,7 +118,7 @@ class _Model:
         streams = s.vectors if s.streams else 1
         weights = self.panel_bytes(s.vectors, self.columns, False) * math.pow(self.target.family.streams / streams, 0.2)
         activations = rows * self.columns * self.feed.bytes_per_column
-        if s.depth == self.columns or m <= s.rows:  # They stay cached from one task to the next.
+        if self.task_bytes(replace(s, depth=self.columns)) <= self.l2_room:  # They stay cached for the next task.
             activations /= ceil_div(column_blocks, self.target.cores)
         task = _TASK_CYCLES + s.panels * compute + (s.panels * weights + activations) / self.target.l2.refill
         # Cores never run quite in step, so the last one ends about half a task late.
@@ -128,11 +131,11 @@ class _Model:
         time = self.columns / instruction.depth * step_cycles(rows, s.vectors, instruction, decode, target)
         if instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
             operations = sums * (self.feed.scaling_operations + 1) + s.vectors * self.feed.shifted
-            time += self.columns / self.feed.segment * cycles(operations, 2 * (sums + rows), 0, target)
+            accesses = 2 * rows + s.vectors + (0 if s.holds_totals else 2 * sums)
+            time += self.columns / self.feed.segment * cycles(operations, accesses, 0, target)
         time += ceil_div(self.columns, s.depth) * (2 * sums + _TASK_CYCLES / 8)
 
         traffic = rows * self.columns * self.feed.bytes_per_column
-        if self.panel_bytes(s.vectors, s.depth, s.staged) > _RESIDENT_SHARE * target.l1.capacity:
+        if self.panel_bytes(s.vectors, s.depth, s.staged) > self.l1_room:
             traffic += self.panel_bytes(s.vectors, self.columns, s.staged)
-        refill = traffic / target.l1.refill
-        return max(time, refill) + min(time, refill) / 8
+        return time + traffic / target.l1.refill / 2  # The hardware's own prefetching hides about half.

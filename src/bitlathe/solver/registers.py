@@ -1,5 +1,7 @@
 """The register tile: how many rows and vectors fit, and how long a step on them takes."""
 
+import math
+
 from bitlathe.targets.target import Instruction, Target
 
 
@@ -8,15 +10,19 @@ def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Tar
     operands = vectors + 1  # The weights, and one broadcast activation.
     helpers = instruction.temporaries + (instruction.widen is not None)  # Widening holds a constant.
     decoder = vectors + 1 if decodes else 0  # The packed words, and a mask.
-    return (target.family.registers - operands - helpers - decoder) // vectors
+    return max(target.family.registers - operands - helpers - decoder, 0) // vectors
 
 
-def cycles(operations: float, loads: float, chain: float, target: Target) -> float:
-    """The time of straight-line code: that of its busiest resource, or of its longest chain of dependences."""
+def _overlapped(*times: float) -> float:
+    """The time of work that runs side by side: the longest, and more the closer that the others come to it."""
+    return math.pow(sum(time**4 for time in times), 1 / 4)
+
+
+def cycles(operations: float, accesses: float, chain: float, target: Target) -> float:
+    """The time of straight-line code, from its arithmetic, its use of memory and its longest chain of dependences."""
     family = target.family
-    issued = (operations + loads) / family.issue_width
-    busiest = max(operations / family.vector_ports, loads / family.load_ports, issued, chain)
-    return busiest + issued / 8  # Real cores never overlap perfectly, so fewer instructions are still better.
+    issue = (operations + accesses) / family.issue_width
+    return max(_overlapped(operations / family.vector_ports, accesses / family.loads_per_cycle, issue), chain)
 
 
 def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Target) -> float:

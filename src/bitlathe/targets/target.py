@@ -110,7 +110,7 @@ class Family:
     converts_f16: bool
     fuses_multiply_add: bool
     vector_ports: int = 2
-    load_ports: int = 2
+    loads_per_cycle: float = 2
     issue_width: int = 4
     streams: int = 4  # Sequential streams that a core needs to read memory at its full rate.
     prefetch_bytes: int = 6144  # Bytes that must be on their way to cover memory's latency.

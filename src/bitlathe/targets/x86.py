@@ -71,6 +71,7 @@ AVX512_VNNI: Final = Family(
     instructions=(float_multiply_add(16), VPDPBUSD),
     converts_f16=True,
     fuses_multiply_add=True,
+    loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
     spin_hint="pause",
 )
 
