@@ -70,7 +70,9 @@ def _download(name: str, files: list[str], progress: Progress) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(f"unknown model {name!r}: it is neither a folder nor on the Hub. Check its name.") from error
     except Exception as error:  # The client passes on whatever its HTTP and storage libraries raise.
-        reason = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        cause = error.__cause__ or error
+        response = cause.response if isinstance(cause, errors.HfHubHTTPError) else None
+        reason = f"HTTP {response.status_code}" if response else str(cause).strip().partition("\n")[0]
         raise ModelError(
             f"model {name!r} is not a folder, and cannot be downloaded ({reason}). Check its name and the network."
         ) from error

@@ -7,7 +7,7 @@ from typing import Final, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-_QUIET_SECONDS: Final = 0.5
+_QUIET_SECONDS: Final = 0.75
 _TICK_SECONDS: Final = 0.1
 _TICKS_PER_LINE: Final = 30
 

@@ -16,6 +16,7 @@ from bitlathe.llm.rope import turns
 from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.memory import allocate
+from bitlathe.runtime.pool import shared_pool
 from bitlathe.targets.target import Target
 
 # A native call cannot be interrupted, so a prompt goes in chunks of about this many products: a fraction of a second.
@@ -36,6 +37,8 @@ class Runner:
         progress: Progress = silent,
     ) -> None:
         self.geometry, self.threads = architecture.geometry, threads
+        progress("Compiling", 0, 0)
+        shared_pool(threads)  # Now, so that the first step's time is its own.
         self._net = net = Network(self.geometry, tensors, precision)
         self._logits = net.graph.output(architecture.logits(net))
         compiled = compile_graph(net.graph, "model", target, progress)
