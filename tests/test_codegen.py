@@ -1,3 +1,4 @@
+import platform
 import re
 
 import ml_dtypes
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from support import TARGETS, normal, python, run_interpreted, run_native
+from test_contraction import contraction_case
 from test_ir import FREE, SMALL, indices
 
 from bitlathe.codegen import machine
@@ -16,7 +18,9 @@ from bitlathe.ir.expr import exp, iota, nearest
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
+from bitlathe.targets import x86
 from bitlathe.targets.host import find_target
+from bitlathe.targets.target import Cache, Target
 
 INSTRUCTIONS = [(name, instruction) for name in TARGETS for instruction in find_target(name).family.instructions]
 
@@ -107,11 +111,11 @@ def test_each_instruction_does_what_its_record_says(name, instruction):
         np.testing.assert_array_equal(native[buffers[0]], meant[buffers[0]])
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "generic"])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
+@pytest.mark.parametrize("name", ["znver3", "icelake-server"])
 def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
-    from test_contraction import contraction_case
-
-    target = find_target(name)
+    family, l1, l2 = x86.CPUS[name]  # Nothing is run, so this machine need not have it.
+    target = Target(name, find_target(None).triple, family, Cache(l1 << 10, 24), Cache(l2 << 10, 5), cores=2)
     case = contraction_case(1, 960, 960, "int4_g32", "int8_g32", target)
     text, _ = emit(lower(case.contraction.build(target), target, Dump("unused")), target)
     innermost = re.compile(r"^(\.LBB\w+):$((?:(?!^\.LBB).)*?)\tj\w+\t\1$", re.MULTILINE | re.DOTALL)

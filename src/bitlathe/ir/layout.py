@@ -17,11 +17,9 @@ IndexLike = TypeVar("IndexLike", bound=Any)  # An int, an array of them or an in
 
 
 class Axis(Enum):
-    """The hardware's axes. Those of memory are in order of significance: offset, lane, slot, field."""
+    """The hardware's axes. In memory, a lane is more significant than a slot, and a slot than a field."""
 
-    TASK = "task"  # A unit of parallel work.
     STEP = "step"  # A worker's iterations, or the registers that they fill.
-    OFFSET = "offset"  # Vectors in memory.
     LANE = "lane"  # The words of a vector.
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
     FIELD = "field"  # The codes packed in one slot.

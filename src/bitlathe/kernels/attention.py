@@ -30,7 +30,7 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import applied
 from bitlathe.kernels.tiling import register_tiles, vectors
 from bitlathe.solver.attention import solve_attention
@@ -126,7 +126,8 @@ class _Template:
                 depth=lambda row: lift(size),
             )
             for row in k.serial(rows, "row"):
-                score = k.let("score", select(slots < visible + row // heads, scores[row, slots], -math.inf))
+                seen = slots.cast(i32) < minimum(visible + row // heads, page_size).cast(i32)  # As wide as a score.
+                score = k.let("score", select(seen, scores[row, slots], -math.inf))
                 peak = k.let("peak", maximum(Fold(Op.MAX, score), peaks[row]))
                 k.store(decays[row], exp(peaks[row] - peak))
                 k.store(peaks[row], peak)

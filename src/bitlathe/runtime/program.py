@@ -42,7 +42,7 @@ class Program:
 
         self._regions = [({_nbytes(b) for b in region}, [self._slot_of[b] for b in region]) for region in regions]
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
-        self._bound: dict[Buffer, Array] = {}
+        self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
         self._bound_sizes: dict[Expr, int] = {}
         self._arena = allocate((0,), np.uint8)
         self._sizes: dict[Expr, int] | None = None
