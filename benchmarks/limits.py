@@ -14,7 +14,7 @@ from bitlathe.ir.types import i32
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Launch, Program
-from bitlathe.targets.target import Instruction, Target
+from bitlathe.targets.cpu import Instruction, Cpu
 
 _TRIPS = 1 << 21
 _READ_BYTES = 1 << 30  # Far more than any last-level cache.
@@ -28,7 +28,7 @@ class Probe:
     run: Callable[[], None]
 
 
-def instruction_probe(instruction: Instruction, target: Target, threads: int) -> Probe:
+def instruction_probe(instruction: Instruction, target: Cpu, threads: int) -> Probe:
     """A square register tile. One operand is reloaded each trip, so that no product can be hoisted out of the loop."""
     k, tasks, side = Builder(), threads * _TASKS_PER_THREAD, math.isqrt(target.family.registers // 2 + 1)
     operands = {"sums": instruction.sums, "weights": instruction.weights, "activations": instruction.activations}
@@ -51,7 +51,7 @@ def instruction_probe(instruction: Instruction, target: Target, threads: int) ->
     return Probe(f"{instruction.name}, GOP/s", operations, _runner(k, arrays, target, threads))
 
 
-def read_probe(target: Target, threads: int) -> Probe:
+def read_probe(target: Cpu, threads: int) -> Probe:
     """Several prefetched streams to a core, over huge pages."""
     k, tasks, family = Builder(), threads * _TASKS_PER_THREAD, target.family
     per_line = family.line_bytes // 4
@@ -74,12 +74,12 @@ def read_probe(target: Target, threads: int) -> Probe:
     return Probe("memory read, GB/s", tasks * family.streams * lines * family.line_bytes, run)
 
 
-def probes(target: Target, threads: int) -> list[Probe]:
+def probes(target: Cpu, threads: int) -> list[Probe]:
     arithmetic = [instruction_probe(instruction, target, threads) for instruction in target.family.instructions]
     return [*arithmetic, read_probe(target, threads)]
 
 
-def _runner(k: Builder, arrays: Mapping[Buffer, Array], target: Target, threads: int) -> Callable[[], None]:
+def _runner(k: Builder, arrays: Mapping[Buffer, Array], target: Cpu, threads: int) -> Callable[[], None]:
     kernel = k.kernel("probe")
     native = load_kernel(fingerprint(kernel.body).digest, lambda: kernel, target)
     program = Program([[Launch(native, kernel.parameters)]], [])

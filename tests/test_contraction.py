@@ -26,7 +26,7 @@ from bitlathe.ir.types import f32, i8, i32
 from bitlathe.solver.contraction import Schedule, solve
 from bitlathe.targets import x86
 from bitlathe.targets.host import find_target
-from bitlathe.targets.target import Cache, Instruction, lanewise
+from bitlathe.targets.cpu import Cache, Instruction, lanewise
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
 

@@ -7,13 +7,15 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from bitlathe.api.einsum import einsum
     from bitlathe.api.linear import linear
     from bitlathe.api.weight import quantize
     from bitlathe.errors import BitlatheError
     from bitlathe.formats.format import Float, Format, Int
     from bitlathe.llm.llm import LLM
+    from bitlathe.targets.target import Level, Target
 
-__all__ = ["LLM", "BitlatheError", "Float", "Format", "Int", "linear", "quantize"]
+__all__ = ["LLM", "BitlatheError", "Float", "Format", "Int", "Level", "Target", "einsum", "linear", "quantize"]
 
 # Imported on first use, so that the command line can answer an interrupt before NumPy and LLVM have loaded.
 _HOMES = {
@@ -22,6 +24,9 @@ _HOMES = {
     "Float": "formats.format",
     "Format": "formats.format",
     "Int": "formats.format",
+    "Level": "targets.target",
+    "Target": "targets.target",
+    "einsum": "api.einsum",
     "linear": "api.linear",
     "quantize": "api.weight",
 }

@@ -13,6 +13,10 @@ class ShapeError(BitlatheError):
     """Arrays do not fit together."""
 
 
+class ExpressionError(BitlatheError):
+    """An index expression is malformed, or does not match its sizes."""
+
+
 class TargetError(BitlatheError):
     """A target is unknown or cannot run here."""
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import as_numpy, like
+from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, like
 from bitlathe.api.weight import Weight, packed_planes
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import array
@@ -19,13 +19,11 @@ from bitlathe.graph import ops
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, lift
-from bitlathe.ir.types import DType, bf16, f16, f32
+from bitlathe.ir.types import DType, f32
 from bitlathe.runtime.pool import thread_count
 from bitlathe.runtime.program import Program
 from bitlathe.targets.host import find_target
-from bitlathe.targets.target import Target
-
-_NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}
+from bitlathe.targets.cpu import Cpu
 
 
 def linear(
@@ -49,7 +47,7 @@ def linear(
         raise ShapeError(f"bias has shape {offsets.shape}, but the weight {weight.shape} needs ({outputs},).")
 
     rows = _as_rows(inputs)
-    dtype, format = _NATIVE_TYPES[rows.dtype.name], activation_format(activations)
+    dtype, format = NATIVE_TYPES[rows.dtype.name], activation_format(activations)
     layer = _compile(weight.shape, weight.format, dtype, format, offsets is not None, find_target(target))
     result = np.empty((len(rows), outputs), rows.dtype)
     arrays = {layer.x: rows, layer.y: result}
@@ -63,7 +61,7 @@ def linear(
 def _as_rows(inputs: Array) -> Array:
     """A matrix whose rows are contiguous, though they may lie any distance apart."""
     rows = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
-    dtype = _NATIVE_TYPES.get(rows.dtype.name, f32).numpy
+    dtype = NATIVE_TYPES.get(rows.dtype.name, f32).numpy
     if rows.dtype != dtype:
         return rows.astype(dtype, order="C")
     usable = rows.flags.aligned and rows.strides[1] == rows.itemsize and rows.strides[0] >= 0
@@ -81,7 +79,7 @@ class _Layer:
 
 @lru_cache(maxsize=64)
 def _compile(
-    shape: tuple[int, int], format: Format, dtype: DType, activations: Format, has_bias: bool, target: Target
+    shape: tuple[int, int], format: Format, dtype: DType, activations: Format, has_bias: bool, target: Cpu
 ) -> _Layer:
     g = Graph()
     x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), lift(1)))

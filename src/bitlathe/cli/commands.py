@@ -120,7 +120,7 @@ def info() -> None:
         "version": f"{version('bitlathe')}, with llvmlite {version('llvmlite')}",
         "target": f"{target.name} ({family.name}: {family.registers} registers of {8 * family.vector_bytes} bits)",
         "instructions": ", ".join(instruction.name for instruction in family.instructions),
-        "caches": f"L1 {target.l1.capacity >> 10} KiB, L2 {target.l2.capacity >> 10} KiB",
+        "caches": ", ".join(f"{level.name} {level.capacity >> 10} KiB" for level in target.levels if level.capacity),
         "threads": thread_count(None),
         "other targets": ", ".join(name for name in runnable_targets() if name != target.name),
         "formats": KNOWN_NAMES,

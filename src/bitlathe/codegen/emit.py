@@ -14,13 +14,13 @@ from bitlathe.codegen.llvm_text import FunctionText, llvm_type
 from bitlathe.ir import stmt as s
 from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
 from bitlathe.ir.types import i64
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 TASKS: Final = "tasks"
 RUN: Final = "run"
 
 
-def emit(kernel: s.Kernel, target: Target) -> tuple[str, int]:
+def emit(kernel: s.Kernel, target: Cpu) -> tuple[str, int]:
     """The module's text, and the bytes of scratch that a task needs."""
     counter, runner = _Emitter(kernel, target), _Emitter(kernel, target)
     match kernel.body:
@@ -43,7 +43,7 @@ def emit(kernel: s.Kernel, target: Target) -> tuple[str, int]:
 
 
 class _Emitter:
-    def __init__(self, kernel: s.Kernel, target: Target) -> None:
+    def __init__(self, kernel: s.Kernel, target: Cpu) -> None:
         self.out = FunctionText()
         self.values = ValueEmitter(self.out)
         self.line_bytes = target.family.line_bytes

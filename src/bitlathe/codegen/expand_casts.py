@@ -6,14 +6,14 @@ from bitlathe.ir.expr import Cast, Expr, lift, select
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import bf16, f16, f32, u16, u32
 from bitlathe.ir.walk import rewrite
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 _MAGNITUDE: Final = 0x7FFFFFFF
 _INFINITY: Final = 0x7F800000
 _REBIAS: Final = (127 - 15) << 23  # From f16's exponent to f32's.
 
 
-def expand_casts(kernel: Kernel, target: Target) -> Kernel:
+def expand_casts(kernel: Kernel, target: Cpu) -> Kernel:
     def expand(expr: Expr) -> Expr:
         if not isinstance(expr, Cast):
             return expr

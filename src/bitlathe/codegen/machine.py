@@ -5,19 +5,19 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Cpu) -> bytes:
     return bytes(target_machine(target).emit_object(_module(text, target)))
 
 
-def assembly(text: str, target: Target) -> str:
+def assembly(text: str, target: Cpu) -> str:
     return str(target_machine(target).emit_assembly(_module(text, target)))
 
 
 @cache
-def target_machine(target: Target) -> Any:
+def target_machine(target: Cpu) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
@@ -27,7 +27,7 @@ def target_machine(target: Target) -> Any:
     )
 
 
-def _module(text: str, target: Target) -> Any:
+def _module(text: str, target: Cpu) -> Any:
     """The emitter has already unrolled and vectorised. All that is left is to turn register arrays into values."""
     module = llvm.parse_assembly(text)
     module.data_layout = str(target_machine(target).target_data)

@@ -12,7 +12,7 @@ from bitlathe.ir.printer import show
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.verify import verify
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Binary:
     scratch_bytes: int
 
 
-def lower(kernel: Kernel, target: Target, dump: Dump) -> Kernel:
+def lower(kernel: Kernel, target: Cpu, dump: Dump) -> Kernel:
     def after(stage: str, result: Kernel) -> Kernel:
         dump.write(f"{stage}.txt", lambda: show(result))
         return verify(result)
@@ -35,7 +35,7 @@ def lower(kernel: Kernel, target: Target, dump: Dump) -> Kernel:
     return after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
 
 
-def compile_kernel(kernel: Kernel, target: Target, label: str = "") -> Binary:
+def compile_kernel(kernel: Kernel, target: Cpu, label: str = "") -> Binary:
     dump = Dump(f"{kernel.name}-{label}" if label else kernel.name)
     text, scratch_bytes = emit(lower(kernel, target, dump), target)
     dump.write("llvm.ll", lambda: text)

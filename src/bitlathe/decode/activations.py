@@ -12,7 +12,7 @@ from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, i32
-from bitlathe.targets.target import Instruction, Target
+from bitlathe.targets.cpu import Instruction, Cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Feed:
         return self.instruction.activations.element.nbytes + (8 / self.segment if self.instruction.is_integer else 0)
 
 
-def derive_feed(packing: Packing, format: Format, target: Target) -> Feed:
+def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     element, columns = packing.format.element, packing.tile.shape[1]
     row = Tile((1, columns), format)
     if not (isinstance(element, Int) and format.is_scaled):
@@ -85,7 +85,7 @@ class Activations(Composite):
     planes: tuple[Buffer, ...]
 
     @staticmethod
-    def allocate(name: str, rows: Expr, feed: Feed, target: Target) -> "Activations":
+    def allocate(name: str, rows: Expr, feed: Feed, target: Cpu) -> "Activations":
         instruction = feed.instruction
         element = instruction.activations.element
         per_line = target.family.line_bytes // element.nbytes

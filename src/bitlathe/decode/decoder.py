@@ -9,7 +9,7 @@ from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import f32, float_type, i32, u32
-from bitlathe.targets.target import Instruction
+from bitlathe.targets.cpu import Instruction
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,12 @@ class Decoder(Composite):
     @staticmethod
     def for_weight(name: str, packing: Packing) -> "Decoder":
         return Decoder(packing, tuple(array(f"{name}.{p.name}", p.dtype, *p.shape) for p in packing.planes))
+
+    @property
+    def description(self) -> str:
+        packing = self.packing
+        layout = str(packing.tile.layout).replace("(0:", "(n:").replace("(1:", "(k:")
+        return f"{packing.format} packed as {layout}"
 
     def element(self, row: Expr, column: Expr) -> Expr:
         """The weight's value, exactly as the reference decoder gives it."""

@@ -21,9 +21,8 @@ from bitlathe.formats.format import Float, Format, Int
 from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind, float_type
-from bitlathe.targets.target import Instruction, Target
+from bitlathe.targets.cpu import Instruction, Cpu
 
-UNROLLED_STEPS: Final = 8  # Steps of an instruction in one trip of the inner loop: a 32-bit word of 4-bit codes.
 _MEMORY_ORDER: Final = (Axis.LANE, Axis.SLOT, Axis.FIELD)
 
 
@@ -72,7 +71,7 @@ class Packing:
 
 
 @lru_cache(maxsize=256)
-def derive_packing(shape: tuple[int, int], format: Format, target: Target) -> Packing:
+def derive_packing(shape: tuple[int, int], format: Format, target: Cpu) -> Packing:
     element = format.element
     if isinstance(element, Int):
         instruction = integer_instruction(element, target)
@@ -81,7 +80,8 @@ def derive_packing(shape: tuple[int, int], format: Format, target: Target) -> Pa
         instruction, fields, bias = target.fma, 1, 0
     layout = spatial(1, fields, axis=Axis.FIELD) * instruction.weights.layout
     rows, columns = shape
-    granule = format.group if format.group and format.group < columns else UNROLLED_STEPS * instruction.depth
+    trip = target.family.unrolled_steps * instruction.depth
+    granule = format.group if format.group and format.group < columns else trip
     tile = Tile((max(rows, 1), max(columns, 1)), format).pad(instruction.rows * target.family.streams, granule)
     if format.group and format.group >= columns:  # One group is the whole row, padding and all.
         tile = tile.convert(Format(element, None, format.scale))

@@ -2,7 +2,7 @@
 
 from bitlathe.formats.codec import code_range
 from bitlathe.formats.format import Int
-from bitlathe.targets.target import Instruction, Target
+from bitlathe.targets.cpu import Instruction, Cpu
 
 ACTIVATION_PEAK = code_range(Int(8))[1]
 
@@ -34,7 +34,7 @@ def safe_run(instruction: Instruction, element: Int) -> int:
     return ((1 << instruction.sums.element.bits - 1) - 1) // step * instruction.depth
 
 
-def integer_instruction(element: Int, target: Target) -> Instruction:
+def integer_instruction(element: Int, target: Cpu) -> Instruction:
     """The cheapest, by operations per product."""
     usable = [instruction for instruction in target.family.instructions if accepts(instruction, element)]
     return min(usable, key=lambda instruction: instruction.operations / (instruction.rows * instruction.depth))

@@ -45,13 +45,13 @@ class Compute(Composite):
         return applied((self.place, self.value), self.axes, point)
 
 
-def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
-    return tuple(loop_variable(f"i{position}", extent) for position, extent in enumerate(shape))
+def axes_of(shape: Sequence[Index], names: Sequence[str] = ()) -> tuple[Var, ...]:
+    return tuple(map(loop_variable, names or [f"i{position}" for position in range(len(shape))], shape))
 
 
-def compute(name: str, shape: Sequence[Index], element: Callable[..., Expr]) -> Compute:
-    """A new array."""
-    axes, extents = axes_of(shape), tuple(map(lift, shape))
+def compute(name: str, shape: Sequence[Index], element: Callable[..., Expr], loops: Sequence[str] = ()) -> Compute:
+    """A new array. `loops` names its axes."""
+    axes, extents = axes_of(shape, loops), tuple(map(lift, shape))
     value = element(*axes)
     return Compute(axes, extents, Buffer(name, value.dtype, extents)[axes], value)
 
@@ -63,9 +63,9 @@ def scatter(shape: Sequence[Index], place: Callable[..., Load], element: Callabl
     return Compute(axes, tuple(map(lift, shape)), target, element(*axes).cast(target.dtype))
 
 
-def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr]) -> Expr:
+def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr], name: str = "r") -> Expr:
     # An extent that depends on other axes gives no bound that would survive their being split.
-    axis = loop_variable("r", extent) if isinstance(lift(extent), Const) else Var("r", i64, Interval(0))
+    axis = loop_variable(name, extent) if isinstance(lift(extent), Const) else Var(name, i64, Interval(0))
     return Reduce(op, axis, lift(extent), term(axis))
 
 

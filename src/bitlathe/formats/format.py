@@ -126,6 +126,11 @@ class Format:
         """The number of scales in a row."""
         return 1 if self.group is None else -(-columns // self.group)
 
+    def bits_per_element(self, columns: int) -> float:
+        """With its share of a scale, in a row of so many."""
+        sharing = max(min(self.group or columns, columns), 1)
+        return self.element.bits + (self.scale_element.bits / sharing if self.is_scaled else 0)
+
     def nbytes(self, rows: int, columns: int) -> int:
         """The size of a matrix's codes and scales, with no padding."""
         scale_bits = self.groups(columns) * self.scale_element.bits if self.is_scaled else 0

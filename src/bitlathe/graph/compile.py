@@ -17,7 +17,7 @@ from bitlathe.progress import Progress, silent
 from bitlathe.runtime.loader import NativeKernel, load_kernel
 from bitlathe.runtime.pool_kernels import WAVE_STEPS
 from bitlathe.runtime.program import Launch, Program
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Compiled:
     weights: dict[Buffer, Decoder]  # How each weight must be packed, and the buffers that take its planes.
 
 
-def compile_graph(graph: Graph, name: str, target: Target, progress: Progress = silent) -> Compiled:
+def compile_graph(graph: Graph, name: str, target: Cpu, progress: Progress = silent) -> Compiled:
     dump = Dump(f"graph-{name}")
     dump.write("built.txt", graph.__str__)
     graph = inline(prune(graph))
@@ -52,7 +52,7 @@ def compile_graph(graph: Graph, name: str, target: Target, progress: Progress = 
     return Compiled(Program(launches, regions), grouped.weights)
 
 
-def _build(group: Group, parameters: tuple[Parameter, ...], target: Target) -> Kernel:
+def _build(group: Group, parameters: tuple[Parameter, ...], target: Cpu) -> Kernel:
     return replace(group.build(target), parameters=parameters)
 
 

@@ -6,19 +6,18 @@ from typing import TypeAlias
 from bitlathe.decode.activations import Activations, Feed, derive_feed
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import derive_packing
-from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
+from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue
 from bitlathe.graph.graph import Graph, Operation, reads
-from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, flatten, lift, static, unflatten
-from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import f32
-from bitlathe.ir.walk import Tree, loads, rewrite, substitute
+from bitlathe.ir.expr import Buffer, Expr, Load, static
+from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.kernels.attention import Attention
-from bitlathe.kernels.contraction import Contraction, Epilogue
+from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.product import Epilogue, View
 from bitlathe.kernels.rules import ByRule
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 Group: TypeAlias = ByRule | Encode | Contraction | Attention
 
@@ -30,12 +29,12 @@ class Grouped:
     weights: dict[Buffer, Decoder]
 
 
-def form_groups(graph: Graph, target: Target) -> Grouped:
+def form_groups(graph: Graph, target: Cpu) -> Grouped:
     return _Grouper(graph, target).run()
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Cpu) -> None:
         self.graph, self.target = graph, target
         self.result = Grouped([], set(graph.temporaries), {})
         self.readers: dict[Buffer, list[Operation]] = {}
@@ -45,12 +44,12 @@ class _Grouper:
         self.feeds: dict[tuple[Buffer, Feed], Activations] = {}
 
     def run(self) -> Grouped:
-        products = {op.output: operands for op in self.graph.operations if (operands := self.match_contraction(op))}
+        products = {op.output: found for op in self.graph.operations if (found := match_contraction(op, self.graph))}
         hosts: dict[Load, tuple[Buffer, Epilogue]] = {}  # An operation's place, and the product that it finishes.
-        for product in products:
+        for product, found in products.items():
             match self.readers.get(product):
                 case [Compute() as reader] if product in self.graph.temporaries and reader.output.format is None:
-                    if epilogue := _as_epilogue(reader, product):
+                    if epilogue := as_epilogue(reader, found.definition):
                         hosts[reader.place] = product, epilogue  # Of two products, the later one takes it.
         deferred = {product for product, _ in hosts.values()}
 
@@ -61,34 +60,20 @@ class _Grouper:
                 self.encode_for_readers(operation, products)
             elif operation.place in hosts:
                 product, epilogue = hosts[operation.place]
-                self.add_contraction(*products[product], epilogue)
+                self.add_contraction(products[product], epilogue)
             elif operation.output in products and operation.output not in deferred:
-                self.add_contraction(*products[operation.output], _plain_epilogue(operation.output))
+                self.add_contraction(products[operation.output], plain_epilogue(operation))
             elif operation.output not in deferred:
                 self.result.groups.append(ByRule(replace(operation, value=self.decoded(operation.value))))
         return self.result
 
-    def match_contraction(self, operation: Operation) -> tuple[Buffer, Buffer] | None:
-        match operation:
-            case Compute((m, n), _, place, Reduce(Op.ADD, k, extent, Binary(Op.MUL, Load(x) as a, Load(w) as b))) if (
-                (a.indices, b.indices, place.indices) == ((m, k), (n, k), (m, n))
-                and operation.shape == place.buffer.shape == (x.shape[0], w.shape[0])
-                and extent is x.shape[1] is w.shape[1]
-                and x.format
-                and x in self.graph.temporaries
-                and w.format
-                and w not in self.graph.temporaries
-            ):
-                return x, w
-        return None
-
-    def encode_for_readers(self, conversion: Compute, products: dict[Buffer, tuple[Buffer, Buffer]]) -> None:
+    def encode_for_readers(self, conversion: Compute, products: dict[Buffer, Match]) -> None:
         """One kernel for each distinct way in which the readers want the values stored."""
         x = conversion.output
         for reader in self.readers[x]:
-            if reader.output not in products:
+            if reader.output not in products or not (stored_operands := products[reader.output].stored):
                 raise InvalidIRError(f"{reader.output.name} reads converted activations, but is not a contraction")
-            feed = self.feed(*products[reader.output])
+            feed = self.feed(*stored_operands)
             if (x, feed) not in self.feeds:
                 stored = self.feeds[x, feed] = Activations.allocate(x.name, x.shape[0], feed, self.target)
                 self.result.temporaries.update(stored.planes)
@@ -96,9 +81,14 @@ class _Grouper:
                     Encode(conversion.axes, static(x.shape[1]), self.decoded(conversion.value), stored)
                 )
 
-    def add_contraction(self, x: Buffer, w: Buffer, epilogue: Epilogue) -> None:
-        epilogue = replace(epilogue, value=self.decoded(epilogue.value))
-        self.result.groups.append(Contraction(self.feeds[x, self.feed(x, w)], self.decoder(w), epilogue))
+    def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
+        epilogue = Epilogue(epilogue.total, *found.fixed((epilogue.place, self.decoded(epilogue.value))))
+        if found.stored:
+            x, w = found.stored
+            view = View(*found.loops, self.feeds[x, self.feed(x, w)], self.decoder(w), epilogue)
+        else:
+            view = View(*found.loops, *found.fixed(self.decoded(found.factors)), epilogue)
+        self.result.groups.append(Contraction(view))
 
     def feed(self, x: Buffer, w: Buffer) -> Feed:
         assert x.format is not None
@@ -120,29 +110,3 @@ class _Grouper:
             return expr
 
         return rewrite(tree, decode)
-
-
-def _epilogue_variables(product: Buffer) -> tuple[Var, Var, Var]:
-    return loop_variable("m", product.shape[0]), loop_variable("n", product.shape[1]), Var("total", f32)
-
-
-def _plain_epilogue(product: Buffer) -> Epilogue:
-    row, column, total = _epilogue_variables(product)
-    return Epilogue(row, column, total, product[row, column], total)
-
-
-def _as_epilogue(reader: Compute, product: Buffer) -> Epilogue | None:
-    """`reader` as a function of one element of `product`, if it takes each exactly once and in order."""
-    accesses = [access for access in loads(reader.value) if access.buffer is product]
-    if reader.reduces or len(accesses) != 1 or len(reader.axes) < 2:
-        return None
-    row_shape = reader.shape[1:]
-    in_order = (reader.axes[0], flatten(reader.axes[1:], row_shape))
-    width = flatten(tuple(extent - 1 for extent in row_shape), row_shape) + 1
-    if (reader.shape[0], width) != product.shape or any(
-        simplify(index - wanted) is not lift(0) for index, wanted in zip(accesses[0].indices, in_order, strict=True)
-    ):
-        return None
-    row, column, total = _epilogue_variables(product)
-    reader = replace(reader, value=substitute(reader.value, {accesses[0]: total}))
-    return Epilogue(row, column, total, *reader.at(row, *unflatten(column, row_shape)))

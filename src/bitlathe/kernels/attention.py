@@ -7,7 +7,7 @@ own query, keys and values.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import (
@@ -32,9 +32,10 @@ from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import applied
+from bitlathe.kernels.nests import Sizes, Summary, at_sizes, needed_once
 from bitlathe.kernels.tiling import register_tiles, vectors
-from bitlathe.solver.attention import solve_attention
-from bitlathe.targets.target import Target
+from bitlathe.solver.attention import Heads, attention_candidates, solve_attention
+from bitlathe.targets.cpu import Cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,17 +62,44 @@ class Attention(Composite):
     def writes(self) -> tuple[Buffer, ...]:
         return (self.output,)
 
-    def build(self, target: Target) -> Kernel:
+    def build(self, target: Cpu) -> Kernel:
         return _Template(self, target).kernel()
+
+    @property
+    def heads(self) -> Heads:
+        key_heads, size, page_size = map(static, self.keys.shape[1:])
+        return Heads(key_heads, static(self.output.shape[1]) // key_heads, size, page_size, self.keys.dtype.bits)
+
+    def summary(self, sizes: Sizes, target: Cpu) -> Summary:
+        """For one sequence, of `sizes["context"]` positions if that is given."""
+        heads, tokens = self.heads, at_sizes(self.output.shape[0], sizes)
+        s, positions = solve_attention(heads, target), max(sizes.get("context", 0), tokens)
+        chosen = attention_candidates(heads, s, s.tokens, tokens, positions, target)
+        return Summary(
+            "attention",
+            target.fma,
+            f"{self.keys.dtype} keys and values, read a vector at a time",
+            {
+                "registers": {"row": s.rows, "position": s.vectors * target.lanes},
+                "task": {"row": min(s.tokens, tokens) * heads.group, "position": heads.page_size},
+            },
+            chosen,
+            replace(chosen.nest, accesses=needed_once(chosen.nest.accesses)),
+            4 * chosen.nest.iterations * (1 - (tokens - 1) / 2 / positions),
+        )
 
 
 class _Template:
-    def __init__(self, attention: Attention, target: Target) -> None:
+    def __init__(self, attention: Attention, target: Cpu) -> None:
         self.k, self.a, self.target = Builder(), attention, target
-        self.key_heads, self.size, self.page_size = (static(extent) for extent in attention.keys.shape[1:])
-        self.heads = static(attention.output.shape[1]) // self.key_heads
-        decodes = attention.keys.dtype != f32
-        self.schedule = solve_attention(self.heads, self.size, self.page_size, decodes, target)
+        heads = attention.heads
+        self.key_heads, self.heads, self.size, self.page_size = (
+            heads.key_heads,
+            heads.group,
+            heads.size,
+            heads.page_size,
+        )
+        self.schedule = solve_attention(heads, target)
 
     def kernel(self) -> Kernel:
         k, batch, per_task = self.k, self.a.batch, self.schedule.tokens

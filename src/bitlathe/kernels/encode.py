@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Final
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.ranges import ACTIVATION_PEAK
 from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import (
     Buffer,
+    Const,
     Expr,
     Fold,
     Op,
@@ -24,10 +26,17 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
-from bitlathe.ir.walk import applied
+from bitlathe.ir.walk import applied, loads, substitute
+from bitlathe.kernels.nests import Sizes, Summary, accesses_of, at_sizes, operations, vector_cycles
 from bitlathe.kernels.tiling import vectors, zero_unless
-from bitlathe.solver.tasks import iterations_per_task
-from bitlathe.targets.target import Target
+from bitlathe.solver.nest import Access, Nest
+from bitlathe.solver.policy import SAMPLED_ROWS
+from bitlathe.solver.registers import cycles
+from bitlathe.solver.rules import Body, rule_candidates, solve_rule
+from bitlathe.solver.subspaces import identity
+from bitlathe.targets.cpu import Cpu
+
+_ROUNDING_OPERATIONS: Final = 16  # For a vector: its peak, a division, clamping, narrowing and its sum.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +50,9 @@ class Encode(Composite):
     def writes(self) -> tuple[Buffer, ...]:
         return self.output.planes
 
-    def build(self, target: Target) -> Kernel:
+    def build(self, target: Cpu) -> Kernel:
         k, feed, rows = Builder(), self.output.feed, self.output.values.shape[0]
-        per_task = iterations_per_task(feed.columns, target)
+        per_task = self._rows_per_task(target)
         for task in k.parallel(ceil_div(rows, per_task)):
             for local in k.serial(minimum(rows - task * per_task, per_task), "row"):
                 row = task * per_task + local
@@ -54,13 +63,42 @@ class Encode(Composite):
                         k.store(self.output.values[row, column], self._value(row, column))
         return k.kernel("encode")
 
+    def summary(self, sizes: Sizes, target: Cpu) -> Summary:
+        rows, per_task = at_sizes(self.output.values.shape[0], sizes), self._rows_per_task(target)
+        nest, format = self._nest(rows), self.output.feed.format
+        return Summary(
+            "encode",
+            target.fma,
+            f"writes {format} for {self.output.feed.instruction.name}",
+            {"task": {"m": min(per_task, rows)}},
+            rule_candidates(nest, self._body(target), 0, per_task, False),
+            self._nest(rows, exact=True),
+            nest.iterations * (operations(self.value) + _ROUNDING_OPERATIONS * format.is_scaled),
+        )
+
+    def _rows_per_task(self, target: Cpu) -> int:
+        rows = self.output.values.shape[0]
+        samples = [at_sizes(rows, {})] if isinstance(rows, Const) else SAMPLED_ROWS
+        return solve_rule([*map(self._nest, samples)], self._body(target), target).steps
+
+    def _nest(self, rows: int, exact: bool = False) -> Nest:
+        output = Access("activations", identity(2), 8 * self.output.feed.bytes_per_column, writes=True)
+        inputs = accesses_of(self.axes, loads(self.value), None, exact)
+        return Nest(("m", "k"), (rows, max(self.columns, 1)), (output, *inputs))
+
+    def _body(self, target: Cpu) -> Body:
+        column, lanes = self.axes[1], target.lanes
+        rounding = cycles(_ROUNDING_OPERATIONS, 4, 0, target) * self.output.feed.format.is_scaled
+        prologue = vector_cycles(target, substitute(self.value, {column: column * lanes + iota(lanes)}))
+        return Body((1,), (prologue + rounding) / lanes)
+
     def _value(self, row: Expr, column: Expr) -> Expr:
         return zero_unless(column < self.columns, applied(self.value, self.axes, (row, column)))
 
-    def _quantize(self, k: Builder, row: Expr, target: Target) -> None:
+    def _quantize(self, k: Builder, row: Expr, target: Cpu) -> None:
         """Three short loops over the row overlap better than one long one."""
         output, feed, instruction = self.output, self.output.feed, self.output.feed.instruction
-        lanes = math.gcd(feed.group, feed.segment, 2 * target.lanes)
+        lanes = math.gcd(feed.group, feed.segment, target.family.vector_bytes // 2)  # Codes narrow by way of 16 bits.
         padded = round_up(feed.columns, feed.group)
         values, scales = k.scratch("values", f32, padded), k.scratch("scales", f32, padded // feed.group)
         for column in vectors(k, padded, math.gcd(padded, target.lanes)):

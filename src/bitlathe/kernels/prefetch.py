@@ -1,33 +1,73 @@
-"""Fetching a packed weight before a contraction needs it. Each call serves one trip of its inner loop."""
+"""Fetching a contraction's panels before it needs them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from bitlathe.decode.decoder import Decoder
-from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Expr, ceil_div, round_up, select
+from bitlathe.ir.expr import Expr, ceil_div, lift, round_up, select
 from bitlathe.ir.layout import repeat
-from bitlathe.targets.target import Target
+from bitlathe.ir.walk import loads
+from bitlathe.kernels.operands import Operands, Panel
+from bitlathe.kernels.product import Reading
 
 
-@dataclass(frozen=True, slots=True)
 class Prefetcher:
-    k: Builder
-    trip: int  # The columns in one trip.
-    target: Target
+    def __init__(self, operands: Operands) -> None:
+        self.k, self.view, self.schedule, self.family = (
+            operands.k,
+            operands.view,
+            operands.schedule,
+            operands.cpu.family,
+        )
+        self.trip, self.lanes, self.reading = operands.trip, operands.lanes, operands.reading
 
-    def stream(self, weight: Decoder, strip: Expr, strips: int, column: Expr) -> None:
+    def for_tile(self, panel: Panel, index: Expr, panels: Expr, row: Expr) -> Callable[[Expr], None]:
+        """What the register tile at `row` fetches in each trip, given its offset. The panel is one of a task's."""
+        k, s, w, start = self.k, self.schedule, self.view.w, panel.block.start
+        if s.streams:
+            if isinstance(w, Decoder):
+                return lambda offset: self._stream(w, panel.strip, s.vectors, start + offset)
+            return lambda offset: None
+        # The tiles share out the panel that this thread will most likely take next.
+        is_last = index.equals(panels - 1)
+        returns = is_last & (start + s.depth < self.view.steps)  # To the task's first panel, further along the sum.
+        first = panel.strip + s.vectors - select(returns, panels * s.vectors, 0)
+        column = k.let("next_column", select(returns, start + s.depth, select(is_last, 0, start)))
+        tile, tiles = ceil_div(row, s.rows), ceil_div(s.task_rows, s.rows)
+        if not isinstance(w, Decoder):
+            self._lines(w, panel.block.batch, k.let("next_strip", first), column, tile, tiles)
+            return lambda offset: None
+        share = ceil_div(s.vectors, tiles)
+        strip = k.let("next_strip", first + tile * share % s.vectors)
+        return lambda offset: self._strips(w, strip, share, column + offset, level=1)
+
+    def _stream(self, weight: Decoder, strip: Expr, strips: int, column: Expr) -> None:
         """Stay ahead in every strip of a panel, and at its end run on into the next panel."""
         packing = weight.packing
         columns, bytes_per_column = packing.tile.shape[1], strips * packing.lanes * packing.format.element.bits // 8
-        column += min(round_up(self.target.family.prefetch_bytes // bytes_per_column, self.trip), columns)
+        column += min(round_up(self.family.prefetch_bytes // bytes_per_column, self.trip), columns)
         # Past its end, a strip's address is in the next strip already.
         strip += self.k.let("skip", select(column >= columns, strips - 1, 0))
-        self.strips(weight, strip, strips, column, level=0)
+        self._strips(weight, strip, strips, column, level=0)
 
-    def strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, level: int) -> None:
+    def _strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, level: int) -> None:
         for plane in weight.planes:
             _, positions, lanes = plane.extents
             per_position = weight.packing.tile.shape[1] // positions
-            per_line = max(self.target.family.line_bytes // (lanes * plane.dtype.nbytes), 1)
+            per_line = max(self.family.line_bytes // (lanes * plane.dtype.nbytes), 1)
             for _, (vector, line) in self.k.tasks(repeat(strips, ceil_div(self.trip, per_position * per_line))):
                 self.k.prefetch(plane[strip + vector, column // per_position + line * per_line, 0], level)
+
+    def _lines(self, w: Expr, batch: Expr, strip: Expr, start: Expr, tile: Expr, tiles: int) -> None:
+        """One tile's share of a panel that lies in runs, each too short for the hardware's own prefetcher."""
+        places, width, depth = loads(w), self.schedule.vectors * self.lanes, self.schedule.depth
+        if len(places) != 1 or self.reading is Reading.GATHERED:  # An index may itself be loaded, and out of bounds.
+            return
+        runs, length = (width, depth) if self.reading is Reading.TRANSPOSED else (depth, width)
+        per_line, share = self.family.line_bytes // places[0].buffer.dtype.nbytes, ceil_div(runs, tiles)
+        for own in self.k.serial(share, "run"):
+            for line in self.k.serial(ceil_div(length, per_line), "line"):
+                # Counted from a run's end. If it starts inside a line, the panel before has fetched that one.
+                across, along = tile * share + own, length - 1 - line * per_line
+                column, step = (across, along) if self.reading is Reading.TRANSPOSED else (along, across)
+                place = self.view.bind(places[0], batch, lift(0), strip * self.lanes + column, start + step)
+                self.k.prefetch(place, level=1)

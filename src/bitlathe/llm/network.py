@@ -15,8 +15,9 @@ from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.kernels.attention import Batch
+from bitlathe.solver.attention import page_size
+from bitlathe.targets.cpu import Cpu
 
-PAGE_SIZE: Final = 64  # Positions in a page of the KV cache, which is also one step of the online softmax.
 _HEAD: Final = weight_format("int8_g32")
 _ACTIVATIONS: Final = activation_format("int8_g32")
 
@@ -60,7 +61,7 @@ class Geometry:
 class Network:
     """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
 
-    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision) -> None:
+    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu) -> None:
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
         tokens, sequences = Size("tokens"), Size("sequences")
         self.tokens = array("tokens", i64, tokens)
@@ -73,7 +74,8 @@ class Network:
             array("block_table", i64, sequences, Size("table_width")),
         )
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
-        self.pages = ceil_div(geometry.context, PAGE_SIZE)
+        self.page_size = page_size(target)  # A page is also one step of the online softmax.
+        self.pages = ceil_div(geometry.context, self.page_size)
         self.caches: list[ops.PagedCache] = []
         self.matrices: list[Buffer] = []  # These and the vectors are named as in the checkpoint.
         self.vectors: list[Buffer] = []
@@ -119,7 +121,8 @@ class Network:
             ops.reshape_rows(g, x, static(x.shape[1]) // size, size) for x in (queries, keys, values)
         )
         queries, keys = (ops.rotate(g, x, self.positions, self.turns) for x in (queries, keys))
-        cache = ops.PagedCache.declare("cache", self.pages, static(keys.shape[1]), size, PAGE_SIZE, self._cache_format)
+        heads = static(keys.shape[1])
+        cache = ops.PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
         self.caches.append(cache)
         ops.append_to_cache(g, cache, self.slots, keys, values)
         return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch), width)

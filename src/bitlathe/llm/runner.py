@@ -11,13 +11,13 @@ from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.graph.compile import compile_graph
 from bitlathe.ir.expr import round_up
 from bitlathe.llm.models import Architecture
-from bitlathe.llm.network import PAGE_SIZE, Network, Precision
+from bitlathe.llm.network import Network, Precision
 from bitlathe.llm.rope import turns
 from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 # A native call cannot be interrupted, so a prompt goes in chunks of about this many products: a fraction of a second.
 _CHUNK_PRODUCTS: Final = 10**11
@@ -32,14 +32,14 @@ class Runner:
         architecture: Architecture,
         tensors: Tensors,
         precision: Precision,
-        target: Target,
+        target: Cpu,
         threads: int,
         progress: Progress = silent,
     ) -> None:
         self.geometry, self.threads = architecture.geometry, threads
         progress("Compiling", 0, 0)
         shared_pool(threads)  # Now, so that the first step's time is its own.
-        self._net = net = Network(self.geometry, tensors, precision)
+        self._net = net = Network(self.geometry, tensors, precision, target)
         self._logits = net.graph.output(architecture.logits(net))
         compiled = compile_graph(net.graph, "model", target, progress)
         self._program = compiled.program
@@ -78,7 +78,7 @@ class Runner:
         # These become addresses.
         assert 0 <= start < end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
         if end > self._turns_known:
-            known = min(round_up(end, PAGE_SIZE), self.geometry.context)
+            known = min(round_up(end, net.page_size), self.geometry.context)
             self._turns[self._turns_known : known] = turns(self.geometry.frequencies, range(self._turns_known, known))
             self._turns_known = known
         positions = np.arange(start, end)

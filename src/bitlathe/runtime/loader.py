@@ -18,7 +18,7 @@ from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
 from bitlathe.runtime import cache as disk
 from bitlathe.targets.host import host
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
 
@@ -38,7 +38,7 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def load_kernel(digest: str, build: Callable[[], Kernel], target: Target) -> NativeKernel:
+def load_kernel(digest: str, build: Callable[[], Kernel], target: Cpu) -> NativeKernel:
     """`digest` must determine what `build` returns; it is called only if the code is nowhere to be found."""
     key = disk.cache_key("code", digest, fingerprint(target).digest)
     with _lock:

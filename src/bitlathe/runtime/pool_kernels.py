@@ -15,7 +15,7 @@ from bitlathe.dsl.builder import Builder, array
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, Op, Size, lift, maximum, select
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import i64
-from bitlathe.targets.target import Target
+from bitlathe.targets.cpu import Cpu
 
 ROW_WORDS: Final = 16  # Each row of the state has cache lines of its own, and room for any system's mutex.
 WAVE_STEPS: Final = 4
@@ -106,7 +106,7 @@ def _wave(step: Expr, field: _Field) -> Load:
     return STATE[Row.WAVE, step * len(_Field) + field]
 
 
-def _relax(target: Target) -> Expr:
+def _relax(target: Cpu) -> Expr:
     hint = f'call void asm sideeffect "{target.family.spin_hint}", ""()\n{{out}} = add i64 0, 0'
     return _effect("relax", 0, (), hint)()
 
@@ -138,7 +138,7 @@ def _drain(k: Builder, thread: Expr) -> None:
         k.run(_add(_word(Row.UNFINISHED), -done))
 
 
-def worker(target: Target) -> Kernel:
+def worker(target: Cpu) -> Kernel:
     """A worker's life: spin for a while, then sleep, until its range has tasks."""
     k = Builder()
     running = _load(_word(Row.STOP)).equals(0)
@@ -160,7 +160,7 @@ def worker(target: Target) -> Kernel:
     return k.kernel("worker", (STATE, THREADS, WORKER))
 
 
-def driver(target: Target) -> Kernel:
+def driver(target: Cpu) -> Kernel:
     """Run every step of a table, wave by wave."""
     k = Builder()
     k.store(STATE[Row.WAVE, _SCRATCH], SCRATCH)
@@ -183,7 +183,7 @@ def driver(target: Target) -> Kernel:
     return k.kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE))
 
 
-def _share(k: Builder, total: Expr, target: Target) -> None:
+def _share(k: Builder, total: Expr, target: Cpu) -> None:
     k.store(STATE[Row.UNFINISHED, 0], total)
     for thread in k.serial(THREADS, "thread"):
         first, end = ((total * boundary + THREADS - 1) // THREADS for boundary in (thread, thread + 1))

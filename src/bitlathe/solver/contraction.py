@@ -1,22 +1,55 @@
-"""Tiles for `y[m, n] = sum(x[m, k] * w[n, k])`, chosen by modelled time from the target's registers and caches."""
+"""The candidates for `y[b, m, n] = sum(x[b, m, k] * w[b, n, k])`, and the cycles of their arithmetic."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from itertools import product
-from typing import Final
+from math import prod
+from typing import Any, Final
+
+import numpy as np
 
 from bitlathe.decode.activations import Feed
-from bitlathe.decode.decoder import decode_operations
-from bitlathe.decode.packing import UNROLLED_STEPS, Packing
-from bitlathe.ir.expr import Memory, ceil_div, round_up
-from bitlathe.solver.registers import cycles, divisors, most_rows, row_tiles, step_cycles
-from bitlathe.targets.target import Target
+from bitlathe.ir.expr import ceil_div
+from bitlathe.solver.boxes import thinned
+from bitlathe.solver.caches import Staging
+from bitlathe.solver.nest import Nest
+from bitlathe.solver.policy import SAMPLED_ROWS, Candidates, choose, predict, task_sides
+from bitlathe.solver.registers import cycles, most_rows, row_tiles, step_cycles
+from bitlathe.solver.tiling import Cut
+from bitlathe.targets.cpu import Cpu, Instruction
 
-_SAMPLED_ROWS: Final = (256, 16, 4, 1)  # M is symbolic; these values of it stand for the ranges around them.
-_TOLERANCE: Final = 1.05  # A range gets code of its own only if the next larger one is slower by more than this.
-_TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
+OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
+
+_TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
+_HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the best one's is not tiled further.
+_TILE_CYCLES: Final = 30  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
+SIDES_TRIED: Final = 7  # Along each axis of a task.
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """One way to see a contraction as matrix products, in which x is broadcast and the lanes of a vector span w."""
+
+    nest: Nest
+    batch: tuple[int, ...]  # Each of these four is some of the nest's loops, run as one.
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+    instruction: Instruction
+    strips: int  # Vectors that cover the columns.
+    unit: int  # A block's depth is a multiple of this.
+    decode: float | None  # Operations to make an operand of w in registers. None if it must be staged.
+    stage_cycles: float  # For one operand of w.
+    row_stage_cycles: float | None  # For a vector of x. None if it is stored for the instruction already.
+    finish_cycles: float  # For a vector of results.
+    feed: Feed | None = None  # If x is encoded and w is packed.
+
+    def extent(self, axis: tuple[int, ...]) -> int:
+        return prod(self.nest.extents[loop] for loop in axis)
+
+    def with_rows(self, count: int) -> "Product":
+        extents = (count if loop in self.rows else extent for loop, extent in enumerate(self.nest.extents))
+        return replace(self, nest=replace(self.nest, extents=tuple(extents)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,117 +58,152 @@ class Schedule:
 
     rows: int
     vectors: int
+    staged: bool  # Whether a panel is converted once into scratch, and not by every register tile.
+    holds_totals: bool  # Whether the f32 totals stay in registers, beside any integer sums, and not in scratch.
     task_rows: int
     panels: int
-    depth: int  # The columns of a panel that all of a task's rows use before the next is touched.
-    staged: bool  # Whether a panel is decoded once into scratch, and not by every register tile.
-    holds_totals: bool  # Whether the f32 totals stay in registers, beside any integer sums, and not in scratch.
+    depth: int  # The steps of a panel that all of a task's rows take before the next panel is touched.
+    stages_rows: bool = False  # Whether a task packs each block of x into scratch.
+    rows_first: bool = False  # Whether tasks that follow each other share their columns, and not their rows.
+    view: int = 0  # Which of the products.
     up_to: int | None = None  # The largest M that takes this schedule.
 
     @property
     def streams(self) -> bool:
-        """With one register tile, nothing of the weight is used twice: it just streams by, strip by whole strip."""
+        """With one register tile, nothing of w is used twice: it just streams by."""
         return self.task_rows <= self.rows
 
 
-def unrolled_columns(packing: Packing, feed: Feed) -> int:
-    """The columns in one trip of the inner loop."""
-    return math.gcd(feed.segment, packing.group, UNROLLED_STEPS * feed.instruction.depth)
+_CHOICES: Final = [field.name for field in fields(Schedule) if field.name not in ("view", "up_to")]
 
 
 @lru_cache(maxsize=256)
-def solve(packing: Packing, feed: Feed, target: Target) -> tuple[Schedule, ...]:
-    """Schedules for ranges of M, the smallest first."""
-    model = _Model(packing, feed, target)
+def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
+    tiles = [[*register_tiles(product, cpu)] for product in products]
+    limit = _HOPELESS * min(cost for some in tiles for _, cost in some)
+    found = []
+    for view, (product, some) in enumerate(zip(products, tiles, strict=True)):
+        if hopeful := [tile for tile, cost in some if cost <= limit or _is_thin(product, cpu)]:
+            table = space(product, hopeful, SIDES_TRIED)
+            best, time = choose([candidates(product, table, cpu)], cpu)
+            found.append((time, schedule_at(table, best, view)))
+    return min(found, key=lambda entry: entry[0])[1]
+
+
+def solve_ranges(product: Product, cpu: Cpu) -> tuple[Schedule, ...]:
+    """Schedules for a symbolic M, that of the smallest range first."""
     chosen: list[Schedule] = []
-    for m in _SAMPLED_ROWS:
-        best = min(model.candidates(m), key=lambda schedule: model.time(schedule, m))
+    for m in SAMPLED_ROWS:
+        sample = product.with_rows(m)
+        best = solve((sample,), cpu)
         if not chosen:
             chosen.append(best)
-        elif model.time(chosen[0], m) > _TOLERANCE * model.time(best, m):
+            continue
+        larger, own = predict(candidates(sample, table_of([chosen[0], best]), cpu), cpu).cycles
+        if larger > _TOLERANCE * own:
             chosen.insert(0, replace(best, up_to=m))
     return tuple(chosen)
 
 
-class _Model:
-    def __init__(self, packing: Packing, feed: Feed, target: Target) -> None:
-        self.packing, self.feed, self.target, self.instruction = packing, feed, target, feed.instruction
-        self.strips, self.columns = packing.tile.blocks[0], feed.columns
-        # What streams through an LRU cache evicts a block that fills much more of it than this.
-        self.l1_room, self.l2_room = 0.7 * target.l1.capacity, 0.5 * target.l2.capacity
-        self.decode = decode_operations(packing, feed.instruction)
+def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
+    """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
+    instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
+    widest = cpu.family.streams if feed else cpu.fma.latency * 2  # Enough sums to keep two ports busy on one row.
+    stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
+    for vectors in (v for v in range(1, min(widest, product.strips) + 1) if not (feed and product.strips % v)):
+        for staged, holds in ((s, h) for s in stagings for h in {True, not instruction.is_integer}):
+            fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
+            if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
+                for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
+                    tile = Schedule(rows, vectors, staged, holds, rows, 1, product.unit)
+                    staging = staged * product.stage_cycles * product.strips * _steps(product)
+                    yield tile, _tile_cycles(product, rows, vectors, staged, holds, cpu) + staging
 
-    def candidates(self, m: int) -> Iterator[Schedule]:
-        for tile in self.register_tiles(m):
-            yield tile  # The smallest task, so that there is a schedule however small the caches are.
-            row_counts = {round_up(ceil_div(m, 1 << halvings), tile.rows) for halvings in range(4)}
-            panel_counts = divisors(self.strips // tile.vectors)[:8]
-            for task_rows, panels, depth in product(row_counts, panel_counts, self.depths(tile.vectors, tile.staged)):
-                s = replace(tile, task_rows=task_rows, panels=panels, depth=depth)
-                if self.task_bytes(s) <= self.l2_room and (depth == self.columns or not s.streams):
-                    yield s
 
-    def register_tiles(self, m: int) -> Iterator[Schedule]:
-        instruction = self.instruction
-        stagings, holdings = {False, bool(self.decode)}, {True, not instruction.is_integer}
-        for vectors, staged, holds in product(divisors(self.target.family.streams), stagings, holdings):
-            fitting = most_rows(vectors, instruction, bool(self.decode) and not staged, self.target)
-            if rows := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
-                yield Schedule(rows, vectors, rows, 1, self.columns, staged, holds)
+def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray:
+    """A row of `Schedule`'s choices for each legal schedule with one of these tiles, and about `sides` sizes an axis."""
+    m, k = product.extent(product.rows), product.extent(product.depth)
+    depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
+    flags = [0] if product.feed else [0, 1]
+    tables = []
+    for tile in tiles:
+        row_counts = task_sides(m, tile.rows)[: sides - 2]
+        panels = thinned(task_sides(ceil_div(product.strips, tile.vectors))[::-1], sides + 2)
+        choices: list[Any] = [tile.rows, tile.vectors, tile.staged, tile.holds_totals, row_counts, panels, depths]
+        tables.append(np.stack(np.meshgrid(*choices, flags, flags), axis=-1).reshape(-1, len(_CHOICES)))
+    table = np.concatenate(tables).astype(float)
+    rows, vectors, _, _, task_rows, panels_, depth, _, rows_first = table.T
+    is_distinct = (rows_first == 0) | ((task_rows < m) & (panels_ * vectors < product.strips))
+    # A packed weight that streams is read strip by whole strip, which is what its prefetching expects.
+    return table[is_distinct & ((depth == k) | (task_rows > rows) | (product.feed is None))]  # type: ignore[no-any-return]
 
-    def depths(self, vectors: int, staged: bool) -> set[int]:
-        """All of K, and its even division into the longest parts whose panels stay in each cache."""
-        unit = self.feed.segment if self.instruction.is_integer else unrolled_columns(self.packing, self.feed)
-        units, unit_bytes = self.columns // unit, self.panel_bytes(vectors, unit, staged)
-        parts = (ceil_div(units, max(int(room / unit_bytes), 1)) for room in (self.l1_room, self.l2_room / 4))
-        return {self.columns, *(unit * ceil_div(units, count) for count in parts)}
 
-    def panel_bytes(self, vectors: int, depth: int, staged: bool) -> float:
-        rows = vectors * self.packing.lanes
-        if not staged:
-            return self.packing.tile.slice(rows, depth, Memory.GLOBAL).nbytes
-        scales = 4 / self.feed.segment if self.instruction.is_integer else 0
-        return rows * depth * (self.instruction.weights.element.nbytes + scales)
+def table_of(schedules: Sequence[Schedule]) -> np.ndarray:
+    return np.array([[getattr(schedule, name) for name in _CHOICES] for schedule in schedules], float)
 
-    def task_bytes(self, s: Schedule) -> float:
-        """What a task keeps in the second cache: its totals, its rows of activations, a panel and the next."""
-        totals = 4 * s.panels * s.vectors * self.packing.lanes
-        panels = 2 * self.panel_bytes(s.vectors, s.depth, False)
-        return s.task_rows * (totals + s.depth * self.feed.bytes_per_column) + panels
 
-    def time(self, s: Schedule, m: int) -> float:
-        """Cycles until the last core is done."""
-        row_blocks, column_blocks = ceil_div(m, s.task_rows), self.strips // (s.vectors * s.panels)
-        rows = ceil_div(m, row_blocks)
-        whole, rest = divmod(rows, s.rows)
-        compute = whole * self.tile_time(s, s.rows)
-        compute += sum(self.tile_time(s, size) for size in row_tiles(s.rows)[1:] if rest & size)
-        if s.staged:
-            vectors = s.vectors * self.columns / self.instruction.depth
-            compute += cycles(vectors * (self.decode + 1), 2 * vectors, 0, self.target)
+def schedule_at(table: np.ndarray, index: int, view: int) -> Schedule:
+    values = (field.type(value) for field, value in zip(fields(Schedule), table[index], strict=False))  # type: ignore[operator]
+    return replace(Schedule(*values), view=view)
 
-        # Fewer streams draw less from memory: a quarter as many were measured to draw three quarters as much.
-        streams = s.vectors if s.streams else 1
-        weights = self.panel_bytes(s.vectors, self.columns, False) * math.pow(self.target.family.streams / streams, 0.2)
-        activations = rows * self.columns * self.feed.bytes_per_column
-        if self.task_bytes(replace(s, depth=self.columns)) <= self.l2_room:  # They stay cached for the next task.
-            activations /= ceil_div(column_blocks, self.target.cores)
-        task = _TASK_CYCLES + s.panels * compute + (s.panels * weights + activations) / self.target.l2.refill
-        # Cores never run quite in step, so the last one ends about half a task late.
-        return task * (row_blocks * column_blocks / self.target.cores + (self.target.cores > 1) / 2)
 
-    def tile_time(self, s: Schedule, rows: int) -> float:
-        """One register tile, through all of K."""
-        instruction, target, sums = self.instruction, self.target, rows * s.vectors
-        decode = 0 if s.staged else self.decode
-        time = self.columns / instruction.depth * step_cycles(rows, s.vectors, instruction, decode, target)
-        if instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
-            operations = sums * (self.feed.scaling_operations + 1) + s.vectors * self.feed.shifted
-            accesses = 2 * rows + s.vectors + (0 if s.holds_totals else 2 * sums)
-            time += self.columns / self.feed.segment * cycles(operations, accesses, 0, target)
-        time += ceil_div(self.columns, s.depth) * (2 * sums + _TASK_CYCLES / 8)
+def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
+    rows, vectors, staged, _, task_rows, panels, depth, stages_rows, rows_first = table.T
+    m, n, k = (product.extent(axis) for axis in (product.rows, product.columns, product.depth))
+    all_panels, instruction = np.ceil(product.strips / vectors), product.instruction
+    row_blocks, column_blocks = np.ceil(m / task_rows), np.ceil(all_panels / panels)
 
-        traffic = rows * self.columns * self.feed.bytes_per_column
-        if self.panel_bytes(s.vectors, s.depth, s.staged) > self.l1_room:
-            traffic += self.panel_bytes(s.vectors, self.columns, s.staged)
-        return time + traffic / target.l1.refill / 2  # The hardware's own prefetching hides about half.
+    keys = table[:, :4] @ (1 << 12, 1 << 2, 2, 1)
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    compute = np.array([_tile_cycles(product, *map(int, table[first, :4]), cpu=cpu) for first in firsts])[kinds]
+    compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + _TILE_CYCLES * np.ceil(m / rows))
+    compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
+    compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
+    compute += m * product.strips * product.finish_cycles
+
+    scales = 32 / product.feed.segment if product.feed and instruction.is_integer else 0
+    # Fewer streams draw less from memory: a quarter as many were measured to draw three quarters as much.
+    streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
+    return Candidates(
+        product.nest,
+        task_cuts=(
+            Cut(product.batch, 1),
+            Cut(product.rows, np.where(rows_first, m, m / row_blocks)),
+            Cut(product.columns, n / column_blocks),
+            Cut(product.rows, m / row_blocks),
+        ),
+        inner_cuts=(Cut(product.depth, depth), Cut(product.columns, n / all_panels), Cut(product.rows, rows)),
+        compute=compute * product.extent(product.batch),
+        stagings={
+            OUTPUT: Staging(3, 32),
+            X: Staging(4, 32, stages_rows > 0),
+            W: Staging(5, instruction.weights.element.bits + scales, staged > 0),
+        },
+        drag=(cpu.family.streams / streams) ** 0.2,
+    )
+
+
+def _is_thin(product: Product, cpu: Cpu) -> bool:
+    """Whether memory may set the pace, so that slower arithmetic can still win."""
+    return min(product.extent(product.rows), product.extent(product.columns)) <= cpu.family.registers
+
+
+def _steps(product: Product) -> float:
+    return product.extent(product.depth) / product.instruction.depth
+
+
+def _tile_cycles(product: Product, rows: int, vectors: int, staged: int, holds_totals: int, cpu: Cpu) -> float:
+    """The inner loops of one batch."""
+    instruction, feed = product.instruction, product.feed
+
+    def through_depth(size: int) -> float:
+        time = _steps(product) * step_cycles(size, vectors, instruction, 0 if staged else product.decode or 0, cpu)
+        if feed and instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
+            operations = size * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
+            accesses = 2 * size + vectors + (0 if holds_totals else 2 * size * vectors)
+            time += feed.columns / feed.segment * cycles(operations, accesses, 0, cpu)
+        return time
+
+    whole, rest = divmod(product.extent(product.rows), rows)
+    panel = whole * through_depth(rows) + sum(through_depth(size) for size in row_tiles(rows)[1:] if rest & size)
+    return panel * ceil_div(product.strips, vectors)

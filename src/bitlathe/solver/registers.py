@@ -2,10 +2,10 @@
 
 import math
 
-from bitlathe.targets.target import Instruction, Target
+from bitlathe.targets.cpu import Instruction, Cpu
 
 
-def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Target) -> int:
+def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:
     """The rows whose sums fit beside all else that the inner loop holds."""
     operands = vectors + 1  # The weights, and one broadcast activation.
     helpers = instruction.temporaries + (instruction.widen is not None)  # Widening holds a constant.
@@ -18,14 +18,14 @@ def _overlapped(*times: float) -> float:
     return math.pow(sum(time**4 for time in times), 1 / 4)
 
 
-def cycles(operations: float, accesses: float, chain: float, target: Target) -> float:
+def cycles(operations: float, accesses: float, chain: float, target: Cpu) -> float:
     """The time of straight-line code, from its arithmetic, its use of memory and its longest chain of dependences."""
     family = target.family
     issue = (operations + accesses) / family.issue_width
     return max(_overlapped(operations / family.vector_ports, accesses / family.loads_per_cycle, issue), chain)
 
 
-def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Target) -> float:
+def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Cpu) -> float:
     """One step of k on a tile, where each weight vector takes `decode` operations to make."""
     operations = vectors * (rows * instruction.operations + decode)
     return cycles(operations, rows + vectors, instruction.latency, target)

@@ -23,11 +23,13 @@ def cgroup_quotas(root: Path, membership: str) -> list[int]:
     return [int(pair[0]) // int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
 
 
-def data_cache_kib(level: int) -> int | None:
+def data_cache(level: int) -> tuple[int, int] | None:
+    """Its KiB and its ways."""
     for cache in sorted(_CPUS.glob(f"cpu{min(_allowed_cpus())}/cache/index*")):
-        size = _read(cache / "size").removesuffix("K")
-        if _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction" and size.isdigit():
-            return int(size)
+        figures = _read(cache / "size").removesuffix("K"), _read(cache / "ways_of_associativity")
+        is_wanted = _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction"
+        if is_wanted and all(figure.isdigit() and int(figure) for figure in figures):
+            return int(figures[0]), int(figures[1])
     return None
 
 

@@ -1,42 +1,57 @@
 """The target of this machine, and targets by name."""
 
 from functools import cache
+from typing import Final
 
 import llvmlite.binding as llvm
 
 from bitlathe.errors import TargetError
 from bitlathe.targets import x86
-from bitlathe.targets.cores import data_cache_kib, usable_cores
+from bitlathe.targets.accelerators import ACCELERATORS
+from bitlathe.targets.cores import data_cache, usable_cores
+from bitlathe.targets.cpu import Caches, Cpu, Family
 from bitlathe.targets.portable import portable
-from bitlathe.targets.target import Cache, Family, Target
+from bitlathe.targets.target import Target
+
+_USUAL_CACHES: Final = Caches((32, 256, 8192))
 
 
 @cache
-def host() -> Target:
+def host() -> Cpu:
     family = next((family for family in x86.FAMILIES if not _missing_features(family)), _portable())
-    return _target(llvm.get_host_cpu_name(), family, data_cache_kib(1) or 32, data_cache_kib(2) or 512)
+    usual = zip(_USUAL_CACHES.kib, _USUAL_CACHES.ways, strict=True)
+    caches = Caches(*zip(*(data_cache(level) or default for level, default in enumerate(usual, 1)), strict=True))
+    return Cpu.of(llvm.get_host_cpu_name(), llvm.get_process_triple(), family, caches, usable_cores())
 
 
-def find_target(name: str | None) -> Target:
-    """The named target, if this machine can run its code. The default is the host."""
+def describe_target(name: str | Target | None) -> Target:
+    """Any target, whether or not this machine can run its code. The default is the host."""
+    if isinstance(name, Target):
+        return name
     if name is None or name == host().name:
         return host()
-    table = {"generic": (_portable(), 32, 256), **x86.CPUS}
-    if not isinstance(name, str) or name.lower() not in table:
-        raise TargetError(f"unknown target {name!r}. Leave it out for this machine, or use one of {', '.join(table)}.")
-    target = _target(name.lower(), *table[name.lower()])
+    cpus = {"generic": (_portable(), _USUAL_CACHES), **x86.CPUS}
+    key = name.lower() if isinstance(name, str) else ""
+    if key in ACCELERATORS:
+        return ACCELERATORS[key]
+    if key not in cpus:
+        known = ", ".join([*cpus, *ACCELERATORS])
+        raise TargetError(f"unknown target {name!r}. Leave it out for this machine, or use one of {known}.")
+    return Cpu.of(key, llvm.get_process_triple(), *cpus[key], usable_cores())
+
+
+def find_target(name: str | Target | None) -> Cpu:
+    """The named target, if this machine can run its code."""
+    target = describe_target(name)
+    if not isinstance(target, Cpu):
+        raise TargetError(f"{target.name} is scheduled and simulated, not run. Pass it to explain, or run on a CPU.")
     if missing := _missing_features(target.family):
         raise TargetError(f"code for {name} needs {', '.join(missing)}, which this machine lacks. Use {host().name}.")
     return target
 
 
 def runnable_targets() -> list[str]:
-    return ["generic", *(name for name, (family, _, _) in x86.CPUS.items() if not _missing_features(family))]
-
-
-def _target(name: str, family: Family, l1_kib: int, l2_kib: int) -> Target:
-    l1, l2 = Cache(l1_kib << 10, refill=24), Cache(l2_kib << 10, refill=5)
-    return Target(name, llvm.get_process_triple(), family, l1, l2, usable_cores())
+    return ["generic", *(name for name, (family, _) in x86.CPUS.items() if not _missing_features(family))]
 
 
 @cache

@@ -1,7 +1,7 @@
 """Plain LLVM vectors, for any CPU."""
 
 from bitlathe.ir.types import f32, i16, i32
-from bitlathe.targets.target import Family, Instruction, lanewise
+from bitlathe.targets.cpu import Family, Instruction, lanewise
 
 
 def float_multiply_add(lanes: int) -> Instruction:

@@ -1,137 +1,99 @@
-"""What the compiler knows of a machine."""
+"""Hardware as the solver sees it: memories, and the units that each of them feeds."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Final
 
-import numpy as np
+from bitlathe.errors import TargetError
 
-from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import Intrinsic
-from bitlathe.ir.layout import Axis, Layout, replicate, spatial
-from bitlathe.ir.types import DType, i32
-
-
-@dataclass(frozen=True, slots=True)
-class Operand:
-    """A matrix in one register."""
-
-    element: DType
-    layout: Layout
-
-    @property
-    def vector(self) -> DType:
-        return self.element.vector(self.layout.extent(Axis.LANE) * self.layout.extent(Axis.SLOT))
+MOST_LEVELS: Final = 6
+_MOST_AXES: Final = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Instruction:
-    """`sums[m, n] += activations[m, k] * weights[n, k]`, on one tile of each.
+@dataclass(frozen=True)
+class Level:
+    """One level of memory.
 
-    A lane of `sums` may have several slots. Each then takes the products of its own share of k, and `widen` adds them.
+    `capacity` is the bytes of one copy, or None for main memory. One copy feeds `units` copies of the level before it,
+    or at the first level units that each run one iteration a cycle, with `bandwidth` bytes a cycle among them. A tuple
+    of units is a mesh, whose every axis takes one loop. Outputs have `output_capacity` to themselves, if it is given.
+    Data moves in blocks of `granule` bytes. With `ways` it is an LRU cache, and without them a scratchpad.
     """
 
     name: str
-    sums: Operand
-    weights: Operand
-    activations: Operand
-    llvm: str  # Spelled as for an `Intrinsic`, with the operands in the order above.
-    operations: int = 1  # What it costs the vector units.
-    latency: int = 4  # Cycles until its sums can be added to again.
-    temporaries: int = 0  # Registers that it needs besides its operands.
-    saturation: int | None = None  # The largest magnitude that one slot's products may add up to, in one step.
-    widen_llvm: str | None = None
+    capacity: int | None
+    bandwidth: float
+    _: KW_ONLY
+    units: int | tuple[int, ...] = 1
+    output_capacity: int | None = None
+    granule: int = 1
+    ways: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TargetError(f"a level's name is {self.name!r}. Use a string.")
+        owner = f"level {self.name!r}"
+        for field in ("capacity", "output_capacity", "ways", "granule"):
+            if getattr(self, field) is not None or field == "granule":
+                object.__setattr__(self, field, _count(getattr(self, field), field, owner))
+        axes = self.units if isinstance(self.units, Sequence) else (self.units,)
+        if not 0 < len(axes) <= _MOST_AXES:
+            raise TargetError(f"the units of {owner} have {len(axes)} axes. Use 1 to {_MOST_AXES}.")
+        mesh = tuple(_count(axis, "units", owner) for axis in axes)
+        object.__setattr__(self, "units", mesh if isinstance(self.units, Sequence) else mesh[0])
+        object.__setattr__(self, "bandwidth", _rate(self.bandwidth, "bandwidth", owner))
+        if self.ways and (self.output_capacity or (self.capacity or 0) < self.ways * self.granule):
+            raise TargetError(f"{owner} is a cache. Give it a granule for each way at least, and no output_capacity.")
 
     @property
-    def rows(self) -> int:
-        """Rows of the weight that it takes at once."""
-        return self.weights.layout.shape[0]
-
-    @property
-    def depth(self) -> int:
-        return self.weights.layout.shape[1]
-
-    @property
-    def slots(self) -> int:
-        return self.sums.layout.extent(Axis.SLOT)
-
-    @property
-    def is_integer(self) -> bool:
-        return self.sums.element.is_integer
-
-    @cached_property
-    def apply(self) -> Intrinsic:
-        operands = (self.sums.vector, self.weights.vector, self.activations.vector)
-        return Intrinsic(self.name, operands, self.sums.vector, self.llvm, self._multiply_add)
-
-    @cached_property
-    def widen(self) -> Intrinsic | None:
-        if self.widen_llvm is None:
-            return None
-        return Intrinsic("widen", (self.sums.vector,), i32.vector(self.rows), self.widen_llvm, self._add_slots)
-
-    def _multiply_add(self, sums: Array, weights: Array, activations: Array) -> Array:
-        exact = np.int64 if self.is_integer else np.float64
-        step = (weights.astype(exact) * activations).reshape(len(sums), -1).sum(axis=1)
-        if self.saturation is not None:
-            step = step.clip(-self.saturation - 1, self.saturation)
-        return np.asarray(sums + step).astype(sums.dtype)  # Integer sums wrap.
-
-    def _add_slots(self, sums: Array) -> Array:
-        return np.asarray(sums.reshape(self.rows, self.slots).sum(axis=1, dtype=np.int32))
+    def mesh(self) -> tuple[int, ...]:
+        """The axes that have more than one unit."""
+        return tuple(axis for axis in (self.units if isinstance(self.units, tuple) else (self.units,)) if axis > 1)
 
 
-def lanewise(
-    lanes: int, depth: int, sums: DType, weights: DType, activations: DType, slots: int = 1
-) -> tuple[Operand, Operand, Operand]:
-    """The operands of an instruction whose every lane takes its own row of the weight and the same activations."""
-    return (
-        Operand(sums, spatial(1, lanes) * replicate(2, slots, Axis.SLOT)),
-        Operand(weights, spatial(lanes, 1).spatial(1, depth, axis=Axis.SLOT)),
-        Operand(activations, replicate(2, lanes).spatial(1, depth, axis=Axis.SLOT)),
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class Cache:
-    capacity: int  # Bytes, for one core.
-    refill: float  # Bytes per cycle that one core can draw from the level behind it.
-
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    """An instruction set, and the cores that typically have it."""
+@dataclass(frozen=True)
+class Target:
+    """A machine, as its `levels` of memory from the nearest to main memory. One of your own is scheduled, not run."""
 
     name: str
-    baseline: str  # LLVM's name for the least CPU of the architecture.
-    features: tuple[str, ...]  # All that generated code may use beyond the baseline.
-    vector_bytes: int
-    registers: int
-    instructions: tuple[Instruction, ...]  # The first is the f32 multiply-add.
-    converts_f16: bool
-    fuses_multiply_add: bool
-    vector_ports: int = 2
-    loads_per_cycle: float = 2
-    issue_width: int = 4
-    streams: int = 4  # Sequential streams that a core needs to read memory at its full rate.
-    prefetch_bytes: int = 6144  # Bytes that must be on their way to cover memory's latency.
-    line_bytes: int = 64
-    spin_hint: str = ""  # Assembly that tells the core that it is in a spin loop.
+    levels: Sequence[Level]
+    gigahertz: float = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TargetError(f"a target's name is {self.name!r}. Use a string.")
+        owner = f"target {self.name!r}"
+        if not isinstance(self.levels, Sequence) or not all(isinstance(level, Level) for level in self.levels):
+            raise TargetError(f"the levels of {owner} are {self.levels!r:.80}. Pass a list of bitlathe.Level.")
+        if not 2 <= len(self.levels) <= MOST_LEVELS:
+            raise TargetError(f"{owner} has {len(self.levels)} levels. Use 2 to {MOST_LEVELS}, main memory included.")
+        if [level.capacity is None for level in self.levels] != [*[False] * (len(self.levels) - 1), True]:
+            raise TargetError(
+                f"the levels of {owner} must run from the nearest to main memory, which alone has a capacity of None."
+            )
+        object.__setattr__(self, "levels", tuple(self.levels))
+        object.__setattr__(self, "gigahertz", _rate(self.gigahertz, "gigahertz", owner))
+
+    def copies(self, level: int) -> int:
+        """How many of a level the machine has. Level -1 is the units that compute."""
+        return math.prod(axis for outer in self.levels[level + 1 :] for axis in outer.mesh)
+
+    def capacity(self, level: int) -> int:
+        """All the bytes of one copy of a level that is not main memory."""
+        own = self.levels[level]
+        assert own.capacity is not None, "main memory has no limit"
+        return own.capacity + (own.output_capacity or 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
-    name: str  # LLVM's name for the CPU, which steers only the order of instructions.
-    triple: str
-    family: Family
-    l1: Cache
-    l2: Cache
-    cores: int
+def _count(value: object, field: str, owner: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**60:
+        raise TargetError(f"{field} is {value!r:.40} in {owner}. Use a positive whole number, below 2**60.")
+    return int(value)
 
-    @property
-    def lanes(self) -> int:
-        """The f32 values in a vector."""
-        return self.family.vector_bytes // 4
 
-    @property
-    def fma(self) -> Instruction:
-        return self.family.instructions[0]
+def _rate(value: object, field: str, owner: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1e-6 <= float(value) <= 1e12:
+        raise TargetError(f"{field} is {value!r:.40} in {owner}. Use a positive number, from 1e-6 to 1e12.")
+    return float(value)

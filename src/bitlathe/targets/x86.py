@@ -4,7 +4,7 @@ from typing import Final
 
 from bitlathe.ir.types import i8, i16, i32, u8
 from bitlathe.targets.portable import float_multiply_add
-from bitlathe.targets.target import Family, Instruction, lanewise
+from bitlathe.targets.cpu import Caches, Family, Instruction, lanewise
 
 
 def _pinned(vector: str) -> str:
@@ -77,13 +77,13 @@ AVX512_VNNI: Final = Family(
 
 FAMILIES: Final = (AVX512_VNNI, AVX2)  # Best first.
 
-# LLVM's name for a CPU: its family, and the KiB of its first two data caches.
+# LLVM's name for a CPU: its family and its caches.
 CPUS: Final = {
-    "haswell": (AVX2, 32, 256),
-    "skylake": (AVX2, 32, 256),
-    "znver2": (AVX2, 32, 512),
-    "znver3": (AVX2, 32, 512),
-    "cascadelake": (AVX512_VNNI, 32, 1024),
-    "icelake-server": (AVX512_VNNI, 48, 1280),
-    "znver4": (AVX512_VNNI, 32, 1024),
+    "haswell": (AVX2, Caches((32, 256, 8192))),
+    "skylake": (AVX2, Caches((32, 256, 8192), (8, 4, 16))),
+    "znver2": (AVX2, Caches((32, 512, 16384))),
+    "znver3": (AVX2, Caches((32, 512, 32768))),
+    "cascadelake": (AVX512_VNNI, Caches((32, 1024, 28160), (8, 16, 11))),
+    "icelake-server": (AVX512_VNNI, Caches((48, 1280, 49152), (12, 20, 12))),
+    "znver4": (AVX512_VNNI, Caches((32, 1024, 32768))),
 }

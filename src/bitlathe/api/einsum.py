@@ -1,0 +1,104 @@
+"""`einsum`: a graph of contractions, compiled once for each set of shapes and strides."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, like
+from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
+from bitlathe.api.weight import Weight, packed_planes
+from bitlathe.dsl.builder import array
+from bitlathe.errors import ExpressionError
+from bitlathe.formats.codec import Array
+from bitlathe.formats.format import Format
+from bitlathe.graph import ops
+from bitlathe.graph.compile import Compiled, compile_graph
+from bitlathe.graph.einsum import Factor, contract
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Buffer, lift
+from bitlathe.ir.types import DType, f32
+from bitlathe.runtime.pool import thread_count
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import find_target
+
+
+def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
+    """A sum of products, by NumPy's subscript rules. An operand is an array, or a weight from `quantize`.
+
+    A sum in parentheses is an index map, so `"bc(2x+r)(2y+s),kcrs->bkxy"` is a direct convolution of stride 2. Sums are
+    taken in f32. The result is f16 or bf16 if all the arrays are, and otherwise f32.
+    """
+    if not isinstance(subscripts, str):
+        raise ExpressionError(
+            f"the subscripts are of type {type(subscripts).__name__}. Start with a text like 'ij,jk'."
+        )
+    if len(operands) > MOST_OPERANDS:
+        raise ExpressionError(f"there are {len(operands)} operands, and the limit is {MOST_OPERANDS}. Use two calls.")
+    values = [x if isinstance(x, Weight) else _readable(x, f"operand {n}") for n, x in enumerate(operands)]
+    call = _compile(subscripts, tuple(map(signature, values)), find_target(target))
+    result = (np.empty if call.compiled else np.zeros)(call.output.extents, call.output.dtype.numpy)
+    if call.compiled:
+        arrays = {call.output: result}
+        for buffer, value in zip(call.inputs, values, strict=True):
+            if isinstance(value, Weight):
+                decoder = call.compiled.weights[buffer]
+                arrays.update(zip(decoder.planes, packed_planes(value, decoder.packing), strict=True))
+            else:
+                arrays[buffer] = value
+        call.compiled.program(arrays, thread_count(None))
+    result = like(next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None), result)
+    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
+
+
+class Signature(NamedTuple):
+    """All that the code depends on, of one operand."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    element: DType | Format
+
+
+def signature(value: Array | Weight) -> Signature:
+    if isinstance(value, Weight):
+        return Signature(value.shape, (), value.format)
+    strides = (
+        stride // value.itemsize * (extent > 1) for stride, extent in zip(value.strides, value.shape, strict=True)
+    )
+    return Signature(value.shape, tuple(strides), NATIVE_TYPES[value.dtype.name])
+
+
+def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple[Graph, list[Buffer], Buffer]:
+    """The graph, its inputs and its output."""
+    g, inputs = Graph(), []
+    for number, (shape, strides, element) in enumerate(signatures):
+        if isinstance(element, Format):
+            inputs.append(ops.weight(f"operand{number}", (shape[0], shape[1]), element))
+        else:
+            inputs.append(replace(array(f"operand{number}", element, *shape), strides=tuple(map(lift, strides))))
+    types = {s.element for s in signatures if isinstance(s.element, DType)}
+    dtype = types.pop() if len(types) == 1 else f32
+    total = contract(g, "total", [*map(Factor, inputs, equation.operands)], equation.output, equation.sizes)
+    return g, inputs, g.output(ops.elementwise(g, "result", lambda value: value.cast(dtype), total))
+
+
+def _readable(operand: Any, name: str) -> Array:
+    """With any strides, and copied only if native code could not read its elements."""
+    values = as_numpy(operand, name)
+    dtype = NATIVE_TYPES.get(values.dtype.name, f32).numpy
+    return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    compiled: Compiled | None  # None if there is nothing to multiply.
+    inputs: list[Buffer]
+    output: Buffer
+
+
+@lru_cache(maxsize=256)
+def _compile(subscripts: str, signatures: tuple[Signature, ...], target: Cpu) -> _Call:
+    equation = parse_equation(subscripts, [s.shape for s in signatures])
+    g, inputs, output = einsum_graph(equation, signatures)
+    return _Call(None if 0 in equation.sizes.values() else compile_graph(g, "einsum", target), inputs, output)

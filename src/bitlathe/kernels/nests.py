@@ -1,0 +1,95 @@
+"""From a kernel's expressions to what the solver reads: affine accesses, and the cost of a vector of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final, TypeAlias
+
+from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.expr import Binary, Cast, Expr, Load, Math, MathOp, Node, Select, Size, Var, lift, static
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import i64
+from bitlathe.ir.walk import loads, rewrite, variables, walk
+from bitlathe.solver.nest import Access, Nest
+from bitlathe.solver.policy import Candidates
+from bitlathe.solver.registers import cycles
+from bitlathe.solver.subspaces import Vector, unit_vector
+from bitlathe.targets.cpu import Cpu, Instruction
+
+Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
+
+_EXP_OPERATIONS: Final = 14  # Its range reduction and its polynomial.
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """What a kernel does at some sizes."""
+
+    kind: str
+    instruction: Instruction
+    decoder: str
+    tiles: dict[str, dict[str, int]]  # By the tile's name, its sides.
+    chosen: Candidates  # The one schedule, for the policy to predict.
+    bounded: Nest  # With no padding, and nothing that might overstate a bound.
+    operations: float
+    choices: dict[str, str] = field(default_factory=dict)
+
+
+def at_sizes(extent: Expr, sizes: Sizes) -> int:
+    """An extent that depends on other loops or on data is taken at 1."""
+
+    def value(expr: Expr) -> Expr:
+        if isinstance(expr, Var | Load):
+            return lift(sizes.get(expr.name, 1) if isinstance(expr, Size) else 1)
+        return expr
+
+    return max(static(simplify(rewrite(extent, value))), 1)
+
+
+def accesses_of(loops: Sequence[Expr], places: Iterable[Load], written: Load | None, exact: bool) -> list[Access]:
+    """A subscript that is not affine may or may not move. If `exact`, it is left out, which can only lower a bound."""
+    numbers: dict[object, int] = {}
+    result = []
+    for place in places:
+        rows, steps = [_weights(index, loops) for index in place.indices], _weights(_offset(place), loops)
+        if None in rows and steps is not None:  # A reshape: the subscripts only make sense together.
+            rows = [steps]
+        elif not exact:
+            opaque = variables(*(index for index, row in zip(place.indices, rows, strict=True) if row is None))
+            rows += [unit_vector(at, len(loops)) for at, loop in enumerate(loops) if loop in opaque]
+        array = f"{place.buffer.name}#{numbers.setdefault(place.buffer, len(numbers))}"
+        subscripts = tuple(row for row in rows if row is not None)
+        result.append(Access(array, subscripts, place.buffer.dtype.bits, place is written, steps=steps))
+    return result
+
+
+def needed_once(accesses: Iterable[Access]) -> tuple[Access, ...]:
+    return tuple(replace(access, once=True) for access in accesses)
+
+
+def gathers(*roots: Node) -> int:
+    """The accesses whose lanes are neither contiguous nor all the same."""
+    forms = map(lane_stride, simplify(tuple(place.buffer.offset(place.indices) for place in loads(*roots))))
+    return sum(form is None or form[1] not in (0, 1) for form in forms)
+
+
+def operations(*roots: Node) -> int:
+    """Of the vector units, for one evaluation. Index arithmetic is left out."""
+    nodes = [n for n in walk(*roots) if isinstance(n, Binary | Cast | Math | Select) and n.dtype.scalar != i64]
+    return sum(_EXP_OPERATIONS if isinstance(node, Math) and node.op is MathOp.EXP else 1 for node in nodes)
+
+
+def vector_cycles(cpu: Cpu, *roots: Node) -> float:
+    """To evaluate a vector of them and store it. A gather or a scatter takes its lanes one at a time."""
+    scattered = gathers(*roots) * cpu.lanes
+    return cycles(operations(*roots) + 3 * scattered, len(loads(*roots)) + 1 + 2 * scattered, 1, cpu)
+
+
+def _offset(place: Load) -> Expr:
+    return place.buffer.offset(place.indices)
+
+
+def _weights(index: Expr, loops: Sequence[Expr]) -> Vector | None:
+    terms = Sum.of(simplify(index)).terms
+    if any(term not in loops and not variables(term).isdisjoint(loops) for term in terms):
+        return None
+    return tuple(terms.get(loop, 0) for loop in loops)

@@ -1,0 +1,142 @@
+"""Where the contraction template's operands come from: read in place, or converted once into scratch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from bitlathe.decode.activations import Activations
+from bitlathe.decode.decoder import Decoder
+from bitlathe.dsl.builder import Builder
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, iota, lift, static
+from bitlathe.ir.types import f32
+from bitlathe.ir.walk import masked
+from bitlathe.kernels.product import Reading, View
+from bitlathe.kernels.transpose import transpose
+from bitlathe.solver.contraction import Schedule
+from bitlathe.targets.cpu import Cpu
+
+Source: TypeAlias = Callable[[Expr, Expr], Expr]  # Of a row or a vector, and of a step from the start of the block.
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A range of the sum, in one batch."""
+
+    batch: Expr
+    start: Expr
+    depth: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Panel:
+    """Some strips of w over one block."""
+
+    strip: Expr
+    block: Block
+    operand: Source
+    scale: Source | None = None  # For an integer instruction.
+
+
+class Operands:
+    def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
+        self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
+        self.instruction, self.reading, self.trip = view.instruction(cpu), view.reading(cpu), view.trip(cpu)
+        self.lanes = self.instruction.rows
+        self.has_partial_strips = bool(view.columns.padding or static(view.columns.size) % self.lanes)
+        self.is_ragged = self.has_partial_strips or view.strips(cpu) % schedule.vectors > 0
+
+    def steps(self, depth: Expr, each_trip: Callable[[Expr], None] = lambda offset: None) -> Iterator[Expr]:
+        """The offset of each of the instruction's steps, unrolled a trip at a time."""
+        for trip in self.k.serial(depth // self.trip, "trip"):
+            each_trip(trip * self.trip)
+            for step in self.k.unrolled(self.trip // self.instruction.depth, "step"):
+                yield trip * self.trip + step * self.instruction.depth
+        if self.view.steps % self.trip:
+            yield from self.last_steps(depth, self.trip)
+
+    def last_steps(self, depth: Expr, unit: int) -> Iterator[Expr]:
+        done = self.k.let("done", depth // unit * unit)
+        for step in self.k.serial(depth - done, "step"):
+            yield done + step
+
+    def rows(self, block: Block, first: Expr, count: Expr) -> Source:
+        """The broadcast operands of a task's rows, which are counted from its first."""
+        k, x = self.k, self.view.x
+        if isinstance(x, Activations):
+            return lambda row, offset: x.operand(first + row, block.start + offset)
+
+        def element(row: Expr, offset: Expr) -> Expr:
+            return self.view.bind(x, block.batch, first + row, lift(0), block.start + offset)
+
+        if not self.schedule.stages_rows:
+            return lambda row, offset: element(row, offset).broadcast(self.lanes)
+        per_line = self.cpu.family.line_bytes // f32.nbytes
+        lines = ceil_div(self.schedule.depth, per_line) | 1  # Rows an odd number of lines apart use different sets.
+        packed = k.scratch("rows", f32, self.schedule.task_rows, lines * per_line)
+        is_aligned = self.schedule.depth % self.lanes == self.view.steps % self.lanes == 0
+        for row in k.serial(count, "row"):
+            for vector in k.serial(block.depth // self.lanes, "vector"):
+                offsets = vector * self.lanes + iota(self.lanes)
+                k.store(packed[row, offsets], element(row, offsets))
+            for offset in () if is_aligned else self.last_steps(block.depth, self.lanes):
+                k.store(packed[row, offset], element(row, offset))
+        return lambda row, offset: packed[row, offset].broadcast(self.lanes)
+
+    def panel(self, block: Block, strip: Expr) -> Panel:
+        panel = self._in_place(block, strip)
+        return self._staged(panel) if self.schedule.staged else panel
+
+    def _in_place(self, block: Block, strip: Expr) -> Panel:
+        w, start = self.view.w, block.start
+        if isinstance(w, Decoder):
+            return Panel(
+                strip,
+                block,
+                lambda vector, offset: w.operand(self.instruction, strip + vector, start + offset),
+                lambda vector, offset: w.scale(w.strip_rows(strip + vector), start + offset),
+            )
+
+        def operand(vector: Expr, offset: Expr) -> Expr:
+            columns = (strip + vector) * self.lanes + iota(self.lanes)
+            value = self.view.bind(w, block.batch, lift(0), columns, start + offset)
+            return (masked(value, self.view.columns.holds(columns)) if self.is_ragged else value).broadcast(self.lanes)
+
+        return Panel(strip, block, operand)
+
+    def _staged(self, source: Panel) -> Panel:
+        """In the order in which the register tiles read it."""
+        k, s, x, step, depth = self.k, self.schedule, self.view.x, self.instruction.depth, source.block.depth
+        operands = k.scratch("operands", self.instruction.weights.vector, s.depth // step, s.vectors)
+        offsets = self.steps(depth)
+        if self.reading is Reading.TRANSPOSED:
+            self._transpose_into(operands, source)
+            offsets = self.last_steps(depth, self.lanes) if self.view.steps % self.lanes else iter(())
+        for offset in offsets:
+            for vector in k.unrolled(s.vectors):
+                k.store(operands[offset // step, vector], source.operand(vector, offset))
+        staged = replace(source, operand=lambda vector, offset: operands[offset // step, vector])
+        if not self.instruction.is_integer:
+            return staged
+        assert isinstance(x, Activations) and source.scale
+        segment = x.feed.segment
+        scales = k.scratch("scales", f32.vector(self.lanes), s.depth // segment, s.vectors)
+        for index in k.serial(depth // segment, "segment"):
+            for vector in k.unrolled(s.vectors):
+                k.store(scales[index, vector], source.scale(vector, index * segment))
+        return replace(staged, scale=lambda vector, offset: scales[offset // segment, vector])
+
+    def _transpose_into(self, operands: Buffer, source: Panel) -> None:
+        """A lane past the last column repeats one that exists. Its results are never stored."""
+        k, view, block, lanes = self.k, self.view, source.block, self.lanes
+        assert isinstance(view.w, Expr)
+        for vector in k.serial(self.schedule.vectors, "vector"):
+            for chunk in k.serial(block.depth // lanes, "chunk"):
+                square = k.registers("square", f32.vector(lanes), lanes)
+                for lane in k.unrolled(lanes, "lane"):
+                    column = (source.strip + vector) * lanes + lane
+                    column = view.columns.nearest(column) if self.is_ragged else column
+                    steps = block.start + chunk * lanes + iota(lanes)
+                    k.store(square[lane], view.bind(view.w, block.batch, lift(0), column, steps))
+                transpose(k, square)
+                for step in k.unrolled(lanes, "step"):
+                    k.store(operands[chunk * lanes + step, vector], square[step])

@@ -1,0 +1,193 @@
+"""A contraction's loops as those of batched matrix products, in each of the ways that the solver may choose."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from bitlathe.decode.activations import Activations
+from bitlathe.decode.decoder import Decoder, decode_operations
+from bitlathe.dsl.builder import loop_variable
+from bitlathe.ir.expr import Expr, Load, Var, ceil_div, iota, lift, minimum, static, unflatten
+from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.types import boolean
+from bitlathe.ir.walk import Tree, loads, substitute
+from bitlathe.kernels.nests import Sizes, accesses_of, at_sizes, gathers, needed_once, operations, vector_cycles
+from bitlathe.solver.contraction import Product
+from bitlathe.solver.nest import Access, Nest
+from bitlathe.solver.registers import cycles
+from bitlathe.solver.subspaces import unit_vector
+from bitlathe.targets.cpu import Cpu, Instruction
+
+
+@dataclass(frozen=True, slots=True)
+class Loops(Composite):
+    """Loops that run as one index, the last of them fastest."""
+
+    variables: tuple[Var, ...] = ()
+    extents: tuple[Expr, ...] = ()
+    padding: int = 0  # Indices that follow each run of the last loop, and stand for nothing.
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return (*self.extents[:-1], self.extents[-1] + self.padding) if self.extents else ()
+
+    @property
+    def size(self) -> Expr:
+        return math.prod(self.shape, start=lift(1))
+
+    def at(self, index: Expr) -> dict[Var, Expr]:
+        return dict(zip(self.variables, unflatten(index, self.shape), strict=True))
+
+    def holds(self, index: Expr) -> Expr:
+        in_run = index % self.shape[-1] < self.extents[-1] if self.padding else lift(1, boolean)
+        return (index < self.size) & in_run
+
+    def nearest(self, index: Expr) -> Expr:
+        """An index that it holds: this one, if it can."""
+        index = minimum(index, self.size - 1)
+        return (
+            minimum(index, index // self.shape[-1] * self.shape[-1] + self.extents[-1] - 1) if self.padding else index
+        )
+
+    def ending_with(self, last: Var) -> "Loops":
+        order = sorted(zip(self.variables, self.extents, strict=True), key=lambda loop: loop[0] is last)
+        return Loops(*zip(*order, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue(Composite):
+    """What becomes of a `total`."""
+
+    total: Var
+    place: Load
+    value: Expr
+
+
+class Reading(Enum):
+    """How the lanes of an operand come from memory."""
+
+    DECODED = "decoded from its packed layout"
+    CONTIGUOUS = "read a vector at a time"
+    TRANSPOSED = "transposed in registers"
+    GATHERED = "gathered"
+
+
+@dataclass(frozen=True, slots=True)
+class View(Composite):
+    """`epilogue(sum(x * w))`. Either both are stored for the instruction, or both are f32 functions of the loops."""
+
+    batch: Loops
+    rows: Loops
+    columns: Loops
+    depth: Loops
+    x: Activations | Expr
+    w: Decoder | Expr
+    epilogue: Epilogue
+
+    def alternatives(self, cpu: Cpu) -> Iterator["View"]:
+        """Either factor in the lanes, along a loop that walks it or the result in order; padded to vectors, or not."""
+        if isinstance(self.x, Activations) or isinstance(self.w, Decoder):
+            yield self
+            return
+        for view in (self, replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)):
+            assert isinstance(view.w, Expr)
+            loops = view.columns.variables
+            in_order = [var for var in loops[:-1] if not gathers(substitute(view.w, {var: iota(cpu.lanes)}))]
+            for last in (*loops[-1:], *in_order[-1:]):
+                columns = view.columns.ending_with(last)
+                yield replace(view, columns=columns)
+                if len(loops) > 1 and (padding := -static(columns.extents[-1]) % cpu.lanes):
+                    yield replace(view, columns=replace(columns, padding=padding))
+
+    def bind(self, tree: Tree, batch: Expr, row: Expr, column: Expr, step: Expr) -> Tree:
+        return substitute(
+            tree, self.batch.at(batch) | self.rows.at(row) | self.columns.at(column) | self.depth.at(step)
+        )
+
+    def instruction(self, cpu: Cpu) -> Instruction:
+        return self.x.feed.instruction if isinstance(self.x, Activations) else cpu.fma
+
+    def strips(self, cpu: Cpu) -> int:
+        if isinstance(self.w, Decoder):
+            return self.w.packing.tile.blocks[0]
+        return ceil_div(static(self.columns.size), cpu.lanes)
+
+    @property
+    def steps(self) -> int:
+        """The length of a sum, with any padding."""
+        return self.x.feed.columns if isinstance(self.x, Activations) else static(self.depth.size)
+
+    def trip(self, cpu: Cpu) -> int:
+        """The columns in one trip of the inner loop. Whole runs of the inner loops make their subscripts constants."""
+        most = cpu.family.unrolled_steps
+        if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
+            return math.gcd(self.x.feed.segment, self.w.packing.group, most * self.x.feed.instruction.depth)
+        covered = 1
+        for extent in map(static, reversed(self.depth.extents[1:])):
+            if covered * extent > 2 * most:
+                covered *= max(part for part in range(1, max(most // covered, 1) + 1) if extent % part == 0)
+                return covered if covered > 2 else most
+            covered *= extent
+        return covered * max(most // covered, 1)
+
+    def reading(self, cpu: Cpu) -> Reading:
+        if isinstance(self.w, Decoder):
+            return Reading.DECODED
+        if not gathers(self._spread(self.w, self.columns, cpu)):
+            return Reading.CONTIGUOUS
+        is_long = self.steps >= cpu.lanes
+        return (
+            Reading.TRANSPOSED if is_long and not gathers(self._spread(self.w, self.depth, cpu)) else Reading.GATHERED
+        )
+
+    def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
+        """The result, x and w come first. If `exact`, nothing in it may overstate a lower bound."""
+        groups = (self.batch, self.rows, self.columns, self.depth)
+        loops = [var for group in groups for var in group.variables]
+        extents = [at_sizes(extent, sizes) for group in groups for extent in group.extents]
+        place, others = self.epilogue.place, loads(self.epilogue.value, *self.epilogue.place.indices)
+        if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
+            row, column, step = (unit_vector(loop, 3) for loop in range(3))
+            output, *rest = accesses_of(loops, [place, *others], place, exact)
+            x = Access("activations", (row, step), 8 * self.x.feed.bytes_per_column)
+            w = Access("weight", (column, step), self.w.packing.format.bits_per_element(self.steps))
+            extents = extents if exact else [extents[0], *self.w.packing.tile.shape]
+            return Nest(("m", "n", "k"), tuple(extents), (output, x, w, *needed_once(rest)))
+        assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
+        (x_place, *more_x), (w_place, *more_w) = loads(self.x), loads(self.w)
+        accesses = accesses_of(loops, [place, x_place, w_place, *more_x, *more_w, *others], place, exact)
+        return Nest(tuple(var.name for var in loops), tuple(extents), (*accesses[:3], *needed_once(accesses[3:])))
+
+    def product(self, sizes: Sizes, cpu: Cpu) -> Product:
+        instruction, reading, unit = self.instruction(cpu), self.reading(cpu), self.trip(cpu)
+        decode: float | None = None
+        if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
+            feed, decode, row_stage = self.x.feed, decode_operations(self.w.packing, instruction), None
+            unit, stage = feed.segment if instruction.is_integer else unit, cycles(decode + 1, 2, 0, cpu)
+        else:
+            assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
+            feed, row_stage = None, vector_cycles(cpu, self._spread(self.x, self.depth, cpu))
+            stage = vector_cycles(cpu, self._spread(self.w, self.columns, cpu))
+            if reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
+                decode = operations(self.w) + 0.5 * bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
+            elif reading is Reading.TRANSPOSED:
+                unit, stage = (
+                    math.lcm(unit, cpu.lanes),
+                    cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu),
+                )
+        finish = vector_cycles(cpu, *self._spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
+        ends = [0]
+        for group in (self.batch, self.rows, self.columns, self.depth):
+            ends.append(ends[-1] + len(group.variables))
+        batch, rows, columns, depth = (tuple(range(start, end)) for start, end in zip(ends, ends[1:], strict=False))
+        return Product(
+            self.nest(sizes), batch, rows, columns, depth, instruction, self.strips(cpu),
+            unit, decode, stage, row_stage, finish, feed,
+        )  # fmt: skip
+
+    @staticmethod
+    def _spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:
+        """With the lanes of a vector along `loops`."""
+        vectors = ceil_div(static(loops.size), cpu.lanes)
+        return substitute(tree, loops.at(loop_variable("vector", vectors) * cpu.lanes + iota(cpu.lanes)))

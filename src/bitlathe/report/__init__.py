@@ -1,0 +1,1 @@
+"""`explain`: what the compiler chose, and how near that is to the least data movement."""

@@ -1,0 +1,1 @@
+"""Simulators that check the models. They share no arithmetic with them."""
