@@ -41,6 +41,7 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
 
 _RUNNERS_UP = 20
+_PASSES = 3
 _FINALISTS = 6
 _ROUNDS = 9
 
@@ -134,9 +135,9 @@ def _runner(kernel: Kernel, arrays: dict[Buffer, Array], cpu: Cpu) -> Callable[[
 
 
 def _seconds(run: Callable[[], None], budget: float) -> float:
-    """The median of the runs that fill `budget`, and of two at least."""
+    """The median of the runs that fill `budget`, and of one at least."""
     times: list[float] = []
-    while len(times) < 2 or sum(times) < budget:
+    while sum(times) < budget:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
@@ -144,13 +145,13 @@ def _seconds(run: Callable[[], None], budget: float) -> float:
 
 
 def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
-    """All are timed once. The fastest few are then timed again, in turn with the choice, so that luck picks no winner."""
+    """All are timed, in a few passes. The fastest few are then timed again, in turn with the choice, so that luck picks no winner."""
     start = time.perf_counter()
     ranges = case.contraction.schedules(cpu)
     solving = time.perf_counter() - start
     chosen = replace(next(s for s in ranges if s.up_to is None or (case.rows or 0) <= s.up_to), up_to=None)
 
-    runs, screened, result, expected = {}, {}, case.arrays[case.contraction.writes[0]], None
+    runs, result, expected = {}, case.arrays[case.contraction.writes[0]], None
     for schedule in (chosen, *alternatives(products_of(case, cpu), chosen, count, cpu)):
         runs[schedule] = _runner(case.contraction.instantiate((schedule,), cpu), case.arrays, cpu)
         result.fill(np.nan)
@@ -158,7 +159,8 @@ def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
         expected = result.copy() if expected is None else expected
         if not np.array_equal(result, expected):
             raise SystemExit(f"{schedule} gives another result than {chosen}")
-        screened[schedule] = _seconds(runs[schedule], 0.03)
+    passes = [{schedule: _seconds(run, 0.02) for schedule, run in runs.items()} for _ in range(_PASSES)]
+    screened = {schedule: min(times[schedule] for times in passes) for schedule in runs}
 
     finalists = dict.fromkeys([chosen, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]])
     rounds = [[_seconds(runs[schedule], 0.03) for schedule in finalists] for _ in range(_ROUNDS)]

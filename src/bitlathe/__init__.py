@@ -13,9 +13,22 @@ if _typing.TYPE_CHECKING:
     from bitlathe.errors import BitlatheError
     from bitlathe.formats.format import Float, Format, Int
     from bitlathe.llm.llm import LLM
+    from bitlathe.report.explain import explain
     from bitlathe.targets.target import Level, Target
 
-__all__ = ["LLM", "BitlatheError", "Float", "Format", "Int", "Level", "Target", "einsum", "linear", "quantize"]
+__all__ = [
+    "LLM",
+    "BitlatheError",
+    "Float",
+    "Format",
+    "Int",
+    "Level",
+    "Target",
+    "einsum",
+    "explain",
+    "linear",
+    "quantize",
+]
 
 # Imported on first use, so that the command line can answer an interrupt before NumPy and LLVM have loaded.
 _HOMES = {
@@ -27,6 +40,7 @@ _HOMES = {
     "Level": "targets.target",
     "Target": "targets.target",
     "einsum": "api.einsum",
+    "explain": "report.explain",
     "linear": "api.linear",
     "quantize": "api.weight",
 }

@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from bitlathe.cli.explain import explain
+from bitlathe.cli.options import Activations, Head, Model, TargetName, Threads, Weights
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.names import KNOWN_NAMES
@@ -28,13 +30,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
-Weights = Annotated[str | None, typer.Option(help="Such as int4_g32. Default: as the checkpoint stores them.")]
-Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: int8_g32 below 8 bits.")]
-Activations = Annotated[str | None, typer.Option(help="Default: int8_g32 with quantised weights, otherwise f32.")]
-TargetName = Annotated[str | None, typer.Option(help="A CPU from `bitlathe info`. Default: this machine.")]
-Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]
 
 
 @app.command()
@@ -110,6 +105,9 @@ def bench(
             spread = f"{min(rates[1:]):.1f} to {max(rates[1:]):.1f}"
             lines.append(f"{name} of {count}: {statistics.median(rates[1:]):.1f} tokens/s ({spread})")
     print("\n".join(lines))
+
+
+app.command()(explain)
 
 
 @app.command()

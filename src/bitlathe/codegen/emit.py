@@ -108,8 +108,7 @@ class _Emitter:
     def loop(self, condition: Callable[[], str], body: Callable[[], None]) -> None:
         """Tested once before it and then at its foot, the form that LLVM's back end expects."""
         top, end = self.out.fresh("loop"), self.out.fresh("end")
-        self.out.line(f"br i1 {condition()}, label {top}, label {end}")
-        with self.out.nested():
+        with self.out.loop(f"br i1 {condition()}, label {top}, label {end}"):
             self.enter(top)
             body()
             self.values.begin_statement()
@@ -120,7 +119,7 @@ class _Emitter:
         yes, no, end = (self.out.fresh(name) for name in ("then", "else", "end"))
         self.out.line(f"br i1 {condition}, label {yes}, label {no}")
         for label, body in ((yes, then), (no, otherwise)):
-            with self.out.nested():
+            with self.out.branch():
                 self.enter(label)
                 body()
                 self.out.line(f"br label {end}")

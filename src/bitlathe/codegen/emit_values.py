@@ -6,7 +6,7 @@ from typing import Final, TypeAlias
 from bitlathe.codegen.llvm_text import FunctionText, index_vector, literal, llvm_type, mangled
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir import expr as e
-from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.affine import Sum, bounds, lane_stride
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Buffer, Expr, MathOp, Memory, Op
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i64
@@ -57,14 +57,21 @@ class ValueEmitter:
         if dtype.lanes == expr.lanes:
             return value
         vector = llvm_type(dtype)
-        first = self.out.pure(f"insertelement {vector} poison, {llvm_type(expr.dtype)} {value}, i32 0")
-        return self.out.pure(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+        first = self._pure(dtype, f"insertelement {vector} poison, {llvm_type(expr.dtype)} {value}, i32 0")
+        return self._pure(dtype, f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
 
     def typed(self, expr: Expr, lanes: int) -> str:
         return f"{llvm_type(expr.dtype.vector(lanes))} {self.text(expr, lanes)}"
 
     def store(self, place: e.Load, value: Expr) -> None:
         data = self.typed(value, place.lanes)
+        if elements := _strided_elements(place):
+            for lane, element in enumerate(elements):
+                scalar = self.out.pure(f"extractelement {data}, i32 {lane}")
+                pointer, _ = self._pointer(element)
+                self.out.line(f"store {llvm_type(element.dtype)} {scalar}, {pointer}, align {_alignment(place)}")
+            self.memory_may_differ()
+            return
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
             self.out.line(f"store {data}, {pointer}, align {_alignment(place)}")
@@ -76,16 +83,20 @@ class ValueEmitter:
             self.memory_may_differ()
 
     def address(self, buffer: Buffer, index: Expr) -> str:
-        """The varying part of an index is added first and the constant last, where it is free as a displacement."""
+        """Terms are added from the outermost loop inwards, and the constant last, where it is free as a displacement."""
         total, pointer, element = _sum(index), self.pointers[buffer], llvm_type(buffer.dtype)
-        displacement = total.constant
+        displacement, offsets = total.constant, dict[int, str]()
         for term, weight in total.terms.items():
             value = self.value(term)
             if isinstance(value, int):
                 displacement += value * weight
-            else:
-                scaled = value if weight == 1 else self.out.pure(f"mul nsw i64 {value}, {weight}")
-                pointer = self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {scaled}")
+                continue
+            scaled = value if weight == 1 else self.out.pure(f"mul nsw i64 {value}, {weight}", hoist=True)
+            if others := offsets.get(depth := self.out.depth(value)):
+                scaled = self.out.pure(f"add nsw i64 {others}, {scaled}", hoist=True)
+            offsets[depth] = scaled
+        for depth in sorted(offsets):
+            pointer = self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {offsets[depth]}", hoist=True)
         return self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {displacement}") if displacement else pointer
 
     def _compute(self, expr: Expr) -> Operand:
@@ -111,7 +122,7 @@ class ValueEmitter:
                 return self.out.pure(f"call {llvm_type(dtype)} @llvm.{_MATH[function]}.{mangled(dtype)}({arguments})")
             case e.Select(condition, if_true, if_false):
                 choices = f"{self.typed(if_true, lanes)}, {self.typed(if_false, lanes)}"
-                return self.out.pure(f"select {self.typed(condition, condition.lanes)}, {choices}")
+                return self._pure(dtype, f"select {self.typed(condition, condition.lanes)}, {choices}")
             case e.Cast(source):
                 return self._cast(source, dtype)
             case e.Bitcast(source):
@@ -134,15 +145,23 @@ class ValueEmitter:
         type = llvm_type(dtype)
         if op in (Op.MIN, Op.MAX):
             first = self._binary(Op.LT, dtype, *((a, b) if op is Op.MIN else (b, a)))
-            return self.out.pure(f"select {llvm_type(boolean.vector(dtype.lanes))} {first}, {type} {a}, {type} {b}")
-        return self.out.pure(f"{_OPCODES[dtype.kind][op]} {type} {a}, {b}")
+            return self._pure(dtype, f"select {llvm_type(boolean.vector(dtype.lanes))} {first}, {type} {a}, {type} {b}")
+        return self._pure(dtype, f"{_OPCODES[dtype.kind][op]} {type} {a}, {b}")
+
+    def _pure(self, dtype: DType, instruction: str) -> str:
+        """Indices and masks leave the loops that they do not depend on. Data stays, since registers are budgeted."""
+        return self.out.pure(instruction, hoist=dtype.scalar in (i64, boolean))
 
     def _floor_division(self, op: Op, a: Expr, b: Expr) -> Operand:
         divisor, lanes = self.value(b), max(a.lanes, b.lanes)
         if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
             return self.value(a & divisor - 1 if op is Op.MOD else a >> divisor.bit_length() - 1)
+        operands = f"{self.typed(a, lanes)}, {self.text(b, lanes)}"
+        cannot_trap = isinstance(divisor, int) and divisor > 0
+        if bounds(a).low >= 0 and bounds(b).low >= 0:
+            return self.out.pure(f"{_OPCODES[Kind.UINT][op]} {operands}", hoist=cannot_trap)
         truncated = e.Var("truncated", a.dtype.vector(lanes))
-        self.variables[truncated] = self.out.pure(f"sdiv {self.typed(a, lanes)}, {self.text(b, lanes)}")
+        self.variables[truncated] = self.out.pure(f"sdiv {operands}", hoist=cannot_trap)
         rest = a - truncated * b
         quotient = truncated - (rest.differs(0) & ((rest ^ b) < 0)).cast(a.dtype)
         return self.value(a - quotient * b if op is Op.MOD else quotient)
@@ -165,7 +184,7 @@ class ValueEmitter:
             opcode = "sext" if origin.kind is Kind.INT else "zext"
         else:
             opcode = "trunc" if to.bits < origin.bits else "bitcast"
-        return self.out.pure(f"{opcode} {operand} to {result}")
+        return self._pure(to, f"{opcode} {operand} to {result}")
 
     def _fold(self, op: Op, source: Expr) -> str:
         value, dtype = self.text(source), source.dtype
@@ -190,6 +209,11 @@ class ValueEmitter:
 
     def _load(self, place: e.Load) -> str:
         type = llvm_type(place.dtype)
+        if elements := _strided_elements(place):
+            vector = "poison"
+            for lane, element in enumerate(elements):
+                vector = self.out.pure(f"insertelement {type} {vector}, {self.typed(element, 1)}, i32 {lane}")
+            return vector
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
             instruction = f"load {type}, {pointer}, align {_alignment(place)}"
@@ -222,6 +246,15 @@ class ValueEmitter:
         arguments = f"{data}, {arguments}" if data else f"{arguments}, {llvm_type(place.dtype)} zeroinitializer"
         suffix = "p0" if pointer_type == "ptr" else f"v{place.lanes}p0"
         return f"@llvm.masked.{name}.{mangled(place.dtype)}.{suffix}({arguments})"
+
+
+@lru_cache(maxsize=1 << 10)
+def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
+    """Lanes a constant apart are cheaper one by one, each at a displacement, than by a vector of addresses."""
+    form = _lane_stride(place.indices[0]) if place.mask is None and place.indices[0].lanes > 1 else None
+    if form is None or form[1] == 1:
+        return ()
+    return tuple(place.buffer[form[0] + lane * form[1]] for lane in range(place.lanes))
 
 
 def _alignment(place: e.Load) -> int:

@@ -1,14 +1,18 @@
 """Writing one LLVM function as text."""
 
+import re
 import struct
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Final
 
 import numpy as np
 
 from bitlathe.ir.types import DType, boolean, f32
+
+_NAME: Final = re.compile(r"%\w+")
 
 
 def llvm_type(dtype: DType) -> str:
@@ -40,32 +44,57 @@ def index_vector(indices: range, scalar: str) -> str:
     return f"<{', '.join(f'{scalar} {index}' for index in indices)}>"
 
 
+@dataclass(frozen=True, slots=True)
+class _Region:
+    """Code that may not run, so that what it computes cannot be used after it."""
+
+    preheader: list[str] | None = None  # For a loop: lines that run just before it.
+    computed: dict[str, str] = field(default_factory=dict)
+
+
 class FunctionText:
     def __init__(self) -> None:
         self._entry: list[str] = []
-        self._body: list[str] = []
-        self._numbers = count()
-        self._computed: ChainMap[str, str] = ChainMap()
+        self._runs: list[list[str]] = [[]]  # A loop ends a run of lines, which can still be added to.
+        self._regions = [_Region()]
+        self._depths: dict[str, int] = {}
 
     def fresh(self, prefix: str) -> str:
-        return f"%{prefix}{next(self._numbers)}"
+        name = f"%{prefix}{len(self._depths)}"
+        self._depths[name] = len(self._regions) - 1
+        return name
+
+    def depth(self, text: str) -> int:
+        """How many regions enclose the innermost of the values that `text` names."""
+        return max((self._depths.get(name, 0) for name in _NAME.findall(text)), default=0)
 
     def line(self, text: str) -> None:
-        self._body.append(f"  {text}")
+        self._runs[-1].append(f"  {text}")
 
     def label(self, name: str) -> None:
-        self._body.append(f"{name.removeprefix('%')}:")
+        self._runs[-1].append(f"{name.removeprefix('%')}:")
 
     def define(self, instruction: str) -> str:
         name = self.fresh("v")
         self.line(f"{name} = {instruction}")
         return name
 
-    def pure(self, instruction: str) -> str:
-        """Like `define`, but an instruction that an enclosing block has already is not written again."""
-        if instruction not in self._computed:
-            self._computed[instruction] = self.define(instruction)
-        return self._computed[instruction]
+    def pure(self, instruction: str, hoist: bool = False) -> str:
+        """Like `define`, but an instruction that an enclosing region has already is not written again.
+
+        With `hoist`, it leaves every loop that its operands do not depend on. It must then be safe to run in any case.
+        """
+        for region in self._regions:
+            if name := region.computed.get(instruction):
+                return name
+        for depth in range(self.depth(instruction), len(self._regions) - 1) if hoist else ():
+            if (preheader := self._regions[depth + 1].preheader) is not None:
+                name = self._regions[depth].computed[instruction] = self.fresh("v")
+                self._depths[name] = depth
+                preheader.append(f"  {name} = {instruction}")
+                return name
+        name = self._regions[-1].computed[instruction] = self.define(instruction)
+        return name
 
     def stack_slot(self, type: str) -> str:
         name = self.fresh("slot")
@@ -73,11 +102,18 @@ class FunctionText:
         return name
 
     @contextmanager
-    def nested(self) -> Iterator[None]:
-        """Code that may not run, so that what it computes cannot be used after it."""
-        self._computed = self._computed.new_child()
+    def branch(self) -> Iterator[None]:
+        self._regions.append(_Region())
         yield
-        self._computed = self._computed.parents
+        self._regions.pop()
+
+    @contextmanager
+    def loop(self, entry: str) -> Iterator[None]:
+        """`entry` is the jump into it."""
+        self._regions.append(_Region(preheader=self._runs[-1]))
+        self._runs.append([f"  {entry}"])
+        yield
+        self._regions.pop()
 
     def text(self, signature: str) -> str:
-        return "\n".join([f"define {signature} {{", *self._entry, *self._body, "}"])
+        return "\n".join([f"define {signature} {{", *self._entry, *chain.from_iterable(self._runs), "}"])

@@ -85,16 +85,19 @@ class Activations(Composite):
     planes: tuple[Buffer, ...]
 
     @staticmethod
-    def allocate(name: str, rows: Expr, feed: Feed, target: Cpu) -> "Activations":
+    def allocate(matrix: Buffer, feed: Feed, target: Cpu) -> "Activations":
+        def plane(name: str, dtype: DType, *row_shape: int) -> Buffer:
+            return array(f"{matrix.name}.{name}", dtype, matrix.shape[0], *row_shape, memory=matrix.memory)
+
         instruction = feed.instruction
         element = instruction.activations.element
         per_line = target.family.line_bytes // element.nbytes
         lines = ceil_div(feed.columns, per_line) | 1  # Rows an odd number of lines apart use different cache sets.
-        planes = [array(f"{name}.values", element, rows, lines * per_line)]
+        planes = [plane("values", element, lines * per_line)]
         if instruction.is_integer:
             segments = feed.columns // feed.segment
-            planes.append(array(f"{name}.scales", f32, rows, segments))
-            planes.append(array(f"{name}.starts", instruction.sums.element, rows, segments, instruction.slots))
+            planes.append(plane("scales", f32, segments))
+            planes.append(plane("starts", instruction.sums.element, segments, instruction.slots))
         return Activations(feed, tuple(planes))
 
     @property

@@ -6,7 +6,7 @@ from functools import partial
 from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import Group, form_groups
+from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
 from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
@@ -26,20 +26,23 @@ class Compiled:
     weights: dict[Buffer, Decoder]  # How each weight must be packed, and the buffers that take its planes.
 
 
-def compile_graph(graph: Graph, name: str, target: Cpu, progress: Progress = silent) -> Compiled:
-    dump = Dump(f"graph-{name}")
+def group_graph(graph: Graph, dump: Dump, target: Cpu) -> Grouped:
     dump.write("built.txt", graph.__str__)
     graph = inline(prune(graph))
     dump.write("inline.txt", graph.__str__)
-    grouped = form_groups(graph, target)
+    return form_groups(graph, target)
 
+
+def compile_graph(graph: Graph, name: str, target: Cpu, progress: Progress = silent) -> Compiled:
+    dump = Dump(f"graph-{name}")
+    grouped = group_graph(graph, dump, target)
     prints = [fingerprint(group) for group in grouped.groups]
     # Groups of one structure, such as those of a model's layers, are built and compiled once.
     distinct = {print_.digest: (group, print_.parameters) for group, print_ in zip(grouped.groups, prints, strict=True)}
     kernels: dict[str, NativeKernel] = {}
     for digest, (group, parameters) in distinct.items():
         progress("Compiling", len(kernels), len(distinct))
-        kernels[digest] = load_kernel(digest, partial(_build, group, parameters, target), target)
+        kernels[digest] = load_kernel(digest, partial(build_kernel, group, parameters, target), target)
 
     footprints = [
         Footprint(tuple(p for p in print_.parameters if isinstance(p, Buffer)), group.writes)
@@ -52,7 +55,7 @@ def compile_graph(graph: Graph, name: str, target: Cpu, progress: Progress = sil
     return Compiled(Program(launches, regions), grouped.weights)
 
 
-def _build(group: Group, parameters: tuple[Parameter, ...], target: Cpu) -> Kernel:
+def build_kernel(group: Group, parameters: tuple[Parameter, ...], target: Cpu) -> Kernel:
     return replace(group.build(target), parameters=parameters)
 
 

@@ -71,7 +71,8 @@ def contract(g: Graph, name: str, factors: Sequence[Factor], output: Sequence[st
     for positions in _pairs(pending, output, sizes):
         pair = [pending.pop(position) for position in sorted(positions, reverse=True)][::-1]
         needed = {*output, *(loop for other in pending for loop in other.loops)}
-        loops = [*dict.fromkeys(loop for factor in pair for loop in factor.loops if loop in needed)]
+        present = [loop for factor in pair for loop in factor.loops if loop in needed]
+        loops = [*dict.fromkeys([*(loop for loop in output if loop in present), *present])]  # So that rows stay first.
         loops, label = (loops, "product") if pending else (list(output), name)
         result = _with_weight(g, label, pair, loops, sizes) or _summed(g, label, pair, loops, sizes)
         pending.append(Factor.plain(result, loops))

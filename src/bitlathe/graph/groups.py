@@ -1,5 +1,6 @@
 """Give each operation to a template or to the rules, with its epilogue fused in and its operands' storage chosen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -10,16 +11,18 @@ from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
 from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue
 from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.share_tiles import Blocked, share_tiles
 from bitlathe.ir.expr import Buffer, Expr, Load, static
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.product import Epilogue, View
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 
-Group: TypeAlias = ByRule | Encode | Contraction | Attention
+Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,31 +33,35 @@ class Grouped:
 
 
 def form_groups(graph: Graph, target: Cpu) -> Grouped:
-    return _Grouper(graph, target).run()
+    return _Grouper(graph, target, {}).run(share_tiles(graph, target))
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, target: Cpu) -> None:
+    def __init__(self, graph: Graph, target: Cpu, weights: dict[Buffer, Decoder]) -> None:
         self.graph, self.target = graph, target
-        self.result = Grouped([], set(graph.temporaries), {})
+        self.result = Grouped([], set(graph.temporaries), weights)
         self.readers: dict[Buffer, list[Operation]] = {}
         for operation in graph.operations:
             for buffer in reads(operation):
                 self.readers.setdefault(buffer, []).append(operation)
         self.feeds: dict[tuple[Buffer, Feed], Activations] = {}
 
-    def run(self) -> Grouped:
-        products = {op.output: found for op in self.graph.operations if (found := match_contraction(op, self.graph))}
+    def run(self, blocks: Sequence[Blocked] = ()) -> Grouped:
+        blocked = {id(operation): block for block in blocks for operation in block.operations}
+        alone = (operation for operation in self.graph.operations if id(operation) not in blocked)
+        products = {op.output: found for op in alone if (found := match_contraction(op, self.graph))}
         hosts: dict[Load, tuple[Buffer, Epilogue]] = {}  # An operation's place, and the product that it finishes.
         for product, found in products.items():
             match self.readers.get(product):
                 case [Compute() as reader] if product in self.graph.temporaries and reader.output.format is None:
-                    if epilogue := as_epilogue(reader, found.definition):
+                    if id(reader) not in blocked and (epilogue := as_epilogue(reader, found.definition)):
                         hosts[reader.place] = product, epilogue  # Of two products, the later one takes it.
         deferred = {product for product, _ in hosts.values()}
 
         for operation in self.graph.operations:
-            if isinstance(operation, Attention):
+            if block := blocked.get(id(operation)):
+                self.result.groups += [self.fused(block)] if operation is block.operations[-1] else []
+            elif isinstance(operation, Attention):
                 self.result.groups.append(replace(operation, value=self.decoded(operation.value)))
             elif operation.output.format is not None:
                 self.encode_for_readers(operation, products)
@@ -67,6 +74,11 @@ class _Grouper:
                 self.result.groups.append(ByRule(replace(operation, value=self.decoded(operation.value))))
         return self.result
 
+    def fused(self, block: Blocked) -> Fused:
+        groups = _Grouper(block.body, self.target, self.result.weights).run().groups
+        members = tuple(group for group in groups if not isinstance(group, Attention | Fused))
+        return Fused(block.rows, block.block, block.start, members)
+
     def encode_for_readers(self, conversion: Compute, products: dict[Buffer, Match]) -> None:
         """One kernel for each distinct way in which the readers want the values stored."""
         x = conversion.output
@@ -75,7 +87,7 @@ class _Grouper:
                 raise InvalidIRError(f"{reader.output.name} reads converted activations, but is not a contraction")
             feed = self.feed(*stored_operands)
             if (x, feed) not in self.feeds:
-                stored = self.feeds[x, feed] = Activations.allocate(x.name, x.shape[0], feed, self.target)
+                stored = self.feeds[x, feed] = Activations.allocate(x, feed, self.target)
                 self.result.temporaries.update(stored.planes)
                 self.result.groups.append(
                     Encode(conversion.axes, static(x.shape[1]), self.decoded(conversion.value), stored)

@@ -40,6 +40,8 @@ def _combine(op: Op, a: Interval, b: Interval) -> Interval:
             return Interval(min(corners), max(corners))
         case Op.FLOOR_DIV if b.low == b.high > 0:
             return Interval(*(end if math.isinf(end) else end // b.low for end in a))
+        case Op.FLOOR_DIV | Op.MOD if a.low >= 0 and b.low == 0:  # A divisor of zero is never reached.
+            return Interval(0, a.high)
         case Op.MOD if b.low > 0:
             return Interval(0, b.high - 1)
         case Op.MIN:

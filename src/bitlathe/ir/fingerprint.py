@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from bitlathe.ir.expr import Buffer, Node, Size, Var
+from bitlathe.ir.expr import Buffer, Memory, Node, Size, Var
 from bitlathe.ir.stmt import Parameter
 
 
@@ -18,7 +18,7 @@ class Composite:
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
     digest: str
-    parameters: tuple[Parameter, ...]  # Every buffer and symbolic size, in an order that equal structures share.
+    parameters: tuple[Parameter, ...]  # Every global buffer and symbolic size, in an order that equal structures share.
 
 
 def fingerprint(root: object) -> Fingerprint:
@@ -41,7 +41,9 @@ def fingerprint(root: object) -> Fingerprint:
             visit(part)
 
     visit(root)
-    parameters = tuple(item for item in numbers if isinstance(item, Buffer | Size))
+    parameters = tuple(
+        p for p in numbers if isinstance(p, Size) or (isinstance(p, Buffer) and p.memory is Memory.GLOBAL)
+    )
     return Fingerprint(_digest(" ".join(words)), parameters)
 
 

@@ -59,6 +59,10 @@ class Attention(Composite):
     output: Buffer  # [tokens, heads, head size]
 
     @property
+    def name(self) -> str:
+        return "attention"
+
+    @property
     def writes(self) -> tuple[Buffer, ...]:
         return (self.output,)
 

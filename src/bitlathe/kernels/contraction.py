@@ -37,6 +37,14 @@ class Contraction(Composite):
     view: View
 
     @property
+    def name(self) -> str:
+        return (
+            f"{self.writes[0].name}, from {w.planes[0].name.removesuffix('.codes')}"
+            if isinstance(w := self.view.w, Decoder)
+            else self.writes[0].name
+        )
+
+    @property
     def writes(self) -> tuple[Buffer, ...]:
         return (self.view.epilogue.place.buffer,)
 
@@ -100,7 +108,9 @@ class _Variant:
         self.operands = Operands(k, view, schedule, cpu)
         self.prefetcher = Prefetcher(self.operands)
         self.instruction, self.lanes, self.m = self.operands.instruction, self.operands.lanes, view.rows.size
-        self.panels = ceil_div(view.strips(cpu), schedule.vectors)
+        self.strips = view.strips(cpu)
+        assert schedule.vectors <= self.strips, "a panel is no wider than w"
+        self.panels = ceil_div(self.strips, schedule.vectors)
         self.column_blocks = ceil_div(self.panels, schedule.panels)
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
         self.tasks = view.batch.size * self.row_blocks * self.column_blocks
@@ -129,7 +139,10 @@ class _Variant:
             block = Block(batch, start, k.let("depth", minimum(steps - start, s.depth) if steps % s.depth else s.depth))
             x = self.operands.rows(block, first_row, rows)
             for index in k.serial(panels, "panel"):
-                panel = self.operands.panel(block, (first_panel + index) * s.vectors)
+                # The last panel moves back to stay whole. The strips that it repeats are not stored again.
+                new = (first_panel + index) * s.vectors
+                strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.strips % s.vectors else new
+                panel = self.operands.panel(block, strip)
                 for row, size in register_tiles(k, rows, s.rows):
                     total = window(totals, index * s.task_rows + row if blocks > 1 else lift(0), lift(0))
                     with k.when(number < 1):
@@ -138,7 +151,7 @@ class _Variant:
                     prefetch = self.prefetcher.for_tile(panel, index, panels, row)
                     self.multiply(size, first_row, row, x, panel, total, prefetch)
                     with k.when(number >= blocks - 1):
-                        self.finish(size, first_row + row, panel, total)
+                        self.finish(size, first_row + row, panel, new - strip, total)
 
     def place_of(self, task: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, the block of rows and the block of columns."""
@@ -211,22 +224,21 @@ class _Variant:
         for register in k.unrolled(rows * width):
             k.store(in_scratch(register), held[register])
 
-    def finish(self, rows: int, row: Expr, panel: Panel, total: Callable[[Expr, Expr], Load]) -> None:
+    def finish(self, rows: int, row: Expr, panel: Panel, repeated: Expr, total: Callable[[Expr, Expr], Load]) -> None:
         k, view, epilogue, lanes = self.k, self.view, self.view.epilogue, self.lanes
+
+        def stores(vector: Expr, is_partial: bool) -> None:
+            columns = (panel.strip + vector) * lanes + iota(lanes)
+            for m in k.serial(rows, "row"):
+                parts = view.bind((epilogue.place, epilogue.value), panel.block.batch, row + m, columns, lift(0))
+                store = Store(*substitute(parts, {epilogue.total: total(m, vector * lanes + iota(lanes))}))
+                k.add(masked(store, view.columns.holds(columns)) if is_partial else store)
+
         for vector in k.serial(self.schedule.vectors, "vector"):
-            first = (panel.strip + vector) * lanes
-
-            def store(m: Expr, vector: Expr = vector, first: Expr = first) -> Store:
-                bound = view.bind(
-                    (epilogue.place, epilogue.value), panel.block.batch, row + m, first + iota(lanes), lift(0)
-                )
-                return Store(*substitute(bound, {epilogue.total: total(m, vector * lanes + iota(lanes))}))
-
-            # A masked store is slow on some cores, so only a strip that needs one gets one.
-            with k.when(view.columns.holds(first + lanes - 1)):
-                for m in k.serial(rows, "row"):
-                    k.add(store(m))
-            if self.operands.has_partial_strips:
-                with k.otherwise():
-                    for m in k.serial(rows, "row"):
-                        k.add(masked(store(m), view.columns.holds(first + iota(lanes))))
+            with k.when(vector >= repeated):
+                # A masked store is slow on some cores, so only a strip that needs one gets one.
+                with k.when(view.columns.holds((panel.strip + vector + 1) * lanes - 1)):
+                    stores(vector, is_partial=False)
+                if self.operands.has_partial_strips:
+                    with k.otherwise():
+                        stores(vector, is_partial=True)

@@ -47,6 +47,10 @@ class Encode(Composite):
     output: Activations
 
     @property
+    def name(self) -> str:
+        return f"{self.output.values.name.removesuffix('.values')} in {self.output.feed.format}"
+
+    @property
     def writes(self) -> tuple[Buffer, ...]:
         return self.output.planes
 

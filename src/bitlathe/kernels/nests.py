@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Final, TypeAlias
 
 from bitlathe.ir.affine import Sum, lane_stride
-from bitlathe.ir.expr import Binary, Cast, Expr, Load, Math, MathOp, Node, Select, Size, Var, lift, static
+from bitlathe.ir.expr import Binary, Buffer, Cast, Expr, Load, Math, MathOp, Node, Select, Size, Var, lift, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, variables, walk
@@ -45,9 +45,17 @@ def at_sizes(extent: Expr, sizes: Sizes) -> int:
     return max(static(simplify(rewrite(extent, value))), 1)
 
 
+def array_name(buffer: Buffer) -> str:
+    """Distinct, as buffers' own names are not."""
+    return f"{buffer.name}#{id(buffer)}"
+
+
+def plain_name(array: str) -> str:
+    return array.partition("#")[0]
+
+
 def accesses_of(loops: Sequence[Expr], places: Iterable[Load], written: Load | None, exact: bool) -> list[Access]:
     """A subscript that is not affine may or may not move. If `exact`, it is left out, which can only lower a bound."""
-    numbers: dict[object, int] = {}
     result = []
     for place in places:
         rows, steps = [_weights(index, loops) for index in place.indices], _weights(_offset(place), loops)
@@ -56,9 +64,10 @@ def accesses_of(loops: Sequence[Expr], places: Iterable[Load], written: Load | N
         elif not exact:
             opaque = variables(*(index for index, row in zip(place.indices, rows, strict=True) if row is None))
             rows += [unit_vector(at, len(loops)) for at, loop in enumerate(loops) if loop in opaque]
-        array = f"{place.buffer.name}#{numbers.setdefault(place.buffer, len(numbers))}"
+        buffer = place.buffer
+        bits = buffer.format.bits_per_element(static(buffer.shape[-1])) if buffer.format else buffer.dtype.bits
         subscripts = tuple(row for row in rows if row is not None)
-        result.append(Access(array, subscripts, place.buffer.dtype.bits, place is written, steps=steps))
+        result.append(Access(array_name(buffer), subscripts, bits, place is written, steps=steps))
     return result
 
 

@@ -43,7 +43,6 @@ class Operands:
         self.instruction, self.reading, self.trip = view.instruction(cpu), view.reading(cpu), view.trip(cpu)
         self.lanes = self.instruction.rows
         self.has_partial_strips = bool(view.columns.padding or static(view.columns.size) % self.lanes)
-        self.is_ragged = self.has_partial_strips or view.strips(cpu) % schedule.vectors > 0
 
     def steps(self, depth: Expr, each_trip: Callable[[Expr], None] = lambda offset: None) -> Iterator[Expr]:
         """The offset of each of the instruction's steps, unrolled a trip at a time."""
@@ -99,7 +98,9 @@ class Operands:
         def operand(vector: Expr, offset: Expr) -> Expr:
             columns = (strip + vector) * self.lanes + iota(self.lanes)
             value = self.view.bind(w, block.batch, lift(0), columns, start + offset)
-            return (masked(value, self.view.columns.holds(columns)) if self.is_ragged else value).broadcast(self.lanes)
+            return (masked(value, self.view.columns.holds(columns)) if self.has_partial_strips else value).broadcast(
+                self.lanes
+            )
 
         return Panel(strip, block, operand)
 
@@ -134,7 +135,9 @@ class Operands:
                 square = k.registers("square", f32.vector(lanes), lanes)
                 for lane in k.unrolled(lanes, "lane"):
                     column = (source.strip + vector) * lanes + lane
-                    column = view.columns.nearest(column) if self.is_ragged else column
+                    column = (
+                        view.columns.nearest(column) if self.has_partial_strips else column
+                    )
                     steps = block.start + chunk * lanes + iota(lanes)
                     k.store(square[lane], view.bind(view.w, block.batch, lift(0), column, steps))
                 transpose(k, square)

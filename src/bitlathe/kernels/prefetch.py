@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bitlathe.decode.decoder import Decoder
-from bitlathe.ir.expr import Expr, ceil_div, lift, round_up, select
+from bitlathe.ir.expr import Expr, ceil_div, lift, minimum, round_up, select
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.walk import loads
 from bitlathe.kernels.operands import Operands, Panel
@@ -23,22 +23,25 @@ class Prefetcher:
     def for_tile(self, panel: Panel, index: Expr, panels: Expr, row: Expr) -> Callable[[Expr], None]:
         """What the register tile at `row` fetches in each trip, given its offset. The panel is one of a task's."""
         k, s, w, start = self.k, self.schedule, self.view.w, panel.block.start
-        if s.streams:
-            if isinstance(w, Decoder):
-                return lambda offset: self._stream(w, panel.strip, s.vectors, start + offset)
-            return lambda offset: None
-        # The tiles share out the panel that this thread will most likely take next.
-        is_last = index.equals(panels - 1)
-        returns = is_last & (start + s.depth < self.view.steps)  # To the task's first panel, further along the sum.
-        first = panel.strip + s.vectors - select(returns, panels * s.vectors, 0)
-        column = k.let("next_column", select(returns, start + s.depth, select(is_last, 0, start)))
         tile, tiles = ceil_div(row, s.rows), ceil_div(s.task_rows, s.rows)
         if not isinstance(w, Decoder):
-            self._lines(w, panel.block.batch, k.let("next_strip", first), column, tile, tiles)
+            ahead = ceil_div(self.family.prefetch_bytes, s.depth * s.vectors * self.family.vector_bytes)
+            self._lines(w, panel.block.batch, *self._later(panel, index, panels, ahead), tile, tiles)
             return lambda offset: None
-        share = ceil_div(s.vectors, tiles)
+        if s.streams:
+            return lambda offset: self._stream(w, panel.strip, s.vectors, start + offset)
+        first, column = self._later(panel, index, panels, 1)
+        share = ceil_div(s.vectors, tiles)  # The tiles share out its strips.
         strip = k.let("next_strip", first + tile * share % s.vectors)
         return lambda offset: self._strips(w, strip, share, column + offset, level=1)
+
+    def _later(self, panel: Panel, index: Expr, panels: Expr, ahead: int) -> tuple[Expr, Expr]:
+        """The first strip and the start of the panel that this thread will most likely take so many after this one."""
+        k, s, blocks = self.k, self.schedule, ceil_div(self.view.steps, self.schedule.depth)
+        passes = k.let("passes", (index + ahead) // panels)
+        block = k.let("later_block", panel.block.start // s.depth + passes)
+        moved = ahead + (block // blocks - passes) * panels
+        return k.let("later_strip", panel.strip + moved * s.vectors), block % blocks * s.depth
 
     def _stream(self, weight: Decoder, strip: Expr, strips: int, column: Expr) -> None:
         """Stay ahead in every strip of a panel, and at its end run on into the next panel."""
@@ -62,12 +65,16 @@ class Prefetcher:
         places, width, depth = loads(w), self.schedule.vectors * self.lanes, self.schedule.depth
         if len(places) != 1 or self.reading is Reading.GATHERED:  # An index may itself be loaded, and out of bounds.
             return
-        runs, length = (width, depth) if self.reading is Reading.TRANSPOSED else (depth, width)
-        per_line, share = self.family.line_bytes // places[0].buffer.dtype.nbytes, ceil_div(runs, tiles)
-        for own in self.k.serial(share, "run"):
-            for line in self.k.serial(ceil_div(length, per_line), "line"):
-                # Counted from a run's end. If it starts inside a line, the panel before has fetched that one.
-                across, along = tile * share + own, length - 1 - line * per_line
-                column, step = (across, along) if self.reading is Reading.TRANSPOSED else (along, across)
-                place = self.view.bind(places[0], batch, lift(0), strip * self.lanes + column, start + step)
-                self.k.prefetch(place, level=1)
+        # Runs go a group at a time, within which their subscripts differ by constants.
+        is_transposed = self.reading is Reading.TRANSPOSED
+        runs, group, length = (width, 1, depth) if is_transposed else (depth, self.trip, width)
+        k, groups, per_line = self.k, ceil_div(runs, group), self.family.line_bytes // places[0].buffer.dtype.nbytes
+        share = ceil_div(groups, tiles)
+        for own in k.serial(minimum(groups - tile * share, share), "group"):
+            for line in k.serial(ceil_div(length, per_line), "line"):
+                for run in k.unrolled(group, "run"):
+                    # Counted from a run's end. If it starts inside a line, the panel before has fetched that one.
+                    across, along = (tile * share + own) * group + run, length - 1 - line * per_line
+                    column, step = (across, along) if is_transposed else (along, across)
+                    place = self.view.bind(places[0], batch, lift(0), strip * self.lanes + column, start + step)
+                    k.prefetch(place, level=1)

@@ -40,6 +40,10 @@ class ByRule(Composite):
     definition: Compute
 
     @property
+    def name(self) -> str:
+        return self.definition.output.name
+
+    @property
     def writes(self) -> tuple[Buffer, ...]:
         return (self.definition.output,)
 

@@ -48,7 +48,17 @@ class Statements:
                 raise pointing(
                     text, reference.position, f"{reference.array} has over 2**56 elements. Use smaller sizes."
                 )
+        for output in (statement.output for statement in statements):
+            if result.reach(output) != result.box(output.array):
+                message = f"{output.array} is read beyond the part of it that is written here. Check the sizes."
+                raise pointing(text, output.position, message)
         return result
+
+    @property
+    def results(self) -> list[str]:
+        """The arrays that are written, and that no later statement reads."""
+        read = {reference.array for statement in self.statements for reference in statement.inputs}
+        return [statement.output.array for statement in self.statements if statement.output.array not in read]
 
     def reach(self, reference: Reference) -> list[tuple[int, int]]:
         """The least and the greatest value of each subscript."""

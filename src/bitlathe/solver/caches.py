@@ -75,7 +75,8 @@ class CacheModel:
                     count = count * steps
                     self._working_sets[depth] = self._working_sets[depth] + size
                 if any(moves):
-                    run = np.maximum(run, inner.run * (inner.nbytes <= _TRACKED_STREAMS * inner.run))
+                    # Runs are followed as far as the outermost tile inside which they are always few.
+                    run = np.maximum(run, inner.run) * (inner.nbytes <= _TRACKED_STREAMS * inner.run)
                 outer = inner
             self._compulsory.append(share.nbytes * (1 + access.writes))  # A store reads its line first.
             self.runs.append(np.maximum(run, outer.run))
@@ -93,6 +94,11 @@ class CacheModel:
                 (fill - _FIRST_MISS) / (_ALL_MISS - _FIRST_MISS), 0, 1
             )
         return result
+
+
+def usable_bytes(level: Level) -> float:
+    """What a cache can be counted on to keep."""
+    return _FIRST_MISS * (level.capacity or math.inf)
 
 
 def _staged_bytes(tile: _Tile, staging: Staging) -> Numbers:

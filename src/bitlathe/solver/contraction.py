@@ -110,7 +110,7 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
     widest = cpu.family.streams if feed else cpu.fma.latency * 2  # Enough sums to keep two ports busy on one row.
     stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
-    for vectors in (v for v in range(1, min(widest, product.strips) + 1) if not (feed and product.strips % v)):
+    for vectors in range(1, min(widest, product.strips) + 1):
         for staged, holds in ((s, h) for s in stagings for h in {True, not instruction.is_integer}):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
@@ -159,6 +159,14 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + _TILE_CYCLES * np.ceil(m / rows))
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
     compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
+    if not product.feed:  # A prefetch for each line of the next panel.
+        compute += (
+            (task_rows > rows)
+            * row_blocks
+            * all_panels
+            * k
+            * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
+        )
     compute += m * product.strips * product.finish_cycles
 
     scales = 32 / product.feed.segment if product.feed and instruction.is_integer else 0

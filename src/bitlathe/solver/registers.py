@@ -31,6 +31,12 @@ def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float
     return cycles(operations, rows + vectors, instruction.latency, target)
 
 
+def peak_operations(instruction: Instruction, target: Cpu) -> float:
+    """Of one core in a cycle. A multiplication and an addition are two."""
+    rate = min(instruction.per_cycle, target.family.vector_ports / instruction.operations)
+    return 2 * instruction.rows * instruction.depth * rate
+
+
 def row_tiles(rows: int) -> list[int]:
     """A tile's rows, then the powers of two that make up any remainder. No row is ever computed in vain."""
     return [rows, *(1 << bit for bit in reversed(range((rows - 1).bit_length())))]

@@ -23,9 +23,10 @@ def traffic_bits(nest: Nest, sides: Sides, order: Order, enclosing: Sides | None
 
 
 def array_traffic_bits(
-    nest: Nest, access: Access, sides: Sides, order: Order, enclosing: Sides | None = None
+    nest: Nest, access: Access, sides: Sides, order: Order, enclosing: Sides | None = None, stays: bool = True
 ) -> Numbers:
-    visits, moves = tiled_footprint(access, sides, nest.extents), np.False_
+    """Unless it `stays`, it passes through anew for every tile."""
+    visits, moves = tiled_footprint(access, sides, nest.extents), np.bool_(not stays)
     for loop in reversed(order):  # It stays put across the loops inside the first that moves it.
         outer = (enclosing or nest.extents)[loop]
         if loop in access.loops:

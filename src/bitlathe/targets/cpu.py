@@ -1,6 +1,6 @@
 """What the compiler knows of a CPU: its instructions, its registers and its caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +37,7 @@ class Instruction:
     activations: Operand
     llvm: str  # Spelled as for an `Intrinsic`, with the operands in the order above.
     operations: int = 1  # What it costs the vector units.
+    per_cycle: float = 2  # The most that a core can start.
     latency: int = 4  # Cycles until its sums can be added to again.
     temporaries: int = 0  # Registers that it needs besides its operands.
     saturation: int | None = None  # The largest magnitude that one slot's products may add up to, in one step.
@@ -140,6 +141,13 @@ class Cpu(Target):
         first = cache(0, family.loads_per_cycle * family.vector_bytes)
         levels = (first, cache(1, 32), cache(2, 12 * cores, cores), Level("memory", None, 5 * min(cores, 8)))
         return Cpu(name, levels, gigahertz=3, triple=triple, family=family)
+
+    def one_core(self) -> "Cpu":
+        """A single core, with its share of what the cores have in common."""
+        *private, shared, memory = self.levels
+        capacity = max(self.capacity(-2) // self.cores, self.capacity(-3))
+        shared = replace(shared, capacity=capacity, bandwidth=shared.bandwidth / self.cores, units=1)
+        return replace(self, levels=(*private, shared, replace(memory, bandwidth=memory.bandwidth / self.cores)))
 
     @property
     def cores(self) -> int:

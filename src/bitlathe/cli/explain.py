@@ -1,0 +1,62 @@
+"""The `explain` command."""
+
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitlathe.cli.options import Activations, Head, Weights, assignments, parse_bytes, parse_sizes
+from bitlathe.cli.status import Status
+from bitlathe.errors import BitlatheError
+from bitlathe.llm.network import Precision
+
+
+def explain(
+    subject: Annotated[str, typer.Argument(help='Such as "C[i,j] += A[i,k] * B[j,k]", or a model\'s name or folder.')],
+    sizes: Annotated[
+        list[str] | None, typer.Option(help="Such as i=16,j=4096,k=4096, or tokens=1,context=512.")
+    ] = None,
+    formats: Annotated[list[str] | None, typer.Option(help="Such as A=f16,B=int4_g128. Default: f32.")] = None,
+    weights: Weights = None,
+    head: Head = None,
+    activations: Activations = None,
+    target: Annotated[str | None, typer.Option(help="Any CPU by name, or gemmini. Default: this machine.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="A machine with one scratchpad of this size.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts.")] = None,
+    emit: Annotated[str | None, typer.Option(metavar="ir|llvm|asm", help="Print the kernels' code.")] = None,
+) -> None:
+    """Show each kernel's schedule, and its traffic beside the least possible."""
+    from bitlathe.report.explain import explained  # The other commands start faster without it.
+
+    if emit is not None and as_json:
+        raise BitlatheError("--json and --emit would both print. Choose one.")
+    with Status() as status:
+        explanation = explained(
+            subject,
+            parse_sizes(sizes),
+            assignments("--formats", formats, "A=f16,B=int4_g128"),
+            Precision.parse(weights, head, activations),
+            target,
+            None if memory is None else parse_bytes(memory),
+            status,
+        )
+        status("Compiling" if emit else "Writing", 0, 0)
+        code = None if emit is None else explanation.emit(emit)
+    if html is not None:
+        try:
+            html.write_text(explanation.to_html(), encoding="utf-8")
+        except OSError as error:
+            raise BitlatheError(f"cannot write {html}: {error.strerror}. Give --html another path.") from error
+        print(f"wrote {html}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    if as_json:
+        print(json.dumps(explanation.to_dict(), indent=2))
+    elif code is not None or html is None:
+        print(code or explanation)

@@ -1,0 +1,114 @@
+"""Find the products in a row that move less if each core takes a block of rows through all of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Final
+
+from bitlathe.dsl.builder import loop_variable
+from bitlathe.dsl.compute import Compute, compute
+from bitlathe.graph.contractions import match_contraction
+from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.inline import inline
+from bitlathe.ir.expr import Buffer, Const, Expr, Interval, Load, Memory, Var, lift, static
+from bitlathe.ir.types import i64
+from bitlathe.ir.walk import loads, rewrite, substitute
+from bitlathe.kernels.nests import Sizes, array_name
+from bitlathe.kernels.rules import ByRule
+from bitlathe.solver.caches import usable_bytes
+from bitlathe.solver.fusion import Chain, Sharing
+from bitlathe.targets.cpu import Cpu
+
+_TASKS_PER_CORE: Final = 4  # With fewer, the core that ends last holds up the others for too long.
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """Some operations, and a graph that does their work on the `block` rows from `start`."""
+
+    operations: tuple[Compute, ...]
+    rows: int
+    block: int
+    start: Var
+    body: Graph
+
+
+def chain_of(graph: Graph, operations: Sequence[Compute], sizes: Sizes) -> Chain:
+    """Of operations that follow each other in `graph`."""
+    return Chain([ByRule(op).nest(sizes) for op in operations], {*map(array_name, _results(graph, operations))})
+
+
+def share_tiles(graph: Graph, cpu: Cpu) -> list[Blocked]:
+    """By the traffic through a core's own largest cache. Only static shapes are known well enough to model."""
+    found: list[Blocked] = []
+    for _, run in groupby(graph.operations, _is_static):
+        operations = [operation for operation in run if isinstance(operation, Compute) and _is_static(operation)]
+        if _products(graph, operations) > 1:
+            found += _best_blocks(graph, operations, cpu)
+    return found
+
+
+def _best_blocks(graph: Graph, operations: list[Compute], cpu: Cpu) -> list[Blocked]:
+    chain, capacity = chain_of(graph, operations, {}), 8 * usable_bytes(cpu.levels[-3])
+
+    def in_blocks(members: range) -> Sharing | None:
+        if not _can_block(graph, operations[members.start : members.stop]):
+            return None
+        return chain.in_blocks(members, capacity, _TASKS_PER_CORE * cpu.cores)
+
+    groups = (group for group in chain.partition(capacity, in_blocks) or () if len(group.operators) > 1)
+    return [_blocked(operations[g.operators.start : g.operators.stop], *g.tile.values()) for g in groups]
+
+
+def _is_static(operation: Operation) -> bool:
+    if not isinstance(operation, Compute) or not operation.axes or operation.place.indices != operation.axes:
+        return False
+    extents = (*operation.shape, *(extent for buffer in reads(operation) for extent in buffer.shape))
+    return operation.shape == operation.output.shape and all(isinstance(extent, Const) for extent in extents)
+
+
+def _products(graph: Graph, operations: Sequence[Compute]) -> int:
+    return sum(match_contraction(operation, graph) is not None for operation in operations)
+
+
+def _results(graph: Graph, operations: Sequence[Compute]) -> list[Buffer]:
+    inside = {id(operation) for operation in operations}
+    read_elsewhere = {buffer for other in graph.operations if id(other) not in inside for buffer in reads(other)}
+    outputs = (operation.output for operation in operations)
+    return [buffer for buffer in outputs if buffer in read_elsewhere or buffer not in graph.temporaries]
+
+
+def _can_block(graph: Graph, operations: Sequence[Compute]) -> bool:
+    """Whether a row of the one result needs only the same row of everything else that they write."""
+    result, local = operations[-1].output, {operation.output for operation in operations[:-1]}
+    accesses = [(operation, access) for operation in operations for access in loads(operation.value)]
+    return (
+        _products(graph, operations) > 1  # One product takes its neighbours as a prologue and an epilogue anyway.
+        and _results(graph, operations) == [result]
+        and result.format is None
+        and len({operation.shape[0] for operation in operations}) == 1
+        and all(access.indices[0] is operation.axes[0] for operation, access in accesses if access.buffer in local)
+        and not any(access.buffer is result for _, access in accesses)
+        and not any(a.buffer.format and a.buffer in graph.temporaries - local for _, a in accesses)
+    )
+
+
+def _blocked(operations: Sequence[Compute], block: int) -> Blocked:
+    rows, body, held = static(operations[0].shape[0]), Graph(), dict[Buffer, Buffer]()
+    start = Var("start", i64, Interval(0, rows - block))
+    for operation in operations:
+        first, row, shape = (
+            operation.axes[0],
+            loop_variable(operation.axes[0].name, block),
+            (lift(block), *operation.shape[1:]),
+        )
+
+        def in_block(expr: Expr, row: Var = row) -> Expr:
+            return held[expr.buffer][row, *expr.indices[1:]] if isinstance(expr, Load) and expr.buffer in held else expr
+
+        value = substitute(rewrite(operation.value, in_block), {first: start + row})
+        own = held[operation.output] = replace(operation.output, shape=shape, memory=Memory.SCRATCH, strides=None)
+        body.create(Compute((row, *operation.axes[1:]), shape, own[row, *operation.axes[1:]], value))
+    copy = compute(own.name, shape, lambda *point: own[point])
+    body.update(replace(copy, place=operations[-1].output[start + copy.axes[0], *copy.axes[1:]]))
+    return Blocked(tuple(operations), rows, block, start, inline(body))

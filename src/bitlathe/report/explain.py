@@ -1,0 +1,193 @@
+"""`explain`, and the explanation that it returns."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from numbers import Integral
+from typing import Any, Final
+
+from bitlathe.codegen import machine
+from bitlathe.codegen.dump import Dump
+from bitlathe.codegen.emit import emit
+from bitlathe.codegen.pipeline import lower
+from bitlathe.errors import BitlatheError, TargetError
+from bitlathe.formats.format import Format
+from bitlathe.graph.compile import build_kernel, group_graph
+from bitlathe.graph.groups import Group
+from bitlathe.ir.expr import Size
+from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.printer import show
+from bitlathe.llm.network import Precision
+from bitlathe.progress import Progress, silent
+from bitlathe.report import kernels
+from bitlathe.report.findings import Findings, Kernel
+from bitlathe.report.fusion import fusion_findings
+from bitlathe.report.page import as_html
+from bitlathe.report.subjects import Subject, is_expression, of_expression, of_model
+from bitlathe.report.text import as_text, machine_line
+from bitlathe.solver.bounds import SCOPE
+from bitlathe.solver.nest import Nest
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import describe_target, host
+from bitlathe.targets.target import Level, Target
+
+STAGES: Final = ("ir", "llvm", "asm")
+
+
+class Explanation:
+    """It prints as a report."""
+
+    def __init__(self, findings: Findings, target: Target, groups: list[Group]) -> None:
+        self._findings, self._target, self._groups = findings, target, groups
+
+    def __str__(self) -> str:
+        return as_text(self._findings)
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. On one scratchpad, that begins with exponent, lower_bound_bytes, traffic_bytes and tile."""
+        found = self._findings.kernels
+        if len(self._target.levels) > 2:
+            return asdict(self._findings)
+        tiles = {kernel.name: kernel.tiles[self._target.levels[0].name] for kernel in found}
+        return {
+            "exponent": max((kernel.exponent for kernel in found if kernel.exponent), default=None),
+            "lower_bound_bytes": sum(kernel.calls * kernel.levels[0].lower_bound_bytes for kernel in found),
+            "traffic_bytes": sum(kernel.calls * kernel.levels[0].traffic_bytes for kernel in found),
+            "tile": tiles if len(found) > 1 else tiles[found[0].name],
+        } | asdict(self._findings)
+
+    def to_html(self) -> str:
+        """One page that needs no other file, no script and no network."""
+        return as_html(self._findings, self._target)
+
+    def emit(self, stage: str) -> str:
+        """Every kernel's code: "ir" as the template or the rules built it, "llvm" or "asm"."""
+        cpu = self._target
+        if stage not in STAGES:
+            raise BitlatheError(f"cannot emit {stage!r:.40}. Use one of {', '.join(STAGES)}.")
+        if not isinstance(cpu, Cpu):
+            raise TargetError(f"no code is generated for {cpu.name}: it is only scheduled and simulated. Use a CPU.")
+        if cpu.family.baseline != host().family.baseline:
+            raise TargetError(
+                f"this machine cannot generate code for {cpu.name}. Use a target of its own architecture."
+            )
+        parts = []
+        for group in self._groups:
+            kernel = build_kernel(group, fingerprint(group).parameters, cpu)
+            text = show(kernel) if stage == "ir" else emit(lower(kernel, cpu, Dump(kernel.name)), cpu)[0]
+            code = machine.assembly(text, cpu) if stage == "asm" else text
+            parts.append(f"{';' if stage == 'llvm' else '#'} {group.name}\n{code}")
+        return "\n\n".join(parts)
+
+
+def explain(
+    subject: str | os.PathLike[str],
+    *,
+    sizes: Mapping[str, int] | None = None,
+    formats: Mapping[str, str | Format] | None = None,
+    weights: str | Format | None = None,
+    head: str | Format | None = None,
+    activations: str | Format | None = None,
+    target: str | Target | None = None,
+    memory: int | None = None,
+) -> Explanation:
+    """How an index expression or a model is scheduled, and how near that comes to the least data movement possible.
+
+    An expression such as "C[i,j] += A[i,k] * B[j,k]" takes `sizes` by loop and `formats` by array, f32 by default. A
+    model takes the formats that `LLM` does, and the sizes "tokens" and "context". `memory` stands for a machine with
+    one scratchpad of so many bytes. Nothing is run.
+    """
+    return explained(subject, sizes, formats, Precision.parse(weights, head, activations), target, memory, silent)
+
+
+def explained(
+    name: str | os.PathLike[str],
+    sizes: Mapping[str, int] | None,
+    formats: Mapping[str, str | Format] | None,
+    precision: Precision,
+    target_name: str | Target | None,
+    memory: int | None,
+    progress: Progress,
+) -> Explanation:
+    target = _machine(target_name, memory)
+    subject = _subject(name, sizes, formats, precision, target if isinstance(target, Cpu) else host(), progress)
+    groups: list[Group] = []
+    if isinstance(target, Cpu):
+        found, groups = _on_cpu(subject, target, progress)
+    else:
+        found = _on_scratchpads(subject, target, memory is None, progress)
+    progress("Choosing fusions", 0, 0)
+    findings = Findings(
+        os.fspath(name),
+        subject.sizes,
+        target.name,
+        machine_line(target),
+        None if memory else target.levels[-1].bandwidth * target.gigahertz * 1e9,
+        found,
+        None if memory else sum(kernel.calls * (kernel.predicted_seconds or 0) for kernel in found),
+        fusion_findings(subject.chain, subject.chain_names, target),
+        SCOPE,
+    )
+    return Explanation(findings, target, groups)
+
+
+def _machine(target: str | Target | None, memory: int | None) -> Target:
+    if memory is None:
+        return describe_target(target)
+    if target is not None:
+        raise TargetError("a memory size stands for a machine of its own. Give either that or a target.")
+    if isinstance(memory, bool) or not isinstance(memory, Integral) or not 0 < memory < 2**56:
+        raise TargetError(
+            f"a memory of {memory!r:.40} bytes cannot hold a tile. Use a positive whole number, below 2**56."
+        )
+    return Target("one scratchpad", [Level("scratchpad", memory, 1), Level("memory", None, 1)])
+
+
+def _subject(
+    name: str | os.PathLike[str],
+    sizes: Mapping[str, int] | None,
+    formats: Mapping[str, str | Format] | None,
+    precision: Precision,
+    cpu: Cpu,
+    progress: Progress,
+) -> Subject:
+    if not isinstance(name, str | os.PathLike):
+        raise BitlatheError(f"cannot explain a {type(name).__name__}. Pass an index expression, or a model's name.")
+    for argument, given in (("sizes", sizes), ("formats", formats)):
+        if not isinstance(given, Mapping | None):
+            raise BitlatheError(f"{argument} is {given!r:.40}. Pass a dict, by name.")
+    if is_expression(name):
+        if precision != Precision(None, None, None):
+            raise BitlatheError("weights, head and activations are a model's. Give an expression's arrays formats.")
+        return of_expression(os.fspath(name), sizes or {}, formats or {})
+    if formats:
+        raise BitlatheError("formats are an expression's. Give a model weights, head or activations.")
+    return of_model(name, sizes or {}, precision, cpu, progress)
+
+
+def _on_cpu(subject: Subject, cpu: Cpu, progress: Progress) -> tuple[list[Kernel], list[Group]]:
+    """Groups that share their code and their sizes are one kernel, called several times."""
+    alike: dict[object, list[Group]] = {}
+    for group in group_graph(subject.graph(), Dump("graph-explain"), cpu).groups:
+        print_ = fingerprint(group)
+        alike.setdefault((print_.digest, *(p for p in print_.parameters if isinstance(p, Size))), []).append(group)
+    found, groups = [], []
+    for done, (group, *others) in enumerate(alike.values()):
+        progress("Scheduling", done, len(alike))
+        found += kernels.of_group(group, 1 + len(others), subject.sizes, cpu)
+        groups.append(group)
+    return found, groups
+
+
+def _on_scratchpads(subject: Subject, target: Target, has_speeds: bool, progress: Progress) -> list[Kernel]:
+    alike: dict[Nest, list[tuple[str, Nest, Nest]]] = {}
+    for entry in subject.nests:
+        nameless = tuple(replace(access, array="") for access in entry[1].accesses)
+        alike.setdefault(replace(entry[1], accesses=nameless), []).append(entry)
+    found = []
+    for done, ((name, nest, bounded), *others) in enumerate(alike.values()):
+        progress("Scheduling", done, len(alike))
+        found.append(kernels.on_scratchpads(name, 1 + len(others), nest, bounded, target, has_speeds))
+    return found

@@ -1,0 +1,101 @@
+"""What can be explained: an index expression, or one step of a model."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+from numbers import Integral
+from typing import Final
+
+from bitlathe.checkpoints.locate import locate
+from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.dsl.compute import Compute
+from bitlathe.errors import BitlatheError
+from bitlathe.formats.format import Format
+from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.inline import inline
+from bitlathe.graph.prune import prune
+from bitlathe.graph.share_tiles import chain_of
+from bitlathe.kernels.attention import Attention
+from bitlathe.kernels.nests import Sizes, needed_once
+from bitlathe.kernels.rules import ByRule
+from bitlathe.llm.models import read_architecture
+from bitlathe.llm.network import Network, Precision
+from bitlathe.progress import Progress
+from bitlathe.report.expression_graph import expression_graph
+from bitlathe.report.statements import Statements
+from bitlathe.solver.attention import attention_nest
+from bitlathe.solver.fusion import Chain
+from bitlathe.solver.nest import Nest
+from bitlathe.targets.cpu import Cpu
+
+_USUAL_TOKENS: Final = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    sizes: dict[str, int]
+    graph: Callable[[], Graph]  # For a CPU.
+    nests: list[tuple[str, Nest, Nest]]  # For any other machine: a name, a nest, and the nest that is bounded.
+    chain: Chain
+    chain_names: list[str]
+
+
+def is_expression(subject: str | os.PathLike[str]) -> bool:
+    """A folder is a model whatever its name. Otherwise an expression is told by signs that no model's name has."""
+    return isinstance(subject, str) and not os.path.isdir(subject) and bool(re.search(r"[][=*,+]|^\s*$", subject))
+
+
+def of_expression(text: str, sizes: Sizes, formats: Mapping[str, str | Format]) -> Subject:
+    program = Statements.parse(text, sizes, formats)
+    names, nests = [s.output.array for s in program.statements], [*map(program.nest, program.statements)]
+    return Subject(
+        dict(program.sizes),
+        lambda: expression_graph(program)[0],
+        [*zip(names, nests, nests, strict=True)],
+        Chain(nests, program.results),
+        names,
+    )
+
+
+def of_model(
+    model: str | os.PathLike[str], given: Sizes, precision: Precision, cpu: Cpu, progress: Progress
+) -> Subject:
+    """One sequence takes a step of some tokens, and the logits of the last are wanted. No weight is read."""
+    for name, size in given.items():
+        if name not in ("tokens", "context") or isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+            raise BitlatheError(f"{name!s:.40}={size!r:.40} is no size of a model. Give tokens or context, 1 or more.")
+    folder = locate(model, read_architecture, progress)
+    architecture = read_architecture(folder)
+    limit = architecture.geometry.context
+    tokens = int(given.get("tokens", min(_USUAL_TOKENS, given.get("context", limit))))
+    sizes = {"tokens": tokens, "context": int(given.get("context", tokens))}
+    if not tokens <= sizes["context"] <= limit:
+        raise BitlatheError(
+            f"tokens={tokens} and context={sizes['context']} do not fit. The context includes the tokens, "
+            f"and this model's is at most {limit}."
+        )
+    net = Network(architecture.geometry, Tensors(folder), precision, cpu)
+    net.graph.output(architecture.logits(net))
+    graph = inline(prune(net.graph))
+
+    # Attention mixes tokens, so a chain is what lies between two of them: one layer's worth.
+    runs = groupby(graph.operations, lambda operation: isinstance(operation, Attention))
+    layer = max(([op for op in run if isinstance(op, Compute)] for _, run in runs), key=len)
+    names = [_name(operation).removesuffix(".weight").rpartition(".")[2] for operation in layer]
+    nests = [(_name(op), _nest(op, sizes, False), _nest(op, sizes, True)) for op in graph.operations]
+    return Subject(sizes, lambda: net.graph, nests, chain_of(graph, layer, sizes), names)
+
+
+def _name(operation: Operation) -> str:
+    """A product goes by its weight."""
+    weights = (buffer for buffer in reads(operation) if buffer.format and buffer.name.endswith(".weight"))
+    return next(weights, operation.output).name
+
+
+def _nest(operation: Operation, sizes: Sizes, exact: bool) -> Nest:
+    if isinstance(operation, Attention):
+        nest = attention_nest(operation.heads, sizes["tokens"], sizes["context"])
+        return replace(nest, accesses=needed_once(nest.accesses)) if exact else nest
+    return ByRule(operation).nest(sizes, exact)
