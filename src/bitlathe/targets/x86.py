@@ -1,5 +1,6 @@
-"""x86-64: AVX2, and AVX-512 with VNNI."""
+"""x86-64: AVX2, and AVX-512 with and without VNNI."""
 
+from dataclasses import replace
 from typing import Final
 
 from bitlathe.ir.types import i8, i16, i32, u8
@@ -12,33 +13,39 @@ def _pinned(vector: str) -> str:
     return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
 
 
-VPMADDUBSW: Final = Instruction(
-    "vpmaddubsw",
-    *lanewise(8, 4, i16, u8, i8, slots=2),
-    llvm=f"""
-        {{out}}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> {{1}}, <32 x i8> {{2}})
-        {{out}}.sum = add <16 x i16> {{0}}, {{out}}.pairs
-        {_pinned("<16 x i16>")}
-    """,
-    operations=2,
-    latency=1,
-    temporaries=1,
-    saturation=32767,
-    widen_llvm="{out} = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {0}, <16 x i16> splat (i16 1))",
-)
+def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
+    ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    return Instruction(
+        "vpmaddubsw",
+        *lanewise(lanes, 4, i16, u8, i8, slots=2),
+        llvm=f"""
+            {{out}}.pairs = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{1}}, {bytes_} {{2}})
+            {{out}}.sum = add {shorts} {{0}}, {{out}}.pairs
+            {_pinned(shorts)}
+        """,
+        operations=2,
+        latency=1,
+        temporaries=1,
+        saturation=32767,
+        widen_llvm=f"{{out}} = call {ints} @llvm.x86.{widening}({shorts} {{0}}, {shorts} splat (i16 1))",
+    )
 
-VPMADDWD: Final = Instruction(
-    "vpmaddwd",
-    *lanewise(8, 2, i32, i16, i16),
-    llvm=f"""
-        {{out}}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {{1}}, <16 x i16> {{2}})
-        {{out}}.sum = add <8 x i32> {{0}}, {{out}}.pairs
-        {_pinned("<8 x i32>")}
-    """,
-    operations=2,
-    latency=1,
-    temporaries=1,
-)
+
+def _vpmaddwd(lanes: int, intrinsic: str) -> Instruction:
+    ints, shorts = f"<{lanes} x i32>", f"<{2 * lanes} x i16>"
+    return Instruction(
+        "vpmaddwd",
+        *lanewise(lanes, 2, i32, i16, i16),
+        llvm=f"""
+            {{out}}.pairs = call {ints} @llvm.x86.{intrinsic}({shorts} {{1}}, {shorts} {{2}})
+            {{out}}.sum = add {ints} {{0}}, {{out}}.pairs
+            {_pinned(ints)}
+        """,
+        operations=2,
+        latency=1,
+        temporaries=1,
+    )
+
 
 VPDPBUSD: Final = Instruction(
     "vpdpbusd",
@@ -55,27 +62,39 @@ AVX2: Final = Family(
     features=("avx2", "fma", "f16c", "bmi2"),
     vector_bytes=32,
     registers=16,
-    instructions=(float_multiply_add(8), VPMADDUBSW, VPMADDWD),
+    instructions=(
+        float_multiply_add(8),
+        _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        _vpmaddwd(8, "avx2.pmadd.wd"),
+    ),
     converts_f16=True,
     fuses_multiply_add=True,
     vector_ports=3,
     spin_hint="pause",
 )
 
-AVX512_VNNI: Final = Family(
-    name="avx512-vnni",
+AVX512: Final = Family(
+    name="avx512",
     baseline="x86-64",
-    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     vector_bytes=64,
     registers=32,
-    instructions=(float_multiply_add(16), VPDPBUSD),
+    instructions=(
+        float_multiply_add(16),
+        _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        _vpmaddwd(16, "avx512.pmaddw.d.512"),
+    ),
     converts_f16=True,
     fuses_multiply_add=True,
     loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
     spin_hint="pause",
 )
 
-FAMILIES: Final = (AVX512_VNNI, AVX2)  # Best first.
+AVX512_VNNI: Final = replace(
+    AVX512, name="avx512-vnni", features=(*AVX512.features, "avx512vnni"), instructions=(float_multiply_add(16), VPDPBUSD)
+)
+
+FAMILIES: Final = (AVX512_VNNI, AVX512, AVX2)  # Best first.
 
 # LLVM's name for a CPU: its family and its caches.
 CPUS: Final = {
@@ -83,6 +102,7 @@ CPUS: Final = {
     "skylake": (AVX2, Caches((32, 256, 8192), (8, 4, 16))),
     "znver2": (AVX2, Caches((32, 512, 16384))),
     "znver3": (AVX2, Caches((32, 512, 32768))),
+    "skylake-avx512": (AVX512, Caches((32, 1024, 28160), (8, 16, 11))),
     "cascadelake": (AVX512_VNNI, Caches((32, 1024, 28160), (8, 16, 11))),
     "icelake-server": (AVX512_VNNI, Caches((48, 1280, 49152), (12, 20, 12))),
     "znver4": (AVX512_VNNI, Caches((32, 1024, 32768))),
