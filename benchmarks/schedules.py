@@ -145,7 +145,7 @@ def _seconds(run: Callable[[], None], budget: float) -> float:
 
 
 def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
-    """All are timed, in a few passes. The fastest few are then timed again, in turn with the choice, so that luck picks no winner."""
+    """The fastest few of all are timed again, in turn with the choice, so that luck picks no winner."""
     start = time.perf_counter()
     ranges = case.contraction.schedules(cpu)
     solving = time.perf_counter() - start

@@ -97,5 +97,6 @@ def test_only_slow_work_shows_progress(capsys, monkeypatch):
 
 
 def test_the_public_surface():
-    assert sorted(bl.__all__) == ["BitlatheError", "Float", "Format", "Int", "LLM", "linear", "quantize"]
+    classes = ["BitlatheError", "Float", "Format", "Int", "LLM", "Level", "Target"]
+    assert sorted(bl.__all__) == [*classes, "einsum", "explain", "linear", "quantize"]
     assert all(callable(getattr(bl, name)) for name in bl.__all__)

@@ -19,8 +19,8 @@ from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.targets import x86
+from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
-from bitlathe.targets.cpu import Cache, Cpu
 
 INSTRUCTIONS = [(name, instruction) for name in TARGETS for instruction in find_target(name).family.instructions]
 
@@ -112,15 +112,14 @@ def test_each_instruction_does_what_its_record_says(name, instruction):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
-@pytest.mark.parametrize("name", ["znver3", "icelake-server"])
+@pytest.mark.parametrize("name", ["znver3", "skylake-avx512", "icelake-server"])
 def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
-    family, l1, l2 = x86.CPUS[name]  # Nothing is run, so this machine need not have it.
-    target = Cpu(name, find_target(None).triple, family, Cache(l1 << 10, 24), Cache(l2 << 10, 5), cores=2)
+    target = Cpu.of(name, find_target(None).triple, *x86.CPUS[name], cores=2)  # This machine need not have it.
     case = contraction_case(1, 960, 960, "int4_g32", "int8_g32", target)
     text, _ = emit(lower(case.contraction.build(target), target, Dump("unused")), target)
     innermost = re.compile(r"^(\.LBB\w+):$((?:(?!^\.LBB).)*?)\tj\w+\t\1$", re.MULTILINE | re.DOTALL)
     blocks = [body for _, body in innermost.findall(machine.assembly(text, target))]
-    loops = [block for block in blocks if case.contraction.activations.feed.instruction.name in block]
+    loops = [block for block in blocks if case.contraction.view.x.feed.instruction.name in block]
     assert loops and not any(re.search(r"vmov\w+\s+%[yz]mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)
 
 

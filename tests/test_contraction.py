@@ -23,10 +23,10 @@ from bitlathe.graph.groups import form_groups
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i8, i32
-from bitlathe.solver.contraction import Schedule, solve
+from bitlathe.solver.contraction import Schedule
 from bitlathe.targets import x86
+from bitlathe.targets.cpu import Caches, Cpu, Instruction, lanewise
 from bitlathe.targets.host import find_target
-from bitlathe.targets.cpu import Cache, Instruction, lanewise
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
 
@@ -46,9 +46,9 @@ def contraction_case(m, n, k, weights, activations, target):
     y = g.output(ops.linear(g, ops.convert(g, x, activation_format(activations)), w))
     first, second = form_groups(g, target).groups
     arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
-    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.weight.planes}
+    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
     arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
-    quantize_into(tuple(map(arrays.get, second.weight.planes)), normal(n, k), second.weight.packing, "w")
+    quantize_into(tuple(map(arrays.get, second.view.w.planes)), normal(n, k), second.view.w.packing, "w")
     expected = decode(encode(values, activation_format(activations))) @ decode(encode(normal(n, k), w.format)).T
     return Case(first, second, arrays, y, expected)
 
@@ -85,11 +85,12 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
     rows = data.draw(st.integers(1, 5))
     schedule = Schedule(
         rows=rows,
-        vectors=data.draw(st.sampled_from([1, 2, 4])),
+        vectors=data.draw(st.sampled_from([1, 2, 3, 4])),
         task_rows=rows * data.draw(st.integers(1, 3)),
         panels=data.draw(st.sampled_from([1, 2])),
         depth=data.draw(st.sampled_from([32, 64, 96])),
         staged=data.draw(st.booleans()),
+        rows_first=data.draw(st.booleans()),
         holds_totals=pair[1] == "f32" or data.draw(st.booleans()),
     )
     solved = run_native(case.contraction.build(target), encoded, name)[case.y]
@@ -106,15 +107,15 @@ def test_a_new_instruction_is_only_a_table_entry(weights, activations):
     sdot = Instruction("sdot", *lanewise(4, 4, i32, i8, i8), llvm="")
     target = replace(generic, family=replace(generic.family, instructions=(generic.fma, sdot)))
     case = contraction_case(5, 11, 43, weights, activations, target)
-    assert case.contraction.weight.packing.instruction is sdot
+    assert case.contraction.view.w.packing.instruction is sdot
     np.testing.assert_allclose(interpreted(case, target)[1], case.expected, atol=1e-4)
 
 
 def test_sums_are_as_long_as_their_range_allows():
     avx2 = replace(find_target("generic"), family=x86.AVX2)
-    assert integer_instruction(Int(4), avx2) is x86.VPMADDUBSW
-    assert integer_instruction(Int(8), avx2) is x86.VPMADDWD  # The other would saturate.
-    steps = safe_run(x86.VPMADDUBSW, Int(4)) // 4
+    assert integer_instruction(Int(4), avx2).name == "vpmaddubsw"
+    assert integer_instruction(Int(8), avx2).name == "vpmaddwd"  # The other would saturate.
+    steps = safe_run(integer_instruction(Int(4), avx2), Int(4)) // 4
     assert steps * 2 * 8 * 127 <= 32767 < (steps + 1) * 2 * 8 * 127
 
 
@@ -122,12 +123,11 @@ def test_sums_are_as_long_as_their_range_allows():
     ("family", "pair"), list(itertools.product(x86.FAMILIES, PAIRS)), ids=lambda x: getattr(x, "name", x)
 )
 def test_tiles_follow_the_registers_and_the_caches(family, pair):
-    def largest(**changes):
-        target = replace(find_target("generic"), **{"family": family, "cores": 2} | changes)
-        contraction = contraction_case(1, 256, 4096, *pair, target).contraction
-        return solve(contraction.weight.packing, contraction.activations.feed, target)[-1]
+    def largest(family=family, kib=(32, 256, 8192)):
+        target = Cpu.of("generic", find_target(None).triple, family, Caches(kib), cores=2)
+        return contraction_case(1, 256, 4096, *pair, target).contraction.schedules(target)[-1]
 
-    usual, cramped = largest(), largest(l1=Cache(4096, 24), l2=Cache(32768, 5))
+    usual, cramped = largest(), largest(kib=(4, 32, 8192))
     assert family.registers / 4 <= usual.rows * usual.vectors < family.registers
     few = largest(family=replace(family, registers=family.registers // 2))
     assert few.rows * few.vectors < family.registers // 2

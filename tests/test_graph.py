@@ -84,7 +84,7 @@ def test_costly_work_is_not_repeated_by_fusion():
 
 def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
     architecture = read_architecture(tiny)
-    net = Network(architecture.geometry, Tensors(tiny), Precision.parse("int4_g32", None, None))
+    net = Network(architecture.geometry, Tensors(tiny), Precision.parse("int4_g32", None, None), host())
     net.graph.output(architecture.logits(net))
     groups = form_groups(inline(net.graph), host()).groups
     assert [(type(group).__name__, group.writes[0].name) for group in groups[1:16]] == [

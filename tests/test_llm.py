@@ -15,7 +15,15 @@ from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.tokenizer import Tokenizer
 from bitlathe.runtime import loader
 
-TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # More than one chunk, and several pages.
+TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # Several chunks, and several pages.
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    """About 120 tokens, for the tiny model."""
+    monkeypatch.setattr("bitlathe.solver.chunks._PATIENCE", 13_000_000)
+
+
 UP = "model.layers.1.mlp.up_proj.weight"
 
 

@@ -175,7 +175,7 @@ def test_the_integer_program_matches_brute_force_on_two_levels_and_a_mesh():
 
     def cycles(*sides):
         best = [
-            min(orders(nest), key=lambda order: traffic_bits(nest, inner, order, outer))  # noqa: B023
+            min(orders(nest), key=lambda order: traffic_bits(nest, inner, order, outer))
             for inner, outer in itertools.pairwise([*sides, nest.extents])
         ]
         return Plan(target, chosen.loops, tuple(map(Stage, best, sides, [(1, 1, 1), *sides[1:]]))).cycles

@@ -22,8 +22,8 @@ from bitlathe.ir.expr import Buffer, Size, lift
 from bitlathe.ir.types import DType, f32
 from bitlathe.runtime.pool import thread_count
 from bitlathe.runtime.program import Program
-from bitlathe.targets.host import find_target
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import find_target
 
 
 def linear(

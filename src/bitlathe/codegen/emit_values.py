@@ -83,7 +83,7 @@ class ValueEmitter:
             self.memory_may_differ()
 
     def address(self, buffer: Buffer, index: Expr) -> str:
-        """Terms are added from the outermost loop inwards, and the constant last, where it is free as a displacement."""
+        """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
         total, pointer, element = _sum(index), self.pointers[buffer], llvm_type(buffer.dtype)
         displacement, offsets = total.constant, dict[int, str]()
         for term, weight in total.terms.items():

@@ -12,7 +12,7 @@ from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, i32
-from bitlathe.targets.cpu import Instruction, Cpu
+from bitlathe.targets.cpu import Cpu, Instruction
 
 
 @dataclass(frozen=True, slots=True)

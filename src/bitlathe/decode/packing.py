@@ -21,7 +21,7 @@ from bitlathe.formats.format import Float, Format, Int
 from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind, float_type
-from bitlathe.targets.cpu import Instruction, Cpu
+from bitlathe.targets.cpu import Cpu, Instruction
 
 _MEMORY_ORDER: Final = (Axis.LANE, Axis.SLOT, Axis.FIELD)
 

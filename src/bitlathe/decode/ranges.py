@@ -2,7 +2,7 @@
 
 from bitlathe.formats.codec import code_range
 from bitlathe.formats.format import Int
-from bitlathe.targets.cpu import Instruction, Cpu
+from bitlathe.targets.cpu import Cpu, Instruction
 
 ACTIVATION_PEAK = code_range(Int(8))[1]
 

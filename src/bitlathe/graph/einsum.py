@@ -119,7 +119,7 @@ def _with_weight(
         return x.at({**dict(zip(rows, unflatten(row, shape), strict=True)), k: column})
 
     matrix = g.compute(x.buffer.name, (math.prod(sizes[loop] for loop in rows), sizes[k]), matrix_element)
-    y = ops.linear(g, ops.convert(g, matrix, x.rounded_to), w.buffer)
+    y = ops.linear(g, ops.convert(g, matrix, x.rounded_to), w.buffer, loops=("·".join(rows) or "1", n, k))
     return over_loops(
         g, name, kept, (), sizes, lambda point: y[flatten(tuple(point[i] for i in rows), shape), point[n]]
     )

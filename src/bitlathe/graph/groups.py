@@ -60,7 +60,8 @@ class _Grouper:
 
         for operation in self.graph.operations:
             if block := blocked.get(id(operation)):
-                self.result.groups += [self.fused(block)] if operation is block.operations[-1] else []
+                if operation is block.operations[-1]:
+                    self.result.groups.append(self.fused(block))
             elif isinstance(operation, Attention):
                 self.result.groups.append(replace(operation, value=self.decoded(operation.value)))
             elif operation.output.format is not None:

@@ -1,6 +1,6 @@
 """Operators, each defined once, by its mathematics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import array
@@ -54,11 +54,13 @@ def convert(g: Graph, x: Buffer, format: Format) -> Buffer:
     return g.create(replace(copy, place=replace(copy.output, format=format)[copy.axes]))
 
 
-def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None) -> Buffer:
+def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None, loops: Sequence[str] = "mnk") -> Buffer:
     """`x @ w.T + bias`. It takes the contraction template if `x` comes from `convert` and `w` from `weight`."""
-    y = g.compute(
-        "product", (x.shape[0], w.shape[0]), lambda m, n: reduce(Op.ADD, w.shape[1], lambda k: x[m, k] * w[n, k])
-    )
+
+    def element(m: Expr, n: Expr) -> Expr:
+        return reduce(Op.ADD, w.shape[1], lambda k: x[m, k] * w[n, k], loops[2])
+
+    y = g.create(compute("product", (x.shape[0], w.shape[0]), element, loops[:2]))
     return y if bias is None else add(g, y, bias)
 
 

@@ -1,9 +1,9 @@
-"""Tiles: a matrix, or a part of one, as it lies at one level of memory."""
+"""Tiles: a matrix as it lies in memory."""
 
 from dataclasses import dataclass, replace
 
 from bitlathe.formats.format import Format
-from bitlathe.ir.expr import Memory, ceil_div, round_up
+from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.ir.layout import Layout, spatial
 
 
@@ -11,18 +11,12 @@ from bitlathe.ir.layout import Layout, spatial
 class Tile:
     """`layout` arranges one block of the tile; the blocks follow each other in row-major order.
 
-    Four moves lead from one tile to the next on the way from memory to an instruction's operand.
+    Three moves lead from a matrix as it is given to one that is stored for an instruction.
     """
 
     shape: tuple[int, int]
     format: Format
     layout: Layout = spatial(1, 1)  # noqa: RUF009
-    memory: Memory = Memory.GLOBAL
-
-    def slice(self, rows: int, columns: int, memory: Memory) -> "Tile":
-        """A part of this tile, held in a nearer memory."""
-        assert rows <= self.shape[0] and columns <= self.shape[1], "a slice lies inside its tile"
-        return replace(self, shape=(rows, columns), memory=memory)
 
     def pad(self, rows: int, columns: int) -> "Tile":
         """Filled out with zeros to multiples of the given extents."""

@@ -135,9 +135,7 @@ class Operands:
                 square = k.registers("square", f32.vector(lanes), lanes)
                 for lane in k.unrolled(lanes, "lane"):
                     column = (source.strip + vector) * lanes + lane
-                    column = (
-                        view.columns.nearest(column) if self.has_partial_strips else column
-                    )
+                    column = view.columns.nearest(column) if self.has_partial_strips else column
                     steps = block.start + chunk * lanes + iota(lanes)
                     k.store(square[lane], view.bind(view.w, block.batch, lift(0), column, steps))
                 transpose(k, square)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from itertools import accumulate, pairwise
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder, decode_operations
@@ -52,7 +53,8 @@ class Loops(Composite):
 
     def ending_with(self, last: Var) -> "Loops":
         order = sorted(zip(self.variables, self.extents, strict=True), key=lambda loop: loop[0] is last)
-        return Loops(*zip(*order, strict=True))
+        variables, extents = zip(*order, strict=True)
+        return Loops(variables, extents)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +86,10 @@ class View(Composite):
     x: Activations | Expr
     w: Decoder | Expr
     epilogue: Epilogue
+
+    @property
+    def groups(self) -> tuple[Loops, Loops, Loops, Loops]:
+        return self.batch, self.rows, self.columns, self.depth
 
     def alternatives(self, cpu: Cpu) -> Iterator["View"]:
         """Either factor in the lanes, along a loop that walks it or the result in order; padded to vectors, or not."""
@@ -143,9 +149,9 @@ class View(Composite):
 
     def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
         """The result, x and w come first. If `exact`, nothing in it may overstate a lower bound."""
-        groups = (self.batch, self.rows, self.columns, self.depth)
-        loops = [var for group in groups for var in group.variables]
-        extents = [at_sizes(extent, sizes) for group in groups for extent in group.extents]
+        loops = [var for group in self.groups for var in group.variables]
+        extents = [at_sizes(extent, sizes) for group in self.groups for extent in group.extents]
+        names = tuple(var.name for var in loops)
         place, others = self.epilogue.place, loads(self.epilogue.value, *self.epilogue.place.indices)
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
             row, column, step = (unit_vector(loop, 3) for loop in range(3))
@@ -153,11 +159,11 @@ class View(Composite):
             x = Access("activations", (row, step), 8 * self.x.feed.bytes_per_column)
             w = Access("weight", (column, step), self.w.packing.format.bits_per_element(self.steps))
             extents = extents if exact else [extents[0], *self.w.packing.tile.shape]
-            return Nest(("m", "n", "k"), tuple(extents), (output, x, w, *needed_once(rest)))
+            return Nest(names, tuple(extents), (output, x, w, *needed_once(rest)))
         assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
         (x_place, *more_x), (w_place, *more_w) = loads(self.x), loads(self.w)
         accesses = accesses_of(loops, [place, x_place, w_place, *more_x, *more_w, *others], place, exact)
-        return Nest(tuple(var.name for var in loops), tuple(extents), (*accesses[:3], *needed_once(accesses[3:])))
+        return Nest(names, tuple(extents), (*accesses[:3], *needed_once(accesses[3:])))
 
     def product(self, sizes: Sizes, cpu: Cpu) -> Product:
         instruction, reading, unit = self.instruction(cpu), self.reading(cpu), self.trip(cpu)
@@ -177,10 +183,8 @@ class View(Composite):
                     cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu),
                 )
         finish = vector_cycles(cpu, *self._spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
-        ends = [0]
-        for group in (self.batch, self.rows, self.columns, self.depth):
-            ends.append(ends[-1] + len(group.variables))
-        batch, rows, columns, depth = (tuple(range(start, end)) for start, end in zip(ends, ends[1:], strict=False))
+        ends = accumulate((len(group.variables) for group in self.groups), initial=0)
+        batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         return Product(
             self.nest(sizes), batch, rows, columns, depth, instruction, self.strips(cpu),
             unit, decode, stage, row_stage, finish, feed,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +16,8 @@ from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
+from bitlathe.solver.chunks import rows_per_call
 from bitlathe.targets.cpu import Cpu
-
-# A native call cannot be interrupted, so a prompt goes in chunks of about this many products: a fraction of a second.
-_CHUNK_PRODUCTS: Final = 10**11
-_CHUNK_TOKENS: Final = (32, 256)  # Fewer would be bound by memory; more would push activations out of the caches.
 
 
 class Runner:
@@ -52,7 +48,8 @@ class Runner:
         self._program.bind(weights | arrays | {net.batch.block_table: np.arange(net.pages).reshape(1, -1)})
 
         products = sum(math.prod(matrix.extents) for matrix in net.matrices)
-        self._chunk = int(np.clip(_CHUNK_PRODUCTS // products, *_CHUNK_TOKENS))
+        token_bytes = self._program.temporary_bytes(net.page_size) / net.page_size
+        self._chunk = rows_per_call(products, token_bytes, self.weight_bytes, target)
 
     def last_logits(self, tokens: Sequence[int], start: int, progress: Progress = silent) -> NDArray[np.float32]:
         """Put `tokens` at the positions from `start`, and return the logits that follow the last of them."""

@@ -76,17 +76,16 @@ def roofline(findings: Findings) -> Chart | None:
     speeds = [
         k.operations / k.predicted_seconds if k.predicted_seconds else k.operations / k.memory_bytes for _, k in kernels
     ]
-    peaks = {
-        k.instruction or "all units": k.peak_operations_per_second for _, k in kernels if k.peak_operations_per_second
-    }
+    busiest_last = sorted((kernel for _, kernel in kernels), key=lambda kernel: kernel.operations)
+    peaks = {peak: k.instruction or "all units" for k in busiest_last if (peak := k.peak_operations_per_second)}
     slope = bandwidth or 1
-    ridges = [peak / slope for peak in peaks.values()]
+    ridges = [peak / slope for peak in peaks]
     x = Axis.over("operations per byte from memory", [*intensities, *ridges], 10, LEFT, RIGHT, "{:g}".format)
     left, right = 10.0**x.low, 10.0**x.high
-    heights = [*speeds, left * slope, *(peaks.values() or [right * slope])]
+    heights = [*speeds, left * slope, *(peaks or [right * slope])]
     title, spell = ("predicted speed", rate) if bandwidth else ("most operations per byte's time", "{:g}".format)
     chart = Chart(x, Axis.over(title, heights, 10, BOTTOM, TOP, spell))
-    for (name, peak), ridge in zip(peaks.items(), ridges, strict=True):
+    for (peak, name), ridge in zip(peaks.items(), ridges, strict=True):
         chart.add_line(
             [(left, left * slope), (ridge, peak), (right, peak)], f"{name}: {rate(peak)}, and {size(slope)}/s"
         )

@@ -46,7 +46,7 @@ class Explanation:
     __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints. On one scratchpad, that begins with exponent, lower_bound_bytes, traffic_bytes and tile."""
+        """What `--json` prints. One scratchpad adds exponent, lower_bound_bytes, traffic_bytes and tile."""
         found = self._findings.kernels
         if len(self._target.levels) > 2:
             return asdict(self._findings)

@@ -1,4 +1,4 @@
-"""A chain's findings: the fusion that each level's capacity favours, and the traffic of each such choice at any size."""
+"""A chain's findings: the fusion that each level's capacity favours, and each such choice's traffic at any size."""
 
 import math
 from collections.abc import Sequence

@@ -22,6 +22,7 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.target import Target
 
 SIMULATED_ITERATIONS: Final = 1 << 20  # More would keep a user waiting.
+_TEMPLATES: Final = ("contraction", "attention")  # The kinds that are built around one instruction.
 
 
 def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[Kernel]:
@@ -40,14 +41,15 @@ def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> Kernel:
     held = cpu.cores * cpu.family.registers * cpu.family.vector_bytes
     for index, traffic in enumerate(prediction.traffic):
         copies = cpu.copies(index)
+        bits = 8 * float(np.sum(traffic)) * min(tasks, cpu.cores // copies)
         held += cpu.capacity(index) * copies  # A cache need not repeat what the nearer ones hold.
         bound = lower_bound(summary.bounded, 8 * held / copies, copies)
-        levels.append(_boundary(cpu.levels[index].name, cpu.capacity(index), copies, 8 * float(np.sum(traffic)), bound))
+        levels.append(_boundary(cpu.levels[index].name, cpu.capacity(index), copies, bits, bound))
     return Kernel(
         name,
         calls,
         summary.kind,
-        summary.instruction.name,
+        summary.instruction.name if summary.kind in _TEMPLATES else f"f32 vectors of {cpu.lanes}",
         summary.decoder,
         _loops(summary.bounded),
         summary.tiles,

@@ -17,8 +17,8 @@ from bitlathe.codegen.pipeline import Binary, compile_kernel
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
 from bitlathe.runtime import cache as disk
-from bitlathe.targets.host import host
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import host
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
 

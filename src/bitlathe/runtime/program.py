@@ -1,5 +1,6 @@
 """A compiled graph: waves of native kernels, and the memory between them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,13 @@ class Program:
             self._arguments[:] = self._slots[self._sources]
             shared_pool(threads).run(self._table, self._scratch_bytes)
 
+    def temporary_bytes(self, size: int) -> int:
+        """When every symbolic size has this value."""
+        return sum(self._lengths(defaultdict(lambda: size)))
+
+    def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
+        return [round_up(max(_evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
+
     def _attach(self, arrays: Mapping[Buffer, Array]) -> dict[Expr, int]:
         sizes = dict(self._bound_sizes)
         for buffer, array in arrays.items():
@@ -80,7 +88,7 @@ class Program:
 
     def _resize(self, sizes: dict[Expr, int]) -> None:
         self._sizes = None  # In case this is interrupted.
-        lengths = [round_up(max(_evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
+        lengths = self._lengths(sizes)
         if sum(lengths) > len(self._arena):
             self._arena = allocate((sum(lengths),), np.uint8, huge_pages=True)
         position = address(self._arena)

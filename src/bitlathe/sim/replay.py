@@ -49,7 +49,7 @@ def replay(nest: Nest, cuts: Sequence[Cut], loops: Reindexing | None = None) -> 
     steps = [np.zeros(len(keep), np.int64)]
     for cut in cuts:
         if cut.axis not in within:
-            within[cut.axis] = np.ravel_multi_index(points[[*cut.axis]], [extents[loop] for loop in cut.axis])
+            within[cut.axis] = np.asarray(np.ravel_multi_index(points[[*cut.axis]], [extents[i] for i in cut.axis]))
         step, within[cut.axis] = np.divmod(within[cut.axis], int(cut.side))
         if cut.spatial:
             keep &= step == 0

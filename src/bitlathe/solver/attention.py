@@ -55,7 +55,7 @@ def solve_attention(heads: Heads, cpu: Cpu) -> AttentionSchedule:
 
 
 def attention_nest(heads: Heads, tokens: int, positions: int) -> Nest:
-    """A score needs whole rows, so these are not iterations in any order: only their arrays' sizes bound the traffic."""
+    """A score needs whole rows, so these iterations are in no free order: only the arrays' sizes bound the traffic."""
     head, row, position, element = identity(4)
     return Nest(
         ("head", "row", "position", "element"),

@@ -1,6 +1,6 @@
 """The traffic of a scheduled nest through LRU caches, for many candidates at once.
 
-The steps of a tile loop share some data. It is loaded again at each step unless all that one step touches fits the cache.
+The steps of a tile loop share some data. Each step loads it again, unless all that one step touches fits the cache.
 """
 
 import math
@@ -46,14 +46,14 @@ class CacheModel:
 
     def __init__(self, nest: Nest, cuts: Sequence[Cut], stagings: Mapping[int, Staging], line_bytes: int) -> None:
         """`stagings` are by the position of an access in the nest."""
-        self._compulsory: list[Numbers] = []
+        self._compulsory: list[tuple[Numbers, Numbers]] = []  # Of the unit, and of all units together.
         self._reloads: list[tuple[int, int, Numbers, _Tile, Numbers]] = []  # Access, cut, bytes, tile, staged.
         self._working_sets: list[Numbers] = [0.0] * len(cuts)
         self.runs: list[Numbers] = []  # For each array, the contiguous bytes that a prefetcher can follow.
         shapes = list(tiles(nest, cuts))
         for position, access in enumerate(nest.accesses):
             staging = stagings.get(position, Staging(len(cuts), 0, False))
-            outer = share = _tile(access, nest.extents, line_bytes)
+            outer = share = whole = _tile(access, nest.extents, line_bytes)
             count, run = 1.0, 0.0
             for depth, (cut, (sides, steps)) in enumerate(zip(cuts, shapes, strict=True)):
                 moves = [loop in access.loops for loop in cut.axis]
@@ -78,14 +78,15 @@ class CacheModel:
                     # Runs are followed as far as the outermost tile inside which they are always few.
                     run = np.maximum(run, inner.run) * (inner.nbytes <= _TRACKED_STREAMS * inner.run)
                 outer = inner
-            self._compulsory.append(share.nbytes * (1 + access.writes))  # A store reads its line first.
+            passes = 1 + access.writes  # A store reads its line first.
+            self._compulsory.append((share.nbytes * passes, whole.nbytes * passes))
             self.runs.append(np.maximum(run, outer.run))
 
-    def traffic(self, level: Level, sharers: int = 1) -> list[Numbers]:
-        """For each access, the bytes that enter and leave a cache which so many cores share."""
+    def traffic(self, level: Level, sharers: Numbers = 1) -> list[Numbers]:
+        """For each access, one core's part of the bytes that enter and leave a cache which so many cores share."""
         assert level.capacity is not None and level.ways, f"{level.name} is not a cache"
         room, way = level.capacity / sharers, level.capacity // level.ways
-        result = list(self._compulsory)
+        result = [np.where(sharers > 1, whole / sharers, own) for own, whole in self._compulsory]
         for position, depth, reload, tile, staged in self._reloads:
             # Runs a multiple of a large power of two apart fall in the same few sets, and fill only those.
             crowded = tile.nbytes * np.minimum(tile.alignment, way & -way) / tile.run * np.logical_not(staged)

@@ -117,11 +117,11 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
                 for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
                     tile = Schedule(rows, vectors, staged, holds, rows, 1, product.unit)
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
-                    yield tile, _tile_cycles(product, rows, vectors, staged, holds, cpu) + staging
+                    yield tile, _tile_cycles(product, tile, cpu) + staging
 
 
 def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray:
-    """A row of `Schedule`'s choices for each legal schedule with one of these tiles, and about `sides` sizes an axis."""
+    """A row of `Schedule`'s choices for each legal schedule with one of these tiles, at about `sides` sizes an axis."""
     m, k = product.extent(product.rows), product.extent(product.depth)
     depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
     flags = [0] if product.feed else [0, 1]
@@ -155,7 +155,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
 
     keys = table[:, :4] @ (1 << 12, 1 << 2, 2, 1)
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    compute = np.array([_tile_cycles(product, *map(int, table[first, :4]), cpu=cpu) for first in firsts])[kinds]
+    compute = np.array([_tile_cycles(product, schedule_at(table, first, 0), cpu) for first in firsts])[kinds]
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + _TILE_CYCLES * np.ceil(m / rows))
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
     compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
@@ -200,15 +200,16 @@ def _steps(product: Product) -> float:
     return product.extent(product.depth) / product.instruction.depth
 
 
-def _tile_cycles(product: Product, rows: int, vectors: int, staged: int, holds_totals: int, cpu: Cpu) -> float:
+def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
     """The inner loops of one batch."""
-    instruction, feed = product.instruction, product.feed
+    instruction, feed, rows, vectors = product.instruction, product.feed, tile.rows, tile.vectors
+    decode = 0 if tile.staged else product.decode or 0
 
     def through_depth(size: int) -> float:
-        time = _steps(product) * step_cycles(size, vectors, instruction, 0 if staged else product.decode or 0, cpu)
+        time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
         if feed and instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
             operations = size * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
-            accesses = 2 * size + vectors + (0 if holds_totals else 2 * size * vectors)
+            accesses = 2 * size + vectors + (0 if tile.holds_totals else 2 * size * vectors)
             time += feed.columns / feed.segment * cycles(operations, accesses, 0, cpu)
         return time
 

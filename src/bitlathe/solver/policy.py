@@ -1,6 +1,6 @@
 """The one policy for every kernel on a CPU: of its candidate schedules, take the one whose last core finishes first.
 
-A template or a rule says what its candidates are: their tile loops, what they stage, and the cycles of their arithmetic.
+A template or a rule gives its candidates: their tile loops, what they stage, and the cycles of their arithmetic.
 The split across cores, the traffic at each cache and the time all follow from that, here.
 """
 
@@ -53,7 +53,7 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
 
     traffic, transfers = [], []
     for index, (cache, source) in enumerate(zip(cpu.levels, cpu.levels[1:], strict=False)):
-        moved = model.traffic(cache, cpu.cores // cpu.copies(index))
+        moved = model.traffic(cache, np.minimum(busy, cpu.cores // cpu.copies(index)))
         traffic.append(sum(moved))
         if index:
             moved = [nbytes * (1 + _RAMP_BYTES / run) for nbytes, run in zip(moved, model.runs, strict=True)]

@@ -2,7 +2,7 @@
 
 import math
 
-from bitlathe.targets.cpu import Instruction, Cpu
+from bitlathe.targets.cpu import Cpu, Instruction
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:

@@ -62,7 +62,7 @@ def unit_tile(nest: Nest, levels: Sequence[Level]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=64)
 def orders(nest: Nest) -> tuple[Order, ...]:
-    """Some order among these is the best. Each keeps one array still for longest, then another inside that, and so on."""
+    """One of these is the best. Each keeps one array still for longest, then another inside that, and so on."""
 
     def inner_orders(loops: Order) -> list[Order]:
         idle = {tuple(loop for loop in loops if loop not in access.loops) for access in nest.accesses} - {loops, ()}

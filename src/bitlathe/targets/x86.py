@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Final
 
 from bitlathe.ir.types import i8, i16, i32, u8
-from bitlathe.targets.portable import float_multiply_add
 from bitlathe.targets.cpu import Caches, Family, Instruction, lanewise
+from bitlathe.targets.portable import float_multiply_add
 
 
 def _pinned(vector: str) -> str:
@@ -91,7 +91,10 @@ AVX512: Final = Family(
 )
 
 AVX512_VNNI: Final = replace(
-    AVX512, name="avx512-vnni", features=(*AVX512.features, "avx512vnni"), instructions=(float_multiply_add(16), VPDPBUSD)
+    AVX512,
+    name="avx512-vnni",
+    features=(*AVX512.features, "avx512vnni"),
+    instructions=(float_multiply_add(16), VPDPBUSD),
 )
 
 FAMILIES: Final = (AVX512_VNNI, AVX512, AVX2)  # Best first.
