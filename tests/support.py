@@ -6,6 +6,7 @@ import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets.host import find_target, host, runnable_targets
 
+COMMAND = str(Path(sys.executable).with_name("bitlathe"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = list({find_target(name).family.name: name for name in [*runnable_targets(), host().name]}.values())
 CHAT_TEMPLATE = (
@@ -59,6 +61,11 @@ def python(code, **environment):
     return subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, env=os.environ | environment
     )
+
+
+def bitlathe(*arguments, **environment):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 
 def save_llama(folder, dtype="float32", shard=None, **overrides):

@@ -2,22 +2,13 @@ import os
 import re
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SMOLLM, edit_json, edit_tensor, python
+from support import COMMAND, SMOLLM, bitlathe, edit_json, edit_tensor, python
 
 import bitlathe as bl
 from bitlathe.cli.status import Status
-
-COMMAND = str(Path(sys.executable).with_name("bitlathe"))
-
-
-def bitlathe(*arguments, **environment):
-    command = [COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 
 def test_run_answers_with_no_pytorch_and_no_compiler(smollm, tmp_path):

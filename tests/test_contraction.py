@@ -127,8 +127,8 @@ def test_tiles_follow_the_registers_and_the_caches(family, pair):
         target = Cpu.of("generic", find_target(None).triple, family, Caches(kib), cores=2)
         return contraction_case(1, 256, 4096, *pair, target).contraction.schedules(target)[-1]
 
-    usual, cramped = largest(), largest(kib=(4, 32, 8192))
+    usual, roomy = largest(), largest(kib=(128, 2048, 8192))
     assert family.registers / 4 <= usual.rows * usual.vectors < family.registers
     few = largest(family=replace(family, registers=family.registers // 2))
     assert few.rows * few.vectors < family.registers // 2
-    assert cramped.task_rows * cramped.depth < usual.task_rows * usual.depth
+    assert usual.vectors * usual.depth < roomy.vectors * roomy.depth  # The panel, which the first cache holds.

@@ -1,0 +1,46 @@
+"""The model of LRU caches that schedules are chosen by, against the simulator."""
+
+from dataclasses import replace
+
+import pytest
+from nests import MATMUL, nest_of
+
+from bitlathe.sim.memories import through_cache
+from bitlathe.sim.replay import replay
+from bitlathe.solver.caches import CacheModel
+from bitlathe.solver.tiling import Cut
+from bitlathe.targets.target import Level
+
+CACHE = Level("L1", 8192, 1, granule=64, ways=8)
+I, J, K = (0,), (1,), (2,)  # noqa: E741
+
+
+def modelled_and_simulated(size, row, cuts):
+    """Bytes, for square f32 matrices whose rows are `row` elements apart."""
+    nest = nest_of(MATMUL, size, [32] * 3)
+    steps = [(row, 1, 0), (row, 0, 1), (0, 1, row)]
+    nest = replace(nest, accesses=tuple(replace(a, steps=s) for a, s in zip(nest.accesses, steps, strict=True)))
+    cuts = [Cut(axis, side) for axis, side in cuts]
+    return sum(CacheModel(nest, cuts, {}, 64).traffic(CACHE)), through_cache(replay(nest, cuts), CACHE).bits / 8
+
+
+@pytest.mark.parametrize(
+    "cuts",
+    [
+        [(I, 1), (K, 1), (J, 16)],
+        [(J, 16), (I, 4), (K, 1)],
+        [(I, 16), (J, 16), (K, 16), (I, 1), (K, 1)],
+        [(K, 16), (J, 16), (I, 4), (K, 1)],
+        [(K, 40), (J, 16), (I, 4), (K, 1)],
+        [(I, 4), (J, 16), (K, 1)],
+    ],
+)
+def test_the_model_follows_the_simulator(cuts):
+    modelled, simulated = modelled_and_simulated(80, 80, cuts)
+    assert modelled == pytest.approx(simulated, rel=0.25)
+
+
+def test_both_see_rows_a_power_of_two_apart_conflict():
+    cuts = [(K, 32), (J, 16), (I, 4), (K, 1)]
+    padded, aligned = modelled_and_simulated(64, 272, cuts), modelled_and_simulated(64, 256, cuts)
+    assert aligned[0] > 1.5 * padded[0] and aligned[1] > 1.5 * padded[1]
