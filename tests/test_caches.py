@@ -28,7 +28,6 @@ def modelled_and_simulated(size, row, cuts):
     "cuts",
     [
         [(I, 1), (K, 1), (J, 16)],
-        [(J, 16), (I, 4), (K, 1)],
         [(I, 16), (J, 16), (K, 16), (I, 1), (K, 1)],
         [(K, 16), (J, 16), (I, 4), (K, 1)],
         [(K, 40), (J, 16), (I, 4), (K, 1)],
@@ -37,7 +36,13 @@ def modelled_and_simulated(size, row, cuts):
 )
 def test_the_model_follows_the_simulator(cuts):
     modelled, simulated = modelled_and_simulated(80, 80, cuts)
-    assert modelled == pytest.approx(simulated, rel=0.25)
+    assert modelled == pytest.approx(simulated, rel=0.1)
+
+
+def test_the_model_is_wary_of_a_block_that_nearly_fills_the_cache():
+    """A real cache is not quite LRU, and is shared with code and the stack."""
+    modelled, simulated = modelled_and_simulated(80, 80, [(J, 16), (I, 4), (K, 1)])
+    assert simulated < modelled < 1.5 * simulated
 
 
 def test_both_see_rows_a_power_of_two_apart_conflict():

@@ -80,7 +80,15 @@ def assert_never_below_the_bound(explanation):
     assert levels and all(0 < level["lower_bound_bytes"] <= level["traffic_bytes"] for level in levels), explanation
 
 
-@pytest.mark.parametrize("target", ["znver3", "gemmini", accelerator()], ids=lambda t: getattr(t, "name", t))
+def test_a_machine_of_ones_own_is_scheduled_at_every_level():
+    explanation = bl.explain(MATMUL, sizes=CUBE, target=accelerator())
+    (kernel,) = explanation.to_dict()["kernels"]
+    assert_never_below_the_bound(explanation)
+    assert [*kernel["tiles"]] == ["registers", "4 x 4 units of buffer", "buffer"]
+    assert kernel["predicted_seconds"] == pytest.approx(1024**3 / 16 / 0.5e9, rel=0.05)  # Its units are kept busy.
+
+
+@pytest.mark.parametrize("target", ["znver3", "gemmini"])
 @pytest.mark.parametrize(
     ("text", "sizes"),
     [
@@ -112,7 +120,7 @@ def test_the_code_of_every_kernel_can_be_printed():
 def test_the_page_stands_alone_and_keeps_names_as_text(tiny_copy, tmp_path):
     folder = tiny_copy.rename(tmp_path / MARKUP.replace("/", ""))
     assert bitlathe("explain", folder, "--html", tmp_path / "page.html").returncode == 0
-    hostile = bl.explain(MLP, sizes=dict.fromkeys("tdfe", 64), target=accelerator(MARKUP, MARKUP))
+    hostile = bl.explain(MLP, sizes=dict.fromkeys("tdfe", 8), target=accelerator(MARKUP, MARKUP))
     for html, name in (((tmp_path / "page.html").read_text(), folder.name), (hostile.to_html(), MARKUP)):
         page = Page(html)
         assert name in page.text and {"script", "img", "link"}.isdisjoint(page.tags)

@@ -91,7 +91,13 @@ def _pairs(factors: Sequence[Factor], output: Sequence[str], sizes: Mapping[str,
             [numbers[i] for i in factor.loops],
         ]
     _, *steps = np.einsum_path(*arguments, [numbers[loop] for loop in output], optimize=("greedy", 2**62))[0]
-    return [tuple(step) for step in steps]
+    pairs: list[tuple[int, ...]] = []
+    for step in steps:  # NumPy takes several at once where no order of them saves anything.
+        *rest, second, last = sorted(step)
+        pairs.append((second, last))
+        for position in reversed(rest):
+            pairs.append((position, len(factors) - len(pairs) - 1))
+    return pairs
 
 
 def _summed(g: Graph, name: str, factors: Sequence[Factor], kept: Sequence[str], sizes: Mapping[str, int]) -> Buffer:

@@ -105,7 +105,7 @@ def _fed_level(chosen: Plan, nest: Nest, bounded: Nest, index: int) -> Boundary:
     found = _boundary(
         level.name, capacity, copies, chosen.traffic(index + 1), lower_bound(bounded, 8 * capacity, copies)
     )
-    if chosen.loops.nest.iterations > SIMULATED_ITERATIONS:
+    if chosen.loops.nest.iterations > SIMULATED_ITERATIONS or nest != bounded:  # Only an exact nest can be replayed.
         return found
     trace = replay(nest, chosen.cuts(index + 1), chosen.loops)
     traffic = through_cache(trace, replace(level, capacity=capacity)) if level.ways else through_scratchpad(trace)

@@ -18,7 +18,7 @@ from bitlathe.graph.inline import inline
 from bitlathe.graph.prune import prune
 from bitlathe.graph.share_tiles import chain_of
 from bitlathe.kernels.attention import Attention
-from bitlathe.kernels.nests import Sizes, needed_once
+from bitlathe.kernels.nests import Sizes
 from bitlathe.kernels.rules import ByRule
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.network import Network, Precision
@@ -27,7 +27,8 @@ from bitlathe.report.expression_graph import expression_graph
 from bitlathe.report.statements import Statements
 from bitlathe.solver.attention import attention_nest
 from bitlathe.solver.fusion import Chain
-from bitlathe.solver.nest import Nest
+from bitlathe.solver.nest import Access, Nest
+from bitlathe.solver.subspaces import identity
 from bitlathe.targets.cpu import Cpu
 
 _USUAL_TOKENS: Final = 256
@@ -84,7 +85,7 @@ def of_model(
     runs = groupby(graph.operations, lambda operation: isinstance(operation, Attention))
     layer = max(([op for op in run if isinstance(op, Compute)] for _, run in runs), key=len)
     names = [_name(operation).removesuffix(".weight").rpartition(".")[2] for operation in layer]
-    nests = [(_name(op), _nest(op, sizes, False), _nest(op, sizes, True)) for op in graph.operations]
+    nests = [entry for operation in graph.operations for entry in _nests(operation, sizes)]
     return Subject(sizes, lambda: net.graph, nests, chain_of(graph, layer, sizes), names)
 
 
@@ -94,8 +95,13 @@ def _name(operation: Operation) -> str:
     return next(weights, operation.output).name
 
 
-def _nest(operation: Operation, sizes: Sizes, exact: bool) -> Nest:
-    if isinstance(operation, Attention):
-        nest = attention_nest(operation.heads, sizes["tokens"], sizes["context"])
-        return replace(nest, accesses=needed_once(nest.accesses)) if exact else nest
-    return ByRule(operation).nest(sizes, exact)
+def _nests(operation: Operation, sizes: Sizes) -> list[tuple[str, Nest, Nest]]:
+    if not isinstance(operation, Attention):
+        return [(_name(operation), ByRule(operation).nest(sizes), ByRule(operation).nest(sizes, exact=True))]
+    # A score needs whole rows, so for tiles in any order attention is two products, with its scores between them.
+    nest = attention_nest(operation.heads, sizes["tokens"], sizes["context"])
+    output, queries, keys, values = nest.accesses
+    scores = Access("scores", identity(len(nest.loops))[:-1], 32)
+    products = {"scores": (replace(scores, writes=True), queries, keys), "sums": (output, scores, values)}
+    nests = {f"attention {name}": replace(nest, accesses=accesses) for name, accesses in products.items()}
+    return [(name, product, product) for name, product in nests.items()]

@@ -173,15 +173,20 @@ class _Group:
             for (array, _), some in found.items()
         ]
 
-    def streamable(self) -> set[_Use]:
-        """What can pass through without being held: in each operator, what has no reuse and one array more."""
-        result = set()
+    def passing(self) -> list[dict[_Use, Collection[int]]]:
+        """Ways to let arrays pass through, anew for each tile. Each is held one step at a time along some loops."""
+        streamed: dict[_Use, Collection[int]] = {}
+        sliced: dict[_Use, Collection[int]] = {}
         for at, nest in enumerate(self.nests):
             own = [use for use in self.uses if use.first == use.last == at and not use.is_read_inside]
             reused = [use for use in own if len(use.access.loops) < len(nest.loops)]
-            reused.sort(key=lambda use: (len(self.moved_by(use.first, use.access)), -touched(use.access, nest)))
-            result |= {*own} - {*reused[1:]}
-        return result
+            reused.sort(key=lambda use: (len(self.moved_by(use.first, use.access)), -touched(use.access, nest)))  # noqa: B023
+            # What has no reuse need not be held at all, and nor need one array more, past which the others are swept.
+            streamed |= {use: range(len(nest.loops)) for use in own if use not in reused[1:]}
+            private = {*range(len(nest.loops))} - {shared[at] for shared in self.loops}
+            if private and all(private <= {*use.access.loops} for use in reused):
+                sliced |= dict.fromkeys(reused[1:], private)
+        return [{}, streamed, streamed | sliced][: 2 + bool(sliced)]
 
     def frontier(self) -> _Frontier:
         tile = grid([useful_sides(self.extent(shared)) for shared in self.loops], _GRID_POINTS)
@@ -196,7 +201,7 @@ class _Group:
         return _Frontier(self.loops, room[kept], traffic[kept], sides)
 
     def options(self, tile: Sequence[np.ndarray]) -> Iterator[tuple[Numbers, Numbers]]:
-        """The room and the traffic of each tile, for each order of its loops, with arrays streamed and without."""
+        """The room and the traffic of each tile, for each order of its loops and each way to let arrays pass."""
         sides: list[list[Numbers]] = [[*nest.extents] for nest in self.nests]
         for shared, side in zip(self.loops, tile, strict=True):
             for own, loop in zip(sides, shared, strict=True):
@@ -204,15 +209,13 @@ class _Group:
         count = len(self.loops)
         rows = (tuple(unit_vector(p, count) for p in self.moved_by(u.first, u.access)) for u in self.uses if u.crosses)
         outline = Nest(("",) * count, (1,) * count, tuple(Access("", subscripts, 1) for subscripts in rows))
-        for streamed in (set[_Use](), self.streamable()):
+        for passing in self.passing():
             live: list[Numbers] = [0.0] * len(self.nests)
             for use in self.uses:
-                held = use.access.bits * (1 if use in streamed else footprint(use.access, sides[use.first]))
-                is_kept = (
-                    use not in streamed and len(self.moved_by(use.first, use.access)) < count
-                )  # For the next tile.
-                for at in range(len(live)) if is_kept else range(use.first, use.last + 1):
-                    live[at] = live[at] + held
+                part = [1 if loop in passing.get(use, ()) else side for loop, side in enumerate(sides[use.first])]
+                waits_for_next_tile = use not in passing and len(self.moved_by(use.first, use.access)) < count
+                for at in range(len(live)) if waits_for_next_tile else range(use.first, use.last + 1):
+                    live[at] = live[at] + use.access.bits * footprint(use.access, part)
             room = np.max(np.broadcast_arrays(*live), axis=0)
             for order in orders(outline):
                 moved = (
@@ -221,7 +224,7 @@ class _Group:
                         use.access,
                         sides[use.first],
                         tuple(self.loops[position][use.first] for position in order),
-                        stays=use not in streamed,
+                        stays=use not in passing,
                     )
                     for use in self.uses
                     if use.crosses

@@ -9,9 +9,9 @@ import numpy as np
 
 T = TypeVar("T")
 
-_TANGENT_RATIO: Final = 1.15  # Between neighbouring tangents, an exponential is under by at most a quarter per cent.
+_TANGENT_RATIO: Final = 1.25  # Between neighbouring tangents, an exponential is under by at most 0.7 per cent.
 _GAP: Final = 2e-3
-_MOST_NODES: Final = 2000  # A limit on work and not on time, so that every machine gives the same answer.
+_MOST_NODES: Final = 300  # A limit on work and not on time, so that every machine gives the same answer.
 
 
 @dataclass(frozen=True, slots=True)

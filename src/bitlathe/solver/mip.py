@@ -18,7 +18,7 @@ from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.scratchpad import Order, compartments, fits, orders, unit_tile
 from bitlathe.targets.target import Target
 
-_MOST_OPTIONS: Final = 400  # For one tile, over all its loops.
+_MOST_OPTIONS: Final = 100  # For one tile, over all its loops.
 _MOST_ROUNDS: Final = 8
 _TRAFFIC_WEIGHT: Final = 0.05  # Of schedules that take the same time, the one that moves less is better.
 
@@ -154,8 +154,9 @@ class _Model:
     def nest_inside(self, inner: _Tile, outer: _Tile) -> None:
         """An outer side is a multiple of the inner one, or the whole extent. So tiles are ragged only at the end."""
         for loop, extent in enumerate(self.nest.extents):
-            larger = outer.picks(loop)
-            for side, chosen in inner.picks(loop).items():
+            smaller, larger = inner.picks(loop), outer.picks(loop)
+            for side in smaller:  # Taking a side's multiples along with it makes the relaxation tighter.
+                chosen = weighted((1, x) for other, x in smaller.items() if other % side == 0 or other == extent)
                 fitting = weighted((1, x) for other, x in larger.items() if other % side == 0 or other == extent)
                 self.program.at_most(chosen - fitting, 0)
 
