@@ -41,9 +41,9 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
 
 _RUNNERS_UP = 20
-_PASSES = 3
+_PASSES = 7
 _FINALISTS = 6
-_ROUNDS = 9
+_ROUNDS = 31
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,15 @@ def _seconds(run: Callable[[], None], budget: float) -> float:
     return statistics.median_low(times)
 
 
+def _in_turn(runs: dict[Schedule, Callable[[], None]], rounds: int) -> dict[Schedule, float]:
+    """Medians. A shared machine's speed swings within seconds, so the rounds are short, and each has its own order."""
+    times: dict[Schedule, list[float]] = {schedule: [] for schedule in runs}
+    for round_ in range(rounds):
+        for schedule in random.Random(round_).sample([*runs], len(runs)):
+            times[schedule].append(_seconds(runs[schedule], 0.005))
+    return {schedule: statistics.median(seconds) for schedule, seconds in times.items()}
+
+
 def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
     """The fastest few of all are timed again, in turn with the choice, so that luck picks no winner."""
     start = time.perf_counter()
@@ -159,12 +168,10 @@ def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
         expected = result.copy() if expected is None else expected
         if not np.array_equal(result, expected):
             raise SystemExit(f"{schedule} gives another result than {chosen}")
-    passes = [{schedule: _seconds(run, 0.02) for schedule, run in runs.items()} for _ in range(_PASSES)]
-    screened = {schedule: min(times[schedule] for times in passes) for schedule in runs}
+    screened = _in_turn(runs, _PASSES)
 
     finalists = dict.fromkeys([chosen, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]])
-    rounds = [[_seconds(runs[schedule], 0.03) for schedule in finalists] for _ in range(_ROUNDS)]
-    own, *others = map(statistics.median, zip(*rounds, strict=True))
+    own, *others = _in_turn({schedule: runs[schedule] for schedule in finalists}, _ROUNDS).values()
     timed = [asdict(schedule) | {"seconds": seconds} for schedule, seconds in screened.items()]
     return {
         "solving": solving,

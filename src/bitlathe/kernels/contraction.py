@@ -148,6 +148,8 @@ class _Variant:
                     with k.when(number < 1):
                         for _, place in k.tasks(repeat(size, s.vectors).spatial(1, self.lanes)):
                             k.store(total(*place), 0)
+                    with k.when(number >= blocks - 1):
+                        self.prefetcher.results(panel, first_row + row, size)
                     prefetch = self.prefetcher.for_tile(panel, index, panels, row)
                     self.multiply(size, first_row, row, x, panel, total, prefetch)
                     with k.when(number >= blocks - 1):
@@ -227,18 +229,18 @@ class _Variant:
     def finish(self, rows: int, row: Expr, panel: Panel, repeated: Expr, total: Callable[[Expr, Expr], Load]) -> None:
         k, view, epilogue, lanes = self.k, self.view, self.view.epilogue, self.lanes
 
-        def stores(vector: Expr, is_partial: bool) -> None:
+        def store(m: Expr, vector: Expr, is_partial: bool) -> None:
             columns = (panel.strip + vector) * lanes + iota(lanes)
-            for m in k.serial(rows, "row"):
-                parts = view.bind((epilogue.place, epilogue.value), panel.block.batch, row + m, columns, lift(0))
-                store = Store(*substitute(parts, {epilogue.total: total(m, vector * lanes + iota(lanes))}))
-                k.add(masked(store, view.columns.holds(columns)) if is_partial else store)
+            parts = view.bind((epilogue.place, epilogue.value), panel.block.batch, row + m, columns, lift(0))
+            whole = Store(*substitute(parts, {epilogue.total: total(m, vector * lanes + iota(lanes))}))
+            k.add(masked(whole, view.columns.holds(columns)) if is_partial else whole)
 
-        for vector in k.serial(self.schedule.vectors, "vector"):
-            with k.when(vector >= repeated):
-                # A masked store is slow on some cores, so only a strip that needs one gets one.
-                with k.when(view.columns.holds((panel.strip + vector + 1) * lanes - 1)):
-                    stores(vector, is_partial=False)
-                if self.operands.has_partial_strips:
-                    with k.otherwise():
-                        stores(vector, is_partial=True)
+        for m in k.serial(rows, "row"):
+            for vector in k.unrolled(self.schedule.vectors, "vector"):
+                with k.when(vector >= repeated):
+                    # A masked store is slow on some cores, so only a strip that needs one gets one.
+                    with k.when(view.columns.holds((panel.strip + vector + 1) * lanes - 1)):
+                        store(m, vector, is_partial=False)
+                    if self.operands.has_partial_strips:
+                        with k.otherwise():
+                            store(m, vector, is_partial=True)

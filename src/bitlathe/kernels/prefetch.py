@@ -1,23 +1,20 @@
-"""Fetching a contraction's panels before it needs them."""
+"""Fetching a contraction's panels, and the places of its results, before it needs them."""
 
 from collections.abc import Callable
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.ir.expr import Expr, ceil_div, lift, minimum, round_up, select
 from bitlathe.ir.layout import repeat
-from bitlathe.ir.walk import loads
+from bitlathe.ir.walk import loads, variables
+from bitlathe.kernels.nests import gathers
 from bitlathe.kernels.operands import Operands, Panel
 from bitlathe.kernels.product import Reading
 
 
 class Prefetcher:
     def __init__(self, operands: Operands) -> None:
-        self.k, self.view, self.schedule, self.family = (
-            operands.k,
-            operands.view,
-            operands.schedule,
-            operands.cpu.family,
-        )
+        self.k, self.view, self.schedule = operands.k, operands.view, operands.schedule
+        self.cpu, self.family = operands.cpu, operands.cpu.family
         self.trip, self.lanes, self.reading = operands.trip, operands.lanes, operands.reading
 
     def for_tile(self, panel: Panel, index: Expr, panels: Expr, row: Expr) -> Callable[[Expr], None]:
@@ -34,6 +31,17 @@ class Prefetcher:
         share = ceil_div(s.vectors, tiles)  # The tiles share out its strips.
         strip = k.let("next_strip", first + tile * share % s.vectors)
         return lambda offset: self._strips(w, strip, share, column + offset, level=1)
+
+    def results(self, panel: Panel, row: Expr, rows: int) -> None:
+        """What a register tile's epilogue will read and write, where that is a run of its own in each row."""
+        k, view, width = self.k, self.view, self.schedule.vectors * self.lanes
+        for place in () if self.schedule.streams else loads(view.epilogue.place, view.epilogue.value):
+            in_rows = not variables(place).isdisjoint(view.rows.variables)
+            if in_rows and not loads(*place.indices) and not gathers(view.spread(place, view.columns, self.cpu)):
+                per_line = self.family.line_bytes // place.buffer.dtype.nbytes
+                for _, (m, line) in k.tasks(repeat(rows, ceil_div(width, per_line))):
+                    column = panel.strip * self.lanes + width - 1 - line * per_line
+                    k.prefetch(view.bind(place, panel.block.batch, row + m, column, lift(0)), level=0)
 
     def _later(self, panel: Panel, index: Expr, panels: Expr, ahead: int) -> tuple[Expr, Expr]:
         """The first strip and the start of the panel that this thread will most likely take so many after this one."""

@@ -140,12 +140,10 @@ class View(Composite):
     def reading(self, cpu: Cpu) -> Reading:
         if isinstance(self.w, Decoder):
             return Reading.DECODED
-        if not gathers(self._spread(self.w, self.columns, cpu)):
+        if not gathers(self.spread(self.w, self.columns, cpu)):
             return Reading.CONTIGUOUS
         is_long = self.steps >= cpu.lanes
-        return (
-            Reading.TRANSPOSED if is_long and not gathers(self._spread(self.w, self.depth, cpu)) else Reading.GATHERED
-        )
+        return Reading.TRANSPOSED if is_long and not gathers(self.spread(self.w, self.depth, cpu)) else Reading.GATHERED
 
     def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
         """The result, x and w come first. If `exact`, nothing in it may overstate a lower bound."""
@@ -173,8 +171,8 @@ class View(Composite):
             unit, stage = feed.segment if instruction.is_integer else unit, cycles(decode + 1, 2, 0, cpu)
         else:
             assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
-            feed, row_stage = None, vector_cycles(cpu, self._spread(self.x, self.depth, cpu))
-            stage = vector_cycles(cpu, self._spread(self.w, self.columns, cpu))
+            feed, row_stage = None, vector_cycles(cpu, self.spread(self.x, self.depth, cpu))
+            stage = vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
             if reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
                 decode = operations(self.w) + 0.5 * bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
             elif reading is Reading.TRANSPOSED:
@@ -182,7 +180,7 @@ class View(Composite):
                     math.lcm(unit, cpu.lanes),
                     cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu),
                 )
-        finish = vector_cycles(cpu, *self._spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
+        finish = vector_cycles(cpu, *self.spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
         ends = accumulate((len(group.variables) for group in self.groups), initial=0)
         batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         return Product(
@@ -191,7 +189,7 @@ class View(Composite):
         )  # fmt: skip
 
     @staticmethod
-    def _spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:
+    def spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:
         """With the lanes of a vector along `loops`."""
         vectors = ceil_div(static(loops.size), cpu.lanes)
         return substitute(tree, loops.at(loop_variable("vector", vectors) * cpu.lanes + iota(cpu.lanes)))

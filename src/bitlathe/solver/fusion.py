@@ -180,7 +180,7 @@ class _Group:
         for at, nest in enumerate(self.nests):
             own = [use for use in self.uses if use.first == use.last == at and not use.is_read_inside]
             reused = [use for use in own if len(use.access.loops) < len(nest.loops)]
-            reused.sort(key=lambda use: (len(self.moved_by(use.first, use.access)), -touched(use.access, nest)))  # noqa: B023
+            reused.sort(key=lambda use: (len(self.moved_by(use.first, use.access)), -touched(use.access, nest)))
             # What has no reuse need not be held at all, and nor need one array more, past which the others are swept.
             streamed |= {use: range(len(nest.loops)) for use in own if use not in reused[1:]}
             private = {*range(len(nest.loops))} - {shared[at] for shared in self.loops}
