@@ -144,13 +144,13 @@ def _seconds(run: Callable[[], None], budget: float) -> float:
     return statistics.median_low(times)
 
 
-def _in_turn(runs: dict[Schedule, Callable[[], None]], rounds: int) -> dict[Schedule, float]:
-    """Medians. A shared machine's speed swings within seconds, so the rounds are short, and each has its own order."""
-    times: dict[Schedule, list[float]] = {schedule: [] for schedule in runs}
+def _in_turn(runs: list[Callable[[], None]], rounds: int) -> Array:
+    """[round, run]. A shared machine's speed swings within seconds, so rounds are short, and each has its own order."""
+    seconds = np.empty((rounds, len(runs)))
     for round_ in range(rounds):
-        for schedule in random.Random(round_).sample([*runs], len(runs)):
-            times[schedule].append(_seconds(runs[schedule], 0.005))
-    return {schedule: statistics.median(seconds) for schedule, seconds in times.items()}
+        for index in random.Random(round_).sample(range(len(runs)), len(runs)):
+            seconds[round_, index] = _seconds(runs[index], 0.005)
+    return seconds
 
 
 def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
@@ -168,15 +168,16 @@ def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
         expected = result.copy() if expected is None else expected
         if not np.array_equal(result, expected):
             raise SystemExit(f"{schedule} gives another result than {chosen}")
-    screened = _in_turn(runs, _PASSES)
+    screened = dict(zip(runs, np.quantile(_in_turn([*runs.values()], _PASSES), 0.25, axis=0), strict=True))
 
     finalists = dict.fromkeys([chosen, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]])
-    own, *others = _in_turn({schedule: runs[schedule] for schedule in finalists}, _ROUNDS).values()
+    rounds = _in_turn([runs[schedule] for schedule in finalists], _ROUNDS)
+    own, share = np.median(rounds[:, 0]), np.median(rounds / rounds[:, :1], axis=0).min()
     timed = [asdict(schedule) | {"seconds": seconds} for schedule, seconds in screened.items()]
     return {
         "solving": solving,
         "seconds": own,
-        "best": min(own, *others),
+        "best": own * share,
         "alternatives": len(timed) - 1,
         "timed": timed,
     }

@@ -108,9 +108,8 @@ def solve_ranges(product: Product, cpu: Cpu) -> tuple[Schedule, ...]:
 def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
-    widest = cpu.family.streams if feed else cpu.fma.latency * 2  # Enough sums to keep two ports busy on one row.
     stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
-    for vectors in range(1, min(widest, product.strips) + 1):
+    for vectors in range(1, min(cpu.family.streams, product.strips) + 1):  # A wider panel draws no more from memory.
         for staged, holds in ((s, h) for s in stagings for h in {True, not instruction.is_integer}):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):

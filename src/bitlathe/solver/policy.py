@@ -19,9 +19,10 @@ from bitlathe.targets.cpu import Cpu
 SAMPLED_ROWS: Final = (256, 16, 4, 1)  # Where a number of rows is symbolic, these stand for the ranges around them.
 _TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
 _SHARING_CYCLES: Final = 3000  # Handing work and its data to other cores, and waiting for them.
-_EXPOSED: Final = 0.6  # The share of the lesser of arithmetic and transfers that the greater does not hide.
-_RAMP_BYTES: Final = 256  # What each new run costs beyond the private caches, until a prefetcher has caught on.
-_LATEST_CORE: Final = 0.06  # Cores never run quite in step. The last ends half a task late, or this share at most.
+_EXPOSED_NEAR: Final = 0.2  # The share of a transfer from the second cache that arithmetic does not hide.
+_EXPOSED_FAR: Final = 0.3  # And of one from beyond it.
+_RAMP_BYTES: Final = 192  # What each new run costs beyond the private caches, until a prefetcher has caught on.
+_LATEST_CORE: Final = 0.04  # Cores never run quite in step. The last ends half a task late, or this share at most.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +60,13 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
             moved = [nbytes * (1 + _RAMP_BYTES / run) for nbytes, run in zip(moved, model.runs, strict=True)]
         transfers.append(sum(moved) * cpu.cores / cpu.copies(index + 1) / source.bandwidth)
     # A line from far away passes through the nearer levels meanwhile, so only what each level adds is counted.
-    transfer = candidates.drag * sum(
-        time * (1 - np.minimum(further / np.maximum(own, 1), 1))
+    near, *far = (
+        candidates.drag * time * (1 - np.minimum(further / np.maximum(own, 1), 1))
         for time, own, further in zip(transfers, traffic, [*traffic[1:], 0], strict=True)
     )
 
     compute = candidates.compute / busy
-    task = _TASK_CYCLES + (np.maximum(compute, transfer) + _EXPOSED * np.minimum(compute, transfer)) * busy / tasks
+    task = _TASK_CYCLES + _overlapped(compute, near, sum(far)) * busy / tasks
     even = task * np.ceil(tasks / busy)
     return Prediction(
         even + (busy > 1) * (_SHARING_CYCLES + np.minimum(task / 2, _LATEST_CORE * even)), tasks, cuts, tuple(traffic)
@@ -83,6 +84,12 @@ def task_sides(extent: int, unit: int = 1) -> list[int]:
     units = -(-extent // unit)
     counts = (count << doublings for doublings in range(units.bit_length() + 1) for count in (1, 3))
     return sorted({unit * -(-units // count) for count in counts}, reverse=True)
+
+
+def _overlapped(compute: Numbers, near: Numbers, far: Numbers) -> Numbers:
+    """Arithmetic beside transfers from the second cache, and from beyond it. Stalls fade as transfers come to rule."""
+    transfer, stalls = near + far, _EXPOSED_NEAR * near + _EXPOSED_FAR * far
+    return np.maximum(compute, transfer) + stalls * np.minimum(compute / transfer, 1) ** 2
 
 
 def _core_shares(nest: Nest, task_cuts: tuple[Cut, ...], cores: int) -> tuple[list[Cut], Numbers]:
