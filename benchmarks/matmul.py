@@ -13,7 +13,7 @@ from bitlathe.formats.codec import Array, encode
 from bitlathe.formats.names import weight_format
 
 # M, N and K. The first has far more weights than any last-level cache holds.
-SHAPES = ((1, 28672, 8192), (16, 14336, 4096), (512, 4096, 4096))
+SHAPES = ((1, 28672, 8192), (16, 14336, 4096), (512, 4096, 4096), (1021, 1021, 1021))
 _GROUP = 32
 _INT4, _INT8 = f"int4_g{_GROUP}", f"int8_g{_GROUP}"
 
@@ -28,17 +28,25 @@ def compare_matmuls(target: str | None, threads: int, rounds: int) -> dict[str, 
         narrow = bl.quantize(w, _INT4)
         # Both sides round the activations inside the timed call.
         int4: dict[str, Callable[[], Any]] = {
-            "Bitlathe": partial(bl.linear, x, narrow, activations=_INT8, target=target),
-            "ONNX Runtime": _matmul_n_bits(x, w, threads),
+            "Bitlathe": partial(bl.linear, x, narrow, activations=_INT8, target=target)
         }
+        if k % _GROUP == 0:
+            int4["ONNX Runtime"] = _matmul_n_bits(x, w, threads)
         f32: dict[str, Callable[[], Any]] = {
             "Bitlathe": partial(bl.linear, x, bl.quantize(w, "f32"), target=target),
             "OpenBLAS": partial(np.matmul, x, w.T),
         }
         if importlib.util.find_spec("torch"):
             f32["PyTorch"] = _torch_linear(x, w, threads)
+        # Nothing is packed beforehand, on either side.
+        einsum: dict[str, Callable[[], Any]] = {
+            "Bitlathe": partial(bl.einsum, "ik,kj", x, by_columns := np.ascontiguousarray(w.T), target=target),
+            "OpenBLAS": partial(np.matmul, x, by_columns),
+        }
+        cases = [("f32 linear", f32, w, 1e-5), ("f32 einsum", einsum, w, 1e-5)]
+        cases += [("int4 linear", int4, narrow.dequantize(), 1e-2)] if len(int4) > 1 else []
         with threadpool_limits(threads):
-            for name, sides, exact, tolerance in (("int4", int4, narrow.dequantize(), 1e-2), ("f32", f32, w, 1e-5)):
+            for name, sides, exact, tolerance in cases:
                 expected = x @ exact.T
                 for side, run in sides.items():
                     if not np.linalg.norm(np.asarray(run()) - expected) < tolerance * np.linalg.norm(expected):

@@ -82,7 +82,7 @@ def derive_packing(shape: tuple[int, int], format: Format, target: Cpu) -> Packi
     rows, columns = shape
     trip = target.family.unrolled_steps * instruction.depth
     granule = format.group if format.group and format.group < columns else trip
-    tile = Tile((max(rows, 1), max(columns, 1)), format).pad(instruction.rows * target.family.streams, granule)
+    tile = Tile((max(rows, 1), max(columns, 1)), format).pad(instruction.rows * target.family.widest_panel, granule)
     if format.group and format.group >= columns:  # One group is the whole row, padding and all.
         tile = tile.convert(Format(element, None, format.scale))
     return Packing(shape, tile.map(layout), instruction, bias)

@@ -109,7 +109,7 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
     stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
-    for vectors in range(1, min(cpu.family.streams, product.strips) + 1):  # A wider panel draws no more from memory.
+    for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
         for staged, holds in ((s, h) for s in stagings for h in {True, not instruction.is_integer}):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
@@ -169,7 +169,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute += m * product.strips * product.finish_cycles
 
     scales = 32 / product.feed.segment if product.feed and instruction.is_integer else 0
-    # Fewer streams draw less from memory: a quarter as many were measured to draw three quarters as much.
+    # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
     return Candidates(
         product.nest,
@@ -186,7 +186,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
             X: Staging(4, 32, stages_rows > 0),
             W: Staging(5, instruction.weights.element.bits + scales, staged > 0),
         },
-        drag=(cpu.family.streams / streams) ** 0.2,
+        drag=np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2,
     )
 
 

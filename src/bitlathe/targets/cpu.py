@@ -108,7 +108,8 @@ class Family:
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4
-    streams: int = 4  # Sequential streams that a core needs to read memory at its full rate.
+    streams: int = 4  # The number of prefetched streams at which a core reads memory fastest.
+    widest_panel: int = 4  # In vectors. A wider one saves no loads that matter, and its prefetches come in bursts.
     prefetch_bytes: int = 6144  # Bytes that must be on their way to cover memory's latency.
     unrolled_steps: int = 8  # Steps of an instruction that hide the cost of a loop's own branch and counters.
     line_bytes: int = 64

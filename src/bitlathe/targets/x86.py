@@ -70,6 +70,7 @@ AVX2: Final = Family(
     converts_f16=True,
     fuses_multiply_add=True,
     vector_ports=3,
+    streams=2,  # Measured on Zen 3.
     spin_hint="pause",
 )
 
