@@ -155,9 +155,12 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     keys = table[:, :4] @ (1 << 12, 1 << 2, 2, 1)
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
     compute = np.array([_tile_cycles(product, schedule_at(table, first, 0), cpu) for first in firsts])[kinds]
-    compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + _TILE_CYCLES * np.ceil(m / rows))
+    entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
+    compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
-    compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
+    # While x is packed, no arithmetic hides the wait for the shared cache.
+    row_stage = (product.row_stage_cycles or 0) + cpu.family.vector_bytes * cpu.cores / cpu.levels[-2].bandwidth
+    compute += stages_rows * column_blocks * m * k / cpu.lanes * row_stage
     if not product.feed:  # A prefetch for each line of the next panel.
         compute += (
             (task_rows > rows)
