@@ -23,6 +23,7 @@ OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
 _TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
 _HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the best one's is not tiled further.
 _TILE_CYCLES: Final = 30  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
+_PENDING_LINES: Final = 24  # That a core can be fetching at once.
 SIDES_TRIED: Final = 7  # Along each axis of a task.
 
 
@@ -161,14 +162,13 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     # While x is packed, no arithmetic hides the wait for the shared cache.
     row_stage = (product.row_stage_cycles or 0) + cpu.family.vector_bytes * cpu.cores / cpu.levels[-2].bandwidth
     compute += stages_rows * column_blocks * m * k / cpu.lanes * row_stage
-    if not product.feed:  # A prefetch for each line of the next panel.
-        compute += (
-            (task_rows > rows)
-            * row_blocks
-            * all_panels
-            * k
-            * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
-        )
+    if not product.feed:
+        lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
+        compute += (task_rows > rows) * row_blocks * lines  # Each is prefetched.
+        # A tile asks for its share of a later panel at once, and waits for all that the core cannot have on its way.
+        burst = depth * vectors * cpu.family.vector_bytes / np.ceil(task_rows / rows)
+        waited = np.maximum(1 - _PENDING_LINES * cpu.family.line_bytes / burst, 0)
+        compute += waited * n * k * product.nest.accesses[W].bits / 8 * cpu.cores / cpu.levels[-1].bandwidth
     compute += m * product.strips * product.finish_cycles
 
     scales = 32 / product.feed.segment if product.feed and instruction.is_integer else 0

@@ -20,8 +20,8 @@ SAMPLED_ROWS: Final = (256, 16, 4, 1)  # Where a number of rows is symbolic, the
 _TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
 _SHARING_CYCLES: Final = 3000  # Handing work and its data to other cores, and waiting for them.
 _EXPOSED_NEAR: Final = 0.2  # The share of a transfer from the second cache that arithmetic does not hide.
-_EXPOSED_FAR: Final = 0.3  # And of one from beyond it.
-_RAMP_BYTES: Final = 192  # What each new run costs beyond the private caches, until a prefetcher has caught on.
+_EXPOSED_FAR: Final = 0.6  # And of one from beyond it.
+_RAMP_BYTES: Final = 128  # What each new run costs beyond the private caches, until a prefetcher has caught on.
 _LATEST_CORE: Final = 0.04  # Cores never run quite in step. The last ends half a task late, or this share at most.
 
 
