@@ -14,7 +14,8 @@ from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import Tree, loads, substitute
 from bitlathe.kernels.nests import Sizes, accesses_of, at_sizes, gathers, needed_once, operations, vector_cycles
-from bitlathe.solver.contraction import Product
+from bitlathe.solver.caches import shared_cache_cycles
+from bitlathe.solver.contraction import Product, W
 from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import unit_vector
@@ -164,27 +165,30 @@ class View(Composite):
         return Nest(names, tuple(extents), (*accesses[:3], *needed_once(accesses[3:])))
 
     def product(self, sizes: Sizes, cpu: Cpu) -> Product:
-        instruction, reading, unit = self.instruction(cpu), self.reading(cpu), self.trip(cpu)
+        instruction, reading, unit, nest = self.instruction(cpu), self.reading(cpu), self.trip(cpu), self.nest(sizes)
+        ends = accumulate((len(group.variables) for group in self.groups), initial=0)
+        batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         decode: float | None = None
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
             feed, decode, row_stage = self.x.feed, decode_operations(self.w.packing, instruction), None
             unit, stage = feed.segment if instruction.is_integer else unit, cycles(decode + 1, 2, 0, cpu)
         else:
             assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
-            feed, row_stage = None, vector_cycles(cpu, self.spread(self.x, self.depth, cpu))
-            stage = vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
+            # While x is packed, no arithmetic hides the wait for it.
+            row_stage = vector_cycles(cpu, self.spread(self.x, self.depth, cpu))
+            row_stage += shared_cache_cycles(cpu.family.vector_bytes, cpu)
+            feed, stage = None, vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
             if reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
                 decode = operations(self.w) + 0.5 * bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
             elif reading is Reading.TRANSPOSED:
-                unit, stage = (
-                    math.lcm(unit, cpu.lanes),
-                    cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu),
-                )
+                unit = math.lcm(unit, cpu.lanes)
+                stage = cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu)
+            elif (w := nest.accesses[W]).steps:  # Nothing prefetches for a gather, and each lane may have its own line.
+                apart = min(abs(w.steps[columns[-1]]) * w.bits / 8, cpu.family.line_bytes)
+                stage += shared_cache_cycles(cpu.lanes * apart, cpu)
         finish = vector_cycles(cpu, *self.spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
-        ends = accumulate((len(group.variables) for group in self.groups), initial=0)
-        batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         return Product(
-            self.nest(sizes), batch, rows, columns, depth, instruction, self.strips(cpu),
+            nest, batch, rows, columns, depth, instruction, self.strips(cpu),
             unit, decode, stage, row_stage, finish, feed,
         )  # fmt: skip
 

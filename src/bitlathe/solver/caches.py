@@ -13,13 +13,13 @@ import numpy as np
 from bitlathe.solver.footprint import Numbers, Sides, footprint
 from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.tiling import Cut, tiles
-from bitlathe.targets.target import Level
+from bitlathe.targets.target import Level, Target
 
 # What streams through an LRU cache starts to evict a block that fills the first of these shares, and all of it by the
 # second. Sets fill unevenly, so there is no sharp edge.
 _FIRST_MISS: Final = 0.65
 _ALL_MISS: Final = 1.25
-_TRACKED_STREAMS: Final = 16  # That the hardware prefetches at once.
+_TRACKED_STREAMS: Final = 8  # That a core follows at full speed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +100,11 @@ class CacheModel:
 def usable_bytes(level: Level) -> float:
     """What a cache can be counted on to keep."""
     return _FIRST_MISS * (level.capacity or math.inf)
+
+
+def shared_cache_cycles(nbytes: float, target: Target) -> float:
+    """For one core to draw so much from the last cache, while the others do too."""
+    return nbytes * target.copies(0) / target.levels[-2].bandwidth
 
 
 def _staged_bytes(tile: _Tile, staging: Staging) -> Numbers:

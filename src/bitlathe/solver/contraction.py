@@ -159,9 +159,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
-    # While x is packed, no arithmetic hides the wait for the shared cache.
-    row_stage = (product.row_stage_cycles or 0) + cpu.family.vector_bytes * cpu.cores / cpu.levels[-2].bandwidth
-    compute += stages_rows * column_blocks * m * k / cpu.lanes * row_stage
+    compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
     if not product.feed:
         lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
         compute += (task_rows > rows) * row_blocks * lines  # Each is prefetched.
