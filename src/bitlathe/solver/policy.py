@@ -6,6 +6,7 @@ The split across cores, the traffic at each cache and the time all follow from t
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Final
 
 import numpy as np
@@ -19,8 +20,8 @@ from bitlathe.targets.cpu import Cpu
 SAMPLED_ROWS: Final = (256, 16, 4, 1)  # Where a number of rows is symbolic, these stand for the ranges around them.
 _TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
 _SHARING_CYCLES: Final = 3000  # Handing work and its data to other cores, and waiting for them.
-_EXPOSED_NEAR: Final = 0.2  # The share of a transfer from the second cache that arithmetic does not hide.
-_EXPOSED_FAR: Final = 0.6  # And of one from beyond it.
+_EXPOSED_NEAR: Final = 0.05  # The share of a transfer from the second cache that arithmetic does not hide.
+_EXPOSED_FAR: Final = 0.3  # And of one from beyond it.
 _RAMP_BYTES: Final = 128  # What each new run costs beyond the private caches, until a prefetcher has caught on.
 _LATEST_CORE: Final = 0.04  # Cores never run quite in step. The last ends half a task late, or this share at most.
 
@@ -52,25 +53,17 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
     stagings = {j: Staging(s.cut + len(shares), s.bits, s.applies) for j, s in candidates.stagings.items()}
     model, busy = CacheModel(nest, cuts, stagings, cpu.family.line_bytes), np.minimum(tasks, cpu.cores)
 
-    traffic, transfers = [], []
-    for index, (cache, source) in enumerate(zip(cpu.levels, cpu.levels[1:], strict=False)):
-        moved = model.traffic(cache, np.minimum(busy, cpu.cores // cpu.copies(index)))
-        traffic.append(sum(moved))
-        if index:
-            moved = [nbytes * (1 + _RAMP_BYTES / run) for nbytes, run in zip(moved, model.runs, strict=True)]
-        transfers.append(sum(moved) * cpu.cores / cpu.copies(index + 1) / source.bandwidth)
-    # A line from far away passes through the nearer levels meanwhile, so only what each level adds is counted.
-    near, *far = (
-        candidates.drag * time * (1 - np.minimum(further / np.maximum(own, 1), 1))
-        for time, own, further in zip(transfers, traffic, [*traffic[1:], 0], strict=True)
-    )
+    sharers = (np.minimum(busy, cpu.cores // cpu.copies(index)) for index in range(len(cpu.levels) - 1))
+    moved = [model.traffic(cache, count) for cache, count in zip(cpu.levels, sharers, strict=False)]
+    transfer, stalls = (candidates.drag * time for time in _transfer_cycles(moved, model.runs, cpu))
 
     compute = candidates.compute / busy
-    task = _TASK_CYCLES + _overlapped(compute, near, sum(far)) * busy / tasks
+    # Stalls add to the arithmetic's time, and so matter less the more that transfers set the pace.
+    overlapped = np.maximum(compute, transfer) + stalls * np.minimum(compute / transfer, 1) ** 2
+    task = _TASK_CYCLES + overlapped * busy / tasks
     even = task * np.ceil(tasks / busy)
-    return Prediction(
-        even + (busy > 1) * (_SHARING_CYCLES + np.minimum(task / 2, _LATEST_CORE * even)), tasks, cuts, tuple(traffic)
-    )
+    waiting = (busy > 1) * (_SHARING_CYCLES + np.minimum(task / 2, _LATEST_CORE * even))
+    return Prediction(even + waiting, tasks, cuts, tuple(map(sum, moved)))
 
 
 def choose(samples: list[Candidates], cpu: Cpu) -> tuple[int, float]:
@@ -86,10 +79,17 @@ def task_sides(extent: int, unit: int = 1) -> list[int]:
     return sorted({unit * -(-units // count) for count in counts}, reverse=True)
 
 
-def _overlapped(compute: Numbers, near: Numbers, far: Numbers) -> Numbers:
-    """Arithmetic beside transfers from the second cache, and from beyond it. Stalls fade as transfers come to rule."""
-    transfer, stalls = near + far, _EXPOSED_NEAR * near + _EXPOSED_FAR * far
-    return np.maximum(compute, transfer) + stalls * np.minimum(compute / transfer, 1) ** 2
+def _transfer_cycles(moved: list[list[Numbers]], runs: list[Numbers], cpu: Cpu) -> tuple[Numbers, Numbers]:
+    """Of each array's bytes at each cache: their time, and the part of it that arithmetic does not hide."""
+    transfer = stalls = 0.0
+    for index, (own, further) in enumerate(pairwise([*moved, [0]])):
+        # A line from far away passes through the nearer levels meanwhile, so only what each level adds is counted.
+        added = 1 - np.minimum(sum(further) / np.maximum(sum(own), 1), 1)
+        per_byte = added * cpu.cores / cpu.copies(index + 1) / cpu.levels[index + 1].bandwidth
+        ramps = _RAMP_BYTES * sum(nbytes / run for nbytes, run in zip(own, runs, strict=True)) if index else 0
+        transfer = transfer + per_byte * (sum(own) + ramps)
+        stalls = stalls + per_byte * (sum(own) * (_EXPOSED_FAR if index else _EXPOSED_NEAR) + ramps)
+    return transfer, stalls
 
 
 def _core_shares(nest: Nest, task_cuts: tuple[Cut, ...], cores: int) -> tuple[list[Cut], Numbers]:
