@@ -23,7 +23,7 @@ OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
 _TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
 _HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the best one's is not tiled further.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
-_PENDING_LINES: Final = 24  # That a core can be fetching at once.
+_PENDING_LINES: Final = 16  # That a core can be fetching at once.
 SIDES_TRIED: Final = 7  # Along each axis of a task.
 
 
