@@ -100,6 +100,12 @@ def test_fused_attention_matches_torch(target):
     np.testing.assert_allclose(y, expected, atol=1e-4)
 
 
+def test_a_product_of_three_is_repeated_along_a_loop_that_none_of_them_has():
+    a, b, c = (normal(9, seed=seed) for seed in range(3))
+    _, y = run("Y[i,j] += A[i] * B[k] * C[k]", dict.fromkeys("ijk", 9), {"A": a, "B": b, "C": c}, None)
+    np.testing.assert_allclose(y, np.outer(a * (b @ c), np.ones(9)), atol=1e-5)
+
+
 def test_a_chain_that_mixes_rows_is_not_run_in_blocks_of_them(target):
     a, b, c = (normal(200, 200, seed=seed) for seed in range(3))
     text, sizes = "H[i,j] += A[i,k] * B[k,j]; Y[i,j] += C[i,k] * H[k,j]", dict.fromkeys("ijk", 200)

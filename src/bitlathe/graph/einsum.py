@@ -90,7 +90,8 @@ def _pairs(factors: Sequence[Factor], output: Sequence[str], sizes: Mapping[str,
             np.broadcast_to(False, [sizes[loop] for loop in factor.loops]),
             [numbers[i] for i in factor.loops],
         ]
-    _, *steps = np.einsum_path(*arguments, [numbers[loop] for loop in output], optimize=("greedy", 2**62))[0]
+    kept = [numbers[loop] for loop in output if any(loop in factor.loops for factor in factors)]
+    _, *steps = np.einsum_path(*arguments, kept, optimize=("greedy", 2**62))[0]
     pairs: list[tuple[int, ...]] = []
     for step in steps:  # NumPy takes several at once where no order of them saves anything.
         *rest, second, last = sorted(step)
