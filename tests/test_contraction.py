@@ -23,7 +23,8 @@ from bitlathe.graph.groups import form_groups
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i8, i32
-from bitlathe.solver.contraction import Schedule
+from bitlathe.solver.contraction import Schedule, candidates, table_of
+from bitlathe.solver.policy import predict
 from bitlathe.targets import x86
 from bitlathe.targets.cpu import Caches, Cpu, Instruction, lanewise
 from bitlathe.targets.host import find_target
@@ -123,12 +124,17 @@ def test_sums_are_as_long_as_their_range_allows():
     ("family", "pair"), list(itertools.product(x86.FAMILIES, PAIRS)), ids=lambda x: getattr(x, "name", x)
 )
 def test_tiles_follow_the_registers_and_the_caches(family, pair):
-    def largest(family=family, kib=(32, 256, 8192)):
-        target = Cpu.of("generic", find_target(None).triple, family, Caches(kib), cores=2)
-        return contraction_case(1, 256, 4096, *pair, target).contraction.schedules(target)[-1]
+    def cpu(family=family, kib=(16, 64, 8192)):
+        return Cpu.of("generic", find_target(None).triple, family, Caches(kib), cores=2)
 
-    usual, roomy = largest(), largest(kib=(128, 2048, 8192))
-    assert family.registers / 4 <= usual.rows * usual.vectors < family.registers
-    few = largest(family=replace(family, registers=family.registers // 2))
+    def largest(target):
+        return contraction.schedules(target)[-1]
+
+    contraction = contraction_case(1, 1024, 4096, *pair, cpu()).contraction
+    cramped, roomy = largest(cpu()), largest(cpu(kib=(128, 4096, 8192)))
+    assert family.registers / 4 <= roomy.rows * roomy.vectors < family.registers
+    few = largest(cpu(replace(family, registers=family.registers // 2)))
     assert few.rows * few.vectors < family.registers // 2
-    assert usual.vectors * usual.depth < roomy.vectors * roomy.depth  # The panel, which the first cache holds.
+    both = candidates(contraction.view.product({"rows": 256}, cpu()), table_of([cramped, roomy]), cpu())
+    own, others = predict(both, cpu()).traffic[1]
+    assert own < others  # Tiles for larger caches overflow these.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from bitlathe.solver.nest import Access, Nest
 from bitlathe.targets.target import Level
 
 Order: TypeAlias = tuple[int, ...]  # Tile loops, outermost first.
+
+_MOST_ORDERS: Final = 64  # Only a nest of many arrays has more. A sample of them is tried, and may miss the best.
 
 
 def traffic_bits(nest: Nest, sides: Sides, order: Order, enclosing: Sides | None = None) -> Numbers:
@@ -70,4 +72,5 @@ def orders(nest: Nest) -> tuple[Order, ...]:
         outside = {some: tuple(loop for loop in loops if loop not in some) for some in widest}
         return [outside[some] + inner for some in widest for inner in inner_orders(some)] or [loops]
 
-    return tuple(inner_orders(tuple(range(len(nest.loops)))))
+    found = inner_orders(tuple(range(len(nest.loops))))
+    return tuple(found[:: math.ceil(len(found) / _MOST_ORDERS)])
