@@ -127,8 +127,7 @@ def _fit_window(subscript: Subscript, extent: int, sizes: dict[str, int], place:
             f"the size of {' and '.join(unknown)} cannot be told from {place}. "
             "In parentheses, one loop may be new, and must count upwards; the others must stand alone in some operand."
         )
-    ends = [weight * max(sizes.get(loop, 1) - 1, 0) for loop, weight in subscript.weights.items()]
-    low, high = (subscript.offset + sum(bound(end, 0) for end in ends) for bound in (min, max))
+    low, high = subscript.reach(sizes)
     if low < 0 or high >= extent:
         raise ShapeError(f"{place} has size {extent}, but its subscript runs from {low} to {high}. Pad the operand.")
     sizes.update((loop, (extent - 1 - high) // subscript.weights[loop] + 1) for loop in unknown)

@@ -7,7 +7,7 @@ reference = name "[" subscripts "]", each a sum of whole multiples of loops and 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final, NamedTuple, TypeAlias, TypeVar
 
@@ -36,6 +36,11 @@ class Subscript:
         loops = {**self.weights, **other.weights}
         weights = {loop: self.weights.get(loop, 0) + times * other.weights.get(loop, 0) for loop in loops}
         return Subscript({loop: w for loop, w in weights.items() if w}, self.offset + times * other.offset)
+
+    def reach(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """Its least and its greatest value. A loop with no size, or no steps, stays at zero."""
+        ends = [weight * max(sizes.get(loop, 1) - 1, 0) for loop, weight in self.weights.items()]
+        return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends)
 
     @property
     def loop(self) -> str | None:

@@ -61,9 +61,7 @@ class Statements:
         return [statement.output.array for statement in self.statements if statement.output.array not in read]
 
     def reach(self, reference: Reference) -> list[tuple[int, int]]:
-        """The least and the greatest value of each subscript."""
-        ends = [([w * (self.sizes[loop] - 1) for loop, w in s.weights.items()], s.offset) for s in reference.subscripts]
-        return [(at + sum(min(e, 0) for e in some), at + sum(max(e, 0) for e in some)) for some, at in ends]
+        return [subscript.reach(self.sizes) for subscript in reference.subscripts]
 
     def box(self, array: str) -> list[tuple[int, int]]:
         """The least and the greatest index that any statement uses, along each dimension."""
