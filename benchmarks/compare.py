@@ -13,7 +13,7 @@ from startup import measure_startup
 
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
 

@@ -9,7 +9,8 @@ import numpy as np
 from method import in_turn, rate_of
 
 import bitlathe as bl
-from bitlathe.formats.codec import Array, encode
+from bitlathe.formats.codec import Array
+from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import weight_format
 
 # M, N and K. The first has far more weights than any last-level cache holds.
@@ -69,8 +70,8 @@ def _matmul_n_bits(x: Array, w: Array, threads: int) -> Callable[[], Any]:
     from onnx import TensorProto, helper, numpy_helper
 
     (n, k), encoded = w.shape, encode(w, weight_format(_INT4))
-    assert encoded.scales is not None
-    nibbles = (encoded.codes + 8).astype(np.uint8)
+    assert encoded.scale is not None
+    nibbles = encoded.codes
     codes = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).reshape(n, k // _GROUP, _GROUP // 2)
     attributes = {"K": k, "N": n, "bits": 4, "block_size": _GROUP, "accuracy_level": 4}
     graph = helper.make_graph(
@@ -78,7 +79,7 @@ def _matmul_n_bits(x: Array, w: Array, threads: int) -> Callable[[], Any]:
         "matmul",
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, (len(x), n))],
-        [numpy_helper.from_array(codes, "codes"), numpy_helper.from_array(encoded.scales.astype("f4"), "scales")],
+        [numpy_helper.from_array(codes, "codes"), numpy_helper.from_array(encoded.scale.codes.astype("f4"), "scales")],
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     options = onnxruntime.SessionOptions()

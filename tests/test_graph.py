@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from bitlathe.decode.quantize import quantize_into
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import guarded, normal
 
 from bitlathe.checkpoints.tensors import Tensors
-from bitlathe.decode.quantize import quantize_into
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import scatter
 from bitlathe.errors import ShapeError
@@ -19,7 +19,8 @@ from bitlathe.ir.expr import Size, exp
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import walk
 from bitlathe.llm.models import read_architecture
-from bitlathe.llm.network import Network, Precision
+from bitlathe.llm.network import Network
+from bitlathe.llm.precision import Precision
 from bitlathe.targets.host import host
 
 WIDTH = 24

@@ -10,7 +10,7 @@ from support import edit_json, edit_tensor, normal, save_llama
 
 import bitlathe as bl
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.tokenizer import Tokenizer
 from bitlathe.runtime import loader
@@ -101,7 +101,7 @@ def test_a_new_prompt_length_compiles_nothing(llm, monkeypatch):
 def test_packed_weights_are_reused_until_the_checkpoint_changes(tiny_copy, monkeypatch):
     before = bl.LLM(tiny_copy, "int4_g32").logits(TOKENS[:9])
     with monkeypatch.context() as patch:
-        patch.setattr("bitlathe.llm.weights.quantize_into", None)
+        patch.setattr("bitlathe.llm.weights.pack", None)
         np.testing.assert_array_equal(bl.LLM(tiny_copy, "int4_g32").logits(TOKENS[:9]), before)
     status = (tiny_copy / "model.safetensors").stat()
     edit_tensor(tiny_copy, UP, np.negative)

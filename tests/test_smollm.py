@@ -9,7 +9,7 @@ from test_llm import reference, reference_logits
 
 import bitlathe as bl
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 from bitlathe.llm.tokenizer import Tokenizer
 
 MESSAGES = [

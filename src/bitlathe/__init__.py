@@ -11,7 +11,8 @@ if _typing.TYPE_CHECKING:
     from bitlathe.api.linear import linear
     from bitlathe.api.weight import quantize
     from bitlathe.errors import BitlatheError
-    from bitlathe.formats.format import Float, Format, Int
+    from bitlathe.formats.elements import Float, Int, Table
+    from bitlathe.formats.format import Format
     from bitlathe.llm.llm import LLM
     from bitlathe.report.explain import explain
     from bitlathe.targets.target import Level, Target
@@ -23,6 +24,7 @@ __all__ = [
     "Format",
     "Int",
     "Level",
+    "Table",
     "Target",
     "einsum",
     "explain",
@@ -34,10 +36,11 @@ __all__ = [
 _HOMES = {
     "LLM": "llm.llm",
     "BitlatheError": "errors",
-    "Float": "formats.format",
+    "Float": "formats.elements",
     "Format": "formats.format",
-    "Int": "formats.format",
+    "Int": "formats.elements",
     "Level": "targets.target",
+    "Table": "formats.elements",
     "Target": "targets.target",
     "einsum": "api.einsum",
     "explain": "report.explain",

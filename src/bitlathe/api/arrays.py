@@ -7,7 +7,7 @@ import numpy as np
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import bfloat16
+from bitlathe.formats.elements import bfloat16
 from bitlathe.ir.types import bf16, f16, f32
 
 NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}  # Any other is converted to f32.

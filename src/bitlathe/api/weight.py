@@ -6,9 +6,9 @@ import numpy as np
 
 from bitlathe.api.arrays import as_numpy, like
 from bitlathe.decode.packing import Packing, derive_packing, pack, unpack
-from bitlathe.decode.quantize import quantize_into
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array, decode
+from bitlathe.formats.encoder import Method, checked_method, encode
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import weight_format
 from bitlathe.runtime.memory import allocate
@@ -18,15 +18,17 @@ from bitlathe.targets.host import host
 class Weight:
     """A matrix of [outputs, inputs] in some format. It is held once, packed for this machine. `quantize` makes one."""
 
-    def __init__(self, values: Any, format: str | Format) -> None:
-        self._format = weight_format(format)
+    def __init__(self, values: Any, format: str | Format, method: Method | None = None) -> None:
+        self._format, method = weight_format(format), checked_method(method)
         matrix = as_numpy(values, "the weight")
         if matrix.ndim != 2:
             raise ShapeError(f"the weight has shape {matrix.shape}. It must be a matrix of [outputs, inputs].")
         self._kind = like(values, np.empty(0, np.float32))
         self._packing = derive_packing((matrix.shape[0], matrix.shape[1]), self._format, host())
         self._planes = {self._packing: _zero_planes(self._packing)}
-        quantize_into(self._planes[self._packing], matrix, self._packing, "the weight")
+        for start, stop in self._packing.pieces():
+            encoded = encode(matrix[start:stop], self._format, method)
+            pack(self._planes[self._packing], encoded, self._packing, start)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,18 +51,20 @@ class Weight:
         return f"Weight(shape={self.shape}, format={self._format})"
 
 
-def quantize(weight: Any, format: str | Format) -> Weight:
-    """Round a matrix of [outputs, inputs] to `format`, and pack it for `linear`."""
-    return Weight(weight, format)
+def quantize(weight: Any, format: str | Format, *, method: Method | None = None) -> Weight:
+    """Round a matrix of [outputs, inputs] to `format`, and pack it for `linear`.
+
+    With `method="nearest"`, each block's scale follows from its range. "search" tries others, and keeps the one with
+    the least squared error. It is the default below 8 bits, except for MX and NVFP4, which specify their scales.
+    """
+    return Weight(weight, format, method)
 
 
 def packed_planes(weight: Weight, packing: Packing) -> tuple[Array, ...]:
     """Another target's packing is made from the same codes, the first time that it is wanted."""
     if packing not in weight._planes:
         planes = _zero_planes(packing)
-        encoded = unpack(weight._planes[weight._packing], weight._packing)
-        for plane, part in zip(planes, pack(encoded, packing), strict=True):
-            plane[: len(part)] = part
+        pack(planes, unpack(weight._planes[weight._packing], weight._packing), packing)
         weight._planes[packing] = planes
     return weight._planes[packing]
 

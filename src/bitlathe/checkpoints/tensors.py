@@ -7,9 +7,11 @@ from typing import Any, Final
 from safetensors import SafetensorError, safe_open
 
 from bitlathe.checkpoints.files import read_json
+from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
-from bitlathe.formats.codec import Array
-from bitlathe.formats.format import BF16, F16, F32, Format, bfloat16
+from bitlathe.formats.codec import Encoded
+from bitlathe.formats.elements import bfloat16
+from bitlathe.formats.format import BF16, F16, F32, Format
 
 SINGLE_FILE: Final = "model.safetensors"
 INDEX_FILE: Final = "model.safetensors.index.json"
@@ -48,8 +50,8 @@ class Tensors:
         stats = ((path.resolve(), path.stat()) for path in self._paths)
         return repr([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for path, s in stats])
 
-    def check(self, name: str, shape: tuple[int, ...]) -> Format:
-        """The format of a tensor that must exist and have this shape."""
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """A tensor that must exist and have this shape. None of its data is read yet."""
         if name not in self._files:
             raise ModelError(f"{self.folder} has no tensor {name}. Its config.json and its weights do not match.")
         tensor = self._files[name].get_slice(name)
@@ -60,12 +62,13 @@ class Tensors:
             )
         if tensor.get_dtype() not in _FORMATS:
             raise ModelError(f"{name} is stored as {tensor.get_dtype()}. Use a checkpoint in F32, F16 or BF16.")
-        return _FORMATS[tensor.get_dtype()]
+        format = _FORMATS[tensor.get_dtype()]
 
-    def read(self, name: str, rows: slice) -> Array:
-        bfloat16()  # Teaches NumPy the name by which safetensors asks for the type.
-        part: Array = self._files[name].get_slice(name)[rows]
-        return part
+        def read(start: int, stop: int) -> Encoded:
+            bfloat16()  # Teaches NumPy the name by which safetensors asks for the type.
+            return Encoded(format, tensor[start:stop] if len(shape) == 2 else tensor[:][None])
+
+        return Stored(shape, format, read)
 
 
 def _open(path: Path) -> Any:

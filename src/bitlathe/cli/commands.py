@@ -16,7 +16,7 @@ from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.names import KNOWN_NAMES
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.runtime.cache import cache_folder, cache_limit, cache_usage

@@ -11,7 +11,7 @@ import typer
 from bitlathe.cli.options import Activations, Head, Weights, assignments, parse_bytes, parse_sizes
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 
 
 def explain(

@@ -1,15 +1,16 @@
 """LLVM text for expressions and memory accesses. Indices that unrolling makes constant are folded on the way."""
 
+import hashlib
 from functools import lru_cache
 from typing import Final, TypeAlias
 
-from bitlathe.codegen.llvm_text import FunctionText, index_vector, literal, llvm_type, mangled
+from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, llvm_type, mangled
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import Sum, bounds, lane_stride
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Buffer, Expr, MathOp, Memory, Op
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i64
+from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i32, i64
 
 Operand: TypeAlias = str | int  # An int is a scalar integer that is known now.
 
@@ -33,7 +34,7 @@ class ValueEmitter:
         self.pointers: dict[Buffer, str] = {}
         self.declarations: dict[str, None] = {}
         self._known: dict[Expr, Operand] = {}
-        self._loaded: dict[str, str] = {}
+        self._loaded: dict[Memory, dict[str, str]] = {}
 
     def begin_statement(self) -> None:
         """Variables and registers may have changed since the last one."""
@@ -41,6 +42,10 @@ class ValueEmitter:
 
     def memory_may_differ(self) -> None:
         self._loaded = {}
+
+    def _forget(self, written: Buffer) -> None:
+        """Memories of different kinds never overlap."""
+        self._loaded.pop(written.memory, None)
 
     def value(self, expr: Expr) -> Operand:
         if expr not in self._known:
@@ -70,7 +75,7 @@ class ValueEmitter:
                 scalar = self.out.pure(f"extractelement {data}, i32 {lane}")
                 pointer, _ = self._pointer(element)
                 self.out.line(f"store {llvm_type(element.dtype)} {scalar}, {pointer}, align {_alignment(place)}")
-            self.memory_may_differ()
+            self._forget(place.buffer)
             return
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
@@ -79,8 +84,7 @@ class ValueEmitter:
             self.out.line(
                 f"call void {self._masked_call(place, pointer, 'store' if is_contiguous else 'scatter', data)}"
             )
-        if place.buffer.memory is not Memory.REGISTER:
-            self.memory_may_differ()
+        self._forget(place.buffer)
 
     def address(self, buffer: Buffer, index: Expr) -> str:
         """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
@@ -114,6 +118,8 @@ class ValueEmitter:
                 x, y = self.value(a), self.value(b)
                 if isinstance(x, int) and isinstance(y, int) and dtype == i64 and op in INDEX_ARITHMETIC:
                     return INDEX_ARITHMETIC[op](x, y)
+                if isinstance(x, int) and isinstance(y, int) and a.dtype == i64 and op is Op.EQ:
+                    return int(x == y)
                 if dtype.kind is Kind.INT and op in (Op.FLOOR_DIV, Op.MOD):
                     return self._floor_division(op, a, b)
                 return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
@@ -121,6 +127,8 @@ class ValueEmitter:
                 arguments = ", ".join(self.typed(operand, lanes) for operand in operands)
                 return self.out.pure(f"call {llvm_type(dtype)} @llvm.{_MATH[function]}.{mangled(dtype)}({arguments})")
             case e.Select(condition, if_true, if_false):
+                if isinstance(known := self.value(condition), int):
+                    return self.text(if_true if known else if_false, lanes)
                 choices = f"{self.typed(if_true, lanes)}, {self.typed(if_false, lanes)}"
                 return self._pure(dtype, f"select {self.typed(condition, condition.lanes)}, {choices}")
             case e.Cast(source):
@@ -135,6 +143,8 @@ class ValueEmitter:
                 return self.text(buffer[index], lanes)
             case e.Load():
                 return self._load(expr)
+            case e.Lookup():
+                return self._lookup(expr)
             case e.Address(element):
                 return self.out.pure(f"ptrtoint ptr {self.address(element.buffer, element.indices[0])} to i64")
             case e.Call(intrinsic, operands):
@@ -221,9 +231,26 @@ class ValueEmitter:
             instruction = f"call {type} {self._masked_call(place, pointer, 'load' if is_contiguous else 'gather')}"
         if place.buffer.memory is Memory.REGISTER:
             return self.out.define(instruction)
-        if instruction not in self._loaded:
-            self._loaded[instruction] = self.out.define(instruction)
-        return self._loaded[instruction]
+        loaded = self._loaded.setdefault(place.buffer.memory, {})
+        if instruction not in loaded:
+            loaded[instruction] = self.out.define(instruction)
+        return loaded[instruction]
+
+    def _lookup(self, lookup: e.Lookup) -> str:
+        """Lane by lane, from a constant in memory."""
+        entry, type, lanes = llvm_type(lookup.type), llvm_type(lookup.dtype), lookup.lanes
+        table = f"@table.{entry}.{hashlib.sha256(lookup.table).hexdigest()[:16]}"
+        entries = constant_vector(lookup.entries, lookup.type, "[]")
+        self.declarations[f"{table} = private unnamed_addr constant [{len(lookup.entries)} x {entry}] {entries}"] = None
+        indices, vector = self.typed(lookup.index.cast(i32), lanes), "poison"
+        for lane in range(lanes):
+            index = f"i32 {self.out.pure(f'extractelement {indices}, i32 {lane}')}" if lanes > 1 else indices
+            pointer = self.out.pure(f"getelementptr {entry}, ptr {table}, {index}")
+            value = self.out.pure(f"load {entry}, ptr {pointer}")
+            vector = (
+                self.out.pure(f"insertelement {type} {vector}, {entry} {value}, i32 {lane}") if lanes > 1 else value
+            )
+        return vector
 
     def _pointer(self, place: e.Load) -> tuple[str, bool]:
         """One typed pointer if the lanes are contiguous, else a vector of them."""

@@ -10,6 +10,7 @@ from typing import Final
 
 import numpy as np
 
+from bitlathe.formats.codec import Array
 from bitlathe.ir.types import DType, boolean, f32
 
 _NAME: Final = re.compile(r"%\w+")
@@ -38,6 +39,10 @@ def literal(value: float, dtype: DType) -> str:
         return str(np.array(value, dtype.numpy).view(np.int16))
     half = 1 << dtype.bits - 1
     return str((int(value) + half) % (2 * half) - half)
+
+
+def constant_vector(entries: Array, dtype: DType, brackets: str = "<>") -> str:
+    return brackets[0] + ", ".join(f"{llvm_type(dtype)} {literal(entry, dtype)}" for entry in entries) + brackets[1]
 
 
 def index_vector(indices: range, scalar: str) -> str:

@@ -6,6 +6,7 @@ from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import emit
 from bitlathe.codegen.expand_casts import expand_casts
+from bitlathe.codegen.expand_lookups import expand_lookups
 from bitlathe.codegen.expand_math import expand_math
 from bitlathe.codegen.flatten import flatten_buffers
 from bitlathe.ir.printer import show
@@ -31,6 +32,7 @@ def lower(kernel: Kernel, target: Cpu, dump: Dump) -> Kernel:
     kernel = after("built", kernel)
     kernel = after("expand-math", expand_math(kernel))
     kernel = after("expand-casts", expand_casts(kernel, target))
+    kernel = after("expand-lookups", expand_lookups(kernel, target))
     kernel = after("flatten", flatten_buffers(kernel))
     return after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
 

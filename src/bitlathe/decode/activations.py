@@ -3,40 +3,50 @@
 import math
 from dataclasses import dataclass
 
+from bitlathe.decode.decoder import significant_bits
+from bitlathe.decode.grid import grid_of, longest_segment
+from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Packing
-from bitlathe.decode.ranges import ACTIVATION_PEAK, safe_run
 from bitlathe.dsl.builder import array
-from bitlathe.formats.format import F16, F32, Format, Int
+from bitlathe.formats.format import F32, Format
+from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
-from bitlathe.ir.tile import Tile
-from bitlathe.ir.types import SHIFTER, DType, Kind, f32, i32
+from bitlathe.ir.types import SHIFTER, DType, Kind, f32, float_type, i32, u8, u32
 from bitlathe.targets.cpu import Cpu, Instruction
 
 
 @dataclass(frozen=True, slots=True)
 class Feed:
-    """How rows of activations are stored for one instruction.
+    """How rows of activations are stored for one instruction: as its integers, or else as their own codes.
 
     An integer sum runs over one *segment*: columns in which neither operand's scale changes, and too few to overflow.
     Segments depend on nothing but K, the formats and the target, so neither do a result's bits.
     """
 
-    format: Format  # What the values are rounded to.
-    row: Tile  # How one row is then held.
+    format: Format
+    columns: int  # With the weight's padding.
     instruction: Instruction
     segment: int
-    bias: int  # The weight's, which each segment's sums start by taking away.
-    shifted: bool  # Whether sums also start at the bits of `SHIFTER`, so that they end as floats with no conversion.
-
-    @property
-    def columns(self) -> int:
-        return self.row.shape[1]
+    bias: int = 0  # The weight's, which each segment's sums start by taking away.
+    shifted: bool = False  # Whether sums also start at the bits of `SHIFTER`, and so end as floats with no conversion.
+    has_totals: bool = False  # Whether the weight has offsets, which multiply the sum of each segment's activations.
 
     @property
     def group(self) -> int:
-        return min(self.format.group or self.columns, self.columns)
+        return self.format.block((1, self.columns))[1]
+
+    @property
+    def dtype(self) -> DType:
+        if self.instruction.is_integer:
+            return self.instruction.activations.element
+        return u8 if self.format.is_scaled else float_type(self.format.element)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the instruction can take the values as they are stored. If not, a task widens them into scratch."""
+        return self.instruction.is_integer or self.format == F32
 
     def starting_sum(self, total: Expr) -> Expr:
         """Where a sum starts, given the total of the activations that it will take."""
@@ -52,34 +62,39 @@ class Feed:
 
     @property
     def scaling_operations(self) -> int:
-        return 1 if self.shifted else 2 + (self.instruction.widen is not None)
+        return self.has_totals + (1 if self.shifted else 2 + (self.instruction.widen is not None))
 
     @property
     def bytes_per_column(self) -> float:
-        return self.instruction.activations.element.nbytes + (8 / self.segment if self.instruction.is_integer else 0)
+        if self.instruction.is_integer:
+            return self.dtype.nbytes + (8 + 4 * self.has_totals) / self.segment
+        return self.dtype.nbytes + 4 * self.format.is_scaled / self.group
 
 
 def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
-    element, columns = packing.format.element, packing.tile.shape[1]
-    row = Tile((1, columns), format)
-    if not (isinstance(element, Int) and format.is_scaled):
-        return Feed(format, row.convert(F32), target.fma, columns, 0, False)
-    common = math.gcd(packing.group, min(format.group or columns, columns))
-    longest = min(common, safe_run(packing.instruction, element))
-    segment = max(length for length in range(packing.span, longest + 1, packing.span) if common % length == 0)
+    columns, instruction = packing.tile.shape[1], packing.recipe.instruction
+    weights, own = packing.recipe.grid, grid_of(format.element)
+    # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
+    if not (instruction.is_integer and weights and own and (weights.exact or own.counts)):
+        return Feed(format, columns, target.fma, columns)
+    levels = levels_of(format.element)
+    peak = round(max(-levels.lowest, levels.highest) / own.unit)
+    common = math.gcd(packing.group, format.block((1, columns))[1], columns)
+    segment = longest_segment(common, weights, instruction, peak)
     shifted = (
-        packing.instruction.sums.element == i32
-        and segment * -element.lowest * ACTIVATION_PEAK < 1 << 22
+        instruction.sums.element == i32
+        and segment * weights.peak * peak < 1 << 22
         # Taking the shifter away again must be exact: a short scale, and one rounding.
-        and packing.format.scale == F16
+        and significant_bits(packing.format) + 2 <= 24
         and target.family.fuses_multiply_add
     )
-    return Feed(format, row, packing.instruction, segment, packing.bias, shifted)
+    has_totals = bool(packing.format.zero or packing.format.minimum)
+    return Feed(format, columns, instruction, segment, packing.recipe.bias, shifted, has_totals)
 
 
 @dataclass(frozen=True, slots=True)
 class Activations(Composite):
-    """The buffers of a feed. For an integer instruction, each segment of a row has a scale and a starting sum."""
+    """The buffers of a feed. For an integer instruction, each segment has a scale, a starting sum and maybe a total."""
 
     feed: Feed
     planes: tuple[Buffer, ...]
@@ -89,15 +104,16 @@ class Activations(Composite):
         def plane(name: str, dtype: DType, *row_shape: int) -> Buffer:
             return array(f"{matrix.name}.{name}", dtype, matrix.shape[0], *row_shape, memory=matrix.memory)
 
-        instruction = feed.instruction
-        element = instruction.activations.element
-        per_line = target.family.line_bytes // element.nbytes
+        instruction, segments = feed.instruction, feed.columns // feed.segment
+        per_line = target.family.line_bytes // feed.dtype.nbytes
         lines = ceil_div(feed.columns, per_line) | 1  # Rows an odd number of lines apart use different cache sets.
-        planes = [plane("values", element, lines * per_line)]
+        planes = [plane("values", feed.dtype, lines * per_line)]
         if instruction.is_integer:
-            segments = feed.columns // feed.segment
             planes.append(plane("scales", f32, segments))
             planes.append(plane("starts", instruction.sums.element, segments, instruction.slots))
+            planes += [plane("totals", f32, segments)] * feed.has_totals
+        elif feed.format.is_scaled:
+            planes.append(plane("scales", f32, ceil_div(feed.columns, feed.group)))
         return Activations(feed, tuple(planes))
 
     @property
@@ -111,6 +127,17 @@ class Activations(Composite):
     @property
     def starts(self) -> Buffer:
         return self.planes[2]
+
+    @property
+    def totals(self) -> Buffer:
+        return self.planes[3]
+
+    def element(self, row: Expr, column: Expr) -> Expr:
+        """As f32, where they are stored as their own codes."""
+        feed, stored = self.feed, self.values[row, column]
+        if not feed.format.is_scaled:
+            return stored.cast(f32)
+        return value_of(stored.cast(u32), feed.format.element) * self.scales[row, column // feed.group]
 
     def operand(self, row: Expr, column: Expr) -> Expr:
         layout = self.feed.instruction.activations.layout

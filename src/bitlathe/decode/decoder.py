@@ -1,20 +1,61 @@
-"""From packed words to values and to instructions' operands, in registers."""
+"""From packed planes to values and to instructions' operands, in registers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
-from bitlathe.decode.packing import Packing
+import numpy as np
+
+from bitlathe.decode.lanewise import value_of, widened, widening_unit
+from bitlathe.decode.packing import MEMORY_ORDER, Packing, Plane, Storage
+from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
-from bitlathe.formats.format import Float
-from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift
+from bitlathe.formats.elements import Float, Int
+from bitlathe.formats.format import F16, Format
+from bitlathe.ir.expr import Buffer, Expr, Intrinsic, flatten, fma, iota, lift, lookup, maximum, select
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import Axis
-from bitlathe.ir.types import f32, float_type, i32, u32
+from bitlathe.ir.layout import Axis, Layout
+from bitlathe.ir.types import DType, f16, f32, float_type, i32, u8, u16, u32
 from bitlathe.targets.cpu import Instruction
 
 
 @dataclass(frozen=True, slots=True)
+class Reader:
+    """Reads any elements of a stored matrix, exactly as the reference decoder gives them."""
+
+    storage: Storage
+    planes: tuple[Buffer, ...]
+    parts: dict[str, "Reader"]
+
+    @staticmethod
+    def of(storage: Storage, buffers: Iterator[Buffer]) -> "Reader":
+        planes = tuple(next(buffers) for _ in storage.code_planes)
+        return Reader(storage, planes, {role: Reader.of(part, buffers) for role, part in storage.parts})
+
+    def element(self, row: Expr, column: Expr) -> Expr:
+        element, code = self.storage.format.element, lift(0, u32)
+        for plane, buffer in zip(self.storage.code_planes, self.planes, strict=True):
+            word = buffer[row // plane.covers[0], column // plane.covers[1], _place(plane.layout, row, column)]
+            if element.bits > 8:
+                return word.bitcast(float_type(element)).cast(f32)
+            code = _joined(code, word.cast(u32), plane, column, 1)
+        value, shared = value_of(code, element), self.shared(row, column)
+        value = value - shared["zero"] if "zero" in shared else value
+        value = value * shared["scale"] if "scale" in shared else value
+        return value + shared["minimum"] if "minimum" in shared else value
+
+    def shared(self, row: Expr, column: Expr) -> dict[str, Expr]:
+        """The parts of the block that holds an element."""
+        height, width = self.storage.block
+        return {role: part.element(row // height, column // width) for role, part in self.parts.items()}
+
+
+@dataclass(frozen=True, slots=True)
 class Decoder(Composite):
-    """Reads a packed weight, given the buffers of its planes."""
+    """Reads a packed weight, given the buffers of its planes.
+
+    Operands, scales and offsets come in multiples of a `unit`, by which a finished total is multiplied once.
+    """
 
     packing: Packing
     planes: tuple[Buffer, ...]
@@ -23,56 +64,140 @@ class Decoder(Composite):
     def for_weight(name: str, packing: Packing) -> "Decoder":
         return Decoder(packing, tuple(array(f"{name}.{p.name}", p.dtype, *p.shape) for p in packing.planes))
 
-    @property
-    def description(self) -> str:
-        packing = self.packing
-        layout = str(packing.tile.layout).replace("(0:", "(n:").replace("(1:", "(k:")
-        return f"{packing.format} packed as {layout}"
+    def description(self, instruction: Instruction) -> str:
+        packing, grid = self.packing, self.packing.recipe.grid
+        layouts = " + ".join(str(plane.layout) for plane in packing.code_planes)
+        how = packing.recipe.route.value
+        if grid and instruction.is_integer:
+            how = "shifted and masked" if grid.counts else "shuffled from its table"
+            how += "" if grid.exact else ", which is rounded to int8"
+        return f"{packing.format} packed as {layouts.replace('(0:', '(n:').replace('(1:', '(k:')}, {how}"
 
     def element(self, row: Expr, column: Expr) -> Expr:
-        """The weight's value, exactly as the reference decoder gives it."""
-        packing = self.packing
-        position = packing.tile.layout.locate((row, column))
-        word = self.planes[0][row // packing.lanes, column // packing.span, position[Axis.LANE]]
-        if isinstance(packing.format.element, Float):
-            return word.bitcast(float_type(packing.format.element)).cast(f32)
-        bits, scale = packing.format.element.bits, self.scale(row, column)
-        start = lift(position[Axis.SLOT] * packing.instruction.weights.element.bits + position[Axis.FIELD] * bits)
-        if not packing.bias:
-            return (word.bitcast(i32) << (32 - bits - start).cast(i32) >> 32 - bits).cast(f32) * scale
-        code = (word >> start.cast(u32) & (1 << bits) - 1).bitcast(i32).cast(f32)
-        if packing.format.scale_element.bits < 32:  # Both products are exact, so this is right even if not fused.
-            return fma(code, scale, scale * -packing.bias)
-        return (code - packing.bias) * scale
+        return self._reader.element(row, column)
 
-    def scale(self, row: Expr, column: Expr) -> Expr:
-        packing = self.packing
-        lane = packing.tile.layout.without(1).locate((row, column))[Axis.LANE]
-        return self.planes[1][row // packing.lanes, column // packing.group, lane].cast(f32)
+    def shared(self, strip: Expr, column: Expr) -> dict[str, Expr]:
+        """The scales of a strip's rows at a column, and their zero points or minimums."""
+        return self._reader.shared(self._rows(strip), column)
 
-    def strip_rows(self, strip: Expr) -> Expr:
-        return strip * self.packing.lanes + iota(self.packing.lanes)
+    def unit(self, instruction: Instruction) -> float:
+        recipe, element = self.packing.recipe, self.packing.format.element
+        if recipe.grid and (instruction.is_integer or recipe.route is Route.INTEGERS):
+            return recipe.grid.unit
+        return widening_unit(element, f16) if isinstance(element, Float) and recipe.route is Route.HALVES else 1
 
     def operand(self, instruction: Instruction, strip: Expr, column: Expr) -> Expr:
-        """The weight operand of the step at `column`: whole values for floats, biased codes for integers."""
-        if not instruction.is_integer:
-            return self.element(self.strip_rows(strip), column)
-        packing, slot = self.packing, instruction.weights.element
-        word: Expr = self.planes[0][strip, column // packing.span, iota(packing.lanes)]
-        bits = packing.format.element.bits
-        if bits < slot.bits:
-            field = packing.tile.layout.locate((lift(0), column))[Axis.FIELD]
-            every_slot = sum((1 << bits) - 1 << start for start in range(0, word.dtype.bits, slot.bits))
-            word = word >> (field * bits).cast(u32) & every_slot
-        return word.bitcast(slot)
+        """The weight operand of the step at `column`: whole values for floats, biased integers otherwise."""
+        if self.packing.recipe.route is Route.STORED:
+            return self.element(self._rows(strip), column)
+        if instruction.is_integer:
+            return self._slots(self._integers(strip, column), instruction.weights.element, column)
+        level, shared = self._level(strip, column), self.shared(strip, column)
+        recipe, scale = self.packing.recipe, shared["scale"]
+        bias = self._byte_bias - recipe.grid.centre if recipe.grid and recipe.route is Route.INTEGERS else 0
+        if "zero" in shared:
+            return (level - bias - shared["zero"] if bias else level - shared["zero"]) * scale
+        if 0 < bias < 256 and significant_bits(self.packing.format) + 8 <= 24:
+            value = fma(level, scale, scale * -bias)  # Both products are exact, so this is right even if not fused.
+        else:
+            value = (level - bias if bias else level) * scale
+        return value + self._in_units(shared["minimum"], instruction) if "minimum" in shared else value
+
+    def factors(self, strip: Expr, column: Expr) -> tuple[Expr, ...]:
+        """For integer operands: what multiplies their sums, and what, if anything, multiplies the activations' sum."""
+        recipe, shared = self.packing.recipe, self.shared(strip, column)
+        assert recipe.grid
+        scale, centre = shared["scale"], recipe.grid.centre
+        if "zero" in shared:
+            return scale, (centre - shared["zero"]) * scale
+        if "minimum" in shared:
+            minimum = self._in_units(shared["minimum"], recipe.instruction)
+            return scale, fma(scale, centre, minimum) if centre else minimum
+        return (scale,)
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader.of(self.packing, iter(self.planes))
+
+    @property
+    def _byte_bias(self) -> int:
+        """What makes a grid's integers unsigned bytes."""
+        assert self.packing.recipe.grid
+        return -self.packing.recipe.grid.lowest
+
+    def _in_units(self, value: Expr, instruction: Instruction) -> Expr:
+        return value if self.unit(instruction) == 1 else value * (1 / self.unit(instruction))
+
+    def _rows(self, strip: Expr) -> Expr:
+        return strip * self.packing.lanes + iota(self.packing.lanes)
+
+    def _codes(self, strip: Expr, column: Expr) -> Expr:
+        """The vector that holds a column, with a code in each byte."""
+        codes = lift(0, u32)
+        for plane, buffer in zip(self.packing.code_planes, self.planes, strict=False):
+            words = buffer[strip, column // plane.covers[1], iota(plane.shape[2])].bitcast(u32)
+            codes = _joined(codes, words, plane, column, 0x01010101)
+        return codes.bitcast(u8)
+
+    def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
+        """That vector as the grid's integers plus a bias, by default the instruction's."""
+        recipe, codes = self.packing.recipe, self._codes(strip, column)
+        assert recipe.grid
+        integers = (np.array(recipe.grid.integers) + (recipe.bias if bias is None else bias)).astype(np.uint8)
+        return codes + int(integers[0]) if recipe.grid.counts else lookup(integers, codes)
+
+    def _slots(self, vector: Expr, slot: DType, column: Expr) -> Expr:
+        """The column's bytes of a vector, each widened with zeros to fill its slot."""
+        if slot.bits == 8:
+            return vector.bitcast(slot)
+        unsigned = u16 if slot.bits == 16 else u32
+        start = _place(self.packing.tile.layout, lift(0), column) % slot.nbytes * 8
+        return (vector.bitcast(unsigned) >> start.cast(unsigned) & 0xFF).bitcast(slot)
+
+    def _level(self, strip: Expr, column: Expr) -> Expr:
+        """The column's elements as f32, in units, and with the bias of their bytes if they come from integers."""
+        route, element = self.packing.recipe.route, self.packing.format.element
+        if route is Route.INTEGERS:
+            return self._slots(self._integers(strip, column, self._byte_bias), i32, column).cast(f32)
+        if route is not Route.HALVES:
+            return value_of(self._slots(self._codes(strip, column), u32, column), element)
+        assert isinstance(element, Float)
+        position, lanes = self.packing.tile.layout.locate((lift(0), column)), self.packing.lanes
+        halves = widened(self._codes(strip, column).bitcast(u16), element, position[Axis.BYTE] * 8).bitcast(u16)
+        half = select(position[Axis.STEP].equals(0), _half(lanes, 0)(halves), _half(lanes, 1)(halves))
+        return half.bitcast(f16).cast(f32)
 
 
-def decode_operations(packing: Packing, instruction: Instruction) -> float:
-    """Vector operations that `Decoder.operand` takes, on average."""
-    bits = packing.format.element.bits
-    if not packing.format.is_scaled:
-        return 0 if bits == 32 else 1.5
-    if not instruction.is_integer:
-        return 4  # Shift, mask, convert, scale.
-    fields = instruction.weights.element.bits // bits
-    return 0 if fields == 1 else 2 - 1 / fields
+def significant_bits(format: Format) -> int:
+    """The most that a scale has, if it is also far from the ends of f32's range. Otherwise all 24."""
+    scale = format.scale
+    if scale and isinstance(scale.element, Int) and scale.parts == {"scale": F16}:
+        return 11 + scale.element.bits
+    return 11 if scale == F16 else 24
+
+
+def _place(layout: Layout, row: Expr, column: Expr) -> Expr:
+    """Which element of its block holds a code."""
+    position, axes = layout.locate((row, column)), MEMORY_ORDER[:-1]
+    return flatten(tuple(lift(position[axis]) for axis in axes), tuple(lift(layout.extent(axis)) for axis in axes))
+
+
+def _joined(codes: Expr, words: Expr, plane: Plane, column: Expr, ones: int) -> Expr:
+    """`codes` with a plane's bits moved into place. `ones` has the lowest bit of each byte that holds a code."""
+    if plane.bits == 8:
+        return words
+    down = lift(plane.layout.locate((lift(0), column))[Axis.FIELD] * plane.bits - plane.low)
+    moved = (
+        words >> down.cast(u32) if not plane.low else words >> maximum(down, 0).cast(u32) << maximum(-down, 0).cast(u32)
+    )
+    bits = moved & ((1 << plane.bits) - 1 << plane.low) * ones
+    return codes | bits if plane.low else bits
+
+
+@cache
+def _half(lanes: int, which: int) -> Intrinsic:
+    picks, type = range(which * lanes, (which + 1) * lanes), f"<{2 * lanes} x i16>"
+    llvm = (
+        f"{{out}} = shufflevector {type} {{0}}, {type} poison, <{lanes} x i32> <{', '.join(f'i32 {p}' for p in picks)}>"
+    )
+    return Intrinsic(f"half_{which}", (u16.vector(2 * lanes),), u16.vector(lanes), llvm, lambda whole: whole[picks])

@@ -1,4 +1,4 @@
-"""The reference encoder and decoder of every format, in NumPy."""
+"""A matrix in a format, in the form that no machine has shaped, and the reference decoder."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -7,79 +7,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.format import Float, Format, Int
+from bitlathe.formats.elements import Float, code_values
+from bitlathe.formats.format import PARTS, Format, Shape
 
 Array: TypeAlias = NDArray[Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A matrix in a format, one code to an array element: the form that no machine has shaped."""
+    """One code to an array element: a byte that indexes `code_values`, or else the wide float itself."""
 
     format: Format
     codes: Array  # [rows, columns]
-    scales: Array | None  # [rows, groups]
+    scale: "Encoded | None" = None
+    zero: "Encoded | None" = None
+    minimum: "Encoded | None" = None
 
+    def __post_init__(self) -> None:
+        expected = {role: (part, self.format.part_shape(self.shape)) for role, part in self.format.parts.items()}
+        assert {role: (part.format, part.shape) for role, part in self.parts.items()} == expected, "parts do not fit"
+        assert (self.codes.dtype == np.uint8) == (self.format.element.bits <= 8), "codes are of the wrong type"
 
-def code_range(element: Int) -> tuple[int, int]:
-    """The least and greatest code that the encoder produces.
+    @property
+    def shape(self) -> Shape:
+        rows, columns = self.codes.shape
+        return rows, columns
 
-    Two's complement has one more code below zero than above. At 8 bits it is not worth a lopsided grid.
-    """
-    return (element.lowest if element.bits < 8 else -element.highest), element.highest
+    @property
+    def parts(self) -> dict[str, "Encoded"]:
+        return {role: part for role in PARTS if (part := getattr(self, role)) is not None}
 
-
-def encode(values: Array, format: Format, name: str = "the weight") -> Encoded:
-    """Round a matrix to the nearest values of `format`, ties to even."""
-    _check_finite(values, name)
-    if isinstance(format.element, Float):
-        return Encoded(format, _narrow(values, format.element, f"{name} has values"), None)
-
-    rows, columns = values.shape
-    groups, width = format.groups(columns), min(format.group or columns, columns)
-    grouped = np.zeros((rows, groups, width), np.float32)
-    grouped.reshape(rows, groups * width)[:, :columns] = _narrow(values, Float(8, 23), f"{name} has values")
-
-    lowest, highest = code_range(format.element)
-    top, bottom = grouped.max(axis=2, initial=0), grouped.min(axis=2, initial=0)
-    if lowest == -highest:
-        exact_scales = np.maximum(top, -bottom) / np.float32(highest)
-    else:  # The peak takes the extra code, so the scale has the opposite sign.
-        exact_scales = np.where(top > -bottom, top, bottom) / np.float32(lowest)
-    scales = _narrow(exact_scales, format.scale_element, f"{name} needs scales")
-    if format.scale_element.bits < 32:
-        # Down among the subnormals, a scale that rounded towards zero would clip its group, or erase it.
-        short = np.abs(scales.astype(np.float32)) * np.float32(1 + 2**-7) < np.abs(exact_scales)
-        scales.view(np.uint16)[short] += 1
-
-    divisors = scales.astype(np.float32)
-    grouped /= np.where(divisors == 0, np.float32(1), divisors)[:, :, None]
-    np.clip(np.rint(grouped, out=grouped), lowest, highest, out=grouped)
-    return Encoded(format, grouped.astype(np.int8).reshape(rows, groups * width)[:, :columns], scales)
+    def rows(self, start: int, stop: int) -> "Encoded":
+        """`start` is a multiple of `format.rows_together`."""
+        height = self.format.block(self.shape)[0]
+        parts = {role: part.rows(start // height, -(-stop // height)) for role, part in self.parts.items()}
+        return Encoded(self.format, self.codes[start:stop], **parts)
 
 
 def decode(encoded: Encoded) -> NDArray[np.float32]:
-    values = encoded.codes.astype(np.float32)
-    if encoded.scales is not None:
-        columns = np.arange(values.shape[1])
-        values *= encoded.scales.astype(np.float32)[:, columns // (encoded.format.group or max(len(columns), 1))]
+    """Each operation is rounded to f32."""
+    element = encoded.format.element
+    values = encoded.codes.astype(np.float32) if element.bits > 8 else code_values(element)[encoded.codes]
+    with np.errstate(over="ignore", invalid="ignore"):
+        for part, apply in ((encoded.zero, np.subtract), (encoded.scale, np.multiply), (encoded.minimum, np.add)):
+            if part:
+                apply(values, spread(decode(part), encoded.format, encoded.shape), out=values)
     return values
 
 
-def _check_finite(values: Array, name: str) -> None:
+def spread(shared: Array, format: Format, shape: Shape) -> Array:
+    """From an entry for each block to one for each element."""
+    height, width = format.block(shape)
+    return shared.repeat(height, axis=0)[: shape[0]].repeat(width, axis=1)[:, : shape[1]]
+
+
+def check_finite(values: Array, name: str) -> None:
     if not np.isfinite(values).all():
         kind = "NaN" if np.isnan(values).any() else "infinite"
         raise FormatError(f"{name} holds {kind} values. Replace them, or get an undamaged copy of the weights.")
 
 
-def _narrow(values: Array, element: Float, subject: str) -> Array:
-    if values.dtype == element.numpy:
-        return values
-    with np.errstate(over="ignore"):
-        narrow = values.astype(element.numpy)
-    if not np.isfinite(narrow).all():
-        raise FormatError(
-            f"{subject} as large as {float(np.abs(values).max()):.3g}, but {element} ends at "
-            f"{element.largest:.5g}. Scale the values down, or use a format with more range."
-        )
-    return narrow
+def check_codes(encoded: Encoded, name: str) -> Encoded:
+    """Kernels do not look for the codes that are not numbers, so no weight may hold one."""
+    element = encoded.format.element
+    if element.bits > 8:
+        check_finite(encoded.codes, name)
+    elif isinstance(element, Float) and element.specials != "none":
+        is_special = ~np.isfinite(code_values(element))
+        check_finite(code_values(element)[encoded.codes[is_special[encoded.codes]]], name)
+    for role, part in encoded.parts.items():
+        check_codes(part, f"the {role} of {name}")
+    return encoded

@@ -1,145 +1,172 @@
-"""A number format: an element, the size of the group that shares a scale, and the scale's own format."""
+"""A number format: an element, the block that shares a scale, and the formats of what the block shares."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Final, TypeAlias
-
-import numpy as np
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Final, Literal, TypeAlias
 
 from bitlathe.errors import FormatError
+from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, whole
 
-GROUP_MULTIPLE: Final = 8  # A group fills whole 32-bit words, at every width of code.
+Shape: TypeAlias = tuple[int, int]
+Group: TypeAlias = int | Shape | Literal["tensor"] | None
 
-_FLOAT_NAMES: Final = {(8, 23): "f32", (5, 10): "f16", (8, 7): "bf16"}
-
-
-def bfloat16() -> np.dtype[Any]:
-    import ml_dtypes  # It takes most of a second to import, and a warm start needs none of it.
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
-
-
-def _make_whole(declaration: object, *fields: str) -> None:
-    """Take NumPy's integers as Python's, and refuse anything else."""
-    for field in fields:
-        value = getattr(declaration, field)
-        if not isinstance(value, int | np.integer):
-            raise FormatError(f"{field} is {value!r}. Use a whole number.")
-        object.__setattr__(declaration, field, int(value))
-
-
-@dataclass(frozen=True, slots=True)
-class Int:
-    """A signed integer of `bits` bits."""
-
-    bits: int
-
-    def __post_init__(self) -> None:
-        _make_whole(self, "bits")
-        if self.bits not in (4, 8):
-            raise FormatError(f"integers of {self.bits!r} bits are not implemented. Use 4 or 8 bits.")
-
-    @property
-    def lowest(self) -> int:
-        return -(1 << self.bits - 1)
-
-    @property
-    def highest(self) -> int:
-        return (1 << self.bits - 1) - 1
-
-    def __str__(self) -> str:
-        return f"int{self.bits}"
-
-
-@dataclass(frozen=True, slots=True)
-class Float:
-    """A floating-point number with a sign bit and the given widths of exponent and mantissa."""
-
-    exponent: int
-    mantissa: int
-
-    def __post_init__(self) -> None:
-        _make_whole(self, "exponent", "mantissa")
-        if (self.exponent, self.mantissa) not in _FLOAT_NAMES:
-            known = ", ".join(f"Float{widths} for {name}" for widths, name in _FLOAT_NAMES.items())
-            raise FormatError(f"Float({self.exponent}, {self.mantissa}) is not implemented. Use {known}.")
-
-    @property
-    def bits(self) -> int:
-        return 1 + self.exponent + self.mantissa
-
-    @property
-    def largest(self) -> float:
-        return math.ldexp(2 - 2**-self.mantissa, (1 << self.exponent - 1) - 1)
-
-    @property
-    def numpy(self) -> np.dtype[Any]:
-        return bfloat16() if str(self) == "bf16" else np.dtype(f"float{self.bits}")
-
-    def __str__(self) -> str:
-        return _FLOAT_NAMES[self.exponent, self.mantissa]
-
-
-Element: TypeAlias = Int | Float
+PARTS: Final = ("scale", "zero", "minimum")
+_MOST_LEVELS: Final = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """How numbers are stored.
+    """How a matrix is stored: each value is `(element - zero) * scale + minimum`.
 
-    Floats stand for themselves. Integers are multiplied by a scale, shared by `group` neighbours along the last
-    axis, or by the whole row if `group` is None. `scale` defaults to f16 for weights and f32 for activations.
+    One scale, and one zero point or minimum, serve a `group`: so many neighbours along a row, a block of (rows,
+    columns), each row (None), or the "tensor". Each of the three is a matrix in a format of its own, whose group counts
+    its own entries. `scale` defaults to f16 for weights and f32 for activations. An unsigned integer with no minimum
+    gets a zero point of its own type. Floats of 16 bits or more stand for themselves.
     """
 
     element: Element
-    group: int | None = None
+    group: Group = None
     scale: "Format | None" = None
+    _: KW_ONLY
+    zero: "Format | None" = None
+    minimum: "Format | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.element, Element):
-            raise FormatError(f"a format's element is an Int or a Float, not {self.element!r}. Try Format(Int(4)).")
-        if not self.is_scaled and (self.group is not None or self.scale is not None):
+            raise FormatError(f"an element is an Int, a Float or a Table, not {self.element!r:.40}. Try Int(4).")
+        object.__setattr__(self, "group", _checked_group(self.group))
+        for role, part in self.parts.items():
+            if not isinstance(part, Format):
+                raise FormatError(f"a {role} cannot be {part!r:.40}. Use a format, such as Format(Float(5, 10)).")
+            if role != "scale" and part.element == E8M0:
+                raise FormatError(f"a {role} cannot be e8m0, which has no zero. Use Format(Float(5, 10)).")
+        if (self.element.bits > 8 or self.element == E8M0) and (self.group is not None or self.parts):
             raise FormatError(f"{self.element} has no scale, so it takes no group or scale. Leave them out.")
-        if self.group is not None:
-            _make_whole(self, "group")
-        if self.group is not None and (self.group <= 0 or self.group % GROUP_MULTIPLE):
-            raise FormatError(
-                f"groups of {self.group!r} are not possible. Use a positive multiple of {GROUP_MULTIPLE}, such as 32."
-            )
-        if self.scale is not None and (not isinstance(self.scale, Format) or self.scale.is_scaled):
-            raise FormatError(f"a scale cannot be {self.scale!r}. Use a float format, such as Format(Float(5, 10)).")
+        if self.zero and (self.minimum or not isinstance(self.element, Int)):
+            raise FormatError("a zero point needs an Int with no minimum. Give a minimum alone.")
+        if self._levels > _MOST_LEVELS:
+            raise FormatError(f"{self} has scales {self._levels} levels deep. Use at most {_MOST_LEVELS}.")
+
+    @property
+    def parts(self) -> dict[str, "Format"]:
+        """What a block shares, by its role."""
+        return {role: part for role in PARTS if (part := getattr(self, role)) is not None}
 
     @property
     def is_scaled(self) -> bool:
-        return isinstance(self.element, Int)
+        return self.scale is not None
 
-    @property
-    def scale_element(self) -> Float:
-        assert self.scale is not None and isinstance(self.scale.element, Float), f"{self} has no scale"
-        return self.scale.element
+    def completed(self, scale: "Format") -> "Format":
+        """With every default filled in. `scale` is the default one."""
+        if self.element.bits > 8:
+            return self
+        parts = {role: _completed_part(role, part, scale) for role, part in self.parts.items()}
+        if isinstance(self.element, Int) and not self.element.signed and parts.keys() <= {"scale"}:
+            parts["zero"] = Format(self.element)
+        return Format(self.element, self.group, **{"scale": scale} | parts)
 
-    def with_default_scale(self, scale: "Format") -> "Format":
-        return replace(self, scale=scale) if self.is_scaled and self.scale is None else self
+    def block(self, shape: Shape) -> Shape:
+        """The rows and columns of a matrix that share a scale."""
+        rows, columns = max(shape[0], 1), max(shape[1], 1)
+        match self.group:
+            case None:
+                return 1, columns
+            case int(width):
+                return 1, min(width, columns)
+            case (height, width):
+                return min(height, rows), min(width, columns)
+        return rows, columns
 
-    def groups(self, columns: int) -> int:
-        """The number of scales in a row."""
-        return 1 if self.group is None else -(-columns // self.group)
+    def part_shape(self, shape: Shape) -> Shape:
+        """That of a matrix's scales. Blocks at the edges may be short."""
+        height, width = self.block(shape)
+        return -(-shape[0] // height), -(-shape[1] // width)
 
-    def bits_per_element(self, columns: int) -> float:
-        """With its share of a scale, in a row of so many."""
-        sharing = max(min(self.group or columns, columns), 1)
-        return self.element.bits + (self.scale_element.bits / sharing if self.is_scaled else 0)
+    def rows_together(self, shape: Shape) -> int:
+        """A matrix can be cut at any multiple of so many rows, and its pieces will share nothing."""
+        inner = (part.rows_together(self.part_shape(shape)) for part in self.parts.values())
+        return self.block(shape)[0] * math.lcm(*inner)
+
+    def bits(self, shape: Shape) -> int:
+        """Of a matrix's codes and all that its blocks share, with no padding."""
+        return math.prod(shape) * self.element.bits + sum(p.bits(self.part_shape(shape)) for p in self.parts.values())
+
+    def bits_per_element(self, shape: Shape) -> float:
+        shape = max(shape[0], 1), max(shape[1], 1)
+        return self.bits(shape) / math.prod(shape)
 
     def nbytes(self, rows: int, columns: int) -> int:
-        """The size of a matrix's codes and scales, with no padding."""
-        scale_bits = self.groups(columns) * self.scale_element.bits if self.is_scaled else 0
-        return rows * -(-(columns * self.element.bits + scale_bits) // 8)
+        return -(-self.bits((rows, columns)) // 8)
+
+    @property
+    def _levels(self) -> int:
+        return max((1 + part._levels for part in self.parts.values()), default=int(self.group is not None))
 
     def __str__(self) -> str:
-        return f"{self.element}_g{self.group}" if self.group else str(self.element)
+        """A name that `parse_format` reads, where there is one."""
+        plain = Format(self.element, self.group)
+        if not self.parts or self in (plain.completed(F16), plain.completed(F32)):
+            name = f"{self.element}{_group_suffix(self.group)}"
+            return f"{name}_row" if name in BUILT_IN and self.group is None else name
+        named = (name for name, format in BUILT_IN.items() if format.completed(F16) == self.completed(F16))
+        return next(named, f"{plain}({', '.join(f'{role}={part}' for role, part in self.parts.items())})")
+
+
+def _checked_group(group: object) -> Group:
+    if group is None or (isinstance(group, str) and group == "tensor"):
+        return group  # type: ignore[return-value]
+    sides = group if isinstance(group, tuple | list) else (1, group)
+    if isinstance(group, str) or len(sides) != 2 or min(whole(side, "group") for side in sides) <= 0:
+        raise FormatError(f'a group is {group!r:.40}. Use a positive number, (rows, columns), "tensor" or None.')
+    rows, columns = map(int, sides)
+    return columns if rows == 1 else (rows, columns)
+
+
+def _completed_part(role: str, part: Format, scale: Format) -> Format:
+    if part.group is None and not part.parts and (role == "zero" or isinstance(part.element, Float)):
+        return part  # It stands for itself.
+    inner = {name: _completed_part(name, each, scale) for name, each in part.parts.items()}
+    return Format(part.element, part.group, **{"scale": scale} | inner)
+
+
+def _group_suffix(group: Group) -> str:
+    match group:
+        case int(width):
+            return f"_g{width}"
+        case (height, width):
+            return f"_g{height}x{width}"
+    return "_tensor" if group else ""
 
 
 F32: Final = Format(Float(8, 23))
 F16: Final = Format(Float(5, 10))
 BF16: Final = Format(Float(8, 7))
+
+_POWER_OF_TWO: Final = Format(E8M0)
+_UINT: Final = {bits: Int(bits, signed=False) for bits in (2, 4, 5, 6)}
+_Q4_K: Final = Format(_UINT[4], 32, Format(_UINT[6], 8, F16), minimum=Format(_UINT[6], 8, F16))
+
+# Besides these, a name is an element and a group: see `parse_format`.
+BUILT_IN: Final = {
+    "nf4": Format(TABLES["nf4"], 64),
+    "mxfp8": Format(Float(4, 3), 32, _POWER_OF_TWO),
+    "mxfp8_e5m2": Format(Float(5, 2), 32, _POWER_OF_TWO),
+    "mxfp6": Format(Float(2, 3), 32, _POWER_OF_TWO),
+    "mxfp6_e3m2": Format(Float(3, 2), 32, _POWER_OF_TWO),
+    "mxfp4": Format(Float(2, 1), 32, _POWER_OF_TWO),
+    "mxint8": Format(TABLES["fixed8"], 32, _POWER_OF_TWO),
+    "nvfp4": Format(Float(2, 1), 16, Format(Float(4, 3), "tensor", F32)),
+    "q4_0": Format(Int(4), 32),
+    "q4_1": Format(_UINT[4], 32, minimum=F16),
+    "q5_0": Format(Int(5), 32),
+    "q5_1": Format(_UINT[5], 32, minimum=F16),
+    "q8_0": Format(Int(8), 32),
+    "q2_k": Format(_UINT[2], 16, Format(_UINT[4], 16, F16), minimum=Format(_UINT[4], 16, F16)),
+    "q3_k": Format(Int(3), 16, Format(Int(6), 16, F16)),
+    "q4_k": _Q4_K,
+    "q5_k": replace(_Q4_K, element=_UINT[5]),
+    "q6_k": Format(Int(6), 16, Format(Int(8), 16, F16)),
+    "iq4_nl": Format(TABLES["iq4"], 32),
+    "iq4_xs": Format(TABLES["iq4"], 32, Format(Int(6), 8, F16)),
+    "tq2_0": Format(TABLES["ternary"], 256),
+}

@@ -1,13 +1,21 @@
 """Formats by name, and what each role allows."""
 
 import re
-from typing import Final
+from typing import Final, cast
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.format import BF16, F16, F32, Format, Int
+from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Specials
+from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, Format, Group
 
-FLOAT_FORMATS: Final = {str(format): format for format in (F32, F16, BF16)}
-KNOWN_NAMES: Final = "f32, f16, bf16, int8 and int4 (a scale per row), int8_g32 and int4_g32 (or another group size)"
+GROUP_MULTIPLE: Final = 8  # A group is whole steps of every instruction.
+
+_NAMED: Final = {str(format): format for format in (F32, F16, BF16)} | BUILT_IN
+_ALIASES: Final = {"mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
+_GROUP: Final = re.compile(r"(.*?)(?:_(row|tensor)|_g(?:([0-9]{1,9})x)?([0-9]{1,9}))?", re.DOTALL)
+KNOWN_NAMES: Final = (
+    f"{', '.join(_NAMED)}; or an element (such as int3, uint4, fp8_e4m3, fp5_e2m2, ternary, nf4 or iq4), "
+    "with a scale per row, or then _g32 or another group, _g128x128 or _tensor"
+)
 
 
 def parse_format(name: str | Format) -> Format:
@@ -15,24 +23,53 @@ def parse_format(name: str | Format) -> Format:
         return name
     if isinstance(name, str):
         text = name.strip().lower()
-        if text in FLOAT_FORMATS:
-            return FLOAT_FORMATS[text]
-        if match := re.fullmatch(r"int([48])(?:_g([0-9]{1,9}))?", text):
-            try:
-                return Format(Int(int(match[1])), int(match[2]) if match[2] else None)
-            except FormatError as error:
-                raise FormatError(f"format {name!r}: {error}") from None
-    raise FormatError(f"unknown format {name!r}. The formats are {KNOWN_NAMES}.")
+        if named := _NAMED.get(_ALIASES.get(text, text)):
+            return named
+        stem, extent, height, width = cast(re.Match[str], _GROUP.fullmatch(text)).groups()
+        group: Group = "tensor" if extent == "tensor" else (int(height or 1), int(width)) if width else None
+        try:
+            if element := _element(stem):
+                return Format(element, group)
+        except FormatError as error:
+            raise FormatError(f"format {name!r:.80}: {error}") from None
+    raise FormatError(f"unknown format {name!r:.80}. The formats are {KNOWN_NAMES}.")
 
 
 def weight_format(name: str | Format) -> Format:
-    return parse_format(name).with_default_scale(F16)
+    return _for_values(name).completed(F16)
 
 
 def activation_format(name: str | Format) -> Format:
-    format = parse_format(name).with_default_scale(F32)
-    if format != F32 and format.element != Int(8):
-        raise FormatError(f"activations in {format} are not implemented. Use f32, or int8 such as int8_g32.")
-    if format.is_scaled and format.scale != F32:
-        raise FormatError(f"activations cannot have {format.scale} scales, which may overflow. Leave the scale out.")
+    format = _for_values(name).completed(F32)
+    if not (isinstance(format.element, Float) or format.element in (Int(8), TABLES["fixed8"])):
+        raise FormatError(
+            f"activations in {format} are not implemented. Use f32, f16, bf16, int8 such as int8_g32, a small float "
+            "such as fp8_e4m3, or an MX format."
+        )
+    if format.is_scaled and format.parts not in ({"scale": F32}, {"scale": Format(E8M0)}):
+        shared = " and ".join(f"{part} {role}s" for role, part in format.parts.items())
+        raise FormatError(
+            f"activations cannot have {shared}. They take f32 or e8m0 scales alone, which never overflow."
+        )
+    if not isinstance(format.group, int | None):
+        raise FormatError(f"activations in {format} would share scales between rows. Use a group within a row.")
     return format
+
+
+def _for_values(name: str | Format) -> Format:
+    format = parse_format(name)
+    if format.element == E8M0:
+        raise FormatError("e8m0 has no zero and no sign, so it serves only for scales. Use a format such as mxfp8.")
+    width = format.group[1] if isinstance(format.group, tuple) else format.group
+    if isinstance(width, int) and width % GROUP_MULTIPLE:
+        raise FormatError(f"groups of {width} are not possible. Use a multiple of {GROUP_MULTIPLE}, such as 32.")
+    return format
+
+
+def _element(name: str) -> Element | None:
+    if match := re.fullmatch(r"(u?)int([0-9]{1,2})", name):
+        return Int(int(match[2]), signed=not match[1])
+    if match := re.fullmatch(r"(?:fp([0-9])_)?e([0-9])m([0-9])(ieee|fnuz|fn|none)?", name):
+        element = Float(int(match[2]), int(match[3]), specials=cast(Specials | None, match[4]))
+        return element if int(match[1] or element.bits) == element.bits else None
+    return TABLES.get(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from bitlathe.decode.activations import Activations, Feed, derive_feed
 from bitlathe.decode.decoder import Decoder
@@ -23,6 +23,8 @@ from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 
 Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused
+
+_WIDEST_FUSED_GROUP: Final = 128  # Tasks any wider would be too few to share out evenly.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,9 @@ class _Grouper:
         hosts: dict[Load, tuple[Buffer, Epilogue]] = {}  # An operation's place, and the product that it finishes.
         for product, found in products.items():
             match self.readers.get(product):
-                case [Compute() as reader] if product in self.graph.temporaries and reader.output.format is None:
+                case [Compute() as reader] if product in self.graph.temporaries and self.can_host(
+                    found, reader, products
+                ):
                     if id(reader) not in blocked and (epilogue := as_epilogue(reader, found.definition)):
                         hosts[reader.place] = product, epilogue  # Of two products, the later one takes it.
         deferred = {product for product, _ in hosts.values()}
@@ -64,11 +68,16 @@ class _Grouper:
                     self.result.groups.append(self.fused(block))
             elif isinstance(operation, Attention):
                 self.result.groups.append(replace(operation, value=self.decoded(operation.value)))
-            elif operation.output.format is not None:
-                self.encode_for_readers(operation, products)
             elif operation.place in hosts:
                 product, epilogue = hosts[operation.place]
+                if operation.output.format is not None:
+                    (encoded,) = self.allocate_for_readers(operation.output, products)
+                    epilogue = replace(epilogue, place=encoded.values[epilogue.place.indices], encoded=encoded)
                 self.add_contraction(products[product], epilogue)
+            elif operation.output.format is not None:
+                columns, value = static(operation.shape[1]), self.decoded(operation.value)
+                for encoded in self.allocate_for_readers(operation.output, products):
+                    self.result.groups.append(Encode(operation.axes, columns, value, encoded))
             elif operation.output in products and operation.output not in deferred:
                 self.add_contraction(products[operation.output], plain_epilogue(operation))
             elif operation.output not in deferred:
@@ -80,22 +89,32 @@ class _Grouper:
         members = tuple(group for group in groups if not isinstance(group, Attention | Fused))
         return Fused(block.rows, block.block, block.start, members)
 
-    def encode_for_readers(self, conversion: Compute, products: dict[Buffer, Match]) -> None:
-        """One kernel for each distinct way in which the readers want the values stored."""
-        x = conversion.output
+    def can_host(self, found: Match, reader: Compute, products: dict[Buffer, Match]) -> bool:
+        """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""
+        if (format := reader.output.format) is None:
+            return True
+        is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
+        return bool(found.stored) and is_local and len(self.wanted_feeds(reader.output, products)) == 1
+
+    def wanted_feeds(self, x: Buffer, products: dict[Buffer, Match]) -> list[Feed]:
+        """Each distinct way in which the readers of converted activations want them stored."""
+        feeds: dict[Feed, None] = {}
         for reader in self.readers[x]:
             if reader.output not in products or not (stored_operands := products[reader.output].stored):
                 raise InvalidIRError(f"{reader.output.name} reads converted activations, but is not a contraction")
-            feed = self.feed(*stored_operands)
-            if (x, feed) not in self.feeds:
-                stored = self.feeds[x, feed] = Activations.allocate(x, feed, self.target)
-                self.result.temporaries.update(stored.planes)
-                self.result.groups.append(
-                    Encode(conversion.axes, static(x.shape[1]), self.decoded(conversion.value), stored)
-                )
+            feeds[self.feed(*stored_operands)] = None
+        return list(feeds)
+
+    def allocate_for_readers(self, x: Buffer, products: dict[Buffer, Match]) -> list[Activations]:
+        allocated = [Activations.allocate(x, feed, self.target) for feed in self.wanted_feeds(x, products)]
+        for each in allocated:
+            self.feeds[x, each.feed] = each
+            self.result.temporaries.update(each.planes)
+        return allocated
 
     def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
-        epilogue = Epilogue(epilogue.total, *found.fixed((epilogue.place, self.decoded(epilogue.value))))
+        place, value = found.fixed((epilogue.place, self.decoded(epilogue.value)))
+        epilogue = replace(epilogue, place=place, value=value)
         if found.stored:
             x, w = found.stored
             view = View(*found.loops, self.feeds[x, self.feed(x, w)], self.decoder(w), epilogue)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import axes_of, compute, reduce, scatter
-from bitlathe.formats.format import Float, Format
+from bitlathe.formats.format import Format
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, exp, flatten, lift, select, sqrt, static, unflatten
 from bitlathe.ir.types import f32, float_type
@@ -38,6 +38,11 @@ def reshape_rows(g: Graph, x: Buffer, *row_shape: int) -> Buffer:
 def take_rows(g: Graph, table: Buffer, rows: Buffer) -> Buffer:
     """The caller promises that `rows` are in bounds."""
     return g.compute("rows", (rows.shape[0], table.shape[1]), lambda i, j: table[rows[i], j])
+
+
+def take_columns(g: Graph, x: Buffer, columns: Buffer) -> Buffer:
+    """The caller promises that `columns` are in bounds."""
+    return g.compute("columns", (x.shape[0], columns.shape[0]), lambda i, j: x[i, columns[j]])
 
 
 def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
@@ -85,7 +90,6 @@ class PagedCache:
 
     @staticmethod
     def declare(name: str, pages: Index, heads: int, size: int, page_size: int, format: Format) -> "PagedCache":
-        assert isinstance(format.element, Float), "a cache holds floats"
         dtype = float_type(format.element)
         return PagedCache(
             array(f"{name}.keys", dtype, pages, heads, size, page_size),

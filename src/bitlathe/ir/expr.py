@@ -14,9 +14,11 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
-from bitlathe.ir.types import DType, boolean, i64
+from bitlathe.ir.types import DType, boolean, f32, i64, u8
 from bitlathe.locks import fork_safe_lock
 
 T = TypeVar("T")
@@ -279,6 +281,19 @@ class Load(Expr):
 
 
 @node
+class Lookup(Expr):
+    """An entry of a constant table, whose length is a power of two. The index is unsigned, and as wide as an entry."""
+
+    table: bytes
+    type: DType
+    index: Expr
+
+    @property
+    def entries(self) -> Array:
+        return np.frombuffer(self.table, self.type.numpy)
+
+
+@node
 class Address(Expr):
     """Where an element lies, for an intrinsic that acts on memory."""
 
@@ -326,6 +341,8 @@ def _infer_type(expr: Expr) -> DType:
             return source.dtype.scalar
         case Load(buffer, indices, mask):
             return widened(buffer.dtype, mask, *indices)
+        case Lookup(_, dtype, index):
+            return dtype.vector(index.lanes)
         case Address():
             return i64
         case Call(intrinsic):
@@ -414,6 +431,11 @@ def exp(x: Expr) -> Expr:
 
 def nearest(x: Expr) -> Expr:
     return Math(MathOp.ROUND, (x,))
+
+
+def lookup(entries: Array, index: Expr) -> Expr:
+    """In a table of bytes or of f32."""
+    return Lookup(entries.tobytes(), {dtype.numpy: dtype for dtype in (u8, f32)}[entries.dtype], index)
 
 
 def iota(lanes: int) -> Expr:

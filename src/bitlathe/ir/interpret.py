@@ -119,6 +119,8 @@ class _Machine:
                 return lanes
             case e.Load():
                 return self.load(expr)
+            case e.Lookup(index=index):
+                return expr.entries[self.value(index)]
             case e.Call(intrinsic, operands) if intrinsic.meaning is not None:
                 return intrinsic.meaning(*map(self.value, operands))
         raise InvalidIRError(f"{show(expr)} has no meaning outside native code")

@@ -17,12 +17,13 @@ IndexLike = TypeVar("IndexLike", bound=Any)  # An int, an array of them or an in
 
 
 class Axis(Enum):
-    """The hardware's axes. In memory, a lane is more significant than a slot, and a slot than a field."""
+    """The hardware's axes. In memory, each is more significant than the next."""
 
     STEP = "step"  # A worker's iterations, or the registers that they fill.
     LANE = "lane"  # The words of a vector.
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
-    FIELD = "field"  # The codes packed in one slot.
+    BYTE = "byte"  # The bytes of one slot.
+    FIELD = "field"  # The codes, or the same few bits of them, packed in one byte.
 
 
 @dataclass(frozen=True, slots=True)

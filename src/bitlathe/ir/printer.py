@@ -139,6 +139,8 @@ class Printer:
             case e.Load(buffer, indices, mask):
                 where = "" if mask is None else f" where {render(mask, 0)}"
                 return f"{self.name(buffer)}[{', '.join(render(index, 0) for index in indices)}{where}]"
+            case e.Lookup(index=index):
+                return f"lookup({render(index, 0)}, of {len(expr.entries)} {expr.type})"
             case e.Address(element):
                 return call("address", element)
             case e.Call(intrinsic, operands):

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from bitlathe.formats.format import Float, bfloat16
+from bitlathe.formats.elements import Element, bfloat16
 
 
 class Kind(Enum):
@@ -80,5 +80,6 @@ f32: Final = DType(Kind.FLOAT, 32)
 SHIFTER: Final = 1.5 * 2**23
 
 
-def float_type(element: Float) -> DType:
+def float_type(element: Element) -> DType:
+    """Of a float of 16 bits or more."""
     return next(dtype for dtype in (f32, f16, bf16) if str(dtype) == str(element))

@@ -6,7 +6,7 @@ from bitlathe.ir import stmt as s
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Memory, Op
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import boolean, f32, i64
+from bitlathe.ir.types import DType, Kind, boolean, f32, i64
 from bitlathe.ir.walk import walk
 
 _Scope = set[Expr | Buffer]
@@ -87,6 +87,8 @@ def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
             return "a fold's lanes are not a power of two"
         case e.Call(intrinsic, operands) if tuple(operand.dtype for operand in operands) != intrinsic.operands:
             return f"{intrinsic.name} takes {', '.join(map(str, intrinsic.operands))}"
+        case e.Lookup(_, dtype, index) if index.dtype.scalar != DType(Kind.UINT, dtype.bits):
+            return f"a table of {dtype} is indexed by {index.dtype.scalar}"
         case e.Load():
             return _access_problem(expr, scope)
     return None

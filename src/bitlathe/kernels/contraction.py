@@ -6,10 +6,12 @@
                 for each register tile of rows:          the sums stay in registers
                     multiply, step by step
                     after the last block, apply the epilogue
+        if another contraction takes the results, round them and store them for it
 
 Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,16 +19,16 @@ from dataclasses import dataclass
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder, coordinates
-from bitlathe.ir.expr import Buffer, Const, Expr, Load, ceil_div, fma, iota, lift, minimum, round_up, select
+from bitlathe.ir.expr import Buffer, Const, Expr, Load, ceil_div, fma, lift, minimum, round_up, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
-from bitlathe.ir.stmt import Kernel, Store
+from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
-from bitlathe.ir.walk import masked, substitute
 from bitlathe.kernels.nests import Sizes, Summary
 from bitlathe.kernels.operands import Block, Operands, Panel, Source
 from bitlathe.kernels.prefetch import Prefetcher
 from bitlathe.kernels.product import View
+from bitlathe.kernels.results import Results
 from bitlathe.kernels.tiling import register_tiles, window
 from bitlathe.solver.contraction import Schedule, candidates, solve, solve_ranges, table_of
 from bitlathe.targets.cpu import Cpu
@@ -39,14 +41,15 @@ class Contraction(Composite):
     @property
     def name(self) -> str:
         return (
-            f"{self.writes[0].name}, from {w.planes[0].name.removesuffix('.codes')}"
+            f"{self.writes[0].name.removesuffix('.values')}, from {w.planes[0].name.removesuffix('.codes')}"
             if isinstance(w := self.view.w, Decoder)
             else self.writes[0].name
         )
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.view.epilogue.place.buffer,)
+        epilogue = self.view.epilogue
+        return epilogue.encoded.planes if epilogue.encoded else (epilogue.place.buffer,)
 
     def views(self, cpu: Cpu) -> list[View]:
         return list(self.view.alternatives(cpu))
@@ -84,7 +87,8 @@ class Contraction(Composite):
         m, n, k = ("·".join(product.nest.loops[loop] for loop in axis) or "1" for axis in axes)
         width = s.vectors * product.instruction.rows
         task = {m: min(s.task_rows, product.extent(product.rows)), n: s.panels * width}
-        how = view.w.description if isinstance(view.w, Decoder) else view.reading(cpu).value
+        out = view.epilogue.encoded
+        how = view.w.description(product.instruction) if isinstance(view.w, Decoder) else view.reading(cpu).value
         return Summary(
             "contraction",
             product.instruction,
@@ -96,7 +100,8 @@ class Contraction(Composite):
             {
                 "order": f"tasks ({f'{n}, {m}' if s.rows_first else f'{m}, {n}'}), then {k}, {n}, {m}",
                 "broadcast": "packed for each block" if s.stages_rows else "read in place",
-            },
+            }
+            | ({"epilogue": f"writes {out.feed.format} for {out.feed.instruction.name}"} if out else {}),
         )
 
 
@@ -104,7 +109,7 @@ class _Variant:
     """The template under one schedule."""
 
     def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
-        self.k, self.view, self.schedule = k, view, schedule
+        self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
         self.operands = Operands(k, view, schedule, cpu)
         self.prefetcher = Prefetcher(self.operands)
         self.instruction, self.lanes, self.m = self.operands.instruction, self.operands.lanes, view.rows.size
@@ -112,6 +117,9 @@ class _Variant:
         assert schedule.vectors <= self.strips, "a panel is no wider than w"
         self.panels = ceil_div(self.strips, schedule.vectors)
         self.column_blocks = ceil_div(self.panels, schedule.panels)
+        self.width = schedule.vectors * self.lanes
+        self.bundle = math.lcm(view.epilogue.granule, self.width) // self.width
+        assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
         self.tasks = view.batch.size * self.row_blocks * self.column_blocks
 
@@ -127,10 +135,11 @@ class _Variant:
         share = k.let("share", round_up((self.m + self.row_blocks - 1) // self.row_blocks, s.rows))
         first_row = k.let("first_row", row_block * share)
         rows = k.let("rows", minimum(self.m - first_row, share))
-        first_panel = k.let("first_panel", column_block * self.panels // self.column_blocks)
+        first_panel = k.let("first_panel", self.first_panel(column_block))
         panels = lift(self.panels // self.column_blocks)
-        if self.panels % self.column_blocks:
-            panels = k.let("panels", (column_block + 1) * self.panels // self.column_blocks - first_panel)
+        if self.panels % (self.column_blocks * self.bundle):
+            panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
+        results = Results(k, self.view, s, self.cpu, first_row, first_panel * self.width)
 
         blocks = ceil_div(steps, s.depth)
         totals = k.scratch("totals", f32, s.panels * s.task_rows if blocks > 1 else s.rows, s.vectors * self.lanes)
@@ -153,7 +162,11 @@ class _Variant:
                     prefetch = self.prefetcher.for_tile(panel, index, panels, row)
                     self.multiply(size, first_row, row, x, panel, total, prefetch)
                     with k.when(number >= blocks - 1):
-                        self.finish(size, first_row + row, panel, new - strip, total)
+                        results.finish(size, first_row + row, panel, new - strip, total)
+        results.encode(rows, panels * self.width, column_block >= self.column_blocks - 1)
+
+    def first_panel(self, column_block: Expr) -> Expr:
+        return column_block * ceil_div(self.panels, self.bundle) // self.column_blocks * self.bundle
 
     def place_of(self, task: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, the block of rows and the block of columns."""
@@ -180,7 +193,7 @@ class _Variant:
         mapping = repeat(rows, width) * instruction.sums.layout
 
         def accumulate(sums: Buffer, start: Expr, depth: Expr) -> None:
-            for offset in self.operands.steps(depth, lambda trip: prefetch(start + trip)):
+            for offset in self.operands.steps(depth, self.operands.trip, lambda trip: prefetch(start + trip)):
                 weights = k.registers("weights", instruction.weights.vector, width)
                 for vector in k.unrolled(width):
                     k.store(weights[vector], panel.operand(vector, start + offset))
@@ -191,24 +204,26 @@ class _Variant:
                         k.store(place, instruction.apply(place, weights[vector], activations))
 
         def add_segments(place: Callable[[Expr], Load]) -> None:
-            encoded, scale = self.view.x, panel.scale
-            assert isinstance(encoded, Activations) and scale
+            encoded = self.view.x
+            assert isinstance(encoded, Activations)
             feed, sums = encoded.feed, k.registers("sums", instruction.sums.vector, rows * width)
-            for index in k.serial(panel.block.depth // feed.segment, "segment"):
-                start = index * feed.segment
+            for start in self.operands.segments(panel.block.depth, feed.segment):
                 segment = (panel.block.start + start) // feed.segment
                 for register, (m, _) in k.tasks(mapping):
                     k.store(sums[register], encoded.start(first_row + row + m, segment))
                 accumulate(sums, start, lift(feed.segment))
-                scales = k.registers("scales", f32.vector(self.lanes), width)
+                factors = k.registers("factors", f32.vector(self.lanes), len(panel.factors), width)
                 for vector in k.unrolled(width):
-                    k.store(scales[vector], scale(vector, start))
+                    for which, factor in enumerate(panel.factors):
+                        k.store(factors[which, vector], factor(vector, start))
                 for m in k.unrolled(rows):
-                    row_scale = k.let("row_scale", encoded.scales[first_row + row + m, segment])
+                    at = first_row + row + m, segment
+                    row_scale = k.let("row_scale", encoded.scales[at])
                     for vector in k.unrolled(width):
                         register = m * width + vector
-                        scaled = feed.scaled(sums[register], scales[vector])
-                        k.store(place(register), fma(scaled, row_scale, place(register)))
+                        added = fma(feed.scaled(sums[register], factors[0, vector]), row_scale, place(register))
+                        added = fma(factors[1, vector], encoded.totals[at], added) if feed.has_totals else added
+                        k.store(place(register), added)
 
         def in_scratch(register: Expr) -> Load:
             return total(*coordinates(mapping, register))
@@ -225,22 +240,3 @@ class _Variant:
             accumulate(held, lift(0), panel.block.depth)
         for register in k.unrolled(rows * width):
             k.store(in_scratch(register), held[register])
-
-    def finish(self, rows: int, row: Expr, panel: Panel, repeated: Expr, total: Callable[[Expr, Expr], Load]) -> None:
-        k, view, epilogue, lanes = self.k, self.view, self.view.epilogue, self.lanes
-
-        def store(m: Expr, vector: Expr, is_partial: bool) -> None:
-            columns = (panel.strip + vector) * lanes + iota(lanes)
-            parts = view.bind((epilogue.place, epilogue.value), panel.block.batch, row + m, columns, lift(0))
-            whole = Store(*substitute(parts, {epilogue.total: total(m, vector * lanes + iota(lanes))}))
-            k.add(masked(whole, view.columns.holds(columns)) if is_partial else whole)
-
-        for m in k.serial(rows, "row"):
-            for vector in k.unrolled(self.schedule.vectors, "vector"):
-                with k.when(vector >= repeated):
-                    # A masked store is slow on some cores, so only a strip that needs one gets one.
-                    with k.when(view.columns.holds((panel.strip + vector + 1) * lanes - 1)):
-                        store(m, vector, is_partial=False)
-                    if self.operands.has_partial_strips:
-                        with k.otherwise():
-                            store(m, vector, is_partial=True)

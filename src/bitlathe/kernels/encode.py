@@ -1,12 +1,16 @@
 """The template that computes rows of activations, rounds them to their format and stores them for an instruction."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
-from bitlathe.decode.activations import Activations
-from bitlathe.decode.ranges import ACTIVATION_PEAK
+from bitlathe.decode.activations import Activations, Feed
+from bitlathe.decode.grid import grid_of
+from bitlathe.decode.lanewise import nearest_code, nearest_integer
 from bitlathe.dsl.builder import Builder
+from bitlathe.formats.format import F32, Format
+from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.expr import (
     Buffer,
     Const,
@@ -19,7 +23,6 @@ from bitlathe.ir.expr import (
     lift,
     maximum,
     minimum,
-    nearest,
     round_up,
     select,
 )
@@ -55,16 +58,12 @@ class Encode(Composite):
         return self.output.planes
 
     def build(self, target: Cpu) -> Kernel:
-        k, feed, rows = Builder(), self.output.feed, self.output.values.shape[0]
+        k, columns, rows = Builder(), self.output.feed.columns, self.output.values.shape[0]
         per_task = self._rows_per_task(target)
         for task in k.parallel(ceil_div(rows, per_task)):
             for local in k.serial(minimum(rows - task * per_task, per_task), "row"):
-                row = task * per_task + local
-                if feed.format.is_scaled:
-                    self._quantize(k, row, target)
-                else:
-                    for column in vectors(k, feed.columns, math.gcd(feed.columns, target.lanes)):
-                        k.store(self.output.values[row, column], self._value(row, column))
+                span = Span(task * per_task + local, lift(0), lift(columns), columns)
+                encode_span(k, self.output, span, self._value, target)
         return k.kernel("encode")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
@@ -92,49 +91,86 @@ class Encode(Composite):
 
     def _body(self, target: Cpu) -> Body:
         column, lanes = self.axes[1], target.lanes
-        rounding = cycles(_ROUNDING_OPERATIONS, 4, 0, target) * self.output.feed.format.is_scaled
         prologue = vector_cycles(target, substitute(self.value, {column: column * lanes + iota(lanes)}))
-        return Body((1,), (prologue + rounding) / lanes)
+        return Body((1,), (prologue + rounding_cycles(self.output.feed, target)) / lanes)
 
     def _value(self, row: Expr, column: Expr) -> Expr:
         return zero_unless(column < self.columns, applied(self.value, self.axes, (row, column)))
 
-    def _quantize(self, k: Builder, row: Expr, target: Cpu) -> None:
-        """Three short loops over the row overlap better than one long one."""
-        output, feed, instruction = self.output, self.output.feed, self.output.feed.instruction
-        lanes = math.gcd(feed.group, feed.segment, target.family.vector_bytes // 2)  # Codes narrow by way of 16 bits.
-        padded = round_up(feed.columns, feed.group)
-        values, scales = k.scratch("values", f32, padded), k.scratch("scales", f32, padded // feed.group)
-        for column in vectors(k, padded, math.gcd(padded, target.lanes)):
-            k.store(values[column], self._value(row, column))
 
-        for group in k.serial(padded // feed.group, "group"):
-            # Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result.
-            peak = k.variable("peak", lift(0, i32).broadcast(lanes))
-            for column in vectors(k, feed.group, lanes):
-                k.store(peak, values[group * feed.group + column].bitcast(i32) & 0x7FFFFFFF, Op.MAX)
-            k.store(scales[group], Fold(Op.MAX, peak).bitcast(f32) / ACTIVATION_PEAK)
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Some columns of one row. They start with a group, and end with one or with the row."""
 
-        def code(column: Expr, scale: Expr) -> Expr:
-            ratio = values[column] / select(scale.equals(0), lift(1, f32), scale)
-            return nearest(minimum(maximum(ratio, -ACTIVATION_PEAK), ACTIVATION_PEAK))
+    row: Expr
+    first: Expr
+    count: Expr
+    most: int
 
-        if not instruction.is_integer:
-            for column in vectors(k, feed.columns, lanes):
-                shared = scales[column // feed.group]
-                k.store(output.values[row, column], code(column, shared) * shared)
-            return
 
-        for segment in k.serial(feed.columns // feed.segment, "segment"):
-            scale = k.let("scale", scales[segment * feed.segment // feed.group])
+def rounding_cycles(feed: Feed, target: Cpu) -> float:
+    """For a vector of f32."""
+    return cycles(_ROUNDING_OPERATIONS, 4, 0, target) * feed.format.is_scaled
+
+
+def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Expr, Expr], Expr], target: Cpu) -> None:
+    """`value` takes the row and columns, and is zero past the matrix. Short loops overlap better than a long one."""
+    feed, row, first = output.feed, span.row, span.first
+    if not feed.format.is_scaled:
+        for offset in vectors(k, span.count, math.gcd(feed.columns, target.lanes)):
+            k.store(output.values[row, first + offset], value(row, first + offset).cast(feed.dtype))
+        return
+
+    lanes = math.gcd(feed.group, feed.segment, target.family.vector_bytes // 2)  # Codes narrow by way of 16 bits.
+    groups, most = ceil_div(span.count, feed.group), round_up(span.most, feed.group)
+    values, scales = k.scratch("values", f32, most), k.scratch("scales", f32, most // feed.group)
+    for offset in vectors(k, groups * feed.group, math.gcd(feed.group, target.lanes)):
+        k.store(values[offset], value(row, first + offset))
+
+    for group in k.serial(groups, "group"):
+        # Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result.
+        peak = k.variable("peak", lift(0, i32).broadcast(lanes))
+        for offset in vectors(k, feed.group, lanes):
+            k.store(peak, values[group * feed.group + offset].bitcast(i32) & 0x7FFFFFFF, Op.MAX)
+        k.store(scales[group], _scale(k.let("peak", Fold(Op.MAX, peak)), feed.format))
+
+    def ratio(offset: Expr, scale: Expr) -> Expr:
+        return values[offset] / select(scale.equals(0), lift(1, f32), scale)
+
+    if feed.instruction.is_integer:
+        for segment in k.serial(span.count // feed.segment, "segment"):
+            start, scale = segment * feed.segment, k.let("scale", scales[segment * feed.segment // feed.group])
             total = k.variable("total", lift(0, i32).broadcast(lanes))
             for offset in vectors(k, feed.segment, lanes):
-                column = segment * feed.segment + offset
-                codes = k.let("codes", code(column, scale).cast(i32))
-                k.store(output.values[row, column], codes.cast(output.values.dtype))
-                k.store(total, codes, Op.ADD)
-            k.store(output.scales[row, segment], scale)
-            slot_of_lane = iota(lanes) // (instruction.depth // instruction.slots) % instruction.slots
-            for slot in k.unrolled(instruction.slots, "slot"):
-                share = Fold(Op.ADD, select(slot_of_lane.equals(slot), total, 0))
-                k.store(output.starts[row, segment, slot], feed.starting_sum(share))
+                integers = k.let("integers", nearest_integer(ratio(start + offset, scale), feed.format.element))
+                k.store(output.values[row, first + start + offset], integers.cast(feed.dtype))
+                k.store(total, integers, Op.ADD)
+            _finish_segment(k, output, row, first // feed.segment + segment, scale, total)
+        return
+    for offset in vectors(k, span.count, lanes):
+        codes = nearest_code(ratio(offset, scales[offset // feed.group]), feed.format.element)
+        k.store(output.values[row, first + offset], codes.cast(feed.dtype))
+    for group in k.serial(groups, "group"):
+        k.store(output.scales[row, first // feed.group + group], scales[group])
+
+
+def _scale(peak: Expr, format: Format) -> Expr:
+    """From the bits of a group's largest magnitude. It is finite only if that is."""
+    highest = levels_of(format.element).highest
+    if format.scale == F32:
+        return peak.bitcast(f32) / highest
+    power = maximum((peak & 0x7F800000) - (math.frexp(highest)[1] - 1 << 23), 1 << 22)
+    return select(peak < 0x7F800000, minimum(power, 254 << 23), 0x7FC00000).bitcast(f32)
+
+
+def _finish_segment(k: Builder, output: Activations, row: Expr, segment: Expr, scale: Expr, total: Expr) -> None:
+    feed, instruction, grid = output.feed, output.feed.instruction, grid_of(output.feed.format.element)
+    assert grid
+    scale = scale if grid.unit == 1 else scale * grid.unit
+    slot_of_lane = iota(total.lanes) // (instruction.depth // instruction.slots) % instruction.slots
+    shares = [Fold(Op.ADD, select(slot_of_lane.equals(slot), total, 0)) for slot in range(instruction.slots)]
+    k.store(output.scales[row, segment], scale)
+    for slot, share in enumerate(shares):
+        k.store(output.starts[row, segment, slot], feed.starting_sum(share))
+    if feed.has_totals:
+        k.store(output.totals[row, segment], sum(shares[1:], shares[0]).cast(f32) * scale)

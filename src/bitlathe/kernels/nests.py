@@ -5,7 +5,22 @@ from dataclasses import dataclass, field, replace
 from typing import Final, TypeAlias
 
 from bitlathe.ir.affine import Sum, lane_stride
-from bitlathe.ir.expr import Binary, Buffer, Cast, Expr, Load, Math, MathOp, Node, Select, Size, Var, lift, static
+from bitlathe.ir.expr import (
+    Binary,
+    Buffer,
+    Cast,
+    Expr,
+    Load,
+    Lookup,
+    Math,
+    MathOp,
+    Node,
+    Select,
+    Size,
+    Var,
+    lift,
+    static,
+)
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, variables, walk
@@ -65,7 +80,7 @@ def accesses_of(loops: Sequence[Expr], places: Iterable[Load], written: Load | N
             opaque = variables(*(index for index, row in zip(place.indices, rows, strict=True) if row is None))
             rows += [unit_vector(at, len(loops)) for at, loop in enumerate(loops) if loop in opaque]
         buffer = place.buffer
-        bits = buffer.format.bits_per_element(static(buffer.shape[-1])) if buffer.format else buffer.dtype.bits
+        bits = buffer.format.bits_per_element(_static_shape(buffer)) if buffer.format else buffer.dtype.bits
         subscripts = tuple(row for row in rows if row is not None)
         result.append(Access(array_name(buffer), subscripts, bits, place is written, steps=steps))
     return result
@@ -83,7 +98,7 @@ def gathers(*roots: Node) -> int:
 
 def operations(*roots: Node) -> int:
     """Of the vector units, for one evaluation. Index arithmetic is left out."""
-    nodes = [n for n in walk(*roots) if isinstance(n, Binary | Cast | Math | Select) and n.dtype.scalar != i64]
+    nodes = [n for n in walk(*roots) if isinstance(n, Binary | Cast | Lookup | Math | Select) and n.dtype.scalar != i64]
     return sum(_EXP_OPERATIONS if isinstance(node, Math) and node.op is MathOp.EXP else 1 for node in nodes)
 
 
@@ -91,6 +106,10 @@ def vector_cycles(cpu: Cpu, *roots: Node) -> float:
     """To evaluate a vector of them and store it. A gather or a scatter takes its lanes one at a time."""
     scattered = gathers(*roots) * cpu.lanes
     return cycles(operations(*roots) + 3 * scattered, len(loads(*roots)) + 1 + 2 * scattered, 1, cpu)
+
+
+def _static_shape(matrix: Buffer) -> tuple[int, int]:
+    return at_sizes(matrix.shape[0], {}), static(matrix.shape[1])
 
 
 def _offset(place: Load) -> Expr:

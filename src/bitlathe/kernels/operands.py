@@ -1,5 +1,6 @@
 """Where the contraction template's operands come from: read in place, or converted once into scratch."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -7,7 +8,7 @@ from typing import TypeAlias
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, ceil_div, iota, lift, static
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, iota, lift
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked
 from bitlathe.kernels.product import Reading, View
@@ -34,24 +35,34 @@ class Panel:
     strip: Expr
     block: Block
     operand: Source
-    scale: Source | None = None  # For an integer instruction.
+    factors: tuple[Source, ...] = ()  # For an integer instruction: the scale, and any offset.
 
 
 class Operands:
     def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
         self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
-        self.instruction, self.reading, self.trip = view.instruction(cpu), view.reading(cpu), view.trip(cpu)
+        self.instruction, self.reading, self.period = view.instruction(cpu), view.reading(cpu), view.period(cpu)
+        self.trip = view.trip(cpu) if schedule.staged else self.period
+        if isinstance(view.x, Activations) and self.instruction.is_integer:
+            self.trip = math.gcd(self.trip, view.x.feed.segment)
         self.lanes = self.instruction.rows
-        self.has_partial_strips = bool(view.columns.padding or static(view.columns.size) % self.lanes)
+        self.has_partial_strips = view.has_partial_strips(cpu)
 
-    def steps(self, depth: Expr, each_trip: Callable[[Expr], None] = lambda offset: None) -> Iterator[Expr]:
-        """The offset of each of the instruction's steps, unrolled a trip at a time."""
-        for trip in self.k.serial(depth // self.trip, "trip"):
-            each_trip(trip * self.trip)
-            for step in self.k.unrolled(self.trip // self.instruction.depth, "step"):
-                yield trip * self.trip + step * self.instruction.depth
-        if self.view.steps % self.trip:
-            yield from self.last_steps(depth, self.trip)
+    def steps(self, depth: Expr, length: int, each_trip: Callable[[Expr], None] = lambda at: None) -> Iterator[Expr]:
+        """The offset of each of the instruction's steps, unrolled in trips of some length."""
+        for trip in self.k.serial(depth // length, "trip"):
+            each_trip(trip * length)
+            for step in self.k.unrolled(length // self.instruction.depth, "step"):
+                yield trip * length + step * self.instruction.depth
+        if self.view.steps % length:
+            yield from self.last_steps(depth, length)
+
+    def segments(self, depth: Expr, segment: int) -> Iterator[Expr]:
+        """The offset of each. Those that share packed words are unrolled together."""
+        together = 1 if self.schedule.staged else math.lcm(segment, self.period) // segment
+        for outer in self.k.serial(depth // (together * segment), "segment"):
+            for inner in self.k.unrolled(together, "part"):
+                yield (outer * together + inner) * segment
 
     def last_steps(self, depth: Expr, unit: int) -> Iterator[Expr]:
         done = self.k.let("done", depth // unit * unit)
@@ -61,10 +72,12 @@ class Operands:
     def rows(self, block: Block, first: Expr, count: Expr) -> Source:
         """The broadcast operands of a task's rows, which are counted from its first."""
         k, x = self.k, self.view.x
-        if isinstance(x, Activations):
+        if isinstance(x, Activations) and x.feed.is_ready:
             return lambda row, offset: x.operand(first + row, block.start + offset)
 
         def element(row: Expr, offset: Expr) -> Expr:
+            if isinstance(x, Activations):
+                return x.element(first + row, block.start + offset)
             return self.view.bind(x, block.batch, first + row, lift(0), block.start + offset)
 
         if not self.schedule.stages_rows:
@@ -88,11 +101,16 @@ class Operands:
     def _in_place(self, block: Block, strip: Expr) -> Panel:
         w, start = self.view.w, block.start
         if isinstance(w, Decoder):
+
+            def factor(which: int) -> Source:
+                return lambda vector, offset: w.factors(strip + vector, start + offset)[which].broadcast(self.lanes)
+
+            count = len(w.factors(strip, start)) if self.instruction.is_integer else 0
             return Panel(
                 strip,
                 block,
                 lambda vector, offset: w.operand(self.instruction, strip + vector, start + offset),
-                lambda vector, offset: w.scale(w.strip_rows(strip + vector), start + offset),
+                tuple(map(factor, range(count))),
             )
 
         def operand(vector: Expr, offset: Expr) -> Expr:
@@ -108,7 +126,7 @@ class Operands:
         """In the order in which the register tiles read it."""
         k, s, x, step, depth = self.k, self.schedule, self.view.x, self.instruction.depth, source.block.depth
         operands = k.scratch("operands", self.instruction.weights.vector, s.depth // step, s.vectors)
-        offsets = self.steps(depth)
+        offsets = self.steps(depth, self.period)
         if self.reading is Reading.TRANSPOSED:
             self._transpose_into(operands, source)
             offsets = self.last_steps(depth, self.lanes) if self.view.steps % self.lanes else iter(())
@@ -118,13 +136,16 @@ class Operands:
         staged = replace(source, operand=lambda vector, offset: operands[offset // step, vector])
         if not self.instruction.is_integer:
             return staged
-        assert isinstance(x, Activations) and source.scale
-        segment = x.feed.segment
-        scales = k.scratch("scales", f32.vector(self.lanes), s.depth // segment, s.vectors)
+        assert isinstance(x, Activations)
+        return replace(staged, factors=tuple(self._staged_factor(f, depth, x.feed.segment) for f in source.factors))
+
+    def _staged_factor(self, factor: Source, depth: Expr, segment: int) -> Source:
+        k, s = self.k, self.schedule
+        staged = k.scratch("factors", f32.vector(self.lanes), s.depth // segment, s.vectors)
         for index in k.serial(depth // segment, "segment"):
             for vector in k.unrolled(s.vectors):
-                k.store(scales[index, vector], source.scale(vector, index * segment))
-        return replace(staged, scale=lambda vector, offset: scales[offset // segment, vector])
+                k.store(staged[index, vector], factor(vector, index * segment))
+        return lambda vector, offset: staged[offset // segment, vector]
 
     def _transpose_into(self, operands: Buffer, source: Panel) -> None:
         """A lane past the last column repeats one that exists. Its results are never stored."""

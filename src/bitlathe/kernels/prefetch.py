@@ -54,17 +54,21 @@ class Prefetcher:
     def _stream(self, weight: Decoder, strip: Expr, strips: int, column: Expr) -> None:
         """Stay ahead in every strip of a panel, and at its end run on into the next panel."""
         packing = weight.packing
-        columns, bytes_per_column = packing.tile.shape[1], strips * packing.lanes * packing.format.element.bits // 8
+        columns, bytes_per_column = (
+            packing.tile.shape[1],
+            ceil_div(strips * packing.lanes * packing.format.element.bits, 8),
+        )
         column += min(round_up(self.family.prefetch_bytes // bytes_per_column, self.trip), columns)
         # Past its end, a strip's address is in the next strip already.
         strip += self.k.let("skip", select(column >= columns, strips - 1, 0))
         self._strips(weight, strip, strips, column, level=0)
 
     def _strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, level: int) -> None:
-        for plane in weight.planes:
-            _, positions, lanes = plane.extents
-            per_position = weight.packing.tile.shape[1] // positions
-            per_line = max(self.family.line_bytes // (lanes * plane.dtype.nbytes), 1)
+        for plane, description in zip(weight.planes, weight.packing.planes, strict=True):
+            rows, per_position = description.covers
+            if rows > self.lanes:  # Strips share it, so it is small and stays in cache.
+                continue
+            per_line = max(self.family.line_bytes // (plane.extents[2] * plane.dtype.nbytes), 1)
             for _, (vector, line) in self.k.tasks(repeat(strips, ceil_div(self.trip, per_position * per_line))):
                 self.k.prefetch(plane[strip + vector, column // per_position + line * per_line, 0], level)
 

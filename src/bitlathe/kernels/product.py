@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import accumulate, pairwise
 
-from bitlathe.decode.activations import Activations
-from bitlathe.decode.decoder import Decoder, decode_operations
+from bitlathe.decode.activations import Activations, Feed
+from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.ir.expr import Expr, Load, Var, ceil_div, iota, lift, minimum, static, unflatten
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import Tree, loads, substitute
+from bitlathe.kernels.encode import rounding_cycles
 from bitlathe.kernels.nests import Sizes, accesses_of, at_sizes, gathers, needed_once, operations, vector_cycles
 from bitlathe.solver.caches import shared_cache_cycles
 from bitlathe.solver.contraction import Product, W
@@ -60,11 +61,17 @@ class Loops(Composite):
 
 @dataclass(frozen=True, slots=True)
 class Epilogue(Composite):
-    """What becomes of a `total`."""
+    """What becomes of a `total`. If it is `encoded` for another contraction, `place` is among those values."""
 
     total: Var
     place: Load
     value: Expr
+    encoded: Activations | None = None
+
+    @property
+    def granule(self) -> int:
+        """The columns that one task must finish together, to find their scale."""
+        return self.encoded.feed.group if self.encoded and self.encoded.feed.format.is_scaled else 1
 
 
 class Reading(Enum):
@@ -120,6 +127,9 @@ class View(Composite):
             return self.w.packing.tile.blocks[0]
         return ceil_div(static(self.columns.size), cpu.lanes)
 
+    def has_partial_strips(self, cpu: Cpu) -> bool:
+        return bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
+
     @property
     def steps(self) -> int:
         """The length of a sum, with any padding."""
@@ -137,6 +147,10 @@ class View(Composite):
                 return covered if covered > 2 else most
             covered *= extent
         return covered * max(most // covered, 1)
+
+    def period(self, cpu: Cpu) -> int:
+        """The columns to unroll where a packed weight is decoded, so that every shift is by a constant."""
+        return math.lcm(self.trip(cpu), self.w.packing.span) if isinstance(self.w, Decoder) else self.trip(cpu)
 
     def reading(self, cpu: Cpu) -> Reading:
         if isinstance(self.w, Decoder):
@@ -156,7 +170,7 @@ class View(Composite):
             row, column, step = (unit_vector(loop, 3) for loop in range(3))
             output, *rest = accesses_of(loops, [place, *others], place, exact)
             x = Access("activations", (row, step), 8 * self.x.feed.bytes_per_column)
-            w = Access("weight", (column, step), self.w.packing.format.bits_per_element(self.steps))
+            w = Access("weight", (column, step), self.w.packing.format.bits_per_element(self.w.packing.shape))
             extents = extents if exact else [extents[0], *self.w.packing.tile.shape]
             return Nest(names, tuple(extents), (output, x, w, *needed_once(rest)))
         assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
@@ -170,8 +184,11 @@ class View(Composite):
         batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         decode: float | None = None
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
-            feed, decode, row_stage = self.x.feed, decode_operations(self.w.packing, instruction), None
-            unit, stage = feed.segment if instruction.is_integer else unit, cycles(decode + 1, 2, 0, cpu)
+            feed, decode, row_stage = self.x.feed, self._decode_operations(self.w, self.x.feed), None
+            unit = math.lcm(self.period(cpu), feed.segment if instruction.is_integer else 1)
+            stage = cycles(decode + 1, 2, 0, cpu)
+            if not feed.is_ready:
+                row_stage = cycles(operations(self.x.element(lift(0), iota(cpu.lanes))), 3, 0, cpu)
         else:
             assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
             # While x is packed, no arithmetic hides the wait for it.
@@ -179,7 +196,7 @@ class View(Composite):
             row_stage += shared_cache_cycles(cpu.family.vector_bytes, cpu)
             feed, stage = None, vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
             if reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
-                decode = operations(self.w) + 0.5 * bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
+                decode = operations(self.w) + 0.5 * self.has_partial_strips(cpu)
             elif reading is Reading.TRANSPOSED:
                 unit = math.lcm(unit, cpu.lanes)
                 stage = cycles(operations(self.w) + 2 * math.log2(cpu.lanes), 2, 0, cpu)
@@ -187,10 +204,19 @@ class View(Composite):
                 apart = min(abs(w.steps[columns[-1]]) * w.bits / 8, cpu.family.line_bytes)
                 stage += shared_cache_cycles(cpu.lanes * apart, cpu)
         finish = vector_cycles(cpu, *self.spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
+        finish += rounding_cycles(self.epilogue.encoded.feed, cpu) if self.epilogue.encoded else 0
         return Product(
             nest, batch, rows, columns, depth, instruction, self.strips(cpu),
-            unit, decode, stage, row_stage, finish, feed,
+            unit, decode, stage, row_stage, finish, feed, self.epilogue.granule,
         )  # fmt: skip
+
+    @staticmethod
+    def _decode_operations(w: Decoder, feed: Feed) -> float:
+        """For one operand, with its share of those for its scale and offset, beyond one that converts a plain scale."""
+        packing, instruction = w.packing, feed.instruction
+        shared = operations(*w.shared(lift(0), lift(0)).values()) - 1 if packing.parts else 0
+        serves = feed.segment if instruction.is_integer else math.gcd(packing.group, packing.span)
+        return packing.recipe.operations(instruction) + shared * instruction.depth / serves
 
     @staticmethod
     def spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:

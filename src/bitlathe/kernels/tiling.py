@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Load, iota, lift, select
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, iota, lift, select
 from bitlathe.ir.walk import masked
 from bitlathe.solver.registers import row_tiles
 
@@ -19,9 +19,8 @@ def register_tiles(k: Builder, count: Expr, rows: int, unit: int = 1) -> Iterato
             yield k.let("row", count - left), size
 
 
-def vectors(k: Builder, extent: int, lanes: int) -> Iterator[Expr]:
+def vectors(k: Builder, extent: Index, lanes: int) -> Iterator[Expr]:
     """The indices below `extent`, a vector at a time. `lanes` divides `extent`."""
-    assert extent % lanes == 0
     for vector in k.serial(extent // lanes, "vector"):
         yield vector * lanes + iota(lanes)
 

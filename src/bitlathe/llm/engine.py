@@ -13,8 +13,10 @@ from bitlathe.checkpoints.files import read_json
 from bitlathe.checkpoints.locate import locate
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.ir.expr import Buffer
 from bitlathe.llm.models import read_architecture
-from bitlathe.llm.network import Precision
+from bitlathe.llm.network import Network
+from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.tokenizer import Tokenizer
@@ -48,11 +50,16 @@ class Engine:
     def load(self) -> Runner:
         """Compile the model and pack its weights, unless that is done already."""
         if self._runner is None:
-            tensors = Tensors(self._folder)
-            self._runner = Runner(
-                self._architecture, tensors, self._precision, self.target, self.threads, self._progress
-            )
+            net, logits = self.network(self._precision)
+            self._runner = Runner(net, [logits], self.threads, self._progress)
         return self._runner
+
+    def network(self, precision: Precision) -> tuple[Network, Buffer]:
+        """The graph of one step, and its logits. No weight is read."""
+        net = Network(self.geometry, Tensors(self._folder), precision, self.target)
+        logits = self._architecture.logits(net)
+        precision.check_patterns([matrix.name for matrix in net.matrices])
+        return net, logits
 
     def checked_tokens(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):
@@ -74,7 +81,7 @@ class Engine:
     def logits(self, tokens: Any) -> NDArray[np.float32]:
         ids = self.checked_tokens(tokens)
         with self._lock:
-            return self.load().all_logits(ids)
+            return self.load().outputs(ids)[0]
 
     def generate(self, prompt: Any, sampling: Sampling) -> Iterator[int]:
         """Tokens up to and including one that ends the text, or until `max_tokens` or the end of the context."""

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.formats.encoder import Method
 from bitlathe.formats.format import Format
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.llm.sampling import Sampling
 
 
@@ -21,23 +22,25 @@ class Generation:
 
 
 class LLM:
-    """A language model, from a Hugging Face name or a folder, compiled for this machine.
+    """A language model, from a Hugging Face name, a folder or a GGUF file, compiled for this machine.
 
-    `weights` defaults to the checkpoint's own format. Below 8 bits, the embedding and the output head stay in int8_g32
-    unless `head` says otherwise. Quantised weights take int8_g32 activations unless `activations` is "f32".
+    `weights` defaults to the checkpoint's own formats. It is one format, or one for each pattern of names, such as
+    `{"*": "int4_g32", "down_proj": "int6_g32"}`. Below 8 bits, the embedding and the output head stay in int8_g32
+    unless `head` says otherwise. Quantised weights take int8_g32 activations unless `activations` says otherwise.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
-        weights: str | Format | None = None,
+        weights: WeightFormats = None,
         *,
         head: str | Format | None = None,
         activations: str | Format | None = None,
+        method: Method | None = None,
         target: str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._engine = Engine(model, Precision.parse(weights, head, activations), target, threads)
+        self._engine = Engine(model, Precision.parse(weights, head, activations, method), target, threads)
         self._engine.load()
 
     def generate(

@@ -1,52 +1,25 @@
 """What every architecture builds its graph from: a step's inputs, a checkpoint's tensors and the shared layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.dsl.builder import array
+from bitlathe.errors import ModelError
+from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F16, F32, Format
-from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.kernels.attention import Batch
+from bitlathe.llm.precision import Precision
 from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu
-
-_HEAD: Final = weight_format("int8_g32")
-_ACTIVATIONS: Final = activation_format("int8_g32")
-
-
-@dataclass(frozen=True, slots=True)
-class Precision:
-    """The formats that a user asked for. None stands for the default."""
-
-    weights: Format | None
-    head: Format | None
-    activations: Format | None
-
-    @staticmethod
-    def parse(weights: str | Format | None, head: str | Format | None, activations: str | Format | None) -> "Precision":
-        return Precision(
-            None if weights is None else weight_format(weights),
-            None if head is None else weight_format(head),
-            None if activations is None else activation_format(activations),
-        )
-
-    def of_weight(self, stored: Format, is_head: bool) -> Format:
-        """The embedding and the output head lose the most from few bits, so they keep 8."""
-        format = self.weights or stored
-        if is_head:
-            return self.head or (_HEAD if format.element.bits < 8 else format)
-        return format
-
-    def of_activations(self, weight: Format) -> Format:
-        return self.activations or (_ACTIVATIONS if weight.is_scaled else F32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +36,7 @@ class Network:
 
     def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu) -> None:
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
+        self.target = target
         tokens, sequences = Size("tokens"), Size("sequences")
         self.tokens = array("tokens", i64, tokens)
         self.positions = array("positions", i64, tokens)
@@ -77,31 +51,43 @@ class Network:
         self.page_size = page_size(target)  # A page is also one step of the online softmax.
         self.pages = ceil_div(geometry.context, self.page_size)
         self.caches: list[ops.PagedCache] = []
-        self.matrices: list[Buffer] = []  # These and the vectors are named as in the checkpoint.
-        self.vectors: list[Buffer] = []
+        self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
+        self.vectors: dict[Buffer, Stored] = {}
+        self.orders: dict[Buffer, Callable[[], Array]] = {}
+        self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self._cache_format = F32 if (precision.weights or tensors.main_format()) == F32 else F16
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
     def matrix(self, name: str, rows: int, columns: int, is_head: bool = False) -> Buffer:
-        format = self.precision.of_weight(self.tensors.check(name, (rows, columns)), is_head)
-        self.matrices.append(ops.weight(name, (rows, columns), format))
-        return self.matrices[-1]
+        stored = self.tensors.find(name, (rows, columns))
+        matrix = ops.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, is_head))
+        self.matrices[matrix] = stored
+        return matrix
 
     def embeddings(self, name: str, head_name: str, width: int, is_tied: bool) -> tuple[Buffer, Buffer]:
         """The embedding and the output head. As in transformers, they are tied only if the checkpoint lacks one."""
         stored = [candidate for candidate in (name, head_name) if candidate in self.tensors]
         names = stored if is_tied and len(stored) == 1 else [name, head_name]
         matrices = [self.matrix(each, self.geometry.vocabulary, width, is_head=True) for each in names]
+        if self.matrices[matrices[0]].order:
+            raise ModelError(
+                f"{names[0]} is an embedding in act-order, which is not implemented. Leave it unquantised."
+            )
         return matrices[0], matrices[-1]
 
     def vector(self, name: str, length: int) -> Buffer:
-        self.tensors.check(name, (length,))
-        self.vectors.append(array(name, f32, length))
-        return self.vectors[-1]
+        vector = array(name, f32, length)
+        self.vectors[vector] = self.tensors.find(name, (length,))
+        return vector
 
     def project(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
         """Projections of one input share its conversion."""
         assert weight.format is not None
+        if order := self.matrices[weight].order:
+            columns = array(f"the order of {weight.name}", i64, weight.shape[1])
+            self.orders[columns] = order
+            x = ops.take_columns(self.graph, x, columns)
+        self.inputs[weight] = x
         key = x, self.precision.of_activations(weight.format)
         if key not in self._converted:
             self._converted[key] = ops.convert(self.graph, *key)

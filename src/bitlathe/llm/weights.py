@@ -1,32 +1,58 @@
-"""A model's packed weights: mapped from the disk cache, or quantised from the checkpoint and put there."""
+"""A model's packed weights: mapped from the disk cache, or else read or quantised from the checkpoint."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import Final
+from typing import TypeVar
 
 import numpy as np
 
-from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.quantize import quantize_into
-from bitlathe.formats.codec import Array, encode
-from bitlathe.formats.format import F32
+from bitlathe.decode.packing import pack
+from bitlathe.errors import ModelError
+from bitlathe.formats.codec import Array, Encoded, check_codes, decode
+from bitlathe.formats.encoder import Method, encode
+from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Buffer, round_up
+from bitlathe.llm.network import Network
 from bitlathe.progress import Progress
 from bitlathe.runtime import cache
 from bitlathe.runtime.memory import ALIGNMENT
 
-_JOB_ELEMENTS: Final = 1 << 22  # Small enough that an interrupt does not wait for it.
+T = TypeVar("T")
+
+
+def in_format(name: str, stored: Stored, format: Format, method: Method | None) -> Stored:
+    """A tensor that is checked as it is read, and quantised unless it has that format already."""
+
+    def read(start: int, stop: int) -> Encoded:
+        if format == stored.format:
+            return check_codes(stored.read(start, stop), name)
+        first = start - start % stored.format.rows_together((stored.shape[0], stored.shape[-1]))
+        source = stored.read(first, stop)
+        values = decode(check_codes(source, name)) if source.format.is_scaled else source.codes
+        return encode(values[start - first :], format, method, name)
+
+    return replace(stored, format=format, read=read)
+
+
+def wanted_tensors(net: Network) -> dict[str, Stored]:
+    """Every tensor that a network reads, in the format in which it does. Vectors stay as they are."""
+    return {
+        buffer.name: in_format(buffer.name, stored, buffer.format or stored.format, net.precision.method)
+        for buffer, stored in (net.matrices | net.vectors).items()
+    }
 
 
 def load_weights(
-    tensors: Tensors, matrices: Mapping[Buffer, Decoder], vectors: Sequence[Buffer], threads: int, progress: Progress
+    net: Network, decoders: Mapping[Buffer, Decoder], threads: int, progress: Progress
 ) -> dict[Buffer, Array]:
-    """An array for every plane and every vector, all of them views of one cache entry."""
+    """An array for every plane, vector and order, all of them views of one cache entry."""
     offsets, size = {}, 0
-    for buffer in (*(plane for decoder in matrices.values() for plane in decoder.planes), *vectors):
+    for buffer in (*(plane for decoder in decoders.values() for plane in decoder.planes), *net.vectors, *net.orders):
         offsets[buffer] = size
         size += round_up(math.prod(buffer.extents) * buffer.dtype.nbytes, ALIGNMENT)
 
@@ -34,34 +60,52 @@ def load_weights(
         return {b: np.ndarray(b.extents, b.dtype.numpy, content, offset) for b, offset in offsets.items()}
 
     def fill(content: Array) -> None:
-        jobs = list(_jobs(tensors, matrices, vectors, views(content)))
-        pool = ThreadPoolExecutor(threads)  # NumPy releases the interpreter's lock.
-        try:
-            for done, _ in enumerate(pool.map(lambda job: job(), jobs), start=1):
-                progress("Quantising", done, len(jobs))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        activity = "Quantising" if any(b.format != net.matrices[b].format for b in decoders) else "Packing"
+        side_by_side(list(_jobs(net, decoders, views(content))), threads, partial(progress, activity))
 
-    packings = (f"{b.name} {decoder.packing.tile} {decoder.packing.bias}" for b, decoder in matrices.items())
-    key = cache.cache_key("weights", tensors.identity(), *packings, *(vector.name for vector in vectors))
+    tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
+    contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
+    key = cache.cache_key("weights", net.tensors.identity(), str(net.precision.method), *contents)
     progress("Loading weights", 0, 0)
     content = cache.load(key)
     return views(cache.save(key, size, fill) if content is None else content)
 
 
+def side_by_side(jobs: Sequence[Callable[[], T]], threads: int, progress: Callable[[int, int], None]) -> list[T]:
+    """For jobs in NumPy, which releases the interpreter's lock."""
+    pool, results = ThreadPoolExecutor(threads), []
+    try:
+        for result in pool.map(lambda job: job(), jobs):
+            results.append(result)
+            progress(len(results), len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
 def _jobs(
-    tensors: Tensors, matrices: Mapping[Buffer, Decoder], vectors: Sequence[Buffer], arrays: Mapping[Buffer, Array]
+    net: Network, decoders: Mapping[Buffer, Decoder], arrays: Mapping[Buffer, Array]
 ) -> Iterator[Callable[[], None]]:
+    tensors = wanted_tensors(net)
+
     def copy_vector(vector: Buffer) -> None:
-        arrays[vector][:] = encode(tensors.read(vector.name, slice(None)), F32, vector.name).codes
+        arrays[vector][:] = decode(tensors[vector.name].read(0, 1))[0]
 
-    def quantize_rows(matrix: Buffer, rows: slice) -> None:
-        decoder = matrices[matrix]
-        planes = tuple(arrays[plane][rows.start // decoder.packing.lanes :] for plane in decoder.planes)
-        quantize_into(planes, tensors.read(matrix.name, rows), decoder.packing, matrix.name)
+    def copy_order(order: Buffer) -> None:
+        arrays[order][:] = columns = net.orders[order]()
+        if not np.array_equal(np.sort(columns), np.arange(len(columns))):  # They become addresses.
+            raise ModelError(f"{order.name} does not name each column once. Download the model again.")
 
-    yield from (partial(copy_vector, vector) for vector in vectors)
-    for matrix, decoder in matrices.items():
-        rows, columns = matrix.extents
-        step = round_up(max(_JOB_ELEMENTS // columns, 1), decoder.packing.lanes)
-        yield from (partial(quantize_rows, matrix, slice(at, min(at + step, rows))) for at in range(0, rows, step))
+    def pack_rows(matrix: Buffer, start: int, stop: int) -> None:
+        decoder = decoders[matrix]
+        pack(
+            tuple(arrays[plane] for plane in decoder.planes),
+            tensors[matrix.name].read(start, stop),
+            decoder.packing,
+            start,
+        )
+
+    yield from (partial(copy_vector, vector) for vector in net.vectors)
+    yield from (partial(copy_order, order) for order in net.orders)
+    for matrix, decoder in decoders.items():
+        yield from (partial(pack_rows, matrix, *piece) for piece in decoder.packing.pieces())

@@ -17,7 +17,7 @@ from bitlathe.graph.groups import Group
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.printer import show
-from bitlathe.llm.network import Precision
+from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
 from bitlathe.report.findings import Findings, Kernel
@@ -159,7 +159,7 @@ def _subject(
         if not isinstance(given, Mapping | None):
             raise BitlatheError(f"{argument} is {given!r:.40}. Pass a dict, by name.")
     if is_expression(name):
-        if precision != Precision(None, None, None):
+        if precision != Precision():
             raise BitlatheError("weights, head and activations are a model's. Give an expression's arrays formats.")
         return of_expression(os.fspath(name), sizes or {}, formats or {})
     if formats:

@@ -8,7 +8,8 @@ from typing import Final
 
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.notation import Apply, Reference, Statement, Subscript, Term, pointing
-from bitlathe.formats.format import F32, Float, Int
+from bitlathe.errors import FormatError
+from bitlathe.formats.format import F16, F32, Format
 from bitlathe.formats.names import activation_format
 from bitlathe.graph import ops
 from bitlathe.graph.einsum import Factor, Point, contract, over_loops
@@ -56,7 +57,7 @@ def _add_statement(g: Graph, program: Statements, statement: Statement, buffers:
     if kept != output.loops:
         message = f"a CPU kernel writes an array whose subscripts are distinct, plain loops. {_SIMULATE}"
         raise pointing(program.text, output.position, message)
-    if not isinstance(element, Float):
+    if element.bits <= 8:
         raise pointing(program.text, output.position, f"a CPU kernel writes f32, f16 or bf16. {_SIMULATE}")
 
     product = _multiplied(statement.value) if statement.operator != "max=" else None
@@ -88,14 +89,14 @@ def _multiplied(term: Term) -> list[Reference] | None:
 
 
 def _activations(program: Statements, product: list[Reference], buffers: dict[str, Buffer]) -> Reference | None:
-    """Of two quantised factors, the first in int8 is taken to arrive in f32, and is rounded on its way in."""
+    """Of two quantised factors, the first that suits activations arrives in f32, and is rounded on its way in."""
     formats = [program.formats[reference.array] for reference in product]
     if len(product) != 2 or not all(format.is_scaled for format in formats) or any(r.array in buffers for r in product):
         return None
     for x, w in (product, product[::-1]):
         n, k = [subscript.loop for subscript in w.subscripts] if len(w.subscripts) == 2 else (None, None)
         is_linear = n and k and n not in x.loops and x.subscripts and x.subscripts[-1].loop == k and x.array != w.array
-        if is_linear and program.formats[x.array].element == Int(8):
+        if is_linear and _as_activations(program.formats[x.array]):
             return x
     return None
 
@@ -105,14 +106,17 @@ def _factor(program: Statements, reference: Reference, buffers: dict[str, Buffer
     shape = [high - low + 1 for low, high in box]
     if name not in buffers:
         if is_rounded or not format.is_scaled:
-            buffers[name] = array(
-                name, float_type(format.element) if isinstance(format.element, Float) else f32, *shape
-            )
+            buffers[name] = array(name, f32 if is_rounded else float_type(format.element), *shape)
         elif len(shape) == 2:
             buffers[name] = ops.weight(name, (shape[0], shape[1]), format)
         else:
             raise pointing(program.text, reference.position, f"a CPU kernel reads {format} from a matrix. {_SIMULATE}")
     subscripts = (Subscript(s.weights, s.offset - low) for s, (low, _) in zip(reference.subscripts, box, strict=True))
-    return Factor(
-        buffers[name], tuple(subscripts), activation_format(replace(format, scale=None)) if is_rounded else F32
-    )
+    return Factor(buffers[name], tuple(subscripts), (is_rounded and _as_activations(format)) or F32)
+
+
+def _as_activations(format: Format) -> Format | None:
+    try:
+        return activation_format(replace(format, scale=None) if format.scale == F16 else format)
+    except FormatError:
+        return None

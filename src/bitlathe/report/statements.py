@@ -1,5 +1,6 @@
 """A parsed expression with its sizes and formats, checked against each other, and the nest of each statement."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -73,8 +74,8 @@ class Statements:
 
         def access(reference: Reference) -> Access:
             rows = tuple(tuple(s.weights.get(loop, 0) for loop in loops) for s in reference.subscripts)
-            low, high = ([(0, 0), *self.box(reference.array)])[-1]
-            bits = self.formats[reference.array].bits_per_element(high - low + 1)
+            *leading, width = [1, *(high - low + 1 for low, high in self.box(reference.array))]
+            bits = self.formats[reference.array].bits_per_element((math.prod(leading), width))
             offsets = tuple(subscript.offset for subscript in reference.subscripts)
             return Access(reference.array, rows, bits, reference is statement.output, offsets)
 

@@ -21,7 +21,8 @@ from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.nests import Sizes
 from bitlathe.kernels.rules import ByRule
 from bitlathe.llm.models import read_architecture
-from bitlathe.llm.network import Network, Precision
+from bitlathe.llm.network import Network
+from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress
 from bitlathe.report.expression_graph import expression_graph
 from bitlathe.report.statements import Statements
@@ -79,6 +80,7 @@ def of_model(
         )
     net = Network(architecture.geometry, Tensors(folder), precision, cpu)
     net.graph.output(architecture.logits(net))
+    precision.check_patterns([matrix.name for matrix in net.matrices])
     graph = inline(prune(net.graph))
 
     # Attention mixes tokens, so a chain is what lies between two of them: one layer's worth.

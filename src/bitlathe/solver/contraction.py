@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any, Final
 
 import numpy as np
@@ -44,6 +44,11 @@ class Product:
     row_stage_cycles: float | None  # For a vector of x. None if it is stored for the instruction already.
     finish_cycles: float  # For a vector of results.
     feed: Feed | None = None  # If x is encoded and w is packed.
+    granule: int = 1  # A task's columns are a multiple of this.
+
+    def bundle(self, vectors: int) -> int:
+        """The fewest panels that a task can have."""
+        return self.granule // gcd(self.granule, vectors * self.instruction.rows)
 
     def extent(self, axis: tuple[int, ...]) -> int:
         return prod(self.nest.extents[loop] for loop in axis)
@@ -115,7 +120,7 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
                 for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
-                    tile = Schedule(rows, vectors, staged, holds, rows, 1, product.unit)
+                    tile = Schedule(rows, vectors, staged, holds, rows, product.bundle(vectors), product.unit)
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
                     yield tile, _tile_cycles(product, tile, cpu) + staging
 
@@ -124,13 +129,14 @@ def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray
     """A row of `Schedule`'s choices for each legal schedule with one of these tiles, at about `sides` sizes an axis."""
     m, k = product.extent(product.rows), product.extent(product.depth)
     depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
-    flags = [0] if product.feed else [0, 1]
+    orders = [0] if product.feed else [0, 1]
+    row_stagings = [not product.feed.is_ready] if product.feed else [0, 1]
     tables = []
     for tile in tiles:
         row_counts = task_sides(m, tile.rows)[: sides - 2]
-        panels = thinned(task_sides(ceil_div(product.strips, tile.vectors))[::-1], sides + 2)
+        panels = thinned(task_sides(ceil_div(product.strips, tile.vectors), tile.panels)[::-1], sides + 2)
         choices: list[Any] = [tile.rows, tile.vectors, tile.staged, tile.holds_totals, row_counts, panels, depths]
-        tables.append(np.stack(np.meshgrid(*choices, flags, flags), axis=-1).reshape(-1, len(_CHOICES)))
+        tables.append(np.stack(np.meshgrid(*choices, row_stagings, orders), axis=-1).reshape(-1, len(_CHOICES)))
     table = np.concatenate(tables).astype(float)
     rows, vectors, _, _, task_rows, panels_, depth, _, rows_first = table.T
     is_distinct = (rows_first == 0) | ((task_rows < m) & (panels_ * vectors < product.strips))
@@ -169,7 +175,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         compute += waited * n * k * product.nest.accesses[W].bits / 8 * cpu.cores / cpu.levels[-1].bandwidth
     compute += m * product.strips * product.finish_cycles
 
-    scales = 32 / product.feed.segment if product.feed and instruction.is_integer else 0
+    scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and instruction.is_integer else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
     return Candidates(
@@ -209,7 +215,7 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
         if feed and instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
             operations = size * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
-            accesses = 2 * size + vectors + (0 if tile.holds_totals else 2 * size * vectors)
+            accesses = (2 + feed.has_totals) * size + vectors + (0 if tile.holds_totals else 2 * size * vectors)
             time += feed.columns / feed.segment * cycles(operations, accesses, 0, cpu)
         return time
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.layout import Axis, Layout, replicate, spatial
 from bitlathe.ir.types import DType, i32
 from bitlathe.targets.target import Level, Target
+
+_MOST_LEAVES: Final = 4  # The tables of more shuffles than this do not stay in registers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +97,20 @@ def lanewise(
 
 
 @dataclass(frozen=True, slots=True)
+class Shuffle:
+    """Each lane takes an entry of a table in a register, by the low bits of its index.
+
+    The table repeats to fill the vector. Indices are below 128.
+    """
+
+    name: str
+    element: DType
+    entries: int
+    llvm: str  # Spelled as for an `Intrinsic`: {table} is a constant vector, and {0} the indices.
+    operations: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Family:
     """An instruction set, and the cores that typically have it."""
 
@@ -105,6 +122,7 @@ class Family:
     instructions: tuple[Instruction, ...]  # The first is the f32 multiply-add.
     converts_f16: bool
     fuses_multiply_add: bool
+    shuffles: tuple[Shuffle, ...] = ()
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4
@@ -162,3 +180,18 @@ class Cpu(Target):
     @property
     def fma(self) -> Instruction:
         return self.family.instructions[0]
+
+    def shuffle(self, element: DType, entries: int) -> Shuffle | None:
+        """The one to look a table up with, unless a gather is cheaper."""
+        usable = (s for s in self.family.shuffles if s.element == element and entries <= _MOST_LEAVES * s.entries)
+        return next(usable, None)
+
+    def shuffle_operations(self, element: DType, entries: int) -> int | None:
+        """A longer table takes several shuffles, the selections that join them, and a shift for each level of those."""
+        if not (shuffle := self.shuffle(element, entries)):
+            return None
+        leaves = max(entries // shuffle.entries, 1)
+        return leaves * shuffle.operations + leaves - 1 + leaves.bit_length() - 1
+
+    def lookup_operations(self, element: DType, entries: int) -> int:
+        return self.shuffle_operations(element, entries) or 2 * self.family.vector_bytes // element.nbytes

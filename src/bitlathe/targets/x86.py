@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Final
 
-from bitlathe.ir.types import i8, i16, i32, u8
-from bitlathe.targets.cpu import Caches, Family, Instruction, lanewise
+from bitlathe.ir.types import f32, i8, i16, i32, u8
+from bitlathe.targets.cpu import Caches, Family, Instruction, Shuffle, lanewise
 from bitlathe.targets.portable import float_multiply_add
 
 
@@ -47,6 +47,15 @@ def _vpmaddwd(lanes: int, intrinsic: str) -> Instruction:
     )
 
 
+def _shuffles(lanes: int, bytes_: str, floats: str, float_operations: int) -> tuple[Shuffle, ...]:
+    b, f = f"<{4 * lanes} x i8>", f"<{lanes} x float>"
+    permute = f"{{out}} = call {f} @llvm.x86.{floats}({f} {{table}}, <{lanes} x i32> {{0}})"
+    return (
+        Shuffle("vpshufb", u8, 16, f"{{out}} = call {b} @llvm.x86.{bytes_}({b} {{table}}, {b} {{0}})"),
+        Shuffle("vpermps", f32, lanes, permute, float_operations),
+    )
+
+
 VPDPBUSD: Final = Instruction(
     "vpdpbusd",
     *lanewise(16, 4, i32, u8, i8),
@@ -69,6 +78,7 @@ AVX2: Final = Family(
     ),
     converts_f16=True,
     fuses_multiply_add=True,
+    shuffles=_shuffles(8, "avx2.pshuf.b", "avx2.permps", 2),
     vector_ports=3,
     streams=2,  # Measured on Zen 3.
     spin_hint="pause",
@@ -87,6 +97,7 @@ AVX512: Final = Family(
     ),
     converts_f16=True,
     fuses_multiply_add=True,
+    shuffles=_shuffles(16, "avx512.pshuf.b.512", "avx512.permvar.sf.512", 1),
     loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
     spin_hint="pause",
 )

@@ -1,0 +1,20 @@
+"""A tensor as a checkpoint holds it, with the file's own bit packing undone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bitlathe.formats.codec import Array, Encoded
+from bitlathe.formats.format import Format
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """`read(start, stop)` gives some rows, from a multiple of `format.rows_together`. A vector is one row.
+
+    With an `order`, the columns were sorted to make their groups contiguous: column j is the model's `order()[j]`.
+    """
+
+    shape: tuple[int, ...]
+    format: Format
+    read: Callable[[int, int], Encoded]
+    order: Callable[[], Array] | None = None

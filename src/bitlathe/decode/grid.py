@@ -1,0 +1,93 @@
+"""An element's values as small integers times a unit, and which integer instruction can sum them for how long."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Final
+
+import numpy as np
+
+from bitlathe.formats.elements import Element, Int, Table, code_values
+from bitlathe.targets.cpu import Instruction
+
+BYTE_PEAK: Final = 128  # No activation's integer is larger in magnitude.
+_ROUNDED_ENTRIES: Final = 16  # A longer table is too fine to survive rounding.
+_ROUNDED_SHARE: Final = 1 / 4  # Of the least gap in a table: the most that rounding may move an entry.
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """A code's value is `(integers[code] + centre) * unit`, or if not `exact`, nearly that."""
+
+    integers: tuple[int, ...]
+    unit: float = 1
+    centre: int = 0
+    exact: bool = True
+
+    @property
+    def lowest(self) -> int:
+        return min(self.integers)
+
+    @property
+    def highest(self) -> int:
+        return max(self.integers)
+
+    @property
+    def peak(self) -> int:
+        return max(-self.lowest, self.highest)
+
+    @property
+    def counts(self) -> bool:
+        """Whether each code is its integer's distance from the lowest, and so needs no table."""
+        return self.integers == tuple(range(self.lowest, self.lowest + len(self.integers)))
+
+    def bias(self, instruction: Instruction) -> int:
+        """What is added to an integer in an operand. One that is never negative needs no sign extended."""
+        return -self.lowest if instruction.weights.element.holds(0, self.highest - self.lowest) else 0
+
+    def suits(self, instruction: Instruction) -> bool:
+        """As the weights of an integer instruction, whatever the activations."""
+        if not instruction.is_integer or not instruction.activations.element.holds(-BYTE_PEAK, BYTE_PEAK - 1):
+            return False
+        lowest, highest = self.lowest + self.bias(instruction), self.highest + self.bias(instruction)
+        step = max(-lowest, highest) * BYTE_PEAK * (instruction.depth // instruction.slots)
+        return instruction.weights.element.holds(lowest, highest) and step <= (instruction.saturation or step)
+
+    def safe_run(self, instruction: Instruction, activation_peak: int) -> int:
+        """The most columns whose sum is sure to fit.
+
+        A sum starts at minus the bias times its activations, and may wrap on the way: only its end counts.
+        """
+        step = self.peak * activation_peak * (instruction.depth // instruction.slots)
+        return ((1 << instruction.sums.element.bits - 1) - 1) // step * instruction.depth
+
+
+@lru_cache(maxsize=256)
+def grid_of(element: Element, has_offset: bool = False) -> Grid | None:
+    """Where each block has an offset anyway, an unsigned integer is centred, which doubles its safe run."""
+    if element.bits > 8:
+        return None
+    values = np.nan_to_num(code_values(element).astype(float), posinf=0, neginf=0)
+    if isinstance(element, Int):
+        centre = (1 << element.bits - 1) * (has_offset and not element.signed)
+        return Grid(tuple(int(value) - centre for value in values), centre=centre)
+
+    fractions = [Fraction(value) for value in values if value]
+    unit = min(Fraction(part.numerator & -part.numerator, part.denominator) for part in fractions)
+    if values.min() / unit >= -BYTE_PEAK and values.max() / unit < BYTE_PEAK:
+        return Grid(tuple(int(value / unit) for value in values), float(unit))
+    if not isinstance(element, Table) or len(values) > _ROUNDED_ENTRIES:
+        return None
+    step = float(np.float32(np.abs(values).max() / (BYTE_PEAK - 1)))
+    integers = np.rint(values / step)
+    is_close = np.abs(integers * step - values).max() <= _ROUNDED_SHARE * np.diff(np.unique(values)).min()
+    return Grid(tuple(map(int, integers)), step, exact=False) if is_close else None
+
+
+def longest_segment(columns: int, grid: Grid, instruction: Instruction, activation_peak: int) -> int:
+    """The longest safe run of whole steps that divides `columns`."""
+    longest = min(columns, grid.safe_run(instruction, activation_peak))
+    small = [length for length in range(1, math.isqrt(columns) + 1) if columns % length == 0]
+    lengths = (*small, *(columns // length for length in small))
+    return max(length for length in lengths if length <= longest and length % instruction.depth == 0)

@@ -1,0 +1,81 @@
+"""Codes to values and values to codes, in expressions that take any number of lanes."""
+
+import numpy as np
+
+from bitlathe.decode.grid import Grid, grid_of
+from bitlathe.formats.elements import E8M0, Element, Float, code_values
+from bitlathe.formats.rounding import levels_of
+from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, nearest, select
+from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16
+
+
+def value_of(code: Expr, element: Element) -> Expr:
+    """The f32 value of a finite code, which is given as u32."""
+    if element == E8M0:
+        return maximum((code << 23).bitcast(i32), 1 << 22).bitcast(f32)  # The least is a subnormal f32.
+    if isinstance(element, Float):
+        if fits_half(element):  # Its subnormals are common, and those of f32 are slow or flushed.
+            return widened(code.cast(u16), element, 0).cast(f32) * widening_unit(element, f16)
+        return widened(code, element, 0) * widening_unit(element, f32)
+    grid = grid_of(element)
+    if grid and grid.exact and grid.counts:
+        integer = (code.bitcast(i32) + grid.lowest).cast(f32)
+        return integer if grid.unit == 1 else integer * grid.unit
+    return lookup(code_values(element), code)
+
+
+def fits_half(element: Float) -> bool:
+    """Whether f16 has a finite value with the same fields for each of the element's."""
+    return element.last_finite_code >> element.mantissa < 31
+
+
+def widened(word: Expr, element: Float, start: Expr | int) -> Expr:
+    """The f16 or f32, as wide as `word`, with the fields of the code at bit `start`. See `widening_unit`."""
+    dtype, wide = (f16, Float(5, 10)) if word.dtype.bits == 16 else (f32, Float(8, 23))
+    top = (word << lift(wide.bits - element.bits - start).cast(word.dtype)).bitcast(DType(Kind.INT, wide.bits))
+    fields = (1 << element.bits - 1) - 1 << wide.mantissa - element.mantissa
+    return ((top >> wide.exponent - element.exponent).bitcast(word.dtype) & (1 << wide.bits - 1 | fields)).bitcast(
+        dtype
+    )
+
+
+def widening_unit(element: Float, dtype: DType) -> float:
+    """What makes up for the difference of the exponents' biases."""
+    return float(2 ** ((15 if dtype == f16 else 127) - element.bias))
+
+
+def nearest_integer(ratio: Expr, element: Element) -> Expr:
+    """Round to an element that has an exact grid, ties to even and saturating. The result is its integer, as i32."""
+    grid, levels = _exact_grid(element), levels_of(element)
+    if isinstance(element, Float):
+        shifted, shifter = _shifted(ratio, element)
+        magnitude = ((shifted - shifter) * (1 / grid.unit)).cast(i32)
+        return select(ratio < 0, 0 - magnitude, magnitude)
+    clamped = minimum(maximum(ratio, levels.lowest), levels.highest)
+    return nearest(clamped if grid.unit == 1 else clamped * (1 / grid.unit)).cast(i32)
+
+
+def nearest_code(ratio: Expr, element: Element) -> Expr:
+    """Round to a small float or to an element that counts. The result is its code, as i32."""
+    if not isinstance(element, Float):
+        return nearest_integer(ratio, element) - _exact_grid(element).lowest
+    shifted, shifter = (part.bitcast(i32) for part in _shifted(ratio, element))
+    binade = (shifter >> 23) - (151 - element.bias - element.mantissa)
+    magnitude = shifted - shifter + (binade << element.mantissa)
+    sign = ratio.bitcast(i32) >> 31 & 1 << element.bits - 1
+    return magnitude | (select(magnitude.equals(0), lift(0, i32), sign) if element.specials == "fnuz" else sign)
+
+
+def _shifted(ratio: Expr, element: Float) -> tuple[Expr, Expr]:
+    """The magnitude plus a power of two whose last place is the element's there, so that the addition rounds it."""
+    largest = int(np.float32(element.largest).view(np.int32))
+    magnitude = minimum(ratio.bitcast(i32) & 0x7FFFFFFF, largest)
+    binade = maximum(magnitude & 0x7F800000, 128 - element.bias << 23)
+    shifter = (binade + (23 - element.mantissa << 23)).bitcast(f32)
+    return magnitude.bitcast(f32) + shifter, shifter
+
+
+def _exact_grid(element: Element) -> Grid:
+    grid = grid_of(element)
+    assert grid and grid.exact, f"{element} has no exact grid"
+    return grid

@@ -1,0 +1,102 @@
+"""How a format's codes become operands on a target: every way that exists, and the choice among them by cost.
+
+Every way starts from a vector with one code in each byte, joined from the bit planes. Costs are vector operations for
+one such vector, which is `BYTES_PER_LANE` columns of a strip.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final
+
+from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, longest_segment
+from bitlathe.decode.lanewise import fits_half
+from bitlathe.formats.elements import Float
+from bitlathe.formats.format import Format
+from bitlathe.ir.layout import Axis, Layout, spatial
+from bitlathe.ir.types import f32, u8
+from bitlathe.targets.cpu import Cpu, Instruction
+
+BYTES_PER_LANE: Final = 4
+_TYPICAL_ROWS: Final = 4  # One packing serves every batch. It is chosen for this one, where decoding still counts.
+_TYPICAL_SEGMENT: Final = 32
+_SCALING_OPERATIONS: Final = 4  # To widen, convert and scale a segment's sums, and add them to the totals.
+
+
+class Route(Enum):
+    """From codes to f32."""
+
+    STORED = "read as floats"
+    INTEGERS = "converted from integers"
+    HALVES = "fields shifted into f16"
+    FIELDS = "fields shifted into a float"
+    TABLE = "looked up"
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    instruction: Instruction  # The one that the layout is made for. If it is an integer one, there is a grid.
+    grid: Grid | None
+    route: Route
+    integer_operations: float
+    float_operations: float
+
+    @property
+    def layout(self) -> Layout:
+        """Of a vector of codes. Spare bytes of a slot take further steps of k."""
+        operand = self.instruction.weights
+        if self.route is Route.STORED:
+            return operand.layout
+        if self.route is Route.HALVES:  # Each half of the vector is then converted to one of f32.
+            return spatial(1, 2, axis=Axis.BYTE).repeat(1, 2) * operand.layout
+        return spatial(1, operand.element.nbytes, axis=Axis.BYTE) * operand.layout
+
+    @property
+    def bias(self) -> int:
+        return self.grid.bias(self.instruction) if self.grid and self.instruction.is_integer else 0
+
+    def operations(self, instruction: Instruction) -> float:
+        """For one operand of the instruction."""
+        own = self.integer_operations if instruction.is_integer else self.float_operations
+        return own * instruction.depth / BYTES_PER_LANE
+
+
+def plane_widths(bits: int) -> list[int]:
+    """The powers of two that make up a code, from its low bits to its high ones."""
+    return [width for width in (8, 4, 2, 1) if bits & width]
+
+
+def derive_recipe(format: Format, target: Cpu) -> Recipe:
+    element, fma = format.element, target.fma
+    if element.bits > 8:
+        return Recipe(fma, None, Route.STORED, 0, 0 if element.bits == 32 else 1.5 * BYTES_PER_LANE)
+    widths, offsets = plane_widths(element.bits), bool(format.zero or format.minimum)
+    joining = sum(2 - width / 8 for width in widths if width < 8) + len(widths) - 1
+    grid, scaling = grid_of(element, offsets), joining + BYTES_PER_LANE * (1 + offsets)
+    shuffling = None if grid is None else 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
+
+    routes = {Route.TABLE: BYTES_PER_LANE * (1.5 + target.lookup_operations(f32, 1 << element.bits))}
+    if isinstance(element, Float):
+        routes = {Route.FIELDS: BYTES_PER_LANE * (8.5 if fits_half(element) else 5.5)}
+    if grid and grid.exact and shuffling is not None:
+        routes[Route.INTEGERS] = shuffling + BYTES_PER_LANE * 2.5
+    route = min(routes, key=routes.__getitem__)
+    recipes = [Recipe(fma, grid, route, 0, scaling + routes[route])]
+    if isinstance(element, Float) and fits_half(element) and target.family.converts_f16:
+        recipes.append(Recipe(fma, None, Route.HALVES, 0, scaling + 2 * 3 + BYTES_PER_LANE * 1.5))
+    for instruction in target.family.instructions:
+        if grid and shuffling is not None and grid.suits(instruction):
+            steps = BYTES_PER_LANE // instruction.depth
+            widening = steps * (steps > 1) + bool(grid.counts and grid.lowest + grid.bias(instruction))
+            recipes.append(Recipe(instruction, grid, route, joining + shuffling + widening, scaling + routes[route]))
+    return min(recipes, key=lambda recipe: _cost(recipe, format, target))
+
+
+def _cost(recipe: Recipe, format: Format, target: Cpu) -> float:
+    instruction = recipe.instruction
+    step = max(instruction.operations, target.family.vector_ports / instruction.per_cycle)
+    multiplying = step * BYTES_PER_LANE / instruction.depth
+    if recipe.grid and instruction.is_integer:
+        group = format.block((1, _TYPICAL_SEGMENT))[1]
+        segment = longest_segment(group, recipe.grid, instruction, BYTE_PEAK - 1)
+        multiplying += _SCALING_OPERATIONS * BYTES_PER_LANE / segment
+    return recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth + _TYPICAL_ROWS * multiplying

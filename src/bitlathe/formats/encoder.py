@@ -1,0 +1,168 @@
+"""From values to a format, with no data but the values: each block's scale, and then the nearest codes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Final, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from bitlathe.errors import FormatError
+from bitlathe.formats.codec import Array, Encoded, check_finite, decode, spread
+from bitlathe.formats.elements import E8M0, Float, code_values
+from bitlathe.formats.fitting import Fit, fit_range, fit_search
+from bitlathe.formats.format import Format
+from bitlathe.formats.rounding import nearest_codes, nearest_values
+
+Method: TypeAlias = Literal["nearest", "search"]
+
+_CHUNK_ELEMENTS: Final = 1 << 17  # The working arrays stay in cache.
+_F32: Final = Float(8, 23)
+
+
+def checked_method(method: object) -> Method | None:
+    if method is None or (isinstance(method, str) and method in get_args(Method)):
+        return method  # type: ignore[return-value]
+    raise FormatError(f"unknown method {method!r:.40}. Use 'nearest' or 'search', or leave it out.")
+
+
+def usual_method(format: Format) -> Method:
+    """MX and NVFP4, whose scales are small floats, specify their scales. At 8 bits a search gains next to nothing."""
+    is_specified = format.scale and isinstance(format.scale.element, Float) and format.scale.element.bits <= 8
+    return "nearest" if is_specified or format.element.bits >= 8 else "search"
+
+
+def encode(values: Array, format: Format, method: Method | None = None, name: str = "the weight") -> Encoded:
+    check_finite(values, name)
+    if format.is_scaled and values.dtype.itemsize > 4:
+        values = _narrow(values, _F32, f"{name} has values")
+    return _encode(values, format, method or usual_method(format), name, "has values")
+
+
+def choose_parts(
+    values: Array, format: Format, method: Method, name: str, importance: Array | None = None
+) -> dict[str, Encoded]:
+    """The scales, and any zero points or minimums. A search weighs each column's error by its `importance`."""
+    assert format.scale
+    shape = format.part_shape((len(values), values.shape[1]))
+    wanted = Fit(np.zeros(shape), np.zeros(shape))
+    searches = method == "search" and format.scale.element != E8M0
+    for rows, blocks, weights in _blocks(values, format, importance):
+        fit = fit_search(blocks, weights, format) if searches else fit_range(blocks, format)
+        wanted.scale[rows], wanted.origin[rows] = (each.reshape(-1, shape[1]) for each in fit)
+
+    parts = {"scale": _scales(wanted.scale, format.scale, name)}
+    if format.minimum:
+        parts["minimum"] = _encode(wanted.origin, format.minimum, "nearest", name, "needs minimums")
+    if format.zero:
+        zeros = -wanted.origin / _divisors(decode(parts["scale"]))
+        parts["zero"] = _encode(zeros, format.zero, "nearest", name, "needs zero points")
+    if method == "search" and format.scale.element.bits <= 8:
+        parts["scale"] = _best_neighbours(values, format, parts, importance)
+    return parts
+
+
+def unscaled(values: Array, shared: Mapping[str, Array]) -> Array:
+    """What is left to round to the element, given the decoded parts that each value has."""
+    with np.errstate(over="ignore"):
+        ratios = (values - shared["minimum"] if "minimum" in shared else values) / _divisors(shared["scale"])
+        return np.asarray(ratios + shared["zero"] if "zero" in shared else ratios, np.float32)
+
+
+def rescaled(levels: Array, shared: Mapping[str, Array]) -> Array:
+    """The inverse of `unscaled`."""
+    return np.asarray((levels - shared.get("zero", 0)) * shared["scale"] + shared.get("minimum", 0))
+
+
+def _encode(values: Array, format: Format, method: Method, name: str, subject: str) -> Encoded:
+    element = format.element
+    if isinstance(element, Float) and element.bits > 8:
+        return Encoded(format, _narrow(values, element, f"{name} {subject}"))
+    if not format.is_scaled:
+        if isinstance(element, Float) and element.signed and np.abs(values).max(initial=0) > element.largest:
+            raise _overflow(values, element, f"{name} {subject}")
+        return Encoded(format, nearest_codes(values.clip(-_F32.largest, _F32.largest).astype(np.float32), element))
+    parts, codes = choose_parts(values, format, method, name), np.empty(values.shape, np.uint8)
+    decoded = {role: decode(part) for role, part in parts.items()}
+    for rows, block_rows in _chunks(values, format):
+        chunk = values[rows] if values.dtype == np.float64 else values[rows].astype(np.float32, copy=False)
+        shared = {role: spread(part[block_rows], format, chunk.shape) for role, part in decoded.items()}
+        codes[rows] = nearest_codes(unscaled(chunk, shared), element)
+    return Encoded(format, codes, **parts)
+
+
+def _scales(wanted: Array, format: Format, name: str) -> Encoded:
+    scales = _encode(wanted, format, "nearest", name, "needs scales")
+    if format.element.bits > 8:
+        # Down among the subnormals, a scale that rounded towards zero would clip its block, or erase it.
+        short = np.abs(decode(scales)).astype(float) * (1 + 2**-7) < np.abs(wanted)
+        scales.codes.view(f"u{scales.codes.itemsize}")[short] += 1
+    return scales
+
+
+def _best_neighbours(values: Array, format: Format, parts: Mapping[str, Encoded], importance: Array | None) -> Encoded:
+    """A scale of few bits is far from the one that was wanted, and the code on either side of it may do better."""
+    scale, decoded = parts["scale"], {role: decode(part) for role, part in parts.items()}
+    is_finite = np.isfinite(code_values(scale.format.element))
+    tried = [scale.codes]
+    for step in (-1, 1):
+        codes = (scale.codes.astype(int) + step).clip(0, len(is_finite) - 1)
+        tried.append(np.where(is_finite[codes], codes, scale.codes).astype(np.uint8))
+    candidates, errors = [decode(replace(scale, codes=codes)) for codes in tried], np.zeros((len(tried), *scale.shape))
+    for rows, blocks, weights in _blocks(values, format, importance):
+        peaks = _divisors(np.abs(blocks).max(axis=0))
+        for candidate, error in zip(candidates, errors, strict=True):
+            shared = {role: part[rows].ravel() for role, part in (decoded | {"scale": candidate}).items()}
+            with np.errstate(over="ignore", invalid="ignore"):
+                misses = (rescaled(nearest_values(unscaled(blocks, shared), format.element), shared) - blocks) / peaks
+                squares = misses * misses if weights is None else weights * misses * misses
+            error[rows] = np.nan_to_num(squares.sum(axis=0), nan=np.inf).reshape(-1, scale.shape[1])
+    return replace(scale, codes=np.choose(errors.argmin(axis=0), tried))
+
+
+def _chunks(values: Array, format: Format) -> Iterator[tuple[slice, slice]]:
+    """Some rows of the values, and the rows of their scales."""
+    height = format.block((len(values), values.shape[1]))[0]
+    count = max(_CHUNK_ELEMENTS // max(height * values.shape[1], 1), 1)
+    for first in range(0, -(-len(values) // height) if values.size else 0, count):
+        yield slice(first * height, (first + count) * height), slice(first, first + count)
+
+
+def _blocks(values: Array, format: Format, importance: Array | None) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Some rows of the scales, with their blocks as columns, and the weights of those. Padding repeats the edge."""
+    height, width = format.block((len(values), values.shape[1]))
+    dtype = np.float64 if values.dtype == np.float64 else np.float32
+
+    def as_columns(matrix: Array) -> Array:
+        tiled = matrix.reshape(-1, height, matrix.shape[1] // width, width).transpose(1, 3, 0, 2)
+        return tiled.astype(dtype, order="C").reshape(height * width, -1)
+
+    for rows, block_rows in _chunks(values, format):
+        chunk = values[rows].astype(dtype, copy=False)
+        padding = [(0, -len(chunk) % height), (0, -chunk.shape[1] % width)]
+        is_ragged, weights = any(after for _, after in padding), None
+        if is_ragged or importance is not None:
+            weights = as_columns(
+                np.pad(np.broadcast_to(1.0 if importance is None else importance, chunk.shape), padding)
+            )
+        yield block_rows, as_columns(np.pad(chunk, padding, "edge") if is_ragged else chunk), weights
+
+
+def _divisors(scales: Array) -> Array:
+    return np.where(scales == 0, np.float32(1), scales)
+
+
+def _narrow(values: Array, element: Float, subject: str) -> Array:
+    if values.dtype == element.numpy:
+        return values
+    with np.errstate(over="ignore"):
+        narrow = values.astype(element.numpy)
+    if not np.isfinite(narrow).all():
+        raise _overflow(values, element, subject)
+    return narrow
+
+
+def _overflow(values: Array, element: Float, subject: str) -> FormatError:
+    return FormatError(
+        f"{subject} as large as {float(np.abs(values).max()):.3g}, but {element} ends at "
+        f"{element.largest:.5g}. Scale the values down, or use a format with more range."
+    )

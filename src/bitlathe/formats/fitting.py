@@ -1,0 +1,117 @@
+"""The scale and the origin of each block, before either is rounded: a value is near `level * scale + origin`.
+
+Blocks come as the columns of a matrix, so that a sum over each of them runs along memory.
+"""
+
+import math
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from bitlathe.formats.codec import Array
+from bitlathe.formats.elements import E8M0
+from bitlathe.formats.format import Format
+from bitlathe.formats.rounding import levels_of, nearest_values
+
+_STRETCHES: Final = 12  # Tried for each block.
+_NOISE: Final = 2e-6  # A gain below this share of a block's energy is rounding, and must not unseat an exact fit.
+
+
+class Fit(NamedTuple):
+    scale: Array
+    origin: Array
+
+
+def fit_range(blocks: Array, format: Format) -> Fit:
+    """The rule that the formats' specifications give: a block's extremes go to the element's."""
+    assert format.scale
+    levels, top, bottom = levels_of(format.element), blocks.max(axis=0).astype(float), blocks.min(axis=0).astype(float)
+    if format.zero or format.minimum:
+        bottom = bottom if format.minimum and _is_signed(format.minimum) else np.minimum(bottom, 0)
+        scale = ((np.maximum(top, 0) if format.zero else top) - bottom) / (levels.highest - levels.lowest)
+        if format.scale.element == E8M0:
+            scale = np.ldexp(1.0, _binade(scale) + 1)
+        return Fit(scale, bottom - levels.lowest * scale)
+
+    peak, extreme = np.where(top > -bottom, top, bottom), max(levels.lowest, levels.highest, key=abs)
+    if format.scale.element == E8M0:  # MX keeps the peak's binade, and so may clip the peak.
+        scale = np.ldexp(1.0, _binade(peak) - _binade(np.array(levels.highest or extreme)))
+    elif levels.lowest != -levels.highest and (_is_signed(format.scale) or levels.lowest * levels.highest >= 0):
+        scale = peak / extreme  # On a lopsided grid the peak takes the longer side, whatever its sign.
+    else:
+        scale = np.maximum(top / levels.highest, bottom / levels.lowest)
+    return Fit(scale + 0.0, np.zeros_like(scale))  # Adding zero makes -0 positive.
+
+
+def fit_search(blocks: Array, weights: Array | None, format: Format) -> Fit:
+    """Round each block at several stretches of its range, fit each by least squares, and keep the least error."""
+    assert format.scale
+    start, levels = fit_range(blocks, format), levels_of(format.element)
+    unit = np.where(start.scale.astype(np.float32) == 0, 1, start.scale)
+    middle = (levels.lowest + levels.highest) / 2 if format.zero or format.minimum else 0
+    centre = start.origin / unit + middle
+    # In units of the first scale nothing overflows. About its centre, a block far from zero loses no precision.
+    taken = centre if format.minimum else np.zeros_like(centre)
+    x = blocks / unit.astype(np.float32)
+    if format.minimum:
+        x -= taken.astype(np.float32)
+    weighted = x if weights is None else weights * x
+    count = float(len(x)) if weights is None else weights.sum(axis=0)
+    sum_x, energy = weighted.sum(axis=0), _dot(weighted, x)
+
+    best, best_gain = Fit(np.ones_like(unit), centre - middle), None
+    for stretch in (1, *_stretches(format, len(x))):
+        shift = np.float32(middle) if not format.zero else _nearest_zero(middle - centre * stretch, format.zero)
+        has_shift = bool(format.zero or format.minimum)
+        q = nearest_values(x * np.float32(stretch) + shift if has_shift else x * np.float32(stretch), format.element)
+        if has_shift:
+            q -= shift
+        weighted_q = q if weights is None else weights * q
+        xq, qq = _dot(weighted, q), _dot(weighted_q, q)
+        if best_gain is None:
+            best_gain = 2 * xq - qq + _NOISE * energy
+        with np.errstate(divide="ignore", invalid="ignore"):
+            slope, intercept = xq / qq, 0
+            if format.minimum:
+                sum_q = weighted_q.sum(axis=0)
+                slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
+                intercept = (sum_x - slope * sum_q) / count
+            gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shift
+            better = (gain > best_gain) & (slope * stretch > 0) & (start.scale != 0)
+            if format.minimum and not _is_signed(format.minimum):
+                better &= origin <= 0
+        best = Fit(np.where(better, slope, best.scale), np.where(better, origin, best.origin))
+        best_gain = np.where(better, gain, best_gain)
+    return Fit(best.scale * start.scale, best.origin * unit)
+
+
+def _stretches(format: Format, size: int) -> list[float]:
+    """From putting the peak on the last level but one, to clipping it. Few levels and large blocks gain from more."""
+    assert format.scale
+    levels = levels_of(format.element)
+    extreme, neighbour = levels.values[:2] if -levels.lowest > levels.highest else levels.values[:-3:-1]
+    clipping = 4 + max(math.log2(size / 32), 0)
+    stretches = np.geomspace(max(neighbour / extreme, 2 / 3), 1 + clipping / len(levels.values), _STRETCHES)
+    is_lopsided = levels.lowest < 0 < levels.highest != -levels.lowest
+    if is_lopsided and _is_signed(format.scale) and format.parts.keys() == {"scale"}:
+        return [*stretches, *stretches[::2] * (levels.highest / levels.lowest if extreme < 0 else -1)]
+    return [*stretches]
+
+
+def _nearest_zero(wanted: Array, format: Format) -> Array:
+    is_narrow = format.element.bits <= 8 and not format.is_scaled
+    return nearest_values(wanted.astype(np.float32), format.element) if is_narrow else wanted.astype(np.float32)
+
+
+def _is_signed(format: Format) -> bool:
+    """Whether neighbouring entries can differ in sign."""
+    return format.element.bits > 8 or bool(format.zero or format.minimum) or levels_of(format.element).lowest < 0
+
+
+def _binade(values: Array) -> Array:
+    """floor(log2(|value|)), read from the exponent, since a logarithm may round up."""
+    return np.where(values == 0, -1000, np.frexp(values)[1] - 1)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->j", a, b))

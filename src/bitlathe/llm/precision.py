@@ -1,0 +1,70 @@
+"""The formats that a user asked for, and the one that each of a model's matrices gets from them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Final, TypeAlias
+
+from bitlathe.errors import FormatError
+from bitlathe.formats.encoder import Method, checked_method
+from bitlathe.formats.format import F32, Format
+from bitlathe.formats.names import activation_format, weight_format
+
+WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
+
+EVERY_LAYER: Final = "*"
+_HEAD: Final = weight_format("int8_g32")
+_ACTIVATIONS: Final = activation_format("int8_g32")
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """None stands for the default."""
+
+    weights: Format | None = None
+    head: Format | None = None
+    activations: Format | None = None
+    patterns: tuple[tuple[str, Format], ...] = ()  # The first that matches a matrix overrides `weights`.
+    method: Method | None = None
+
+    @staticmethod
+    def parse(
+        weights: WeightFormats = None,
+        head: str | Format | None = None,
+        activations: str | Format | None = None,
+        method: str | None = None,
+    ) -> "Precision":
+        given = weights if isinstance(weights, Mapping) else {} if weights is None else {EVERY_LAYER: weights}
+        if odd := [pattern for pattern in given if not isinstance(pattern, str)]:
+            raise FormatError(f"weights has the key {odd[0]!r:.40}. Use patterns of names, such as 'down_proj'.")
+        patterns = {pattern: weight_format(format) for pattern, format in given.items()}
+        return Precision(
+            patterns.pop(EVERY_LAYER, None),
+            None if head is None else weight_format(head),
+            None if activations is None else activation_format(activations),
+            tuple(patterns.items()),
+            checked_method(method),
+        )
+
+    def of_weight(self, name: str, stored: Format, is_head: bool) -> Format:
+        """The embedding and the output head lose the most from few bits, so they keep 8 unless they are named."""
+        named = next((format for pattern, format in self.patterns if _matches(pattern, name)), None)
+        if not is_head:
+            return named or self.weights or stored
+        if self.weights and self.weights.element.bits < 8:
+            return self.head or named or (stored if stored.is_scaled else _HEAD)
+        return self.head or named or self.weights or stored
+
+    def of_activations(self, weight: Format) -> Format:
+        return self.activations or (_ACTIVATIONS if weight.is_scaled else F32)
+
+    def check_patterns(self, names: Collection[str]) -> None:
+        for pattern, _ in self.patterns:
+            if not any(_matches(pattern, name) for name in names):
+                examples = ", ".join(list(names)[:3])
+                raise FormatError(f"the pattern {pattern!r:.80} matches no matrix. They have names such as {examples}.")
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """As in a shell, against any run of the name's dotted parts."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
