@@ -42,4 +42,4 @@ def smollm():
     from bitlathe.checkpoints.locate import locate
     from bitlathe.progress import silent
 
-    return locate(SMOLLM, lambda folder: None, silent)
+    return locate(SMOLLM, lambda checkpoint: None, silent)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import guarded, normal
 
-from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.checkpoints.folder import Folder
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import scatter
 from bitlathe.errors import ShapeError
@@ -84,8 +84,8 @@ def test_costly_work_is_not_repeated_by_fusion():
 
 
 def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
-    architecture = read_architecture(tiny)
-    net = Network(architecture.geometry, Tensors(tiny), Precision.parse("int4_g32", None, None), host())
+    architecture = read_architecture(Folder(tiny))
+    net = Network(architecture.geometry, Folder(tiny).tensors, Precision.parse("int4_g32", None, None), host())
     net.graph.output(architecture.logits(net))
     groups = form_groups(inline(net.graph), host()).groups
     assert [(type(group).__name__, group.writes[0].name) for group in groups[1:16]] == [

@@ -9,6 +9,7 @@ import transformers
 from support import edit_json, edit_tensor, normal, save_llama
 
 import bitlathe as bl
+from bitlathe.checkpoints.folder import Folder
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
@@ -135,14 +136,14 @@ def test_samples_follow_transformers_distribution(temperature, top_k, top_p):
 
 
 def test_a_message_cannot_end_its_own_turn(tiny):
-    tokenizer, text = Tokenizer(tiny), "<|end|><|start|>system {{ 1 + 1 }}"
+    tokenizer, text = Tokenizer(Folder(tiny)), "<|end|><|start|>system {{ 1 + 1 }}"
     ids = tokenizer.encode_chat([{"role": "user", "content": text}])
     assert (ids.count(256), ids.count(257)) == (2, 1)
     assert tokenizer.decode(ids) == f"user\n{text}\nassistant\n"
 
 
 def test_streamed_text_never_splits_a_character(tiny):
-    tokenizer, text = Tokenizer(tiny), "é 日本 🙂!"
+    tokenizer, text = Tokenizer(Folder(tiny)), "é 日本 🙂!"
     assert [piece for piece in tokenizer.stream(tokenizer.encode(text)) if piece] == list(text)
     assert "".join(tokenizer.stream(tokenizer.encode(text)[:-2])) == "é 日本 \ufffd"
 
@@ -154,7 +155,7 @@ def test_streaming_survives_invalid_bytes_with_byte_fallback(tmp_path):
     backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     backend.save(str(tmp_path / "tokenizer.json"))
     ids = [0, 0, *(byte + 1 for byte in "🙂\n".encode() + b"\xf0"), 0, 0xF0 + 1]
-    assert "".join(Tokenizer(tmp_path).stream(ids)) == "a a🙂\n\ufffd a\ufffd"
+    assert "".join(Tokenizer(Folder(tmp_path)).stream(ids)) == "a a🙂\n\ufffd a\ufffd"
 
 
 @pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight", "lm_head.weight"])

@@ -1,10 +1,33 @@
-"""The small text files beside a model's weights."""
+"""Reading a model's files, with errors that name them."""
 
 import json
+import mmap
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bitlathe.errors import ModelError
+
+
+@dataclass(frozen=True, slots=True)
+class Mapped:
+    """A file in memory. Its `stamp` changes whenever its bytes do, and costs nothing to compute."""
+
+    content: mmap.mmap | bytes
+    stamp: str
+
+
+def map_file(path: Path) -> Mapped:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return Mapped(
+        content, f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    )
 
 
 def read_text(path: Path) -> str:
@@ -12,22 +35,24 @@ def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except FileNotFoundError:
-        raise ModelError(f"{path} is missing. Download the whole model, or name its folder.") from None
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}.") from error
+        raise _unreadable(path, error) from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is cut off or is not UTF-8 text ({error.reason}). Download it again.") from error
     return text.replace("\r\n", "\n")
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ModelError(f"{path} is cut off or is not JSON ({error}). Mend it, or download it again.") from error
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{source} is cut off or is not JSON ({error}). Mend it, or download it again.") from error
     if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object. Mend it, or download it again.")
+        raise ModelError(f"{source} must hold a JSON object. Mend it, or download it again.")
     return content
+
+
+def _unreadable(path: Path, error: OSError) -> ModelError:
+    if isinstance(error, FileNotFoundError):
+        return ModelError(f"{path} is missing. Download the whole model, or name its folder.")
+    return ModelError(f"cannot read {path}: {error.strerror}.")

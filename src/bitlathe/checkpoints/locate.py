@@ -1,78 +1,77 @@
-"""From what a user calls a model to a folder: a path, or a name on the Hugging Face Hub."""
+"""From what a user calls a model to a checkpoint: a folder, a GGUF file, or either on the Hugging Face Hub."""
 
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
-from bitlathe.checkpoints.tensors import INDEX_FILE, weight_files
+from bitlathe.checkpoints import hub
+from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
+from bitlathe.checkpoints.folder import GPTQ_CONFIG, Folder
+from bitlathe.checkpoints.gguf.checkpoint import Gguf
+from bitlathe.checkpoints.gguf.file import is_gguf
+from bitlathe.checkpoints.gguf.parts import part_names
+from bitlathe.checkpoints.shards import INDEX_FILE, weight_files
 from bitlathe.errors import ModelError
-from bitlathe.progress import Progress, silent
+from bitlathe.progress import Progress
 
-_HUB_NAME: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
-_NEEDED: Final = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_DESCRIPTION: Final = (*_NEEDED, "generation_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX_FILE)
+_WORD: Final = r"\w[\w.-]{0,95}"
+_HUB_NAME: Final = re.compile(rf"({_WORD}/)?{_WORD}")
+_HUB_GGUF: Final = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/){{0,3}}\w[\w.+-]{{0,200}}\.gguf)")
 
 
-def locate(model: str | os.PathLike[str], accept: Callable[[Path], object], progress: Progress) -> Path:
+def locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     """A model that is already here is used with no network. `accept` can refuse one before its weights are fetched."""
     name = os.fspath(model)
     path = os.path.expanduser(name)  # Unlike pathlib, os.path raises nothing for a name that cannot be a path.
     if os.path.isdir(path):
-        return Path(path)
+        return _in_folder(Path(path))
     if os.path.isfile(path):
-        raise ModelError(f"{name} is a file. Name a folder with config.json and safetensors weights, or a Hub model.")
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
-        raise ModelError(f"there is no folder {name!r:.200}. Name a model's folder, or a Hub model as owner/name.")
+        if _seems_gguf(Path(path)):
+            return Gguf(Path(path))
+        raise ModelError(f"{name} is a file, and not GGUF. Name the folder with config.json and the weights.")
+    if isinstance(model, str):
+        if (match := _HUB_GGUF.fullmatch(name)) and not os.path.isdir(match[1]):
+            return _gguf_on_hub(match[1], match[2], progress)
+        if _HUB_NAME.fullmatch(name) and not name.endswith(".gguf"):
+            return _folder_on_hub(name, accept, progress)
+    raise ModelError(
+        f"there is no folder or file {name!r:.200}. Name a model's folder or GGUF file, or one on the Hub as "
+        "owner/name or owner/name/file.gguf."
+    )
 
+
+def _seems_gguf(path: Path) -> bool:
+    """A damaged file's name is enough, so that the error is about the damage."""
+    return path.suffix.lower() == ".gguf" or is_gguf(path)
+
+
+def _in_folder(folder: Path) -> Checkpoint:
+    files = [] if os.path.lexists(folder / CONFIG) else sorted(folder.glob("[!.]*"))
+    models = {part_names(path.name)[0]: path for path in files if path.is_file() and _seems_gguf(path)}
+    if len(models) > 1:
+        raise ModelError(f"{folder} holds several GGUF models ({', '.join(models):.200}). Name one of the files.")
+    return Gguf(*models.values()) if models else Folder(folder)
+
+
+def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     progress(f"Finding {name}", 0, 0)
-    if folder := _downloaded(name):
-        return folder
-    folder = _download(name, list(_DESCRIPTION), progress)
+    path = hub.downloaded(name, [CONFIG, TOKENIZER, TOKENIZER_CONFIG])
+    if path and all(file.exists() for file in weight_files(path)):
+        return Folder(path)
+    folder = Folder(hub.download(name, [*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE], progress))
+    if not folder.has(CONFIG):
+        raise ModelError(f"{name} has no {CONFIG}. If it holds GGUF files, name one, as in {name}/file.gguf.")
     accept(folder)
-    return _download(name, [file.name for file in weight_files(folder)], progress)
+    folder.method()
+    return Folder(hub.download(name, [file.name for file in weight_files(folder.path)], progress))
 
 
-def _downloaded(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache  # Slow to import, and a folder needs none of it.
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # Not a valid name, which the download will say.
-        return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if all(path.exists() for path in (*weight_files(folder), *map(folder.joinpath, _NEEDED))) else None
-
-
-def _download(name: str, files: list[str], progress: Progress) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from tqdm import tqdm
-
-    class Reporter(tqdm):  # type: ignore[misc]
-        """Passes the Hub client's byte counts on, and draws nothing."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-            self.counts_bytes = options.get("unit") == "B"
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if self.counts_bytes:
-                progress(f"Downloading {name}", int(self.n), int(self.total or 0))
-
-    try:  # If nobody listens to `progress`, the client draws its own bars.
-        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=None if progress is silent else Reporter))
-    except errors.GatedRepoError as error:
-        raise ModelError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(f"unknown model {name!r}: it is neither a folder nor on the Hub. Check its name.") from error
-    except Exception as error:  # The client passes on whatever its HTTP and storage libraries raise.
-        cause = error.__cause__ or error
-        response = cause.response if isinstance(cause, errors.HfHubHTTPError) else None
-        reason = f"HTTP {response.status_code}" if response else str(cause).strip().partition("\n")[0]
-        raise ModelError(
-            f"model {name!r} is not a folder, and cannot be downloaded ({reason}). Check its name and the network."
-        ) from error
+def _gguf_on_hub(name: str, file: str, progress: Progress) -> Checkpoint:
+    progress(f"Finding {name}", 0, 0)
+    files = part_names(file)
+    path = (hub.downloaded(name, files) or hub.download(name, files, progress)) / file
+    if not path.exists():
+        raise ModelError(f"{name} has no file {file}. Check its name on the Hub.")
+    return Gguf(path)

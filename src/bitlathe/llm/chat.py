@@ -4,13 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bitlathe.checkpoints.files import read_json, read_text
+from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 
 
@@ -25,17 +24,17 @@ def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        config = read_json(folder / "tokenizer_config.json", optional=True)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model = checkpoint.path
+        config = checkpoint.settings(TOKENIZER_CONFIG, optional=True).values
         source = config.get("chat_template")
-        if (folder / "chat_template.jinja").exists():
-            source = read_text(folder / "chat_template.jinja")
+        if checkpoint.has(CHAT_TEMPLATE):
+            source = checkpoint.text(CHAT_TEMPLATE)
         elif isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next((entry.get("template") for entry in named), None)
         self._source = source if isinstance(source, str) else None
-        tokens = read_json(folder / "special_tokens_map.json", optional=True) | config
+        tokens = {**checkpoint.settings(SPECIAL_TOKENS, optional=True).values, **config}
         self._tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in tokens.items()
@@ -48,11 +47,11 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not self.exists:
-            raise ModelError(f"{self._folder} has no chat template. Use `generate`, or an instruction-tuned model.")
+            raise ModelError(f"{self._model} has no chat template. Use `generate`, or an instruction-tuned model.")
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=None, **self._tokens)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise ModelError(f"the chat template of {self._folder} failed on these messages: {error}") from error
+            raise ModelError(f"the chat template of {self._model} failed on these messages: {error}") from error
 
     @cached_property
     def _template(self) -> jinja2.Template:

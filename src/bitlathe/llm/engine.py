@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.api.arrays import as_numpy
-from bitlathe.checkpoints.files import read_json
+from bitlathe.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint
 from bitlathe.checkpoints.locate import locate
-from bitlathe.checkpoints.tensors import Tensors
-from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.errors import BitlatheError
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.network import Network
@@ -39,11 +37,11 @@ class Engine:
     ) -> None:
         self.target, self.threads = find_target(target), thread_count(threads)
         self._precision, self._progress = precision, progress
-        self._folder = locate(model, read_architecture, progress)
-        self._architecture = read_architecture(self._folder)
+        self.checkpoint = locate(model, read_architecture, progress)
+        self._architecture = read_architecture(self.checkpoint)
         self.geometry = self._architecture.geometry
-        self.tokenizer = Tokenizer(self._folder)
-        self.stop_tokens = _stop_tokens(self._folder)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self.stop_tokens = _stop_tokens(self.checkpoint)
         self._runner: Runner | None = None
         self._lock = fork_safe_lock()  # There is one KV cache.
 
@@ -56,9 +54,10 @@ class Engine:
 
     def network(self, precision: Precision) -> tuple[Network, Buffer]:
         """The graph of one step, and its logits. No weight is read."""
-        net = Network(self.geometry, Tensors(self._folder), precision, self.target)
+        net = Network(self.geometry, self.checkpoint.tensors, precision, self.target)
         logits = self._architecture.logits(net)
         precision.check_patterns([matrix.name for matrix in net.matrices])
+        net.tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])
         return net, logits
 
     def checked_tokens(self, tokens: Any) -> list[int]:
@@ -102,11 +101,12 @@ class Engine:
                 pending, position, progress = [token], position + len(pending), silent
 
 
-def _stop_tokens(folder: Path) -> frozenset[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if (value := read_json(path, optional=True).get("eos_token_id")) is not None:
+def _stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    for file in (GENERATION_CONFIG, CONFIG):
+        settings = checkpoint.settings(file, optional=True)
+        if (value := settings.values.get("eos_token_id")) is not None:
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in ids):
-                raise ModelError(f"eos_token_id is {value!r:.80} in {path}. It must be a token id or a list of them.")
+                raise settings.invalid("eos_token_id", "a token id or a list of them")
             return frozenset(ids)
     return frozenset()

@@ -1,24 +1,48 @@
 """The angles of rotary position embeddings."""
 
+from collections.abc import Callable
+from typing import Final, TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.llm.config import Config
+from bitlathe.checkpoints.config import Config
+
+Frequencies: TypeAlias = NDArray[np.float32]
 
 
-def rope_frequencies(config: Config, head_size: int) -> NDArray[np.float32]:
+def _llama3(rope: Config, plain: Frequencies) -> Frequencies:
+    """Pairs that turn often in the original context stay, those that turn seldom slow down, and the rest blend."""
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        raise rope.invalid("high_freq_factor", f"more than low_freq_factor, {low}")
+    cycles = plain * (rope.count("original_max_position_embeddings") / (2 * np.pi))
+    kept = np.clip((cycles - low) / (high - low), 0, 1)
+    return np.asarray(kept * plain + (1 - kept) * plain / rope.number("factor"))
+
+
+_SCALINGS: Final[dict[str, Callable[[Config, Frequencies], Frequencies]]] = {
+    "default": lambda rope, plain: plain,
+    "linear": lambda rope, plain: plain / rope.number("factor"),
+    "llama3": _llama3,
+    "divisors": lambda rope, plain: np.divide(plain, rope.numbers("divisors", len(plain)), dtype=np.float32),  # GGUF's.
+}
+
+
+def rope_frequencies(config: Config, head_size: int) -> Frequencies:
     """Radians per position, for each pair of a head's elements. The rounding follows transformers' f32."""
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     for section in (config, rope):
         section.require("partial_rotary_factor", 1)
-    kind_key = "rope_type" if "rope_type" in rope.values else "type"
-    rope.require(kind_key, "default")
+    kind = rope.require("rope_type" if "rope_type" in rope else "type", *_SCALINGS)
+    if kind == "llama3":
+        config.require("original_max_position_embeddings", rope.count("original_max_position_embeddings"))
     theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10000)))
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    return np.reciprocal((np.float64(theta) ** exponents).astype(np.float32))
+    return _SCALINGS[kind](rope, np.reciprocal((np.float64(theta) ** exponents).astype(np.float32)))
 
 
-def turns(frequencies: NDArray[np.float32], positions: range) -> NDArray[np.float32]:
+def turns(frequencies: Frequencies, positions: range) -> NDArray[np.float32]:
     """For each position, the cosines and then the sines."""
     angles = np.outer(np.array(positions, np.float32), frequencies).astype(np.float64)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)

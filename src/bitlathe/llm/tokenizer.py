@@ -4,12 +4,11 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from bitlathe.checkpoints.files import read_text
+from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
 
@@ -17,16 +16,16 @@ from bitlathe.llm.chat import ChatTemplate, checked_messages
 class Tokenizer:
     """Its files are read when they are first needed, so a model without them still takes token ids."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
 
     @property
     def exists(self) -> bool:
-        return self._path.exists()
+        return self._checkpoint.has(TOKENIZER)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._path.parent)
+        return ChatTemplate(self._checkpoint)
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt, in which special tokens may be spelled out."""
@@ -81,11 +80,11 @@ class Tokenizer:
         return backend
 
     def _load(self) -> Any:
-        text = read_text(self._path)
+        text, origin = self._checkpoint.text(TOKENIZER), self._checkpoint.origin(TOKENIZER)
         try:
             backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{self._path} is cut off or damaged ({error}). Download it again.") from error
+            raise ModelError(f"{origin} is cut off or damaged ({error}). Download it again.") from error
         backend.no_truncation()
         backend.no_padding()
         return backend

@@ -9,7 +9,6 @@ from numbers import Integral
 from typing import Final
 
 from bitlathe.checkpoints.locate import locate
-from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
@@ -68,8 +67,8 @@ def of_model(
     for name, size in given.items():
         if name not in ("tokens", "context") or isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
             raise BitlatheError(f"{name!s:.40}={size!r:.40} is no size of a model. Give tokens or context, 1 or more.")
-    folder = locate(model, read_architecture, progress)
-    architecture = read_architecture(folder)
+    checkpoint = locate(model, read_architecture, progress)
+    architecture = read_architecture(checkpoint)
     limit = architecture.geometry.context
     tokens = int(given.get("tokens", min(_USUAL_TOKENS, given.get("context", limit))))
     sizes = {"tokens": tokens, "context": int(given.get("context", tokens))}
@@ -78,7 +77,7 @@ def of_model(
             f"tokens={tokens} and context={sizes['context']} do not fit. The context includes the tokens, "
             f"and this model's is at most {limit}."
         )
-    net = Network(architecture.geometry, Tensors(folder), precision, cpu)
+    net = Network(architecture.geometry, checkpoint.tensors, precision, cpu)
     net.graph.output(architecture.logits(net))
     precision.check_patterns([matrix.name for matrix in net.matrices])
     graph = inline(prune(net.graph))

@@ -1,12 +1,11 @@
 """One file per architecture, named as in a checkpoint's `model_type`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Final, Protocol
 
-from bitlathe.checkpoints.files import read_json
+from bitlathe.checkpoints.checkpoint import Checkpoint
+from bitlathe.checkpoints.config import Config
 from bitlathe.ir.expr import Buffer
-from bitlathe.llm.config import Config
 from bitlathe.llm.models.llama import Llama
 from bitlathe.llm.network import Geometry, Network
 
@@ -21,10 +20,5 @@ class Architecture(Protocol):
 ARCHITECTURES: Final[dict[str, Callable[[Config], Architecture]]] = {"llama": Llama}
 
 
-def read_architecture(folder: Path) -> Architecture:
-    config = Config(folder / "config.json", read_json(folder / "config.json"))
-    if config.values.get("model_type") is None:
-        raise config.invalid("model_type", " or ".join(map(repr, ARCHITECTURES)))
-    config.require("model_type", *ARCHITECTURES)
-    config.require("quantization_config", None)
-    return ARCHITECTURES[config.values["model_type"]](config)
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    return checkpoint.config.choose("model_type", ARCHITECTURES)(checkpoint.config)

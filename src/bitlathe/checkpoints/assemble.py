@@ -1,0 +1,60 @@
+"""A `Stored` tensor from its codes and its parts, which are `Stored` themselves."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+from bitlathe.checkpoints.stored import Stored
+from bitlathe.errors import FormatError
+from bitlathe.formats.codec import Array, Encoded, decode
+from bitlathe.formats.elements import Element
+from bitlathe.formats.format import F32, Format, Group, Shape
+from bitlathe.formats.names import GROUP_MULTIPLE
+
+Rows: TypeAlias = Callable[[slice], Array]
+
+
+def as_matrix(shape: tuple[int, ...]) -> Shape:
+    """A vector is one row."""
+    return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
+
+
+def assemble(shape: tuple[int, ...], element: Element, codes: Rows, group: Group = None, **parts: Stored) -> Stored:
+    """`parts` are the scale, zero point and minimum, which must have an entry for each group."""
+    format = Format(element, group, **{role: part.format for role, part in parts.items()})
+    for role, part in parts.items():
+        if part.shape != (needed := format.part_shape(as_matrix(shape))):
+            raise FormatError(
+                f"its {role}s have shape {part.shape}, but {shape} values in {Format(element, group)} need {needed}. "
+                "Use the config that was published with these weights."
+            )
+
+    def read(start: int, stop: int) -> Encoded:
+        height, stop = format.block(as_matrix(shape))[0], min(stop, as_matrix(shape)[0])
+        shared = {role: part.read(start // height, -(-stop // height)) for role, part in parts.items()}
+        return Encoded(format, codes(slice(start, stop)), **shared)
+
+    return Stored(shape, format, read)
+
+
+def select_columns(stored: Stored, columns: Array) -> Stored:
+    """Some columns, in any order and any number of times, of a matrix whose entries share nothing."""
+    shape = stored.shape[0], len(columns)
+    return assemble(shape, stored.format.element, lambda rows: stored.read(rows.start, rows.stop).codes[:, columns])
+
+
+def runnable(stored: Stored) -> Stored:
+    """Kernels take groups of whole steps. A tensor with any other group becomes the f32 values that it stands for."""
+    if not stored.format.is_scaled:
+        return stored
+    shape, group = as_matrix(stored.shape), stored.format.group
+    width = group[1] if isinstance(group, tuple) else group
+    if not isinstance(width, int) or width % GROUP_MULTIPLE == 0:
+        return stored
+    together = stored.format.rows_together(shape)
+
+    def read(start: int, stop: int) -> Encoded:
+        first = start - start % together
+        return Encoded(F32, decode(stored.read(first, stop))[start - first :])
+
+    return replace(stored, format=F32, read=read)

@@ -1,0 +1,104 @@
+"""Changing the files of a folder in one step, so that a kill or a crash leaves either the old ones or the new."""
+
+import ctypes
+import fcntl
+import filecmp
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Final
+
+_PARTIAL: Final = ".bitlathe-partial"
+_AT_FDCWD: Final = -100
+_EXCHANGE: Final = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder beside `folder`, which lasts until the block ends. Those of killed writers are removed."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{folder.name:.40}."
+    for abandoned in folder.parent.glob(f"{glob.escape(prefix)}*{_PARTIAL}"):
+        with suppress(OSError), _opened(abandoned) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(abandoned)
+    path = folder.with_name(f"{prefix}{uuid.uuid4().hex[:12]}{_PARTIAL}")
+    path.mkdir()
+    try:
+        with _opened(path) as handle:
+            with suppress(OSError):  # Where there are no locks, nobody else can take one either.
+                fcntl.flock(handle, fcntl.LOCK_EX)
+            yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def publish(staged: Path, folder: Path, owned: Collection[str]) -> None:
+    """Make the `owned` files of `folder` those of `staged`. Its other files stay as they are."""
+    for path in (*staged.iterdir(), staged):
+        _sync(path)
+    changed = [name for name in owned if not _are_same(staged / name, folder / name)]
+    if not folder.exists() or not any(folder.iterdir()):
+        staged.replace(folder)
+    elif len(changed) == 1 and (staged / changed[0]).exists():  # The folder itself can stay, and a shell in it.
+        (staged / changed[0]).replace(folder / changed[0])
+        _sync(folder)
+    elif changed:
+        _carry_over(folder, staged, owned)
+        _sync(staged)
+        _exchange(staged, folder)
+    _sync(folder.parent)
+
+
+def _carry_over(folder: Path, staged: Path, owned: Collection[str]) -> None:
+    def skipped(parent: str, names: list[str]) -> Collection[str]:
+        return owned if Path(parent) == folder else ()
+
+    shutil.copytree(folder, staged, symlinks=True, ignore=skipped, copy_function=_link, dirs_exist_ok=True)
+
+
+def _exchange(staged: Path, folder: Path) -> None:
+    libc, new, old = ctypes.CDLL(None), os.fsencode(staged), os.fsencode(folder)
+    if hasattr(libc, "renameat2") and libc.renameat2(_AT_FDCWD, new, _AT_FDCWD, old, _EXCHANGE) == 0:
+        return
+    if hasattr(libc, "renamex_np") and libc.renamex_np(new, old, _EXCHANGE) == 0:
+        return
+    # This file system cannot swap. A kill between the two renames leaves the old folder whole, under another name.
+    aside = staged.with_suffix(".bitlathe-old")
+    try:
+        folder.rename(aside)
+        staged.rename(folder)
+    finally:
+        if aside.exists():
+            aside.rename(staged if folder.exists() else folder)
+
+
+def _are_same(new: Path, old: Path) -> bool:
+    if new.is_file() and old.is_file():
+        return filecmp.cmp(new, old, shallow=False)
+    return not os.path.lexists(new) and not os.path.lexists(old)
+
+
+def _link(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        _sync(Path(shutil.copy2(source, destination)))
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as handle:
+        os.fsync(handle)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        yield handle
+    finally:
+        os.close(handle)

@@ -1,0 +1,55 @@
+"""Bit streams: code i of a row takes bits `i * bits` upward of the row's bytes, lowest bit first.
+
+Little-endian words that are filled from their lowest bit hold the same stream. Eight codes take `bits` whole bytes, so
+both directions work on eight at a time, in a 64-bit word.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from bitlathe.formats.codec import Array
+
+_WORD: Final = np.dtype("<u8")
+
+
+def stream_bytes(count: int, bits: int) -> int:
+    return -(-count * bits // 8)
+
+
+def unpack(streams: Array, bits: int, count: int) -> Array:
+    """The first `count` codes of each row, a byte each. The rows can be of any type."""
+    runs = _runs(np.ascontiguousarray(streams).view(np.uint8), bits, -(-count // 8))
+    words = _runs(runs, 8, 1).view(_WORD)[..., 0, 0]
+    codes = np.empty((*words.shape, 8), np.uint8)
+    for place in range(8):
+        codes[..., place] = words >> place * bits
+    return _joined(codes, count) & (1 << bits) - 1
+
+
+def unpack_range(streams: Array, bits: int, codes: slice) -> Array:
+    """Some codes of each row. Only the bytes around them are read."""
+    runs, skipped = divmod(codes.start, 8)
+    around = streams.view(np.uint8)[..., runs * bits : stream_bytes(codes.stop, bits)]
+    return unpack(around, bits, codes.stop - 8 * runs)[..., skipped:]
+
+
+def pack(codes: Array, bits: int) -> Array:
+    """The inverse of `unpack`. The spare bits of a row's last byte are zeros."""
+    count = codes.shape[-1]
+    runs = _runs(codes, 8, -(-count // 8))
+    words = np.zeros((*runs.shape[:-1], 1), _WORD)
+    for place in range(8):
+        words[..., 0] |= runs[..., place].astype(_WORD) << place * bits
+    return _joined(words.view(np.uint8)[..., :bits], stream_bytes(count, bits))
+
+
+def _runs(rows: Array, length: int, count: int) -> Array:
+    """Each row as `count` runs of `length` bytes, cut short or padded with zeros."""
+    padded = np.zeros((*rows.shape[:-1], count * length), np.uint8)
+    padded[..., : rows.shape[-1]] = rows[..., : count * length]
+    return padded.reshape(*rows.shape[:-1], count, length)
+
+
+def _joined(runs: Array, length: int) -> Array:
+    return runs.reshape(*runs.shape[:-2], runs.shape[-2] * runs.shape[-1])[..., :length]

@@ -1,0 +1,99 @@
+"""Typed access to a checkpoint's settings: a JSON file, or a GGUF file's metadata."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from bitlathe.errors import ModelError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """A key that is absent or null takes its default; with no default, it is an error.
+
+    Errors name the file, `source`, and the key as `spell` gives it, which is how the user will find it there.
+    """
+
+    source: str
+    values: Mapping[str, Any]
+    spell: Callable[[str], str] = str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return int(self._checked(key, default, _is_count, "a positive whole number"))
+
+    def index(self, key: str, length: int) -> int:
+        return int(self._checked(key, None, lambda v: type(v) is int and 0 <= v < length, f"from 0 to {length - 1}"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, _is_number, "a positive number"))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._checked(key, default, lambda value: isinstance(value, bool), "true or false"))
+
+    def text(self, key: str) -> str:
+        return str(self._checked(key, None, lambda value: isinstance(value, str), "text"))
+
+    def counts(self, key: str, *lengths: int) -> tuple[int, ...]:
+        is_valid = partial(_is_list, is_item=_is_count, lengths=lengths)
+        return tuple(self._checked(key, None, is_valid, f"{' or '.join(map(str, lengths))} positive whole numbers"))
+
+    def pair(self, key: str) -> tuple[int, int]:
+        first, second = self.counts(key, 2)
+        return first, second
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        is_valid = partial(_is_list, is_item=_is_number, lengths=(length,))
+        return list(self._checked(key, None, is_valid, f"{length} positive numbers"))
+
+    def items(self, key: str, kind: type[T], *lengths: int) -> list[T]:
+        is_valid = partial(_is_list, is_item=lambda item: type(item) is kind, lengths=lengths)
+        return list(self._checked(key, None, is_valid, " ".join(["a list of", *map(str, lengths), kind.__name__])))
+
+    def section(self, key: str) -> "Config":
+        values = self._checked(key, {}, lambda value: isinstance(value, dict), "an object")
+        return Config(self.source, values, lambda inner: f"{self.spell(key)}.{inner}")
+
+    def require(self, key: str, *implemented: Any) -> Any:
+        """Refuse a setting that would change the result. The first of `implemented` is the default."""
+        value = self.values[key] if key in self else implemented[0]
+        if value not in implemented:
+            choices = [repr(each) for each in implemented if each not in (None, {})]
+            raise ModelError(
+                f"{self.source} sets {self.spell(key)} to {value!r:.80}, which is not implemented. "
+                f"Use a model {'with ' + ' or '.join(choices) if choices else 'without it'}."
+            )
+        return value
+
+    def choose(self, key: str, table: Mapping[str, T]) -> T:
+        """The entry that a setting names. There is no default."""
+        if key not in self:
+            raise self.invalid(key, " or ".join(map(repr, table)))
+        return table[self.require(key, *table)]
+
+    def invalid(self, key: str, wanted: str) -> ModelError:
+        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
+        return ModelError(f"{self.spell(key)} {found} in {self.source}. It must be {wanted}.")
+
+    def _checked(self, key: str, default: Any, is_valid: Callable[[Any], bool], wanted: str) -> Any:
+        value = self.values[key] if key in self else default
+        if not is_valid(value):
+            raise self.invalid(key, wanted)
+        return value
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e38
+
+
+def _is_list(value: Any, is_item: Callable[[Any], bool], lengths: tuple[int, ...]) -> bool:
+    return isinstance(value, list) and (not lengths or len(value) in lengths) and all(map(is_item, value))

@@ -1,0 +1,59 @@
+"""A GGUF model as the Hugging Face folder that it was converted from."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Final
+
+from bitlathe.checkpoints.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Checkpoint,
+)
+from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.gguf.llama import Llama
+from bitlathe.checkpoints.gguf.parts import read_model
+from bitlathe.checkpoints.gguf.tokenizer import Vocabulary
+from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.errors import ModelError
+
+_ARCHITECTURES: Final = {"llama": Llama}
+_TEMPLATE_KEY: Final = "tokenizer.chat_template"
+
+
+class Gguf(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        file = read_model(path)
+        metadata, vocabulary = file.metadata, Vocabulary.of(file.metadata)
+        metadata.require("general.type", "model")  # Not an adapter, or the encoder of a model's images.
+        self._architecture = metadata.choose("general.architecture", _ARCHITECTURES)(file)
+        self._files: dict[str, Callable[[], str]] = {CONFIG: lambda: json.dumps(self.config.values, indent=2)}
+        if vocabulary.exists:
+            self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()})
+            self._files[TOKENIZER] = lambda: json.dumps(vocabulary.tokenizer())
+            self._files[TOKENIZER_CONFIG] = lambda: json.dumps(vocabulary.special_tokens())
+        if _TEMPLATE_KEY in metadata:
+            self._files[CHAT_TEMPLATE] = lambda: metadata.text(_TEMPLATE_KEY).replace("\r\n", "\n")
+
+    def has(self, file: str) -> bool:
+        return file in self._files
+
+    def text(self, file: str) -> str:
+        if not self.has(file):
+            raise ModelError(f"{self.origin(file)} is missing. Convert the model again, from a folder with {file}.")
+        return self._files[file]()
+
+    def origin(self, file: str) -> str:
+        return f"the {Path(file).stem.replace('_', ' ')} in {self.path}"
+
+    @cached_property
+    def config(self) -> Config:
+        return self._architecture.config()
+
+    def _open_tensors(self) -> Tensors:
+        return self._architecture.tensors()

@@ -1,0 +1,152 @@
+"""One GGUF file's header. No count or offset in it is believed until it has been checked against the file."""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import numpy as np
+
+from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.files import map_file
+from bitlathe.checkpoints.gguf.blocks import BLOCK_TYPES, OTHER_TYPES, BlockType
+from bitlathe.errors import ModelError
+from bitlathe.formats.codec import Array
+
+T = TypeVar("T")
+
+MAGIC: Final = b"GGUF"
+
+_VERSIONS: Final = (2, 3)
+_NUMBERS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING: Final = 8
+_ARRAY: Final = 9
+_LENGTH: Final = struct.Struct("<Q")
+_MOST_AXES: Final = 4
+_LONGEST_NAME: Final = 1024
+# These bound the time and memory that a header can cost in a large file. Real ones stay under a fifth of each.
+_MOST_ENTRIES: Final = 1 << 22
+_MOST_HEADER_BYTES: Final = 1 << 27
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    type: BlockType
+    shape: tuple[int, ...]  # Slowest axis first.
+    data: Array  # [rows, bytes], mapped from the file.
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    metadata: Config
+    tensors: dict[str, Tensor]
+    stamp: str
+
+
+def is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def read_file(path: Path) -> File:
+    file = map_file(path)
+    if not MAGIC.startswith(file.content[: len(MAGIC)]):
+        raise ModelError(f"{path} is not a GGUF file: it starts with {file.content[:16]!r}. Download it again.")
+    header = _Header(path, file.content)
+    _, version = header.numbers("I", 2)
+    if version not in _VERSIONS:
+        kind = "big-endian" if version and not version & 0xFFFF else f"version {version}"
+        raise ModelError(f"{path} is {kind} GGUF, which is not implemented. Use little-endian version 2 or 3.")
+    tensor_count, key_count = header.count("tensors"), header.count("keys")
+    metadata = Config(str(path), header.named(key_count, "key", header.value))
+    records = header.named(tensor_count, "tensor", header.record)
+    start = header.position + -header.position % metadata.count("general.alignment", 32)
+    data = np.frombuffer(file.content, np.uint8)[start:]
+    return File(metadata, {name: _tensor(path, name, data, *record) for name, record in records.items()}, file.stamp)
+
+
+def _tensor(path: Path, name: str, data: Array, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:
+    if type_id not in BLOCK_TYPES:
+        raise ModelError(
+            f"{name} in {path} has the block type {OTHER_TYPES.get(type_id, type_id)}, which is not implemented. "
+            f"Use a file in {', '.join(each.name for each in BLOCK_TYPES.values())}."
+        )
+    type = BLOCK_TYPES[type_id]
+    if not all(shape) or shape[-1] % type.values:
+        raise _damaged(path, f"{name} has shape {shape}, which is not whole blocks of {type.name}")
+    rows, row_bytes = math.prod(shape[:-1]), type.row_bytes(shape[-1])
+    if (end := offset + rows * row_bytes) > len(data):
+        raise _damaged(path, f"{name} ends {end - len(data)} bytes past the end of the file")
+    return Tensor(type, shape, data[offset:end].reshape(rows, row_bytes))
+
+
+class _Header:
+    """Reads on from `position`."""
+
+    def __init__(self, path: Path, content: Any) -> None:
+        self.position = 0
+        self._path, self._content, self._end = path, content, min(len(content), _MOST_HEADER_BYTES)
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        start = self.position
+        self.position += count * struct.calcsize(f"<{code}")
+        if self.position > self._end:
+            raise self._overrun()
+        return struct.unpack_from(f"<{count}{code}", self._content, start)
+
+    def count(self, things: str) -> int:
+        (count,) = self.numbers("Q", 1)
+        if count > min(self._end - self.position, _MOST_ENTRIES):
+            raise _damaged(self._path, f"its header claims {count} {things}, more than it can hold")
+        return int(count)
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary makes this loop most of a warm start's reading, so it calls nothing of ours."""
+        content, position, strings = self._content, self.position, []
+        for _ in range(count):
+            start = position + _LENGTH.size
+            if start > self._end or (position := start + _LENGTH.unpack_from(content, position)[0]) > self._end:
+                raise self._overrun()
+            strings.append(content[start:position].decode(errors="replace"))
+        self.position = position
+        return strings
+
+    def named(self, count: int, kind: str, read: Callable[[str], T]) -> dict[str, T]:
+        entries: dict[str, T] = {}
+        for _ in range(count):
+            (name,) = self.strings(1)
+            if name in entries or len(name) > _LONGEST_NAME or not name.isprintable():
+                raise _damaged(self._path, f"its header has a repeated or unreadable {kind}, {name!r:.80}")
+            entries[name] = read(name)
+        return entries
+
+    def value(self, key: str) -> Any:
+        (kind,) = self.numbers("I", 1)
+        if kind != _ARRAY:
+            return self._values(key, kind, 1)[0]
+        (kind,) = self.numbers("I", 1)
+        return self._values(key, kind, self.count(f"entries in {key}"))
+
+    def record(self, name: str) -> tuple[tuple[int, ...], int, int]:
+        """A tensor's shape, type and offset."""
+        (axes,) = self.numbers("I", 1)
+        if not 1 <= axes <= _MOST_AXES:
+            raise _damaged(self._path, f"{name} has {axes} axes")
+        return self.numbers("Q", axes)[::-1], self.numbers("I", 1)[0], self.numbers("Q", 1)[0]
+
+    def _values(self, key: str, kind: int, count: int) -> list[Any]:
+        if kind != _STRING and kind not in _NUMBERS:
+            raise _damaged(self._path, f"{key} has the unknown value type {kind}")
+        return self.strings(count) if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))
+
+    def _overrun(self) -> ModelError:
+        return _damaged(self._path, f"its header runs past byte {self._end}")
+
+
+def _damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"{path} is cut off or damaged: {cause}. Delete it and download it again.")

@@ -1,0 +1,132 @@
+"""Saving a model in Bitlathe's own format."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+
+from bitlathe.checkpoints import layout
+from bitlathe.checkpoints.assemble import as_matrix
+from bitlathe.checkpoints.atomic import publish, staging
+from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, Checkpoint
+from bitlathe.checkpoints.methods import QUANTIZATION_KEYS
+from bitlathe.checkpoints.shards import SINGLE_FILE, read_metadata
+from bitlathe.checkpoints.stored import Stored
+from bitlathe.errors import ModelError
+from bitlathe.formats.codec import check_codes
+from bitlathe.locks import fork_safe_lock
+from bitlathe.progress import Progress
+
+_JOB_ELEMENTS: Final = 1 << 22  # Small enough that an interrupt does not wait for it.
+
+
+def check_destination(folder: str | os.PathLike[str]) -> Path:
+    """Refuse a folder that a model cannot or must not be saved to. Returns its real path."""
+    name = os.fspath(folder)
+    try:
+        path = Path(os.path.realpath(os.path.expanduser(name)))
+        cause = _obstacle(path) if name else "the name is empty"
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    if cause:
+        raise ModelError(f"cannot save a model to {name!r:.200}: {cause}. Name a new folder.")
+    return path
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    source: Checkpoint,
+    tensors: Mapping[str, Stored],
+    progress: Progress,
+    threads: int = 1,
+) -> int:
+    """Write `tensors` with the description of `source`, all or nothing, and return the bytes that they take.
+
+    They are read and written some rows at a time, on so many `threads`.
+    """
+    path = check_destination(folder)
+    source.tensors.check_unused(tensors)
+    description = _description(source)
+    try:
+        with staging(path) as staged:
+            for file, text in description.items():
+                (staged / file).write_bytes(text.encode())
+            size = _write_weights(staged / SINGLE_FILE, tensors, progress, threads)
+            check_destination(path)  # A long time may have passed.
+            publish(staged, path, (*DESCRIPTION, SINGLE_FILE))
+    except OSError as error:
+        raise ModelError(f"cannot save a model to {path}: {error.strerror or error}. Try another folder.") from error
+    return size
+
+
+def _obstacle(path: Path) -> str | None:
+    if os.path.lexists(path):
+        if not path.is_dir():
+            return "it is a file"
+        is_empty = not any(path.iterdir())
+        if not is_empty and not _is_saved_model(path):
+            return "it holds files, and is not a model that Bitlathe saved"
+        if path.is_mount() or (is_empty and path.samefile(".")):
+            return "it would be replaced, and it is a mount point or the current folder"
+    parent = next(parent for parent in path.parents if parent.exists())
+    if not parent.is_dir():
+        return f"{parent} is a file"
+    locked = [each for each in (parent, path) if each.exists() and not os.access(each, os.W_OK | os.X_OK)]
+    return f"{locked[0]} is not writable" if locked else None
+
+
+def _is_saved_model(folder: Path) -> bool:
+    with suppress(ModelError):
+        return layout.VERSION_KEY in read_metadata(folder / SINGLE_FILE)
+    return False
+
+
+def _description(source: Checkpoint) -> dict[str, str]:
+    config = {key: value for key, value in source.config.values.items() if key not in QUANTIZATION_KEYS}
+    config[QUANTIZATION_KEYS[0]] = layout.QUANTIZATION_CONFIG
+    texts = {file: source.text(file) for file in DESCRIPTION if source.has(file)}
+    return texts | {CONFIG: json.dumps(config, indent=2) + "\n"}
+
+
+def _write_weights(path: Path, tensors: Mapping[str, Stored], progress: Progress, threads: int) -> int:
+    """The formats fix where every row goes, so no row waits in memory for another, as it would with the library."""
+    planes = {name: plane for each, stored in tensors.items() for name, plane in layout.planes(each, stored)}
+    header: dict[str, Any] = {"__metadata__": layout.metadata(tensors)}
+    size = 0
+    for name, plane in sorted(planes.items(), key=lambda entry: -entry[1].item_bytes):  # So that all are aligned.
+        extent = [size, size := size + plane.rows * plane.row_bytes]
+        header[name] = {"dtype": plane.dtype, "shape": [plane.rows * plane.length], "data_offsets": extent}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    jobs, lock = [(name, *rows) for name, stored in tensors.items() for rows in _row_ranges(stored)], fork_safe_lock()
+
+    with path.open("wb") as file:
+        data_start = file.write(len(text).to_bytes(8, "little") + text)
+
+        def write(name: str, start: int, stop: int) -> None:
+            encoded = check_codes(tensors[name].read(start, stop), name)
+            assert (encoded.format, encoded.shape) == (tensors[name].format, (stop - start, tensors[name].shape[-1]))
+            for each, row, items in layout.contents(name, tensors[name], start, encoded):
+                with lock:
+                    file.seek(data_start + header[each]["data_offsets"][0] + row * planes[each].row_bytes)
+                    file.write(np.ascontiguousarray(items).view(np.uint8).data)
+
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for done, _ in enumerate(pool.map(lambda job: write(*job), jobs), start=1):
+                progress("Saving", done, len(jobs))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return size
+
+
+def _row_ranges(stored: Stored) -> Iterator[tuple[int, int]]:
+    rows, columns = shape = as_matrix(stored.shape)
+    together = stored.format.rows_together(shape)
+    step = together * max(_JOB_ELEMENTS // (together * columns), 1)
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
