@@ -1,6 +1,7 @@
 """LLVM text for expressions and memory accesses. Indices that unrolling makes constant are folded on the way."""
 
 import hashlib
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Final, TypeAlias
 
@@ -23,6 +24,12 @@ _OPCODES: Final = {
     Kind.INT: _EITHER_SIGN | {Op.SHR: "ashr", Op.LT: "icmp slt", Op.LE: "icmp sle"},
     Kind.FLOAT: {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv"}
     | {Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une"},
+}
+_FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
+    Op.AND: int.__and__,
+    Op.XOR: int.__xor__,
+    Op.SHR: int.__rshift__,
+    Op.EQ: lambda x, y: int(x == y),
 }
 _MATH: Final = {MathOp.SQRT: "sqrt", MathOp.FMA: "fmuladd"}
 
@@ -116,10 +123,10 @@ class ValueEmitter:
                 if op in (Op.FLOOR_DIV, Op.MOD) and b.lanes > 1:  # A masked lane holds zero, and must not trap.
                     b = e.select(b.equals(0), 1, b)
                 x, y = self.value(a), self.value(b)
-                if isinstance(x, int) and isinstance(y, int) and dtype == i64 and op in INDEX_ARITHMETIC:
-                    return INDEX_ARITHMETIC[op](x, y)
-                if isinstance(x, int) and isinstance(y, int) and a.dtype == i64 and op is Op.EQ:
-                    return int(x == y)
+                if isinstance(x, int) and isinstance(y, int) and op in _FOLDED:
+                    folded = _FOLDED[op](x, y)
+                    if op.compares or dtype.holds(folded, folded):
+                        return folded
                 if dtype.kind is Kind.INT and op in (Op.FLOOR_DIV, Op.MOD):
                     return self._floor_division(op, a, b)
                 return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
@@ -209,13 +216,20 @@ class ValueEmitter:
         return value
 
     def _call(self, intrinsic: e.Intrinsic, operands: tuple[Expr, ...]) -> str:
-        arguments, result = [self.text(operand) for operand in operands], self.out.fresh("v")
-        for line in intrinsic.llvm.format(*arguments, out=result).strip().splitlines():
-            self.out.line(line.strip())
+        arguments = [self.text(operand) for operand in operands]
+
+        def write() -> str:
+            result = self.out.fresh("v")
+            slot = self.out.stack_slot(llvm_type(intrinsic.operands[0])) if "{slot}" in intrinsic.llvm else ""
+            for line in intrinsic.llvm.format(*arguments, out=result, slot=slot).strip().splitlines():
+                self.out.line(line.strip())
+            return result
+
         self.declarations[intrinsic.declaration] = None
-        if intrinsic.meaning is None:
-            self.memory_may_differ()
-        return result
+        if intrinsic.meaning is not None:
+            return self.out.once(f"{id(intrinsic)} {arguments}", write)
+        self.memory_may_differ()
+        return write()
 
     def _load(self, place: e.Load) -> str:
         type = llvm_type(place.dtype)

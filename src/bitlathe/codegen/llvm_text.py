@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -100,6 +100,11 @@ class FunctionText:
                 return name
         name = self._regions[-1].computed[instruction] = self.define(instruction)
         return name
+
+    def once(self, key: str, write: Callable[[], str]) -> str:
+        """Like `pure`, for a value that takes several lines to `write`."""
+        known = next((region.computed[key] for region in self._regions if key in region.computed), None)
+        return known or self._regions[-1].computed.setdefault(key, write())
 
     def stack_slot(self, type: str) -> str:
         name = self.fresh("slot")

@@ -1,12 +1,15 @@
 """Activations as an instruction wants them, and the choice of that instruction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 from bitlathe.decode.decoder import significant_bits
 from bitlathe.decode.grid import grid_of, longest_segment
 from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Packing
+from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
 from bitlathe.formats.format import F32, Format
 from bitlathe.formats.rounding import levels_of
@@ -16,12 +19,15 @@ from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, float_type, i32, u8, u32
 from bitlathe.targets.cpu import Cpu, Instruction
 
+_SHORTEST_FLOAT_SEGMENT: Final = 32
+_LONGEST_FLOAT_SEGMENT: Final = 128  # A block of the sum is whole segments, and must fit the first cache.
+
 
 @dataclass(frozen=True, slots=True)
 class Feed:
     """How rows of activations are stored for one instruction: as its integers, or else as their own codes.
 
-    An integer sum runs over one *segment*: columns in which neither operand's scale changes, and too few to overflow.
+    A sum of unscaled operands runs over one *segment*: columns in which neither scale changes, and too few to overflow.
     Segments depend on nothing but K, the formats and the target, so neither do a result's bits.
     """
 
@@ -29,6 +35,7 @@ class Feed:
     columns: int  # With the weight's padding.
     instruction: Instruction
     segment: int
+    scales_sums: bool = True  # If not, the weight's operands are scaled, and a row is one segment.
     bias: int = 0  # The weight's, which each segment's sums start by taking away.
     shifted: bool = False  # Whether sums also start at the bits of `SHIFTER`, and so end as floats with no conversion.
     has_totals: bool = False  # Whether the weight has offsets, which multiply the sum of each segment's activations.
@@ -62,6 +69,8 @@ class Feed:
 
     @property
     def scaling_operations(self) -> int:
+        if not self.instruction.is_integer:
+            return 0
         return self.has_totals + (1 if self.shifted else 2 + (self.instruction.widen is not None))
 
     @property
@@ -76,7 +85,7 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     weights, own = packing.recipe.grid, grid_of(format.element)
     # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
     if not (instruction.is_integer and weights and own and (weights.exact or own.counts)):
-        return Feed(format, columns, target.fma, columns)
+        return _float_feed(packing, format, target)
     levels = levels_of(format.element)
     peak = round(max(-levels.lowest, levels.highest) / own.unit)
     common = math.gcd(packing.group, format.block((1, columns))[1], columns)
@@ -89,7 +98,17 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
         and target.family.fuses_multiply_add
     )
     has_totals = bool(packing.format.zero or packing.format.minimum)
-    return Feed(format, columns, instruction, segment, packing.recipe.bias, shifted, has_totals)
+    return Feed(format, columns, instruction, segment, True, packing.recipe.bias, shifted, has_totals)
+
+
+def _float_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
+    """Small floats are slow enough to decode that scaling their sums, and not each of them, is worth a second tile."""
+    columns = packing.tile.shape[1]
+    segment = math.gcd(packing.group, columns, _LONGEST_FLOAT_SEGMENT)
+    is_small_float = packing.recipe.route in (Route.HALVES, Route.FIELDS) and not packing.format.minimum
+    if is_small_float and segment >= _SHORTEST_FLOAT_SEGMENT:
+        return Feed(format, columns, target.fma, segment)
+    return Feed(format, columns, target.fma, columns, scales_sums=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +164,16 @@ class Activations(Composite):
 
     def start(self, row: Expr, segment: Expr) -> Expr:
         instruction = self.feed.instruction
+        if not instruction.is_integer:
+            return lift(0, f32)
         return _in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
+
+    def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:
+        """A total with one more segment's sums, given the weight's factors."""
+        if not self.feed.instruction.is_integer:
+            return fma(sums, factors[0], total)
+        total = fma(self.feed.scaled(sums, factors[0]), self.scales[row, segment], total)
+        return fma(factors[1], self.totals[row, segment], total) if self.feed.has_totals else total
 
 
 def _in_every_lane(slots: Expr, lanes: int) -> Expr:

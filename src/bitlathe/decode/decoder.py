@@ -1,18 +1,18 @@
 """From packed planes to values and to instructions' operands, in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from bitlathe.decode.lanewise import value_of, widened, widening_unit
-from bitlathe.decode.packing import MEMORY_ORDER, Packing, Plane, Storage
+from bitlathe.decode.packing import VECTOR_ORDER, Packing, Storage
 from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Buffer, Expr, Intrinsic, flatten, fma, iota, lift, lookup, maximum, select
+from bitlathe.ir.expr import Buffer, Expr, Intrinsic, flatten, fma, iota, lift, lookup, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis, Layout
 from bitlathe.ir.types import DType, f16, f32, float_type, i32, u8, u16, u32
@@ -24,21 +24,19 @@ class Reader:
     """Reads any elements of a stored matrix, exactly as the reference decoder gives them."""
 
     storage: Storage
-    planes: tuple[Buffer, ...]
+    plane: Buffer
     parts: dict[str, "Reader"]
 
     @staticmethod
-    def of(storage: Storage, buffers: Iterator[Buffer]) -> "Reader":
-        planes = tuple(next(buffers) for _ in storage.code_planes)
-        return Reader(storage, planes, {role: Reader.of(part, buffers) for role, part in storage.parts})
+    def of(storage: Storage, planes: Iterator[Buffer]) -> "Reader":
+        return Reader(storage, next(planes), {role: Reader.of(part, planes) for role, part in storage.parts})
 
     def element(self, row: Expr, column: Expr) -> Expr:
-        element, code = self.storage.format.element, lift(0, u32)
-        for plane, buffer in zip(self.storage.code_planes, self.planes, strict=True):
-            word = buffer[row // plane.covers[0], column // plane.covers[1], _place(plane.layout, row, column)]
-            if element.bits > 8:
-                return word.bitcast(float_type(element)).cast(f32)
-            code = _joined(code, word.cast(u32), plane, column, 1)
+        storage, element = self.storage, self.storage.format.element
+        block, place = (row // storage.lanes, column // storage.span), _place(storage.tile.layout, row, column)
+        if element.bits > 8:
+            return self.plane[*block, 0, place].bitcast(float_type(element)).cast(f32)
+        code = _field(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), ones=1)
         value, shared = value_of(code, element), self.shared(row, column)
         value = value - shared["zero"] if "zero" in shared else value
         value = value * shared["scale"] if "scale" in shared else value
@@ -46,7 +44,7 @@ class Reader:
 
     def shared(self, row: Expr, column: Expr) -> dict[str, Expr]:
         """The parts of the block that holds an element."""
-        height, width = self.storage.block
+        height, width = self.storage.sharing
         return {role: part.element(row // height, column // width) for role, part in self.parts.items()}
 
 
@@ -66,12 +64,12 @@ class Decoder(Composite):
 
     def description(self, instruction: Instruction) -> str:
         packing, grid = self.packing, self.packing.recipe.grid
-        layouts = " + ".join(str(plane.layout) for plane in packing.code_planes)
+        layout = str(packing.tile.layout).replace("(0:", "(n:").replace("(1:", "(k:")
         how = packing.recipe.route.value
         if grid and instruction.is_integer:
             how = "shifted and masked" if grid.counts else "shuffled from its table"
             how += "" if grid.exact else ", which is rounded to int8"
-        return f"{packing.format} packed as {layouts.replace('(0:', '(n:').replace('(1:', '(k:')}, {how}"
+        return f"{packing.format} packed as {layout}, {how}"
 
     def element(self, row: Expr, column: Expr) -> Expr:
         return self._reader.element(row, column)
@@ -86,12 +84,14 @@ class Decoder(Composite):
             return recipe.grid.unit
         return widening_unit(element, f16) if isinstance(element, Float) and recipe.route is Route.HALVES else 1
 
-    def operand(self, instruction: Instruction, strip: Expr, column: Expr) -> Expr:
-        """The weight operand of the step at `column`: whole values for floats, biased integers otherwise."""
+    def operand(self, instruction: Instruction, strip: Expr, column: Expr, is_scaled: bool) -> Expr:
+        """The weight operand of the step at `column`. If it is not scaled here, its sums must be, by `factors`."""
         if self.packing.recipe.route is Route.STORED:
             return self.element(self._rows(strip), column)
         if instruction.is_integer:
             return self._slots(self._integers(strip, column), instruction.weights.element, column)
+        if not is_scaled:
+            return self._level(strip, column)
         level, shared = self._level(strip, column), self.shared(strip, column)
         recipe, scale = self.packing.recipe, shared["scale"]
         bias = self._byte_bias - recipe.grid.centre if recipe.grid and recipe.route is Route.INTEGERS else 0
@@ -104,10 +104,9 @@ class Decoder(Composite):
         return value + self._in_units(shared["minimum"], instruction) if "minimum" in shared else value
 
     def factors(self, strip: Expr, column: Expr) -> tuple[Expr, ...]:
-        """For integer operands: what multiplies their sums, and what, if anything, multiplies the activations' sum."""
+        """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
         recipe, shared = self.packing.recipe, self.shared(strip, column)
-        assert recipe.grid
-        scale, centre = shared["scale"], recipe.grid.centre
+        scale, centre = shared["scale"], recipe.grid.centre if recipe.grid else 0
         if "zero" in shared:
             return scale, (centre - shared["zero"]) * scale
         if "minimum" in shared:
@@ -133,11 +132,12 @@ class Decoder(Composite):
 
     def _codes(self, strip: Expr, column: Expr) -> Expr:
         """The vector that holds a column, with a code in each byte."""
-        codes = lift(0, u32)
-        for plane, buffer in zip(self.packing.code_planes, self.planes, strict=False):
-            words = buffer[strip, column // plane.covers[1], iota(plane.shape[2])].bitcast(u32)
-            codes = _joined(codes, words, plane, column, 0x01010101)
-        return codes.bitcast(u8)
+        packing, plane = self.packing, self.planes[0]
+
+        def words(vector: Expr) -> Expr:
+            return plane[strip, column // packing.span, vector, iota(plane.extents[3])].bitcast(u32)
+
+        return _field(packing, column, words, ones=0x01010101).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
         """That vector as the grid's integers plus a bias, by default the instruction's."""
@@ -163,9 +163,10 @@ class Decoder(Composite):
             return value_of(self._slots(self._codes(strip, column), u32, column), element)
         assert isinstance(element, Float)
         position, lanes = self.packing.tile.layout.locate((lift(0), column)), self.packing.lanes
-        halves = widened(self._codes(strip, column).bitcast(u16), element, position[Axis.BYTE] * 8).bitcast(u16)
-        half = select(position[Axis.STEP].equals(0), _half(lanes, 0)(halves), _half(lanes, 1)(halves))
-        return half.bitcast(f16).cast(f32)
+        widen = self.packing.recipe.widen_halves
+        assert widen
+        both = widen(widened(self._codes(strip, column).bitcast(u16), element, position[Axis.BYTE] * 8))
+        return select(position[Axis.STEP].equals(0), _half(lanes, 0)(both), _half(lanes, 1)(both))
 
 
 def significant_bits(format: Format) -> int:
@@ -177,27 +178,28 @@ def significant_bits(format: Format) -> int:
 
 
 def _place(layout: Layout, row: Expr, column: Expr) -> Expr:
-    """Which element of its block holds a code."""
-    position, axes = layout.locate((row, column)), MEMORY_ORDER[:-1]
+    """Which element of a vector holds a code."""
+    position, axes = layout.locate((row, column)), VECTOR_ORDER
     return flatten(tuple(lift(position[axis]) for axis in axes), tuple(lift(layout.extent(axis)) for axis in axes))
 
 
-def _joined(codes: Expr, words: Expr, plane: Plane, column: Expr, ones: int) -> Expr:
-    """`codes` with a plane's bits moved into place. `ones` has the lowest bit of each byte that holds a code."""
-    if plane.bits == 8:
-        return words
-    down = lift(plane.layout.locate((lift(0), column))[Axis.FIELD] * plane.bits - plane.low)
-    moved = (
-        words >> down.cast(u32) if not plane.low else words >> maximum(down, 0).cast(u32) << maximum(-down, 0).cast(u32)
-    )
-    bits = moved & ((1 << plane.bits) - 1 << plane.low) * ones
-    return codes | bits if plane.low else bits
+def _field(storage: Storage, column: Expr, words: Callable[[Expr], Expr], ones: int) -> Expr:
+    """A column's codes, from the `words` of each vector of its block. `ones` has a bit for each byte that counts."""
+    bits = storage.format.element.bits
+    start = lift(storage.tile.layout.locate((lift(0), column))[Axis.FIELD] * bits)
+    shift, mask = (start % 8).cast(u32), (1 << bits) - 1
+    if 8 % bits == 0:
+        return words(lift(0)) if bits == 8 else words(lift(0)) >> shift & mask * ones
+    # Once the column is a constant, a field that lies in one byte takes nothing of `second`, and it is never loaded.
+    first, second = words(start // 8) >> shift, words((start + bits - 1) // 8) << 8 - shift
+    low = lift(0xFF, u32) >> shift & mask
+    return first & low * ones | second & (low ^ mask) * ones
 
 
 @cache
 def _half(lanes: int, which: int) -> Intrinsic:
-    picks, type = range(which * lanes, (which + 1) * lanes), f"<{2 * lanes} x i16>"
+    picks, type = range(which * lanes, (which + 1) * lanes), f"<{2 * lanes} x float>"
     llvm = (
         f"{{out}} = shufflevector {type} {{0}}, {type} poison, <{lanes} x i32> <{', '.join(f'i32 {p}' for p in picks)}>"
     )
-    return Intrinsic(f"half_{which}", (u16.vector(2 * lanes),), u16.vector(lanes), llvm, lambda whole: whole[picks])
+    return Intrinsic(f"half_{which}", (f32.vector(2 * lanes),), f32.vector(lanes), llvm, lambda whole: whole[picks])

@@ -51,8 +51,8 @@ class Grid:
         if not instruction.is_integer or not instruction.activations.element.holds(-BYTE_PEAK, BYTE_PEAK - 1):
             return False
         lowest, highest = self.lowest + self.bias(instruction), self.highest + self.bias(instruction)
-        step = max(-lowest, highest) * BYTE_PEAK * (instruction.depth // instruction.slots)
-        return instruction.weights.element.holds(lowest, highest) and step <= (instruction.saturation or step)
+        pair = 2 * max(-lowest, highest) * BYTE_PEAK
+        return instruction.weights.element.holds(lowest, highest) and pair <= (instruction.saturation or pair)
 
     def safe_run(self, instruction: Instruction, activation_peak: int) -> int:
         """The most columns whose sum is sure to fit.

@@ -1,26 +1,25 @@
 """A weight's one packed layout for a target, derived from an instruction's operand layout.
 
-A code of b bits is split into *planes* of 8, 4, 2 and 1 bits. A block of a plane is one vector: the instruction's
-weight operand, with further steps of k in the spare bytes of each slot and the spare fields of each byte. For
-`vpdpbusd` and 4-bit codes it is
+A vector of codes, one to a byte, is the instruction's weight operand, with further steps of k in the spare bytes of each
+slot. Codes of fewer bits are *fields*: the same byte of a few vectors makes one stream of bits, so 3 vectors hold 8
+steps of 3-bit codes. Those vectors are a *block*. For `vpdpbusd` and 4-bit codes it is
 
     field(k:2) lane(n:16) slot(k:4)
 
 so a mask gives the operand for k = 0..3, and a shift and a mask the one for k = 4..7. The blocks of the same rows
-follow each other as a *strip*, which a kernel reads as one stream. Scales, zero points and minimums are matrices too,
-and are packed in the same way, with a lane for each row that has its own.
+follow each other as a *strip*, which a kernel reads as one stream. Scales, zero points and minimums are matrices too.
+Each is packed in the same way into a *plane* of its own, with a lane for each row that it has.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
 from typing import Final
 
 import numpy as np
 
-from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe, derive_recipe, plane_widths
+from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe, derive_recipe, fields_of
 from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.elements import Float
 from bitlathe.formats.format import Format, Shape
@@ -28,24 +27,25 @@ from bitlathe.formats.rounding import nearest_codes
 from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
-from bitlathe.ir.types import DType, Kind, u8
+from bitlathe.ir.types import DType, Kind
 from bitlathe.targets.cpu import Cpu
 
-MEMORY_ORDER: Final = (Axis.STEP, Axis.LANE, Axis.SLOT, Axis.BYTE, Axis.FIELD)
+VECTOR_ORDER: Final = (Axis.STEP, Axis.LANE, Axis.SLOT, Axis.BYTE)  # Of the elements of a vector, in memory.
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
 
 
 @dataclass(frozen=True, slots=True)
 class Plane:
-    """One of the arrays that a packed weight consists of: some `bits` of each code, from bit `low`."""
+    """One of the arrays that a packed weight consists of."""
 
     name: str
     dtype: DType
-    shape: tuple[int, int, int]  # Strips, blocks along a strip, and the elements of a block.
-    layout: Layout
-    bits: int
-    low: int
+    shape: tuple[int, int, int, int]  # Strips, blocks along a strip, the vectors of a block, and their elements.
     covers: Shape  # The rows and columns of the weight that one block serves.
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self.shape[2:]) * self.dtype.nbytes
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Storage:
     """Where a matrix's codes lie, and those of its parts."""
 
     shape: Shape  # Before padding.
-    tile: Tile  # Its layout is that of a vector with a whole code in each element.
-    block: Shape  # What shares a scale. Where that is a whole axis, it includes the padding.
+    tile: Tile
+    sharing: Shape  # What one scale serves. Where that is a whole axis, it includes the padding.
     parts: tuple[tuple[str, "Storage"], ...]
 
     @property
@@ -65,32 +65,23 @@ class Storage:
     def lanes(self) -> int:
         return self.tile.layout.shape[0]
 
-    @cached_property
-    def code_planes(self) -> tuple[Plane, ...]:
-        bits, planes = self.format.element.bits, []
-        widths = [bits] if bits > 8 else plane_widths(bits)
-        for width, low in zip(widths, accumulate(widths, initial=0), strict=False):
-            layout = spatial(1, max(8 // width, 1), axis=Axis.FIELD) * self.tile.layout
-            shape = (*self.tile.map(layout).blocks, math.prod(self.tile.layout.shape))
-            name, dtype = f"codes{low or ''}", DType(Kind.UINT, bits) if bits > 8 else u8
-            planes.append(Plane(name, dtype, shape, layout, width, low, (self.lanes, layout.shape[1])))
-        return tuple(planes)
+    @property
+    def span(self) -> int:
+        """The columns in a block."""
+        return self.tile.layout.shape[1]
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
-        """Its own, and then those of each part."""
-        height, width = self.block
+        """That of its codes, and then those of each part."""
+        bits, fields, (height, width) = self.format.element.bits, self.tile.layout.extent(Axis.FIELD), self.sharing
+        dtype = DType(Kind.UINT, max(bits, 8))
+        shape = (*self.tile.blocks, fields * bits // dtype.bits, self.lanes * self.span // fields)
         inner = (
             replace(plane, name=f"{role}.{plane.name}", covers=(plane.covers[0] * height, plane.covers[1] * width))
             for role, part in self.parts
             for plane in part.planes
         )
-        return *self.code_planes, *inner
-
-    @property
-    def span(self) -> int:
-        """The columns after which every plane starts a new block."""
-        return self.code_planes[-1].covers[1]
+        return Plane("codes", dtype, shape, (self.lanes, self.span)), *inner
 
 
 @dataclass(frozen=True)
@@ -99,7 +90,7 @@ class Packing(Storage):
 
     @property
     def group(self) -> int:
-        return self.block[1]
+        return self.sharing[1]
 
     def pieces(self) -> list[tuple[int, int]]:
         """Ranges of rows that share nothing, and so can be encoded and packed one by one, or side by side."""
@@ -115,22 +106,20 @@ def derive_packing(shape: Shape, format: Format, target: Cpu) -> Packing:
     instruction, is_narrow = recipe.instruction, format.element.bits <= 8
     trip = target.family.unrolled_steps * (BYTES_PER_LANE if is_narrow else instruction.depth)
     granule = instruction.rows * target.family.widest_panel, width if width < shape[1] else trip
-    storage = _storage(shape, Tile((max(shape[0], 1), max(shape[1], 1)), format).pad(*granule), recipe.layout, granule)
-    return Packing(storage.shape, storage.tile, storage.block, storage.parts, recipe)
+    storage = _storage(shape, Tile((max(shape[0], 1), max(shape[1], 1)), format), recipe.layout, granule)
+    return Packing(storage.shape, storage.tile, storage.sharing, storage.parts, recipe)
 
 
-def _storage(shape: Shape, tile: Tile, layout: Layout, granule: Shape = (1, 1)) -> Storage:
-    format, (lanes, columns) = tile.format, layout.shape
-    fields = 8 // plane_widths(format.element.bits)[-1] if format.element.bits < 8 else 1
-    tile = tile.pad(lanes, math.lcm(granule[1], fields * columns)).map(layout)
+def _storage(shape: Shape, tile: Tile, vector: Layout, granule: Shape = (1, 1)) -> Storage:
+    format = tile.format
+    layout = spatial(1, fields_of(format.element.bits), axis=Axis.FIELD) * vector
+    tile = tile.pad(*map(math.lcm, granule, layout.shape)).map(layout)
     sides = zip(format.block(shape), shape, tile.shape, strict=True)
     height, width = (side if side < extent else padded for side, extent, padded in sides)
     covering = ceil_div(tile.shape[0], height), ceil_div(tile.shape[1], width)
-    shared = spatial(lanes if height == 1 else 1, 1)
-    parts = (
-        (role, _storage(format.part_shape(shape), Tile(covering, part), shared)) for role, part in format.parts.items()
-    )
-    return Storage(shape, tile, (height, width), tuple(parts))
+    shared = spatial(layout.shape[0] if height == 1 else 1, 1)
+    parts = {role: _storage(format.part_shape(shape), Tile(covering, p), shared) for role, p in format.parts.items()}
+    return Storage(shape, tile, (height, width), tuple(parts.items()))
 
 
 def pack(planes: tuple[Array, ...], encoded: Encoded, packing: Packing, first_row: int = 0) -> None:
@@ -145,43 +134,53 @@ def unpack(planes: tuple[Array, ...], packing: Packing) -> Encoded:
 
 
 def _packed(encoded: Encoded, storage: Storage) -> Iterator[Array]:
-    element, strips = storage.format.element, ceil_div(encoded.shape[0], storage.lanes)
+    element, plane, strips = storage.format.element, storage.planes[0], ceil_div(encoded.shape[0], storage.lanes)
     codes, shape = encoded.codes, (strips * storage.lanes, storage.tile.shape[1])
     if codes.shape != shape:  # The code nearest zero stays finite under any scale.
         codes = np.full(shape, 0 if element.bits > 8 else nearest_codes(np.zeros(1, np.float32), element), codes.dtype)
         codes[: encoded.shape[0], : encoded.shape[1]] = encoded.codes
-    for plane in storage.code_planes:
-        split, order = _digit_axes(plane)
-        blocks = codes.view(plane.dtype.numpy).reshape(strips, *split).transpose(order)
-        if plane.bits < 8:
-            fields = (blocks[..., field] >> plane.low & (1 << plane.bits) - 1 for field in range(8 // plane.bits))
-            blocks = sum((bits << field * plane.bits for field, bits in enumerate(fields)), np.zeros((), np.uint8))
-        yield blocks.reshape(strips, *plane.shape[1:])
+    fields = _in_memory_order(codes.view(plane.dtype.numpy), storage)
+    fields = fields.reshape(strips, plane.shape[1], fields_of(element.bits), plane.shape[3])
+    if element.bits >= 8:
+        yield fields
+    else:
+        blocks = np.zeros((strips, *plane.shape[1:]), np.uint8)
+        for field, vector, shift in _pieces_of_fields(element.bits):
+            blocks[:, :, vector] |= fields[:, :, field] << shift if shift >= 0 else fields[:, :, field] >> -shift
+        yield blocks
     for role, part in storage.parts:
         yield from _packed(encoded.parts[role], part)
 
 
 def _unpacked(arrays: Iterator[Array], storage: Storage) -> Encoded:
-    element, codes = storage.format.element, np.zeros(storage.tile.shape, storage.code_planes[0].dtype.numpy)
-    for plane in storage.code_planes:
-        split, order = _digit_axes(plane)
-        blocks, array = codes.reshape(plane.shape[0], *split).transpose(order), next(arrays)
-        if plane.bits >= 8:
-            blocks[...] = array.reshape(blocks.shape)
-        for field in range(8 // plane.bits if plane.bits < 8 else 0):
-            bits = array.reshape(blocks.shape[:-1]) >> field * plane.bits & (1 << plane.bits) - 1
-            blocks[..., field] |= bits << plane.low
+    element, fields = storage.format.element, next(arrays)
+    if element.bits < 8:
+        blocks, fields = fields, np.zeros((*fields.shape[:2], fields_of(element.bits), fields.shape[3]), np.uint8)
+        for field, vector, shift in _pieces_of_fields(element.bits):
+            fields[:, :, field] |= blocks[:, :, vector] >> shift if shift >= 0 else blocks[:, :, vector] << -shift
+        fields &= (1 << element.bits) - 1
+    codes = np.empty(storage.tile.shape, fields.dtype)
+    in_memory = _in_memory_order(codes, storage)
+    in_memory[...] = fields.reshape(in_memory.shape)
     codes = codes[: storage.shape[0], : storage.shape[1]]
     codes = codes.view(element.numpy) if isinstance(element, Float) and element.bits > 8 else codes
     return Encoded(storage.format, codes, **{role: _unpacked(arrays, part) for role, part in storage.parts})
 
 
-def _digit_axes(plane: Plane) -> tuple[list[int], list[int]]:
-    """How to split a strip into one NumPy axis per digit, and the permutation that puts those in memory's order."""
-    digits = list(enumerate(plane.layout.digits))
+def _pieces_of_fields(bits: int) -> Iterator[tuple[int, int, int]]:
+    """Each field with each vector that holds some of it, and where it starts in that one's bytes."""
+    for field in range(fields_of(bits)):
+        for vector in range(field * bits // 8, ceil_div((field + 1) * bits, 8)):
+            yield field, vector, field * bits - 8 * vector
+
+
+def _in_memory_order(codes: Array, storage: Storage) -> Array:
+    """A view of whole strips, with an axis for the strip, the block and each digit, fields first."""
+    digits = list(enumerate(storage.tile.layout.digits))
     of_rows, of_columns = ([entry for entry in digits if entry[1].dim == dim] for dim in (0, 1))
-    extents = [*(d.extent for _, d in of_rows), plane.shape[1], *(d.extent for _, d in of_columns)]
+    extents = [*(d.extent for _, d in of_rows), storage.tile.blocks[1], *(d.extent for _, d in of_columns)]
     numpy_axis = {place: 1 + axis for axis, (place, _) in enumerate(of_rows)}
     numpy_axis |= {place: 2 + len(of_rows) + axis for axis, (place, _) in enumerate(of_columns)}
-    in_memory = sorted(digits, key=lambda entry: MEMORY_ORDER.index(entry[1].axis))
-    return extents, [0, 1 + len(of_rows), *(numpy_axis[place] for place, _ in in_memory)]
+    in_memory = sorted(digits, key=lambda entry: (Axis.FIELD, *VECTOR_ORDER).index(entry[1].axis))
+    order = [0, 1 + len(of_rows), *(numpy_axis[place] for place, _ in in_memory)]
+    return codes.reshape(len(codes) // storage.lanes, *extents).transpose(order)

@@ -1,9 +1,10 @@
 """How a format's codes become operands on a target: every way that exists, and the choice among them by cost.
 
-Every way starts from a vector with one code in each byte, joined from the bit planes. Costs are vector operations for
-one such vector, which is `BYTES_PER_LANE` columns of a strip.
+Every way starts from a vector with one code in each byte, shifted and masked out of a block. Costs are vector
+operations for one such vector, which is `BYTES_PER_LANE` columns of a strip.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final
@@ -12,6 +13,7 @@ from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, longest_segment
 from bitlathe.decode.lanewise import fits_half
 from bitlathe.formats.elements import Float
 from bitlathe.formats.format import Format
+from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import f32, u8
 from bitlathe.targets.cpu import Cpu, Instruction
@@ -38,7 +40,8 @@ class Recipe:
     grid: Grid | None
     route: Route
     integer_operations: float
-    float_operations: float
+    float_operations: float  # Not counting the scale.
+    widen_halves: Intrinsic | None = None
 
     @property
     def layout(self) -> Layout:
@@ -60,18 +63,17 @@ class Recipe:
         return own * instruction.depth / BYTES_PER_LANE
 
 
-def plane_widths(bits: int) -> list[int]:
-    """The powers of two that make up a code, from its low bits to its high ones."""
-    return [width for width in (8, 4, 2, 1) if bits & width]
+def fields_of(bits: int) -> int:
+    """The fewest codes that fill whole bytes."""
+    return 8 // math.gcd(bits, 8)
 
 
 def derive_recipe(format: Format, target: Cpu) -> Recipe:
     element, fma = format.element, target.fma
     if element.bits > 8:
         return Recipe(fma, None, Route.STORED, 0, 0 if element.bits == 32 else 1.5 * BYTES_PER_LANE)
-    widths, offsets = plane_widths(element.bits), bool(format.zero or format.minimum)
-    joining = sum(2 - width / 8 for width in widths if width < 8) + len(widths) - 1
-    grid, scaling = grid_of(element, offsets), joining + BYTES_PER_LANE * (1 + offsets)
+    joining, offsets = _joining_operations(element.bits), bool(format.zero or format.minimum)
+    grid = grid_of(element, offsets)
     shuffling = None if grid is None else 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
 
     routes = {Route.TABLE: BYTES_PER_LANE * (1.5 + target.lookup_operations(f32, 1 << element.bits))}
@@ -80,21 +82,26 @@ def derive_recipe(format: Format, target: Cpu) -> Recipe:
     if grid and grid.exact and shuffling is not None:
         routes[Route.INTEGERS] = shuffling + BYTES_PER_LANE * 2.5
     route = min(routes, key=routes.__getitem__)
-    recipes = [Recipe(fma, grid, route, 0, scaling + routes[route])]
-    if isinstance(element, Float) and fits_half(element) and target.family.converts_f16:
-        recipes.append(Recipe(fma, None, Route.HALVES, 0, scaling + 2 * 3 + BYTES_PER_LANE * 1.5))
+    recipes = [Recipe(fma, grid, route, 0, joining + routes[route])]
+    if isinstance(element, Float) and fits_half(element) and (widen := target.family.widen_halves):
+        recipes.append(Recipe(fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, widen))
     for instruction in target.family.instructions:
         if grid and shuffling is not None and grid.suits(instruction):
             steps = BYTES_PER_LANE // instruction.depth
             widening = steps * (steps > 1) + bool(grid.counts and grid.lowest + grid.bias(instruction))
-            recipes.append(Recipe(instruction, grid, route, joining + shuffling + widening, scaling + routes[route]))
+            recipes.append(Recipe(instruction, grid, route, joining + shuffling + widening, joining + routes[route]))
     return min(recipes, key=lambda recipe: _cost(recipe, format, target))
+
+
+def _joining_operations(bits: int) -> float:
+    """A shift and a mask for each byte that a field lies in, and one operation to join two."""
+    starts = [field * bits % 8 for field in range(fields_of(bits))]
+    return sum(5 if start + bits > 8 else (start > 0) + (bits < 8) for start in starts) / len(starts)
 
 
 def _cost(recipe: Recipe, format: Format, target: Cpu) -> float:
     instruction = recipe.instruction
-    step = max(instruction.operations, target.family.vector_ports / instruction.per_cycle)
-    multiplying = step * BYTES_PER_LANE / instruction.depth
+    multiplying = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
     if recipe.grid and instruction.is_integer:
         group = format.block((1, _TYPICAL_SEGMENT))[1]
         segment = longest_segment(group, recipe.grid, instruction, BYTE_PEAK - 1)

@@ -77,7 +77,8 @@ class Intrinsic:
     name: str
     operands: tuple[DType, ...]
     result: DType
-    # Lines of LLVM: {0}, {1}, ... are operands, {out} is the result, and {out}.name is a temporary.
+    # Lines of LLVM: {0}, {1}, ... are operands, {out} is the result, and {out}.name is a temporary. {slot} points
+    # at room on the stack for the first operand.
     llvm: str
     meaning: Callable[..., Array] | None = field(repr=False)  # None if it acts on the world, as a lock does.
     declaration: str = ""

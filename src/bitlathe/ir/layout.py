@@ -17,13 +17,13 @@ IndexLike = TypeVar("IndexLike", bound=Any)  # An int, an array of them or an in
 
 
 class Axis(Enum):
-    """The hardware's axes. In memory, each is more significant than the next."""
+    """The hardware's axes."""
 
     STEP = "step"  # A worker's iterations, or the registers that they fill.
     LANE = "lane"  # The words of a vector.
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
     BYTE = "byte"  # The bytes of one slot.
-    FIELD = "field"  # The codes, or the same few bits of them, packed in one byte.
+    FIELD = "field"  # The codes that are packed in one byte, or in the same byte of a few vectors.
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,13 +19,13 @@ from dataclasses import dataclass
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder, coordinates
-from bitlathe.ir.expr import Buffer, Const, Expr, Load, ceil_div, fma, lift, minimum, round_up, select
+from bitlathe.ir.expr import Buffer, Const, Expr, Load, ceil_div, lift, minimum, round_up, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.kernels.nests import Sizes, Summary
-from bitlathe.kernels.operands import Block, Operands, Panel, Source
+from bitlathe.kernels.operands import Block, Operands, Panel, Source, nothing
 from bitlathe.kernels.prefetch import Prefetcher
 from bitlathe.kernels.product import View
 from bitlathe.kernels.results import Results
@@ -192,8 +192,8 @@ class _Variant:
         k, instruction, width = self.k, self.instruction, self.schedule.vectors
         mapping = repeat(rows, width) * instruction.sums.layout
 
-        def accumulate(sums: Buffer, start: Expr, depth: Expr) -> None:
-            for offset in self.operands.steps(depth, self.operands.trip, lambda trip: prefetch(start + trip)):
+        def accumulate(sums: Buffer, start: Expr, depth: Expr, each_trip: Callable[[Expr], None]) -> None:
+            for offset in self.operands.steps(depth, self.operands.trip, lambda trip: each_trip(start + trip)):
                 weights = k.registers("weights", instruction.weights.vector, width)
                 for vector in k.unrolled(width):
                     k.store(weights[vector], panel.operand(vector, start + offset))
@@ -207,23 +207,20 @@ class _Variant:
             encoded = self.view.x
             assert isinstance(encoded, Activations)
             feed, sums = encoded.feed, k.registers("sums", instruction.sums.vector, rows * width)
-            for start in self.operands.segments(panel.block.depth, feed.segment):
+            each_round, each_trip = (nothing, prefetch) if self.operands.trip < feed.segment else (prefetch, nothing)
+            for start in self.operands.segments(panel.block.depth, feed.segment, each_round):
                 segment = (panel.block.start + start) // feed.segment
                 for register, (m, _) in k.tasks(mapping):
                     k.store(sums[register], encoded.start(first_row + row + m, segment))
-                accumulate(sums, start, lift(feed.segment))
+                accumulate(sums, start, lift(feed.segment), each_trip)
                 factors = k.registers("factors", f32.vector(self.lanes), len(panel.factors), width)
                 for vector in k.unrolled(width):
                     for which, factor in enumerate(panel.factors):
                         k.store(factors[which, vector], factor(vector, start))
                 for m in k.unrolled(rows):
-                    at = first_row + row + m, segment
-                    row_scale = k.let("row_scale", encoded.scales[at])
                     for vector in k.unrolled(width):
-                        register = m * width + vector
-                        added = fma(feed.scaled(sums[register], factors[0, vector]), row_scale, place(register))
-                        added = fma(factors[1, vector], encoded.totals[at], added) if feed.has_totals else added
-                        k.store(place(register), added)
+                        at, own = m * width + vector, [factors[which, vector] for which in range(len(panel.factors))]
+                        k.store(place(at), encoded.added(place(at), sums[at], own, first_row + row + m, segment))
 
         def in_scratch(register: Expr) -> Load:
             return total(*coordinates(mapping, register))
@@ -234,9 +231,9 @@ class _Variant:
         held = k.registers("held", f32.vector(self.lanes), rows * width)
         for register in k.unrolled(rows * width):
             k.store(held[register], in_scratch(register))
-        if instruction.is_integer:
+        if self.view.segment:
             add_segments(lambda register: held[register])
         else:
-            accumulate(held, lift(0), panel.block.depth)
+            accumulate(held, lift(0), panel.block.depth, prefetch)
         for register in k.unrolled(rows * width):
             k.store(in_scratch(register), held[register])

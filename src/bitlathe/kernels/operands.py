@@ -19,6 +19,10 @@ from bitlathe.targets.cpu import Cpu
 Source: TypeAlias = Callable[[Expr, Expr], Expr]  # Of a row or a vector, and of a step from the start of the block.
 
 
+def nothing(offset: Expr) -> None:
+    """For a loop that has nothing to prefetch."""
+
+
 @dataclass(frozen=True, slots=True)
 class Block:
     """A range of the sum, in one batch."""
@@ -35,7 +39,7 @@ class Panel:
     strip: Expr
     block: Block
     operand: Source
-    factors: tuple[Source, ...] = ()  # For an integer instruction: the scale, and any offset.
+    factors: tuple[Source, ...] = ()  # Where sums are scaled: the scale, and any offset.
 
 
 class Operands:
@@ -43,12 +47,14 @@ class Operands:
         self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
         self.instruction, self.reading, self.period = view.instruction(cpu), view.reading(cpu), view.period(cpu)
         self.trip = view.trip(cpu) if schedule.staged else self.period
-        if isinstance(view.x, Activations) and self.instruction.is_integer:
-            self.trip = math.gcd(self.trip, view.x.feed.segment)
+        self.round = self.trip  # The columns between two branches.
+        if segment := view.segment:
+            self.trip = math.gcd(self.trip, segment)
+            self.round = self.trip if self.trip < segment else math.lcm(segment, self.round)
         self.lanes = self.instruction.rows
         self.has_partial_strips = view.has_partial_strips(cpu)
 
-    def steps(self, depth: Expr, length: int, each_trip: Callable[[Expr], None] = lambda at: None) -> Iterator[Expr]:
+    def steps(self, depth: Expr, length: int, each_trip: Callable[[Expr], None] = nothing) -> Iterator[Expr]:
         """The offset of each of the instruction's steps, unrolled in trips of some length."""
         for trip in self.k.serial(depth // length, "trip"):
             each_trip(trip * length)
@@ -57,10 +63,11 @@ class Operands:
         if self.view.steps % length:
             yield from self.last_steps(depth, length)
 
-    def segments(self, depth: Expr, segment: int) -> Iterator[Expr]:
-        """The offset of each. Those that share packed words are unrolled together."""
-        together = 1 if self.schedule.staged else math.lcm(segment, self.period) // segment
+    def segments(self, depth: Expr, segment: int, each_round: Callable[[Expr], None]) -> Iterator[Expr]:
+        """The offset of each. Short ones are unrolled together."""
+        together = max(self.round // segment, 1)
         for outer in self.k.serial(depth // (together * segment), "segment"):
+            each_round(outer * together * segment)
             for inner in self.k.unrolled(together, "part"):
                 yield (outer * together + inner) * segment
 
@@ -105,11 +112,11 @@ class Operands:
             def factor(which: int) -> Source:
                 return lambda vector, offset: w.factors(strip + vector, start + offset)[which].broadcast(self.lanes)
 
-            count = len(w.factors(strip, start)) if self.instruction.is_integer else 0
+            count = len(w.factors(strip, start)) if self.view.segment else 0
             return Panel(
                 strip,
                 block,
-                lambda vector, offset: w.operand(self.instruction, strip + vector, start + offset),
+                lambda vector, offset: w.operand(self.instruction, strip + vector, start + offset, not count),
                 tuple(map(factor, range(count))),
             )
 
@@ -124,7 +131,7 @@ class Operands:
 
     def _staged(self, source: Panel) -> Panel:
         """In the order in which the register tiles read it."""
-        k, s, x, step, depth = self.k, self.schedule, self.view.x, self.instruction.depth, source.block.depth
+        k, s, step, depth = self.k, self.schedule, self.instruction.depth, source.block.depth
         operands = k.scratch("operands", self.instruction.weights.vector, s.depth // step, s.vectors)
         offsets = self.steps(depth, self.period)
         if self.reading is Reading.TRANSPOSED:
@@ -134,13 +141,11 @@ class Operands:
             for vector in k.unrolled(s.vectors):
                 k.store(operands[offset // step, vector], source.operand(vector, offset))
         staged = replace(source, operand=lambda vector, offset: operands[offset // step, vector])
-        if not self.instruction.is_integer:
-            return staged
-        assert isinstance(x, Activations)
-        return replace(staged, factors=tuple(self._staged_factor(f, depth, x.feed.segment) for f in source.factors))
+        return replace(staged, factors=tuple(self._staged_factor(factor, depth) for factor in source.factors))
 
-    def _staged_factor(self, factor: Source, depth: Expr, segment: int) -> Source:
-        k, s = self.k, self.schedule
+    def _staged_factor(self, factor: Source, depth: Expr) -> Source:
+        k, s, segment = self.k, self.schedule, self.view.segment
+        assert segment
         staged = k.scratch("factors", f32.vector(self.lanes), s.depth // segment, s.vectors)
         for index in k.serial(depth // segment, "segment"):
             for vector in k.unrolled(s.vectors):

@@ -7,7 +7,7 @@ from bitlathe.ir.expr import Expr, ceil_div, lift, minimum, round_up, select
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.walk import loads, variables
 from bitlathe.kernels.nests import gathers
-from bitlathe.kernels.operands import Operands, Panel
+from bitlathe.kernels.operands import Operands, Panel, nothing
 from bitlathe.kernels.product import Reading
 
 
@@ -15,7 +15,7 @@ class Prefetcher:
     def __init__(self, operands: Operands) -> None:
         self.k, self.view, self.schedule = operands.k, operands.view, operands.schedule
         self.cpu, self.family = operands.cpu, operands.cpu.family
-        self.trip, self.lanes, self.reading = operands.trip, operands.lanes, operands.reading
+        self.trip, self.lanes, self.reading = operands.round, operands.lanes, operands.reading
 
     def for_tile(self, panel: Panel, index: Expr, panels: Expr, row: Expr) -> Callable[[Expr], None]:
         """What the register tile at `row` fetches in each trip, given its offset. The panel is one of a task's."""
@@ -24,7 +24,7 @@ class Prefetcher:
         if not isinstance(w, Decoder):
             ahead = ceil_div(self.family.prefetch_bytes, s.depth * s.vectors * self.family.vector_bytes)
             self._lines(w, panel.block.batch, *self._later(panel, index, panels, ahead), tile, tiles)
-            return lambda offset: None
+            return nothing
         if s.streams:
             return lambda offset: self._stream(w, panel.strip, s.vectors, start + offset)
         first, column = self._later(panel, index, panels, 1)
@@ -64,13 +64,14 @@ class Prefetcher:
         self._strips(weight, strip, strips, column, level=0)
 
     def _strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, level: int) -> None:
-        for plane, description in zip(weight.planes, weight.packing.planes, strict=True):
-            rows, per_position = description.covers
-            if rows > self.lanes:  # Strips share it, so it is small and stays in cache.
+        for buffer, plane in zip(weight.planes, weight.packing.planes, strict=True):
+            (rows, columns), line_bytes = plane.covers, self.family.line_bytes
+            if rows > self.lanes or plane.shape[1] == 1:  # It is tiny, and read in order.
                 continue
-            per_line = max(self.family.line_bytes // (plane.extents[2] * plane.dtype.nbytes), 1)
-            for _, (vector, line) in self.k.tasks(repeat(strips, ceil_div(self.trip, per_position * per_line))):
-                self.k.prefetch(plane[strip + vector, column // per_position + line * per_line, 0], level)
+            lines = ceil_div(ceil_div(self.trip, columns) * plane.block_bytes, line_bytes)
+            for _, (vector, line) in self.k.tasks(repeat(strips, lines)):
+                place = line * (line_bytes // plane.dtype.nbytes)
+                self.k.prefetch(buffer[strip + vector, column // columns, 0, place], level)
 
     def _lines(self, w: Expr, batch: Expr, strip: Expr, start: Expr, tile: Expr, tiles: int) -> None:
         """One tile's share of a panel that lies in runs, each too short for the hardware's own prefetcher."""

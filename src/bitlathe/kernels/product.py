@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import accumulate, pairwise
+from typing import Final
 
 from bitlathe.decode.activations import Activations, Feed
 from bitlathe.decode.decoder import Decoder
+from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.ir.expr import Expr, Load, Var, ceil_div, iota, lift, minimum, static, unflatten
 from bitlathe.ir.fingerprint import Composite
@@ -21,6 +23,8 @@ from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import unit_vector
 from bitlathe.targets.cpu import Cpu, Instruction
+
+_LONGEST_STEPS: Final = 32  # That are unrolled. More would overflow a core's cache of decoded instructions.
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,11 +139,17 @@ class View(Composite):
         """The length of a sum, with any padding."""
         return self.x.feed.columns if isinstance(self.x, Activations) else static(self.depth.size)
 
+    @property
+    def segment(self) -> int | None:
+        """The length of the sums that are scaled, if any are."""
+        return self.x.feed.segment if isinstance(self.x, Activations) and self.x.feed.scales_sums else None
+
     def trip(self, cpu: Cpu) -> int:
         """The columns in one trip of the inner loop. Whole runs of the inner loops make their subscripts constants."""
         most = cpu.family.unrolled_steps
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
-            return math.gcd(self.x.feed.segment, self.w.packing.group, most * self.x.feed.instruction.depth)
+            feed = self.x.feed
+            return math.gcd(feed.segment, most * (BYTES_PER_LANE if feed.instruction.is_integer else 1))
         covered = 1
         for extent in map(static, reversed(self.depth.extents[1:])):
             if covered * extent > 2 * most:
@@ -149,8 +159,17 @@ class View(Composite):
         return covered * max(most // covered, 1)
 
     def period(self, cpu: Cpu) -> int:
-        """The columns to unroll where a packed weight is decoded, so that every shift is by a constant."""
-        return math.lcm(self.trip(cpu), self.w.packing.span) if isinstance(self.w, Decoder) else self.trip(cpu)
+        """The columns to unroll where a packed weight is decoded, so that shifts are by constants."""
+        period = self.trip(cpu)
+        if isinstance(self.w, Decoder) and self.w.packing.format.is_scaled:
+            # Decoding a scale, and prefetching, also cost less the more columns they serve.
+            spans = [plane.covers[1] for plane in self.w.packing.planes if plane.covers[0] <= cpu.lanes]
+            wanted = [*spans, cpu.family.unrolled_steps * BYTES_PER_LANE]
+            longest = _LONGEST_STEPS * self.instruction(cpu).depth
+            for longer in sorted(wanted):
+                if self.steps % longer == 0 and math.lcm(period, longer) <= longest:
+                    period = math.lcm(period, longer)
+        return period
 
     def reading(self, cpu: Cpu) -> Reading:
         if isinstance(self.w, Decoder):
@@ -185,7 +204,7 @@ class View(Composite):
         decode: float | None = None
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
             feed, decode, row_stage = self.x.feed, self._decode_operations(self.w, self.x.feed), None
-            unit = math.lcm(self.period(cpu), feed.segment if instruction.is_integer else 1)
+            unit = math.lcm(self.period(cpu), self.segment or 1)
             stage = cycles(decode + 1, 2, 0, cpu)
             if not feed.is_ready:
                 row_stage = cycles(operations(self.x.element(lift(0), iota(cpu.lanes))), 3, 0, cpu)
@@ -207,7 +226,7 @@ class View(Composite):
         finish += rounding_cycles(self.epilogue.encoded.feed, cpu) if self.epilogue.encoded else 0
         return Product(
             nest, batch, rows, columns, depth, instruction, self.strips(cpu),
-            unit, decode, stage, row_stage, finish, feed, self.epilogue.granule,
+            unit, decode, stage, row_stage, finish, feed, self.epilogue.granule, self.segment,
         )  # fmt: skip
 
     @staticmethod
@@ -215,8 +234,9 @@ class View(Composite):
         """For one operand, with its share of those for its scale and offset, beyond one that converts a plain scale."""
         packing, instruction = w.packing, feed.instruction
         shared = operations(*w.shared(lift(0), lift(0)).values()) - 1 if packing.parts else 0
-        serves = feed.segment if instruction.is_integer else math.gcd(packing.group, packing.span)
-        return packing.recipe.operations(instruction) + shared * instruction.depth / serves
+        serves = feed.segment if feed.scales_sums else min(packing.group, _LONGEST_STEPS)
+        applying = 0 if feed.scales_sums else len(packing.parts)
+        return packing.recipe.operations(instruction) + applying + shared * instruction.depth / serves
 
     @staticmethod
     def spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:

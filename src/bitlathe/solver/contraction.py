@@ -23,6 +23,7 @@ OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
 _TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
 _HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the best one's is not tiled further.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
+_SEGMENT_CYCLES: Final = 4  # Its loop, its prefetches and the wait for its last sums.
 _PENDING_LINES: Final = 16  # That a core can be fetching at once.
 SIDES_TRIED: Final = 7  # Along each axis of a task.
 
@@ -45,6 +46,7 @@ class Product:
     finish_cycles: float  # For a vector of results.
     feed: Feed | None = None  # If x is encoded and w is packed.
     granule: int = 1  # A task's columns are a multiple of this.
+    segment: int | None = None  # If sums are scaled: their length.
 
     def bundle(self, vectors: int) -> int:
         """The fewest panels that a task can have."""
@@ -116,9 +118,9 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
     stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
-        for staged, holds in ((s, h) for s in stagings for h in {True, not instruction.is_integer}):
+        for staged, holds in ((s, h) for s in stagings for h in {True, not product.segment}):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
-            if most := min(m, fitting // (2 if holds and instruction.is_integer else 1)):
+            if most := min(m, fitting // (2 if holds and product.segment else 1)):
                 for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
                     tile = Schedule(rows, vectors, staged, holds, rows, product.bundle(vectors), product.unit)
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
@@ -175,7 +177,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         compute += waited * n * k * product.nest.accesses[W].bits / 8 * cpu.cores / cpu.levels[-1].bandwidth
     compute += m * product.strips * product.finish_cycles
 
-    scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and instruction.is_integer else 0
+    scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and product.segment else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
     return Candidates(
@@ -213,10 +215,10 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
 
     def through_depth(size: int) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
-        if feed and instruction.is_integer:  # Each segment's sums are converted, scaled and added to the totals.
+        if feed and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
             operations = size * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
             accesses = (2 + feed.has_totals) * size + vectors + (0 if tile.holds_totals else 2 * size * vectors)
-            time += feed.columns / feed.segment * cycles(operations, accesses, 0, cpu)
+            time += feed.columns / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
         return time
 
     whole, rest = divmod(product.extent(product.rows), rows)

@@ -27,14 +27,14 @@ def cycles(operations: float, accesses: float, chain: float, target: Cpu) -> flo
 
 def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Cpu) -> float:
     """One step of k on a tile, where each weight vector takes `decode` operations to make."""
-    operations = vectors * (rows * instruction.operations + decode)
+    # Beside a decoder, the ports that cannot multiply do not make up for the ones that can.
+    operations = vectors * (rows * (target.occupancy(instruction) if decode else instruction.operations) + decode)
     return cycles(operations, rows + vectors, instruction.latency, target)
 
 
 def peak_operations(instruction: Instruction, target: Cpu) -> float:
     """Of one core in a cycle. A multiplication and an addition are two."""
-    rate = min(instruction.per_cycle, target.family.vector_ports / instruction.operations)
-    return 2 * instruction.rows * instruction.depth * rate
+    return 2 * instruction.rows * instruction.depth * target.family.vector_ports / target.occupancy(instruction)
 
 
 def row_tiles(rows: int) -> list[int]:

@@ -43,7 +43,7 @@ class Instruction:
     per_cycle: float = 2  # The most that a core can start.
     latency: int = 4  # Cycles until its sums can be added to again.
     temporaries: int = 0  # Registers that it needs besides its operands.
-    saturation: int | None = None  # The largest magnitude that one slot's products may add up to, in one step.
+    saturation: int | None = None  # The largest magnitude that two neighbouring products may add up to.
     widen_llvm: str | None = None
 
     @property
@@ -76,10 +76,10 @@ class Instruction:
 
     def _multiply_add(self, sums: Array, weights: Array, activations: Array) -> Array:
         exact = np.int64 if self.is_integer else np.float64
-        step = (weights.astype(exact) * activations).reshape(len(sums), -1).sum(axis=1)
+        products = weights.astype(exact) * activations
         if self.saturation is not None:
-            step = step.clip(-self.saturation - 1, self.saturation)
-        return np.asarray(sums + step).astype(sums.dtype)  # Integer sums wrap.
+            products = products.reshape(-1, 2).sum(axis=1).clip(-self.saturation - 1, self.saturation)
+        return np.asarray(sums + products.reshape(len(sums), -1).sum(axis=1)).astype(sums.dtype)  # Integer sums wrap.
 
     def _add_slots(self, sums: Array) -> Array:
         return np.asarray(sums.reshape(self.rows, self.slots).sum(axis=1, dtype=np.int32))
@@ -123,6 +123,7 @@ class Family:
     converts_f16: bool
     fuses_multiply_add: bool
     shuffles: tuple[Shuffle, ...] = ()
+    widen_halves: Intrinsic | None = None  # From a whole vector of f16 to two of f32.
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4
@@ -180,6 +181,10 @@ class Cpu(Target):
     @property
     def fma(self) -> Instruction:
         return self.family.instructions[0]
+
+    def occupancy(self, instruction: Instruction) -> float:
+        """What it costs the vector units, counting those that must stay idle because they cannot run it."""
+        return max(instruction.operations, self.family.vector_ports / instruction.per_cycle)
 
     def shuffle(self, element: DType, entries: int) -> Shuffle | None:
         """The one to look a table up with, unless a gather is cheaper."""

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Final
 
-from bitlathe.ir.types import f32, i8, i16, i32, u8
+from bitlathe.ir.expr import Intrinsic
+from bitlathe.ir.types import f16, f32, i8, i16, i32, u8
 from bitlathe.targets.cpu import Caches, Family, Instruction, Shuffle, lanewise
 from bitlathe.targets.portable import float_multiply_add
 
@@ -31,6 +32,26 @@ def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
     )
 
 
+def _vpmaddubsw_widened(lanes: int, intrinsic: str, widening: str) -> Instruction:
+    """For codes so large that 16-bit sums would have to end after a step or two."""
+    ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    return Instruction(
+        "vpmaddubsw+vpmaddwd",
+        *lanewise(lanes, 4, i32, u8, i8),
+        llvm=f"""
+            {{out}}.pairs = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{1}}, {bytes_} {{2}})
+            {{out}}.fours = call {ints} @llvm.x86.{widening}({shorts} {{out}}.pairs, {shorts} splat (i16 1))
+            {{out}}.sum = add {ints} {{0}}, {{out}}.fours
+            {_pinned(ints)}
+        """,
+        operations=3,
+        per_cycle=1,
+        latency=1,
+        temporaries=2,
+        saturation=32767,
+    )
+
+
 def _vpmaddwd(lanes: int, intrinsic: str) -> Instruction:
     ints, shorts = f"<{lanes} x i32>", f"<{2 * lanes} x i16>"
     return Instruction(
@@ -43,7 +64,7 @@ def _vpmaddwd(lanes: int, intrinsic: str) -> Instruction:
         """,
         operations=2,
         latency=1,
-        temporaries=1,
+        temporaries=2,  # With one, LLVM spills.
     )
 
 
@@ -54,6 +75,22 @@ def _shuffles(lanes: int, bytes_: str, floats: str, float_operations: int) -> tu
         Shuffle("vpshufb", u8, 16, f"{{out}} = call {b} @llvm.x86.{bytes_}({b} {{table}}, {b} {{0}})"),
         Shuffle("vpermps", f32, lanes, permute, float_operations),
     )
+
+
+def _widen_halves(lanes: int) -> Intrinsic:
+    """By way of the stack: from memory `vcvtph2ps` is twice as fast, and the upper half needs no extracting."""
+    halves, floats = f"<{lanes} x half>", f"<{lanes} x float>"
+    both = ", ".join(f"i32 {lane}" for lane in range(2 * lanes))
+    llvm = f"""
+        store volatile <{2 * lanes} x i16> {{0}}, ptr {{slot}}
+        {{out}}.upper = getelementptr {halves}, ptr {{slot}}, i64 1
+        {{out}}.0 = load volatile {halves}, ptr {{slot}}
+        {{out}}.1 = load volatile {halves}, ptr {{out}}.upper
+        {{out}}.low = fpext {halves} {{out}}.0 to {floats}
+        {{out}}.high = fpext {halves} {{out}}.1 to {floats}
+        {{out}} = shufflevector {floats} {{out}}.low, {floats} {{out}}.high, <{2 * lanes} x i32> <{both}>
+    """
+    return Intrinsic("widen_halves", (f16.vector(2 * lanes),), f32.vector(2 * lanes), llvm, lambda x: x.astype("f4"))
 
 
 VPDPBUSD: Final = Instruction(
@@ -74,11 +111,13 @@ AVX2: Final = Family(
     instructions=(
         float_multiply_add(8),
         _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        _vpmaddubsw_widened(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddwd(8, "avx2.pmadd.wd"),
     ),
     converts_f16=True,
     fuses_multiply_add=True,
     shuffles=_shuffles(8, "avx2.pshuf.b", "avx2.permps", 2),
+    widen_halves=_widen_halves(8),
     vector_ports=3,
     streams=2,  # Measured on Zen 3.
     spin_hint="pause",
@@ -93,11 +132,13 @@ AVX512: Final = Family(
     instructions=(
         float_multiply_add(16),
         _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        _vpmaddubsw_widened(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddwd(16, "avx512.pmaddw.d.512"),
     ),
     converts_f16=True,
     fuses_multiply_add=True,
     shuffles=_shuffles(16, "avx512.pshuf.b.512", "avx512.permvar.sf.512", 1),
+    widen_halves=_widen_halves(16),
     loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
     spin_hint="pause",
 )
