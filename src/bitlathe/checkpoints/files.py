@@ -30,16 +30,18 @@ def map_file(path: Path) -> Mapped:
     )
 
 
-def read_text(path: Path) -> str:
+def decode_text(raw: bytes) -> str:
     """Any line ends, and UTF-8 or UTF-16 with or without a byte-order mark, as editors save them."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+
+
+def read_text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise _unreadable(path, error) from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is cut off or is not UTF-8 text ({error.reason}). Download it again.") from error
-    return text.replace("\r\n", "\n")
 
 
 def parse_json(text: str | bytes, source: object) -> dict[str, Any]:

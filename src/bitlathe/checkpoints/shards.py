@@ -81,20 +81,24 @@ class Shards:
         return raw
 
     def _add(self, path: Path) -> None:
-        self.metadata |= read_metadata(path)
+        read_metadata(path)  # For its checks. All that is kept comes from one mapping, in case the file is replaced.
         file = map_file(path)
         start = 8 + int.from_bytes(file.content[:8], "little")
         data = np.frombuffer(file.content, np.uint8)[start:]
-        for name, entry in parse_json(file.content[8:start], path).items():
-            if name != "__metadata__":
-                self.tensors[name] = Raw(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
+        header = parse_json(file.content[8:start], path)
+        self.metadata |= header.pop("__metadata__", None) or {}
+        for name, entry in header.items():
+            self.tensors[name] = Raw(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
         self.stamps.append(file.stamp)
 
 
 def weight_files(folder: Path) -> list[Path]:
     index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists() or not index.exists():
+    if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
+    if not index.exists():
+        named = list(folder.glob("gptq_model-*.safetensors"))  # AutoGPTQ names its one file after its settings.
+        return named if len(named) == 1 else [folder / SINGLE_FILE]
     shards = parse_json(read_text(index), index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
         raise ModelError(f"{index} must map tensors to files in its own folder. Download it again.")

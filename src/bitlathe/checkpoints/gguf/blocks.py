@@ -58,11 +58,11 @@ def _signed(field: Array) -> Array:
 
 def _negated(half: Array) -> Array:
     """K-quants subtract their minimums, and a format adds them."""
-    return np.asarray(half ^ np.array([0, 0x80], np.uint8))
+    return half ^ np.array([0, 0x80], np.uint8)
 
 
 def _five_bits(high: Array, low: Array) -> Array:
-    return _bits(low, 4, 16) | _bits(high, 1, 1) << 4
+    return np.asarray(_bits(low, 4, 16) | _bits(high, 1, 1) << 4)
 
 
 def _q2_k(shared: Array, q: Array, d: Array, m: Array) -> tuple[Array, ...]:

@@ -26,7 +26,7 @@ _ARRAY: Final = 9
 _LENGTH: Final = struct.Struct("<Q")
 _MOST_AXES: Final = 4
 _LONGEST_NAME: Final = 1024
-# These bound the time and memory that a header can cost in a large file. Real ones stay under a fifth of each.
+# Far above any real header, these bound the time and memory that a false one can cost in a large file.
 _MOST_ENTRIES: Final = 1 << 22
 _MOST_HEADER_BYTES: Final = 1 << 27
 

@@ -23,7 +23,7 @@ class Gptq:
         settings.require("is_marlin_format", False)
         settings.require("pack_dtype", "int32")
         settings.require("rotation", None)
-        settings.require("adapter", None)
+        settings.require("adapter", None, {})
         self._zero_offset = min(_ZERO_OFFSETS[layout] for layout in layouts)
         self._bits, self._group = int(settings.require("bits", *_BITS)), group_size(settings)
         self._is_reordered = settings.flag("desc_act", False)
