@@ -11,12 +11,12 @@ from typing import Annotated
 import typer
 
 from bitlathe.cli.explain import explain
-from bitlathe.cli.options import Activations, Head, Model, TargetName, Threads, Weights
+from bitlathe.cli.options import Activations, Head, Method, Model, TargetName, Threads, Weights, precision_of
+from bitlathe.cli.quantize import evaluate, quantize
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.names import KNOWN_NAMES
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.runtime.cache import cache_folder, cache_limit, cache_usage
@@ -39,6 +39,7 @@ def run(
     weights: Weights = None,
     head: Head = None,
     activations: Activations = None,
+    method: Method = None,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
@@ -53,7 +54,7 @@ def run(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with Status() as status:
-        engine = Engine(model, Precision.parse(weights, head, activations), target, threads, status)
+        engine = Engine(model, precision_of(weights, head, activations, method), target, threads, status)
         tokenizer = engine.tokenizer
         as_chat = not raw and tokenizer.template.exists
         ids = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if as_chat else tokenizer.encode(prompt)
@@ -81,6 +82,7 @@ def bench(
     weights: Weights = None,
     head: Head = None,
     activations: Activations = None,
+    method: Method = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt to time.")] = 512,
     decode_tokens: Annotated[int, typer.Option(min=1, help="The number of decode steps to time.")] = 128,
     repeat: Annotated[int, typer.Option(min=1, help="Timed runs of each; the median is reported.")] = 5,
@@ -89,7 +91,7 @@ def bench(
 ) -> None:
     """Measure tokens per second, for a prompt and for decoding."""
     with Status() as status:
-        engine = Engine(model, Precision.parse(weights, head, activations), target, threads, status)
+        engine = Engine(model, precision_of(weights, head, activations, method), target, threads, status)
         if (longest := max(prompt_tokens, decode_tokens)) > engine.geometry.context:
             raise BitlatheError(
                 f"{longest} tokens do not fit the model's context of {engine.geometry.context}. "
@@ -107,6 +109,8 @@ def bench(
     print("\n".join(lines))
 
 
+app.command()(quantize)
+app.command("eval")(evaluate)
 app.command()(explain)
 
 

@@ -8,10 +8,18 @@ from typing import Annotated
 
 import typer
 
-from bitlathe.cli.options import Activations, Head, Weights, assignments, parse_bytes, parse_sizes
+from bitlathe.cli.options import (
+    Activations,
+    Head,
+    Weights,
+    assignments,
+    named_or_declared,
+    parse_bytes,
+    parse_sizes,
+    precision_of,
+)
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.precision import Precision
 
 
 def explain(
@@ -36,12 +44,13 @@ def explain(
 
     if emit is not None and as_json:
         raise BitlatheError("--json and --emit would both print. Choose one.")
+    declared = assignments("--formats", formats, "A=f16,B=int4_g128")
     with Status() as status:
         explanation = explained(
             subject,
             parse_sizes(sizes),
-            assignments("--formats", formats, "A=f16,B=int4_g128"),
-            Precision.parse(weights, head, activations),
+            {array: named_or_declared(text) for array, text in declared.items()},
+            precision_of(weights, head, activations),
             target,
             None if memory is None else parse_bytes(memory),
             status,

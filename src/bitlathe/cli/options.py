@@ -1,14 +1,25 @@
 """Options that several commands share, and the reading of those that are more than one value."""
 
+import json
 import re
+from pathlib import Path
 from typing import Annotated, Final
 
 import typer
 
-from bitlathe.errors import BitlatheError
+from bitlathe.errors import BitlatheError, FormatError
+from bitlathe.formats.declaration import from_json
+from bitlathe.formats.format import Format
+from bitlathe.llm.corpus import read_corpus
+from bitlathe.llm.precision import EVERY_LAYER, Precision
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
-Weights = Annotated[str | None, typer.Option(help="Such as int4_g32. Default: as the checkpoint stores them.")]
+Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
+Weights = Annotated[
+    list[str] | None,
+    typer.Option(help="Such as int4_g32, or int4_g32,down_proj=int6_g32, or FORMAT.json. Default: as stored."),
+]
+Method = Annotated[str | None, typer.Option(help="nearest or search. Default: search, unless the format has a rule.")]
+Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to fit the rounding to.")]
 Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: int8_g32 below 8 bits.")]
 Activations = Annotated[str | None, typer.Option(help="Default: int8_g32 with quantised weights, otherwise f32.")]
 TargetName = Annotated[str | None, typer.Option(help="A CPU from `bitlathe info`. Default: this machine.")]
@@ -17,16 +28,55 @@ Threads = Annotated[int | None, typer.Option(help="Default: every physical core 
 _BYTES: Final = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 
 
+def precision_of(
+    weights: list[str] | None, head: str | None, activations: str | None, method: str | None = None
+) -> Precision:
+    items = [item if "=" in item else f"{EVERY_LAYER}={item}" for item in _items(weights)]
+    if weights and not items:
+        raise FormatError("--weights is empty. Name a format, such as int4_g32.")
+    if sum(item.startswith(f"{EVERY_LAYER}=") for item in set(items)) > 1:
+        raise FormatError("--weights has two formats for every layer. Give a pattern, as in down_proj=int6_g32.")
+    patterns = assignments("--weights", items, "int4_g32,down_proj=int6_g32")
+    formats = {pattern: named_or_declared(text) for pattern, text in patterns.items()}
+    return Precision.parse(
+        formats, head and named_or_declared(head), activations and named_or_declared(activations), method
+    )
+
+
+def split_weights(texts: list[str] | None) -> list[list[str]]:
+    """A list of choices. Each is a format and the patterns that follow it, or an option that starts with a pattern."""
+    choices: list[list[str]] = []
+    for text in texts or ():
+        for place, item in enumerate(_items([text])):
+            if place == 0 or "=" not in item:
+                choices.append([])
+            choices[-1].append(item)
+    return choices
+
+
+def named_or_declared(text: str) -> str | Format:
+    if not text.lower().endswith(".json"):
+        return text
+    try:
+        return from_json(json.loads(read_corpus(text)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FormatError(f"{text} is not JSON ({error}). Mend it.") from error
+
+
 def assignments(option: str, texts: list[str] | None, example: str) -> dict[str, str]:
     """From one or more lists such as `i=16,j=4096`."""
     result: dict[str, str] = {}
-    for item in filter(str.strip, ",".join(texts or ()).split(",")):
+    for item in _items(texts):
         name, _, value = map(str.strip, item.partition("="))
         if not name or not value:
-            raise BitlatheError(f"{option} has {item.strip()!r:.40}, which is no name=value. Write it as {example}.")
+            raise BitlatheError(f"{option} has {item!r:.40}, which is no name=value. Write it as {example}.")
         if result.setdefault(name, value) != value:
             raise BitlatheError(f"{option} gives {name:.40} two values. Keep one.")
     return result
+
+
+def _items(texts: list[str] | None) -> list[str]:
+    return [item.strip() for item in ",".join(texts or ()).split(",") if item.strip()]
 
 
 def parse_sizes(texts: list[str] | None) -> dict[str, int]:

@@ -1,8 +1,8 @@
 """A weight's one packed layout for a target, derived from an instruction's operand layout.
 
-A vector of codes, one to a byte, is the instruction's weight operand, with further steps of k in the spare bytes of each
-slot. Codes of fewer bits are *fields*: the same byte of a few vectors makes one stream of bits, so 3 vectors hold 8
-steps of 3-bit codes. Those vectors are a *block*. For `vpdpbusd` and 4-bit codes it is
+A vector of codes, one to a byte, is the instruction's weight operand, with further steps of k in the spare bytes of
+each slot. Codes of fewer bits are *fields*: the same byte of a few vectors makes one stream of bits, so 3 vectors hold
+8 steps of 3-bit codes. Those vectors are a *block*. For `vpdpbusd` and 4-bit codes it is
 
     field(k:2) lane(n:16) slot(k:4)
 

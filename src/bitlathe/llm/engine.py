@@ -48,9 +48,12 @@ class Engine:
     def load(self) -> Runner:
         """Compile the model and pack its weights, unless that is done already."""
         if self._runner is None:
-            net, logits = self.network(self._precision)
-            self._runner = Runner(net, [logits], self.threads, self._progress)
+            self._runner = self.runner(self._precision)
         return self._runner
+
+    def runner(self, precision: Precision) -> Runner:
+        net, logits = self.network(precision)
+        return Runner(net, [logits], self.threads, self._progress)
 
     def network(self, precision: Precision) -> tuple[Network, Buffer]:
         """The graph of one step, and its logits. No weight is read."""

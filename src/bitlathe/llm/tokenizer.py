@@ -31,6 +31,11 @@ class Tokenizer:
         """A raw prompt, in which special tokens may be spelled out."""
         return _ids(self._backend, text, add_special_tokens=True)
 
+    def encode_document(self, text: str) -> tuple[list[int], list[int]]:
+        """The tokens that start every prompt, and those of a text in which a special token is just its letters."""
+        probe = self._backend.encode("a", add_special_tokens=True)
+        return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), _ids(self._literal, text, False)
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
         added = self._backend.get_added_tokens_decoder()

@@ -17,7 +17,7 @@ from bitlathe.graph.groups import Group
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.printer import show
-from bitlathe.llm.precision import Precision
+from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
 from bitlathe.report.findings import Findings, Kernel
@@ -87,7 +87,7 @@ def explain(
     *,
     sizes: Mapping[str, int] | None = None,
     formats: Mapping[str, str | Format] | None = None,
-    weights: str | Format | None = None,
+    weights: WeightFormats = None,
     head: str | Format | None = None,
     activations: str | Format | None = None,
     target: str | Target | None = None,

@@ -1,8 +1,8 @@
 """Llama: grouped-query attention with RoPE, RMSNorm and SwiGLU."""
 
+from bitlathe.checkpoints.config import Config
 from bitlathe.graph import ops
 from bitlathe.ir.expr import Buffer
-from bitlathe.llm.config import Config
 from bitlathe.llm.network import Geometry, Network
 from bitlathe.llm.rope import rope_frequencies
 

@@ -1,0 +1,61 @@
+"""Quantising with calibration data, in the manner of GPTQ (Frantar and others, 2022).
+
+A layer's error is `(W - Q) H (W - Q)^T`, where H is the second moment of its inputs. Columns are rounded one by one,
+and those still to come move to make up for each one's error. Scales are chosen beforehand, so the columns can be
+taken in the order of their importance, and yet are stored in their own.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from bitlathe.formats.codec import Array, Encoded, decode, spread
+from bitlathe.formats.elements import code_values
+from bitlathe.formats.encoder import Method, choose_parts, rescaled, unscaled, usual_method
+from bitlathe.formats.format import Format
+from bitlathe.formats.rounding import nearest_codes
+
+_DAMPING: Final = 0.01  # Of the mean of H's diagonal. It keeps H invertible, and the fit from trusting a small sample.
+_BATCH: Final = 64  # Columns whose errors reach the later ones together, in one matrix product.
+_CHUNK_ELEMENTS: Final = 1 << 22
+
+
+class Compensation:
+    """For the matrices that take one input, given its second moment."""
+
+    def __init__(self, moment: Array) -> None:
+        from scipy.linalg import solve_triangular  # Slow to import.
+
+        mean = float(np.diag(moment).mean(dtype=float))
+        damped = moment.astype(float) / (mean or 1) + _DAMPING * np.eye(len(moment))
+        self.importance = np.diag(damped).astype(np.float32)
+        self.order = np.argsort(-self.importance, kind="stable")
+        # The upper Cholesky factor of the inverse is the inverse of the lower one, taken in the opposite order.
+        backwards = self.order[::-1]
+        lower = np.linalg.cholesky(damped[np.ix_(backwards, backwards)])
+        upper = solve_triangular(lower, np.eye(len(lower)), lower=True, overwrite_b=True)[::-1, ::-1]
+        self.shares = (upper / np.diag(upper)[:, None]).astype(np.float32)  # Of a column's error, for each later one.
+
+    def encode(self, values: Array, format: Format, method: Method | None, name: str) -> Encoded:
+        """Rows are independent, so any that share no scale with the others can be given alone."""
+        rows, columns = shape = len(values), values.shape[1]
+        parts = choose_parts(values, format, method or usual_method(format), name, self.importance)
+        shared = {role: spread(decode(part), format, shape) for role, part in parts.items()}
+        codes, step = np.empty(shape, np.uint8), max(_CHUNK_ELEMENTS // columns, 1)
+        for chunk in (slice(start, start + step) for start in range(0, rows, step)):
+            by_column = {role: part[chunk].T[self.order] for role, part in shared.items()}
+            codes[chunk, self.order] = self._round(values[chunk].T[self.order].astype(np.float32), by_column, format).T
+        return Encoded(format, codes, **parts)
+
+    def _round(self, columns: Array, shared: dict[str, Array], format: Format) -> Array:
+        codes, levels = np.empty(columns.shape, np.uint8), code_values(format.element)
+        for start in range(0, len(columns), _BATCH):
+            stop = min(start + _BATCH, len(columns))
+            errors = np.empty_like(columns[start:stop])
+            for at in range(start, stop):
+                wanted = columns[at] - self.shares[start:at, at] @ errors[: at - start]
+                own = {role: part[at] for role, part in shared.items()}
+                codes[at] = nearest_codes(unscaled(wanted, own), format.element)
+                errors[at - start] = wanted - rescaled(levels[codes[at]], own)
+            columns[stop:] -= self.shares[start:stop, stop:].T @ errors
+        return codes
