@@ -42,7 +42,7 @@ def test_bench_and_info_report(tiny):
 @pytest.mark.parametrize(
     ("prepare", "message"),
     [
-        (lambda m: [m, "Hi", "--weights", "int9"], "unknown format 'int9'"),
+        (lambda m: [m, "Hi", "--weights", "int9"], "'int9': integers of 9 bits"),
         (lambda m: [m / "nowhere", "Hi"], "there is no folder"),
         (lambda m: ["nobody/nothing", "Hi"], "'nobody/nothing' is not a folder, and cannot be downloaded"),
         (lambda m: ["A prompt in the place of the model. " * 20, m], "there is no folder"),
@@ -88,6 +88,6 @@ def test_only_slow_work_shows_progress(capsys, monkeypatch):
 
 
 def test_the_public_surface():
-    classes = ["BitlatheError", "Float", "Format", "Int", "LLM", "Level", "Target"]
+    classes = ["BitlatheError", "Float", "Format", "Int", "LLM", "Level", "Table", "Target"]
     assert sorted(bl.__all__) == [*classes, "einsum", "explain", "linear", "quantize"]
     assert all(callable(getattr(bl, name)) for name in bl.__all__)

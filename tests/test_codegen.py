@@ -127,7 +127,7 @@ def test_every_pass_can_be_dumped(tmp_path):
     code = "import bitlathe as bl; bl.linear([[1.0] * 32], bl.quantize([[1.0] * 32], 'int4_g32'))"
     assert python(code, BITLATHE_DUMP=str(tmp_path)).returncode == 0
     (kernel,) = tmp_path.glob("contraction-*")
-    stages = ["built", "expand-math", "expand-casts", "flatten", "simplify", "llvm", "assembly"]
+    stages = ["built", "expand-math", "expand-casts", "expand-lookups", "flatten", "simplify", "llvm", "assembly"]
     assert [path.stem[3:] for path in sorted(kernel.iterdir())] == stages
-    assert "in unrolled(" in (kernel / "04-simplify.txt").read_text()
+    assert "in unrolled(" in (kernel / "05-simplify.txt").read_text()
     assert "reduce_add(" in (tmp_path / "graph-linear" / "01-inline.txt").read_text()

@@ -1,6 +1,7 @@
 """The contraction template below `linear`: in the interpreter, under any schedule, and on other instructions."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,11 +12,11 @@ from support import TARGETS, normal, run_interpreted, run_native
 
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
-from bitlathe.decode.quantize import quantize_into
-from bitlathe.decode.ranges import integer_instruction, safe_run
+from bitlathe.decode.packing import pack
+from bitlathe.decode.recipe import Route, derive_recipe
 from bitlathe.dsl.builder import array
-from bitlathe.formats.codec import decode, encode
-from bitlathe.formats.format import Int
+from bitlathe.formats.codec import decode
+from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
@@ -30,6 +31,7 @@ from bitlathe.targets.cpu import Caches, Cpu, Instruction, lanewise
 from bitlathe.targets.host import find_target
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
+EXOTIC = [("q4_k", "int8_g32"), ("mxfp6", "mxfp4"), ("mxfp8", "fp8_e4m3"), ("nf4", "bf16")]
 
 
 @dataclass
@@ -49,7 +51,7 @@ def contraction_case(m, n, k, weights, activations, target):
     arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
     arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
     arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
-    quantize_into(tuple(map(arrays.get, second.view.w.planes)), normal(n, k), second.view.w.packing, "w")
+    pack(tuple(map(arrays.get, second.view.w.planes)), encode(normal(n, k), w.format), second.view.w.packing)
     expected = decode(encode(values, activation_format(activations))) @ decode(encode(normal(n, k), w.format)).T
     return Case(first, second, arrays, y, expected)
 
@@ -59,8 +61,9 @@ def interpreted(case, target):
     return encoded, run_interpreted(case.contraction.build(target), encoded)[case.y]
 
 
-@pytest.mark.parametrize(("weights", "activations"), PAIRS)
-@pytest.mark.parametrize("m", [1, 19])
+@pytest.mark.parametrize(
+    ("m", "weights", "activations"), [(m, *pair) for m in (1, 19) for pair in PAIRS] + [(2, *pair) for pair in EXOTIC]
+)
 def test_the_interpreter_agrees_with_numpy(m, weights, activations, target):
     case = contraction_case(m, 11, 43, weights, activations, find_target(target))
     np.testing.assert_allclose(interpreted(case, find_target(target))[1], case.expected, atol=1e-4)
@@ -78,21 +81,22 @@ def test_lowering_keeps_a_kernels_meaning(target):
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(TARGETS), st.sampled_from(PAIRS), st.integers(1, 40), st.data())
+@given(st.sampled_from(TARGETS), st.sampled_from(PAIRS + EXOTIC), st.integers(1, 40), st.data())
 def test_no_schedule_changes_a_bit(name, pair, m, data):
     target = find_target(name)
     case = contraction_case(m, 120, 150, *pair, target)
     encoded = run_native(case.encode.build(target), case.arrays, name)
-    rows = data.draw(st.integers(1, 5))
+    rows, product = data.draw(st.integers(1, 5)), case.contraction.view.product({}, target)
     schedule = Schedule(
         rows=rows,
         vectors=data.draw(st.sampled_from([1, 2, 3, 4])),
         task_rows=rows * data.draw(st.integers(1, 3)),
         panels=data.draw(st.sampled_from([1, 2])),
-        depth=data.draw(st.sampled_from([32, 64, 96])),
+        depth=math.lcm(32, product.unit) * data.draw(st.integers(1, 3)),
+        stages_rows=not product.feed.is_ready,
         staged=data.draw(st.booleans()),
         rows_first=data.draw(st.booleans()),
-        holds_totals=pair[1] == "f32" or data.draw(st.booleans()),
+        holds_totals=not product.segment or data.draw(st.booleans()),
     )
     solved = run_native(case.contraction.build(target), encoded, name)[case.y]
     np.testing.assert_allclose(solved, case.expected, atol=1e-3)
@@ -101,22 +105,37 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
     )
 
 
-@pytest.mark.parametrize(("weights", "activations"), [*PAIRS[1:], ("int8", "f32")])
+@pytest.mark.parametrize(("weights", "activations"), [*PAIRS[1:], ("int8", "f32"), ("int3_g32", "int8")])
 def test_a_new_instruction_is_only_a_table_entry(weights, activations):
     """Signed by signed, like Arm's sdot, so that 8-bit codes can take no bias."""
     generic = find_target("generic")
     sdot = Instruction("sdot", *lanewise(4, 4, i32, i8, i8), llvm="")
     target = replace(generic, family=replace(generic.family, instructions=(generic.fma, sdot)))
     case = contraction_case(5, 11, 43, weights, activations, target)
-    assert case.contraction.view.w.packing.instruction is sdot
+    assert case.contraction.view.w.packing.recipe.instruction is sdot
     np.testing.assert_allclose(interpreted(case, target)[1], case.expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "instruction", "route"),
+    [
+        ("int4_g32", "vpmaddubsw", Route.INTEGERS),
+        ("mxfp4", "vpmaddubsw", Route.INTEGERS),
+        ("int7_g32", "vpmaddubsw+vpmaddwd", Route.INTEGERS),  # Sums of 16 bits would end after two steps.
+        ("int8_g32", "vpmaddwd", Route.INTEGERS),  # The others would saturate.
+        ("nf4", "vpmaddwd", Route.TABLE),
+        ("mxfp8", "fma", Route.HALVES),
+        ("fp8_e5m2fnuz", "fma", Route.FIELDS),  # Its last exponent is f16's infinity.
+    ],
+)
+def test_the_decoder_follows_from_the_format_and_the_target(name, instruction, route):
+    recipe = derive_recipe(weight_format(name), replace(find_target("generic"), family=x86.AVX2))
+    assert (recipe.instruction.name, recipe.route) == (instruction, route)
+
+
 def test_sums_are_as_long_as_their_range_allows():
-    avx2 = replace(find_target("generic"), family=x86.AVX2)
-    assert integer_instruction(Int(4), avx2).name == "vpmaddubsw"
-    assert integer_instruction(Int(8), avx2).name == "vpmaddwd"  # The other would saturate.
-    steps = safe_run(integer_instruction(Int(4), avx2), Int(4)) // 4
+    recipe = derive_recipe(weight_format("int4_g32"), replace(find_target("generic"), family=x86.AVX2))
+    steps = recipe.grid.safe_run(recipe.instruction, 127) // 4
     assert steps * 2 * 8 * 127 <= 32767 < (steps + 1) * 2 * 8 * 127
 
 

@@ -160,7 +160,7 @@ def test_a_faulty_expression_is_pointed_at(text, message, rest):
         ("--sizes i=4,j=4,k=0", "the size of k is 0"),
         ("--sizes i=4,j=4,k=4,q=4", "has no loop 'q'"),
         ("--sizes i=4,j,k=4", "'j', which is no name=value"),
-        ("--sizes i=4,j=4,k=4 --formats A=int9", "for A: unknown format"),
+        ("--sizes i=4,j=4,k=4 --formats A=int9", "for A: format 'int9'"),
         ("--sizes i=4,j=4,k=4 --memory lots", "Give whole bytes"),
         ("--sizes i=4,j=4,k=4 --target gemmini --emit asm", "only scheduled and simulated"),
         ("--sizes i=4,j=4,k=4 --html /nowhere/page.html", "cannot write"),

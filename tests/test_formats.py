@@ -1,30 +1,144 @@
+"""Formats and their reference codecs, against each one's own package. GGUF's block types are in test_gguf.py."""
+
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TARGETS, normal
+from strategies import elements, formats
+from support import normal
 
 import bitlathe as bl
-from bitlathe.decode.packing import derive_packing, pack, unpack
-from bitlathe.formats.codec import decode, encode
+from bitlathe.formats.codec import decode
+from bitlathe.formats.elements import code_values
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import parse_format, weight_format
-from bitlathe.ir.layout import Axis
-from bitlathe.targets.host import find_target
+from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
 
-NAMES = ["f32", "f16", "bf16", "int8", "int4", "int8_g32", "int4_g32", "int4_g8", "int4_g24", "int4_g128", "int8_g1024"]
+SMALL_TYPES = {
+    "float8_e4m3fn": bl.Float(4, 3),
+    "float8_e5m2": bl.Float(5, 2),
+    "float8_e4m3fnuz": bl.Float(4, 3, specials="fnuz"),
+    "float8_e5m2fnuz": bl.Float(5, 2, specials="fnuz"),
+    "float8_e4m3": bl.Float(4, 3, specials="ieee"),
+    "float8_e3m4": bl.Float(3, 4, specials="ieee"),
+    "float6_e2m3fn": bl.Float(2, 3),
+    "float6_e3m2fn": bl.Float(3, 2),
+    "float4_e2m1fn": bl.Float(2, 1),
+}
+OTHER_NAMES = [
+    "int8",
+    "int4",
+    "int3_g24",
+    "uint4_g128",
+    "ternary",
+    "binary_g32",
+    "fp8_e4m3_g128x128",
+    "fp5_e2m2_tensor",
+]
+SCALED_NAMES = [*BUILT_IN, *OTHER_NAMES]
 
 
-@pytest.mark.parametrize(("name", "kind"), [("int4_g32", "Q4_0"), ("int8_g32", "Q8_0")])
-def test_integer_formats_have_the_grid_of_ggufs(name, kind):
-    values, kind = normal(64, 256), gguf.GGMLQuantizationType[kind]
+def wide_range(rows, columns):
+    """Blocks of many sizes, with values that are exactly halfway between two codes among them."""
+    random = np.random.default_rng(0)
+    values = np.where(
+        random.random((rows, columns)) < 0.5, normal(rows, columns), np.rint(8 * normal(rows, columns)) / 8
+    )
+    return (values * 2.0 ** random.integers(-20, 20, (rows, 1))).astype(np.float32)
+
+
+def assert_same_bits(ours, theirs):
+    assert np.array_equal(np.isnan(ours), np.isnan(theirs))
+    np.testing.assert_array_equal(ours[~np.isnan(ours)].view(np.uint32), theirs[~np.isnan(ours)].view(np.uint32))
+
+
+@pytest.mark.parametrize(("name", "element"), [*SMALL_TYPES.items(), ("float8_e8m0fnu", bl.Float(8, 0))])
+def test_every_code_of_a_small_float_is_ml_dtypes(name, element):
+    codes = np.arange(1 << element.bits, dtype=np.uint8)
+    assert_same_bits(code_values(element), codes.view(getattr(ml_dtypes, name)).astype(np.float32))
+
+
+@pytest.mark.parametrize(("name", "element"), SMALL_TYPES.items())
+def test_small_floats_round_as_ml_dtypes_does(name, element):
+    levels = levels_of(element).values
+    ties = levels[:-1] / 2 + levels[1:] / 2
+    values = np.concatenate([levels, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), 4 * levels])
+    theirs = values.clip(-element.largest, element.largest).astype(getattr(ml_dtypes, name))
+    np.testing.assert_array_equal(nearest_codes(values, element), theirs.view(np.uint8))
+
+
+@pytest.mark.parametrize("name", ["int2", "int4", "uint2", "uint4"])
+def test_integers_have_the_range_of_ml_dtypes(name):
+    info = ml_dtypes.iinfo(getattr(ml_dtypes, name))
+    assert code_values(parse_format(name).element).tolist() == list(range(info.min, info.max + 1))
+
+
+@given(elements)
+def test_no_level_is_nearer_than_the_one_that_rounding_gives(element):
+    levels = levels_of(element).values
+    values = np.concatenate([levels, levels * normal(len(levels)), levels[:-1] * 0.3 + levels[1:] * 0.7])
+    rounded = code_values(element)[nearest_codes(values, element)]
+    np.testing.assert_array_equal(rounded, nearest_values(values, element))
+    least = np.abs(values[:, None].astype(float) - levels).min(axis=1)
+    assert (np.abs(values.astype(float) - rounded) <= least + 2e-7 * np.abs(values)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("mxfp8", "mxfp8_e4m3"),
+        ("mxfp8_e5m2", "mxfp8_e5m2"),
+        ("mxfp6", "mxfp6_e2m3"),
+        ("mxfp6_e3m2", "mxfp6_e3m2"),
+        ("mxfp4", "mxfp4_e2m1"),
+        ("mxint8", "mxint8"),
+    ],
+)
+def test_mx_formats_quantise_as_gfloat_does(name, theirs):
+    import gfloat.formats
+
+    values, info = wide_range(24, 32), getattr(gfloat.formats, f"format_info_{theirs}")
+    values[0], values[1], values[2, 0] = 0, normal(32) * np.float32(1e-39), 3e38
+    values[3], values[3, 0] = 1, np.nextafter(np.float32(-1024), 0)  # Its f32 logarithm is exactly 10.
+    expected = [gfloat.quantize_block(info, row.astype(float), gfloat.compute_scale_amax) for row in values]
+    np.testing.assert_array_equal(bl.quantize(values, name).dequantize(), np.array(expected, np.float32))
+
+
+def test_nvfp4_quantises_as_torchao_does():
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+    values = torch.from_numpy(normal(64, 128) * np.exp(normal(64, 1, seed=1)))
+    theirs = NVFP4Tensor.to_nvfp4(values, per_tensor_scale=per_tensor_amax_to_scale(values.abs().max()))
+    assert torch.equal(bl.quantize(values, "nvfp4").dequantize(), theirs.dequantize(torch.float32))
+
+
+def test_nf4_quantises_as_bitsandbytes_does():
+    from bitsandbytes import functional
+
+    values, format = torch.from_numpy(normal(32, 256)), bl.Format(parse_format("nf4").element, 64, F32)
+    theirs = functional.dequantize_4bit(*functional.quantize_4bit(values, blocksize=64, quant_type="nf4"))
+    assert_same_bits(code_values(format.element), functional.get_4bit_type("nf4", device="cpu").numpy())
+    assert torch.equal(bl.quantize(values, format, method="nearest").dequantize(), theirs)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "tq2_0"])
+def test_rounding_to_nearest_has_the_grid_of_ggufs(name):
+    values, kind = normal(64, 256), gguf.GGMLQuantizationType[name.upper()]
     theirs = gguf.dequantize(gguf.quantize(values, kind), kind)
-    ours = bl.quantize(values, name)
+    ours = bl.quantize(values, name, method="nearest").dequantize()
     # They divide by the scale before it is rounded to f16, and we by the scale as stored, which is never worse.
-    assert (ours.dequantize() == theirs).mean() > 0.98
-    assert (np.abs(ours.dequantize() - values) <= np.abs(theirs - values) + 1e-7).all()
-    assert ours.nbytes == gguf.quantize(values, kind).nbytes
+    assert (ours == theirs).mean() > 0.98
+    assert (np.abs(ours - values) <= np.abs(theirs - values) + 1e-7).all()
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name.upper() in gguf.GGMLQuantizationType.__members__])
+def test_sizes_are_ggufs(name):
+    block, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    assert weight_format(name).nbytes(3, 512) == 3 * 512 // block * nbytes + 4 * (name == "nvfp4")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)])
@@ -33,52 +147,73 @@ def test_float_formats_round_as_pytorch_does(name, dtype):
     assert torch.equal(bl.quantize(values, name).dequantize(), values.to(dtype).float())
 
 
-@given(st.sampled_from(NAMES), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150))
-def test_packing_loses_nothing(name, target, rows, columns):
-    format = weight_format(name)
-    encoded = encode(normal(rows, columns), format)
-    packing = derive_packing((rows, columns), format, find_target(target))
-    planes = tuple(np.zeros(plane.shape, plane.dtype.numpy) for plane in packing.planes)
-    for plane, part in zip(planes, pack(encoded, packing), strict=True):
-        plane[: len(part)] = part
-    np.testing.assert_array_equal(decode(unpack(planes, packing)), decode(encoded))
+@pytest.mark.parametrize("name", [name for name in SCALED_NAMES if parse_format(name).element.bits < 7])
+def test_a_search_has_less_error_than_the_range_gives(name):
+    values = normal(64, 531)
+    nearest, search = (bl.quantize(values, name, method=m).dequantize() - values for m in ("nearest", "search"))
+    assert (search**2).sum() < (nearest**2).sum()
+    is_specified = name.startswith(("mx", "nv"))
+    np.testing.assert_array_equal(bl.quantize(values, name).dequantize() - values, nearest if is_specified else search)
 
 
-def test_the_packed_layout_ends_in_the_instructions_operand(target):
-    packing = derive_packing((64, 64), weight_format("int4_g32"), find_target(target))
-    operand = packing.instruction.weights.layout
-    assert packing.tile.layout.digits[-len(operand.digits) :] == operand.digits
-    assert packing.tile.layout.extent(Axis.FIELD) * 4 == packing.instruction.weights.element.bits
+@pytest.mark.parametrize("name", ["int4_g32", "int2", "uint4_g128", "q4_1", "ternary", "nf4", "iq4_nl", "fp5_e2m2_g64"])
+def test_a_search_keeps_what_is_exact_already(name):
+    values = bl.quantize(normal(40, 256), name, method="nearest").dequantize()
+    again = bl.quantize(values, name, method="nearest").dequantize()
+    is_exact = (again == values).all(axis=1)
+    assert is_exact.mean() > 0.5
+    np.testing.assert_array_equal(bl.quantize(values, name).dequantize()[is_exact], values[is_exact])
+
+
+@settings(max_examples=150)
+@given(formats(), st.integers(0, 20), st.integers(0, 150), st.sampled_from(["nearest", "search"]))
+def test_any_format_encodes_any_shape(format, rows, columns, method):
+    values = normal(rows, columns) / 16
+    values[::3, :64] = 0
+    try:
+        decoded = decode(encode(values, format, method))
+    except bl.BitlatheError as error:  # Such as e4m3 scales for an element whose values are tiny.
+        assert "Scale the values down" in str(error)
+    else:
+        assert decoded.shape == values.shape and np.isfinite(decoded).all()
+
+
+@pytest.mark.parametrize("name", SCALED_NAMES)
+def test_zero_tiny_and_ragged_blocks_stay_finite_and_near(name):
+    values = np.zeros((4, 275), np.float32)
+    assert not bl.quantize(values, name).dequantize().any()
+    values[1], values[2] = 1e-30, 1e-42
+    np.testing.assert_allclose(bl.quantize(values, name).dequantize(), values, atol=1e-7)  # f16's least scale is 6e-8.
+    values[3] = 1000
+    np.testing.assert_allclose(bl.quantize(values, name).dequantize()[3], 1000, rtol=0.26)
 
 
 def test_names_ignore_case_and_equal_their_declarations():
-    assert parse_format("INT4_G32") == bl.Format(bl.Int(4), group=32)
+    assert parse_format("INT4_G32") == parse_format("Q4_0") == bl.Format(bl.Int(4), group=32)
     assert parse_format("BF16") == bl.Format(bl.Float(exponent=8, mantissa=7))
-    assert [str(parse_format(name)) for name in NAMES] == NAMES
-
-
-@pytest.mark.parametrize("name", ["int4_g32", "int8"])
-def test_zero_and_tiny_groups_stay_finite(name):
-    values = np.zeros((3, 64), np.float32)
-    values[1], values[2] = 1e-30, 1e-6
-    np.testing.assert_allclose(
-        bl.quantize(values, name).dequantize(), values, atol=9e-8
-    )  # Half of a step of three f16 subnormals.
+    assert parse_format("e2m2_g64") == bl.Format(bl.Float(exponent=2, mantissa=2), group=64)
+    assert [str(weight_format(name)) for name in OTHER_NAMES] == OTHER_NAMES
+    assert all(weight_format(str(weight_format(name))) == weight_format(name) for name in [*BUILT_IN, "nf4_row"])
 
 
 @pytest.mark.parametrize(
     ("values", "format", "message"),
     [
-        (normal(2, 8), "int5_g32", "unknown format 'int5_g32'"),
+        (normal(2, 8), "q4_k_m", "unknown format 'q4_k_m'"),
+        (normal(2, 8), "fp8_e2m2", "unknown format 'fp8_e2m2'"),
         (normal(2, 8), None, "unknown format None"),
-        (normal(2, 8), "int4_g0", "multiple of 8"),
+        (normal(2, 8), "int9_g32", "1 to 8 bits"),
+        (normal(2, 8), "int4_g0", "positive number"),
         (normal(2, 8), "int4_g20", "multiple of 8"),
+        (normal(2, 8), "e8m0", "only for scales"),
         (normal(8), "int8", "must be a matrix"),
         (np.full((2, 8), np.nan), "int4_g32", "NaN"),
         (np.full((2, 8), -np.inf), "f32", "infinite"),
         (np.full((2, 8), 1e5), "f16", "f16 ends at 65504"),
         (np.full((2, 8), 1e7), "int4_g32", "needs scales"),
+        (np.full((2, 8), 1e7), "q4_1", "needs minimums"),
         (np.full((2, 8), 1e300), "f32", "f32 ends at"),
+        (np.full((2, 8), 1e300), "mxfp4", "f32 ends at"),
         (np.ones((2, 8), complex), "f32", "not real numbers"),
         ([[1, 2], [3]], "f32", "cannot be read as an array"),
     ],
@@ -92,11 +227,27 @@ def test_quantize_refuses(values, format, message):
     "declare",
     [
         lambda: bl.Int(9),
+        lambda: bl.Int(4, signed="no"),
         lambda: bl.Float(5.0, 10.0),
         lambda: bl.Float(2, 30),
+        lambda: bl.Float(0, 3),
+        lambda: bl.Float(4, 3, specials="uz"),
+        lambda: bl.Float(5, 10, specials="fn"),
+        lambda: bl.Table([1]),
+        lambda: bl.Table([1, 1]),
+        lambda: bl.Table([0, np.nan]),
+        lambda: bl.Table(range(257)),
+        lambda: bl.Table("ab"),
+        lambda: bl.Table([[0, 1], [2]]),
         lambda: bl.Format("int4"),
         lambda: bl.Format(bl.Float(5, 10), group=32),
-        lambda: bl.Format(bl.Int(4), 32, scale=bl.Format(bl.Int(8))),
+        lambda: bl.Format(bl.Int(4), "row"),
+        lambda: bl.Format(bl.Int(4), (1, 2, 3)),
+        lambda: bl.Format(bl.Int(4), 32, scale="f16"),
+        lambda: bl.Format(bl.Float(2, 1), 32, zero=F32),
+        lambda: bl.Format(bl.Int(4), 32, zero=F32, minimum=F32),
+        lambda: bl.Format(bl.Int(4), 32, bl.Format(bl.Int(6), 8, bl.Format(bl.Int(8), 8))),
+        lambda: bl.quantize(normal(2, 8), "int4", method="best"),
     ],
 )
 def test_impossible_declarations_are_refused(declare):

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
-from bitlathe.decode.quantize import quantize_into
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import guarded, normal
 
 from bitlathe.checkpoints.folder import Folder
+from bitlathe.decode.packing import pack
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import scatter
 from bitlathe.errors import ShapeError
+from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
 from bitlathe.graph import ops
 from bitlathe.graph.compile import compile_graph
@@ -32,7 +33,7 @@ def run(g, arrays, weights=()):
     arrays = {buffer: guarded(values) for buffer, values in arrays.items()}
     for weight, decoder in compiled.weights.items():
         planes = tuple(np.zeros(plane.extents, plane.dtype.numpy) for plane in decoder.planes)
-        quantize_into(planes, weights[weight], decoder.packing, weight.name)
+        pack(planes, encode(weights[weight], weight.format), decoder.packing)
         arrays.update(zip(decoder.planes, planes, strict=True))
     compiled.program(arrays, 2)
     return arrays
@@ -88,7 +89,7 @@ def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
     net = Network(architecture.geometry, Folder(tiny).tensors, Precision.parse("int4_g32", None, None), host())
     net.graph.output(architecture.logits(net))
     groups = form_groups(inline(net.graph), host()).groups
-    assert [(type(group).__name__, group.writes[0].name) for group in groups[1:16]] == [
+    assert [(type(group).__name__, group.writes[0].name) for group in groups[1:15]] == [
         ("ByRule", "inverse_rms"),
         ("Encode", "activations.values"),  # With the rest of the norm; one for all three projections.
         ("Contraction", "product"),
@@ -101,8 +102,7 @@ def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
         ("ByRule", "inverse_rms"),
         ("Encode", "activations.values"),
         ("Contraction", "product"),
-        ("Contraction", "product"),
-        ("Encode", "activations.values"),  # With SwiGLU.
+        ("Contraction", "activations.values"),  # With SwiGLU, rounded and laid out for the next.
         ("Contraction", "sum"),
     ]
 

@@ -86,6 +86,9 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(weights, activa
         ("int4", "int8", (-8, 7)),
         ("int8_g32", "int8_g32", (-127, 127)),
         ("int8", "int8", (-127, 127)),
+        ("int2", "int8", (-2, 1)),
+        ("int5_g128", "int8", (-16, 15)),
+        ("int7", "int8_g32", (-64, 63)),
     ],
 )
 def test_integer_sums_are_exact_at_the_extreme_codes(weights, activations, codes, target):

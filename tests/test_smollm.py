@@ -1,5 +1,8 @@
 """A real model, downloaded from the Hub, against transformers."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -42,3 +45,9 @@ def test_int4_stays_near_and_decodes_to_the_bits_of_a_prompt(expected):
     assert (exact.exp() * (exact - ours)).sum(1).mean() < 0.3
     runner = Engine(SMOLLM, precision, threads=1).load()
     np.testing.assert_array_equal([runner.last_logits([token], at) for at, token in enumerate(tokens)], whole)
+
+
+def test_the_example_runs_a_new_format_in_five_lines(smollm, capsys):
+    example = Path(__file__).parents[1] / "examples" / "new_format.py"
+    runpy.run_path(str(example))
+    assert "Paris" in capsys.readouterr().out and len(example.read_text().splitlines()) <= 5

@@ -55,7 +55,7 @@ def quantize(weight: Any, format: str | Format, *, method: Method | None = None)
     """Round a matrix of [outputs, inputs] to `format`, and pack it for `linear`.
 
     With `method="nearest"`, each block's scale follows from its range. "search" tries others, and keeps the one with
-    the least squared error. It is the default below 8 bits, except for MX and NVFP4, which specify their scales.
+    the least error. It is the default below 8 bits, except for MX and NVFP4, which specify their scales.
     """
     return Weight(weight, format, method)
 

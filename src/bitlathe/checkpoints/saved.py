@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -20,7 +20,7 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import check_codes
 from bitlathe.locks import fork_safe_lock
-from bitlathe.progress import Progress
+from bitlathe.progress import Progress, side_by_side
 
 _JOB_ELEMENTS: Final = 1 << 22  # Small enough that an interrupt does not wait for it.
 
@@ -116,12 +116,7 @@ def _write_weights(path: Path, tensors: Mapping[str, Stored], progress: Progress
                     file.seek(data_start + header[each]["data_offsets"][0] + row * planes[each].row_bytes)
                     file.write(np.ascontiguousarray(items).view(np.uint8).data)
 
-        pool = ThreadPoolExecutor(threads)
-        try:
-            for done, _ in enumerate(pool.map(lambda job: write(*job), jobs), start=1):
-                progress("Saving", done, len(jobs))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        side_by_side([partial(write, *job) for job in jobs], threads, "Saving", progress)
     return size
 
 

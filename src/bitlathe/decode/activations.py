@@ -38,6 +38,7 @@ class Feed:
     scales_sums: bool = True  # If not, the weight's operands are scaled, and a row is one segment.
     bias: int = 0  # The weight's, which each segment's sums start by taking away.
     shifted: bool = False  # Whether sums also start at the bits of `SHIFTER`, and so end as floats with no conversion.
+    has_short_scales: bool = False  # Whether the weight's have few bits, and nothing like f32's range.
     has_totals: bool = False  # Whether the weight has offsets, which multiply the sum of each segment's activations.
 
     @property
@@ -59,13 +60,6 @@ class Feed:
         """Where a sum starts, given the total of the activations that it will take."""
         start = total * -self.bias
         return (start + lift(SHIFTER, f32).bitcast(i32) if self.shifted else start).cast(self.instruction.sums.element)
-
-    def scaled(self, sums: Expr, scale: Expr) -> Expr:
-        """A segment's finished sums times the weight's scale, rounded once."""
-        if self.shifted:
-            return fma(sums.bitcast(f32), scale, scale * -SHIFTER)
-        widen = self.instruction.widen
-        return (widen(sums) if widen else sums).cast(f32) * scale
 
     @property
     def scaling_operations(self) -> int:
@@ -90,15 +84,16 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     peak = round(max(-levels.lowest, levels.highest) / own.unit)
     common = math.gcd(packing.group, format.block((1, columns))[1], columns)
     segment = longest_segment(common, weights, instruction, peak)
+    is_short = significant_bits(packing.format) + 2 <= 24
     shifted = (
         instruction.sums.element == i32
         and segment * weights.peak * peak < 1 << 22
         # Taking the shifter away again must be exact: a short scale, and one rounding.
-        and significant_bits(packing.format) + 2 <= 24
+        and is_short
         and target.family.fuses_multiply_add
     )
     has_totals = bool(packing.format.zero or packing.format.minimum)
-    return Feed(format, columns, instruction, segment, True, packing.recipe.bias, shifted, has_totals)
+    return Feed(format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals)
 
 
 def _float_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
@@ -170,10 +165,16 @@ class Activations(Composite):
 
     def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:
         """A total with one more segment's sums, given the weight's factors."""
-        if not self.feed.instruction.is_integer:
-            return fma(sums, factors[0], total)
-        total = fma(self.feed.scaled(sums, factors[0]), self.scales[row, segment], total)
-        return fma(factors[1], self.totals[row, segment], total) if self.feed.has_totals else total
+        feed, scale, widen = self.feed, factors[0], self.feed.instruction.widen
+        if not feed.instruction.is_integer:
+            return fma(sums, scale, total)
+        own = self.scales[row, segment]
+        converted = (widen(sums) if widen else sums).cast(f32)
+        if feed.shifted:
+            total = fma(fma(sums.bitcast(f32), scale, scale * -SHIFTER), own, total)
+        else:  # Scales that meet first take another register, but a sum times a huge one could overflow.
+            total = fma(converted * scale, own, total) if feed.has_short_scales else fma(converted, scale * own, total)
+        return fma(factors[1], self.totals[row, segment], total) if feed.has_totals else total
 
 
 def _in_every_lane(slots: Expr, lanes: int) -> Expr:

@@ -9,7 +9,7 @@ import numpy as np
 from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Array, Encoded, check_finite, decode, spread
 from bitlathe.formats.elements import E8M0, Float, code_values
-from bitlathe.formats.fitting import Fit, fit_range, fit_search
+from bitlathe.formats.fitting import Fit, error_weights, fit_range, fit_search
 from bitlathe.formats.format import Format
 from bitlathe.formats.rounding import nearest_codes, nearest_values
 
@@ -47,7 +47,7 @@ def choose_parts(
     wanted = Fit(np.zeros(shape), np.zeros(shape))
     searches = method == "search" and format.scale.element != E8M0
     for rows, blocks, weights in _blocks(values, format, importance):
-        fit = fit_search(blocks, weights, format) if searches else fit_range(blocks, format)
+        fit = fit_search(blocks, error_weights(blocks, weights), format) if searches else fit_range(blocks, format)
         wanted.scale[rows], wanted.origin[rows] = (each.reshape(-1, shape[1]) for each in fit)
 
     parts = {"scale": _scales(wanted.scale, format.scale, name)}
@@ -109,12 +109,12 @@ def _best_neighbours(values: Array, format: Format, parts: Mapping[str, Encoded]
         tried.append(np.where(is_finite[codes], codes, scale.codes).astype(np.uint8))
     candidates, errors = [decode(replace(scale, codes=codes)) for codes in tried], np.zeros((len(tried), *scale.shape))
     for rows, blocks, weights in _blocks(values, format, importance):
-        peaks = _divisors(np.abs(blocks).max(axis=0))
+        peaks, weights = _divisors(np.abs(blocks).max(axis=0)), error_weights(blocks, weights)
         for candidate, error in zip(candidates, errors, strict=True):
             shared = {role: part[rows].ravel() for role, part in (decoded | {"scale": candidate}).items()}
             with np.errstate(over="ignore", invalid="ignore"):
                 misses = (rescaled(nearest_values(unscaled(blocks, shared), format.element), shared) - blocks) / peaks
-                squares = misses * misses if weights is None else weights * misses * misses
+                squares = weights * misses * misses
             error[rows] = np.nan_to_num(squares.sum(axis=0), nan=np.inf).reshape(-1, scale.shape[1])
     return replace(scale, codes=np.choose(errors.argmin(axis=0), tried))
 
@@ -128,7 +128,7 @@ def _chunks(values: Array, format: Format) -> Iterator[tuple[slice, slice]]:
 
 
 def _blocks(values: Array, format: Format, importance: Array | None) -> Iterator[tuple[slice, Array, Array | None]]:
-    """Some rows of the scales, with their blocks as columns, and the weights of those. Padding repeats the edge."""
+    """Some rows of the scales, with their blocks as columns, and the importance of those. Padding repeats the edge."""
     height, width = format.block((len(values), values.shape[1]))
     dtype = np.float64 if values.dtype == np.float64 else np.float32
 

@@ -14,7 +14,7 @@ from bitlathe.formats.format import Format
 from bitlathe.formats.rounding import levels_of, nearest_values
 
 _STRETCHES: Final = 12  # Tried for each block.
-_NOISE: Final = 2e-6  # A gain below this share of a block's energy is rounding, and must not unseat an exact fit.
+_NOISE: Final = 2e-6  # Gains are known to about this share of a block's energy, so a fit that near stays.
 
 
 class Fit(NamedTuple):
@@ -43,33 +43,42 @@ def fit_range(blocks: Array, format: Format) -> Fit:
     return Fit(scale + 0.0, np.zeros_like(scale))  # Adding zero makes -0 positive.
 
 
-def fit_search(blocks: Array, weights: Array | None, format: Format) -> Fit:
+def error_weights(blocks: Array, importance: Array | None) -> Array:
+    """What each squared error counts for. Equal weights would clip large values, and a model feels that the most."""
+    magnitudes = np.abs(blocks)
+    peaks = magnitudes.max(axis=0)
+    magnitudes /= np.where(peaks == 0, 1, peaks)
+    magnitudes += magnitudes.mean(axis=0)
+    return np.asarray(magnitudes if importance is None else magnitudes * importance)
+
+
+def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
     """Round each block at several stretches of its range, fit each by least squares, and keep the least error."""
     assert format.scale
     start, levels = fit_range(blocks, format), levels_of(format.element)
     unit = np.where(start.scale.astype(np.float32) == 0, 1, start.scale)
-    middle = (levels.lowest + levels.highest) / 2 if format.zero or format.minimum else 0
+    has_shift = bool(format.zero or format.minimum)
+    middle = (levels.lowest + levels.highest) / 2 if has_shift else 0
     centre = start.origin / unit + middle
     # In units of the first scale nothing overflows. About its centre, a block far from zero loses no precision.
     taken = centre if format.minimum else np.zeros_like(centre)
     x = blocks / unit.astype(np.float32)
     if format.minimum:
         x -= taken.astype(np.float32)
-    weighted = x if weights is None else weights * x
-    count = float(len(x)) if weights is None else weights.sum(axis=0)
+    weighted, count = weights * x, weights.sum(axis=0)
     sum_x, energy = weighted.sum(axis=0), _dot(weighted, x)
 
     best, best_gain = Fit(np.ones_like(unit), centre - middle), None
     for stretch in (1, *_stretches(format, len(x))):
-        shift = np.float32(middle) if not format.zero else _nearest_zero(middle - centre * stretch, format.zero)
-        has_shift = bool(format.zero or format.minimum)
+        shift = _nearest_zero(middle - centre * stretch, format.zero) if format.zero else np.float32(middle)
         q = nearest_values(x * np.float32(stretch) + shift if has_shift else x * np.float32(stretch), format.element)
         if has_shift:
             q -= shift
-        weighted_q = q if weights is None else weights * q
+        weighted_q = weights * q
         xq, qq = _dot(weighted, q), _dot(weighted_q, q)
         if best_gain is None:
-            best_gain = 2 * xq - qq + _NOISE * energy
+            error = _dot(weights * (x - q), x - q)
+            best_gain = np.where(error > _NOISE * energy, energy - error, np.inf)
         with np.errstate(divide="ignore", invalid="ignore"):
             slope, intercept = xq / qq, 0
             if format.minimum:

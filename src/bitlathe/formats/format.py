@@ -45,7 +45,9 @@ class Format:
         if self.zero and (self.minimum or not isinstance(self.element, Int)):
             raise FormatError("a zero point needs an Int with no minimum. Give a minimum alone.")
         if self._levels > _MOST_LEVELS:
-            raise FormatError(f"{self} has scales {self._levels} levels deep. Use at most {_MOST_LEVELS}.")
+            raise FormatError(
+                f"the scales of {self.element} are {self._levels} levels deep. Use at most {_MOST_LEVELS}."
+            )
 
     @property
     def parts(self) -> dict[str, "Format"]:

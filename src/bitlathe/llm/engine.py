@@ -12,7 +12,7 @@ from bitlathe.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoin
 from bitlathe.checkpoints.locate import locate
 from bitlathe.errors import BitlatheError
 from bitlathe.ir.expr import Buffer
-from bitlathe.llm.models import read_architecture
+from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
@@ -56,12 +56,7 @@ class Engine:
         return Runner(net, [logits], self.threads, self._progress)
 
     def network(self, precision: Precision) -> tuple[Network, Buffer]:
-        """The graph of one step, and its logits. No weight is read."""
-        net = Network(self.geometry, self.checkpoint.tensors, precision, self.target)
-        logits = self._architecture.logits(net)
-        precision.check_patterns([matrix.name for matrix in net.matrices])
-        net.tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])
-        return net, logits
+        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target)
 
     def checked_tokens(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):

@@ -1,11 +1,9 @@
 """A model's packed weights: mapped from the disk cache, or else read or quantised from the checkpoint."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,11 +16,9 @@ from bitlathe.formats.encoder import Method, encode
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.llm.network import Network
-from bitlathe.progress import Progress
+from bitlathe.progress import Progress, side_by_side
 from bitlathe.runtime import cache
 from bitlathe.runtime.memory import ALIGNMENT
-
-T = TypeVar("T")
 
 
 def in_format(name: str, stored: Stored, format: Format, method: Method | None) -> Stored:
@@ -61,7 +57,7 @@ def load_weights(
 
     def fill(content: Array) -> None:
         activity = "Quantising" if any(b.format != net.matrices[b].format for b in decoders) else "Packing"
-        side_by_side(list(_jobs(net, decoders, views(content))), threads, partial(progress, activity))
+        side_by_side(list(_jobs(net, decoders, views(content))), threads, activity, progress)
 
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
     contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
@@ -69,18 +65,6 @@ def load_weights(
     progress("Loading weights", 0, 0)
     content = cache.load(key)
     return views(cache.save(key, size, fill) if content is None else content)
-
-
-def side_by_side(jobs: Sequence[Callable[[], T]], threads: int, progress: Callable[[int, int], None]) -> list[T]:
-    """For jobs in NumPy, which releases the interpreter's lock."""
-    pool, results = ThreadPoolExecutor(threads), []
-    try:
-        for result in pool.map(lambda job: job(), jobs):
-            results.append(result)
-            progress(len(results), len(jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
 
 
 def _jobs(

@@ -19,8 +19,7 @@ from bitlathe.graph.share_tiles import chain_of
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.nests import Sizes
 from bitlathe.kernels.rules import ByRule
-from bitlathe.llm.models import read_architecture
-from bitlathe.llm.network import Network
+from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress
 from bitlathe.report.expression_graph import expression_graph
@@ -77,9 +76,8 @@ def of_model(
             f"tokens={tokens} and context={sizes['context']} do not fit. The context includes the tokens, "
             f"and this model's is at most {limit}."
         )
-    net = Network(architecture.geometry, checkpoint.tensors, precision, cpu)
-    net.graph.output(architecture.logits(net))
-    precision.check_patterns([matrix.name for matrix in net.matrices])
+    net, logits = build_network(architecture, checkpoint.tensors, precision, cpu)
+    net.graph.output(logits)
     graph = inline(prune(net.graph))
 
     # Attention mixes tokens, so a chain is what lies between two of them: one layer's worth.

@@ -5,9 +5,12 @@ from typing import Final, Protocol
 
 from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.models.llama import Llama
 from bitlathe.llm.network import Geometry, Network
+from bitlathe.llm.precision import Precision
+from bitlathe.targets.cpu import Cpu
 
 
 class Architecture(Protocol):
@@ -22,3 +25,14 @@ ARCHITECTURES: Final[dict[str, Callable[[Config], Architecture]]] = {"llama": Ll
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     return checkpoint.config.choose("model_type", ARCHITECTURES)(checkpoint.config)
+
+
+def build_network(
+    architecture: Architecture, tensors: Tensors, precision: Precision, target: Cpu
+) -> tuple[Network, Buffer]:
+    """The graph of one step, and its logits. No weight is read."""
+    net = Network(architecture.geometry, tensors, precision, target)
+    logits = architecture.logits(net)
+    precision.check_patterns([matrix.name for matrix in net.matrices])
+    tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])
+    return net, logits
