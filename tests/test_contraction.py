@@ -124,6 +124,7 @@ def test_a_new_instruction_is_only_a_table_entry(weights, activations):
         ("int7_g32", "vpmaddubsw+vpmaddwd", Route.INTEGERS),  # Sums of 16 bits would end after two steps.
         ("int8_g32", "vpmaddwd", Route.INTEGERS),  # The others would saturate.
         ("nf4", "vpmaddwd", Route.TABLE),
+        ("mxfp6_e3m2", "vpmaddwd", Route.FACTORS),  # Its integers reach 448.
         ("mxfp8", "fma", Route.HALVES),
         ("fp8_e5m2fnuz", "fma", Route.FIELDS),  # Its last exponent is f16's infinity.
     ],

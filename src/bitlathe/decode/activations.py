@@ -78,7 +78,7 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     columns, instruction = packing.tile.shape[1], packing.recipe.instruction
     weights, own = packing.recipe.grid, grid_of(format.element)
     # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
-    if not (instruction.is_integer and weights and own and (weights.exact or own.counts)):
+    if not (instruction.is_integer and weights and own and own.fits_bytes and (weights.exact or own.counts)):
         return _float_feed(packing, format, target)
     levels = levels_of(format.element)
     peak = round(max(-levels.lowest, levels.highest) / own.unit)

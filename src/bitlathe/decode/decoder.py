@@ -1,51 +1,22 @@
-"""From packed planes to values and to instructions' operands, in registers."""
+"""From packed planes to instructions' operands, a whole vector at a time, in registers."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from bitlathe.decode.lanewise import value_of, widened, widening_unit
-from bitlathe.decode.packing import VECTOR_ORDER, Packing, Storage
+from bitlathe.decode.packing import Packing
+from bitlathe.decode.reader import Reader, field_of, place_in_vector
 from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Buffer, Expr, Intrinsic, flatten, fma, iota, lift, lookup, select
+from bitlathe.ir.expr import Buffer, Expr, Intrinsic, fma, iota, lift, lookup, minimum, select
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import Axis, Layout
-from bitlathe.ir.types import DType, f16, f32, float_type, i32, u8, u16, u32
+from bitlathe.ir.layout import Axis
+from bitlathe.ir.types import DType, f16, f32, i8, i32, u8, u16, u32
 from bitlathe.targets.cpu import Instruction
-
-
-@dataclass(frozen=True, slots=True)
-class Reader:
-    """Reads any elements of a stored matrix, exactly as the reference decoder gives them."""
-
-    storage: Storage
-    plane: Buffer
-    parts: dict[str, "Reader"]
-
-    @staticmethod
-    def of(storage: Storage, planes: Iterator[Buffer]) -> "Reader":
-        return Reader(storage, next(planes), {role: Reader.of(part, planes) for role, part in storage.parts})
-
-    def element(self, row: Expr, column: Expr) -> Expr:
-        storage, element = self.storage, self.storage.format.element
-        block, place = (row // storage.lanes, column // storage.span), _place(storage.tile.layout, row, column)
-        if element.bits > 8:
-            return self.plane[*block, 0, place].bitcast(float_type(element)).cast(f32)
-        code = _field(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), ones=1)
-        value, shared = value_of(code, element), self.shared(row, column)
-        value = value - shared["zero"] if "zero" in shared else value
-        value = value * shared["scale"] if "scale" in shared else value
-        return value + shared["minimum"] if "minimum" in shared else value
-
-    def shared(self, row: Expr, column: Expr) -> dict[str, Expr]:
-        """The parts of the block that holds an element."""
-        height, width = self.storage.sharing
-        return {role: part.element(row // height, column // width) for role, part in self.parts.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +37,7 @@ class Decoder(Composite):
         packing, grid = self.packing, self.packing.recipe.grid
         layout = str(packing.tile.layout).replace("(0:", "(n:").replace("(1:", "(k:")
         how = packing.recipe.route.value
-        if grid and instruction.is_integer:
+        if grid and instruction.is_integer and packing.recipe.route is not Route.FACTORS:
             how = "shifted and masked" if grid.counts else "shuffled from its table"
             how += "" if grid.exact else ", which is rounded to int8"
         return f"{packing.format} packed as {layout}, {how}"
@@ -80,7 +51,7 @@ class Decoder(Composite):
 
     def unit(self, instruction: Instruction) -> float:
         recipe, element = self.packing.recipe, self.packing.format.element
-        if recipe.grid and (instruction.is_integer or recipe.route is Route.INTEGERS):
+        if recipe.grid and (instruction.is_integer or recipe.route in (Route.INTEGERS, Route.FACTORS)):
             return recipe.grid.unit
         return widening_unit(element, f16) if isinstance(element, Float) and recipe.route is Route.HALVES else 1
 
@@ -88,6 +59,8 @@ class Decoder(Composite):
         """The weight operand of the step at `column`. If it is not scaled here, its sums must be, by `factors`."""
         if self.packing.recipe.route is Route.STORED:
             return self.element(self._rows(strip), column)
+        if instruction.is_integer and self.packing.recipe.route is Route.FACTORS:
+            return self._products(strip, column)
         if instruction.is_integer:
             return self._slots(self._integers(strip, column), instruction.weights.element, column)
         if not is_scaled:
@@ -137,7 +110,7 @@ class Decoder(Composite):
         def words(vector: Expr) -> Expr:
             return plane[strip, column // packing.span, vector, iota(plane.extents[3])].bitcast(u32)
 
-        return _field(packing, column, words, ones=0x01010101).bitcast(u8)
+        return field_of(packing, column, words, ones=0x01010101).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
         """That vector as the grid's integers plus a bias, by default the instruction's."""
@@ -151,19 +124,35 @@ class Decoder(Composite):
         if slot.bits == 8:
             return vector.bitcast(slot)
         unsigned = u16 if slot.bits == 16 else u32
-        start = _place(self.packing.tile.layout, lift(0), column) % slot.nbytes * 8
+        start = place_in_vector(self.packing.tile.layout, lift(0), column) % slot.nbytes * 8
         return (vector.bitcast(unsigned) >> start.cast(unsigned) & 0xFF).bitcast(slot)
+
+    def _products(self, strip: Expr, column: Expr) -> Expr:
+        """Small floats as integers of 16 bits, for the step that holds a column."""
+        element, multiply, codes = self.packing.format.element, self.packing.recipe.helper, self._codes(strip, column)
+        assert isinstance(element, Float) and multiply
+        one, exponents = 1 << element.mantissa, 1 << element.exponent
+        # A subnormal's magnitude is below `one`, and is its significand as it stands.
+        significands = minimum(codes & exponents * one - 1, codes & one - 1 | one)
+        powers = 1 << np.maximum(np.arange(exponents) - 1, 0)
+        upper_bits = (codes.bitcast(u32) >> element.mantissa & (2 * exponents - 1) * 0x01010101).bitcast(u8)
+        signed_powers = lookup(np.concatenate([powers, -powers]).astype(np.uint8), upper_bits).bitcast(i8)
+        byte = lift(self.packing.tile.layout.locate((lift(0), column))[Axis.BYTE])
+        return multiply((significands.bitcast(u16) & (0xFF * (1 + 0xFF * byte)).cast(u16)).bitcast(u8), signed_powers)
 
     def _level(self, strip: Expr, column: Expr) -> Expr:
         """The column's elements as f32, in units, and with the bias of their bytes if they come from integers."""
         route, element = self.packing.recipe.route, self.packing.format.element
         if route is Route.INTEGERS:
             return self._slots(self._integers(strip, column, self._byte_bias), i32, column).cast(f32)
+        position, lanes = self.packing.tile.layout.locate((lift(0), column)), self.packing.lanes
+        if route is Route.FACTORS:
+            pairs = self._products(strip, column).bitcast(i32)
+            return (pairs << (16 - 16 * position[Axis.SLOT]).cast(i32) >> 16).cast(f32)
         if route is not Route.HALVES:
             return value_of(self._slots(self._codes(strip, column), u32, column), element)
         assert isinstance(element, Float)
-        position, lanes = self.packing.tile.layout.locate((lift(0), column)), self.packing.lanes
-        widen = self.packing.recipe.widen_halves
+        widen = self.packing.recipe.helper
         assert widen
         both = widen(widened(self._codes(strip, column).bitcast(u16), element, position[Axis.BYTE] * 8))
         return select(position[Axis.STEP].equals(0), _half(lanes, 0)(both), _half(lanes, 1)(both))
@@ -175,25 +164,6 @@ def significant_bits(format: Format) -> int:
     if scale and isinstance(scale.element, Int) and scale.parts == {"scale": F16}:
         return 11 + scale.element.bits
     return 11 if scale == F16 else 24
-
-
-def _place(layout: Layout, row: Expr, column: Expr) -> Expr:
-    """Which element of a vector holds a code."""
-    position, axes = layout.locate((row, column)), VECTOR_ORDER
-    return flatten(tuple(lift(position[axis]) for axis in axes), tuple(lift(layout.extent(axis)) for axis in axes))
-
-
-def _field(storage: Storage, column: Expr, words: Callable[[Expr], Expr], ones: int) -> Expr:
-    """A column's codes, from the `words` of each vector of its block. `ones` has a bit for each byte that counts."""
-    bits = storage.format.element.bits
-    start = lift(storage.tile.layout.locate((lift(0), column))[Axis.FIELD] * bits)
-    shift, mask = (start % 8).cast(u32), (1 << bits) - 1
-    if 8 % bits == 0:
-        return words(lift(0)) if bits == 8 else words(lift(0)) >> shift & mask * ones
-    # Once the column is a constant, a field that lies in one byte takes nothing of `second`, and it is never loaded.
-    first, second = words(start // 8) >> shift, words((start + bits - 1) // 8) << 8 - shift
-    low = lift(0xFF, u32) >> shift & mask
-    return first & low * ones | second & (low ^ mask) * ones
 
 
 @cache

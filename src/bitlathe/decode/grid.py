@@ -8,7 +8,8 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.formats.elements import Element, Int, Table, code_values
+from bitlathe.formats.codec import Array
+from bitlathe.formats.elements import Element, Float, Int, Table, code_values
 from bitlathe.targets.cpu import Instruction
 
 BYTE_PEAK: Final = 128  # No activation's integer is larger in magnitude.
@@ -36,6 +37,10 @@ class Grid:
     @property
     def peak(self) -> int:
         return max(-self.lowest, self.highest)
+
+    @property
+    def fits_bytes(self) -> bool:
+        return self.highest - self.lowest < 2 * BYTE_PEAK
 
     @property
     def counts(self) -> bool:
@@ -75,14 +80,24 @@ def grid_of(element: Element, has_offset: bool = False) -> Grid | None:
 
     fractions = [Fraction(value) for value in values if value]
     unit = min(Fraction(part.numerator & -part.numerator, part.denominator) for part in fractions)
-    if values.min() / unit >= -BYTE_PEAK and values.max() / unit < BYTE_PEAK:
+    if is_factored(element) or (values.min() / unit >= -BYTE_PEAK and values.max() / unit < BYTE_PEAK):
         return Grid(tuple(int(value / unit) for value in values), float(unit))
-    if not isinstance(element, Table) or len(values) > _ROUNDED_ENTRIES:
-        return None
-    step = float(np.float32(np.abs(values).max() / (BYTE_PEAK - 1)))
-    integers = np.rint(values / step)
-    is_close = np.abs(integers * step - values).max() <= _ROUNDED_SHARE * np.diff(np.unique(values)).min()
-    return Grid(tuple(map(int, integers)), step, exact=False) if is_close else None
+    return _rounded(values) if isinstance(element, Table) and len(values) <= _ROUNDED_ENTRIES else None
+
+
+def is_factored(element: Element) -> bool:
+    """Whether its integers are products of two bytes: a significand, and a signed power of two from a table of 16."""
+    return isinstance(element, Float) and element.exponent <= 3
+
+
+def _rounded(values: Array) -> Grid | None:
+    """To int8, or to a grid of fewer bits that happens to be as near, since smaller integers multiply faster."""
+    peak, most = np.abs(values).max(), BYTE_PEAK - 1
+    steps = (peak / np.append(np.arange(1, most // 2, 1 / 16), most)).astype(np.float32).astype(float)[:, None]
+    errors = np.abs(np.rint(values / steps) * steps - values).max(axis=1)
+    allowed = min(steps[-1, 0] / 2, _ROUNDED_SHARE * np.diff(np.unique(values)).min())
+    step = next(iter(steps[errors <= allowed, 0]), None)
+    return None if step is None else Grid(tuple(map(int, np.rint(values / step))), float(step), exact=False)
 
 
 def longest_segment(columns: int, grid: Grid, instruction: Instruction, activation_peak: int) -> int:

@@ -5,30 +5,34 @@ operations for one such vector, which is `BYTES_PER_LANE` columns of a strip.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final
 
-from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, longest_segment
+from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, is_factored, longest_segment
 from bitlathe.decode.lanewise import fits_half
-from bitlathe.formats.elements import Float
+from bitlathe.formats.elements import Element, Float
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.layout import Axis, Layout, spatial
-from bitlathe.ir.types import f32, u8
+from bitlathe.ir.types import f32, i16, u8
 from bitlathe.targets.cpu import Cpu, Instruction
 
 BYTES_PER_LANE: Final = 4
 _TYPICAL_ROWS: Final = 4  # One packing serves every batch. It is chosen for this one, where decoding still counts.
+_FLOAT_DRAG: Final = 1.3  # Float operations wait longer for each other, so fewer run in a cycle. Measured on Zen 3.
 _TYPICAL_SEGMENT: Final = 32
+_FACTORING_OPERATIONS: Final = 11  # Four for the significands, three for the powers, and two for each half's products.
 _SCALING_OPERATIONS: Final = 4  # To widen, convert and scale a segment's sums, and add them to the totals.
 
 
 class Route(Enum):
-    """From codes to f32."""
+    """From codes to f32. With FACTORS, integer operands are made on the way."""
 
     STORED = "read as floats"
     INTEGERS = "converted from integers"
+    FACTORS = "multiplied out from their fields"
     HALVES = "fields shifted into f16"
     FIELDS = "fields shifted into a float"
     TABLE = "looked up"
@@ -41,7 +45,7 @@ class Recipe:
     route: Route
     integer_operations: float
     float_operations: float  # Not counting the scale.
-    widen_halves: Intrinsic | None = None
+    helper: Intrinsic | None = None  # The one that its route needs.
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +59,8 @@ class Recipe:
 
     @property
     def bias(self) -> int:
-        return self.grid.bias(self.instruction) if self.grid and self.instruction.is_integer else 0
+        is_biased = self.instruction.is_integer and self.route is not Route.FACTORS
+        return self.grid.bias(self.instruction) if self.grid and is_biased else 0
 
     def operations(self, instruction: Instruction) -> float:
         """For one operand of the instruction."""
@@ -69,12 +74,19 @@ def fields_of(bits: int) -> int:
 
 
 def derive_recipe(format: Format, target: Cpu) -> Recipe:
-    element, fma = format.element, target.fma
-    if element.bits > 8:
-        return Recipe(fma, None, Route.STORED, 0, 0 if element.bits == 32 else 1.5 * BYTES_PER_LANE)
-    joining, offsets = _joining_operations(element.bits), bool(format.zero or format.minimum)
-    grid = grid_of(element, offsets)
-    shuffling = None if grid is None else 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
+    bits = format.element.bits
+    if bits > 8:
+        return Recipe(target.fma, None, Route.STORED, 0, 0 if bits == 32 else 1.5 * BYTES_PER_LANE)
+    recipes = [*_from_codes(format, target), *_from_fields(format.element, target)]
+    return min(recipes, key=lambda recipe: _cost(recipe, format, target))
+
+
+def _from_codes(format: Format, target: Cpu) -> Iterator[Recipe]:
+    """Those that take a code as a whole, to count or to index a table, and the one that works on any target."""
+    element, joining = format.element, _joining_operations(format.element.bits)
+    grid, shuffling = grid_of(element, bool(format.zero or format.minimum)), None
+    if grid and grid.fits_bytes:
+        shuffling = 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
 
     routes = {Route.TABLE: BYTES_PER_LANE * (1.5 + target.lookup_operations(f32, 1 << element.bits))}
     if isinstance(element, Float):
@@ -82,15 +94,23 @@ def derive_recipe(format: Format, target: Cpu) -> Recipe:
     if grid and grid.exact and shuffling is not None:
         routes[Route.INTEGERS] = shuffling + BYTES_PER_LANE * 2.5
     route = min(routes, key=routes.__getitem__)
-    recipes = [Recipe(fma, grid, route, 0, joining + routes[route])]
-    if isinstance(element, Float) and fits_half(element) and (widen := target.family.widen_halves):
-        recipes.append(Recipe(fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, widen))
+    yield Recipe(target.fma, grid, route, 0, joining + routes[route])
     for instruction in target.family.instructions:
         if grid and shuffling is not None and grid.suits(instruction):
             steps = BYTES_PER_LANE // instruction.depth
             widening = steps * (steps > 1) + bool(grid.counts and grid.lowest + grid.bias(instruction))
-            recipes.append(Recipe(instruction, grid, route, joining + shuffling + widening, joining + routes[route]))
-    return min(recipes, key=lambda recipe: _cost(recipe, format, target))
+            yield Recipe(instruction, grid, route, joining + shuffling + widening, joining + routes[route])
+
+
+def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
+    """Those that take a whole vector of small floats apart at once."""
+    family, joining = target.family, _joining_operations(element.bits)
+    if isinstance(element, Float) and fits_half(element) and family.widen_halves:
+        yield Recipe(target.fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, family.widen_halves)
+    if is_factored(element) and (multiply := family.multiply_bytes) and target.shuffle(u8, 16):
+        own = joining + _FACTORING_OPERATIONS
+        for instruction in (each for each in family.instructions if each.weights.element == i16):
+            yield Recipe(instruction, grid_of(element), Route.FACTORS, own, own + BYTES_PER_LANE * 2.5, multiply)
 
 
 def _joining_operations(bits: int) -> float:
@@ -106,4 +126,5 @@ def _cost(recipe: Recipe, format: Format, target: Cpu) -> float:
         group = format.block((1, _TYPICAL_SEGMENT))[1]
         segment = longest_segment(group, recipe.grid, instruction, BYTE_PEAK - 1)
         multiplying += _SCALING_OPERATIONS * BYTES_PER_LANE / segment
-    return recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth + _TYPICAL_ROWS * multiplying
+    operations = recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth + _TYPICAL_ROWS * multiplying
+    return operations * (1 if instruction.is_integer else _FLOAT_DRAG)

@@ -165,7 +165,7 @@ class View(Composite):
             # Decoding a scale, and prefetching, also cost less the more columns they serve.
             spans = [plane.covers[1] for plane in self.w.packing.planes if plane.covers[0] <= cpu.lanes]
             wanted = [*spans, cpu.family.unrolled_steps * BYTES_PER_LANE]
-            longest = _LONGEST_STEPS * self.instruction(cpu).depth
+            longest = _LONGEST_STEPS * (BYTES_PER_LANE if self.instruction(cpu).is_integer else 1)
             for longer in sorted(wanted):
                 if self.steps % longer == 0 and math.lcm(period, longer) <= longest:
                     period = math.lcm(period, longer)

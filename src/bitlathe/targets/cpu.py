@@ -124,6 +124,7 @@ class Family:
     fuses_multiply_add: bool
     shuffles: tuple[Shuffle, ...] = ()
     widen_halves: Intrinsic | None = None  # From a whole vector of f16 to two of f32.
+    multiply_bytes: Intrinsic | None = None  # Unsigned by signed. Each pair of products is summed, in 16 bits.
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4

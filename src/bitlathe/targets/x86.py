@@ -14,15 +14,19 @@ def _pinned(vector: str) -> str:
     return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
 
 
-def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
+def _vpmaddubsw(lanes: int, widening: str) -> Instruction:
+    """One piece of assembly. Given two, LLVM starts several multiplications ahead of their additions, and spills."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    both, code = (
+        f"{{{{{shorts}, {shorts}}}}}",
+        'asm sideeffect "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", "=v,=&v,0,v,v"',
+    )
     return Instruction(
         "vpmaddubsw",
         *lanewise(lanes, 4, i16, u8, i8, slots=2),
         llvm=f"""
-            {{out}}.pairs = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{1}}, {bytes_} {{2}})
-            {{out}}.sum = add {shorts} {{0}}, {{out}}.pairs
-            {_pinned(shorts)}
+            {{out}}.both = call {both} {code}({shorts} {{0}}, {bytes_} {{1}}, {bytes_} {{2}}) memory(none)
+            {{out}} = extractvalue {both} {{out}}.both, 0
         """,
         operations=2,
         latency=1,
@@ -77,6 +81,17 @@ def _shuffles(lanes: int, bytes_: str, floats: str, float_operations: int) -> tu
     )
 
 
+def _multiply_bytes(lanes: int, intrinsic: str) -> Intrinsic:
+    shorts, bytes_ = f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    return Intrinsic(
+        "multiply_bytes",
+        (u8.vector(4 * lanes), i8.vector(4 * lanes)),
+        i16.vector(2 * lanes),
+        f"{{out}} = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{0}}, {bytes_} {{1}})",
+        lambda a, b: (a.astype(int) * b).reshape(-1, 2).sum(axis=1).clip(-32768, 32767).astype("i2"),
+    )
+
+
 def _widen_halves(lanes: int) -> Intrinsic:
     """By way of the stack: from memory `vcvtph2ps` is twice as fast, and the upper half needs no extracting."""
     halves, floats = f"<{lanes} x half>", f"<{lanes} x float>"
@@ -110,7 +125,7 @@ AVX2: Final = Family(
     registers=16,
     instructions=(
         float_multiply_add(8),
-        _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        _vpmaddubsw(8, "avx2.pmadd.wd"),
         _vpmaddubsw_widened(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddwd(8, "avx2.pmadd.wd"),
     ),
@@ -118,6 +133,7 @@ AVX2: Final = Family(
     fuses_multiply_add=True,
     shuffles=_shuffles(8, "avx2.pshuf.b", "avx2.permps", 2),
     widen_halves=_widen_halves(8),
+    multiply_bytes=_multiply_bytes(8, "avx2.pmadd.ub.sw"),
     vector_ports=3,
     streams=2,  # Measured on Zen 3.
     spin_hint="pause",
@@ -131,7 +147,7 @@ AVX512: Final = Family(
     registers=32,
     instructions=(
         float_multiply_add(16),
-        _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        _vpmaddubsw(16, "avx512.pmaddw.d.512"),
         _vpmaddubsw_widened(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddwd(16, "avx512.pmaddw.d.512"),
     ),
@@ -139,6 +155,7 @@ AVX512: Final = Family(
     fuses_multiply_add=True,
     shuffles=_shuffles(16, "avx512.pshuf.b.512", "avx512.permvar.sf.512", 1),
     widen_halves=_widen_halves(16),
+    multiply_bytes=_multiply_bytes(16, "avx512.pmaddubs.w.512"),
     loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
     spin_hint="pause",
 )
