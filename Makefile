@@ -11,7 +11,7 @@ run: $(VENV)/.run
 	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -55,8 +55,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=FORMATS, help="default: one or more of every kind")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--streamed", type=int, nargs=3, default=STREAMED, metavar=("M", "N", "K"))
     arguments = parser.parse_args()
-    streamed, dense = Case(*STREAMED), Case(*DENSE)
+    streamed, dense = Case(*arguments.streamed), Case(*DENSE)
     int4, int4_bytes = streamed.runner("int4_g32")
     references = [dense.runner(format)[0] for format in ("f32", "int4_g32")]
     print(
