@@ -25,6 +25,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import bitlathe as bl
 from bitlathe.errors import ModelError
+from bitlathe.formats.names import activation_format
+from bitlathe.llm.precision import Precision
 
 LAYER = "model.layers.0.mlp.up_proj"
 WEIGHT = f"{LAYER}.weight"
@@ -395,3 +397,29 @@ def test_a_header_that_claims_too_much_is_refused(tiny_copy):
         path.write_bytes(damaged)
         with pytest.raises(ModelError, match="cut off or damaged"):
             opened(tiny_copy).tensors.main_format()
+
+
+@pytest.mark.parametrize(
+    ("preset", "extra", "expected"),
+    [
+        ("W4A16", {}, "int8_g32"),
+        ("W8A8", {}, "int8"),
+        ("FP8_DYNAMIC", {}, "fp8_e4m3"),
+        ("FP8_BLOCK", {}, "fp8_e4m3_g128"),
+        ("FP8", {}, "sets quantization_config.config_groups.g.input_activations"),
+        ("NVFP4", {}, "sets quantization_config.config_groups.g.input_activations"),
+        ("W8A8", {"kv_cache_scheme": {"num_bits": 8}}, "sets quantization_config.kv_cache_scheme"),
+    ],
+)
+def test_a_checkpoints_activations_are_followed_or_refused_unless_the_user_chooses(preset, extra, expected, tmp_path):
+    settings, parts, _ = compressed(weight(8, 96), "int-quantized", (8, 1), strategy="channel")
+    (group,) = settings["config_groups"].values()
+    inputs = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")["input_activations"]
+    settings |= {"config_groups": {"g": group | {"input_activations": inputs}}, **extra}
+    stored = opened(save_layer(tmp_path, settings, parts)).tensors.find(WEIGHT, (8, 96))
+    assert str(Precision.parse(activations="f16").of_activations(stored.format, stored)) == "f16"
+    if expected.startswith("sets"):
+        with pytest.raises(bl.BitlatheError, match=expected):
+            Precision().of_activations(stored.format, stored)
+    else:
+        assert Precision().of_activations(stored.format, stored) == activation_format(expected)

@@ -18,3 +18,5 @@ class Stored:
     format: Format
     read: Callable[[int, int], Encoded]
     order: Callable[[], Array] | None = None
+    # What the checkpoint rounds this matrix's inputs to, or else the key of such a setting that is not implemented.
+    activations: Format | str | None = None

@@ -47,7 +47,7 @@ def quantize(
     threads: Threads = None,
 ) -> None:
     """Save a model in other formats, as safetensors that any machine can load."""
-    precision = precision_of(weights, head, None, method)
+    precision = precision_of(weights, head, "f32", method)  # Activations are no part of a saved model.
     check_destination(output)
     _check_calibration(calibrate, precision)
     with Status() as status:
@@ -91,7 +91,8 @@ def evaluate(
             engine.network(precision)  # Refuses a pattern that matches nothing, before the slow work.
         with Evaluation(tokens, status) as evaluation:
             stored = original.checkpoint.tensors.main_format()
-            scores = [evaluation.score(f"{stored}, as stored", original.runner(Precision()))]
+            as_stored = precision_of(None, None, activations if stored and stored.is_scaled else None)
+            scores = [evaluation.score(f"{stored}, as stored", original.runner(as_stored))]
             for name, precision in precisions.items():
                 with _runner(engine, precision, calibrate, status) as runner:
                     scores.append(evaluation.score(name, runner))

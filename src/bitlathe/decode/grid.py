@@ -69,13 +69,13 @@ class Grid:
 
 
 @lru_cache(maxsize=256)
-def grid_of(element: Element, has_offset: bool = False) -> Grid | None:
-    """Where each block has an offset anyway, an unsigned integer is centred, which doubles its safe run."""
+def grid_of(element: Element, is_centred: bool = False) -> Grid | None:
+    """Centring an unsigned integer doubles its safe run. It takes a format with offsets, to add the centre to."""
     if element.bits > 8:
         return None
     values = np.nan_to_num(code_values(element).astype(float), posinf=0, neginf=0)
     if isinstance(element, Int):
-        centre = (1 << element.bits - 1) * (has_offset and not element.signed)
+        centre = (1 << element.bits - 1) * (is_centred and not element.signed)
         return Grid(tuple(int(value) - centre for value in values), centre=centre)
 
     fractions = [Fraction(value) for value in values if value]

@@ -77,14 +77,15 @@ def derive_recipe(format: Format, target: Cpu) -> Recipe:
     bits = format.element.bits
     if bits > 8:
         return Recipe(target.fma, None, Route.STORED, 0, 0 if bits == 32 else 1.5 * BYTES_PER_LANE)
-    recipes = [*_from_codes(format, target), *_from_fields(format.element, target)]
+    grids = [grid_of(format.element, is_centred) for is_centred in (False, bool(format.zero or format.minimum))]
+    recipes = [recipe for grid in grids for recipe in _from_codes(format.element, grid, target)]
+    recipes += _from_fields(format.element, target)
     return min(recipes, key=lambda recipe: _cost(recipe, format, target))
 
 
-def _from_codes(format: Format, target: Cpu) -> Iterator[Recipe]:
+def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:
     """Those that take a code as a whole, to count or to index a table, and the one that works on any target."""
-    element, joining = format.element, _joining_operations(format.element.bits)
-    grid, shuffling = grid_of(element, bool(format.zero or format.minimum)), None
+    joining, shuffling = _joining_operations(element.bits), None
     if grid and grid.fits_bytes:
         shuffling = 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
 

@@ -11,6 +11,7 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array, check_codes, decode
 from bitlathe.formats.compensation import Compensation
+from bitlathe.formats.format import F32
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.llm.corpus import windows_of
 from bitlathe.llm.engine import Engine
@@ -67,7 +68,7 @@ def _passes(groups: Sequence[list[Buffer]]) -> Iterator[list[list[Buffer]]]:
 
 def _moments(engine: Engine, names: Sequence[str], windows: Sequence[list[int]], progress: Progress) -> list[Array]:
     """The sum of `x x^T` over the inputs x of each named matrix."""
-    net = engine.network(Precision())[0]
+    net = engine.network(Precision(activations=F32))[0]
     inputs = {matrix.name: x for matrix, x in net.inputs.items()}
     runner = Runner(net, [inputs[name] for name in names], engine.threads, progress)
     moments = [np.zeros((static(inputs[name].shape[1]),) * 2, np.float32) for name in names]

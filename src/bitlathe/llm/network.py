@@ -88,7 +88,7 @@ class Network:
             self.orders[columns] = order
             x = ops.take_columns(self.graph, x, columns)
         self.inputs[weight] = x
-        key = x, self.precision.of_activations(weight.format)
+        key = x, self.precision.of_activations(weight.format, self.matrices[weight])
         if key not in self._converted:
             self._converted[key] = ops.convert(self.graph, *key)
         return ops.linear(self.graph, self._converted[key], weight, bias)

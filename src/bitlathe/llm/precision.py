@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Final, TypeAlias
 
-from bitlathe.errors import FormatError
+from bitlathe.checkpoints.stored import Stored
+from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.encoder import Method, checked_method
 from bitlathe.formats.format import F32, Format
 from bitlathe.formats.names import activation_format, weight_format
@@ -55,8 +56,15 @@ class Precision:
             return self.head or named or (stored if stored.is_scaled else _HEAD)
         return self.head or named or self.weights or stored
 
-    def of_activations(self, weight: Format) -> Format:
-        return self.activations or (_ACTIVATIONS if weight.is_scaled else F32)
+    def of_activations(self, weight: Format, stored: Stored) -> Format:
+        """A checkpoint's own wish holds for the weights that it came with."""
+        wish = self.activations or (stored.activations if weight == stored.format else None)
+        if isinstance(wish, str):
+            raise ModelError(
+                f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
+                "choose the activations yourself, as with --activations int8_g32."
+            )
+        return wish or (_ACTIVATIONS if weight.is_scaled else F32)
 
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern, _ in self.patterns:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import ClassVar, Final
 
@@ -16,7 +17,8 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import Float, Int
-from bitlathe.formats.format import F32, Group, Shape
+from bitlathe.formats.format import F32, Format, Group, Shape
+from bitlathe.formats.names import GROUP_MULTIPLE
 
 _FORMATS: Final = (
     *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp8", "mxfp4-pack", "nvfp4-pack")),
@@ -47,19 +49,23 @@ class CompressedTensors:
         for group in map(groups.section, groups.values):
             group.require("format", *_FORMATS)
             if "weights" in group:
-                self._schemes |= dict.fromkeys(_targets(group), _Scheme(group.section("weights")))
+                self._schemes |= dict.fromkeys(
+                    _targets(group), _Scheme(group.section("weights"), _activations(settings, group))
+                )
 
     def weight(self, shards: Shards, layer: str) -> Stored:
         """A layer's name binds tighter than a pattern, and that than its class. An ignored layer has no scales."""
         patterns = (t for t in sorted(self._schemes) if t.startswith("re:") and re.match(t.removeprefix("re:"), layer))
         for target in (layer, *patterns, "Embedding" if "embed" in layer else "Linear"):
             if target in self._schemes:
-                return self._schemes[target].weight(shards, layer)
+                scheme = self._schemes[target]
+                return replace(scheme.weight(shards, layer), activations=scheme.activations)
         raise ModelError(f"{layer} is quantised, but no config_groups entry in {self._source} targets it. Mend that.")
 
 
 class _Scheme:
-    def __init__(self, weights: Config) -> None:
+    def __init__(self, weights: Config, activations: Format | str | None) -> None:
+        self.activations = activations
         weights.require("dynamic", False)
         weights.require("sub_block_structure", None)
         self._is_float = weights.require("type", "int", "float") == "float"
@@ -133,6 +139,24 @@ class _Scheme:
         if codes.max(initial=0) >= 1 << self._bits:
             raise ModelError(f"{name} holds integers of more than {self._bits} bits. Use the config that it came with.")
         return codes
+
+
+def _activations(settings: Config, group: Config) -> Format | str | None:
+    """Of its ways to round a layer's inputs, 8 bits with symmetric scales that are found at run time are implemented."""
+    for section, key in ((settings, "kv_cache_scheme"), (group, "output_activations")):
+        if key in section:
+            return section.spell(key)
+    if "input_activations" not in group:
+        return None
+    inputs = group.section("input_activations")
+    given, strategy = inputs.values.get, inputs.values.get("strategy")
+    width = inputs.count("group_size") if strategy == "group" else None
+    is_plain = (
+        given("dynamic") is True and given("num_bits") == 8 and given("symmetric", True) and not given("scale_dtype")
+    )
+    if not is_plain or strategy not in ("token", "group") or (width or 0) % GROUP_MULTIPLE:
+        return group.spell("input_activations")
+    return Format(Float(4, 3) if inputs.require("type", "int", "float") == "float" else Int(8), width, F32)
 
 
 def _targets(group: Config) -> list[str]:

@@ -1,5 +1,6 @@
 """FP8 with a scale per block, in the manner of DeepSeek, or else per tensor."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from bitlathe.checkpoints.assemble import assemble
@@ -13,7 +14,8 @@ class Fp8:
     parts: ClassVar[tuple[str, ...]] = ("weight_scale_inv", "weight_scale")  # Under either name, it multiplies.
 
     def __init__(self, settings: Config) -> None:
-        settings.require("activation_scheme", "dynamic", "static")
+        is_static = settings.require("activation_scheme", "dynamic", "static") == "static"
+        self._activations = settings.spell("activation_scheme") if is_static else None
         settings.require("scale_fmt", None, "float", "ue8m0")
         self._group: Group = settings.pair("weight_block_size") if "weight_block_size" in settings else "tensor"
 
@@ -21,4 +23,5 @@ class Fp8:
         codes = shards.get(f"{layer}.weight", FP8, (None, None))
         name = next(name for part in self.parts if (name := f"{layer}.{part}") in shards.tensors)
         scale = shards.get(name, WIDE_FLOATS | EXPONENTS).as_scales()
-        return assemble(codes.shape, FP8[codes.dtype], codes.array.__getitem__, self._group, scale=scale)
+        stored = assemble(codes.shape, FP8[codes.dtype], codes.array.__getitem__, self._group, scale=scale)
+        return replace(stored, activations=self._activations)
