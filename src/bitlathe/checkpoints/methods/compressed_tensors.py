@@ -142,7 +142,7 @@ class _Scheme:
 
 
 def _activations(settings: Config, group: Config) -> Format | str | None:
-    """Of its ways to round a layer's inputs, 8 bits with symmetric scales that are found at run time are implemented."""
+    """Of its ways to round inputs, 8 bits with symmetric scales that are found at run time are implemented."""
     for section, key in ((settings, "kv_cache_scheme"), (group, "output_activations")):
         if key in section:
             return section.spell(key)
