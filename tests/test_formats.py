@@ -188,6 +188,15 @@ def test_zero_tiny_and_ragged_blocks_stay_finite_and_near(name):
     np.testing.assert_allclose(bl.quantize(values, name).dequantize()[3], 1000, rtol=0.26)
 
 
+@pytest.mark.parametrize("method", ["nearest", "search"])
+@pytest.mark.parametrize("format", [bl.Format(bl.Int(8), 32, bl.Format(bl.Float(4, 3))), "q6_k"], ids=str)
+def test_a_coarse_scale_erases_no_block(format, method):
+    values = normal(16, 256) * 0.02
+    values[:, :16] *= 300
+    errors = (bl.quantize(values, format, method=method).dequantize() - values)[:, 32:]
+    assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(values[:, 32:])
+
+
 def test_names_ignore_case_and_equal_their_declarations():
     assert parse_format("INT4_G32") == parse_format("Q4_0") == bl.Format(bl.Int(4), group=32)
     assert parse_format("BF16") == bl.Format(bl.Float(exponent=8, mantissa=7))
@@ -214,6 +223,7 @@ def test_names_ignore_case_and_equal_their_declarations():
         (np.full((2, 8), 1e7), "q4_1", "needs minimums"),
         (np.full((2, 8), 1e300), "f32", "f32 ends at"),
         (np.full((2, 8), 1e300), "mxfp4", "f32 ends at"),
+        (np.full((2, 8), -3.4e38), "mxint8", "beyond f32's range"),
         (np.ones((2, 8), complex), "f32", "not real numbers"),
         ([[1, 2], [3]], "f32", "cannot be read as an array"),
     ],
@@ -247,6 +257,8 @@ def test_quantize_refuses(values, format, message):
         lambda: bl.Format(bl.Float(2, 1), 32, zero=F32),
         lambda: bl.Format(bl.Int(4), 32, zero=F32, minimum=F32),
         lambda: bl.Format(bl.Int(4), 32, bl.Format(bl.Int(6), 8, bl.Format(bl.Int(8), 8))),
+        lambda: bl.Format(bl.Int(4), 32, zero=bl.Format(bl.Int(4, signed=False))),
+        lambda: bl.Format(bl.Int(4), 32, minimum=bl.Format(bl.Int(4, signed=False), 8, bl.Format(bl.Float(8, 0)))),
         lambda: bl.quantize(normal(2, 8), "int4", method="best"),
     ],
 )

@@ -152,6 +152,8 @@ def test_eval_takes_a_list(tiny, text):
         ("quantize --output out --calibrate text.txt", "nothing to quantise"),
         ("quantize --output out --weights int4 --calibrate none.txt", "cannot read none.txt"),
         ("quantize --output out --weights int4 --calibrate empty.txt", "only 0 tokens"),
+        ("quantize --output out --weights f16 --calibrate text.txt", "nothing to calibrate"),
+        ("quantize --output out --weights layers.[7,8].mlp=int8", "matches no matrix"),
         ("quantize --output . --weights int4", "holds files"),
         ("eval --text latin.txt", "not UTF-8"),
         ("eval --text text.txt --plot plot.png", "nothing to compare"),

@@ -25,7 +25,7 @@ def as_numpy(value: Any, name: str) -> Array:
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BitlatheError(f"{name} cannot be read as an array in this machine's memory: {error}") from error
-    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "fiub" and not array.dtype.name.startswith(("bfloat", "float")):
         raise BitlatheError(f"{name} holds {array.dtype}, not real numbers. Pass an array of floats.")
     return array
 

@@ -57,10 +57,13 @@ def split_weights(texts: list[str] | None) -> list[list[str]]:
 def named_or_declared(text: str) -> str | Format:
     if not text.lower().endswith(".json"):
         return text
+    declaration = read_corpus(text)
     try:
-        return from_json(json.loads(read_corpus(text)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"{text} is not JSON ({error}). Mend it.") from error
+        return from_json(json.loads(declaration))
+    except FormatError as error:
+        raise FormatError(f"in {text}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{text} is not JSON that can be read ({error}). Mend it.") from error
 
 
 def assignments(option: str, texts: list[str] | None, example: str) -> dict[str, str]:
@@ -76,7 +79,8 @@ def assignments(option: str, texts: list[str] | None, example: str) -> dict[str,
 
 
 def _items(texts: list[str] | None) -> list[str]:
-    return [item.strip() for item in ",".join(texts or ()).split(",") if item.strip()]
+    """A comma in a pattern's brackets separates nothing."""
+    return [item.strip() for item in re.split(r",(?![^[]*\])", ",".join(texts or ())) if item.strip()]
 
 
 def parse_sizes(texts: list[str] | None) -> dict[str, int]:

@@ -24,17 +24,20 @@ class Compensation:
     """For the matrices that take one input, given its second moment."""
 
     def __init__(self, moment: Array) -> None:
-        from scipy.linalg import solve_triangular  # Slow to import.
+        from scipy.linalg import cholesky, lapack  # Slow to import.
 
-        mean = float(np.diag(moment).mean(dtype=float))
-        damped = moment.astype(float) / (mean or 1) + _DAMPING * np.eye(len(moment))
-        self.importance = np.diag(damped).astype(np.float32)
+        mean = float(np.diag(moment).mean(dtype=float)) or 1
+        self.importance = (np.diag(moment) / mean + _DAMPING).astype(np.float32)
         self.order = np.argsort(-self.importance, kind="stable")
-        # The upper Cholesky factor of the inverse is the inverse of the lower one, taken in the opposite order.
+        # The upper Cholesky factor of the inverse is the inverse of the lower one, taken in the opposite order. The
+        # matrix can take gigabytes, so each step overwrites it.
         backwards = self.order[::-1]
-        lower = np.linalg.cholesky(damped[np.ix_(backwards, backwards)])
-        upper = solve_triangular(lower, np.eye(len(lower)), lower=True, overwrite_b=True)[::-1, ::-1]
-        self.shares = (upper / np.diag(upper)[:, None]).astype(np.float32)  # Of a column's error, for each later one.
+        work = moment[np.ix_(backwards, backwards)].astype(float, copy=False).T
+        work /= mean
+        work[np.diag_indices(len(work))] += _DAMPING
+        work = lapack.dtrtri(cholesky(work, lower=True, overwrite_a=True), lower=True, overwrite_c=True)[0]
+        work /= np.diag(work).copy()[:, None]
+        self.shares = work[::-1, ::-1].astype(np.float32, order="C")  # Of a column's error, for each later one.
 
     def encode(self, values: Array, format: Format, method: Method | None, name: str) -> Encoded:
         """Rows are independent, so any that share no scale with the others can be given alone."""

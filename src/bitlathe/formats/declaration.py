@@ -45,7 +45,7 @@ def _element(value: object) -> Element:
     if isinstance(value, list):
         return Table(value)
     if isinstance(value, str):
-        format = Format(TABLES[value]) if value in TABLES else parse_format(value)
+        format = Format(TABLES[value.lower()]) if value.lower() in TABLES else parse_format(value)
         if format == Format(format.element):
             return format.element
     raise FormatError(f'an element is {value!r:.80}. Use a name such as "int4" or "fp4_e2m1", or a list of values.')

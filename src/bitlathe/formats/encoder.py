@@ -10,12 +10,15 @@ from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Array, Encoded, check_finite, decode, spread
 from bitlathe.formats.elements import E8M0, Float, code_values
 from bitlathe.formats.fitting import Fit, error_weights, fit_range, fit_search
-from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import nearest_codes, nearest_values
+from bitlathe.formats.format import BUILT_IN, Format
+from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
 
 Method: TypeAlias = Literal["nearest", "search"]
 
 _CHUNK_ELEMENTS: Final = 1 << 17  # The working arrays stay in cache.
+# How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, ever does.
+_WIDE_SHORTFALL: Final = 2**-7
+_NARROW_SHORTFALL: Final = 2**-3
 _F32: Final = Float(8, 23)
 
 
@@ -26,8 +29,8 @@ def checked_method(method: object) -> Method | None:
 
 
 def usual_method(format: Format) -> Method:
-    """MX and NVFP4, whose scales are small floats, specify their scales. At 8 bits a search gains next to nothing."""
-    is_specified = format.scale and isinstance(format.scale.element, Float) and format.scale.element.bits <= 8
+    """MX and NVFP4 specify their scales. At 8 bits a search gains next to nothing."""
+    is_specified = format.scale == Format(E8M0) or format == BUILT_IN["nvfp4"]
     return "nearest" if is_specified or format.element.bits >= 8 else "search"
 
 
@@ -35,7 +38,13 @@ def encode(values: Array, format: Format, method: Method | None = None, name: st
     check_finite(values, name)
     if format.is_scaled and values.dtype.itemsize > 4:
         values = _narrow(values, _F32, f"{name} has values")
-    return _encode(values, format, method or usual_method(format), name, "has values")
+    encoded = _encode(values, format, method or usual_method(format), name, "has values")
+    if encoded.scale is None:
+        return encoded
+    reach = float(np.abs(decode(encoded.scale)).max(initial=0)) * float(np.abs(levels_of(format.element).values).max())
+    if reach > _F32.largest / 4 and not np.isfinite(decode(encoded)).all():
+        raise FormatError(f"{name} has values that {format} rounds to beyond f32's range. Scale them down.")
+    return encoded
 
 
 def choose_parts(
@@ -47,7 +56,8 @@ def choose_parts(
     wanted = Fit(np.zeros(shape), np.zeros(shape))
     searches = method == "search" and format.scale.element != E8M0
     for rows, blocks, weights in _blocks(values, format, importance):
-        fit = fit_search(blocks, error_weights(blocks, weights), format) if searches else fit_range(blocks, format)
+        with np.errstate(all="ignore"):  # A candidate that overflows, or divides by zero, is never the best.
+            fit = fit_search(blocks, error_weights(blocks, weights), format) if searches else fit_range(blocks, format)
         wanted.scale[rows], wanted.origin[rows] = (each.reshape(-1, shape[1]) for each in fit)
 
     parts = {"scale": _scales(wanted.scale, format.scale, name)}
@@ -91,11 +101,18 @@ def _encode(values: Array, format: Format, method: Method, name: str, subject: s
 
 
 def _scales(wanted: Array, format: Format, name: str) -> Encoded:
+    """Near zero a format is coarse. There a scale rounds up, or it would clip its block, or erase it."""
     scales = _encode(wanted, format, "nearest", name, "needs scales")
-    if format.element.bits > 8:
-        # Down among the subnormals, a scale that rounded towards zero would clip its block, or erase it.
-        short = np.abs(decode(scales)).astype(float) * (1 + 2**-7) < np.abs(wanted)
+    sizes, is_wide = np.abs(decode(scales)).astype(float), format.element.bits > 8
+    short = sizes * (1 + (_WIDE_SHORTFALL if is_wide else _NARROW_SHORTFALL)) < np.abs(wanted)
+    if is_wide:
         scales.codes.view(f"u{scales.codes.itemsize}")[short] += 1
+    elif short.any():
+        levels, own = levels_of(format.element), code_values(format.element)[scales.codes]
+        for step in (-1, 1):
+            codes = levels.codes.take(np.searchsorted(levels.values, own) + step, mode="clip")
+            is_larger = short & (decode(replace(scales, codes=codes)) * np.sign(wanted) > sizes)
+            scales.codes[is_larger] = codes[is_larger]
     return scales
 
 

@@ -79,16 +79,15 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
         if best_gain is None:
             error = _dot(weights * (x - q), x - q)
             best_gain = np.where(error > _NOISE * energy, energy - error, np.inf)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            slope, intercept = xq / qq, 0
-            if format.minimum:
-                sum_q = weighted_q.sum(axis=0)
-                slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
-                intercept = (sum_x - slope * sum_q) / count
-            gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shift
-            better = (gain > best_gain) & (slope * stretch > 0) & (start.scale != 0)
-            if format.minimum and not _is_signed(format.minimum):
-                better &= origin <= 0
+        slope, intercept = xq / qq, 0
+        if format.minimum:
+            sum_q = weighted_q.sum(axis=0)
+            slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
+            intercept = (sum_x - slope * sum_q) / count
+        gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shift
+        better = (gain > best_gain) & (slope * stretch > 0) & (start.scale != 0)
+        if format.minimum and not _is_signed(format.minimum):
+            better &= origin <= 0
         best = Fit(np.where(better, slope, best.scale), np.where(better, origin, best.origin))
         best_gain = np.where(better, gain, best_gain)
     return Fit(best.scale * start.scale, best.origin * unit)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Final, Literal, TypeAlias
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, whole
+from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, code_values, whole
 
 Shape: TypeAlias = tuple[int, int]
 Group: TypeAlias = int | Shape | Literal["tensor"] | None
@@ -44,6 +44,10 @@ class Format:
             raise FormatError(f"{self.element} has no scale, so it takes no group or scale. Leave them out.")
         if self.zero and (self.minimum or not isinstance(self.element, Int)):
             raise FormatError("a zero point needs an Int with no minimum. Give a minimum alone.")
+        if self.zero and self.zero == Format(self.zero.element) and not _covers(self.zero.element, self.element):
+            raise FormatError(f"{self.zero} cannot hold every zero point of {self.element}. Use that element itself.")
+        if self.minimum and self.minimum.scale == Format(E8M0) and not _covers(self.minimum.element, Int(1)):
+            raise FormatError(f"a minimum in {self.minimum} cannot be negative. Give it a signed element.")
         if self._levels > _MOST_LEVELS:
             raise FormatError(
                 f"the scales of {self.element} are {self._levels} levels deep. Use at most {_MOST_LEVELS}."
@@ -122,6 +126,13 @@ def _checked_group(group: object) -> Group:
         raise FormatError(f'a group is {group!r:.40}. Use a positive number, (rows, columns), "tensor" or None.')
     rows, columns = map(int, sides)
     return columns if rows == 1 else (rows, columns)
+
+
+def _covers(outer: Element, inner: Element) -> bool:
+    if outer.bits > 8:
+        return True
+    values, wanted = code_values(outer), code_values(inner)
+    return bool((values <= wanted.min()).any() and (values >= wanted.max()).any())
 
 
 def _completed_part(role: str, part: Format, scale: Format) -> Format:

@@ -33,6 +33,11 @@ def calibrated_tensors(
     tensors, windows = wanted_tensors(net), windows_of(engine, text, WINDOW)
     windows = [windows[at] for at in np.linspace(0, len(windows) - 1, min(len(windows), MOST_WINDOWS), dtype=int)]
     groups, done = _by_input(net), 0
+    if not groups:
+        raise ModelError(
+            "there is nothing to calibrate: every matrix keeps its format, or has 16 bits or more. "
+            "Start from the unquantised model, and give --weights a narrower format."
+        )
     for some in _passes(groups):
         moments = _moments(engine, [matrices[0].name for matrices in some], windows, progress)
         for matrices in some:

@@ -42,11 +42,11 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     from matplotlib.figure import Figure
 
     reference, *others = scores
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    figure = Figure(figsize=(11, 6), layout="constrained")
     by_size, by_speed = figure.subplots(1, 2, sharey=True)
     for number, score in enumerate(others):
         style = {"color": f"C{number % 10}", "marker": "osD^v"[number // 10 % 5], "s": 50}
-        by_size.scatter(score.megabytes, score.kl_divergence, label=_plain(score.name), **style)
+        by_size.scatter(score.megabytes, score.kl_divergence, label=f" {_plain(score.name)}", **style)
         by_speed.scatter(score.decode_tokens_per_second, score.kl_divergence, **style)
     scale = "log" if all(score.kl_divergence for score in others) else "linear"
     by_size.set(xlabel="Weights, MB", ylabel="KL divergence, nats per token", yscale=scale)
@@ -54,7 +54,7 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     for axes in (by_size, by_speed):
         axes.grid(alpha=0.3, which="both")
     figure.suptitle(f"Distance from {_plain(reference.name)}, which takes {reference.megabytes:.1f} MB")
-    figure.legend(loc="outside right center")
+    figure.legend(loc="outside lower center", ncols=max(100 // (max(len(score.name) for score in others) + 8), 1))
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:
@@ -75,5 +75,5 @@ def _cells(score: Score) -> tuple[str, ...]:
 
 
 def _plain(text: str) -> str:
-    """A dollar would start mathematics, and a leading underscore hide a label."""
-    return " " + text.replace("$", r"\$")
+    """A dollar would start mathematics."""
+    return text.replace("$", r"\$")
