@@ -38,14 +38,14 @@ class Case:
         return run, weight.nbytes
 
 
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
 def speed_ratios(run: Callable[[], Any], references: list[Callable[[], Any]], rounds: int) -> list[float]:
     """Each is the median of ratios that were taken moments apart."""
-
-    def seconds(side: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        side()
-        return time.perf_counter() - start
-
     time.sleep(0.3)  # Lets the threads of the check's BLAS fall asleep.
     times = [[seconds(side) for side in (run, *references)] for _ in range(rounds)]
     return [statistics.median(row[side] / row[0] for row in times) for side in range(1, len(references) + 1)]
@@ -60,16 +60,18 @@ def main() -> None:
     streamed, dense = Case(*arguments.streamed), Case(*DENSE)
     int4, int4_bytes = streamed.runner("int4_g32")
     references = [dense.runner(format)[0] for format in ("f32", "int4_g32")]
-    print(
-        "| Format | Bits | M = 1: bytes a second, of int4's | Time, of int4's | M = 512: speed, of f32's | Of int4's |"
-    )
-    print("|---|---|---|---|---|---|")
+    print("| Format | Bits | Streaming rate | Streaming time | Beside f32 | Beside int4 |\n|---|---|---|---|---|---|")
+    rates = []
     for name in arguments.formats:
         run, nbytes = streamed.runner(FORMATS.get(name, name))
         (speed,) = speed_ratios(run, [int4], 4 * arguments.rounds)
+        rates.append(int4_bytes / 1e9 / statistics.median(seconds(int4) for _ in range(5)))
         of_f32, of_int4 = speed_ratios(dense.runner(FORMATS.get(name, name))[0], references, arguments.rounds)
         figures = 8 * nbytes / streamed.w.size, speed * nbytes / int4_bytes, 1 / speed, of_f32, of_int4
         print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+    print(
+        f"\nint4_g32 streamed {min(rates):.0f} to {max(rates):.0f} GB/s, with a median of {statistics.median(rates):.0f}"
+    )
 
 
 if __name__ == "__main__":
