@@ -69,9 +69,7 @@ def main() -> None:
         of_f32, of_int4 = speed_ratios(dense.runner(FORMATS.get(name, name))[0], references, arguments.rounds)
         figures = 8 * nbytes / streamed.w.size, speed * nbytes / int4_bytes, 1 / speed, of_f32, of_int4
         print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
-    print(
-        f"\nint4_g32 streamed {min(rates):.0f} to {max(rates):.0f} GB/s, with a median of {statistics.median(rates):.0f}"
-    )
+    print(f"\nint4_g32 streamed {min(rates):.0f} to {max(rates):.0f} GB/s; median {statistics.median(rates):.0f}")
 
 
 if __name__ == "__main__":
