@@ -12,6 +12,7 @@ from test_ir import FREE, SMALL, indices
 from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import emit
+from bitlathe.codegen.expand_lookups import expand_lookups
 from bitlathe.codegen.pipeline import lower
 from bitlathe.dsl.builder import Builder, array
 from bitlathe.ir.expr import exp, iota, nearest
@@ -121,6 +122,31 @@ def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
     blocks = [body for _, body in innermost.findall(machine.assembly(text, target))]
     loops = [block for block in blocks if case.contraction.view.x.feed.instruction.name in block]
     assert loops and not any(re.search(r"vmov\w+\s+%[yz]mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
+@pytest.mark.parametrize("name", ["skylake-avx512", "icelake-server"])
+@pytest.mark.parametrize(
+    ("weights", "activations", "opcode"),
+    [
+        ("nf4", "int8_g32", "vpshufb"),
+        ("nf4", "f32", "vpermps"),
+        ("mxfp6_e3m2", "f32", "vpmaddubsw"),
+        ("mxfp8", "mxfp8", "vcvtph2ps"),
+        ("int7_g32", "int8_g32", "vpsrld"),
+    ],
+)
+def test_wide_decoders_mean_what_they_should_and_compile(weights, activations, opcode, name):
+    target = Cpu.of(name, find_target(None).triple, *x86.CPUS[name], cores=2)  # This machine need not have it.
+    case = contraction_case(1, 19, 43, weights, activations, target)
+    encoded, schedule = run_interpreted(case.encode.build(target), case.arrays), case.contraction.schedules(target)[0]
+    kernel = expand_lookups(case.contraction.instantiate((schedule,), target), target)
+    is_rounded = (weights, activations) == ("nf4", "int8_g32")
+    np.testing.assert_allclose(
+        run_interpreted(kernel, encoded)[case.y], case.expected, atol=0.15 if is_rounded else 1e-4
+    )
+    text, _ = emit(lower(kernel, target, Dump("unused")), target)
+    assert opcode in machine.assembly(text, target) and machine.object_code(text, target)
 
 
 def test_every_pass_can_be_dumped(tmp_path):
