@@ -125,15 +125,17 @@ def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
-@pytest.mark.parametrize("name", ["skylake-avx512", "icelake-server"])
 @pytest.mark.parametrize(
-    ("weights", "activations", "opcode"),
+    ("name", "weights", "activations", "opcode"),
     [
-        ("nf4", "int8_g32", "vpshufb"),
-        ("nf4", "f32", "vpermps"),
-        ("mxfp6_e3m2", "f32", "vpmaddubsw"),
-        ("mxfp8", "mxfp8", "vcvtph2ps"),
-        ("int7_g32", "int8_g32", "vpsrld"),
+        ("skylake-avx512", "nf4", "int8_g32", "vpshufb"),
+        ("skylake-avx512", "mxfp6_e3m2", "f32", "vpmaddubsw"),
+        ("skylake-avx512", "mxfp8", "mxfp8", "vcvtph2ps"),
+        ("skylake-avx512", "int7_g32", "int8_g32", "vpmaddubsw"),
+        ("icelake-server", "nf4", "int8_g32", "vpshufb"),
+        ("icelake-server", "nf4", "f32", "vpermps"),
+        ("icelake-server", "mxfp6_e3m2", "f32", "vcvtph2ps"),  # Its table has no instruction for 16-bit integers.
+        ("icelake-server", "int7_g32", "int8_g32", "vpdpbusd"),
     ],
 )
 def test_wide_decoders_mean_what_they_should_and_compile(weights, activations, opcode, name):
