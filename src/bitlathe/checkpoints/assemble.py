@@ -47,14 +47,13 @@ def runnable(stored: Stored) -> Stored:
     """Kernels take groups of whole steps. A tensor with any other group becomes the f32 values that it stands for."""
     if not stored.format.is_scaled:
         return stored
-    shape, group = as_matrix(stored.shape), stored.format.group
+    group = stored.format.group
     width = group[1] if isinstance(group, tuple) else group
     if not isinstance(width, int) or width % GROUP_MULTIPLE == 0:
         return stored
-    together = stored.format.rows_together(shape)
 
     def read(start: int, stop: int) -> Encoded:
-        first = start - start % together
-        return Encoded(F32, decode(stored.read(first, stop))[start - first :])
+        source, extra = stored.read_around(start, stop)
+        return Encoded(F32, decode(source)[extra:])
 
     return replace(stored, format=F32, read=read)

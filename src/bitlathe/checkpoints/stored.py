@@ -20,3 +20,8 @@ class Stored:
     order: Callable[[], Array] | None = None
     # What the checkpoint rounds this matrix's inputs to, or else the key of such a setting that is not implemented.
     activations: Format | str | None = None
+
+    def read_around(self, start: int, stop: int) -> tuple[Encoded, int]:
+        """A matrix's rows from any `start`, after those that share something with them, and how many those are."""
+        extra = start % self.format.rows_together((self.shape[0], self.shape[-1]))
+        return self.read(start - extra, stop), extra

@@ -11,7 +11,7 @@ from bitlathe.ir.layout import Layout, spatial
 class Tile:
     """`layout` arranges one block of the tile; the blocks follow each other in row-major order.
 
-    Three moves lead from a matrix as it is given to one that is stored for an instruction.
+    Two moves lead from a matrix as it is given to one that is stored for an instruction.
     """
 
     shape: tuple[int, int]
@@ -27,14 +27,6 @@ class Tile:
         assert all(extent % block == 0 for extent, block in zip(self.shape, layout.shape, strict=True)), "pad first"
         return replace(self, layout=layout)
 
-    def convert(self, format: Format) -> "Tile":
-        """The same values in another format."""
-        return replace(self, format=format)
-
     @property
     def blocks(self) -> tuple[int, int]:
         return ceil_div(self.shape[0], self.layout.shape[0]), ceil_div(self.shape[1], self.layout.shape[1])
-
-    @property
-    def nbytes(self) -> int:
-        return self.format.nbytes(*self.shape)

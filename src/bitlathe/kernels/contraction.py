@@ -11,7 +11,6 @@
 Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
 """
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ from bitlathe.kernels.prefetch import Prefetcher
 from bitlathe.kernels.product import View
 from bitlathe.kernels.results import Results
 from bitlathe.kernels.tiling import register_tiles, window
-from bitlathe.solver.contraction import Schedule, candidates, solve, solve_ranges, table_of
+from bitlathe.solver.contraction import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
 from bitlathe.targets.cpu import Cpu
 
 
@@ -118,7 +117,7 @@ class _Variant:
         self.panels = ceil_div(self.strips, schedule.vectors)
         self.column_blocks = ceil_div(self.panels, schedule.panels)
         self.width = schedule.vectors * self.lanes
-        self.bundle = math.lcm(view.epilogue.granule, self.width) // self.width
+        self.bundle = fewest_panels(view.epilogue.granule, self.width)
         assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
         self.tasks = view.batch.size * self.row_blocks * self.column_blocks

@@ -27,10 +27,9 @@ def in_format(name: str, stored: Stored, format: Format, method: Method | None) 
     def read(start: int, stop: int) -> Encoded:
         if format == stored.format:
             return check_codes(stored.read(start, stop), name)
-        first = start - start % stored.format.rows_together((stored.shape[0], stored.shape[-1]))
-        source = stored.read(first, stop)
+        source, extra = stored.read_around(start, stop)
         values = decode(check_codes(source, name)) if source.format.is_scaled else source.codes
-        return encode(values[start - first :], format, method, name)
+        return encode(values[extra:], format, method, name)
 
     return replace(stored, format=format, read=read)
 

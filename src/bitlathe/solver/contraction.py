@@ -48,10 +48,6 @@ class Product:
     granule: int = 1  # A task's columns are a multiple of this.
     segment: int | None = None  # If sums are scaled: their length.
 
-    def bundle(self, vectors: int) -> int:
-        """The fewest panels that a task can have."""
-        return self.granule // gcd(self.granule, vectors * self.instruction.rows)
-
     def extent(self, axis: tuple[int, ...]) -> int:
         return prod(self.nest.extents[loop] for loop in axis)
 
@@ -113,6 +109,11 @@ def solve_ranges(product: Product, cpu: Cpu) -> tuple[Schedule, ...]:
     return tuple(chosen)
 
 
+def fewest_panels(granule: int, width: int) -> int:
+    """Of this width, that make a multiple of `granule` columns."""
+    return granule // gcd(granule, width)
+
+
 def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
@@ -122,7 +123,15 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(m, fitting // (2 if holds and product.segment else 1)):
                 for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
-                    tile = Schedule(rows, vectors, staged, holds, rows, product.bundle(vectors), product.unit)
+                    tile = Schedule(
+                        rows,
+                        vectors,
+                        staged,
+                        holds,
+                        rows,
+                        fewest_panels(product.granule, vectors * instruction.rows),
+                        product.unit,
+                    )
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
                     yield tile, _tile_cycles(product, tile, cpu) + staging
 
