@@ -14,7 +14,8 @@ from bitlathe.ir.types import i32
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Launch, Program
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 _TRIPS = 1 << 21
 _READ_BYTES = 1 << 30  # Far more than any last-level cache.

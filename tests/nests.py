@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from bitlathe.dsl.notation import parse
-from bitlathe.report.statements import Statements
+from bitlathe.graph.statements import Statements
 from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.tiling import Cut
 from bitlathe.targets.target import Level, Target

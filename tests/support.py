@@ -16,11 +16,12 @@ from bitlathe.ir.interpret import interpret
 from bitlathe.ir.verify import verify
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.program import Launch, Program
-from bitlathe.targets.host import find_target, host, runnable_targets
+from bitlathe.targets.host import CPUS, find_target, host, runnable_targets
 
 COMMAND = str(Path(sys.executable).with_name("bitlathe"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = list({find_target(name).family.name: name for name in [*runnable_targets(), host().name]}.values())
+EVERY_FAMILY = list({family.name: name for name, (family, _) in CPUS.items()}.values())  # Whether or not it runs here.
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

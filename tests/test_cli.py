@@ -89,5 +89,5 @@ def test_only_slow_work_shows_progress(capsys, monkeypatch):
 
 def test_the_public_surface():
     classes = ["BitlatheError", "Float", "Format", "Int", "LLM", "Level", "Table", "Target"]
-    assert sorted(bl.__all__) == [*classes, "einsum", "explain", "linear", "quantize"]
+    assert sorted(bl.__all__) == [*classes, "einsum", "explain", "export", "linear", "quantize"]
     assert all(callable(getattr(bl, name)) for name in bl.__all__)

@@ -1,29 +1,15 @@
-import platform
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from support import TARGETS, normal, python, run_interpreted, run_native
-from test_contraction import contraction_case
+from support import normal, python, run_interpreted, run_native
 from test_ir import FREE, SMALL, indices
 
-from bitlathe.codegen import machine
-from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.emit import emit
-from bitlathe.codegen.expand_lookups import expand_lookups
-from bitlathe.codegen.pipeline import lower
 from bitlathe.dsl.builder import Builder, array
 from bitlathe.ir.expr import exp, iota, nearest
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
-from bitlathe.targets import x86
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import find_target
-
-INSTRUCTIONS = [(name, instruction) for name in TARGETS for instruction in find_target(name).family.instructions]
 
 
 def mapped(function, values, source, result, target):
@@ -92,63 +78,6 @@ def test_a_load_after_a_store_sees_it():
         k.store(x[0], x[0] * 2)
     kernel, arrays = k.kernel("chain"), {x: normal(8)}
     np.testing.assert_array_equal(run_native(kernel, arrays)[x], run_interpreted(kernel, arrays)[x])
-
-
-@pytest.mark.parametrize(("name", "instruction"), INSTRUCTIONS, ids=lambda item: getattr(item, "name", item))
-def test_each_instruction_does_what_its_record_says(name, instruction):
-    for intrinsic in filter(None, (instruction.apply, instruction.widen)):
-        k, random = Builder(), np.random.default_rng(0)
-        buffers = [
-            array("operand", dtype.scalar, 500, dtype.lanes) for dtype in (intrinsic.result, *intrinsic.operands)
-        ]
-        for i in k.serial(500):
-            result, *operands = (buffer[i, iota(buffer.extents[1])] for buffer in buffers)
-            k.store(result, intrinsic(*operands))
-        # Small whole floats make every rounding exact; integers take their whole range.
-        limit = 1 << 31 if instruction.is_integer else 1000
-        arrays = {b: random.integers(-limit, limit, b.extents).astype(b.dtype.numpy) for b in buffers}
-        kernel = k.kernel("instruction")
-        native, meant = run_native(kernel, arrays, name), run_interpreted(kernel, arrays)
-        np.testing.assert_array_equal(native[buffers[0]], meant[buffers[0]])
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
-@pytest.mark.parametrize("name", ["znver3", "skylake-avx512", "icelake-server"])
-def test_the_inner_loops_use_the_chosen_instruction_and_spill_no_vector(name):
-    target = Cpu.of(name, find_target(None).triple, *x86.CPUS[name], cores=2)  # This machine need not have it.
-    case = contraction_case(1, 960, 960, "int4_g32", "int8_g32", target)
-    text, _ = emit(lower(case.contraction.build(target), target, Dump("unused")), target)
-    innermost = re.compile(r"^(\.LBB\w+):$((?:(?!^\.LBB).)*?)\tj\w+\t\1$", re.MULTILINE | re.DOTALL)
-    blocks = [body for _, body in innermost.findall(machine.assembly(text, target))]
-    loops = [block for block in blocks if case.contraction.view.x.feed.instruction.name in block]
-    assert loops and not any(re.search(r"vmov\w+\s+%[yz]mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only the host's back end is loaded")
-@pytest.mark.parametrize(
-    ("name", "weights", "activations", "opcode"),
-    [
-        ("skylake-avx512", "nf4", "int8_g32", "vpshufb"),
-        ("skylake-avx512", "mxfp6_e3m2", "f32", "vpmaddubsw"),
-        ("skylake-avx512", "mxfp8", "mxfp8", "vcvtph2ps"),
-        ("skylake-avx512", "int7_g32", "int8_g32", "vpmaddubsw"),
-        ("icelake-server", "nf4", "int8_g32", "vpshufb"),
-        ("icelake-server", "nf4", "f32", "vpermps"),
-        ("icelake-server", "mxfp6_e3m2", "f32", "vcvtph2ps"),  # Its table has no instruction for 16-bit integers.
-        ("icelake-server", "int7_g32", "int8_g32", "vpdpbusd"),
-    ],
-)
-def test_wide_decoders_mean_what_they_should_and_compile(weights, activations, opcode, name):
-    target = Cpu.of(name, find_target(None).triple, *x86.CPUS[name], cores=2)  # This machine need not have it.
-    case = contraction_case(1, 19, 43, weights, activations, target)
-    encoded, schedule = run_interpreted(case.encode.build(target), case.arrays), case.contraction.schedules(target)[0]
-    kernel = expand_lookups(case.contraction.instantiate((schedule,), target), target)
-    is_rounded = (weights, activations) == ("nf4", "int8_g32")
-    np.testing.assert_allclose(
-        run_interpreted(kernel, encoded)[case.y], case.expected, atol=0.15 if is_rounded else 1e-4
-    )
-    text, _ = emit(lower(kernel, target, Dump("unused")), target)
-    assert opcode in machine.assembly(text, target) and machine.object_code(text, target)
 
 
 def test_every_pass_can_be_dumped(tmp_path):

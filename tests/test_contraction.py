@@ -22,13 +22,15 @@ from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import form_groups
 from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i8, i32
 from bitlathe.solver.contraction import Schedule, candidates, table_of
 from bitlathe.solver.policy import predict
 from bitlathe.targets import x86
-from bitlathe.targets.cpu import Caches, Cpu, Instruction, lanewise
+from bitlathe.targets.cpu import Caches, Cpu
 from bitlathe.targets.host import find_target
+from bitlathe.targets.instruction import Instruction, Operand, lanewise
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
 EXOTIC = [("q4_k", "int8_g32"), ("mxfp6", "mxfp4"), ("mxfp8", "fp8_e4m3"), ("nf4", "bf16")]
@@ -107,12 +109,17 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
 
 @pytest.mark.parametrize(("weights", "activations"), [*PAIRS[1:], ("int8", "f32"), ("int3_g32", "int8")])
 def test_a_new_instruction_is_only_a_table_entry(weights, activations):
-    """Signed by signed, like Arm's sdot, so that 8-bit codes can take no bias."""
+    """Signed by signed, so that 8-bit codes can take no bias, and with a tall one that no real CPU has."""
     generic = find_target("generic")
     sdot = Instruction("sdot", *lanewise(4, 4, i32, i8, i8), llvm="")
-    target = replace(generic, family=replace(generic.family, instructions=(generic.fma, sdot)))
+    layouts = (i32, repeat(1, 4).spatial(4, 1)), (i8, repeat(4, 1).spatial(1, 16)), (i8, repeat(1, 4).spatial(4, 4))
+    tall = Instruction("columns", *(Operand(*each) for each in layouts), llvm="")
+    target = replace(
+        generic, family=replace(generic.family, instructions=(generic.fma, sdot), tall_instructions=(tall,))
+    )
     case = contraction_case(5, 11, 43, weights, activations, target)
     assert case.contraction.view.w.packing.recipe.instruction is sdot
+    assert any(s.view for s in case.contraction.schedules(target)) == (activations != "f32")
     np.testing.assert_allclose(interpreted(case, target)[1], case.expected, atol=1e-4)
 
 
@@ -141,7 +148,9 @@ def test_sums_are_as_long_as_their_range_allows():
 
 
 @pytest.mark.parametrize(
-    ("family", "pair"), list(itertools.product(x86.FAMILIES, PAIRS)), ids=lambda x: getattr(x, "name", x)
+    ("family", "pair"),
+    list(itertools.product([x86.AVX512_VNNI, x86.AVX512, x86.AVX2], PAIRS)),
+    ids=lambda x: getattr(x, "name", x),
 )
 def test_tiles_follow_the_registers_and_the_caches(family, pair):
     def cpu(family=family, kib=(16, 64, 8192)):

@@ -10,9 +10,9 @@ import bitlathe as bl
 from bitlathe.api.weight import packed_planes
 from bitlathe.codegen.dump import Dump
 from bitlathe.graph.compile import compile_graph, group_graph
+from bitlathe.graph.expression_graph import expression_graph
+from bitlathe.graph.statements import Statements
 from bitlathe.kernels.fused import Fused
-from bitlathe.report.expression_graph import expression_graph
-from bitlathe.report.statements import Statements
 from bitlathe.solver.fusion import Chain
 from bitlathe.solver.hierarchy import plan
 from bitlathe.targets.host import find_target

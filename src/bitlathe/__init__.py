@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from bitlathe.api.linear import linear
     from bitlathe.api.weight import quantize
     from bitlathe.errors import BitlatheError
+    from bitlathe.exporting.export import export
     from bitlathe.formats.elements import Float, Int, Table
     from bitlathe.formats.format import Format
     from bitlathe.llm.llm import LLM
@@ -28,6 +29,7 @@ __all__ = [
     "Target",
     "einsum",
     "explain",
+    "export",
     "linear",
     "quantize",
 ]
@@ -44,6 +46,7 @@ _HOMES = {
     "Target": "targets.target",
     "einsum": "api.einsum",
     "explain": "report.explain",
+    "export": "exporting.export",
     "linear": "api.linear",
     "quantize": "api.weight",
 }

@@ -8,7 +8,8 @@ import numpy as np
 
 from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, like
 from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
-from bitlathe.api.weight import Weight, packed_planes
+from bitlathe.api.trace import StandIn, constant_arrays, stand_in_among
+from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
 from bitlathe.errors import ExpressionError
 from bitlathe.formats.codec import Array
@@ -36,17 +37,14 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
         )
     if len(operands) > MOST_OPERANDS:
         raise ExpressionError(f"there are {len(operands)} operands, and the limit is {MOST_OPERANDS}. Use two calls.")
+    if (stand_in := stand_in_among(operands)) is not None:
+        return _recorded(stand_in, subscripts, operands)
     values = [x if isinstance(x, Weight) else _readable(x, f"operand {n}") for n, x in enumerate(operands)]
     call = _compile(subscripts, tuple(map(signature, values)), find_target(target))
     result = (np.empty if call.compiled else np.zeros)(call.output.extents, call.output.dtype.numpy)
     if call.compiled:
-        arrays = {call.output: result}
-        for buffer, value in zip(call.inputs, values, strict=True):
-            if isinstance(value, Weight):
-                decoder = call.compiled.weights[buffer]
-                arrays.update(zip(decoder.planes, packed_planes(value, decoder.packing), strict=True))
-            else:
-                arrays[buffer] = value
+        arrays = constant_arrays(dict(zip(call.inputs, values, strict=True)), call.compiled.weights)
+        arrays[call.output] = result
         call.compiled.program(arrays, thread_count(None))
     result = like(next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None), result)
     return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
@@ -77,10 +75,21 @@ def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple
             inputs.append(ops.weight(f"operand{number}", (shape[0], shape[1]), element))
         else:
             inputs.append(replace(array(f"operand{number}", element, *shape), strides=tuple(map(lift, strides))))
-    types = {s.element for s in signatures if isinstance(s.element, DType)}
+    return g, inputs, g.output(_add_einsum(g, equation, inputs))
+
+
+def _add_einsum(g: Graph, equation: Equation, inputs: list[Buffer]) -> Buffer:
+    types = {buffer.dtype for buffer in inputs if buffer.format is None}
     dtype = types.pop() if len(types) == 1 else f32
     total = contract(g, "total", [*map(Factor, inputs, equation.operands)], equation.output, equation.sizes)
-    return g, inputs, g.output(ops.elementwise(g, "result", lambda value: value.cast(dtype), total))
+    return ops.elementwise(g, "result", lambda value: value.cast(dtype), total)
+
+
+def _recorded(stand_in: StandIn, subscripts: str, operands: tuple[Any, ...]) -> StandIn:
+    trace = stand_in.trace
+    inputs = [trace.buffer(operand, f"operand {number}") for number, operand in enumerate(operands)]
+    equation = parse_equation(subscripts, [buffer.extents for buffer in inputs])
+    return type(stand_in)(trace, _add_einsum(trace.graph, equation, inputs))
 
 
 def _readable(operand: Any, name: str) -> Array:

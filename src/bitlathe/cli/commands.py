@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from bitlathe.cli.explain import explain
+from bitlathe.cli.export import export
 from bitlathe.cli.options import Activations, Head, Method, Model, TargetName, Threads, Weights, precision_of
 from bitlathe.cli.quantize import evaluate, quantize
 from bitlathe.cli.status import Status
@@ -21,7 +22,7 @@ from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.runtime.cache import cache_folder, cache_limit, cache_usage
 from bitlathe.runtime.pool import thread_count
-from bitlathe.targets.host import host, runnable_targets
+from bitlathe.targets.host import CPUS, EMULATE, host, runnable_targets
 
 app = typer.Typer(
     help="A hardware-aware tensor compiler for low-precision deep learning.",
@@ -112,6 +113,7 @@ def bench(
 app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(explain)
+app.command()(export)
 
 
 @app.command()
@@ -121,10 +123,13 @@ def info() -> None:
     facts = {
         "version": f"{version('bitlathe')}, with llvmlite {version('llvmlite')}",
         "target": f"{target.name} ({family.name}: {family.registers} registers of {8 * family.vector_bytes} bits)",
-        "instructions": ", ".join(instruction.name for instruction in family.instructions),
+        "instructions": ", ".join(
+            dict.fromkeys(each.name for each in (*family.instructions, *family.tall_instructions))
+        ),
         "caches": ", ".join(f"{level.name} {level.capacity >> 10} KiB" for level in target.levels if level.capacity),
         "threads": thread_count(None),
         "other targets": ", ".join(name for name in runnable_targets() if name != target.name),
+        "emulated": f"{EMULATE}NAME, for {', '.join(name for name in CPUS if name not in runnable_targets())}",
         "formats": KNOWN_NAMES,
         "disk cache": f"{cache_folder()} ({cache_usage() / 1e9:.2f} of {cache_limit() / 1e9:g} GB)",
     }

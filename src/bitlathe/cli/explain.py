@@ -10,10 +10,10 @@ import typer
 
 from bitlathe.cli.options import (
     Activations,
+    Formats,
     Head,
     Weights,
-    assignments,
-    named_or_declared,
+    formats_of,
     parse_bytes,
     parse_sizes,
     precision_of,
@@ -27,7 +27,7 @@ def explain(
     sizes: Annotated[
         list[str] | None, typer.Option(help="Such as i=16,j=4096,k=4096, or tokens=1,context=512.")
     ] = None,
-    formats: Annotated[list[str] | None, typer.Option(help="Such as A=f16,B=int4_g128. Default: f32.")] = None,
+    formats: Formats = None,
     weights: Weights = None,
     head: Head = None,
     activations: Activations = None,
@@ -44,12 +44,11 @@ def explain(
 
     if emit is not None and as_json:
         raise BitlatheError("--json and --emit would both print. Choose one.")
-    declared = assignments("--formats", formats, "A=f16,B=int4_g128")
     with Status() as status:
         explanation = explained(
             subject,
             parse_sizes(sizes),
-            {array: named_or_declared(text) for array, text in declared.items()},
+            formats_of(formats),
             precision_of(weights, head, activations),
             target,
             None if memory is None else parse_bytes(memory),

@@ -19,10 +19,11 @@ Weights = Annotated[
     typer.Option(help="Such as int4_g32, or int4_g32,down_proj=int6_g32, or FORMAT.json. Default: as stored."),
 ]
 Method = Annotated[str | None, typer.Option(help="nearest or search. Default: search, unless the format has a rule.")]
+Formats = Annotated[list[str] | None, typer.Option(help="Such as A=f16,B=int4_g128. Default: f32.")]
 Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to fit the rounding to.")]
 Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: int8_g32 below 8 bits.")]
 Activations = Annotated[str | None, typer.Option(help="Default: int8_g32 with quantised weights, otherwise f32.")]
-TargetName = Annotated[str | None, typer.Option(help="A CPU from `bitlathe info`. Default: this machine.")]
+TargetName = Annotated[str | None, typer.Option(help="One from `bitlathe info`. Default: this machine.")]
 Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]
 
 _BYTES: Final = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
@@ -52,6 +53,12 @@ def split_weights(texts: list[str] | None) -> list[list[str]]:
                 choices.append([])
             choices[-1].append(item)
     return choices
+
+
+def formats_of(texts: list[str] | None) -> dict[str, str | Format]:
+    return {
+        name: named_or_declared(text) for name, text in assignments("--formats", texts, "A=f16,B=int4_g128").items()
+    }
 
 
 def named_or_declared(text: str) -> str | Format:

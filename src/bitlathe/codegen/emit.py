@@ -6,7 +6,8 @@
 `arguments` has a 64-bit word for each parameter: an address or a size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Final
 
 from bitlathe.codegen.emit_values import ValueEmitter
@@ -20,9 +21,15 @@ TASKS: Final = "tasks"
 RUN: Final = "run"
 
 
-def emit(kernel: s.Kernel, target: Cpu) -> tuple[str, int]:
-    """The module's text, and the bytes of scratch that a task needs."""
-    counter, runner = _Emitter(kernel, target), _Emitter(kernel, target)
+@dataclass(frozen=True, slots=True)
+class Emitted:
+    parts: tuple[str, ...]  # The two entry points, and what they need declared.
+    scratch_bytes: int  # That a task needs.
+
+
+def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
+    """With a `prefix` to their names, the entry points are private to a module that holds other kernels too."""
+    counter, runner, linkage = _Emitter(kernel, target), _Emitter(kernel, target), "internal " * bool(prefix)
     match kernel.body:
         case (s.For(var, count, s.LoopKind.PARALLEL, body),):
             runner.values.variables[var] = "%task"
@@ -31,21 +38,25 @@ def emit(kernel: s.Kernel, target: Cpu) -> tuple[str, int]:
     counter.out.line(f"ret i64 {counter.values.text(count)}")
     runner.block(body)
     runner.out.line("ret void")
-    tuning = f'"tune-cpu"="{target.name}" "prefer-vector-width"="{8 * target.family.vector_bytes}"'
-    parts = [
-        f'target triple = "{target.triple}"',
-        counter.out.text(f"i64 @{TASKS}(ptr %arguments) #0"),
-        runner.out.text(f"void @{RUN}(ptr %arguments, i64 %task, ptr noalias align 64 %scratch) #0"),
-        *runner.values.declarations,
-        f"attributes #0 = {{ nounwind {tuning} }}",
-    ]
-    return "\n\n".join(filter(None, parts)), runner.scratch_peak
+    functions = (
+        counter.out.text(f"{linkage}i64 @{prefix}{TASKS}(ptr %arguments) #0"),
+        runner.out.text(f"{linkage}void @{prefix}{RUN}(ptr %arguments, i64 %task, ptr noalias align 64 %scratch) #0"),
+    )
+    return Emitted((*functions, *runner.values.declarations), runner.scratch_peak)
+
+
+def module_text(parts: Iterable[str], target: Cpu) -> str:
+    """A declaration that several kernels need is written once."""
+    machine = target.machine
+    tuning = f'"tune-cpu"="{machine.name}" "prefer-vector-width"="{8 * machine.family.vector_bytes}"'
+    distinct = dict.fromkeys(parts)
+    return "\n\n".join([f'target triple = "{machine.triple}"', *distinct, f"attributes #0 = {{ nounwind {tuning} }}"])
 
 
 class _Emitter:
     def __init__(self, kernel: s.Kernel, target: Cpu) -> None:
         self.out = FunctionText()
-        self.values = ValueEmitter(self.out)
+        self.values = ValueEmitter(self.out, target)
         self.line_bytes = target.family.line_bytes
         self.scratch_used = self.scratch_peak = 0
         for position, parameter in enumerate(kernel.parameters):

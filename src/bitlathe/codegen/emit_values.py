@@ -1,17 +1,20 @@
 """LLVM text for expressions and memory accesses. Indices that unrolling makes constant are folded on the way."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Final, TypeAlias
 
 from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, llvm_type, mangled
+from bitlathe.codegen.machine import parses_assembly
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import Sum, bounds, lane_stride
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Buffer, Expr, MathOp, Memory, Op
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i32, i64
+from bitlathe.targets.cpu import Cpu
 
 Operand: TypeAlias = str | int  # An int is a scalar integer that is known now.
 
@@ -31,12 +34,14 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.SHR: int.__rshift__,
     Op.EQ: lambda x, y: int(x == y),
 }
-_MATH: Final = {MathOp.SQRT: "sqrt", MathOp.FMA: "fmuladd"}
 
 
 class ValueEmitter:
-    def __init__(self, out: FunctionText) -> None:
+    def __init__(self, out: FunctionText, target: Cpu) -> None:
         self.out = out
+        self._functions = {MathOp.SQRT: "sqrt", MathOp.FMA: "fma" if target.family.fuses_multiply_add else "fmuladd"}
+        self._lane_register = target.machine.family.architecture.lane_register
+        self._parses_assembly = parses_assembly(target)
         self.variables: dict[Expr, Operand] = {}
         self.pointers: dict[Buffer, str] = {}
         self.declarations: dict[str, None] = {}
@@ -70,6 +75,10 @@ class ValueEmitter:
             return value
         vector = llvm_type(dtype)
         first = self._pure(dtype, f"insertelement {vector} poison, {llvm_type(expr.dtype)} {value}, i32 0")
+        if self._lane_register and (dtype.bits, dtype.nbytes) == (32, 16):
+            # Or LLVM would broadcast as it loads, which takes a turn on a vector unit.
+            pin = f'asm "", "={self._lane_register},0"({vector} {first}) memory(none) nounwind'
+            first = self.out.pure(f"call {vector} {pin}")
         return self._pure(dtype, f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
 
     def typed(self, expr: Expr, lanes: int) -> str:
@@ -130,9 +139,10 @@ class ValueEmitter:
                 if dtype.kind is Kind.INT and op in (Op.FLOOR_DIV, Op.MOD):
                     return self._floor_division(op, a, b)
                 return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
-            case e.Math(function, operands) if function in _MATH:
+            case e.Math(function, operands) if function in self._functions:
                 arguments = ", ".join(self.typed(operand, lanes) for operand in operands)
-                return self.out.pure(f"call {llvm_type(dtype)} @llvm.{_MATH[function]}.{mangled(dtype)}({arguments})")
+                name = f"@llvm.{self._functions[function]}.{mangled(dtype)}"
+                return self.out.pure(f"call {llvm_type(dtype)} {name}({arguments})")
             case e.Select(condition, if_true, if_false):
                 if isinstance(known := self.value(condition), int):
                     return self.text(if_true if known else if_false, lanes)
@@ -140,16 +150,20 @@ class ValueEmitter:
                 return self._pure(dtype, f"select {self.typed(condition, condition.lanes)}, {choices}")
             case e.Cast(source):
                 return self._cast(source, dtype)
+            case e.Bitcast(e.Load(_, (index,), None) as place) if lanes == 1 and _is_run(index):
+                return self._load(place, dtype)  # Some back ends would widen its few lanes, and narrow them again.
             case e.Bitcast(source):
                 return self.out.pure(f"bitcast {self.typed(source, source.lanes)} to {llvm_type(dtype)}")
             case e.Broadcast(source, count):
                 return self.text(source, count)
+            case e.Pick(sources, positions):
+                return self._pick(sources, positions)
             case e.Fold(op, source):
                 return self._fold(op, source)
             case e.Load(buffer, (e.Broadcast(index),), None):
                 return self.text(buffer[index], lanes)
             case e.Load():
-                return self._load(expr)
+                return self._load(expr, dtype)
             case e.Lookup():
                 return self._lookup(expr)
             case e.Address(element):
@@ -203,16 +217,30 @@ class ValueEmitter:
             opcode = "trunc" if to.bits < origin.bits else "bitcast"
         return self._pure(to, f"{opcode} {operand} to {result}")
 
+    def _pick(self, sources: tuple[Expr, ...], positions: Sequence[int]) -> str:
+        """LLVM picks from two vectors at a time."""
+        values, dtype = [self.text(source) for source in sources], sources[0].dtype
+        while len(values) > 2:
+            pairs = zip_longest(values[::2], values[1::2], fillvalue="poison")
+            values = [self._shuffle(dtype, range(2 * dtype.lanes), *pair) for pair in pairs]
+            dtype = dtype.vector(2 * dtype.lanes)
+        return self._shuffle(dtype, positions, *values)
+
+    def _shuffle(self, dtype: DType, positions: Sequence[int], first: str, second: str = "poison") -> str:
+        type, count = llvm_type(dtype), len(positions)
+        if count == 1:
+            vector = first if positions[0] < dtype.lanes else second
+            return self.out.pure(f"extractelement {type} {vector}, i32 {positions[0] % dtype.lanes}")
+        selector = f"<{count} x i32> {index_vector(positions, 'i32')}"
+        return self.out.pure(f"shufflevector {type} {first}, {type} {second}, {selector}")
+
     def _fold(self, op: Op, source: Expr) -> str:
         value, dtype = self.text(source), source.dtype
         while dtype.lanes > 1:
-            type, half = llvm_type(dtype), dtype.lanes // 2
-            selectors = [f"<{half} x i32> {index_vector(range(at, at + half), 'i32')}" for at in (0, half)]
-            halves = [f"shufflevector {type} {value}, {type} poison, {selector}" for selector in selectors]
-            if half == 1:
-                halves = [f"extractelement {type} {value}, i32 {lane}" for lane in (0, 1)]
+            half = dtype.lanes // 2
+            low, high = (self._shuffle(dtype, range(first, first + half), value) for first in (0, half))
             dtype = dtype.vector(half)
-            value = self._binary(op, dtype, *map(self.out.pure, halves))
+            value = self._binary(op, dtype, low, high)
         return value
 
     def _call(self, intrinsic: e.Intrinsic, operands: tuple[Expr, ...]) -> str:
@@ -221,18 +249,19 @@ class ValueEmitter:
         def write() -> str:
             result = self.out.fresh("v")
             slot = self.out.stack_slot(llvm_type(intrinsic.operands[0])) if "{slot}" in intrinsic.llvm else ""
-            for line in intrinsic.llvm.format(*arguments, out=result, slot=slot).strip().splitlines():
+            spelling = (self._parses_assembly and intrinsic.assembly) or intrinsic.llvm
+            for line in spelling.format(*arguments, out=result, slot=slot).strip().splitlines():
                 self.out.line(line.strip())
             return result
 
-        self.declarations[intrinsic.declaration] = None
+        self.declarations |= dict.fromkeys(intrinsic.declarations)
         if intrinsic.meaning is not None:
             return self.out.once(f"{id(intrinsic)} {arguments}", write)
         self.memory_may_differ()
         return write()
 
-    def _load(self, place: e.Load) -> str:
-        type = llvm_type(place.dtype)
+    def _load(self, place: e.Load, dtype: DType) -> str:
+        type = llvm_type(dtype)
         if elements := _strided_elements(place):
             vector = "poison"
             for lane, element in enumerate(elements):
@@ -296,6 +325,11 @@ def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
     if form is None or form[1] == 1:
         return ()
     return tuple(place.buffer[form[0] + lane * form[1]] for lane in range(place.lanes))
+
+
+def _is_run(index: Expr) -> bool:
+    form = _lane_stride(index)
+    return form is not None and form[1] == 1
 
 
 def _alignment(place: e.Load) -> int:

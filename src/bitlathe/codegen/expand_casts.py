@@ -3,9 +3,8 @@
 from typing import Final
 
 from bitlathe.ir.expr import Cast, Expr, lift, select
-from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import bf16, f16, f32, u16, u32
-from bitlathe.ir.walk import rewrite
+from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.targets.cpu import Cpu
 
 _MAGNITUDE: Final = 0x7FFFFFFF
@@ -13,22 +12,24 @@ _INFINITY: Final = 0x7F800000
 _REBIAS: Final = (127 - 15) << 23  # From f16's exponent to f32's.
 
 
-def expand_casts(kernel: Kernel, target: Cpu) -> Kernel:
+def expand_casts(tree: Tree, target: Cpu) -> Tree:
+    converts_f16 = target.machine.family.converts_f16
+
     def expand(expr: Expr) -> Expr:
         if not isinstance(expr, Cast):
             return expr
         source, to = expr.source, expr.to
         if source.dtype.scalar == bf16:
             return expand((source.bitcast(u16).cast(u32) << 16).bitcast(f32).cast(to))
-        if source.dtype.scalar == f16 and not target.family.converts_f16:
+        if source.dtype.scalar == f16 and not converts_f16:
             return expand(_widen_f16(source.bitcast(u16).cast(u32)).cast(to))
         if to == bf16:
             return _narrow_to_bf16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(bf16)
-        if to == f16 and not target.family.converts_f16:
+        if to == f16 and not converts_f16:
             return _narrow_to_f16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(f16)
         return expr
 
-    return rewrite(kernel, expand)
+    return rewrite(tree, expand)
 
 
 def _widen_f16(bits: Expr) -> Expr:

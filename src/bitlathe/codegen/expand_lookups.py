@@ -5,11 +5,12 @@ from functools import lru_cache
 import numpy as np
 
 from bitlathe.codegen.llvm_text import constant_vector
-from bitlathe.ir.expr import Expr, Intrinsic, Lookup, select
+from bitlathe.ir.expr import Expr, Intrinsic, Lookup, lookup, select
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType, Kind
 from bitlathe.ir.walk import rewrite
-from bitlathe.targets.cpu import Cpu, Shuffle
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Shuffle
 
 
 def expand_lookups(kernel: Kernel, target: Cpu) -> Kernel:
@@ -34,7 +35,9 @@ def _tree(shuffle: Shuffle, table: bytes, index: Expr) -> Expr:
 
 @lru_cache(maxsize=256)
 def _with_table(shuffle: Shuffle, table: bytes, index: DType) -> Intrinsic:
-    entries = np.resize(np.frombuffer(table, shuffle.element.numpy), index.lanes)
+    entries = np.resize(np.frombuffer(table, shuffle.element.numpy), max(index.lanes, shuffle.entries))
     llvm = shuffle.llvm.replace("{table}", constant_vector(entries, shuffle.element))
     result = shuffle.element.vector(index.lanes)
-    return Intrinsic(shuffle.name, (index,), result, llvm, lambda indices: entries[indices % shuffle.entries])
+    return Intrinsic(
+        shuffle.name, (index,), result, llvm, lambda at: lookup(entries[: shuffle.entries], at & shuffle.entries - 1)
+    )

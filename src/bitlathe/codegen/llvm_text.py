@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -45,7 +45,7 @@ def constant_vector(entries: Array, dtype: DType, brackets: str = "<>") -> str:
     return brackets[0] + ", ".join(f"{llvm_type(dtype)} {literal(entry, dtype)}" for entry in entries) + brackets[1]
 
 
-def index_vector(indices: range, scalar: str) -> str:
+def index_vector(indices: Iterable[int], scalar: str) -> str:
     return f"<{', '.join(f'{scalar} {index}' for index in indices)}>"
 
 

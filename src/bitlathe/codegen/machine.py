@@ -6,6 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.features import host_architecture
 
 
 def object_code(text: str, target: Cpu) -> bytes:
@@ -16,14 +17,21 @@ def assembly(text: str, target: Cpu) -> str:
     return str(target_machine(target).emit_assembly(_module(text, target)))
 
 
+def parses_assembly(target: Cpu) -> bool:
+    """Of the assembly parsers, llvmlite has only the host's."""
+    return target.machine.family.architecture.name == host_architecture()
+
+
 @cache
 def target_machine(target: Cpu) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    if target.emulator:
+        return target_machine(target.emulator)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = ",".join(f"+{feature}" for feature in target.family.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.family.baseline, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.family.architecture.baseline, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from bitlathe.codegen import machine
+from bitlathe.codegen.assign_tiles import assign_tiles
 from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.emit import emit
+from bitlathe.codegen.emit import emit, module_text
+from bitlathe.codegen.emulate import emulate
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.expand_lookups import expand_lookups
 from bitlathe.codegen.expand_math import expand_math
@@ -34,12 +36,21 @@ def lower(kernel: Kernel, target: Cpu, dump: Dump) -> Kernel:
     kernel = after("expand-casts", expand_casts(kernel, target))
     kernel = after("expand-lookups", expand_lookups(kernel, target))
     kernel = after("flatten", flatten_buffers(kernel))
-    return after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
+    kernel = after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
+    if target.emulator:
+        return after("emulate", emulate(kernel, target))
+    return after("assign-tiles", assign_tiles(kernel, target)) if target.family.tall_instructions else kernel
+
+
+def llvm_module(kernel: Kernel, target: Cpu, dump: Dump) -> tuple[str, int]:
+    """The text of a module that holds one kernel, and the bytes of scratch that a task needs."""
+    emitted = emit(lower(kernel, target, dump), target)
+    return module_text(emitted.parts, target), emitted.scratch_bytes
 
 
 def compile_kernel(kernel: Kernel, target: Cpu, label: str = "") -> Binary:
     dump = Dump(f"{kernel.name}-{label}" if label else kernel.name)
-    text, scratch_bytes = emit(lower(kernel, target, dump), target)
+    text, scratch_bytes = llvm_module(kernel, target, dump)
     dump.write("llvm.ll", lambda: text)
     dump.write("assembly.s", lambda: machine.assembly(text, target))
     return Binary(machine.object_code(text, target), scratch_bytes)

@@ -11,13 +11,14 @@ from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Packing
 from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
-from bitlathe.formats.format import F32, Format
+from bitlathe.formats.format import Format
 from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, float_type, i32, u8, u32
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 _SHORTEST_FLOAT_SEGMENT: Final = 32
 _LONGEST_FLOAT_SEGMENT: Final = 128  # A block of the sum is whole segments, and must fit the first cache.
@@ -54,7 +55,16 @@ class Feed:
     @property
     def is_ready(self) -> bool:
         """Whether the instruction can take the values as they are stored. If not, a task widens them into scratch."""
-        return self.instruction.is_integer or self.format == F32
+        return self.dtype == self.instruction.activations.element
+
+    def choices(self, target: Cpu) -> list[Instruction | None]:
+        """The tall instruction that can take these activations, and None for their own.
+
+        Integer sums are the same either way. Floats round differently, so one choice must serve any number of rows.
+        """
+        fitting = (tall for tall in target.family.tall_instructions if self.segment % tall.depth == 0)
+        tall = next((tall for tall in fitting if tall.elements == self.instruction.elements), None)
+        return [None, tall] if tall and tall.is_integer else [tall]
 
     def starting_sum(self, total: Expr) -> Expr:
         """Where a sum starts, given the total of the activations that it will take."""
@@ -98,7 +108,9 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
 
 def _float_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     """Small floats are slow enough to decode that scaling their sums, and not each of them, is worth a second tile."""
-    columns = packing.tile.shape[1]
+    columns, instruction = packing.tile.shape[1], packing.recipe.instruction
+    if not format.is_scaled and float_type(format.element) == instruction.activations.element != f32:
+        return Feed(format, columns, instruction, columns, scales_sums=False)
     segment = math.gcd(packing.group, columns, _LONGEST_FLOAT_SEGMENT)
     is_small_float = packing.recipe.route in (Route.HALVES, Route.FIELDS) and not packing.format.minimum
     if is_small_float and segment >= _SHORTEST_FLOAT_SEGMENT:

@@ -1,22 +1,21 @@
 """From packed planes to instructions' operands, a whole vector at a time, in registers."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from bitlathe.decode.lanewise import value_of, widened, widening_unit
 from bitlathe.decode.packing import Packing
-from bitlathe.decode.reader import Reader, field_of, place_in_vector
+from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
 from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Buffer, Expr, Intrinsic, fma, iota, lift, lookup, minimum, select
+from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift, lookup, minimum, pick, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
-from bitlathe.ir.types import DType, f16, f32, i8, i32, u8, u16, u32
-from bitlathe.targets.cpu import Instruction
+from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8, u16, u32
+from bitlathe.targets.instruction import Instruction
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +57,7 @@ class Decoder(Composite):
     def operand(self, instruction: Instruction, strip: Expr, column: Expr, is_scaled: bool) -> Expr:
         """The weight operand of the step at `column`. If it is not scaled here, its sums must be, by `factors`."""
         if self.packing.recipe.route is Route.STORED:
-            return self.element(self._rows(strip), column)
+            return self._stored(instruction, strip, column)
         if instruction.is_integer and self.packing.recipe.route is Route.FACTORS:
             return self._products(strip, column)
         if instruction.is_integer:
@@ -103,14 +102,24 @@ class Decoder(Composite):
     def _rows(self, strip: Expr) -> Expr:
         return strip * self.packing.lanes + iota(self.packing.lanes)
 
+    def _stored(self, instruction: Instruction, strip: Expr, column: Expr) -> Expr:
+        """Floats of 16 bits or more. Where they lie in pairs, they are bf16, and each is the upper half of an f32."""
+        packing, plane = self.packing, self.planes[0]
+        if packing.span == 1:
+            return self.element(self._rows(strip), column)
+        pairs = plane[strip, column // 2, 0, iota(plane.extents[3])]
+        if instruction is packing.recipe.instruction:
+            return pairs.bitcast(bf16)
+        return (pairs.bitcast(u32) >> (column % 2 * 16).cast(u32) << 16).bitcast(f32)
+
     def _codes(self, strip: Expr, column: Expr) -> Expr:
         """The vector that holds a column, with a code in each byte."""
-        packing, plane = self.packing, self.planes[0]
+        packing, plane, word = self.packing, self.planes[0], self.packing.recipe.word
 
         def words(vector: Expr) -> Expr:
-            return plane[strip, column // packing.span, vector, iota(plane.extents[3])].bitcast(u32)
+            return plane[strip, column // packing.span, vector, iota(plane.extents[3])].bitcast(word)
 
-        return field_of(packing, column, words, ones=0x01010101).bitcast(u8)
+        return field_of(packing, column, words, word, ones=0x01010101 >> 32 - word.bits).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
         """That vector as the grid's integers plus a bias, by default the instruction's."""
@@ -124,7 +133,7 @@ class Decoder(Composite):
         if slot.bits == 8:
             return vector.bitcast(slot)
         unsigned = u16 if slot.bits == 16 else u32
-        start = place_in_vector(self.packing.tile.layout, lift(0), column) % slot.nbytes * 8
+        start = lift(self.packing.tile.layout.offset((lift(0), column))) % slot.nbytes * 8
         return (vector.bitcast(unsigned) >> start.cast(unsigned) & 0xFF).bitcast(slot)
 
     def _products(self, strip: Expr, column: Expr) -> Expr:
@@ -155,7 +164,7 @@ class Decoder(Composite):
         widen = self.packing.recipe.helper
         assert widen
         both = widen(widened(self._codes(strip, column).bitcast(u16), element, position[Axis.BYTE] * 8))
-        return select(position[Axis.STEP].equals(0), _half(lanes, 0)(both), _half(lanes, 1)(both))
+        return select(position[Axis.STEP].equals(0), pick(both, range(lanes)), pick(both, range(lanes, 2 * lanes)))
 
 
 def significant_bits(format: Format) -> int:
@@ -164,12 +173,3 @@ def significant_bits(format: Format) -> int:
     if scale and isinstance(scale.element, Int) and scale.parts == {"scale": F16}:
         return 11 + scale.element.bits
     return 11 if scale == F16 else 24
-
-
-@cache
-def _half(lanes: int, which: int) -> Intrinsic:
-    picks, type = range(which * lanes, (which + 1) * lanes), f"<{2 * lanes} x float>"
-    llvm = (
-        f"{{out}} = shufflevector {type} {{0}}, {type} poison, <{lanes} x i32> <{', '.join(f'i32 {p}' for p in picks)}>"
-    )
-    return Intrinsic(f"half_{which}", (f32.vector(2 * lanes),), f32.vector(lanes), llvm, lambda whole: whole[picks])

@@ -10,7 +10,7 @@ import numpy as np
 
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import Element, Float, Int, Table, code_values
-from bitlathe.targets.cpu import Instruction
+from bitlathe.targets.instruction import Instruction
 
 BYTE_PEAK: Final = 128  # No activation's integer is larger in magnitude.
 _ROUNDED_ENTRIES: Final = 16  # A longer table is too fine to survive rounding.

@@ -25,12 +25,11 @@ from bitlathe.formats.elements import Float
 from bitlathe.formats.format import Format, Shape
 from bitlathe.formats.rounding import nearest_codes
 from bitlathe.ir.expr import ceil_div, round_up
-from bitlathe.ir.layout import Axis, Layout, spatial
+from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind
 from bitlathe.targets.cpu import Cpu
 
-VECTOR_ORDER: Final = (Axis.STEP, Axis.LANE, Axis.SLOT, Axis.BYTE)  # Of the elements of a vector, in memory.
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
 
 
@@ -103,8 +102,8 @@ class Packing(Storage):
 @lru_cache(maxsize=256)
 def derive_packing(shape: Shape, format: Format, target: Cpu) -> Packing:
     recipe, width = derive_recipe(format, target), format.block(shape)[1]
-    instruction, is_narrow = recipe.instruction, format.element.bits <= 8
-    trip = target.family.unrolled_steps * (BYTES_PER_LANE if is_narrow else instruction.depth)
+    instruction = recipe.instruction
+    trip = target.family.unrolled_steps * (BYTES_PER_LANE if format.element.bits <= 8 or instruction.depth > 1 else 1)
     granule = instruction.rows * target.family.widest_panel, width if width < shape[1] else trip
     storage = _storage(shape, Tile((max(shape[0], 1), max(shape[1], 1)), format), recipe.layout, granule)
     return Packing(storage.shape, storage.tile, storage.sharing, storage.parts, recipe)

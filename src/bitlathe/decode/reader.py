@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from bitlathe.decode.lanewise import value_of
-from bitlathe.decode.packing import VECTOR_ORDER, Storage
-from bitlathe.ir.expr import Buffer, Expr, flatten, lift
-from bitlathe.ir.layout import Axis, Layout
-from bitlathe.ir.types import f32, float_type, u32
+from bitlathe.decode.packing import Storage
+from bitlathe.ir.expr import Buffer, Expr, lift
+from bitlathe.ir.layout import Axis
+from bitlathe.ir.types import DType, f32, float_type, u32
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +24,10 @@ class Reader:
 
     def element(self, row: Expr, column: Expr) -> Expr:
         storage, element = self.storage, self.storage.format.element
-        block, place = (row // storage.lanes, column // storage.span), place_in_vector(storage.tile.layout, row, column)
+        block, place = (row // storage.lanes, column // storage.span), lift(storage.tile.layout.offset((row, column)))
         if element.bits > 8:
             return self.plane[*block, 0, place].bitcast(float_type(element)).cast(f32)
-        code = field_of(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), ones=1)
+        code = field_of(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), u32, ones=1)
         value, shared = value_of(code, element), self.shared(row, column)
         value = value - shared["zero"] if "zero" in shared else value
         value = value * shared["scale"] if "scale" in shared else value
@@ -39,20 +39,14 @@ class Reader:
         return {role: part.element(row // height, column // width) for role, part in self.parts.items()}
 
 
-def place_in_vector(layout: Layout, row: Expr, column: Expr) -> Expr:
-    """Which element of a vector holds a code."""
-    position, axes = layout.locate((row, column)), VECTOR_ORDER
-    return flatten(tuple(lift(position[axis]) for axis in axes), tuple(lift(layout.extent(axis)) for axis in axes))
-
-
-def field_of(storage: Storage, column: Expr, words: Callable[[Expr], Expr], ones: int) -> Expr:
+def field_of(storage: Storage, column: Expr, words: Callable[[Expr], Expr], word: DType, ones: int) -> Expr:
     """A column's codes, from the `words` of each vector of its block. `ones` has a bit for each byte that counts."""
     bits = storage.format.element.bits
     start = lift(storage.tile.layout.locate((lift(0), column))[Axis.FIELD] * bits)
-    shift, mask = (start % 8).cast(u32), (1 << bits) - 1
+    shift, mask = (start % 8).cast(word), (1 << bits) - 1
     if 8 % bits == 0:
         return words(lift(0)) if bits == 8 else words(lift(0)) >> shift & mask * ones
     # Once the column is a constant, a field that lies in one byte takes nothing of `second`, and it is never loaded.
-    first, second = words(start // 8) >> shift, words((start + bits - 1) // 8) << 8 - shift
-    low = lift(0xFF, u32) >> shift & mask
+    first, second = words(start // 8) >> shift, words((start + bits - 1) // 8) << (8 - shift & 7)
+    low = lift(0xFF, word) >> shift & mask
     return first & low * ones | second & (low ^ mask) * ones

@@ -6,7 +6,7 @@ operations for one such vector, which is `BYTES_PER_LANE` columns of a strip.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Final
 
@@ -16,8 +16,9 @@ from bitlathe.formats.elements import Element, Float
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.layout import Axis, Layout, spatial
-from bitlathe.ir.types import f32, i16, u8
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.ir.types import DType, f32, float_type, i16, u8, u32
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 BYTES_PER_LANE: Final = 4
 _TYPICAL_ROWS: Final = 4  # One packing serves every batch. It is chosen for this one, where decoding still counts.
@@ -46,6 +47,7 @@ class Recipe:
     integer_operations: float
     float_operations: float  # Not counting the scale.
     helper: Intrinsic | None = None  # The one that its route needs.
+    word: DType = u32  # The narrowest that the target can shift.
 
     @property
     def layout(self) -> Layout:
@@ -64,6 +66,8 @@ class Recipe:
 
     def operations(self, instruction: Instruction) -> float:
         """For one operand of the instruction."""
+        if self.route is Route.STORED and instruction is self.instruction and instruction.depth > 1:
+            return 0
         own = self.integer_operations if instruction.is_integer else self.float_operations
         return own * instruction.depth / BYTES_PER_LANE
 
@@ -76,16 +80,18 @@ def fields_of(bits: int) -> int:
 def derive_recipe(format: Format, target: Cpu) -> Recipe:
     bits = format.element.bits
     if bits > 8:
-        return Recipe(target.fma, None, Route.STORED, 0, 0 if bits == 32 else 1.5 * BYTES_PER_LANE)
+        own = (each for each in target.family.instructions if each.weights.element == float_type(format.element))
+        return Recipe(next(own, target.fma), None, Route.STORED, 0, 0 if bits == 32 else 1.5 * BYTES_PER_LANE)
     grids = [grid_of(format.element, is_centred) for is_centred in (False, bool(format.zero or format.minimum))]
     recipes = [recipe for grid in grids for recipe in _from_codes(format.element, grid, target)]
     recipes += _from_fields(format.element, target)
-    return min(recipes, key=lambda recipe: _cost(recipe, format, target))
+    best = min(recipes, key=lambda recipe: _cost(recipe, format, target))
+    return replace(best, word=u8) if target.family.architecture.shifts_bytes else best
 
 
 def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:
     """Those that take a code as a whole, to count or to index a table, and the one that works on any target."""
-    joining, shuffling = _joining_operations(element.bits), None
+    joining, shuffling = _joining_operations(element.bits, target), None
     if grid and grid.fits_bytes:
         shuffling = 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
 
@@ -105,7 +111,7 @@ def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Re
 
 def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
     """Those that take a whole vector of small floats apart at once."""
-    family, joining = target.family, _joining_operations(element.bits)
+    family, joining = target.family, _joining_operations(element.bits, target)
     if isinstance(element, Float) and fits_half(element) and family.widen_halves:
         yield Recipe(target.fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, family.widen_halves)
     if is_factored(element) and (multiply := family.multiply_bytes) and target.shuffle(u8, 16):
@@ -114,9 +120,11 @@ def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
             yield Recipe(instruction, grid_of(element), Route.FACTORS, own, own + BYTES_PER_LANE * 2.5, multiply)
 
 
-def _joining_operations(bits: int) -> float:
+def _joining_operations(bits: int, target: Cpu) -> float:
     """A shift and a mask for each byte that a field lies in, and one operation to join two."""
     starts = [field * bits % 8 for field in range(fields_of(bits))]
+    if target.family.architecture.shifts_bytes:  # A shift then masks what lies above a field.
+        return sum(4 if start + bits > 8 else (start > 0) + (start + bits < 8) for start in starts) / len(starts)
     return sum(5 if start + bits > 8 else (start > 0) + (bits < 8) for start in starts) / len(starts)
 
 

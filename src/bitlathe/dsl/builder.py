@@ -45,10 +45,12 @@ class Builder:
     def __init__(self) -> None:
         self._blocks: list[list[Stmt]] = [[]]
 
-    def kernel(self, name: str, parameters: tuple[Parameter, ...] | None = None) -> Kernel:
+    def block(self) -> Block:
         assert len(self._blocks) == 1, "a loop was left by `break` or `return`"
-        body = tuple(self._blocks[0])
-        return Kernel(name, parameters or free_parameters(body), body)
+        return tuple(self._blocks[0])
+
+    def kernel(self, name: str, parameters: tuple[Parameter, ...] | None = None) -> Kernel:
+        return Kernel(name, parameters or free_parameters(self.block()), self.block())
 
     def add(self, stmt: Stmt) -> None:
         self._blocks[-1].append(stmt)

@@ -1,5 +1,6 @@
 """The whole path: graph, fusion, groups, kernels, native code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +12,20 @@ from bitlathe.graph.inline import inline
 from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
 from bitlathe.ir.expr import Buffer
-from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.stmt import Kernel, Parameter
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.loader import NativeKernel, load_kernel
 from bitlathe.runtime.pool_kernels import WAVE_STEPS
 from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets.cpu import Cpu
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    kernels: dict[str, Callable[[], Kernel]]  # By digest. Groups of one structure, such as a model's layers, share one.
+    waves: list[list[Fingerprint]]  # Each step's kernel and arguments.
+    regions: list[list[Buffer]]  # Temporaries that share their memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,26 +41,28 @@ def group_graph(graph: Graph, dump: Dump, target: Cpu) -> Grouped:
     return form_groups(graph, target)
 
 
+def plan_groups(grouped: Grouped, dump: Dump, target: Cpu) -> Plan:
+    prints = [fingerprint(group) for group in grouped.groups]
+    pairs = list(zip(grouped.groups, prints, strict=True))
+    footprints = [Footprint(tuple(p for p in own.parameters if isinstance(p, Buffer)), g.writes) for g, own in pairs]
+    waves = plan_waves(footprints, WAVE_STEPS)
+    dump.write("waves.txt", lambda: "\n".join(" | ".join(_label(grouped.groups[i]) for i in wave) for wave in waves))
+    return Plan(
+        {own.digest: partial(build_kernel, group, own.parameters, target) for group, own in pairs},
+        [[prints[index] for index in wave] for wave in waves],
+        plan_memory([[footprints[index] for index in wave] for wave in waves], grouped.temporaries),
+    )
+
+
 def compile_graph(graph: Graph, name: str, target: Cpu, progress: Progress = silent) -> Compiled:
     dump = Dump(f"graph-{name}")
     grouped = group_graph(graph, dump, target)
-    prints = [fingerprint(group) for group in grouped.groups]
-    # Groups of one structure, such as those of a model's layers, are built and compiled once.
-    distinct = {print_.digest: (group, print_.parameters) for group, print_ in zip(grouped.groups, prints, strict=True)}
-    kernels: dict[str, NativeKernel] = {}
-    for digest, (group, parameters) in distinct.items():
-        progress("Compiling", len(kernels), len(distinct))
-        kernels[digest] = load_kernel(digest, partial(build_kernel, group, parameters, target), target)
-
-    footprints = [
-        Footprint(tuple(p for p in print_.parameters if isinstance(p, Buffer)), group.writes)
-        for group, print_ in zip(grouped.groups, prints, strict=True)
-    ]
-    waves = plan_waves(footprints, WAVE_STEPS)
-    regions = plan_memory([[footprints[index] for index in wave] for wave in waves], grouped.temporaries)
-    launches = [[Launch(kernels[prints[index].digest], prints[index].parameters) for index in wave] for wave in waves]
-    dump.write("waves.txt", lambda: "\n".join(" | ".join(_label(grouped.groups[i]) for i in wave) for wave in waves))
-    return Compiled(Program(launches, regions), grouped.weights)
+    plan, kernels = plan_groups(grouped, dump, target), dict[str, NativeKernel]()
+    for digest, build in plan.kernels.items():
+        progress("Compiling", len(kernels), len(plan.kernels))
+        kernels[digest] = load_kernel(digest, build, target)
+    launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]
+    return Compiled(Program(launches, plan.regions), grouped.weights)
 
 
 def build_kernel(group: Group, parameters: tuple[Parameter, ...], target: Cpu) -> Kernel:

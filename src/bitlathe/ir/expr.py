@@ -7,7 +7,7 @@ more than one lane is a vector; a scalar operand beside a vector stands for all 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -80,8 +80,17 @@ class Intrinsic:
     # Lines of LLVM: {0}, {1}, ... are operands, {out} is the result, and {out}.name is a temporary. {slot} points
     # at room on the stack for the first operand.
     llvm: str
-    meaning: Callable[..., Array] | None = field(repr=False)  # None if it acts on the world, as a lock does.
-    declaration: str = ""
+    # The same operation on any CPU, as an expression of its operands. None if it acts on the world, as a lock does.
+    meaning: Callable[..., Expr] | None = field(repr=False)
+    declarations: tuple[str, ...] = ()
+    assembly: str | None = None  # A faster spelling with inline assembly, where LLVM has the parser for it.
+
+    @cached_property
+    def definition(self) -> tuple[tuple[Var, ...], Expr]:
+        """Its meaning, of a variable for each operand."""
+        assert self.meaning, f"{self.name} has only effects"
+        parameters = tuple(Var(f"operand{number}", dtype) for number, dtype in enumerate(self.operands))
+        return parameters, self.meaning(*parameters)
 
     def __call__(self, *operands: Value) -> Expr:
         return Call(self, tuple(lift(value, dtype) for value, dtype in zip(operands, self.operands, strict=True)))
@@ -106,6 +115,10 @@ class Buffer:
         if self.strides is None:
             return flatten(indices, self.shape)
         return sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), lift(0))
+
+    @property
+    def nbytes(self) -> Expr:
+        return math.prod(self.shape, start=lift(self.dtype.nbytes))
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -265,6 +278,18 @@ class Broadcast(Expr):
 
 
 @node
+class Pick(Expr):
+    """The lanes at some `positions` of the `sources`, which are vectors of one type, laid end to end."""
+
+    sources: tuple[Expr, ...]
+    positions: tuple[int, ...]
+
+    @property
+    def only_joins(self) -> bool:
+        return self.positions == tuple(range(sum(source.lanes for source in self.sources)))
+
+
+@node
 class Fold(Expr):
     """Combines a vector's lanes, a power of two of them, by joining its upper half to its lower until one is left."""
 
@@ -338,6 +363,8 @@ def _infer_type(expr: Expr) -> DType:
             return to.vector(source.dtype.bits * source.lanes // to.bits)
         case Broadcast(source, count):
             return source.dtype.vector(count)
+        case Pick(sources, positions):
+            return sources[0].dtype.vector(len(positions))
         case Fold(_, source):
             return source.dtype.scalar
         case Load(buffer, indices, mask):
@@ -437,6 +464,15 @@ def nearest(x: Expr) -> Expr:
 def lookup(entries: Array, index: Expr) -> Expr:
     """In a table of bytes or of f32."""
     return Lookup(entries.tobytes(), {dtype.numpy: dtype for dtype in (u8, f32)}[entries.dtype], index)
+
+
+def pick(sources: Expr | Sequence[Expr], positions: Iterable[int]) -> Expr:
+    picked = Pick((sources,) if isinstance(sources, Expr) else tuple(sources), tuple(map(int, positions)))
+    return picked.sources[0] if len(picked.sources) == 1 and picked.only_joins else picked
+
+
+def join(vectors: Sequence[Expr]) -> Expr:
+    return pick(vectors, range(sum(vector.lanes for vector in vectors)))
 
 
 def iota(lanes: int) -> Expr:

@@ -112,6 +112,8 @@ class _Machine:
                 return np.ascontiguousarray(self.value(source)).view(to.numpy)
             case e.Broadcast(source, count):
                 return np.repeat(self.value(source), count)
+            case e.Pick(sources, positions):
+                return np.concatenate([self.value(source) for source in sources]).take(positions)
             case e.Fold(op, source):
                 lanes = self.value(source)
                 while len(lanes) > 1:
@@ -122,7 +124,8 @@ class _Machine:
             case e.Lookup(index=index):
                 return expr.entries[self.value(index)]
             case e.Call(intrinsic, operands) if intrinsic.meaning is not None:
-                return intrinsic.meaning(*map(self.value, operands))
+                parameters, meaning = intrinsic.definition
+                return _Machine(dict(zip(parameters, map(self.value, operands), strict=True))).value(meaning)
         raise InvalidIRError(f"{show(expr)} has no meaning outside native code")
 
     def load(self, place: e.Load) -> Array:

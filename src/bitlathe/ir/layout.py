@@ -11,7 +11,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 IndexLike = TypeVar("IndexLike", bound=Any)  # An int, an array of them or an index expression.
 
@@ -24,6 +27,9 @@ class Axis(Enum):
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
     BYTE = "byte"  # The bytes of one slot.
     FIELD = "field"  # The codes that are packed in one byte, or in the same byte of a few vectors.
+
+
+VECTOR_ORDER: Final = (Axis.STEP, Axis.LANE, Axis.SLOT, Axis.BYTE)  # Of the elements of vectors that lie end to end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,24 @@ class Layout:
             value = 0 if digit.dim is None else coordinates[digit.dim] // stride % digit.extent
             position[digit.axis] = position[digit.axis] * digit.extent + value
         return position
+
+    @property
+    def length(self) -> int:
+        """The elements in its vectors."""
+        return math.prod(map(self.extent, VECTOR_ORDER))
+
+    def offset(self, coordinates: Sequence[IndexLike]) -> IndexLike:
+        """Which element of its vectors is the first to hold the one at `coordinates`."""
+        position, total = self.locate(coordinates), 0
+        for axis in VECTOR_ORDER:
+            total = total * self.extent(axis) + position[axis]
+        return total  # type: ignore[return-value]
+
+    def contents(self) -> tuple[NDArray[np.intp], ...]:
+        """The coordinates of each element of its vectors."""
+        positions = np.unravel_index(np.arange(self.length), [*map(self.extent, VECTOR_ORDER)])
+        coordinates = self.coordinates(dict(zip(VECTOR_ORDER, positions, strict=True)))
+        return tuple(np.broadcast_to(coordinate, self.length) for coordinate in coordinates)
 
     def without(self, dim: int) -> "Layout":
         """The layout of something that all of dimension `dim` shares, such as a group's scale."""

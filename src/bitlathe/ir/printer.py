@@ -134,6 +134,10 @@ class Printer:
                 return call(f"bits_as_{to}", source)
             case e.Broadcast(source, count):
                 return f"broadcast({render(source, 0)}, {count})"
+            case e.Pick(sources) if expr.only_joins:
+                return call("join", *sources)
+            case e.Pick(sources, positions):
+                return f"{call('lanes', *sources)}{list(positions)}"
             case e.Fold(op, source):
                 return call(f"fold_{op.name.lower()}", source)
             case e.Load(buffer, indices, mask):

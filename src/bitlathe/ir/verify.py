@@ -83,6 +83,10 @@ def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
             return f"{source.dtype} does not fill whole lanes of {expr.dtype.scalar}"
         case e.Broadcast(source) if source.lanes != 1:
             return "a vector is broadcast"
+        case e.Pick(sources) if len({source.dtype for source in sources}) != 1 or sources[0].lanes == 1:
+            return "lanes are picked from what are not vectors of one type"
+        case e.Pick(sources, positions) if min(positions) < 0 or max(positions) >= len(sources) * sources[0].lanes:
+            return "a lane is picked that does not exist"
         case e.Fold(_, source) if source.lanes.bit_count() != 1:
             return "a fold's lanes are not a power of two"
         case e.Call(intrinsic, operands) if tuple(operand.dtype for operand in operands) != intrinsic.operands:

@@ -11,24 +11,22 @@
 Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
-from bitlathe.dsl.builder import Builder, coordinates
-from bitlathe.ir.expr import Buffer, Const, Expr, Load, ceil_div, lift, minimum, round_up, select
+from bitlathe.dsl.builder import Builder
+from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, minimum, round_up, select
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import repeat
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.kernels.nests import Sizes, Summary
-from bitlathe.kernels.operands import Block, Operands, Panel, Source, nothing
+from bitlathe.kernels.operands import Block, Operands
 from bitlathe.kernels.prefetch import Prefetcher
 from bitlathe.kernels.product import View
+from bitlathe.kernels.register_tile import RegisterTile, Rows, Sums
 from bitlathe.kernels.results import Results
-from bitlathe.kernels.tiling import register_tiles, window
+from bitlathe.kernels.tiling import register_tiles
 from bitlathe.solver.contraction import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
 from bitlathe.targets.cpu import Cpu
 
@@ -56,7 +54,7 @@ class Contraction(Composite):
     def schedules(self, cpu: Cpu) -> tuple[Schedule, ...]:
         """One for each range of the number of rows, if that is symbolic."""
         products = tuple(view.product({}, cpu) for view in self.views(cpu))
-        return (solve(products, cpu),) if isinstance(self.view.rows.size, Const) else solve_ranges(products[0], cpu)
+        return (solve(products, cpu),) if isinstance(self.view.rows.size, Const) else solve_ranges(products, cpu)
 
     def build(self, cpu: Cpu) -> Kernel:
         return self.instantiate(self.schedules(cpu), cpu)
@@ -140,8 +138,9 @@ class _Variant:
             panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
         results = Results(k, self.view, s, self.cpu, first_row, first_panel * self.width)
 
-        blocks = ceil_div(steps, s.depth)
-        totals = k.scratch("totals", f32, s.panels * s.task_rows if blocks > 1 else s.rows, s.vectors * self.lanes)
+        blocks, height = ceil_div(steps, s.depth), self.instruction.height
+        held = s.panels * s.task_rows if blocks > 1 else s.rows
+        totals = Sums.allocate(k.scratch, "totals", f32, held, s.vectors, self.instruction)
         for number in k.serial(blocks, "block"):
             start = number * s.depth
             block = Block(batch, start, k.let("depth", minimum(steps - start, s.depth) if steps % s.depth else s.depth))
@@ -151,17 +150,17 @@ class _Variant:
                 new = (first_panel + index) * s.vectors
                 strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.strips % s.vectors else new
                 panel = self.operands.panel(block, strip)
-                for row, size in register_tiles(k, rows, s.rows):
-                    total = window(totals, index * s.task_rows + row if blocks > 1 else lift(0), lift(0))
+                for row, size in register_tiles(k, round_up(rows, height), s.rows, height):
+                    present = k.let("present", minimum(rows - row, size) if height > 1 else size)
+                    own = totals.starting_at(index * s.task_rows + row if blocks > 1 else lift(0))
+                    tile = RegisterTile(self.operands, Rows(first_row, row, size, present), x, panel, own)
                     with k.when(number < 1):
-                        for _, place in k.tasks(repeat(size, s.vectors).spatial(1, self.lanes)):
-                            k.store(total(*place), 0)
+                        tile.clear()
                     with k.when(number >= blocks - 1):
                         self.prefetcher.results(panel, first_row + row, size)
-                    prefetch = self.prefetcher.for_tile(panel, index, panels, row)
-                    self.multiply(size, first_row, row, x, panel, total, prefetch)
+                    tile.multiply(self.prefetcher.for_tile(panel, index, panels, row))
                     with k.when(number >= blocks - 1):
-                        results.finish(size, first_row + row, panel, new - strip, total)
+                        results.finish(present, first_row + row, panel, new - strip, own.vector)
         results.encode(rows, panels * self.width, column_block >= self.column_blocks - 1)
 
     def first_panel(self, column_block: Expr) -> Expr:
@@ -176,63 +175,3 @@ class _Variant:
         if self.schedule.rows_first:
             return batch, task % self.row_blocks, k.let("column_block", task // self.row_blocks)
         return batch, task // self.column_blocks, k.let("column_block", task % self.column_blocks)
-
-    def multiply(
-        self,
-        rows: int,
-        first_row: Expr,
-        row: Expr,
-        x: Source,
-        panel: Panel,
-        total: Callable[[Expr, Expr], Load],
-        prefetch: Callable[[Expr], None],
-    ) -> None:
-        """Add a panel's products to the register tile of the totals that starts at `row` of the task."""
-        k, instruction, width = self.k, self.instruction, self.schedule.vectors
-        mapping = repeat(rows, width) * instruction.sums.layout
-
-        def accumulate(sums: Buffer, start: Expr, depth: Expr, each_trip: Callable[[Expr], None]) -> None:
-            for offset in self.operands.steps(depth, self.operands.trip, lambda trip: each_trip(start + trip)):
-                weights = k.registers("weights", instruction.weights.vector, width)
-                for vector in k.unrolled(width):
-                    k.store(weights[vector], panel.operand(vector, start + offset))
-                for m in k.unrolled(rows):
-                    activations = k.let("activations", x(row + m, start + offset))
-                    for vector in k.unrolled(width):
-                        place = sums[m * width + vector]
-                        k.store(place, instruction.apply(place, weights[vector], activations))
-
-        def add_segments(place: Callable[[Expr], Load]) -> None:
-            encoded = self.view.x
-            assert isinstance(encoded, Activations)
-            feed, sums = encoded.feed, k.registers("sums", instruction.sums.vector, rows * width)
-            each_round, each_trip = (nothing, prefetch) if self.operands.trip < feed.segment else (prefetch, nothing)
-            for start in self.operands.segments(panel.block.depth, feed.segment, each_round):
-                segment = (panel.block.start + start) // feed.segment
-                for register, (m, _) in k.tasks(mapping):
-                    k.store(sums[register], encoded.start(first_row + row + m, segment))
-                accumulate(sums, start, lift(feed.segment), each_trip)
-                factors = k.registers("factors", f32.vector(self.lanes), len(panel.factors), width)
-                for vector in k.unrolled(width):
-                    for which, factor in enumerate(panel.factors):
-                        k.store(factors[which, vector], factor(vector, start))
-                for m in k.unrolled(rows):
-                    for vector in k.unrolled(width):
-                        at, own = m * width + vector, [factors[which, vector] for which in range(len(panel.factors))]
-                        k.store(place(at), encoded.added(place(at), sums[at], own, first_row + row + m, segment))
-
-        def in_scratch(register: Expr) -> Load:
-            return total(*coordinates(mapping, register))
-
-        if not self.schedule.holds_totals:
-            add_segments(in_scratch)
-            return
-        held = k.registers("held", f32.vector(self.lanes), rows * width)
-        for register in k.unrolled(rows * width):
-            k.store(held[register], in_scratch(register))
-        if self.view.segment:
-            add_segments(lambda register: held[register])
-        else:
-            accumulate(held, lift(0), panel.block.depth, prefetch)
-        for register in k.unrolled(rows * width):
-            k.store(in_scratch(register), held[register])

@@ -28,7 +28,8 @@ from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.policy import Candidates
 from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import Vector, unit_vector
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 

@@ -8,7 +8,8 @@ from typing import TypeAlias
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, ceil_div, iota, lift
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, iota, lift, minimum
+from bitlathe.ir.layout import repeat, spatial
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked
 from bitlathe.kernels.product import Reading, View
@@ -46,6 +47,7 @@ class Operands:
     def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
         self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
         self.instruction, self.reading, self.period = view.instruction(cpu), view.reading(cpu), view.period(cpu)
+        self.stepper = view.stepper(cpu)
         self.trip = view.trip(cpu) if schedule.staged else self.period
         self.round = self.trip  # The columns between two branches.
         if segment := view.segment:
@@ -77,8 +79,10 @@ class Operands:
             yield done + step
 
     def rows(self, block: Block, first: Expr, count: Expr) -> Source:
-        """The broadcast operands of a task's rows, which are counted from its first."""
+        """The operands of a task's rows, which are counted from its first."""
         k, x = self.k, self.view.x
+        if isinstance(x, Activations) and self.instruction.height > 1:
+            return self._bands(x, block, first, count)
         if isinstance(x, Activations) and x.feed.is_ready:
             return lambda row, offset: x.operand(first + row, block.start + offset)
 
@@ -101,6 +105,18 @@ class Operands:
                 k.store(packed[row, offset], element(row, offset))
         return lambda row, offset: packed[row, offset].broadcast(self.lanes)
 
+    def _bands(self, x: Activations, block: Block, first: Expr, count: Expr) -> Source:
+        """Several rows to an operand. The last row stands in for any that follow it."""
+        k, s, operand = self.k, self.schedule, self.instruction.activations
+        height, step = operand.layout.shape
+        packed = k.scratch("bands", operand.vector, s.task_rows // height, s.depth // step)
+        for band in k.serial(ceil_div(count, height), "band"):
+            rows = [k.let("row", first + minimum(band * height + row, count - 1)) for row in range(height)]
+            for index in k.serial(block.depth // step, "step"):
+                runs = [x.values[row, block.start + index * step + iota(step)] for row in rows]
+                k.store(packed[band, index], operand.arranged(runs, spatial(height, step)))
+        return lambda row, offset: packed[row // height, offset // step]
+
     def panel(self, block: Block, strip: Expr) -> Panel:
         panel = self._in_place(block, strip)
         return self._staged(panel) if self.schedule.staged else panel
@@ -113,12 +129,14 @@ class Operands:
                 return lambda vector, offset: w.factors(strip + vector, start + offset)[which].broadcast(self.lanes)
 
             count = len(w.factors(strip, start)) if self.view.segment else 0
-            return Panel(
-                strip,
-                block,
-                lambda vector, offset: w.operand(self.instruction, strip + vector, start + offset, not count),
-                tuple(map(factor, range(count))),
-            )
+
+            def decoded(vector: Expr, offset: Expr) -> Expr:
+                stepper, wanted = self.stepper, self.instruction
+                columns = (start + offset + column for column in range(0, wanted.depth, stepper.depth))
+                steps = [w.operand(stepper, strip + vector, column, not count) for column in columns]
+                return wanted.weights.arranged(steps, repeat(1, len(steps)) * stepper.weights.layout)
+
+            return Panel(strip, block, decoded, tuple(map(factor, range(count))))
 
         def operand(vector: Expr, offset: Expr) -> Expr:
             columns = (strip + vector) * self.lanes + iota(self.lanes)

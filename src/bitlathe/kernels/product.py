@@ -22,7 +22,8 @@ from bitlathe.solver.contraction import Product, W
 from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import unit_vector
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 _LONGEST_STEPS: Final = 32  # That are unrolled. More would overflow a core's cache of decoded instructions.
 
@@ -98,6 +99,7 @@ class View(Composite):
     x: Activations | Expr
     w: Decoder | Expr
     epilogue: Epilogue
+    tall: Instruction | None = None  # One that takes several rows and steps, in the place of the activations' own.
 
     @property
     def groups(self) -> tuple[Loops, Loops, Loops, Loops]:
@@ -105,9 +107,10 @@ class View(Composite):
 
     def alternatives(self, cpu: Cpu) -> Iterator["View"]:
         """Either factor in the lanes, along a loop that walks it or the result in order; padded to vectors, or not."""
-        if isinstance(self.x, Activations) or isinstance(self.w, Decoder):
-            yield self
+        if isinstance(self.x, Activations):
+            yield from (replace(self, tall=tall) for tall in self.x.feed.choices(cpu))
             return
+        assert isinstance(self.w, Expr)
         for view in (self, replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)):
             assert isinstance(view.w, Expr)
             loops = view.columns.variables
@@ -124,6 +127,10 @@ class View(Composite):
         )
 
     def instruction(self, cpu: Cpu) -> Instruction:
+        return self.tall or self.stepper(cpu)
+
+    def stepper(self, cpu: Cpu) -> Instruction:
+        """The instruction of one row, whose operands are what a step decodes."""
         return self.x.feed.instruction if isinstance(self.x, Activations) else cpu.fma
 
     def strips(self, cpu: Cpu) -> int:
@@ -148,8 +155,8 @@ class View(Composite):
         """The columns in one trip of the inner loop. Whole runs of the inner loops make their subscripts constants."""
         most = cpu.family.unrolled_steps
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
-            feed = self.x.feed
-            return math.gcd(feed.segment, most * (BYTES_PER_LANE if feed.instruction.is_integer else 1))
+            steps = math.gcd(self.x.feed.segment, most * self._step_columns(cpu))
+            return math.lcm(steps, self.instruction(cpu).depth)
         covered = 1
         for extent in map(static, reversed(self.depth.extents[1:])):
             if covered * extent > 2 * most:
@@ -165,11 +172,15 @@ class View(Composite):
             # Decoding a scale, and prefetching, also cost less the more columns they serve.
             spans = [plane.covers[1] for plane in self.w.packing.planes if plane.covers[0] <= cpu.lanes]
             wanted = [*spans, cpu.family.unrolled_steps * BYTES_PER_LANE]
-            longest = _LONGEST_STEPS * (BYTES_PER_LANE if self.instruction(cpu).is_integer else 1)
+            longest = _LONGEST_STEPS * self._step_columns(cpu)
             for longer in sorted(wanted):
                 if self.steps % longer == 0 and math.lcm(period, longer) <= longest:
                     period = math.lcm(period, longer)
         return period
+
+    def _step_columns(self, cpu: Cpu) -> int:
+        """Integer instructions go by whole vectors of codes."""
+        return BYTES_PER_LANE if self.stepper(cpu).is_integer else self.stepper(cpu).depth
 
     def reading(self, cpu: Cpu) -> Reading:
         if isinstance(self.w, Decoder):
@@ -205,8 +216,12 @@ class View(Composite):
         if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
             feed, decode, row_stage = self.x.feed, self._decode_operations(self.w, self.x.feed), None
             unit = math.lcm(self.period(cpu), self.segment or 1)
-            stage = cycles(decode + 1, 2, 0, cpu)
-            if not feed.is_ready:
+            vectors = instruction.weights.vectors
+            decode = vectors * (decode + (self.tall is not None and not instruction.tiles))  # Each is interleaved.
+            stage = cycles(decode + vectors, 2 * vectors, 0, cpu)
+            if self.tall:
+                row_stage = cycles(0, 2, 0, cpu) * cpu.lanes / instruction.depth
+            elif not feed.is_ready:
                 row_stage = cycles(operations(self.x.element(lift(0), iota(cpu.lanes))), 3, 0, cpu)
         else:
             assert isinstance(self.x, Expr) and isinstance(self.w, Expr)

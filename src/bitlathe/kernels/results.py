@@ -1,15 +1,13 @@
 """Where the contraction template's totals go: through the epilogue to memory, or on into another format."""
 
-from collections.abc import Callable
-
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Expr, Load, iota, lift, minimum, select, static
+from bitlathe.ir.expr import Expr, iota, lift, minimum, select, static
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.kernels.encode import Span, encode_span
-from bitlathe.kernels.operands import Panel
+from bitlathe.kernels.operands import Panel, Source
 from bitlathe.kernels.product import View
 from bitlathe.kernels.tiling import zero_unless
 from bitlathe.solver.contraction import Schedule
@@ -28,12 +26,12 @@ class Results:
             m, n = self.place.indices
             self.place = k.scratch("results", f32, schedule.task_rows, self.width)[m - row, n - column]
 
-    def finish(self, rows: int, row: Expr, panel: Panel, repeated: Expr, total: Callable[[Expr, Expr], Load]) -> None:
+    def finish(self, rows: Expr, row: Expr, panel: Panel, repeated: Expr, total: Source) -> None:
         """Apply the epilogue to a register tile, except for the strips that the panel before it has done."""
         k, view, lanes = self.k, self.view, self.lanes
 
         def store(m: Expr, vector: Expr, is_partial: bool) -> None:
-            columns, sums = (panel.strip + vector) * lanes + iota(lanes), total(m, vector * lanes + iota(lanes))
+            columns, sums = (panel.strip + vector) * lanes + iota(lanes), total(m, vector)
             parts = view.bind((self.place, view.epilogue.value), panel.block.batch, row + m, columns, lift(0))
             whole = Store(*substitute(parts, {view.epilogue.total: sums if self.unit == 1 else sums * self.unit}))
             k.add(masked(whole, view.columns.holds(columns)) if is_partial else whole)

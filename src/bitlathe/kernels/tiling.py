@@ -1,9 +1,9 @@
 """Loops that the templates share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, iota, lift, select
+from bitlathe.ir.expr import Expr, Index, iota, lift, select
 from bitlathe.ir.walk import masked
 from bitlathe.solver.registers import row_tiles
 
@@ -23,11 +23,6 @@ def vectors(k: Builder, extent: Index, lanes: int) -> Iterator[Expr]:
     """The indices below `extent`, a vector at a time. `lanes` divides `extent`."""
     for vector in k.serial(extent // lanes, "vector"):
         yield vector * lanes + iota(lanes)
-
-
-def window(matrix: Buffer, row: Expr, column: Expr) -> Callable[[Expr, Expr], Load]:
-    """Indexes `matrix` from the given corner."""
-    return lambda i, j: matrix[row + i, column + j]
 
 
 def zero_unless(valid: Expr, value: Expr) -> Expr:

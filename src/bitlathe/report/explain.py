@@ -8,12 +8,12 @@ from typing import Any, Final
 
 from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.emit import emit
-from bitlathe.codegen.pipeline import lower
+from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.formats.format import Format
 from bitlathe.graph.compile import build_kernel, group_graph
 from bitlathe.graph.groups import Group
+from bitlathe.graph.statements import is_expression
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.printer import show
@@ -23,7 +23,7 @@ from bitlathe.report import kernels
 from bitlathe.report.findings import Findings, Kernel
 from bitlathe.report.fusion import fusion_findings
 from bitlathe.report.page import as_html
-from bitlathe.report.subjects import Subject, is_expression, of_expression, of_model
+from bitlathe.report.subjects import Subject, of_expression, of_model
 from bitlathe.report.text import as_text, machine_line
 from bitlathe.solver.bounds import SCOPE
 from bitlathe.solver.nest import Nest
@@ -69,14 +69,10 @@ class Explanation:
             raise BitlatheError(f"cannot emit {stage!r:.40}. Use one of {', '.join(STAGES)}.")
         if not isinstance(cpu, Cpu):
             raise TargetError(f"no code is generated for {cpu.name}: it is only scheduled and simulated. Use a CPU.")
-        if cpu.family.baseline != host().family.baseline:
-            raise TargetError(
-                f"this machine cannot generate code for {cpu.name}. Use a target of its own architecture."
-            )
         parts = []
         for group in self._groups:
             kernel = build_kernel(group, fingerprint(group).parameters, cpu)
-            text = show(kernel) if stage == "ir" else emit(lower(kernel, cpu, Dump(kernel.name)), cpu)[0]
+            text = show(kernel) if stage == "ir" else llvm_module(kernel, cpu, Dump(kernel.name))[0]
             code = machine.assembly(text, cpu) if stage == "asm" else text
             parts.append(f"{';' if stage == 'llvm' else '#'} {group.name}\n{code}")
         return "\n\n".join(parts)

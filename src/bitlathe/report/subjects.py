@@ -1,7 +1,6 @@
 """What can be explained: an index expression, or one step of a model."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -12,18 +11,18 @@ from bitlathe.checkpoints.locate import locate
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
+from bitlathe.graph.expression_graph import expression_graph
 from bitlathe.graph.graph import Graph, Operation, reads
 from bitlathe.graph.inline import inline
 from bitlathe.graph.prune import prune
 from bitlathe.graph.share_tiles import chain_of
+from bitlathe.graph.statements import Statements
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.nests import Sizes
 from bitlathe.kernels.rules import ByRule
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress
-from bitlathe.report.expression_graph import expression_graph
-from bitlathe.report.statements import Statements
 from bitlathe.solver.attention import attention_nest
 from bitlathe.solver.fusion import Chain
 from bitlathe.solver.nest import Access, Nest
@@ -40,11 +39,6 @@ class Subject:
     nests: list[tuple[str, Nest, Nest]]  # For any other machine: a name, a nest, and the nest that is bounded.
     chain: Chain
     chain_names: list[str]
-
-
-def is_expression(subject: str | os.PathLike[str]) -> bool:
-    """A folder is a model whatever its name. Otherwise an expression is told by signs that no model's name has."""
-    return isinstance(subject, str) and not os.path.isdir(subject) and bool(re.search(r"[][=*,+]|^\s*$", subject))
 
 
 def of_expression(text: str, sizes: Sizes, formats: Mapping[str, str | Format]) -> Subject:

@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import Final
 
 from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.effects import effect
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, Op, Size, lift, maximum, select
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import i64
@@ -57,34 +58,24 @@ STATE: Final = array("state", i64, THREADS + int(Row.RANGES), ROW_WORDS)
 TABLE: Final = array("table", i64, STEP_COUNT, len(Step))
 
 
-def _effect(name: str, operands: int, pointers: tuple[int, ...], llvm: str, declaration: str = "") -> Intrinsic:
-    """An operation on words. `{out}.N` is operand N as a pointer."""
-    casts = "".join(f"{{out}}.{n} = inttoptr i64 {{{n}}} to ptr\n" for n in pointers)
-    return Intrinsic(name, (i64,) * operands, i64, casts + llvm, None, declaration)
-
-
 def _libc(name: str, pointers: int) -> Intrinsic:
     arguments = ", ".join(f"ptr {{out}}.{n}" for n in range(pointers))
     llvm = f"{{out}}.status = call i32 @{name}({arguments})\n{{out}} = sext i32 {{out}}.status to i64"
-    return _effect(
-        name, pointers, tuple(range(pointers)), llvm, f"declare i32 @{name}({', '.join(['ptr'] * pointers)})"
-    )
+    return effect(name, pointers, tuple(range(pointers)), llvm, f"declare i32 @{name}({', '.join(['ptr'] * pointers)})")
 
 
-_load = _effect("atomic_load", 1, (0,), "{out} = load atomic i64, ptr {out}.0 seq_cst, align 8")
-_exchange = _effect("atomic_exchange", 2, (0,), "{out} = atomicrmw xchg ptr {out}.0, i64 {1} seq_cst")
-_add = _effect("atomic_add", 2, (0,), "{out} = atomicrmw add ptr {out}.0, i64 {1} seq_cst")
-_compare_and_swap = _effect(
+_load = effect("atomic_load", 1, (0,), "{out} = load atomic i64, ptr {out}.0 seq_cst, align 8")
+_exchange = effect("atomic_exchange", 2, (0,), "{out} = atomicrmw xchg ptr {out}.0, i64 {1} seq_cst")
+_add = effect("atomic_add", 2, (0,), "{out} = atomicrmw add ptr {out}.0, i64 {1} seq_cst")
+_compare_and_swap = effect(
     "compare_and_swap",
     3,
     (0,),
     "{out}.pair = cmpxchg ptr {out}.0, i64 {1}, i64 {2} seq_cst seq_cst\n"
     "{out} = extractvalue {{i64, i1}} {out}.pair, 0",
 )
-_call_tasks = _effect("call_tasks", 2, (0, 1), "{out} = call i64 {out}.0(ptr {out}.1)")
-_call_run = _effect(
-    "call_run", 4, (0, 1, 3), "call void {out}.0(ptr {out}.1, i64 {2}, ptr {out}.3)\n{out} = add i64 0, 0"
-)
+_call_tasks = effect("call_tasks", 2, (0, 1), "{out} = call i64 {out}.0(ptr {out}.1)")
+_call_run = effect("call_run", 4, (0, 1, 3), "call void {out}.0(ptr {out}.1, i64 {2}, ptr {out}.3)")
 _lock, _unlock = _libc("pthread_mutex_lock", 1), _libc("pthread_mutex_unlock", 1)
 _wait, _wake_all = _libc("pthread_cond_wait", 2), _libc("pthread_cond_broadcast", 1)
 _yield = _libc("sched_yield", 0)
@@ -107,8 +98,7 @@ def _wave(step: Expr, field: _Field) -> Load:
 
 
 def _relax(target: Cpu) -> Expr:
-    hint = f'call void asm sideeffect "{target.family.spin_hint}", ""()\n{{out}} = add i64 0, 0'
-    return _effect("relax", 0, (), hint)()
+    return effect("relax", 0, (), target.family.architecture.spin_hint)()
 
 
 def _run_task(k: Builder, task: Expr, thread: Expr) -> None:

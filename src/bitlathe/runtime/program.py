@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size, lift, round_up
+from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.loader import NativeKernel
@@ -41,7 +41,7 @@ class Program:
             position += 8 * len(launch.arguments)
         self._scratch_bytes = max((launch.kernel.scratch_bytes for launch, _ in launches), default=0)
 
-        self._regions = [({_nbytes(b) for b in region}, [self._slot_of[b] for b in region]) for region in regions]
+        self._regions = [({b.nbytes for b in region}, [self._slot_of[b] for b in region]) for region in regions]
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
         self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
         self._bound_sizes: dict[Expr, int] = {}
@@ -117,13 +117,6 @@ def _check(buffer: Buffer, array: Array, value: Callable[[Expr], int]) -> None:
         in_order = not array.size or all(value(wanted) == step or extent == 1 for (wanted, step), extent in pairs)
     if not in_order or not array.flags.aligned:
         raise ShapeError(f"{buffer.name} has strides {array.strides} or is unaligned. Pass a contiguous copy.")
-
-
-def _nbytes(buffer: Buffer) -> Expr:
-    total = lift(buffer.dtype.nbytes)
-    for extent in buffer.shape:
-        total *= extent
-    return total
 
 
 def _evaluate(extent: Expr, sizes: Mapping[Expr, int]) -> int:

@@ -9,14 +9,15 @@ from typing import Any, Final
 import numpy as np
 
 from bitlathe.decode.activations import Feed
-from bitlathe.ir.expr import ceil_div
+from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.solver.boxes import thinned
 from bitlathe.solver.caches import Staging
 from bitlathe.solver.nest import Nest
-from bitlathe.solver.policy import SAMPLED_ROWS, Candidates, choose, predict, task_sides
+from bitlathe.solver.policy import SAMPLED_ROWS, Candidates, choose, task_sides
 from bitlathe.solver.registers import cycles, most_rows, row_tiles, step_cycles
 from bitlathe.solver.tiling import Cut
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
 
@@ -25,6 +26,7 @@ _HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
 _SEGMENT_CYCLES: Final = 4  # Its loop, its prefetches and the wait for its last sums.
 _PENDING_LINES: Final = 16  # That a core can be fetching at once.
+_PACKING_SPEED: Final = 4  # Of a copy between caches, over that of memory.
 SIDES_TRIED: Final = 7  # Along each axis of a task.
 
 
@@ -94,16 +96,16 @@ def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
     return min(found, key=lambda entry: entry[0])[1]
 
 
-def solve_ranges(product: Product, cpu: Cpu) -> tuple[Schedule, ...]:
+def solve_ranges(products: tuple[Product, ...], cpu: Cpu) -> tuple[Schedule, ...]:
     """Schedules for a symbolic M, that of the smallest range first."""
     chosen: list[Schedule] = []
     for m in SAMPLED_ROWS:
-        sample = product.with_rows(m)
-        best = solve((sample,), cpu)
+        samples = tuple(product.with_rows(m) for product in products)
+        best = solve(samples, cpu)
         if not chosen:
             chosen.append(best)
             continue
-        larger, own = predict(candidates(sample, table_of([chosen[0], best]), cpu), cpu).cycles
+        larger, own = (choose([candidates(samples[s.view], table_of([s]), cpu)], cpu)[1] for s in (chosen[0], best))
         if larger > _TOLERANCE * own:
             chosen.insert(0, replace(best, up_to=m))
     return tuple(chosen)
@@ -117,11 +119,13 @@ def fewest_panels(granule: int, width: int) -> int:
 def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
     instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
+    height = instruction.height
     stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
+    holdings = {not product.segment} | (set() if instruction.tiles else {True})
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
-        for staged, holds in ((s, h) for s in stagings for h in {True, not product.segment}):
+        for staged, holds in ((s, h) for s in stagings for h in holdings):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
-            if most := min(m, fitting // (2 if holds and product.segment else 1)):
+            if most := min(ceil_div(m, height), fitting // height // (2 if holds and product.segment else 1)) * height:
                 for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
                     tile = Schedule(
                         rows,
@@ -141,7 +145,7 @@ def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray
     m, k = product.extent(product.rows), product.extent(product.depth)
     depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
     orders = [0] if product.feed else [0, 1]
-    row_stagings = [not product.feed.is_ready] if product.feed else [0, 1]
+    row_stagings = [not product.feed.is_ready or product.instruction.height > 1] if product.feed else [0, 1]
     tables = []
     for tile in tiles:
         row_counts = task_sides(m, tile.rows)[: sides - 2]
@@ -189,6 +193,9 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and product.segment else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
+    drag = np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2
+    if instruction.height > 1:  # Nothing of w arrives while a task packs its rows.
+        drag = drag * (1 + task_rows / (_PACKING_SPEED * n / column_blocks))
     return Candidates(
         product.nest,
         task_cuts=(
@@ -201,10 +208,10 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         compute=compute * product.extent(product.batch),
         stagings={
             OUTPUT: Staging(3, 32),
-            X: Staging(4, 32, stages_rows > 0),
+            X: Staging(4, instruction.activations.element.bits, stages_rows > 0),
             W: Staging(5, instruction.weights.element.bits + scales, staged > 0),
         },
-        drag=np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2,
+        drag=drag,
     )
 
 
@@ -220,16 +227,21 @@ def _steps(product: Product) -> float:
 def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
     """The inner loops of one batch."""
     instruction, feed, rows, vectors = product.instruction, product.feed, tile.rows, tile.vectors
-    decode = 0 if tile.staged else product.decode or 0
+    decode, m, height = 0 if tile.staged else product.decode or 0, product.extent(product.rows), instruction.height
 
     def through_depth(size: int) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
         if feed and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
-            operations = size * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
-            accesses = (2 + feed.has_totals) * size + vectors + (0 if tile.holds_totals else 2 * size * vectors)
+            scaled = min(size, m)
+            operations = scaled * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
+            accesses = (2 + feed.has_totals) * scaled + vectors + (0 if tile.holds_totals else 2 * scaled * vectors)
+            if instruction.tiles:  # They come out through memory, and those of another tall one by shuffles.
+                accesses += (size + scaled) * vectors
+            else:
+                operations += size * vectors * (height > 1)
             time += feed.columns / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
         return time
 
-    whole, rest = divmod(product.extent(product.rows), rows)
-    panel = whole * through_depth(rows) + sum(through_depth(size) for size in row_tiles(rows)[1:] if rest & size)
-    return panel * ceil_div(product.strips, vectors)
+    whole, rest = divmod(round_up(m, height), rows)
+    smaller = (bands * height for bands in row_tiles(rows // height)[1:] if rest // height & bands)
+    return (whole * through_depth(rows) + sum(map(through_depth, smaller))) * ceil_div(product.strips, vectors)

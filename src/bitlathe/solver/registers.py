@@ -2,15 +2,20 @@
 
 import math
 
-from bitlathe.targets.cpu import Cpu, Instruction
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.instruction import Instruction
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:
     """The rows whose sums fit beside all else that the inner loop holds."""
-    operands = vectors + 1  # The weights, and one broadcast activation.
+    if unit := instruction.tiles:
+        return unit.side * instruction.height * (vectors <= unit.side)
+    weights = vectors * instruction.weights.vectors
+    operands = weights + instruction.activations.vectors
     helpers = instruction.temporaries + (instruction.widen is not None)  # Widening holds a constant.
-    decoder = vectors + 1 if decodes else 0  # The packed words, and a mask.
-    return max(target.family.registers - operands - helpers - decoder, 0) // vectors
+    decoder = weights + 1 if decodes else 0  # The packed words, and a mask.
+    spare = max(target.family.registers - operands - helpers - decoder, 0)
+    return spare // (vectors * instruction.sums.vectors) * instruction.height
 
 
 def _overlapped(*times: float) -> float:
@@ -26,15 +31,27 @@ def cycles(operations: float, accesses: float, chain: float, target: Cpu) -> flo
 
 
 def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Cpu) -> float:
-    """One step of k on a tile, where each weight vector takes `decode` operations to make."""
+    """One step of k on a tile, where each operand of weights takes `decode` operations to make."""
+    bands = rows // instruction.height
+    accesses = bands * instruction.activations.vectors + vectors * instruction.weights.vectors
+    if instruction.tiles:  # The unit works beside the vector units, but waits for what they decode to be stored.
+        waiting = 2 * vectors * instruction.weights.vectors * bool(decode)
+        return cycles(vectors * decode, accesses, bands * vectors / instruction.per_cycle, target) + waiting
     # Beside a decoder, the ports that cannot multiply do not make up for the ones that can.
-    operations = vectors * (rows * (target.occupancy(instruction) if decode else instruction.operations) + decode)
-    return cycles(operations, rows + vectors, instruction.latency, target)
+    operations = vectors * (bands * (target.occupancy(instruction) if decode else instruction.operations) + decode)
+    return cycles(operations, accesses, instruction.latency, target)
 
 
 def peak_operations(instruction: Instruction, target: Cpu) -> float:
     """Of one core in a cycle. A multiplication and an addition are two."""
-    return 2 * instruction.rows * instruction.depth * target.family.vector_ports / target.occupancy(instruction)
+    return (
+        2
+        * instruction.height
+        * instruction.rows
+        * instruction.depth
+        * target.family.vector_ports
+        / target.occupancy(instruction)
+    )
 
 
 def row_tiles(rows: int) -> list[int]:

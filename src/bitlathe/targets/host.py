@@ -1,72 +1,90 @@
 """The target of this machine, and targets by name."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Final
 
 import llvmlite.binding as llvm
 
 from bitlathe.errors import TargetError
-from bitlathe.targets import x86
+from bitlathe.targets import arm, x86
 from bitlathe.targets.accelerators import ACCELERATORS
 from bitlathe.targets.cores import data_cache, usable_cores
-from bitlathe.targets.cpu import Caches, Cpu, Family
+from bitlathe.targets.cpu import Architecture, Caches, Cpu, Family
+from bitlathe.targets.features import host_architecture, host_features
 from bitlathe.targets.portable import portable
 from bitlathe.targets.target import Target
 
+FAMILIES: Final = (*x86.FAMILIES, *arm.FAMILIES)
+CPUS: Final = x86.CPUS | arm.CPUS
+EMULATE: Final = "emulate:"
+_GENERIC: Final = "generic"  # The least CPU of this machine's architecture.
 _USUAL_CACHES: Final = Caches((32, 256, 8192))
 
 
 @cache
 def host() -> Cpu:
-    family = next((family for family in x86.FAMILIES if not _missing_features(family)), _portable())
+    family = next(family for family in _own_families() if not _lacks(family))
     usual = zip(_USUAL_CACHES.kib, _USUAL_CACHES.ways, strict=True)
     caches = Caches(*zip(*(data_cache(level) or default for level, default in enumerate(usual, 1)), strict=True))
-    return Cpu.of(llvm.get_host_cpu_name(), llvm.get_process_triple(), family, caches, usable_cores())
+    return _cpu(llvm.get_host_cpu_name(), family, caches)
 
 
 def describe_target(name: str | Target | None) -> Target:
     """Any target, whether or not this machine can run its code. The default is the host."""
     if isinstance(name, Target):
         return name
-    if name is None or name == host().name:
-        return host()
-    cpus = {"generic": (_portable(), _USUAL_CACHES), **x86.CPUS}
     key = name.lower() if isinstance(name, str) else ""
+    if name is None or key == host().name:
+        return host()
     if key in ACCELERATORS:
         return ACCELERATORS[key]
-    if key not in cpus:
-        known = ", ".join([*cpus, *ACCELERATORS])
-        raise TargetError(f"unknown target {name!r}. Leave it out for this machine, or use one of {known}.")
-    return Cpu.of(key, llvm.get_process_triple(), *cpus[key], usable_cores())
+    cpus, plain = {_GENERIC: (_own_families()[-1], _USUAL_CACHES), **CPUS}, key.removeprefix(EMULATE)
+    if plain not in cpus and plain != host().name:
+        raise TargetError(
+            f"unknown target {name!r:.60}. Leave it out for this machine, or use one of {', '.join(cpus)}, "
+            f"any of them after {EMULATE!r}, or {', '.join(ACCELERATORS)}."
+        )
+    cpu = _cpu(plain, *cpus[plain]) if plain in cpus else host()
+    return cpu if key == plain else replace(cpu, name=key, emulator=host())
+
+
+def describe_cpu(name: str | Target | None) -> Cpu:
+    target = describe_target(name)
+    if not isinstance(target, Cpu):
+        raise TargetError(f"{target.name} is scheduled and simulated, not run. Pass it to explain, or run on a CPU.")
+    return target
 
 
 def find_target(name: str | Target | None) -> Cpu:
     """The named target, if this machine can run its code."""
-    target = describe_target(name)
-    if not isinstance(target, Cpu):
-        raise TargetError(f"{target.name} is scheduled and simulated, not run. Pass it to explain, or run on a CPU.")
-    if missing := _missing_features(target.family):
-        raise TargetError(f"code for {name} needs {', '.join(missing)}, which this machine lacks. Use {host().name}.")
+    target = describe_cpu(name)
+    if lacking := _lacks(target.machine.family):
+        raise TargetError(
+            f"code for {target.name} needs {', '.join(lacking)}, which this machine lacks or does not allow. "
+            f"Leave the target out, or use {EMULATE}{target.name}."
+        )
     return target
 
 
 def runnable_targets() -> list[str]:
-    return ["generic", *(name for name, (family, _) in x86.CPUS.items() if not _missing_features(family))]
+    return [_GENERIC, *(name for name, (family, _) in CPUS.items() if not _lacks(family))]
+
+
+def _cpu(name: str, family: Family, caches: Caches) -> Cpu:
+    architecture = family.architecture.name
+    triple = llvm.get_process_triple() if architecture == host_architecture() else f"{architecture}-unknown-linux-gnu"
+    return Cpu.of(name, triple, family, caches, usable_cores())
 
 
 @cache
-def _portable() -> Family:
-    return portable(llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64"))
+def _own_families() -> list[Family]:
+    """Best first. The last needs no feature."""
+    known = [family for family in FAMILIES if family.architecture.name == host_architecture()]
+    return known or [portable(Architecture(host_architecture()))]
 
 
-def _missing_features(family: Family) -> list[str]:
-    return [feature for feature in family.features if feature not in _host_features()]
-
-
-@cache
-def _host_features() -> frozenset[str]:
-    """LLVM reports a feature only if the operating system saves its registers."""
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot tell on this system.
-        return frozenset()
+def _lacks(family: Family) -> list[str]:
+    if family.architecture.name != host_architecture():
+        return [f"an {family.architecture.name} processor"]
+    return [feature for feature in family.features if feature not in host_features()]

@@ -1,7 +1,8 @@
 """Plain LLVM vectors, for any CPU."""
 
 from bitlathe.ir.types import f32, i16, i32
-from bitlathe.targets.cpu import Family, Instruction, lanewise
+from bitlathe.targets.cpu import Architecture, Family
+from bitlathe.targets.instruction import Instruction, lanewise
 
 
 def float_multiply_add(lanes: int) -> Instruction:
@@ -26,18 +27,14 @@ def _pair_multiply_add(lanes: int) -> Instruction:
     return Instruction("madd_i16", *lanewise(lanes, 2, i32, i16, i16), llvm, operations=2, latency=1, temporaries=1)
 
 
-def portable(architecture: str) -> Family:
-    baseline, registers, spin_hint = {"x86_64": ("x86-64", 16, "pause"), "aarch64": ("generic", 32, "yield")}.get(
-        architecture, ("", 16, "")
-    )
+def portable(architecture: Architecture) -> Family:
     return Family(
         name="portable",
-        baseline=baseline,
+        architecture=architecture,
         features=(),
         vector_bytes=16,
-        registers=registers,
+        registers=16,
         instructions=(float_multiply_add(4), _pair_multiply_add(4)),
-        converts_f16=architecture == "aarch64",
-        fuses_multiply_add=architecture == "aarch64",
-        spin_hint=spin_hint,
+        converts_f16=False,
+        fuses_multiply_add=False,
     )

@@ -1,12 +1,16 @@
-"""x86-64: AVX2, and AVX-512 with and without VNNI."""
+"""x86-64, from the baseline to AVX-512 with VNNI, BF16 and AMX."""
 
 from dataclasses import replace
 from typing import Final
 
-from bitlathe.ir.expr import Intrinsic
-from bitlathe.ir.types import f16, f32, i8, i16, i32, u8
-from bitlathe.targets.cpu import Caches, Family, Instruction, Shuffle, lanewise
-from bitlathe.targets.portable import float_multiply_add
+from bitlathe.ir.expr import Expr, Intrinsic, pick
+from bitlathe.ir.types import bf16, f16, f32, i8, i16, i32, u8
+from bitlathe.targets import amx
+from bitlathe.targets.cpu import Architecture, Caches, Family
+from bitlathe.targets.instruction import Instruction, Shuffle, lanewise, saturated
+from bitlathe.targets.portable import float_multiply_add, portable
+
+X86: Final = Architecture("x86_64", "x86-64", "call void @llvm.x86.sse2.pause()")
 
 
 def _pinned(vector: str) -> str:
@@ -14,8 +18,8 @@ def _pinned(vector: str) -> str:
     return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
 
 
-def _vpmaddubsw(lanes: int, widening: str) -> Instruction:
-    """One piece of assembly. Given two, LLVM starts several multiplications ahead of their additions, and spills."""
+def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
+    """Best as one piece of assembly: given two, LLVM starts multiplications far ahead of the additions, and spills."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
     both, code = (
         f"{{{{{shorts}, {shorts}}}}}",
@@ -25,6 +29,11 @@ def _vpmaddubsw(lanes: int, widening: str) -> Instruction:
         "vpmaddubsw",
         *lanewise(lanes, 4, i16, u8, i8, slots=2),
         llvm=f"""
+            {{out}}.pairs = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{1}}, {bytes_} {{2}})
+            {{out}}.sum = add {shorts} {{0}}, {{out}}.pairs
+            {_pinned(shorts)}
+        """,
+        assembly=f"""
             {{out}}.both = call {both} {code}({shorts} {{0}}, {bytes_} {{1}}, {bytes_} {{2}}) memory(none)
             {{out}} = extractvalue {both} {{out}}.both, 0
         """,
@@ -88,8 +97,13 @@ def _multiply_bytes(lanes: int, intrinsic: str) -> Intrinsic:
         (u8.vector(4 * lanes), i8.vector(4 * lanes)),
         i16.vector(2 * lanes),
         f"{{out}} = call {shorts} @llvm.x86.{intrinsic}({bytes_} {{0}}, {bytes_} {{1}})",
-        lambda a, b: (a.astype(int) * b).reshape(-1, 2).sum(axis=1).clip(-32768, 32767).astype("i2"),
+        _pairs_of_products,
     )
+
+
+def _pairs_of_products(a: Expr, b: Expr) -> Expr:
+    even, odd = (pick(a.cast(i32) * b.cast(i32), range(first, a.lanes, 2)) for first in (0, 1))
+    return saturated(even + odd, 32767).cast(i16)
 
 
 def _widen_halves(lanes: int) -> Intrinsic:
@@ -105,27 +119,44 @@ def _widen_halves(lanes: int) -> Intrinsic:
         {{out}}.high = fpext {halves} {{out}}.1 to {floats}
         {{out}} = shufflevector {floats} {{out}}.low, {floats} {{out}}.high, <{2 * lanes} x i32> <{both}>
     """
-    return Intrinsic("widen_halves", (f16.vector(2 * lanes),), f32.vector(2 * lanes), llvm, lambda x: x.astype("f4"))
+    return Intrinsic("widen_halves", (f16.vector(2 * lanes),), f32.vector(2 * lanes), llvm, lambda x: x.cast(f32))
 
 
-VPDPBUSD: Final = Instruction(
-    "vpdpbusd",
-    *lanewise(16, 4, i32, u8, i8),
-    llvm=f"""
-        {{out}}.sum = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> {{0}}, <64 x i8> {{1}}, <64 x i8> {{2}})
-        {_pinned("<16 x i32>")}
+def _vpdpbusd(lanes: int) -> Instruction:
+    ints, bytes_ = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
+    llvm = f"""
+        {{out}}.sum = call {ints} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({ints} {{0}}, {bytes_} {{1}}, {bytes_} {{2}})
+        {_pinned(ints)}
+    """
+    return Instruction("vpdpbusd", *lanewise(lanes, 4, i32, u8, i8), llvm)
+
+
+_VDPBF16PS: Final = Instruction(
+    "vdpbf16ps",
+    *lanewise(16, 2, f32, bf16, bf16),
+    llvm="""
+        {out}.w = bitcast <32 x i16> {1} to <32 x bfloat>
+        {out}.a = bitcast <32 x i16> {2} to <32 x bfloat>
+        {out} = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> {0}, <32 x bfloat> {out}.w, \
+            <32 x bfloat> {out}.a)
     """,
+    per_cycle=1,
+    latency=8,
+    temporaries=1,  # With none, LLVM spills.
+    rounding=lambda sums, factors: amx.flushing_multiply_add(sums, factors[::-1]),  # The odd product comes first.
 )
+
+BASELINE: Final = portable(X86)
 
 AVX2: Final = Family(
     name="avx2",
-    baseline="x86-64",
+    architecture=X86,
     features=("avx2", "fma", "f16c", "bmi2"),
     vector_bytes=32,
     registers=16,
     instructions=(
         float_multiply_add(8),
-        _vpmaddubsw(8, "avx2.pmadd.wd"),
+        _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddubsw_widened(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddwd(8, "avx2.pmadd.wd"),
     ),
@@ -136,18 +167,24 @@ AVX2: Final = Family(
     multiply_bytes=_multiply_bytes(8, "avx2.pmadd.ub.sw"),
     vector_ports=3,
     streams=2,  # Measured on Zen 3.
-    spin_hint="pause",
+)
+
+AVX_VNNI: Final = replace(
+    AVX2,
+    name="avx-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    instructions=(float_multiply_add(8), _vpdpbusd(8), _vpmaddwd(8, "avx2.pmadd.wd")),
 )
 
 AVX512: Final = Family(
     name="avx512",
-    baseline="x86-64",
+    architecture=X86,
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     vector_bytes=64,
     registers=32,
     instructions=(
         float_multiply_add(16),
-        _vpmaddubsw(16, "avx512.pmaddw.d.512"),
+        _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddubsw_widened(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddwd(16, "avx512.pmaddw.d.512"),
     ),
@@ -157,26 +194,45 @@ AVX512: Final = Family(
     widen_halves=_widen_halves(16),
     multiply_bytes=_multiply_bytes(16, "avx512.pmaddubs.w.512"),
     loads_per_cycle=1.3,  # Measured on Ice Lake, for whole vectors and broadcasts alike.
-    spin_hint="pause",
 )
 
 AVX512_VNNI: Final = replace(
     AVX512,
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
-    instructions=(float_multiply_add(16), VPDPBUSD),
+    instructions=(float_multiply_add(16), _vpdpbusd(16)),
 )
 
-FAMILIES: Final = (AVX512_VNNI, AVX512, AVX2)  # Best first.
+AVX512_BF16: Final = replace(
+    AVX512_VNNI,
+    name="avx512-bf16",
+    features=(*AVX512_VNNI.features, "avx512bf16"),
+    instructions=(*AVX512_VNNI.instructions, _VDPBF16PS),
+)
+
+AMX: Final = replace(
+    AVX512_BF16,
+    name="amx",
+    features=(*AVX512_BF16.features, *amx.FEATURES),
+    tall_instructions=amx.INSTRUCTIONS,
+    loads_per_cycle=2,
+)
+
+FAMILIES: Final = (AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, BASELINE)  # Best first.
 
 # LLVM's name for a CPU: its family and its caches.
 CPUS: Final = {
+    "x86-64": (BASELINE, Caches((32, 256, 8192))),
     "haswell": (AVX2, Caches((32, 256, 8192))),
     "skylake": (AVX2, Caches((32, 256, 8192), (8, 4, 16))),
     "znver2": (AVX2, Caches((32, 512, 16384))),
     "znver3": (AVX2, Caches((32, 512, 32768))),
+    "alderlake": (AVX_VNNI, Caches((48, 1280, 30720), (12, 10, 12))),
     "skylake-avx512": (AVX512, Caches((32, 1024, 28160), (8, 16, 11))),
     "cascadelake": (AVX512_VNNI, Caches((32, 1024, 28160), (8, 16, 11))),
     "icelake-server": (AVX512_VNNI, Caches((48, 1280, 49152), (12, 20, 12))),
-    "znver4": (AVX512_VNNI, Caches((32, 1024, 32768))),
+    "znver4": (AVX512_BF16, Caches((32, 1024, 32768))),
+    "znver5": (AVX512_BF16, Caches((48, 1024, 32768), (12, 16, 16))),
+    "sapphirerapids": (AMX, Caches((48, 2048, 107520), (12, 16, 15))),
+    "graniterapids": (AMX, Caches((48, 2048, 491520), (12, 16, 16))),
 }

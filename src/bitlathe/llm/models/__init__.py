@@ -1,6 +1,7 @@
 """One file per architecture, named as in a checkpoint's `model_type`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Final, Protocol
 
 from bitlathe.checkpoints.checkpoint import Checkpoint
@@ -28,10 +29,11 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 
 
 def build_network(
-    architecture: Architecture, tensors: Tensors, precision: Precision, target: Cpu
+    architecture: Architecture, tensors: Tensors, precision: Precision, target: Cpu, context: int | None = None
 ) -> tuple[Network, Buffer]:
-    """The graph of one step, and its logits. No weight is read."""
-    net = Network(architecture.geometry, tensors, precision, target)
+    """The graph of one step, and its logits. No weight is read. `context` may shorten the model's own."""
+    geometry = replace(architecture.geometry, context=context or architecture.geometry.context)
+    net = Network(geometry, tensors, precision, target)
     logits = architecture.logits(net)
     precision.check_patterns([matrix.name for matrix in net.matrices])
     tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])

@@ -1,0 +1,89 @@
+"""`export`, and the writing of its three files."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bitlathe.errors import BitlatheError
+from bitlathe.exporting import header, weights_file
+from bitlathe.exporting.image import build_image
+from bitlathe.exporting.subjects import Subject, of_function
+from bitlathe.progress import Progress, silent
+from bitlathe.runtime.pool import thread_count
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import describe_cpu
+
+
+class Files(NamedTuple):
+    object: Path
+    header: Path
+    weights: Path
+
+
+_SUFFIXES = (".o", ".h", ".weights")
+
+
+def export(
+    function: Callable[..., Any],
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    threads: int | None = None,
+) -> Files:
+    """Compile a function of arrays for a C program to call, and return the paths of the three files.
+
+    With a `path` of "build/net" they are build/net.o, build/net.h and build/net.weights. The function is called once,
+    on stand-ins with the shapes and types of `example_inputs`. Any other array or weight that it uses is stored in the
+    weights file. `target` is any CPU, and `threads` the number to schedule for; both default to this machine's.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise BitlatheError(f"the path is of type {type(path).__name__}. Give a text such as 'build/net'.")
+    cpu = cpu_for(target, threads)
+    return write_export(of_function(function, example_inputs, cpu), path, cpu, silent)
+
+
+def cpu_for(target: str | None, threads: int | None) -> Cpu:
+    return describe_cpu(target).with_cores(thread_count(threads))
+
+
+def write_export(subject: Subject, path: str | os.PathLike[str], cpu: Cpu, progress: Progress) -> Files:
+    """An earlier export stays as it is until all three of the new files are written."""
+    stem = Path(os.path.expanduser(path))
+    if os.fspath(path).endswith(os.sep) or os.path.isdir(stem):
+        stem /= subject.name
+    base = stem.stem if stem.suffix in _SUFFIXES else stem.name
+    files, name = Files(*(stem.with_name(base + suffix) for suffix in _SUFFIXES)), header.identifier(base)
+    with _replacing(files) as partial:
+        image = build_image(subject, name, cpu, progress)
+        partial.object.write_bytes(image.code)
+        partial.header.write_text(header.header_text(subject, image, name, cpu), encoding="ascii")
+        with partial.weights.open("wb") as file:
+            weights_file.write_weights(file, image.digest, image.constants)
+    return files
+
+
+@contextmanager
+def _replacing(files: Files) -> Iterator[Files]:
+    partial = Files(*(file.with_name(f".{uuid.uuid4().hex[:12]}.bitlathe-partial") for file in files))
+    try:
+        for file, mark in zip(files, ("", header.MARK, weights_file.MARK), strict=True):
+            with suppress(FileNotFoundError), file.open("rb") as existing:
+                if (start := existing.read(len(mark))) and start != mark.encode():
+                    raise BitlatheError(f"{file} exists, and is not from an export. Move it, or choose another name.")
+        files.object.parent.mkdir(parents=True, exist_ok=True)
+        partial.object.touch()  # So that a folder that cannot be written is found before the slow work.
+        yield partial
+        for new, file in zip(partial, files, strict=True):
+            new.replace(file)
+    except OSError as error:
+        raise BitlatheError(
+            f"cannot write {files.object} and its files: {error.strerror}. Choose another path."
+        ) from error
+    finally:
+        for new in partial:
+            with suppress(OSError):
+                new.unlink()

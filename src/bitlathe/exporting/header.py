@@ -1,0 +1,88 @@
+"""The C header: an export's interface, and the code that checks the CPU, maps the weights and starts the threads."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Final
+
+import jinja2
+
+from bitlathe.exporting import weights_file
+from bitlathe.exporting.image import Base, Image
+from bitlathe.exporting.subjects import Subject
+from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Op, Size, lift
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import bf16, f16, f32, i64
+from bitlathe.ir.walk import substitute
+from bitlathe.runtime.memory import ALIGNMENT
+from bitlathe.runtime.pool import MOST_THREADS
+from bitlathe.runtime.pool_kernels import ROW_WORDS, Row, Step
+from bitlathe.targets import amx, features
+from bitlathe.targets.cpu import Cpu
+
+MARK: Final = "/* Written by Bitlathe"
+_C_TYPES: Final = {f32: "float", f16: "uint16_t", bf16: "uint16_t", i64: "int64_t"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Array:
+    name: str
+    type: str
+    layout: str
+    count: str
+    limit: int | None
+
+
+def identifier(text: str) -> str:
+    """A name of C's that is as like it as can be."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+    return name if name[:1].isalpha() else f"bitlathe_{name}".rstrip("_")
+
+
+def header_text(subject: Subject, image: Image, name: str, cpu: Cpu) -> str:
+    def c(expr: Expr) -> str:
+        return _c_expression(simplify(substitute(expr, {size: lift(n) for size, n in subject.fixed_sizes.items()})))
+
+    def arrays(prefix: str, buffers: dict[str, Buffer]) -> list[_Array]:
+        """A prefix keeps their names clear of C's keywords and of anyone's macros."""
+        names = [f"{prefix}_{identifier(given)}" for given in buffers]
+        return [
+            _Array(
+                own if names.count(own) == 1 else f"{own}_{number}",
+                _C_TYPES[buffer.dtype],
+                f"{buffer.dtype}[{', '.join(map(c, buffer.shape))}]",
+                c(buffer.nbytes // buffer.dtype.nbytes),
+                subject.limits.get(buffer),
+            )
+            for number, (own, buffer) in enumerate(zip(names, buffers.values(), strict=True))
+        ]
+
+    environment = jinja2.Environment(
+        trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    family = cpu.machine.family
+    return environment.from_string(files(__package__).joinpath("header.h.jinja").read_text()).render(
+        mark=MARK, name=name, NAME=name.upper(), cpu=cpu, family=family, image=image,
+        description=textwrap.wrap(subject.description, 112),
+        sizes=[size.name for size in subject.sizes],
+        conditions=[*map(c, subject.conditions)],
+        inputs=arrays("in", subject.inputs),
+        outputs=arrays("out", subject.outputs),
+        regions=[*map(c, image.regions)],
+        features=features, uses_tiles=amx.FEATURES[0] in family.features, is_darwin="darwin" in cpu.machine.triple,
+        weights_file=weights_file, Base=Base, Row=Row, Step=Step,
+        ROW_WORDS=ROW_WORDS, ALIGNMENT=ALIGNMENT, MOST_THREADS=MOST_THREADS,
+    )  # fmt: skip
+
+
+def _c_expression(expr: Expr) -> str:
+    match expr:
+        case Const(value):
+            return str(value)
+        case Size(name):
+            return name
+        case Binary(Op.ADD | Op.SUB | Op.MUL | Op.LT | Op.LE as op, a, b):
+            left, right = (f"({_c_expression(x)})" if isinstance(x, Binary) else _c_expression(x) for x in (a, b))
+            return f"{left} {op.value} {right}"
+    raise AssertionError(f"a size cannot be a {type(expr).__name__}")

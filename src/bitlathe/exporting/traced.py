@@ -1,0 +1,235 @@
+"""The stand-in that an exported function gets for each array. It follows NumPy, as far as it goes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NoReturn
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from bitlathe.api.arrays import NATIVE_TYPES
+from bitlathe.api.einsum import einsum
+from bitlathe.api.trace import StandIn, Trace
+from bitlathe.api.weight import Weight
+from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.exporting.ufuncs import ARITHMETIC, CONDITIONS, LOGICAL, power
+from bitlathe.graph import arrays
+from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
+from bitlathe.ir.types import DType, f32
+
+Axes = int | tuple[int, ...] | None
+
+
+def _refuse(what: str) -> NoReturn:
+    known = sorted({ufunc.__name__ for ufunc in ARITHMETIC} | {function.__name__ for function in _FUNCTIONS})
+    raise BitlatheError(
+        f"{what} cannot be exported. Use bitlathe.linear, bitlathe.einsum, operators, comparisons, slices, "
+        f"and NumPy's {', '.join(known)}."
+    )
+
+
+class Traced(StandIn, NDArrayOperatorsMixin):
+    def __init__(self, trace: Trace, buffer: Buffer, is_condition: bool = False) -> None:
+        super().__init__(trace, buffer)
+        self.is_condition = is_condition
+        self.shape, self.ndim, self.size = buffer.extents, len(buffer.shape), math.prod(buffer.extents)
+        self.dtype = np.dtype(bool) if is_condition else buffer.dtype.numpy
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if "out" in options:  # Views of the array would not see the change.
+            raise BitlatheError("an update in place cannot be exported. Write `x = x + y` for `x += y`.")
+        if method != "__call__" or options:
+            _refuse(f"np.{ufunc.__name__} with {', '.join(options) or method}")
+        are_conditions = all(getattr(operand, "dtype", type(operand)) in (bool, np.dtype(bool)) for operand in operands)
+        if meaning := CONDITIONS.get(LOGICAL.get(ufunc, ufunc) if are_conditions else ufunc):
+            return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, f32), is_condition=True)
+        if ufunc is np.matmul:
+            return _matmul(*operands)
+        meaning = ARITHMETIC.get(ufunc)
+        if ufunc is np.power:
+            meaning, operands = power(operands[1]), operands[:1]
+        if not meaning or are_conditions:
+            _refuse(
+                f"np.{ufunc.__name__} of these operands" if meaning or ufunc is np.power else f"np.{ufunc.__name__}"
+            )
+        return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, _common_type(operands)))
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return (
+            _FUNCTIONS[function](*arguments, **options)
+            if function in _FUNCTIONS
+            else _refuse(f"np.{function.__name__}")
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> NoReturn:
+        _refuse(f"PyTorch's {function.__name__}")
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise BitlatheError(
+            "the function needs the values of an array, which are unknown while it is exported. "
+            "Keep it an array, and choose with np.where."
+        )
+
+    __bool__ = __float__ = __int__ = __array__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"an array that is being exported has no {name!r}. Use one of NumPy's functions.")
+
+    def __len__(self) -> int:
+        return len(self._shape_alone())
+
+    def __getitem__(self, key: Any) -> "Traced":
+        items = key if isinstance(key, tuple) else (key,)
+        plain = int | np.integer | slice | None | type(...)
+        if any(not isinstance(item, plain) or isinstance(item, bool) for item in items):
+            _refuse("indexing by an array")
+        shape, given = np.shape(self._shape_alone()[key]), [item for item in items if item is not None]
+        at = next((place for place, item in enumerate(given) if item is ...), len(given))
+        after = given[at + 1 :]
+        slices = [*given[:at], *[slice(None)] * (self.ndim - at - len(after)), *after]
+        ranges = [
+            range(extent)[item if isinstance(item, slice) else slice(item, item + 1 or None)]
+            for extent, item in zip(self.shape, slices, strict=True)
+        ]
+        return self._view(arrays.take_ranges(self.trace.graph, self.buffer, ranges)).reshape(shape)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        _refuse("assignment to part of an array")
+
+    def reshape(self, *shape: Any) -> "Traced":
+        return self._view(arrays.reshape(self.trace.graph, self.buffer, self._shape_alone().reshape(*shape).shape))
+
+    def flatten(self) -> "Traced":
+        return self.reshape(-1)
+
+    def transpose(self, *axes: Any) -> "Traced":
+        order = np.empty(range(self.ndim)).transpose(*axes).shape
+        return self._view(arrays.permute(self.trace.graph, self.buffer, order))
+
+    @property
+    def T(self) -> "Traced":
+        return self.transpose()
+
+    def swapaxes(self, first: int, second: int) -> "Traced":
+        return self.transpose(np.empty(range(self.ndim)).swapaxes(first, second).shape)
+
+    def astype(self, dtype: Any) -> "Traced":
+        name = np.dtype(dtype).name
+        if name not in (*NATIVE_TYPES, "float64"):
+            _refuse(f"a conversion to {name}")
+        return Traced(self.trace, self._mapped("cast", lambda x: x, [self], NATIVE_TYPES.get(name, f32)))
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
+        return self._reduced(Op.ADD, lambda x: x, axis, keepdims).astype(self.buffer.dtype.numpy)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
+        total = self._reduced(Op.ADD, lambda x: x, axis, keepdims)
+        return (total / (self.size // total.size)).astype(self.buffer.dtype.numpy)  # type: ignore[no-any-return]
+
+    def var(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
+        deviations: Traced = (self - self.mean(axis, keepdims=True)) ** 2
+        return deviations.mean(axis, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
+        nan = self._reduced(Op.ADD, lambda x: select(x.differs(x), x, 0), axis, keepdims)  # A maximum may drop one.
+        largest: Traced = self._reduced(Op.MAX, lambda x: x, axis, keepdims) + nan
+        return self._view(largest.astype(self.buffer.dtype.numpy).buffer)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
+        return -(-self).max(axis, keepdims=keepdims)  # type: ignore[no-any-return]
+
+    def _reduced(self, op: Op, term: Callable[[Expr], Expr], axis: Axes, keepdims: bool) -> "Traced":
+        axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
+        total = arrays.reduce_axes(
+            self.trace.graph, op.name.lower(), op, self.buffer, axes, lambda x: term(x.cast(f32))
+        )
+        kept = [extent for place, extent in enumerate(total.extents) if keepdims or place not in axes]
+        return Traced(self.trace, total).reshape(kept)
+
+    def _mapped(self, name: str, meaning: Callable[..., Expr], operands: Sequence[Any], dtype: DType) -> Buffer:
+        """Numbers become part of the code."""
+        if any(isinstance(operand, Weight) for operand in operands):
+            raise BitlatheError("a quantised weight is no array. Give it to bitlathe.linear or bitlathe.einsum.")
+        inputs = {
+            at: self.trace.buffer(x) for at, x in enumerate(operands) if not isinstance(x, int | float | np.number)
+        }
+
+        def element(*values: Expr) -> Expr:
+            read = dict(zip(inputs, values, strict=True))
+            wide = (read[at].cast(f32) if at in read else lift(float(x), f32) for at, x in enumerate(operands))
+            return meaning(*wide).cast(dtype)
+
+        try:
+            np.broadcast_shapes(*(buffer.extents for buffer in inputs.values()))
+        except ValueError:
+            shapes = " and ".join(str(buffer.extents) for buffer in inputs.values())
+            raise ShapeError(f"{name} cannot broadcast the shapes {shapes}. Reshape one of them.") from None
+        return arrays.broadcast(self.trace.graph, name, element, *inputs.values())
+
+    def _view(self, buffer: Buffer) -> "Traced":
+        return Traced(self.trace, buffer, self.is_condition)
+
+    def _shape_alone(self) -> np.ndarray:
+        """An array that takes no memory, for NumPy to check arguments and work out shapes on."""
+        return np.broadcast_to(False, self.shape)
+
+
+def _common_type(operands: Sequence[Any]) -> DType:
+    """Python's numbers and conditions take the type of the arrays beside them."""
+    names = {str(getattr(x, "dtype", "")).removeprefix("torch.") for x in operands if type(x) not in (int, float, bool)}
+    names.discard("bool")
+    return NATIVE_TYPES.get(names.pop(), f32) if len(names) == 1 else f32
+
+
+def _among(values: Sequence[Any]) -> Traced:
+    return next(value for value in values if isinstance(value, Traced))
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    if isinstance(a, Weight) or isinstance(b, Weight):
+        _refuse("`@` with a quantised weight")
+    row, column = ("i" if np.ndim(a) > 1 else ""), ("j" if np.ndim(b) > 1 else "")
+    return einsum(f"...{row}k,...k{column}->...{row}{column}", a, b)
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Traced:
+    operands, dtype = (condition, if_true, if_false), _common_type((if_true, if_false))
+    some = _among(operands)
+    return Traced(some.trace, some._mapped("where", lambda c, a, b: select(c.differs(0), a, b), operands, dtype))
+
+
+def _concatenate(parts: Sequence[Any], axis: int = 0) -> Traced:
+    some, dtype = _among(parts), _common_type(parts)
+    buffers, axis = (
+        [some._mapped("part", lambda x: x, [x], dtype) for x in parts],
+        normalize_axis_index(axis, some.ndim),
+    )
+    if len({(*x.extents[:axis], len(x.shape), *x.extents[axis + 1 :]) for x in buffers}) > 1:
+        shapes = ", ".join(str(buffer.extents) for buffer in buffers)
+        raise ShapeError(f"cannot join the shapes {shapes} along axis {axis}. Make their other axes equal.")
+    return Traced(some.trace, arrays.concatenate(some.trace.graph, buffers, axis))
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    raised = x if low is None else np.maximum(x, low)
+    return raised if high is None else np.minimum(raised, high)
+
+
+_FUNCTIONS: Final[dict[Callable[..., Any], Callable[..., Any]]] = {
+    np.sum: Traced.sum,
+    np.mean: Traced.mean,
+    np.var: Traced.var,
+    np.max: Traced.max,
+    np.min: Traced.min,
+    np.reshape: lambda x, shape: x.reshape(shape),
+    np.transpose: lambda x, axes=None: x.transpose(axes),
+    np.swapaxes: Traced.swapaxes,
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.where: _where,
+    np.clip: _clip,
+    np.concatenate: _concatenate,
+    np.einsum: einsum,
+}
