@@ -24,17 +24,20 @@ def _part(whole: str, element: str, lanes: int, number: int, parts: int) -> str:
     return f"shufflevector {type} {whole}, {type} poison, {_selector(range(number * lanes, (number + 1) * lanes))}"
 
 
-def _product(name: str, sums: str, first: str, second: str) -> str:
-    return (
-        f"call <4 x i32> @llvm.aarch64.neon.{name}.v4i32.v16i8(<4 x i32> {sums}, <16 x i8> {first}, <16 x i8> {second})"
-    )
+def _product(name: str, result: str, sums: str, first: str, second: str) -> str:
+    """Empty assembly keeps LLVM from starting on later steps, whose operands would not fit the registers."""
+    operands = f"<4 x i32> {sums}, <16 x i8> {first}, <16 x i8> {second}"
+    return f"""
+        {result}.sum = call <4 x i32> @llvm.aarch64.neon.{name}.v4i32.v16i8({operands})
+        {result} = call <4 x i32> asm sideeffect "", "=w,0"(<4 x i32> {result}.sum) memory(none) nounwind
+    """
 
 
 def _two_columns(half: int) -> str:
     return f"""
         {{out}}.sums{half} = {_part("{0}", "i32", 4, half, 2)}
         {{out}}.weights{half} = {_part("{1}", "i8", 16, half, 2)}
-        {{out}}.{half} = {_product("smmla", f"{{out}}.sums{half}", "{2}", f"{{out}}.weights{half}")}
+        {_product("smmla", f"{{out}}.{half}", f"{{out}}.sums{half}", "{2}", f"{{out}}.weights{half}")}
     """
 
 
@@ -82,9 +85,9 @@ _WIDEN_HALVES: Final = Intrinsic(
 _SDOT: Final = Instruction(
     "sdot",
     *lanewise(4, 4, i32, i8, i8),
-    "{out} = " + _product("sdot", "{0}", "{1}", "{2}"),
+    _product("sdot", "{out}", "{0}", "{1}", "{2}"),
     latency=1,
-    temporaries=_SLACK,
+    temporaries=2,
 )
 
 # One takes two rows by two columns, so a strip of the weight takes two of them.
@@ -101,7 +104,7 @@ _SMMLA: Final = Instruction(
     operations=2,
     per_cycle=1,
     latency=1,
-    temporaries=_SLACK,
+    temporaries=2,
 )
 
 _FMA, _PAIRS = portable(ARM).instructions

@@ -142,7 +142,7 @@ _VDPBF16PS: Final = Instruction(
     """,
     per_cycle=1,
     latency=8,
-    temporaries=1,  # With none, LLVM spills.
+    temporaries=2,  # With fewer, LLVM spills.
     rounding=lambda sums, factors: amx.flushing_multiply_add(sums, factors[::-1]),  # The odd product comes first.
 )
 
