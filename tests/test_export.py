@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -209,6 +210,15 @@ def test_weights_tensors_and_half_precision_can_be_examples(tmp_path):
     assert files.header == tmp_path / "linear.h" and "in_x: f16[2, 3, 40]" in files.header.read_text()
     files = bl.export(bl.linear, (x, w), tmp_path / "net")
     assert called(files, [x.numpy()], toolchain("generic")) == bl.linear(x, w).numpy().tobytes()
+
+
+def test_the_manuals_example_works(tmp_path, monkeypatch):
+    manual, tools = (Path(__file__).parents[1] / "docs/export.md").read_text(), toolchain("generic")
+    python, c = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("python", "c"))
+    monkeypatch.chdir(tmp_path)
+    exec(python, {})
+    tools.build(tmp_path, c, "build/net.o")
+    assert tools.run(tmp_path).stdout == b"no error\n"
 
 
 def in_place(x):

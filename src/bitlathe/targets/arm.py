@@ -11,7 +11,6 @@ from bitlathe.targets.instruction import Instruction, Operand, Shuffle, lanewise
 from bitlathe.targets.portable import portable
 
 ARM: Final = Architecture("aarch64", "generic", "call void @llvm.aarch64.hint(i32 1)", True, lane_register="w")
-_SLACK: Final = 6  # Registers. LLVM loads the operands of two steps at once, and with fewer to spare it spills.
 
 
 def _selector(lanes: range) -> str:
@@ -87,7 +86,7 @@ _SDOT: Final = Instruction(
     *lanewise(4, 4, i32, i8, i8),
     _product("sdot", "{out}", "{0}", "{1}", "{2}"),
     latency=1,
-    temporaries=2,
+    temporaries=5,
 )
 
 # One takes two rows by two columns, so a strip of the weight takes two of them.
@@ -113,7 +112,7 @@ NEON: Final = replace(
     portable(ARM),
     name="neon",
     registers=32,
-    instructions=(replace(_FMA, temporaries=_SLACK), _PAIRS),
+    instructions=(replace(_FMA, temporaries=6), _PAIRS),  # LLVM loads the operands of two steps at once.
     converts_f16=True,
     fuses_multiply_add=True,
     shuffles=(*map(_byte_shuffle, (1, 2, 4)), _FLOAT_SHUFFLE),
