@@ -158,9 +158,33 @@ def test_wgmma_with_cp_async(name):
     assert ran(pipelined(name, 90), "wgmma.mma_async", "cp.async.cg")
 
 
-def test_two_warp_groups_and_stmatrix():
-    counters = pipelined("f16", 90, "f16", by_rows=True, tile=(128, 64, 32), warps=8)
-    assert ran(counters, r"wgmma.*f16\.f16\.f16", "stmatrix")
+def test_two_warp_groups():
+    assert ran(pipelined("f16", 90, by_rows=True, tile=(128, 64, 32), warps=8), "wgmma.*m64n64")
+
+
+def test_wgmma_with_f16_sums():
+    def wait_at_once(text):  # Triton unpacks f16 sums before its wait, and leaves ptxas to move that.
+        return re.sub("wgmma.commit_group.*;", r"\g<0> wgmma.wait_group.sync.aligned 0;", text)
+
+    counters = pipelined("f16", 90, "f16", by_rows=True, tile=(64, 64, 32), edit=wait_at_once)
+    assert ran(counters, r"wgmma.*f16\.f16\.f16")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stmatrix(transposed):
+    program, memory = compiled(kernels.restaged, pointers("f16", "f16"), TRANSPOSED=transposed), Memory()
+    bits, out = np.arange(64 * 64, dtype=np.uint16), memory.allocate(2 * 64 * 64)
+    assert ran(execute(program, memory, [upload(memory, bits), out]), "stmatrix.*x4" + ".trans" * transposed)
+    np.testing.assert_array_equal(download(memory, out, bits.shape, bits.dtype), bits)
+
+
+@pytest.mark.parametrize(("name", "k_major"), [("f16", True), ("s8", True), ("f16", False)])
+def test_wgmma_with_no_swizzle(name, k_major):
+    assert ran(warpgroup(name, 0, False, k_major=k_major), "wgmma.mma_async")
+
+
+def test_mma_with_narrow_tiles():
+    assert ran(pipelined("f16", 80, tile=(16, 8, 16), warps=1), "ldmatrix.*x2")
 
 
 @pytest.mark.parametrize("swizzle", [32, 64, 128])

@@ -46,11 +46,23 @@ def _offsets(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr):
     return rows[:, None] * COLUMNS + columns[None, :]
 
 
+@gluon.constexpr_function
+def _shared_layout(rows, columns, bits, swizzle, transposed):
+    if swizzle:
+        return gl.NVMMASharedLayout(swizzle, bits, transposed=transposed)
+    # With no swizzle, wgmma wants dense tiles of 8 rows of 16 bytes.
+    down = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+    across = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
+    inner, outer = (down, across) if transposed else (across, down)
+    chunk = (128 // bits).bit_length() - 1
+    return gl.SharedLinearLayout(inner[:chunk] + outer[:3] + inner[chunk:] + outer[3:])
+
+
 @gluon.jit
 def _stage(source, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SWIZZLE: gl.constexpr, TRANSPOSED: gl.constexpr):
     bits: gl.constexpr = source.dtype.element_ty.primitive_bitwidth
     values = gl.load(source + _offsets(ROWS, COLUMNS, gl.BlockedLayout([1, 128 // bits], [8, 4], [4, 1], [1, 0])))
-    layout: gl.constexpr = gl.NVMMASharedLayout(SWIZZLE, bits, transposed=TRANSPOSED)
+    layout: gl.constexpr = _shared_layout(ROWS, COLUMNS, bits, SWIZZLE, TRANSPOSED)
     return gl.allocate_shared_memory(source.dtype.element_ty, [ROWS, COLUMNS], layout, values)
 
 
@@ -78,6 +90,15 @@ def warpgroup(
     ignored = gl.full([64, N], 7, c.dtype.element_ty, layout)
     total = hopper.warpgroup_mma(x, y, ignored, use_acc=False, is_async=True)
     gl.store(c + _offsets(64, N, layout), hopper.warpgroup_mma_wait(0, [total]))
+
+
+@gluon.jit
+def restaged(a, c, TRANSPOSED: gl.constexpr):
+    """Copy by way of shared memory, from the layout of an accumulator, for which Triton uses stmatrix."""
+    values = gl.load(a + _offsets(64, 64, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])))
+    tile = gl.allocate_shared_memory(gl.float16, [64, 64], gl.NVMMASharedLayout(128, 16, transposed=TRANSPOSED), values)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    gl.store(c + _offsets(64, 64, layout), tile.load(layout))
 
 
 def row_by_row(rank):

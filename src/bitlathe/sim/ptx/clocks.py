@@ -143,4 +143,4 @@ class CommitGroups:
 
     def finished_by(self, owners: Array, pending: int) -> Array:
         """The time up to which operations are over once at most `pending` groups are not."""
-        return self._times[pending, owners]
+        return np.asarray(self._times[pending, owners])

@@ -165,7 +165,7 @@ def _encode(parameter: Variable, argument: Argument) -> bytes:
     elif kind == "f" or (kind == "b" and size >= 4 and isinstance(argument, float | np.floating)):
         return np.array(argument, ELEMENTS[f"f{8 * size}"]).tobytes()
     elif kind != "array" and isinstance(argument, int | np.integer) and -(256**size) // 2 <= argument < 256**size:
-        return (int(argument) % 256**size).to_bytes(size, "little")
+        return (int(argument) % (1 << 8 * size)).to_bytes(size, "little")
     raise _bad_launch(f"{argument!r} does not fit {parameter.name}, which is {size} bytes of .{parameter.type}.")
 
 

@@ -35,7 +35,7 @@ class _Allocation:
         outside = (offsets < 0) | (offsets > self.nbytes - width)
         problem = f"with {width} bytes is outside the {self.nbytes} bytes at {self.address:#x}"
         check_addresses(outside, Fault.OUT_OF_BOUNDS, threads, addresses, problem)
-        return offsets // width
+        return np.asarray(offsets // width)
 
 
 class Memory:
@@ -89,7 +89,7 @@ class Memory:
         for allocation, part in self._by_allocation(threads, addresses, width):
             rows = allocation.rows(threads[part], addresses[part], width, space)
             if allocation.written is not None:
-                unwritten = ~allocation.written.reshape(-1, width).take(rows, axis=0).all(axis=1)
+                unwritten = np.asarray(~allocation.written.reshape(-1, width).take(rows, axis=0).all(axis=1))
                 check_addresses(unwritten, Fault.UNINITIALISED, threads[part], addresses[part], "was never written")
             values[part] = allocation.data.reshape(-1, width).take(rows, axis=0)
         return values

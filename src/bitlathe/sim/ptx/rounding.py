@@ -1,7 +1,7 @@
 """Correct rounding from float64 to the narrower floating-point types, in every mode."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import ml_dtypes
 import numpy as np
@@ -17,12 +17,14 @@ TO_INTEGER: Final[dict[str, Callable[[Array], Array]]] = {
 }
 MODES: Final = ("rn", "rz", "rm", "rp")
 
+float_info: Final[Callable[[DType], Any]] = ml_dtypes.finfo
+
 
 def round_to(exact: Array, dtype: DType, mode: str, fraction_bits: int | None = None) -> Array:
     """`exact` as `dtype`, with fewer bits of fraction than that has if `fraction_bits` says so."""
     if mode == "rn" and fraction_bits is None and dtype in (np.float16, np.float32, np.float64):
         return exact.astype(dtype)  # ml_dtypes, unlike NumPy, goes by way of float32 and so rounds twice.
-    info = ml_dtypes.finfo(dtype)
+    info = float_info(dtype)
     exponent = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - (fraction_bits or info.nmant)
     rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(exact, -exponent)), exponent)
     # Rounding towards zero never makes a finite number infinite.
@@ -46,7 +48,7 @@ def sticky_sum(a: Array, b: Array, mode: str) -> Array:
 
 def flush(x: Array) -> Array:
     """Subnormal numbers become zeros of the same sign."""
-    return np.where(np.abs(x) < ml_dtypes.finfo(x.dtype).smallest_normal, np.copysign(np.zeros_like(x), x), x)
+    return np.where(np.abs(x) < float_info(x.dtype).smallest_normal, np.copysign(np.zeros_like(x), x), x)
 
 
 def saturate(x: Array) -> Array:

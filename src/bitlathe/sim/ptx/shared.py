@@ -20,7 +20,7 @@ MBARRIER_BYTES: Final = 8
 
 def swizzle(addresses: Array, span: int) -> Array:
     """Exchange the chunks within each `span` bytes, by the low bits of the number of their 128-byte line."""
-    return addresses ^ (addresses >> 7) % max(span // CHUNK, 1) * CHUNK
+    return np.asarray(addresses ^ (addresses >> 7) % max(span // CHUNK, 1) * CHUNK)
 
 
 class _Visits:

@@ -14,6 +14,12 @@ from bitlathe.sim.ptx.rounding import flush
 from bitlathe.sim.ptx.types import BITS, ELEMENTS, FLOATS, Array, size_of, storage_of
 
 _WORDS: Final = ("u32", "s32", "u64", "s64")
+
+
+def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 _UPDATES: Final[dict[str, tuple[Callable[..., Array], tuple[str, ...]]]] = {
     "add": (np.add, ("u32", "s32", "u64", *FLOATS)),
     "min": (np.minimum, _WORDS),
@@ -24,7 +30,7 @@ _UPDATES: Final[dict[str, tuple[Callable[..., Array], tuple[str, ...]]]] = {
     "inc": (lambda old, limit: np.where(old >= limit, 0, old + 1), ("u32",)),
     "dec": (lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1), ("u32",)),
     "exch": (lambda old, new: new, BITS[1:]),
-    "cas": (lambda old, expected, new: np.where(old == expected, new, old), BITS),
+    "cas": (_compare_and_swap, BITS),
 }
 
 
@@ -41,7 +47,7 @@ def _update(
     block: Block, space: str, threads: Array, addresses: Array, operands: Array, update: Callable[..., Array], line: int
 ) -> Array:
     """`operands` is [operand, thread, element]. Returns what each thread found, as [thread, element]."""
-    found = np.empty_like(operands[0])
+    found: Array = np.empty_like(operands[0])
     width = found[0].nbytes
     if space == "shared":
         rows = block.shared.atomically(threads, addresses, width, line).reshape(-1, width).view(found.dtype)

@@ -1,7 +1,7 @@
 """Logic, shifts and bit fields. NumPy, like PTX, shifts everything out when the count is the width or more."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Final
 
 import numpy as np
@@ -97,7 +97,7 @@ def _mask(d: Decoder) -> Run:
 def _permute_bytes(a: Array, b: Array, selector: Array) -> Array:
     nibbles = selector[:, None] >> _NIBBLES
     chosen = ((b.astype(np.uint64) << 32 | a)[:, None] >> (nibbles & 7) * 8).astype(np.int8)
-    return np.where(nibbles & 8, chosen >> 7, chosen).view(np.uint32)[:, 0]
+    return np.ravel(np.where(nibbles & 8, chosen >> 7, chosen))
 
 
 def _permute(d: Decoder) -> Run:
@@ -109,15 +109,20 @@ def _permute(d: Decoder) -> Run:
 
 
 def _lookup_logic(d: Decoder) -> Run:
-    def evaluate(a: Array, b: Array, c: Array) -> Array:
-        of_c = np.zeros_like(c), ~c, c, ~np.zeros_like(c)  # Each function of one bit, by its truth table.
-        neither, only_b, only_a, both = (of_c[table >> shift & 3] for shift in (0, 2, 4, 6))
-        without_a, with_a = neither ^ b & (neither ^ only_b), only_a ^ b & (only_a ^ both)
-        result: Array = without_a ^ a & (without_a ^ with_a)
-        return result
+    """The truth table is rewritten as an exclusive or of products, which for the usual tables has few terms."""
+
+    def evaluate(*inputs: Array) -> Array:
+        products = [reduce(np.bitwise_and, [inputs[index] for index in term]) for term in terms]
+        result: Array = reduce(np.bitwise_xor, products) if products else np.zeros_like(inputs[0])
+        return ~result if table & 1 else result
 
     run = d.lanewise(evaluate, *[d.choice("b32")] * 4)
     table = d.immediate(range(256))
+    terms = [
+        [index for index in range(3) if term & 4 >> index]
+        for term in range(1, 8)
+        if sum(table >> row & 1 for row in range(8) if row & term == row) % 2
+    ]
     return run
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Final, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from bitlathe.sim.ptx.block import Block
 from bitlathe.sim.ptx.decoder import Decoder, Opcode, Run
 from bitlathe.sim.ptx.faults import refusal
 from bitlathe.sim.ptx.lanes import Lanes
-from bitlathe.sim.ptx.rounding import MODES, TO_INTEGER, flush, rectify, round_to, saturate, sticky_sum
+from bitlathe.sim.ptx.rounding import MODES, TO_INTEGER, float_info, flush, rectify, round_to, saturate, sticky_sum
 from bitlathe.sim.ptx.types import ELEMENTS, FLOATS, INTEGERS, Array, DType
 
 _Step: TypeAlias = Callable[[Array], Array]
@@ -85,8 +84,7 @@ def _to_float(d: Decoder, result: str, source: str) -> list[_Step]:
         steps.append(saturate)
     fraction_bits = _TF32_FRACTION_BITS if result == "tf32" else None
     if d.flag("satfinite"):
-        info = ml_dtypes.finfo(dtype)
-        largest = float(round_to(np.array(float(info.max)), dtype, "rz", fraction_bits))
+        largest = float(round_to(np.array(float(float_info(dtype).max)), dtype, "rz", fraction_bits))
         steps.append(lambda x: x.clip(-largest, largest))
     elif result in _FP8:
         raise refusal(f"a conversion to .{result} needs .satfinite.")
@@ -101,8 +99,8 @@ def _rounding_mode(d: Decoder, result: str, source: str) -> str | None:
         if (mode := d.choice("rna", "rn", "rz")) != "rna":
             d.require(90)
         return mode
-    if result in _FP8 or source in _FP8 or result == "f64":
-        return d.choice("rn") if source not in _SCALARS[-4:] or result in _FP8 else None
+    if result in _FP8 or source in _FP8 or (result == "f64" and source in _INTEGERS):
+        return d.choice("rn")
     if {result, source} == {"f16", "bf16"}:
         return d.optional(*MODES) or "rn"
     if source not in _INTEGERS and ELEMENTS[result].itemsize >= ELEMENTS[source].itemsize:

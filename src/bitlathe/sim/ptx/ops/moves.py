@@ -126,8 +126,11 @@ def _set(d: Decoder) -> Run:
 
 
 def _select(d: Decoder) -> Run:
+    def select(a: Array, b: Array, condition: Array) -> Array:
+        return np.where(condition, a, b)
+
     type_name = d.choice(*_MOVABLE)
-    return d.lanewise(lambda a, b, condition: np.where(condition, a, b), type_name, type_name, type_name, "pred")
+    return d.lanewise(select, type_name, type_name, type_name, "pred")
 
 
 OPCODES: Final[dict[str, Opcode]] = {
