@@ -138,6 +138,17 @@ def test_a_slot_freed_before_every_lane_has_read_it(release):
         run(ring(release), 160, np.zeros((6, 128), np.uint32))
 
 
+def test_a_slot_that_wgmma_reads_is_free_only_after_the_wait():
+    multiply = """
+        shr.u32 %r6, %base, 4; mad.lo.u32 %r6, %r1, 32, %r6; or.b32 %r6, %r6, 0x80000; cvt.u64.u32 %d1, %r6;
+        wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%r10,%r11,%r12,%r13}, {%t,%t,%t,%t}, %d1, 1;"""
+    data = np.zeros((6, 128), np.uint32)
+    run(ring(multiply + FINISH + ELECT + FREE_SLOT), 160, data)
+    with faults(Fault.RACE, "after the wgmma"):
+        run(ring(multiply + ELECT + FREE_SLOT + FINISH), 160, data)
+
+
 def test_an_endless_loop_is_stopped():
     with faults(Fault.DEADLOCK, "step_limit"):
         launch(parse(kernel("again: bra again;")), "test", Memory(), 1, 32, [0], step_limit=100)

@@ -20,6 +20,11 @@ LANE = T % 32
         ("setp.lt.u32 %p0, %t, 35; vote.sync.ballot.b32 %r0, %p0, -1;", np.where(T < 32, 2**32 - 1, 7)),
         ("setp.lt.u32 %p0, %t, 35; vote.sync.all.pred %p1, %p0, -1; selp.u32 %r0, 1, 0, %p1;", T < 32),
         ("elect.sync %r1|%p0, -1; selp.u32 %r0, 1, 0, %p0;", LANE == 0),
+        (
+            "targets: .branchtargets two, one, none; rem.u32 %r1, %t, 3; mov.u32 %r0, 0; brx.idx %r1, targets;"
+            "two: add.u32 %r0, %r0, 1; one: add.u32 %r0, %r0, 1; none:",
+            2 - T % 3,
+        ),
         ("redux.sync.max.u32 %r0, %t, -1;", T | 31),
         ("setp.lt.u32 %p0, %t, 35; bar.red.popc.u32 %r0, 0, %p0;", np.full(64, 35)),
         ("st.shared.b32 [pool], 0; bar.sync 0; atom.shared.add.u32 %r0, [pool], 2;", 2 * T),

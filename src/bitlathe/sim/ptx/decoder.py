@@ -44,7 +44,8 @@ class Decoder:
     results: set[int] = field(default_factory=set)  # Those of them that it writes.
     copy: tuple[int, int] | None = None  # The slots to and from which it moves a value unchanged.
     gather: Gather | None = None
-    jump: int | None = None
+    jumps: tuple[int, ...] = ()
+    choose_jump: Reader | None = None  # If there are several.
 
     @property
     def line(self) -> int:

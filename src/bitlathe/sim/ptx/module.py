@@ -19,7 +19,8 @@ class Instruction:
     run: Run
     guard: Reader | None
     gather: Gather | None
-    jump: int | None
+    jumps: tuple[int, ...]
+    choose_jump: Reader | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +54,10 @@ def _decode_kernel(entry: Entry, target: Target) -> Kernel:
     watched = registers_to_watch([decoder for decoder, _, _ in decoded])
     code, successors = [], []
     for index, (decoder, run, guard) in enumerate(decoded):
-        run = watching(watched, decoder, run)
-        code.append(Instruction(decoder.line, decoder.statement.text, run, guard, decoder.gather, decoder.jump))
-        goes_on = guard is not None or decoder.name not in ("bra", "ret", "exit", "trap")
-        successors.append([index + 1] * goes_on + ([] if decoder.jump is None else [decoder.jump]))
+        run, text = watching(watched, decoder, run), decoder.statement.text
+        code.append(Instruction(decoder.line, text, run, guard, decoder.gather, decoder.jumps, decoder.choose_jump))
+        goes_on = guard is not None or not (decoder.jumps or decoder.name in ("ret", "exit", "trap"))
+        successors.append([index + 1] * goes_on + list(decoder.jumps))
     return Kernel(entry.name, entry.parameters, entry.tuning, list(slots), code, ranks(successors))
 
 

@@ -3,7 +3,7 @@
 from bitlathe.sim.ptx.block import Block
 from bitlathe.sim.ptx.faults import EmulationError, Fault
 from bitlathe.sim.ptx.lanes import Lanes
-from bitlathe.sim.ptx.module import Kernel
+from bitlathe.sim.ptx.module import Instruction, Kernel
 
 
 class Scheduler:
@@ -11,7 +11,7 @@ class Scheduler:
         self.block = block
         self._kernel = kernel
         self._step_limit, self._steps = step_limit, 0
-        self._joins = {instruction.jump for instruction in kernel.code}
+        self._joins = {jump for instruction in kernel.code for jump in instruction.jumps}
         # Threads, by the index of an instruction:
         self._ready = {0: block.live}  # about to run it;
         self._gathering: dict[int, Lanes] = {}  # waiting for the rest of their warp to reach it;
@@ -66,9 +66,9 @@ class Scheduler:
                 line = counters[instruction.line]
                 line.instructions += lanes.warp_count
                 line.threads += active.count
-                if instruction.jump is not None:
+                if instruction.jumps:
                     self._count_steps(index - start + 1)
-                    _add(ready, instruction.jump, active)
+                    self._jump(instruction, active)
                     _add(ready, index + 1, lanes - active)
                     return
                 if active.count and (stopped := instruction.run(block, active)):
@@ -81,6 +81,13 @@ class Scheduler:
         except EmulationError as error:
             self._locate(error, index, active or lanes)
             raise
+
+    def _jump(self, instruction: Instruction, lanes: Lanes) -> None:
+        choose = instruction.choose_jump
+        for choice, part in lanes.split(choose(self.block.registers)) if choose else [(0, lanes)]:
+            if choice >= len(instruction.jumps):
+                raise EmulationError(Fault.OUT_OF_BOUNDS, f"the table has no target {choice}.", part.first)
+            _add(self._ready, instruction.jumps[choice], part)
 
     def _count_steps(self, steps: int) -> None:
         self._steps += steps

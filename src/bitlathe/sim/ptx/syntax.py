@@ -51,6 +51,7 @@ class Scope:
     registers: dict[str, str] = field(default_factory=dict)  # Their types.
     families: dict[str, tuple[str, int]] = field(default_factory=dict)  # `%r<9>` is "%r": (its type, 9).
     labels: dict[str, int] = field(default_factory=dict)
+    jump_tables: dict[str, list[str]] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
 
     def register(self, name: str) -> "tuple[Scope, str] | None":
@@ -183,6 +184,9 @@ class _Reader:
                 raise refusal("this label is defined twice. Put inline assembly's labels between braces.")
             elif found["label"]:
                 scopes[-1].labels[found["label"]] = len(statements)
+            elif self.item.startswith(".branchtargets") and scopes[-1].labels:
+                name, _ = scopes[-1].labels.popitem()
+                scopes[-1].jump_tables[name] = split_operands(found["statement"].removeprefix(".branchtargets"))
             elif self.item.startswith(".reg"):
                 _declare_registers(self.item[:-1], scopes[-1])
             elif self.item.startswith("."):

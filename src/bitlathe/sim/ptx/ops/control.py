@@ -19,12 +19,25 @@ _REDUCTIONS: Final[dict[str, tuple[str, Callable[[int, int], int]]]] = {
 }
 
 
+def _find_label(d: Decoder, label: str) -> int:
+    index = d.statement.scope.label(label)
+    if index is None:
+        raise refusal(f"the label {label} is not defined.")
+    return index
+
+
 def _branch(d: Decoder) -> Run:
     d.flag("uni")
-    label = d.operand()
-    d.jump = d.statement.scope.label(label)
-    if d.jump is None:
-        raise refusal(f"the label {label} is not defined.")
+    d.jumps = (_find_label(d, d.operand()),)
+    return nothing
+
+
+def _branch_by_table(d: Decoder) -> Run:
+    d.flag("uni")
+    d.choose_jump, name = d.source("u32"), d.operand()
+    if not (labels := d.statement.scope.jump_tables.get(name)):
+        raise refusal(f"{name} is not a list of .branchtargets.")
+    d.jumps = tuple(_find_label(d, label) for label in labels)
     return nothing
 
 
@@ -114,6 +127,7 @@ def _sleep(d: Decoder) -> Run:
 
 OPCODES: Final[dict[str, Opcode]] = {
     "bra": _branch,
+    "brx.idx": _branch_by_table,
     "ret": _exit,
     "exit": _exit,
     "trap": lambda d: _trap,
