@@ -15,7 +15,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
-from bitlathe.targets.host import find_target
+from bitlathe.targets.host import find_cpu
 
 PARTS = ("limits", "model", "matmul", "startup")
 
@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    target, threads, rounds = find_target(arguments.target), thread_count(arguments.threads), arguments.rounds
+    target, threads, rounds = find_cpu(arguments.target), thread_count(arguments.threads), arguments.rounds
     os.environ["BITLATHE_THREADS"] = str(threads)
     results: dict[str, dict[str, float]] = {}
     if "limits" in arguments.only:

@@ -38,7 +38,7 @@ from bitlathe.solver import contraction as solver
 from bitlathe.solver.contraction import Product, Schedule
 from bitlathe.solver.policy import predict
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import find_target
+from bitlathe.targets.host import find_cpu
 
 _RUNNERS_UP = 20
 _PASSES = 7
@@ -191,7 +191,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write every timing to this file")
     arguments = parser.parse_args()
     os.environ["BITLATHE_CACHE_GB"] = "0"  # None of these kernels is wanted again.
-    cpu, results, shares, solving = find_target(arguments.target), {}, [], []
+    cpu, results, shares, solving = find_cpu(arguments.target), {}, [], []
     print(f"{cpu.name}, {cpu.cores} threads\n")
     print("| Shape | Alternatives | Chosen, ms | Best, ms | Speed | Solving, ms |\n|---|---|---|---|---|---|")
     for name in [[*CASES][position] for position in arguments.only or range(len(CASES))]:

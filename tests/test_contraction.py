@@ -119,8 +119,11 @@ def test_a_new_instruction_is_only_a_table_entry(weights, activations):
     )
     case = contraction_case(5, 11, 43, weights, activations, target)
     assert case.contraction.view.w.packing.recipe.instruction is sdot
-    assert any(s.view for s in case.contraction.schedules(target)) == (activations != "f32")
-    np.testing.assert_allclose(interpreted(case, target)[1], case.expected, atol=1e-4)
+    encoded, result = interpreted(case, target)
+    np.testing.assert_allclose(result, case.expected, atol=1e-4)
+    if activations != "f32":  # The solver need not have chosen the tall one.
+        kernel = case.contraction.instantiate((Schedule(4, 2, False, False, 8, 1, 64, True, view=1),), target)
+        np.testing.assert_array_equal(run_interpreted(kernel, encoded)[case.y], result)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Exports, linked into C programs and run."""
 
+import functools
 import re
 import subprocess
 from pathlib import Path
@@ -191,6 +192,9 @@ FUNCTIONS = {
     "joins": lambda a, b: (np.concatenate([a[0], TABLE, b[None]]), np.concatenate([a[..., 3:], -a[..., :3]], axis=-1)),
     "products": lambda a, b: (a @ b, TABLE.T @ a, b @ b, np.einsum("bij,bkj->bik", a, a)),
     "tanh": lambda a, b: (np.tanh(a * np.float32(10) ** -np.arange(7, dtype=np.float32)), np.tanh(a * 100)),
+    "keywords": lambda a, b: (np.clip(a, a_min=0, a_max=1), np.concatenate([a, b], axis=None), (b > 0).min() * b),
+    "long": lambda a, b: (np.concatenate([b * 2, b] * 100), functools.reduce(lambda x, _: x / 2 + b, range(400), b)),
+    "rounded": lambda a, b: np.where(~np.concatenate([(b * 0 + 0.1).astype("f2") == 0.1, b < 0]), 1, b[0]),
     "halves": lambda a, b: (a.astype(np.float16) * 3 + b.astype(np.float16), a.astype(ml_dtypes.bfloat16) + b),
 }
 
@@ -231,9 +235,12 @@ def in_place(x):
     [
         (np.sin, "np.sin cannot be exported. Use"),
         (np.sort, "np.sort cannot be exported"),
-        (torch.relu, "PyTorch's relu cannot be exported"),
+        (torch.relu, "PyTorch's relu .* cannot be exported"),
         (lambda x: x if x.sum() > 0 else -x, "needs the values of an array"),
         (lambda x: x[[0, 1]], "indexing by an array"),
+        (lambda x: x.var(ddof=1), "var with ddof cannot"),
+        (lambda x: np.where(x > 0), "np.where with these arguments"),
+        (lambda x: (x > 0) @ (x > 0).T, "product of conditions"),
         (lambda x: x[:0], "is empty"),
         (lambda x: x**x, "np.power of these operands"),
         (lambda x: x + normal(5), r"cannot broadcast the shapes \(3, 4\) and \(5,\)"),
@@ -261,6 +268,10 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
     with pytest.raises(bl.BitlatheError, match="cannot write"):
         bl.export(np.exp, normal(3), files.header / "net")
     assert files.header.read_text() == "int mine;"
+    files.header.unlink()
+    with pytest.raises(bl.BitlatheError, match=r"net\.o exists"):
+        bl.export(np.exp, normal(3), files.object)
+    assert "BITLATHE_X_OK" in bl.export(np.exp, normal(3), tmp_path / "x").header.read_text()
 
 
 def test_the_command_exports_an_expression(tmp_path):

@@ -130,12 +130,12 @@ def test_bf16_arrays_take_the_bf16_instruction_unasked():
 @pytest.fixture
 def pretend(monkeypatch):
     """Describe another machine, and get the target that Bitlathe makes of it."""
-    caches = (host.host, host._own_families, features.host_features)
+    caches = (host.host, host._own_families, features.host_features, features.host_triple)
     real = host.host()
 
-    def describe(triple, reported=(), libc=None):
+    def describe(triple, reported=(), libc=None, name="generic"):
         monkeypatch.setattr(features.llvm, "get_process_triple", lambda: triple)
-        monkeypatch.setattr(features.llvm, "get_host_cpu_name", lambda: "generic")
+        monkeypatch.setattr(features.llvm, "get_host_cpu_name", lambda: name)
         monkeypatch.setattr(features.llvm, "get_host_cpu_features", lambda: dict.fromkeys(reported, True))
         monkeypatch.setattr(features, "_libc", lambda: type("Libc", (), libc or {}))
         for cached in caches:
@@ -158,7 +158,10 @@ def test_an_unknown_cpu_gets_the_best_family_that_it_has(family, pretend):
 
 
 def test_amx_is_left_alone_if_the_system_refuses_it(pretend):
-    assert pretend("x86_64-linux", x86.AMX.features, {"syscall": lambda *_: -1}).family is x86.AVX512_BF16
+    assert (
+        pretend("x86_64-linux", x86.AMX.features, {"syscall": lambda *_: -1}, "sapphirerapids").family
+        is x86.AVX512_BF16
+    )
     with pytest.raises(bl.BitlatheError, match=r"needs amx-tile, .* does not allow.* emulate:sapphirerapids"):
         find_target("sapphirerapids")
 

@@ -21,6 +21,14 @@ class TargetError(BitlatheError):
     """A target is unknown or cannot run here."""
 
 
+class DeviceError(BitlatheError):
+    """A GPU's driver refused a call, or arrays are not on the device that is to use them."""
+
+
+class DeviceMemoryError(BitlatheError, MemoryError):
+    """A GPU has no room for an allocation."""
+
+
 class ModelError(BitlatheError):
     """A model is missing, damaged or of a kind that is not implemented."""
 

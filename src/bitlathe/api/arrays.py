@@ -16,7 +16,7 @@ NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}  # Any 
 def as_numpy(value: Any, name: str) -> Array:
     """A view where that is possible."""
     try:
-        if _is_torch(value):
+        if is_torch(value):
             torch, tensor = sys.modules["torch"], value.detach()
             if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know this type.
                 return np.from_dlpack(tensor.view(torch.int16)).view(bfloat16())
@@ -31,7 +31,7 @@ def as_numpy(value: Any, name: str) -> Array:
 
 
 def like(original: Any, result: Array) -> Any:
-    if _is_torch(original):
+    if is_torch(original):
         torch = sys.modules["torch"]
         if result.dtype.name == "bfloat16":
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
@@ -41,5 +41,5 @@ def like(original: Any, result: Array) -> Any:
     return result
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, like
+from bitlathe.api.arrays import NATIVE_TYPES
+from bitlathe.api.placement import Placement
 from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
-from bitlathe.api.trace import StandIn, constant_arrays, stand_in_among
+from bitlathe.api.trace import StandIn, stand_in_among
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
 from bitlathe.errors import ExpressionError
-from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.graph import ops
 from bitlathe.graph.compile import Compiled, compile_graph
@@ -20,9 +20,9 @@ from bitlathe.graph.einsum import Factor, contract
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, lift
 from bitlathe.ir.types import DType, f32
-from bitlathe.runtime.pool import thread_count
+from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import Gpu
 
 
 def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
@@ -39,14 +39,17 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
         raise ExpressionError(f"there are {len(operands)} operands, and the limit is {MOST_OPERANDS}. Use two calls.")
     if (stand_in := stand_in_among(operands)) is not None:
         return _recorded(stand_in, subscripts, operands)
-    values = [x if isinstance(x, Weight) else _readable(x, f"operand {n}") for n, x in enumerate(operands)]
-    call = _compile(subscripts, tuple(map(signature, values)), find_target(target))
-    result = (np.empty if call.compiled else np.zeros)(call.output.extents, call.output.dtype.numpy)
+    named = {f"operand {number}": operand for number, operand in enumerate(operands)}
+    place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, target)
+    values = [x if isinstance(x, Weight) else place.read(x, name) for name, x in named.items()]
+    call = _compile(subscripts, tuple(map(signature, values)), place.target)
+    result = place.new(call.output.extents, call.output.dtype.numpy, zeroed=not call.compiled)
     if call.compiled:
-        arrays = constant_arrays(dict(zip(call.inputs, values, strict=True)), call.compiled.weights)
-        arrays[call.output] = result
-        call.compiled.program(arrays, thread_count(None))
-    result = like(next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None), result)
+        given = dict(zip(call.inputs, values, strict=True))
+        arrays = {buffer: value for buffer, value in given.items() if not isinstance(value, Weight)}
+        weights = {call.compiled.weights[b]: value for b, value in given.items() if isinstance(value, Weight)}
+        place.run(call.compiled.program, arrays | {call.output: place.read(result, "the result")}, weights)
+    result = place.returned(result)
     return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 
 
@@ -58,11 +61,11 @@ class Signature(NamedTuple):
     element: DType | Format
 
 
-def signature(value: Array | Weight) -> Signature:
+def signature(value: Strided | Weight) -> Signature:
     if isinstance(value, Weight):
         return Signature(value.shape, (), value.format)
     strides = (
-        stride // value.itemsize * (extent > 1) for stride, extent in zip(value.strides, value.shape, strict=True)
+        stride // value.dtype.itemsize * (extent > 1) for stride, extent in zip(value.strides, value.shape, strict=True)
     )
     return Signature(value.shape, tuple(strides), NATIVE_TYPES[value.dtype.name])
 
@@ -92,13 +95,6 @@ def _recorded(stand_in: StandIn, subscripts: str, operands: tuple[Any, ...]) -> 
     return type(stand_in)(trace, _add_einsum(trace.graph, equation, inputs))
 
 
-def _readable(operand: Any, name: str) -> Array:
-    """With any strides, and copied only if native code could not read its elements."""
-    values = as_numpy(operand, name)
-    dtype = NATIVE_TYPES.get(values.dtype.name, f32).numpy
-    return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
-
-
 @dataclass(frozen=True, slots=True)
 class _Call:
     compiled: Compiled | None  # None if there is nothing to multiply.
@@ -107,7 +103,7 @@ class _Call:
 
 
 @lru_cache(maxsize=256)
-def _compile(subscripts: str, signatures: tuple[Signature, ...], target: Cpu) -> _Call:
+def _compile(subscripts: str, signatures: tuple[Signature, ...], target: Cpu | Gpu) -> _Call:
     equation = parse_equation(subscripts, [s.shape for s in signatures])
     g, inputs, output = einsum_graph(equation, signatures)
     return _Call(None if 0 in equation.sizes.values() else compile_graph(g, "einsum", target), inputs, output)

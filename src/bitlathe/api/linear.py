@@ -7,26 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, like
+from bitlathe.api.arrays import NATIVE_TYPES
+from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn, stand_in_among
-from bitlathe.api.weight import Weight, packed_planes
+from bitlathe.api.weight import Weight
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.recipe import derive_recipe
 from bitlathe.dsl.builder import array
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import BF16, F32, Format
+from bitlathe.formats.format import F32, Format
 from bitlathe.formats.names import activation_format
 from bitlathe.graph import ops
 from bitlathe.graph.arrays import reshape
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Size, lift
-from bitlathe.ir.types import DType, bf16, f32
-from bitlathe.runtime.pool import thread_count
+from bitlathe.ir.expr import Buffer, Expr, Size, lift
+from bitlathe.ir.types import DType, f32
+from bitlathe.runtime.gpu_program import GpuProgram
 from bitlathe.runtime.program import Program
+from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import Gpu
 
 
 def linear(
@@ -42,20 +44,22 @@ def linear(
     format = activation_format(activations)
     if (stand_in := stand_in_among((x, bias))) is not None:
         return _recorded(stand_in, x, weight, bias, format)
-    inputs, outputs = as_numpy(x, "x"), weight.shape[0]
-    offsets = None if bias is None else np.require(as_numpy(bias, "bias"), np.float32, ("C", "A"))
+    place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, target)
+    inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
     _check_shapes(inputs.shape, weight.shape, None if offsets is None else offsets.shape)
 
-    rows = _as_rows(inputs)
-    dtype = NATIVE_TYPES[rows.dtype.name]
-    layer = _compile(weight.shape, weight.format, dtype, format, offsets is not None, find_target(target))
-    result = np.empty((len(rows), outputs), rows.dtype)
-    arrays = {layer.x: rows, layer.y: result}
-    arrays.update(zip(layer.weight.planes, packed_planes(weight, layer.weight.packing), strict=True))
-    if layer.bias is not None and offsets is not None:
-        arrays[layer.bias] = offsets
-    layer.program(arrays, thread_count(None))
-    return like(x, result.reshape(*inputs.shape[:-1], outputs))
+    shape = math.prod(inputs.shape[:-1]), weight.shape[1]
+    if isinstance(inputs, np.ndarray):
+        rows: Strided = _as_rows(inputs.reshape(shape))
+        offsets = None if offsets is None else np.require(offsets, np.float32, "C")
+    else:
+        rows = inputs if len(inputs.shape) == 2 else place.read(x.reshape(shape), "x")
+    types = NATIVE_TYPES[rows.dtype.name], None if offsets is None else NATIVE_TYPES[offsets.dtype.name]
+    layer = _compile(weight.shape, weight.format, *types, format, place.target)
+    result = place.new((shape[0], weight.shape[0]), rows.dtype)
+    arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})
+    place.run(layer.program, arrays, {layer.weight: weight})
+    return place.returned(result.reshape(*inputs.shape[:-1], weight.shape[0]))
 
 
 def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, ...] | None) -> None:
@@ -68,11 +72,18 @@ def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, 
         raise ShapeError(f"bias has shape {bias}, but the weight {weight} needs ({weight[0]},).")
 
 
-def _add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format, target: Cpu) -> Buffer:
+def _add_layer(
+    g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format, target: Cpu | Gpu
+) -> Buffer:
     assert weight.format
-    if activations == F32 and x.dtype == derive_recipe(weight.format, target).instruction.activations.element == bf16:
-        activations = BF16  # They are that already, and the target multiplies it as it is.
-    product = ops.linear(g, ops.convert(g, x, activations), weight, bias)
+    is_native = (
+        isinstance(target, Gpu) or x.dtype == derive_recipe(weight.format, target).instruction.activations.element
+    )
+    if activations == F32 and is_native:  # They are in that format already, and the target multiplies it as it is.
+        activations = activation_format(str(x.dtype))
+    product = ops.linear(g, ops.convert(g, x, activations), weight)
+    if bias:
+        product = ops.elementwise(g, "sum", lambda total, offset: total + offset.cast(f32), product, bias)
     return ops.elementwise(g, "y", lambda value: value.cast(x.dtype), product)
 
 
@@ -81,25 +92,20 @@ def _recorded(stand_in: StandIn, x: Any, weight: Weight, bias: Any, activations:
     inputs, offsets = trace.buffer(x, "x"), None if bias is None else trace.buffer(bias, "bias")
     _check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
     *leading, width = inputs.extents
-    offsets = offsets and ops.elementwise(g, "bias", lambda value: value.cast(f32), offsets)
     rows = reshape(g, inputs, (math.prod(leading), width))
     y = _add_layer(g, rows, trace.buffer(weight), offsets, activations, trace.target)
     return type(stand_in)(trace, reshape(g, y, (*leading, weight.shape[0])))
 
 
-def _as_rows(inputs: Array) -> Array:
+def _as_rows(rows: Array) -> Array:
     """A matrix whose rows are contiguous, though they may lie any distance apart."""
-    rows = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
-    dtype = NATIVE_TYPES.get(rows.dtype.name, f32).numpy
-    if rows.dtype != dtype:
-        return rows.astype(dtype, order="C")
-    usable = rows.flags.aligned and rows.strides[1] == rows.itemsize and rows.strides[0] >= 0
+    usable = rows.strides[1] == rows.itemsize and rows.strides[0] >= 0
     return rows if usable else rows.copy(order="C")
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    program: Program
+    program: Program | GpuProgram
     x: Buffer
     weight: Decoder
     bias: Buffer | None
@@ -108,12 +114,21 @@ class _Layer:
 
 @lru_cache(maxsize=64)
 def _compile(
-    shape: tuple[int, int], format: Format, dtype: DType, activations: Format, has_bias: bool, target: Cpu
+    shape: tuple[int, int],
+    format: Format,
+    dtype: DType,
+    bias_type: DType | None,
+    activations: Format,
+    target: Cpu | Gpu,
 ) -> _Layer:
     g = Graph()
-    x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), lift(1)))
+
+    def last_stride(name: str) -> Expr:
+        return Size(name) if isinstance(target, Gpu) else lift(1)  # Nothing on a GPU is copied to suit a kernel.
+
+    x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), last_stride("column_stride")))
     weight = ops.weight("weight", shape, format)
-    bias = array("bias", f32, shape[0]) if has_bias else None
+    bias = replace(array("bias", bias_type, shape[0]), strides=(last_stride("bias_stride"),)) if bias_type else None
     y = g.output(_add_layer(g, x, weight, bias, activations, target))
     compiled = compile_graph(g, "linear", target)
     return _Layer(compiled.program, x, compiled.weights[weight], bias, y)

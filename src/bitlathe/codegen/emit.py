@@ -16,9 +16,12 @@ from bitlathe.ir import stmt as s
 from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
 from bitlathe.ir.types import i64
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import NATIVE
+from bitlathe.targets.nvidia import Gpu
 
 TASKS: Final = "tasks"
 RUN: Final = "run"
+TILE_ALIGNMENT: Final = 1024  # In shared memory, a swizzle follows the bits of an address.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,11 @@ class Emitted:
 
 def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
     """With a `prefix` to their names, the entry points are private to a module that holds other kernels too."""
-    counter, runner, linkage = _Emitter(kernel, target), _Emitter(kernel, target), "internal " * bool(prefix)
+    counter, runner, linkage = (
+        _with_arguments(kernel, target),
+        _with_arguments(kernel, target),
+        "internal " * bool(prefix),
+    )
     match kernel.body:
         case (s.For(var, count, s.LoopKind.PARALLEL, body),):
             runner.values.variables[var] = "%task"
@@ -48,23 +55,31 @@ def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
 def module_text(parts: Iterable[str], target: Cpu) -> str:
     """A declaration that several kernels need is written once."""
     machine = target.machine
-    tuning = f'"tune-cpu"="{machine.name}" "prefer-vector-width"="{8 * machine.family.vector_bytes}"'
+    name = "generic" if machine.name == NATIVE else machine.name
+    tuning = f'"tune-cpu"="{name}" "prefer-vector-width"="{8 * machine.family.vector_bytes}"'
     distinct = dict.fromkeys(parts)
     return "\n\n".join([f'target triple = "{machine.triple}"', *distinct, f"attributes #0 = {{ nounwind {tuning} }}"])
 
 
-class _Emitter:
-    def __init__(self, kernel: s.Kernel, target: Cpu) -> None:
+def _with_arguments(kernel: s.Kernel, target: Cpu) -> "Emitter":
+    emitter = Emitter(target)
+    for position, parameter in enumerate(kernel.parameters):
+        word = emitter.out.define(f"getelementptr i64, ptr %arguments, i64 {position}")
+        if isinstance(parameter, Buffer):
+            emitter.values.pointers[parameter] = emitter.out.define(f"load ptr, ptr {word}")
+        else:
+            emitter.values.variables[parameter] = emitter.out.define(f"load i64, ptr {word}")
+    return emitter
+
+
+class Emitter:
+    """Statements, as the body of one function. `%scratch` is a task's own memory, or on a GPU its shared memory."""
+
+    def __init__(self, target: Cpu | Gpu) -> None:
         self.out = FunctionText()
         self.values = ValueEmitter(self.out, target)
-        self.line_bytes = target.family.line_bytes
+        self.line_bytes = target.levels[0].granule
         self.scratch_used = self.scratch_peak = 0
-        for position, parameter in enumerate(kernel.parameters):
-            word = self.out.define(f"getelementptr i64, ptr %arguments, i64 {position}")
-            if isinstance(parameter, Buffer):
-                self.values.pointers[parameter] = self.out.define(f"load ptr, ptr {word}")
-            else:
-                self.values.variables[parameter] = self.out.define(f"load i64, ptr {word}")
 
     def block(self, block: s.Block) -> None:
         outer_scratch = self.scratch_used
@@ -100,8 +115,9 @@ class _Emitter:
         (length,) = buffer.extents
         if buffer.memory is Memory.REGISTER:
             return self.out.stack_slot(f"[{length} x {llvm_type(buffer.dtype)}]")
-        offset = self.scratch_used
-        self.scratch_used += round_up(length * buffer.dtype.nbytes, self.line_bytes)
+        is_tile = buffer.memory is Memory.SHARED and length * buffer.dtype.nbytes >= TILE_ALIGNMENT
+        offset = round_up(self.scratch_used, TILE_ALIGNMENT if is_tile else 1)
+        self.scratch_used = offset + round_up(length * buffer.dtype.nbytes, self.line_bytes)
         self.scratch_peak = max(self.scratch_peak, self.scratch_used)
         return self.out.pure(f"getelementptr i8, ptr %scratch, i64 {offset}")
 

@@ -1,6 +1,7 @@
 """LLVM text for expressions and memory accesses. Indices that unrolling makes constant are folded on the way."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
@@ -13,8 +14,9 @@ from bitlathe.ir import expr as e
 from bitlathe.ir.affine import Sum, bounds, lane_stride
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Buffer, Expr, MathOp, Memory, Op
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import DType, Kind, boolean, f16, f32, i32, i64
+from bitlathe.ir.types import DType, Kind, bf16, boolean, f16, f32, i32, i64, u32
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 Operand: TypeAlias = str | int  # An int is a scalar integer that is known now.
 
@@ -34,14 +36,17 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.SHR: int.__rshift__,
     Op.EQ: lambda x, y: int(x == y),
 }
+ADDRESS_SPACES: Final = {Memory.GLOBAL: "ptr addrspace(1)", Memory.SHARED: "ptr addrspace(3)"}  # A GPU's.
 
 
 class ValueEmitter:
-    def __init__(self, out: FunctionText, target: Cpu) -> None:
+    def __init__(self, out: FunctionText, target: Cpu | Gpu) -> None:
         self.out = out
-        self._functions = {MathOp.SQRT: "sqrt", MathOp.FMA: "fma" if target.family.fuses_multiply_add else "fmuladd"}
-        self._lane_register = target.machine.family.architecture.lane_register
-        self._parses_assembly = parses_assembly(target)
+        self._on_gpu, cpu = isinstance(target, Gpu), target if isinstance(target, Cpu) else None
+        fuses = not cpu or cpu.family.fuses_multiply_add
+        self._functions = {MathOp.SQRT: "sqrt", MathOp.FMA: "fma" if fuses else "fmuladd"}
+        self._lane_register = cpu and cpu.machine.family.architecture.lane_register
+        self._parses_assembly = cpu is not None and parses_assembly(cpu)
         self.variables: dict[Expr, Operand] = {}
         self.pointers: dict[Buffer, str] = {}
         self.declarations: dict[str, None] = {}
@@ -90,12 +95,12 @@ class ValueEmitter:
             for lane, element in enumerate(elements):
                 scalar = self.out.pure(f"extractelement {data}, i32 {lane}")
                 pointer, _ = self._pointer(element)
-                self.out.line(f"store {llvm_type(element.dtype)} {scalar}, {pointer}, align {_alignment(place)}")
+                self.out.line(f"store {llvm_type(element.dtype)} {scalar}, {pointer}, align {self._alignment(place)}")
             self._forget(place.buffer)
             return
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
-            self.out.line(f"store {data}, {pointer}, align {_alignment(place)}")
+            self.out.line(f"store {data}, {pointer}, align {self._alignment(place)}")
         else:
             self.out.line(
                 f"call void {self._masked_call(place, pointer, 'store' if is_contiguous else 'scatter', data)}"
@@ -167,7 +172,10 @@ class ValueEmitter:
             case e.Lookup():
                 return self._lookup(expr)
             case e.Address(element):
-                return self.out.pure(f"ptrtoint ptr {self.address(element.buffer, element.indices[0])} to i64")
+                pointer = f"ptr {self.address(element.buffer, element.indices[0])}"
+                if self._on_gpu and (space := ADDRESS_SPACES.get(element.buffer.memory)):
+                    pointer = f"{space} {self.out.pure(f'addrspacecast {pointer} to {space}')}"
+                return self.out.pure(f"ptrtoint {pointer} to i64")
             case e.Call(intrinsic, operands):
                 return self._call(intrinsic, operands)
         raise InvalidIRError(f"{show(expr)} was not lowered")
@@ -190,6 +198,8 @@ class ValueEmitter:
         operands = f"{self.typed(a, lanes)}, {self.text(b, lanes)}"
         cannot_trap = isinstance(divisor, int) and divisor > 0
         if bounds(a).low >= 0 and bounds(b).low >= 0:
+            if self._on_gpu and max(bounds(a).high, bounds(b).high) < 1 << 32:  # It has no divider of 64 bits.
+                return self.value(e.binary(op, a.cast(u32), b.cast(u32)).cast(i64))
             return self.out.pure(f"{_OPCODES[Kind.UINT][op]} {operands}", hoist=cannot_trap)
         truncated = e.Var("truncated", a.dtype.vector(lanes))
         self.variables[truncated] = self.out.pure(f"sdiv {operands}", hoist=cannot_trap)
@@ -202,10 +212,10 @@ class ValueEmitter:
         if isinstance(value, int) and to.is_integer and to.holds(value, value):
             return value
         operand, result = self.typed(source, source.lanes), llvm_type(to)
-        half = llvm_type(f16.vector(to.lanes)).replace("i16", "half")
+        half = llvm_type(f16.vector(to.lanes)).replace("i16", "bfloat" if to.scalar == bf16 else "half")
         if (origin.scalar, to.scalar) == (f16, f32):
             return self.out.pure(f"fpext {half} {self.out.pure(f'bitcast {operand} to {half}')} to {result}")
-        if (origin.scalar, to.scalar) == (f32, f16):
+        if origin.scalar == f32 and to.is_float:
             return self.out.pure(f"bitcast {half} {self.out.pure(f'fptrunc {operand} to {half}')} to {result}")
         if origin.is_float:
             opcode = "fptosi" if to.kind is Kind.INT else "fptoui"
@@ -257,7 +267,8 @@ class ValueEmitter:
         self.declarations |= dict.fromkeys(intrinsic.declarations)
         if intrinsic.meaning is not None:
             return self.out.once(f"{id(intrinsic)} {arguments}", write)
-        self.memory_may_differ()
+        if intrinsic.changes_memory:
+            self.memory_may_differ()
         return write()
 
     def _load(self, place: e.Load, dtype: DType) -> str:
@@ -269,7 +280,7 @@ class ValueEmitter:
             return vector
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
-            instruction = f"load {type}, {pointer}, align {_alignment(place)}"
+            instruction = f"load {type}, {pointer}, align {self._alignment(place)}"
         else:
             instruction = f"call {type} {self._masked_call(place, pointer, 'load' if is_contiguous else 'gather')}"
         if place.buffer.memory is Memory.REGISTER:
@@ -307,12 +318,15 @@ class ValueEmitter:
         pointers = self.out.pure(f"getelementptr {llvm_type(buffer.dtype)}, ptr {self.pointers[buffer]}, {offsets}")
         return f"<{place.lanes} x ptr> {pointers}", False
 
+    def _alignment(self, place: e.Load) -> int:
+        return max(place.dtype.bits // 8, _proven_alignment(place) if self._on_gpu else 1)
+
     def _masked_call(self, place: e.Load, pointer: str, name: str, data: str | None = None) -> str:
         if place.lanes == 1:
             raise InvalidIRError(f"{show(place)} masks a scalar; it needs a branch")
         pointer_type, _, address = pointer.rpartition(" ")
         mask = self.typed(e.lift(1, boolean) if place.mask is None else place.mask, place.lanes)
-        arguments = f"{pointer_type} align {_alignment(place)} {address}, {mask}"
+        arguments = f"{pointer_type} align {self._alignment(place)} {address}, {mask}"
         arguments = f"{data}, {arguments}" if data else f"{arguments}, {llvm_type(place.dtype)} zeroinitializer"
         suffix = "p0" if pointer_type == "ptr" else f"v{place.lanes}p0"
         return f"@llvm.masked.{name}.{mangled(place.dtype)}.{suffix}({arguments})"
@@ -332,8 +346,14 @@ def _is_run(index: Expr) -> bool:
     return form is not None and form[1] == 1
 
 
-def _alignment(place: e.Load) -> int:
-    return max(place.dtype.bits // 8, 1)
+@lru_cache(maxsize=1 << 10)
+def _proven_alignment(place: e.Load) -> int:
+    """A GPU reads a vector in one piece only if it is aligned."""
+    form = _lane_stride(place.indices[0])
+    if place.buffer.strides is not None or form is None or form[1] != 1:
+        return 1
+    start = _sum(form[0])
+    return math.gcd(math.gcd(start.constant, *start.terms.values()) * place.buffer.dtype.nbytes, 16)
 
 
 # An unrolled body asks about the same index once per copy.

@@ -6,14 +6,15 @@ from bitlathe.ir.expr import Cast, Expr, lift, select
 from bitlathe.ir.types import bf16, f16, f32, u16, u32
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 _MAGNITUDE: Final = 0x7FFFFFFF
 _INFINITY: Final = 0x7F800000
 _REBIAS: Final = (127 - 15) << 23  # From f16's exponent to f32's.
 
 
-def expand_casts(tree: Tree, target: Cpu) -> Tree:
-    converts_f16 = target.machine.family.converts_f16
+def expand_casts(tree: Tree, target: Cpu | Gpu) -> Tree:
+    converts_f16 = isinstance(target, Gpu) or target.machine.family.converts_f16
 
     def expand(expr: Expr) -> Expr:
         if not isinstance(expr, Cast):
@@ -23,6 +24,8 @@ def expand_casts(tree: Tree, target: Cpu) -> Tree:
             return expand((source.bitcast(u16).cast(u32) << 16).bitcast(f32).cast(to))
         if source.dtype.scalar == f16 and not converts_f16:
             return expand(_widen_f16(source.bitcast(u16).cast(u32)).cast(to))
+        if to == bf16 and isinstance(target, Gpu):
+            return source.cast(f32).cast(bf16)
         if to == bf16:
             return _narrow_to_bf16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(bf16)
         if to == f16 and not converts_f16:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from bitlathe.ir.expr import Buffer, Expr, Load
+from bitlathe.ir.expr import Buffer, Expr, Load, lift
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Kernel
 from bitlathe.ir.walk import rewrite
@@ -13,7 +13,7 @@ def flatten_buffers(kernel: Kernel) -> Kernel:
     @cache
     def flat(buffer: Buffer) -> Buffer:
         last = buffer.offset(tuple(extent - 1 for extent in buffer.shape))
-        return Buffer(buffer.name, buffer.dtype, (simplify(last + 1),), buffer.memory)
+        return Buffer(buffer.name, buffer.dtype, (simplify(last + 1),), buffer.memory, buffer.strides and (lift(1),))
 
     def access(expr: Expr) -> Expr:
         if isinstance(expr, Load):

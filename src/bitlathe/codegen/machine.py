@@ -1,19 +1,22 @@
 """LLVM's back end: from its text to an object file or to assembly."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import llvmlite.binding as llvm
 
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.features import host_architecture
+from bitlathe.targets.nvidia import Gpu
+
+GPU_TRIPLE: Final = "nvptx64-nvidia-cuda"
 
 
 def object_code(text: str, target: Cpu) -> bytes:
     return bytes(target_machine(target).emit_object(_module(text, target)))
 
 
-def assembly(text: str, target: Cpu) -> str:
+def assembly(text: str, target: Cpu | Gpu) -> str:
     return str(target_machine(target).emit_assembly(_module(text, target)))
 
 
@@ -23,19 +26,20 @@ def parses_assembly(target: Cpu) -> bool:
 
 
 @cache
-def target_machine(target: Cpu) -> Any:
-    if target.emulator:
-        return target_machine(target.emulator)
+def target_machine(target: Cpu | Gpu) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    if isinstance(target, Gpu):
+        return llvm.Target.from_triple(GPU_TRIPLE).create_target_machine(target.architecture, "+ptx84", opt=2)
+    target = target.machine
     features = ",".join(f"+{feature}" for feature in target.family.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.family.architecture.baseline, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def _module(text: str, target: Cpu) -> Any:
+def _module(text: str, target: Cpu | Gpu) -> Any:
     """The emitter has already unrolled and vectorised. All that is left is to turn register arrays into values."""
     module = llvm.parse_assembly(text)
     module.data_layout = str(target_machine(target).target_data)

@@ -156,7 +156,7 @@ class Activations(Composite):
 
     @property
     def totals(self) -> Buffer:
-        return self.planes[3]
+        return self.planes[-1]
 
     def element(self, row: Expr, column: Expr) -> Expr:
         """As f32, where they are stored as their own codes."""

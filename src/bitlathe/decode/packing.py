@@ -29,6 +29,8 @@ from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
 
@@ -100,11 +102,15 @@ class Packing(Storage):
 
 
 @lru_cache(maxsize=256)
-def derive_packing(shape: Shape, format: Format, target: Cpu) -> Packing:
+def derive_packing(shape: Shape, format: Format, target: Cpu | Gpu) -> Packing:
     recipe, width = derive_recipe(format, target), format.block(shape)[1]
     instruction = recipe.instruction
-    trip = target.family.unrolled_steps * (BYTES_PER_LANE if format.element.bits <= 8 or instruction.depth > 1 else 1)
-    granule = instruction.rows * target.family.widest_panel, width if width < shape[1] else trip
+    if isinstance(target, Gpu):  # Even activations of a byte each fill the rows of a swizzled tile.
+        granule = instruction.rows, math.lcm(width if width < shape[1] else 1, SWIZZLE_BYTES)
+    else:
+        step = BYTES_PER_LANE if format.element.bits <= 8 or instruction.depth > 1 else 1
+        trip = target.family.unrolled_steps * step
+        granule = instruction.rows * target.family.widest_panel, width if width < shape[1] else trip
     storage = _storage(shape, Tile((max(shape[0], 1), max(shape[1], 1)), format), recipe.layout, granule)
     return Packing(storage.shape, storage.tile, storage.sharing, storage.parts, recipe)
 

@@ -12,13 +12,14 @@ from typing import Final
 
 from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, is_factored, longest_segment
 from bitlathe.decode.lanewise import fits_half
-from bitlathe.formats.elements import Element, Float
+from bitlathe.formats.elements import Element, Float, Int
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Intrinsic
-from bitlathe.ir.layout import Axis, Layout, spatial
+from bitlathe.ir.layout import Axis, Digit, Layout, spatial
 from bitlathe.ir.types import DType, f32, float_type, i16, u8, u32
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
+from bitlathe.targets.nvidia import Gpu
 
 BYTES_PER_LANE: Final = 4
 _TYPICAL_ROWS: Final = 4  # One packing serves every batch. It is chosen for this one, where decoding still counts.
@@ -48,13 +49,14 @@ class Recipe:
     float_operations: float  # Not counting the scale.
     helper: Intrinsic | None = None  # The one that its route needs.
     word: DType = u32  # The narrowest that the target can shift.
+    own_layout: Layout | None = None  # If it is not made from the instruction's by its route.
 
     @property
     def layout(self) -> Layout:
         """Of a vector of codes. Spare bytes of a slot take further steps of k."""
         operand = self.instruction.weights
-        if self.route is Route.STORED:
-            return operand.layout
+        if self.own_layout or self.route is Route.STORED:
+            return self.own_layout or operand.layout
         if self.route is Route.HALVES:  # Each half of the vector is then converted to one of f32.
             return spatial(1, 2, axis=Axis.BYTE).repeat(1, 2) * operand.layout
         return spatial(1, operand.element.nbytes, axis=Axis.BYTE) * operand.layout
@@ -77,7 +79,9 @@ def fields_of(bits: int) -> int:
     return 8 // math.gcd(bits, 8)
 
 
-def derive_recipe(format: Format, target: Cpu) -> Recipe:
+def derive_recipe(format: Format, target: Cpu | Gpu) -> Recipe:
+    if isinstance(target, Gpu):
+        return _for_warps(format, target)
     bits = format.element.bits
     if bits > 8:
         own = (each for each in target.family.instructions if each.weights.element == float_type(format.element))
@@ -87,6 +91,26 @@ def derive_recipe(format: Format, target: Cpu) -> Recipe:
     recipes += _from_fields(format.element, target)
     best = min(recipes, key=lambda recipe: _cost(recipe, format, target))
     return replace(best, word=u8) if target.family.architecture.shifts_bytes else best
+
+
+def _for_warps(format: Format, target: Gpu) -> Recipe:
+    """One layout serves every instruction, since each can be given its activations in the order that suits it.
+
+    A thread's share is read 16 bytes at a time, so wider elements take several steps.
+    """
+    element, steps = format.element, max(format.element.bits // 8, 1)
+    threads, rows, *columns = target.fma.weights.layout.digits
+    split = Digit(Axis.STEP, 0, steps), replace(rows, extent=rows.extent // steps)
+    layout = Layout(2, tuple(digit for digit in (threads, *split, *columns) if digit.extent > 1))
+    route, operations = Route.TABLE, 5.0  # For each weight, to make an operand of 16 bits.
+    if element.bits > 8:
+        route, operations = Route.STORED, 0
+    elif isinstance(element, Int):
+        route, operations = Route.INTEGERS, 2
+    elif isinstance(element, Float):
+        route, operations = (Route.HALVES, 3.5) if fits_half(element) else (Route.FIELDS, 7)
+    grid = grid_of(element, bool(format.zero or format.minimum))
+    return Recipe(target.fma, grid, route, 1 if grid and grid.counts else 4, operations, own_layout=layout)
 
 
 def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:

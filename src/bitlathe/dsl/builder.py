@@ -36,7 +36,7 @@ def coordinates(mapping: Layout, step: Expr) -> tuple[Expr, ...]:
 def free_parameters(body: Block) -> tuple[Parameter, ...]:
     """The global buffers and the sizes that `body` needs from its caller."""
     accessed = dict.fromkeys(node.buffer for node in walk(*body) if isinstance(node, Load))
-    buffers = [buffer for buffer in accessed if buffer.memory is Memory.GLOBAL]
+    buffers = [buffer for buffer in accessed if buffer.memory in (Memory.GLOBAL, Memory.PARAMETER)]
     extents = [extent for buffer in buffers for extent in (*buffer.shape, *(buffer.strides or ()))]
     return (*buffers, *(node for node in walk(*body, *extents) if isinstance(node, Size)))
 
@@ -55,12 +55,12 @@ class Builder:
     def add(self, stmt: Stmt) -> None:
         self._blocks[-1].append(stmt)
 
-    def let(self, name: str, value: Value) -> Expr:
-        """Compute a value once, here."""
+    def let(self, name: str, value: Value, below: int | None = None) -> Expr:
+        """Compute a value once, here. With `below`, the caller promises that it lies from zero up to that."""
         value = lift(value)
-        if isinstance(value, Const | Var):
+        if isinstance(value, Const) or (isinstance(value, Var) and below is None):
             return value
-        var = Var(name, value.dtype, bounds(value))
+        var = Var(name, value.dtype, bounds(value) if below is None else Interval(0, below - 1))
         self.add(Let(var, value))
         return var
 
@@ -70,6 +70,9 @@ class Builder:
 
     def scratch(self, name: str, dtype: DType, *shape: int) -> Buffer:
         return self._allocate(array(name, dtype, *shape, memory=Memory.SCRATCH))
+
+    def shared(self, name: str, dtype: DType, *shape: int) -> Buffer:
+        return self._allocate(array(name, dtype, *shape, memory=Memory.SHARED))
 
     def registers(self, name: str, dtype: DType, *shape: int) -> Buffer:
         return self._allocate(array(name, dtype, *shape, memory=Memory.REGISTER))
@@ -98,6 +101,12 @@ class Builder:
 
     def parallel(self, extent: Index) -> Iterator[Expr]:
         return self.loop(loop_variable("task", extent), extent, LoopKind.PARALLEL)
+
+    def grid(self, blocks: Index, threads: int) -> Iterator[tuple[Expr, Expr]]:
+        """A GPU's kernel: each block, and each of its threads."""
+        for block in self.parallel(blocks):
+            for thread in self.loop(loop_variable("thread", threads), threads, LoopKind.THREADS):
+                yield block, thread
 
     def tasks(self, mapping: Layout) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
         """Unroll a task mapping: each step, with its coordinates."""

@@ -69,22 +69,27 @@ def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr], name: str = "r")
     return Reduce(op, axis, lift(extent), term(axis))
 
 
+def serial_reduction(k: Builder, reduction: Reduce) -> Expr:
+    total = k.variable("total", identity(reduction.op, reduction.dtype))
+    for _ in k.loop(reduction.axis, reduction.extent, LoopKind.SERIAL):
+        k.store(total, without_reductions(k, reduction.body), reduction.op)
+    return total
+
+
+def without_reductions(k: Builder, expr: Expr, lower: Callable[[Builder, Reduce], Expr] = serial_reduction) -> Expr:
+    """`lower` writes the loops of each outermost one."""
+    while reductions := [node for node in walk(expr) if isinstance(node, Reduce)]:
+        expr = substitute(expr, {reductions[0]: lower(k, reductions[0])})
+    return expr
+
+
 def loop_nest(definition: Compute, name: str) -> Kernel:
     """The plain loops of a definition: what the scheduling primitives start from."""
     k = Builder()
 
-    def without_reductions(expr: Expr) -> Expr:
-        while reductions := [node for node in walk(expr) if isinstance(node, Reduce)]:
-            outermost = reductions[0]
-            total = k.variable("total", identity(outermost.op, outermost.dtype))
-            for _ in k.loop(outermost.axis, outermost.extent, LoopKind.SERIAL):
-                k.store(total, without_reductions(outermost.body), outermost.op)
-            expr = substitute(expr, {outermost: total})
-        return expr
-
     def nest(depth: int) -> None:
         if depth == len(definition.axes):
-            k.store(definition.place, without_reductions(definition.value))
+            k.store(definition.place, without_reductions(k, definition.value))
             return
         for _ in k.loop(definition.axes[depth], definition.shape[depth], LoopKind.INDEPENDENT):
             nest(depth + 1)

@@ -56,7 +56,7 @@ def write_export(subject: Subject, path: str | os.PathLike[str], cpu: Cpu, progr
     if os.fspath(path).endswith(os.sep) or os.path.isdir(stem):
         stem /= subject.name
     base = stem.stem if stem.suffix in _SUFFIXES else stem.name
-    files, name = Files(*(stem.with_name(base + suffix) for suffix in _SUFFIXES)), header.identifier(base)
+    files, name = Files(*(stem.with_name(base + suffix) for suffix in _SUFFIXES)), header.prefix_for(base)
     with _replacing(files) as partial:
         image = build_image(subject, name, cpu, progress)
         partial.object.write_bytes(image.code)
@@ -74,10 +74,12 @@ def _replacing(files: Files) -> Iterator[Files]:
             with suppress(FileNotFoundError), file.open("rb") as existing:
                 if (start := existing.read(len(mark))) and start != mark.encode():
                     raise BitlatheError(f"{file} exists, and is not from an export. Move it, or choose another name.")
+        if files.object.exists() and not files.header.exists():
+            raise BitlatheError(f"{files.object} exists, and is not from an export. Move it, or choose another name.")
         files.object.parent.mkdir(parents=True, exist_ok=True)
         partial.object.touch()  # So that a folder that cannot be written is found before the slow work.
         yield partial
-        for new, file in zip(partial, files, strict=True):
+        for new, file in zip(partial[::-1], files[::-1], strict=True):  # An object is known by its header.
             new.replace(file)
     except OSError as error:
         raise BitlatheError(

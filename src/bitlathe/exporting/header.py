@@ -40,6 +40,12 @@ def identifier(text: str) -> str:
     return name if name[:1].isalpha() else f"bitlathe_{name}".rstrip("_")
 
 
+def prefix_for(file_name: str) -> str:
+    """unistd.h has macros such as X_OK."""
+    name = identifier(file_name)
+    return f"bitlathe_{name}" if name.upper() in ("F", "R", "W", "X") else name
+
+
 def header_text(subject: Subject, image: Image, name: str, cpu: Cpu) -> str:
     def c(expr: Expr) -> str:
         return _c_expression(simplify(substitute(expr, {size: lift(n) for size, n in subject.fixed_sizes.items()})))

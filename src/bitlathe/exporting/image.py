@@ -18,7 +18,7 @@ from bitlathe.codegen.pipeline import lower
 from bitlathe.exporting.subjects import Subject
 from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
-from bitlathe.graph.compile import Plan, group_graph, plan_groups
+from bitlathe.graph.compile import Plan, build_kernel, group_graph, plan_groups
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.kernels.rules import ByRule
 from bitlathe.progress import Progress
@@ -52,7 +52,7 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     grouped = group_graph(subject.graph, dump, cpu)
     temporaries = grouped.temporaries | {definition.output for definition in subject.prelude}
     groups = [*map(ByRule, subject.prelude), *grouped.groups]
-    plan = plan_groups(replace(grouped, groups=groups, temporaries=temporaries), dump, cpu)
+    plan = plan_groups(replace(grouped, groups=groups, temporaries=temporaries), dump)
     steps = [step for wave in plan.waves for step in wave]
     used = dict.fromkeys(parameter for step in steps for parameter in step.parameters)
     constants = {buffer: values for buffer, values in subject.constants(grouped.weights).items() if buffer in used}
@@ -88,7 +88,8 @@ def _laid_out(sizes: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int
 
 def _kernels(plan: Plan, cpu: Cpu, progress: Progress) -> tuple[list[str], int]:
     pool = {"driver": partial(pool_kernels.driver, cpu.machine), "worker": partial(pool_kernels.worker, cpu.machine)}
-    parts, scratch_bytes, builders = list[str](), ALIGNMENT, pool | plan.kernels
+    builders = pool | {digest: partial(build_kernel, *group, cpu) for digest, group in plan.groups.items()}
+    parts, scratch_bytes = list[str](), ALIGNMENT
     for done, (key, build) in enumerate(builders.items()):
         progress("Compiling", done, len(builders))
         kernel = build()

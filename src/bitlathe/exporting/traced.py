@@ -1,8 +1,10 @@
 """The stand-in that an exported function gets for each array. It follows NumPy, as far as it goes."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NoReturn
+from functools import wraps
+from typing import Any, Final, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -18,6 +20,7 @@ from bitlathe.graph import arrays
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
 from bitlathe.ir.types import DType, f32
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
 
 
@@ -27,6 +30,20 @@ def _refuse(what: str) -> NoReturn:
         f"{what} cannot be exported. Use bitlathe.linear, bitlathe.einsum, operators, comparisons, slices, "
         f"and NumPy's {', '.join(known)}."
     )
+
+
+def _taking_only_its_own(function: Method, name: str = "") -> Method:
+    """NumPy's has more arguments."""
+
+    @wraps(function)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        try:
+            inspect.signature(function).bind(*arguments, **options)
+        except TypeError:
+            _refuse(f"{name or function.__name__} with {', '.join(options) or 'these arguments'}")
+        return function(*arguments, **options)
+
+    return cast(Method, checked)
 
 
 class Traced(StandIn, NDArrayOperatorsMixin):
@@ -41,7 +58,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             raise BitlatheError("an update in place cannot be exported. Write `x = x + y` for `x += y`.")
         if method != "__call__" or options:
             _refuse(f"np.{ufunc.__name__} with {', '.join(options) or method}")
-        are_conditions = all(getattr(operand, "dtype", type(operand)) in (bool, np.dtype(bool)) for operand in operands)
+        are_conditions = _are_conditions(operands)
         if meaning := CONDITIONS.get(LOGICAL.get(ufunc, ufunc) if are_conditions else ufunc):
             return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, f32), is_condition=True)
         if ufunc is np.matmul:
@@ -56,15 +73,13 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, _common_type(operands)))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        return (
-            _FUNCTIONS[function](*arguments, **options)
-            if function in _FUNCTIONS
-            else _refuse(f"np.{function.__name__}")
-        )
+        if function not in _FUNCTIONS:
+            _refuse(f"np.{function.__name__}")
+        return _taking_only_its_own(_FUNCTIONS[function], f"np.{function.__name__}")(*arguments, **options)
 
     @classmethod
     def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> NoReturn:
-        _refuse(f"PyTorch's {function.__name__}")
+        _refuse(f"PyTorch's {function.__name__} (convert its tensors with .numpy())")
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise BitlatheError(
@@ -98,6 +113,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         _refuse("assignment to part of an array")
 
+    @_taking_only_its_own
     def reshape(self, *shape: Any) -> "Traced":
         return self._view(arrays.reshape(self.trace.graph, self.buffer, self._shape_alone().reshape(*shape).shape))
 
@@ -115,30 +131,36 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def swapaxes(self, first: int, second: int) -> "Traced":
         return self.transpose(np.empty(range(self.ndim)).swapaxes(first, second).shape)
 
-    def astype(self, dtype: Any) -> "Traced":
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Traced":
         name = np.dtype(dtype).name
         if name not in (*NATIVE_TYPES, "float64"):
             _refuse(f"a conversion to {name}")
         return Traced(self.trace, self._mapped("cast", lambda x: x, [self], NATIVE_TYPES.get(name, f32)))
 
+    @_taking_only_its_own
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
         return self._reduced(Op.ADD, lambda x: x, axis, keepdims).astype(self.buffer.dtype.numpy)
 
+    @_taking_only_its_own
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
         total = self._reduced(Op.ADD, lambda x: x, axis, keepdims)
         return (total / (self.size // total.size)).astype(self.buffer.dtype.numpy)  # type: ignore[no-any-return]
 
+    @_taking_only_its_own
     def var(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
         deviations: Traced = (self - self.mean(axis, keepdims=True)) ** 2
         return deviations.mean(axis, keepdims=keepdims)
 
+    @_taking_only_its_own
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
         nan = self._reduced(Op.ADD, lambda x: select(x.differs(x), x, 0), axis, keepdims)  # A maximum may drop one.
         largest: Traced = self._reduced(Op.MAX, lambda x: x, axis, keepdims) + nan
         return self._view(largest.astype(self.buffer.dtype.numpy).buffer)
 
+    @_taking_only_its_own
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        return -(-self).max(axis, keepdims=keepdims)  # type: ignore[no-any-return]
+        negated: Traced = -(-self.astype(self.buffer.dtype.numpy)).max(axis, keepdims=keepdims)
+        return self._view(negated.buffer)
 
     def _reduced(self, op: Op, term: Callable[[Expr], Expr], axis: Axes, keepdims: bool) -> "Traced":
         axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
@@ -156,9 +178,12 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             at: self.trace.buffer(x) for at, x in enumerate(operands) if not isinstance(x, int | float | np.number)
         }
 
+        def rounded(number: Any) -> float:
+            return float(np.array(number, float).astype(_common_type(operands).numpy))
+
         def element(*values: Expr) -> Expr:
             read = dict(zip(inputs, values, strict=True))
-            wide = (read[at].cast(f32) if at in read else lift(float(x), f32) for at, x in enumerate(operands))
+            wide = (read[at].cast(f32) if at in read else lift(rounded(x), f32) for at, x in enumerate(operands))
             return meaning(*wide).cast(dtype)
 
         try:
@@ -183,6 +208,10 @@ def _common_type(operands: Sequence[Any]) -> DType:
     return NATIVE_TYPES.get(names.pop(), f32) if len(names) == 1 else f32
 
 
+def _are_conditions(operands: Sequence[Any]) -> bool:
+    return all(getattr(operand, "dtype", type(operand)) in (bool, np.dtype(bool)) for operand in operands)
+
+
 def _among(values: Sequence[Any]) -> Traced:
     return next(value for value in values if isinstance(value, Traced))
 
@@ -191,16 +220,25 @@ def _matmul(a: Any, b: Any) -> Any:
     if isinstance(a, Weight) or isinstance(b, Weight):
         _refuse("`@` with a quantised weight")
     row, column = ("i" if np.ndim(a) > 1 else ""), ("j" if np.ndim(b) > 1 else "")
-    return einsum(f"...{row}k,...k{column}->...{row}{column}", a, b)
+    return _einsum(f"...{row}k,...k{column}->...{row}{column}", a, b)
+
+
+def _einsum(subscripts: str, *operands: Any, optimize: object = None) -> Any:
+    if _are_conditions(operands):
+        _refuse("a product of conditions alone")
+    return einsum(subscripts, *operands)
 
 
 def _where(condition: Any, if_true: Any, if_false: Any) -> Traced:
     operands, dtype = (condition, if_true, if_false), _common_type((if_true, if_false))
     some = _among(operands)
-    return Traced(some.trace, some._mapped("where", lambda c, a, b: select(c.differs(0), a, b), operands, dtype))
+    chosen = some._mapped("where", lambda c, a, b: select(c.differs(0), a, b), operands, dtype)
+    return Traced(some.trace, chosen, _are_conditions(operands[1:]))
 
 
-def _concatenate(parts: Sequence[Any], axis: int = 0) -> Traced:
+def _concatenate(parts: Sequence[Any], axis: int | None = 0) -> Traced:
+    if axis is None:
+        return _concatenate([np.reshape(part, -1) for part in parts])
     some, dtype = _among(parts), _common_type(parts)
     buffers, axis = (
         [some._mapped("part", lambda x: x, [x], dtype) for x in parts],
@@ -209,12 +247,12 @@ def _concatenate(parts: Sequence[Any], axis: int = 0) -> Traced:
     if len({(*x.extents[:axis], len(x.shape), *x.extents[axis + 1 :]) for x in buffers}) > 1:
         shapes = ", ".join(str(buffer.extents) for buffer in buffers)
         raise ShapeError(f"cannot join the shapes {shapes} along axis {axis}. Make their other axes equal.")
-    return Traced(some.trace, arrays.concatenate(some.trace.graph, buffers, axis))
+    return Traced(some.trace, arrays.concatenate(some.trace.graph, buffers, axis), _are_conditions(parts))
 
 
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    raised = x if low is None else np.maximum(x, low)
-    return raised if high is None else np.minimum(raised, high)
+def _clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
+    raised = x if a_min is None else np.maximum(x, a_min)
+    return raised if a_max is None else np.minimum(raised, a_max)
 
 
 _FUNCTIONS: Final[dict[Callable[..., Any], Callable[..., Any]]] = {
@@ -231,5 +269,5 @@ _FUNCTIONS: Final[dict[Callable[..., Any], Callable[..., Any]]] = {
     np.where: _where,
     np.clip: _clip,
     np.concatenate: _concatenate,
-    np.einsum: einsum,
+    np.einsum: _einsum,
 }

@@ -151,6 +151,14 @@ def _group_suffix(group: Group) -> str:
     return "_tensor" if group else ""
 
 
+class _Tf32(Format):
+    """f32 activations that a GPU's tensor cores may round to 10 bits of mantissa, together with the weights."""
+
+    def __str__(self) -> str:
+        return "tf32"
+
+
+TF32: Final = _Tf32(Float(8, 23))
 F32: Final = Format(Float(8, 23))
 F16: Final = Format(Float(5, 10))
 BF16: Final = Format(Float(8, 7))

@@ -5,7 +5,7 @@ from typing import Final, cast
 
 from bitlathe.errors import FormatError
 from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Specials
-from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, Format, Group
+from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32, Format, Group
 
 GROUP_MULTIPLE: Final = 8  # A group is whole steps of every instruction.
 
@@ -40,6 +40,8 @@ def weight_format(name: str | Format) -> Format:
 
 
 def activation_format(name: str | Format) -> Format:
+    if isinstance(name, str) and name.strip().lower() == str(TF32):
+        return TF32
     format = _for_values(name).completed(F32)
     if not (isinstance(format.element, Float) or format.element in (Int(8), TABLES["fixed8"])):
         raise FormatError(

@@ -1,7 +1,6 @@
 """Operators on arrays of any rank and a fixed shape, with NumPy's rules."""
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -39,18 +38,17 @@ def take_ranges(g: Graph, x: Buffer, ranges: Sequence[range]) -> Buffer:
 
 
 def concatenate(g: Graph, parts: Sequence[Buffer], axis: int) -> Buffer:
-    *starts, total = accumulate((x.extents[axis] for x in parts), initial=0)
+    if len(parts) == 1:
+        return parts[0]
+    first, second = concatenate(g, parts[: len(parts) // 2], axis), concatenate(g, parts[len(parts) // 2 :], axis)
+    length = first.shape[axis]
 
-    def element(*point: Expr) -> Expr:
-        def of(x: Buffer, start: int) -> Expr:  # Both sides of a selection are read, so each stays in bounds.
-            return x[*point[:axis], minimum(maximum(point[axis] - start, 0), x.shape[axis] - 1), *point[axis + 1 :]]
+    def element(*point: Expr) -> Expr:  # Both sides of a selection are read, so each stays in bounds.
+        before, index, after = point[:axis], point[axis], point[axis + 1 :]
+        sides = first[*before, minimum(index, length - 1), *after], second[*before, maximum(index - length, 0), *after]
+        return select(index < length, *sides)
 
-        value = of(parts[0], 0)
-        for x, start in zip(parts[1:], starts[1:], strict=True):
-            value = select(point[axis] < start, value, of(x, start))
-        return value
-
-    return g.compute("joined", (*parts[0].shape[:axis], total, *parts[0].shape[axis + 1 :]), element)
+    return g.compute("joined", (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :]), element)
 
 
 def reduce_axes(g: Graph, name: str, op: Op, x: Buffer, axes: Collection[int], term: Callable[[Expr], Expr]) -> Buffer:

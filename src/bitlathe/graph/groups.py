@@ -7,6 +7,7 @@ from typing import Final, TypeAlias
 from bitlathe.decode.activations import Activations, Feed, derive_feed
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import derive_packing
+from bitlathe.decode.warp_feeds import allocate_for_warps, derive_warp_feed
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
 from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue
@@ -21,6 +22,7 @@ from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.product import Epilogue, View
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused
 
@@ -34,12 +36,12 @@ class Grouped:
     weights: dict[Buffer, Decoder]
 
 
-def form_groups(graph: Graph, target: Cpu) -> Grouped:
-    return _Grouper(graph, target, {}).run(share_tiles(graph, target))
+def form_groups(graph: Graph, target: Cpu | Gpu) -> Grouped:
+    return _Grouper(graph, target, {}).run(share_tiles(graph, target) if isinstance(target, Cpu) else ())
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, target: Cpu, weights: dict[Buffer, Decoder]) -> None:
+    def __init__(self, graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder]) -> None:
         self.graph, self.target = graph, target
         self.result = Grouped([], set(graph.temporaries), weights)
         self.readers: dict[Buffer, list[Operation]] = {}
@@ -93,6 +95,8 @@ class _Grouper:
         """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""
         if (format := reader.output.format) is None:
             return True
+        if isinstance(self.target, Gpu):
+            return False
         is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
         return bool(found.stored) and is_local and len(self.wanted_feeds(reader.output, products)) == 1
 
@@ -106,7 +110,10 @@ class _Grouper:
         return list(feeds)
 
     def allocate_for_readers(self, x: Buffer, products: dict[Buffer, Match]) -> list[Activations]:
-        allocated = [Activations.allocate(x, feed, self.target) for feed in self.wanted_feeds(x, products)]
+        allocated = [
+            allocate_for_warps(x, feed) if isinstance(self.target, Gpu) else Activations.allocate(x, feed, self.target)
+            for feed in self.wanted_feeds(x, products)
+        ]
         for each in allocated:
             self.feeds[x, each.feed] = each
             self.result.temporaries.update(each.planes)
@@ -124,6 +131,8 @@ class _Grouper:
 
     def feed(self, x: Buffer, w: Buffer) -> Feed:
         assert x.format is not None
+        if isinstance(self.target, Gpu):
+            return derive_warp_feed(self.decoder(w).packing, x.format, self.target)
         return derive_feed(self.decoder(w).packing, x.format, self.target)
 
     def decoder(self, w: Buffer) -> Decoder:

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Final
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.graph.graph import Graph, Operation, reads
 from bitlathe.graph.prune import prune
 from bitlathe.ir.expr import Buffer, Expr, Load, Reduce
 from bitlathe.ir.walk import loads, rewrite, variables, walk
+
+_MOST_NODES: Final = 200  # Passes recurse through an expression, so a long chain is cut.
 
 
 def inline(graph: Graph) -> Graph:
@@ -32,6 +35,7 @@ def inline(graph: Graph) -> Graph:
     for operation in graph.operations:
         operations.append(result := fused(operation))
         is_plain = result.output in graph.temporaries and result.output.format is None
+        is_plain = is_plain and sum(1 for _ in walk(result.value)) <= _MOST_NODES
         if is_plain and isinstance(result, Compute) and not result.reduces and mutable.isdisjoint(reads(result)):
             producers[result.output] = result
     return prune(Graph(operations, graph.temporaries))

@@ -60,6 +60,8 @@ class MathOp(Enum):
 class Memory(Enum):
     GLOBAL = "global"
     SCRATCH = "scratch"  # Private to one task; sized to stay in its core's caches.
+    SHARED = "shared"  # Of one block of a GPU's threads.
+    PARAMETER = "parameter"  # Bytes that a GPU's kernel is given by value.
     REGISTER = "register"  # Elements may be vectors, and are indexed by unrolled loops.
 
 
@@ -84,6 +86,7 @@ class Intrinsic:
     meaning: Callable[..., Expr] | None = field(repr=False)
     declarations: tuple[str, ...] = ()
     assembly: str | None = None  # A faster spelling with inline assembly, where LLVM has the parser for it.
+    changes_memory: bool = True  # If it has no meaning: whether a load after it may see anything new.
 
     @cached_property
     def definition(self) -> tuple[tuple[Var, ...], Expr]:
@@ -104,7 +107,7 @@ class Buffer:
     dtype: DType
     shape: tuple[Expr, ...]
     memory: Memory = Memory.GLOBAL
-    strides: tuple[Expr, ...] | None = None  # In elements; row-major if None.
+    strides: tuple[Expr, ...] | None = None  # In elements. If None, it is row-major and starts at an aligned address.
     format: Format | None = None
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Load:

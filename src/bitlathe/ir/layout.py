@@ -23,13 +23,14 @@ class Axis(Enum):
     """The hardware's axes."""
 
     STEP = "step"  # A worker's iterations, or the registers that they fill.
+    THREAD = "thread"  # Those of a GPU's warp.
     LANE = "lane"  # The words of a vector.
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
     BYTE = "byte"  # The bytes of one slot.
     FIELD = "field"  # The codes that are packed in one byte, or in the same byte of a few vectors.
 
 
-VECTOR_ORDER: Final = (Axis.STEP, Axis.LANE, Axis.SLOT, Axis.BYTE)  # Of the elements of vectors that lie end to end.
+VECTOR_ORDER: Final = (Axis.STEP, Axis.THREAD, Axis.LANE, Axis.SLOT, Axis.BYTE)  # Of vectors that lie end to end.
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ class LoopKind(Enum):
     INDEPENDENT = "independent"  # No iteration touches what another writes, so any order will do.
     UNROLLED = "unrolled"  # Stays a loop until the emitter, so that no pass walks the copies.
     PARALLEL = "parallel"  # A kernel's outermost loop: each iteration is a task for some thread.
+    THREADS = "threads"  # On a GPU, the body of that loop: a task is a block, whose threads run side by side.
 
 
 class Stmt(Node):
@@ -80,3 +81,4 @@ class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
     body: Block
+    resident: int = 1  # On a GPU, the blocks that a multiprocessor must have registers for at once.

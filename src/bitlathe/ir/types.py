@@ -72,6 +72,7 @@ i64: Final = DType(Kind.INT, 64)  # The type of every index and size.
 u8: Final = DType(Kind.UINT, 8)
 u16: Final = DType(Kind.UINT, 16)
 u32: Final = DType(Kind.UINT, 32)
+u64: Final = DType(Kind.UINT, 64)
 f16: Final = DType(Kind.FLOAT, 16)
 bf16: Final = DType(Kind.BFLOAT, 16)
 f32: Final = DType(Kind.FLOAT, 32)

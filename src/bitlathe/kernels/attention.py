@@ -6,7 +6,7 @@ own query, keys and values.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import Builder
@@ -45,6 +45,22 @@ class Batch(Composite):
     starts: Buffer  # [sequences + 1]: sequence s has the step's tokens starts[s] up to starts[s + 1].
     lengths: Buffer  # [sequences]: its positions in the cache. The step's tokens are the last of them.
     block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
+
+    def blocks(self, tokens: Expr, length: int) -> Expr:
+        """Sequence s starts at block starts[s] // length + s, which leaves room for each one's ragged end."""
+        return tokens // length + self.lengths.shape[0]
+
+    def block(self, k: Builder, number: Expr, length: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """Unless it is empty: its sequence, its first token, that one's position, and how many tokens it has."""
+        found = k.variable("found", 0)
+        for later in k.serial(self.lengths.shape[0] - 1, "later"):
+            k.store(found, select(self.starts[later + 1] // length + later < number, later + 1, found))
+        sequence = k.let("sequence", found)
+        start, end = self.starts[sequence], self.starts[sequence + 1]
+        token = k.let("token", start + (number - start // length - sequence) * length)
+        with k.when(token < end):
+            position = k.let("position", self.lengths[sequence] - (end - token))
+            yield sequence, token, position, k.let("tokens", minimum(end - token, length))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,20 +123,9 @@ class _Template:
 
     def kernel(self) -> Kernel:
         k, batch, per_task = self.k, self.a.batch, self.schedule.tokens
-        sequences = batch.lengths.shape[0]
-        # Sequence s starts at block starts[s] // per_task + s, which leaves room for each one's ragged end.
-        blocks = self.a.output.shape[0] // per_task + sequences
+        blocks = batch.blocks(self.a.output.shape[0], per_task)
         for task in k.parallel(blocks * self.key_heads):
-            block = k.let("block", task % blocks)
-            found = k.variable("found", 0)
-            for later in k.serial(sequences - 1, "later"):
-                k.store(found, select(batch.starts[later + 1] // per_task + later < block, later + 1, found))
-            sequence = k.let("sequence", found)
-            start, end = batch.starts[sequence], batch.starts[sequence + 1]
-            token = k.let("token", start + (block - start // per_task - sequence) * per_task)
-            with k.when(token < end):
-                position = k.let("position", batch.lengths[sequence] - (end - token))
-                tokens = k.let("tokens", minimum(end - token, per_task))
+            for sequence, token, position, tokens in batch.block(k, k.let("block", task % blocks), per_task):
                 self.attend(sequence, k.let("key_head", task // blocks), token, position, tokens)
         return k.kernel("attention")
 

@@ -132,7 +132,7 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
         peak = k.variable("peak", lift(0, i32).broadcast(lanes))
         for offset in vectors(k, feed.group, lanes):
             k.store(peak, values[group * feed.group + offset].bitcast(i32) & 0x7FFFFFFF, Op.MAX)
-        k.store(scales[group], _scale(k.let("peak", Fold(Op.MAX, peak)), feed.format))
+        k.store(scales[group], scale_for(k.let("peak", Fold(Op.MAX, peak)), feed.format))
 
     def ratio(offset: Expr, scale: Expr) -> Expr:
         return values[offset] / select(scale.equals(0), lift(1, f32), scale)
@@ -154,7 +154,7 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
         k.store(output.scales[row, first // feed.group + group], scales[group])
 
 
-def _scale(peak: Expr, format: Format) -> Expr:
+def scale_for(peak: Expr, format: Format) -> Expr:
     """From the bits of a group's largest magnitude. It is finite only if that is."""
     highest = levels_of(format.element).highest
     if format.scale == F32:

@@ -20,6 +20,7 @@ from bitlathe.kernels.attention import Batch
 from bitlathe.llm.precision import Precision
 from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class Geometry:
 class Network:
     """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
 
-    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu) -> None:
+    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu | Gpu) -> None:
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
         self.target = target
         tokens, sequences = Size("tokens"), Size("sequences")
@@ -88,7 +89,7 @@ class Network:
             self.orders[columns] = order
             x = ops.take_columns(self.graph, x, columns)
         self.inputs[weight] = x
-        key = x, self.precision.of_activations(weight.format, self.matrices[weight])
+        key = x, self.precision.of_activations(weight.format, self.matrices[weight], isinstance(self.target, Cpu))
         if key not in self._converted:
             self._converted[key] = ops.convert(self.graph, *key)
         return ops.linear(self.graph, self._converted[key], weight, bias)

@@ -56,7 +56,7 @@ class Precision:
             return self.head or named or (stored if stored.is_scaled else _HEAD)
         return self.head or named or self.weights or stored
 
-    def of_activations(self, weight: Format, stored: Stored) -> Format:
+    def of_activations(self, weight: Format, stored: Stored, is_on_cpu: bool) -> Format:
         """A checkpoint's own wish holds for the weights that it came with."""
         wish = self.activations or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
@@ -64,7 +64,7 @@ class Precision:
                 f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
                 "choose the activations yourself, as with --activations int8_g32."
             )
-        return wish or (_ACTIVATIONS if weight.is_scaled else F32)
+        return wish or (_ACTIVATIONS if weight.is_scaled and is_on_cpu else F32)
 
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern, _ in self.patterns:

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.graph.compile import compile_graph
-from bitlathe.ir.expr import Buffer, round_up, static
+from bitlathe.ir.expr import Buffer, static
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
 from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
+from bitlathe.runtime.program import Program
 from bitlathe.solver.chunks import rows_per_call
+from bitlathe.targets.cpu import Cpu
+
+_GPU_CHUNK: Final = 2048  # Tokens. More would only take more memory.
 
 
 class Runner:
@@ -31,14 +36,15 @@ class Runner:
 
         weights = load_weights(net, compiled.weights, threads, progress)
         self.weight_bytes = sum(array.nbytes for array in weights.values())
-        state = [net.turns, *(buffer for cache in net.caches for buffer in (cache.keys, cache.values))]
-        arrays = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in state}
-        self._turns, self._turns_known = arrays[net.turns], 0
-        self._program.bind(weights | arrays | {net.batch.block_table: np.arange(net.pages).reshape(1, -1)})
+        self._turns, self._turns_known = allocate(net.turns.extents, np.float32), 0
+        self._program.bind(weights | {net.batch.block_table: np.arange(net.pages).reshape(1, -1)})
+        self._program.reserve([buffer for cache in net.caches for buffer in (cache.keys, cache.values)])
 
-        products = sum(math.prod(matrix.extents) for matrix in net.matrices)
-        token_bytes = self._program.temporary_bytes(net.page_size) / net.page_size
-        self._chunk = rows_per_call(products, token_bytes, self.weight_bytes, net.target)
+        self._chunk = _GPU_CHUNK
+        if isinstance(self._program, Program) and isinstance(net.target, Cpu):
+            products = sum(math.prod(matrix.extents) for matrix in net.matrices)
+            token_bytes = self._program.temporary_bytes(net.page_size) / net.page_size
+            self._chunk = rows_per_call(products, token_bytes, self.weight_bytes, net.target)
 
     def last_logits(self, tokens: Sequence[int], start: int, progress: Progress = silent) -> NDArray[np.float32]:
         """Put `tokens` at the positions from `start`, and return the logits that follow the last of them."""
@@ -65,8 +71,9 @@ class Runner:
         # These become addresses.
         assert 0 <= start < end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
         if end > self._turns_known:
-            known = min(round_up(end, net.page_size), self.geometry.context)
+            known = min(max(2 * end, net.page_size), self.geometry.context)  # A GPU gets a new copy each time.
             self._turns[self._turns_known : known] = turns(self.geometry.frequencies, range(self._turns_known, known))
+            self._program.bind({net.turns: self._turns})
             self._turns_known = known
         positions = np.arange(start, end)
         arrays = {

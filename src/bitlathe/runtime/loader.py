@@ -19,6 +19,7 @@ from bitlathe.ir.stmt import Kernel
 from bitlathe.runtime import cache as disk
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
+from bitlathe.targets.nvidia import Gpu
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
 
@@ -43,12 +44,22 @@ def load_kernel(digest: str, build: Callable[[], Kernel], target: Cpu) -> Native
     key = disk.cache_key("code", digest, fingerprint(target).digest)
     with _lock:
         if key not in _loaded:
-            binary = None if dump_folder() else _read(key)
-            if binary is None:
-                binary = compile_kernel(build(), target, key[:8])
-                _write(key, binary)
-            _loaded[key] = _link(key, binary)
+            _loaded[key] = _link(key, _binary(key, build, target))
         return _loaded[key]
+
+
+def ptx_of(kernel: Kernel, target: Gpu) -> Binary:
+    digest = fingerprint((kernel.name, kernel.resident, kernel.parameters, kernel.body)).digest
+    with _lock:
+        return _binary(disk.cache_key("ptx", digest, target.architecture), lambda: kernel, target)
+
+
+def _binary(key: str, build: Callable[[], Kernel], target: Cpu | Gpu) -> Binary:
+    binary = None if dump_folder() else _read(key)
+    if binary is None:
+        binary = compile_kernel(build(), target, key[:8])
+        _write(key, binary)
+    return binary
 
 
 def _read(key: str) -> Binary | None:

@@ -1,20 +1,21 @@
 """A compiled graph: waves of native kernels, and the memory between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size, round_up
+from bitlathe.ir.expr import Buffer, Expr, Size, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.pool_kernels import Step
+from bitlathe.runtime.sizes import evaluate, sizes_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,10 @@ class Program:
             self._bound |= arrays
             self._unbound -= arrays.keys()
 
+    def reserve(self, state: Sequence[Buffer]) -> None:
+        """Give some buffers zeroed memory of their own for all later calls."""
+        self.bind({buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in state})
+
     def __call__(self, arrays: Mapping[Buffer, Array], threads: int) -> None:
         """Run with an array for every input and output that is not bound. The arrays' shapes give the sizes."""
         if missing := self._unbound - arrays.keys():
@@ -72,16 +77,11 @@ class Program:
         return sum(self._lengths(defaultdict(lambda: size)))
 
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
-        return [round_up(max(_evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
+        return [round_up(max(evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
 
     def _attach(self, arrays: Mapping[Buffer, Array]) -> dict[Expr, int]:
-        sizes = dict(self._bound_sizes)
+        sizes = sizes_of(arrays, self._bound_sizes)
         for buffer, array in arrays.items():
-            for symbol, value in (*zip(buffer.shape, array.shape, strict=False), *_strides(buffer, array)):
-                if isinstance(symbol, Size):
-                    sizes.setdefault(symbol, value)
-        for buffer, array in arrays.items():
-            _check(buffer, array, lambda extent: _evaluate(extent, sizes))
             if buffer in self._slot_of:
                 self._slots[self._slot_of[buffer]] = address(array)
         return sizes
@@ -99,30 +99,3 @@ class Program:
             if isinstance(symbol, Size) and symbol in self._slot_of:
                 self._slots[self._slot_of[symbol]] = value
         self._sizes = sizes
-
-
-def _strides(buffer: Buffer, array: Array) -> list[tuple[Expr, int]]:
-    steps = (stride // array.itemsize for stride in array.strides)
-    return list(zip(buffer.strides or (), steps, strict=False))
-
-
-def _check(buffer: Buffer, array: Array, value: Callable[[Expr], int]) -> None:
-    shape = tuple(map(value, buffer.shape))
-    if array.dtype != buffer.dtype.numpy or array.shape != shape:
-        raise ShapeError(f"{buffer.name} must be {buffer.dtype} of shape {shape}, not {array.dtype} of {array.shape}.")
-    if buffer.strides is None:
-        in_order = array.flags.c_contiguous
-    else:
-        pairs = zip(_strides(buffer, array), shape, strict=True)
-        in_order = not array.size or all(value(wanted) == step or extent == 1 for (wanted, step), extent in pairs)
-    if not in_order or not array.flags.aligned:
-        raise ShapeError(f"{buffer.name} has strides {array.strides} or is unaligned. Pass a contiguous copy.")
-
-
-def _evaluate(extent: Expr, sizes: Mapping[Expr, int]) -> int:
-    match extent:
-        case Const(value):
-            return int(value)
-        case Binary(op, a, b):
-            return INDEX_ARITHMETIC[op](_evaluate(a, sizes), _evaluate(b, sizes))
-    return sizes[extent]

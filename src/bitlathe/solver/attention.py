@@ -14,6 +14,8 @@ from bitlathe.solver.registers import divisors, most_rows, step_cycles
 from bitlathe.solver.subspaces import identity
 from bitlathe.solver.tiling import Cut
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import WARP
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +35,12 @@ class AttentionSchedule:
     tokens: int  # Of a task.
 
 
-def page_size(cpu: Cpu) -> int:
-    """Positions in a page of the KV cache: the fewest that fill whole vectors, and whole lines even at a byte each."""
-    return math.lcm(cpu.family.line_bytes, cpu.lanes)
+def page_size(target: Cpu | Gpu) -> int:
+    """Positions in a page of the KV cache: the fewest that fill whole vectors, and whole lines even at a byte each.
+
+    On a GPU, each thread of a warp takes one.
+    """
+    return WARP if isinstance(target, Gpu) else math.lcm(target.family.line_bytes, target.lanes)
 
 
 @lru_cache(maxsize=64)

@@ -35,8 +35,14 @@ X86_BITS: Final = {
 }
 
 
+@cache
+def host_triple() -> str:
+    """Asked once: llvmlite takes a lock for it, which a child that is forked meanwhile could never take."""
+    return str(llvm.get_process_triple())
+
+
 def host_architecture() -> str:
-    return str(llvm.get_process_triple()).split("-")[0].replace("arm64", ARM.name)
+    return host_triple().split("-")[0].replace("arm64", ARM.name)
 
 
 @cache

@@ -12,6 +12,7 @@ from bitlathe.llm.models.llama import Llama
 from bitlathe.llm.network import Geometry, Network
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 
 class Architecture(Protocol):
@@ -29,7 +30,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 
 
 def build_network(
-    architecture: Architecture, tensors: Tensors, precision: Precision, target: Cpu, context: int | None = None
+    architecture: Architecture, tensors: Tensors, precision: Precision, target: Cpu | Gpu, context: int | None = None
 ) -> tuple[Network, Buffer]:
     """The graph of one step, and its logits. No weight is read. `context` may shorten the model's own."""
     geometry = replace(architecture.geometry, context=context or architecture.geometry.context)

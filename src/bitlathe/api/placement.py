@@ -1,0 +1,82 @@
+"""Where a call's arrays are, and so its target, its stream and the kind of its result."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, is_torch, like
+from bitlathe.api.dlpack import gpu_of, on_gpu
+from bitlathe.api.weight import Weight, device_planes, packed_planes
+from bitlathe.decode.decoder import Decoder
+from bitlathe.errors import DeviceError
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer
+from bitlathe.ir.types import f32
+from bitlathe.runtime.device import DeviceArray
+from bitlathe.runtime.gpu_program import GpuProgram
+from bitlathe.runtime.pool import thread_count
+from bitlathe.runtime.program import Program
+from bitlathe.targets.host import find_target
+
+
+class Placement:
+    def __init__(self, arrays: Mapping[str, Any], target: str | None) -> None:
+        """`arrays` are by the names that an error would give them."""
+        homes = {name: gpu_of(value) for name, value in arrays.items()}
+        if len(set(homes.values())) > 1:
+            places = (f"{name} is on {'the CPU' if gpu is None else f'cuda:{gpu}'}" for name, gpu in homes.items())
+            raise DeviceError(f"{', '.join(places)}. Move them to one device.")
+        self.gpu = next(iter(homes.values()), None)
+        self.target = find_target(target, self.gpu)
+        self._example: Any = next((x for x in arrays.values() if not isinstance(x, np.ndarray | float | int)), None)
+        self._library = type(self._example).__module__.partition(".")[0] if not is_torch(self._example) else "torch"
+        self.stream = 0 if self.gpu is None else self._current_stream()
+
+    def read(self, value: Any, name: str) -> Array | DeviceArray:
+        """With any strides, and copied only if native code could not read its elements."""
+        if self.gpu is not None:
+            return on_gpu(value.detach().resolve_neg() if is_torch(value) else value, name, self.stream)
+        values = as_numpy(value, name)
+        dtype = NATIVE_TYPES.get(values.dtype.name, f32).numpy
+        return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> Any:
+        """On a GPU it comes from the caller's own library, and so from its pool of memory."""
+        if self.gpu is None:
+            return (np.zeros if zeroed else np.empty)(shape, dtype)
+        is_known = self._library in ("torch", "cupy")
+        library = sys.modules[self._library] if is_known else self._example.__array_namespace__()
+        make = library.zeros if zeroed else library.empty
+        if self._library != "cupy":
+            return make(shape, dtype=getattr(library, dtype.name), device=self._example.device)
+        with self._example.device:
+            return make(shape, dtype)
+
+    def returned(self, result: Any) -> Any:
+        return like(self._example, result) if self.gpu is None else result
+
+    def run(
+        self, program: Program | GpuProgram, arrays: Mapping[Buffer, Any], weights: Mapping[Decoder, Weight]
+    ) -> None:
+        given = dict(arrays)
+        for decoder, weight in weights.items():
+            planes = (
+                packed_planes(weight, decoder.packing)
+                if isinstance(program, Program)
+                else device_planes(weight, decoder.packing, program.device, self.stream)
+            )
+            given.update(zip(decoder.planes, planes, strict=True))
+        if isinstance(program, Program):
+            return program(given, thread_count(None))
+        program(given, stream=self.stream)
+        if self.gpu is not None and self._library not in ("torch", "cupy"):  # Its own streams are unknown.
+            with program.device.current(self.stream):
+                program.device.wait(self.stream)
+        return None
+
+    def _current_stream(self) -> int:
+        if self._library == "torch":
+            return int(sys.modules["torch"].cuda.current_stream(self.gpu).cuda_stream)
+        return int(sys.modules["cupy"].cuda.get_current_stream(self.gpu).ptr) if self._library == "cupy" else 0

@@ -1,0 +1,189 @@
+"""From packed planes to a warp's operands. A thread decodes four rows by four columns at a time, a row to a lane."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Final
+
+import numpy as np
+
+from bitlathe.decode.decoder import Decoder
+from bitlathe.decode.lanewise import value_of, widening_unit
+from bitlathe.decode.reader import Reader, field_of
+from bitlathe.decode.recipe import Route
+from bitlathe.formats.codec import Array
+from bitlathe.formats.elements import Float, Int
+from bitlathe.formats.format import F16, Format
+from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, lift, lookup, pick
+from bitlathe.ir.layout import Axis
+from bitlathe.ir.types import f16, f32, float_type, u8, u32
+from bitlathe.targets import ptx
+from bitlathe.targets.instruction import Instruction
+from bitlathe.targets.nvidia import STRIP
+
+_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_MOST_PERMUTED: Final = 16  # Entries. A longer table takes more operations than reading it from memory does.
+
+
+def as_operands(values: Sequence[Expr], instruction: Instruction) -> list[Expr]:
+    """Four columns of f32, as the words that a tensor core takes, in the order of k."""
+    element = instruction.weights.element
+    if element == f32:
+        return [ptx.to_tf32(value) for value in values]
+    return [pick(values[at : at + 2], (0, 4, 1, 5, 2, 6, 3, 7)).cast(element).bitcast(u32) for at in (0, 2)]
+
+
+@dataclass(frozen=True, slots=True)
+class Fragments:
+    """One thread's share of a strip. `run` is the first of 16 columns.
+
+    Operands leave out a `last_factor`, by which a finished total is multiplied once.
+    """
+
+    weight: Decoder
+    instruction: Instruction
+    strip: Expr
+    thread: Expr  # Within its warp.
+
+    def values(self, run: Expr) -> list[Expr]:
+        """Its four columns, as f32."""
+        route, element = self.weight.packing.recipe.route, self.weight.packing.format.element
+        if route is Route.STORED:
+            return [pick(self._stored(run), range(column, 16, 4)).cast(f32) for column in range(4)]
+        if route in (Route.INTEGERS, Route.HALVES):
+            levels = [pick(pair, range(first, 8, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)]
+        else:
+            levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in range(4)]
+        if self._is_scaled_last:
+            return levels
+        shared = self._shared(run)
+        if "zero" in shared and not self._has_whole_zeros:
+            levels = [level - shared["zero"] for level in levels]
+        scaled = [level * shared["scale"] for level in levels]
+        return [value + shared["minimum"] for value in scaled] if "minimum" in shared else scaled
+
+    def operands(self, run: Expr) -> list[Expr]:
+        """Its four columns, as a tensor core's words. Those of a byte each are not scaled: see `factors`."""
+        packing, element = self.weight.packing, self.instruction.weights.element
+        if element.bits == 8:
+            return [self._integers(run) if self.instruction.is_integer else self._codes(run)]
+        if packing.recipe.route is Route.STORED and element.bits == 16:
+            return [pick(self._stored(run).bitcast(u32), range(first, 8, 2)) for first in (0, 1)]
+        if element == f16 and self._stays_in_halves:
+            pairs, scale = self._halves(run), _twice(self._shared(run)["scale"])
+            return [(pair if self._is_scaled_last else _in_halves(Op.MUL)(pair, scale)).bitcast(u32) for pair in pairs]
+        return as_operands(self.values(run), self.instruction)
+
+    def factors(self, run: Expr) -> tuple[Expr, ...]:
+        """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
+        shared, grid = self._shared(run), self.weight.packing.recipe.grid
+        scale = shared["scale"]
+        if not (grid and self.instruction.is_integer):
+            return (scale,)
+        if "zero" in shared:
+            return scale, (grid.centre - shared["zero"]) * scale
+        return (scale, scale * grid.centre + shared["minimum"] * (1 / grid.unit)) if "minimum" in shared else (scale,)
+
+    def last_factor(self) -> Expr:
+        if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
+            return lift(grid.unit, f32)
+        return self._shared(lift(0))["scale"] if self._is_scaled_last else lift(1, f32)
+
+    @property
+    def _is_scaled_last(self) -> bool:
+        """A scale for a whole row is exact and free there. A table's own entries may be beyond f16, though."""
+        packing, element = self.weight.packing, self.instruction.weights.element
+        fits = element != f16 or packing.recipe.route in (Route.INTEGERS, Route.HALVES)
+        only_scales = packing.format.is_scaled and self._has_no_other_offsets
+        return only_scales and fits and element.bits > 8 and packing.group >= packing.tile.shape[1]
+
+    @property
+    def _has_whole_zeros(self) -> bool:
+        """Those are taken away, exactly, as the codes become f16."""
+        zero = self.weight.packing.format.zero
+        return zero is not None and isinstance(zero.element, Int) and zero == Format(zero.element)
+
+    @property
+    def _has_no_other_offsets(self) -> bool:
+        format = self.weight.packing.format
+        return not format.minimum and (not format.zero or self._has_whole_zeros)
+
+    @property
+    def _stays_in_halves(self) -> bool:
+        """Whether one multiplication in f16 gives the nearest f16 to each weight."""
+        packing = self.weight.packing
+        is_exact = packing.recipe.route in (Route.INTEGERS, Route.HALVES) and self._has_no_other_offsets
+        return is_exact and (self._is_scaled_last or packing.format.scale == F16)
+
+    def _shared(self, run: Expr) -> dict[str, Expr]:
+        rows = self.strip * STRIP + self.thread // 4 * 4 + iota(4)
+        shared = Reader.of(self.weight.packing, iter(self.weight.planes)).shared(rows, run + self.thread % 4 * 4)
+        return {role: part.broadcast(4) for role, part in shared.items()}
+
+    def _piece(self, run: Expr, vector: Expr, step: int = 0) -> Expr:
+        plane = self.weight.planes[0]
+        lanes = 16 // plane.dtype.nbytes
+        place = (step * ptx.WARP + self.thread) * lanes + iota(lanes)
+        return plane[self.strip, run // self.weight.packing.span, vector, place]
+
+    def _stored(self, run: Expr) -> Expr:
+        packing = self.weight.packing
+        steps = [self._piece(run, lift(0), step) for step in range(packing.tile.layout.extent(Axis.STEP))]
+        return pick(steps, range(16)).bitcast(float_type(packing.format.element))
+
+    def _codes(self, run: Expr) -> Expr:
+        """A word for each row, with a code in each byte."""
+        return field_of(self.weight.packing, run, lambda vector: self._piece(run, vector).bitcast(u32), u32, _EACH_BYTE)
+
+    def _halves(self, run: Expr) -> list[Expr]:
+        """Two pairs of columns as f16, exactly."""
+        element, codes = self.weight.packing.format.element, self._codes(run)
+        if isinstance(element, Float):
+            tops = [ptx.permute_bytes(codes << 8 - element.bits, 0, selector) for selector in (0x1404, 0x3424)]
+            fields = ((1 << element.bits - 1) - 1 << 10 - element.mantissa) * _EACH_HALF
+            pairs = [(top & 0x8000 * _EACH_HALF | top >> 5 - element.exponent & fields).bitcast(f16) for top in tops]
+            return [_in_halves(Op.MUL)(pair, lift(widening_unit(element, f16), f16).broadcast(8)) for pair in pairs]
+        # Under the bits of 1024, a code is the low bits of an f16.
+        assert isinstance(element, Int)
+        offset = lift(1024 - element.lowest, f32).broadcast(4)
+        offset = offset + self._shared(run)["zero"] if self._has_whole_zeros else offset
+        pairs = [ptx.permute_bytes(codes, 0x64, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
+        return [_in_halves(Op.SUB)(pair, _twice(offset)) for pair in pairs]
+
+    def _integers(self, run: Expr) -> Expr:
+        grid, codes = self.weight.packing.recipe.grid, self._codes(run)
+        assert grid
+        if grid.counts:  # Counted from -128, so that no byte carries into the next.
+            return codes + (128 + grid.lowest) * _EACH_BYTE ^ 0x80 * _EACH_BYTE
+        table = np.array(grid.integers).astype(np.uint8)
+        return (
+            _permuted(table, codes) if len(table) <= _MOST_PERMUTED else lookup(table, codes.bitcast(u8)).bitcast(u32)
+        )
+
+
+def _permuted(table: Array, codes: Expr) -> Expr:
+    """A byte of the table for each code. One permutation looks among eight."""
+    nibbles = ptx.permute_bytes(codes | codes >> 4, 0, 0x4420)
+    words = [*map(int, np.resize(table, _MOST_PERMUTED).view(np.uint32))]
+    if len(table) <= 8:
+        return ptx.permute_bytes(words[0], words[1], nibbles)
+    low, high = (ptx.permute_bytes(words[at], words[at + 1], nibbles & 0x7777) for at in (0, 2))
+    return ptx.permute_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+
+
+def _twice(values: Expr) -> Expr:
+    """For both columns of each row's pair."""
+    return pick(values.cast(f16), (0, 0, 1, 1, 2, 2, 3, 3))
+
+
+@cache
+def _in_halves(op: Op) -> Intrinsic:
+    pairs = f16.vector(8)
+    llvm = f"""
+        {{out}}.a = bitcast <8 x i16> {{0}} to <8 x half>
+        {{out}}.b = bitcast <8 x i16> {{1}} to <8 x half>
+        {{out}}.c = f{op.name.lower()} <8 x half> {{out}}.a, {{out}}.b
+        {{out}} = bitcast <8 x half> {{out}}.c to <8 x i16>
+    """
+    name = f"{op.name.lower()}_f16"
+    return Intrinsic(name, (pairs, pairs), pairs, llvm, lambda a, b: binary(op, a.cast(f32), b.cast(f32)).cast(f16))

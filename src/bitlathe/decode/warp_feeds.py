@@ -1,0 +1,65 @@
+"""Activations as a GPU's instructions want them, and the choice of that instruction."""
+
+import math
+from typing import Final
+
+from bitlathe.decode.activations import Activations, Feed
+from bitlathe.decode.grid import grid_of
+from bitlathe.decode.packing import Packing
+from bitlathe.dsl.builder import array
+from bitlathe.formats.elements import Element, Int
+from bitlathe.formats.format import F32, Format
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift
+from bitlathe.ir.layout import Axis, repeat, spatial
+from bitlathe.ir.types import f32, i8
+from bitlathe.targets.instruction import Instruction
+from bitlathe.targets.nvidia import RUN, Gpu, WarpInstruction
+
+_LONGEST_SEGMENT: Final = 128  # Hopper's tensor cores keep only about 14 bits of a sum of FP8 products.
+
+
+def tensor_cores_for(element: Element, gpu: Gpu) -> WarpInstruction | None:
+    return next((instruction for instruction in gpu.instructions[1:] if instruction.inputs == element), None)
+
+
+def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> Feed:
+    """What no tensor core can take without losing more than was asked for is multiplied in f32."""
+    weights, columns = packing.format, packing.tile.shape[1]
+    if not format.is_scaled:
+        is_allowed = format != F32 and (
+            weights.is_scaled or weights.element == format.element or format.element.bits > 16
+        )
+        instruction = tensor_cores_for(format.element, gpu) if is_allowed else None
+        return Feed(format, columns, instruction or gpu.fma, columns, scales_sums=False)
+
+    grid, own, has_offsets = packing.recipe.grid, grid_of(format.element), bool(weights.zero or weights.minimum)
+    instruction = (
+        tensor_cores_for(format.element, gpu) if weights.element == format.element and not has_offsets else None
+    )
+    # Only 8-bit integers are worth rounding a table for.
+    if grid and own and (grid.exact or own.counts) and all(i8.holds(each.lowest, each.highest) for each in (grid, own)):
+        instruction = tensor_cores_for(Int(8), gpu)
+    segment = math.gcd(packing.group, format.block((1, columns))[1], _LONGEST_SEGMENT)
+    if instruction and segment % instruction.depth == 0:
+        return Feed(format, columns, instruction, segment, has_totals=has_offsets)
+    return Feed(format, columns, gpu.fma, columns, scales_sums=False)
+
+
+def allocate_for_warps(matrix: Buffer, feed: Feed) -> Activations:
+    """The values as operands; a scale for each group; and where the weight has offsets, each segment's total."""
+    rows = matrix.shape[0]
+    planes = [array(f"{matrix.name}.values", feed.instruction.activations.element, rows, feed.columns)]
+    planes += [array(f"{matrix.name}.scales", f32, rows, ceil_div(feed.columns, feed.group))] * feed.format.is_scaled
+    planes += [array(f"{matrix.name}.totals", f32, rows, feed.columns // feed.segment)] * feed.has_totals
+    return Activations(feed, tuple(planes))
+
+
+def source_column(place: Expr, instruction: Instruction) -> Expr:
+    """The column whose activation is stored at a place, so that it meets its weight.
+
+    A thread holds four neighbouring columns of each run of a packed weight, and puts them in its slots in turn.
+    """
+    slots = spatial(1, instruction.weights.layout.extent(Axis.SLOT), axis=Axis.SLOT)
+    threads, registers = spatial(1, 4, axis=Axis.THREAD), repeat(1, 4 // slots.length)
+    position = (registers * threads * slots).locate((lift(0), place))
+    return place // RUN * RUN + (threads * registers * slots).coordinates(position)[1]

@@ -1,0 +1,32 @@
+"""A contraction's launch: the solver's tiling, in the pipeline that it chose."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from bitlathe.decode.activations import Activations
+from bitlathe.dsl.builder import Builder
+from bitlathe.errors import ShapeError
+from bitlathe.ir.stmt import Kernel
+from bitlathe.kernels.gpu.finish import partials_per_block
+from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Boxes, Launch
+from bitlathe.kernels.gpu.mma_pipeline import mma_pipeline
+from bitlathe.kernels.gpu.product import SHARE, Product, Work
+from bitlathe.kernels.gpu.wgmma_pipeline import ROWS_MAP, wgmma_pipeline
+from bitlathe.solver.gpu import Deal, Tiling
+
+
+def contraction(product: Product, tiling: Tiling, deal: Deal) -> Launch:
+    if deal.blocks * deal.share + deal.steps >= MOST_BLOCKS:
+        raise ShapeError(f"this product has {deal.tiles:,} tiles, too many for one launch. Take its rows in parts.")
+    blocks, x = deal.blocks * deal.splits_tiles, product.view.x
+    sizes = {SHARE: deal.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
+    maps = {ROWS_MAP: Boxes(x.values, tiling.rows)} if isinstance(x, Activations) and tiling.by_warp_groups else {}
+    return Launch(_kernel(product, tiling), sizes, maps)
+
+
+@lru_cache(maxsize=256)
+def _kernel(product: Product, tiling: Tiling) -> Kernel:
+    work = Work(Builder(), product, tiling)
+    for block, thread in work.k.grid(work.blocks, tiling.threads):
+        (wgmma_pipeline if tiling.by_warp_groups else mma_pipeline)(work, block, thread)
+    return replace(work.k.kernel("contraction"), resident=tiling.resident)

@@ -1,0 +1,43 @@
+"""The launches that carry out one group, at the sizes of one call."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+from bitlathe.dsl.compute import Compute
+from bitlathe.ir.expr import Expr
+from bitlathe.kernels.attention import Attention
+from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.gpu.attention import attention_launches, solve_rows
+from bitlathe.kernels.gpu.contraction import contraction
+from bitlathe.kernels.gpu.encode import encoding_steps
+from bitlathe.kernels.gpu.launch import Launch
+from bitlathe.kernels.gpu.product import Product
+from bitlathe.kernels.gpu.rules import by_rule
+from bitlathe.kernels.rules import ByRule
+from bitlathe.solver.gpu import solve
+from bitlathe.targets.nvidia import Gpu
+
+_encoding_steps = lru_cache(maxsize=256)(encoding_steps)  # The same definitions each time, and so the same kernels.
+
+
+def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
+    def ruled(*definitions: Compute) -> list[Launch]:
+        counts = ((each, math.prod(map(size, each.shape))) for each in definitions)
+        return [by_rule(each, count, gpu) for each, count in counts if count]
+
+    match group:
+        case ByRule(definition):
+            return ruled(definition)
+        case Encode():
+            return ruled(*_encoding_steps(group))
+        case Contraction(view) if size(view.rows.size) and size(view.columns.size):
+            product = Product.of(view, gpu)
+            return [contraction(product, *solve(product.problem(size(product.view.rows.size)), gpu))]
+        case Attention(batch=batch) if tokens := size(group.output.shape[0]):
+            sequences, pages = map(size, batch.block_table.shape)
+            rows = solve_rows(group, tokens, sequences, pages, gpu)
+            return attention_launches(group, rows, tokens, gpu)
+    assert isinstance(group, Contraction | Attention), f"a GPU has no kernel for a {type(group).__name__}"
+    return []

@@ -1,0 +1,119 @@
+"""What a program needs of a GPU, real or emulated: memory, kernels and streams."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bitlathe.formats.codec import Array
+from bitlathe.ir.stmt import Kernel
+from bitlathe.runtime.loader import ptx_of
+from bitlathe.targets.nvidia import Gpu
+
+Stream: TypeAlias = int  # The driver's handle. Zero is its default stream.
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    handle: Any
+    shared_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    function: Function
+    blocks: int
+    threads: int
+    arguments: Sequence[int | bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceArray:
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    dtype: np.dtype[Any]
+    owner: object  # Its memory lasts as long as this does.
+
+
+class Allocation:
+    def __init__(self, device: "Device", nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, device.allocate(max(nbytes, 1))
+        weakref.finalize(self, device.release, self.address).atexit = False  # By then the driver may be gone.
+
+
+class Device(ABC):
+    """Every method but `release` is called within `current`."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._functions: dict[int, tuple[Kernel, Function]] = {}
+        self._modules: dict[bytes, Any] = {}
+
+    def function(self, kernel: Kernel) -> Function:
+        if id(kernel) not in self._functions:
+            binary = ptx_of(kernel, self.gpu)
+            if binary.code not in self._modules:
+                self._modules[binary.code] = self.load(binary.code, kernel.name, binary.scratch_bytes)
+            self._functions[id(kernel)] = kernel, Function(self._modules[binary.code], binary.scratch_bytes)
+        return self._functions[id(kernel)][1]
+
+    def upload(self, values: Array, stream: Stream, reused: object = None) -> DeviceArray:
+        """With its strides as they are. It takes the `reused` allocation if that is large enough."""
+        low, high = np.lib.array_utils.byte_bounds(values) if values.size else (values.ctypes.data,) * 2
+        memory = (
+            reused if isinstance(reused, Allocation) and reused.nbytes >= high - low else Allocation(self, high - low)
+        )
+        if values.size:
+            self.write(memory.address, low, high - low, stream)
+        return DeviceArray(
+            memory.address + values.ctypes.data - low, values.shape, values.strides, values.dtype, memory
+        )
+
+    @abstractmethod
+    def current(self, stream: Stream) -> AbstractContextManager[bool]:
+        """Gives whether the stream is being captured into a graph of the caller's."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def release(self, address: int) -> None: ...
+
+    @abstractmethod
+    def clear(self, address: int, nbytes: int, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def write(self, address: int, source: int, nbytes: int, stream: Stream) -> None:
+        """From an address of the host's, which is free again when it returns."""
+
+    @abstractmethod
+    def read(self, address: int, destination: Array, stream: Stream) -> None:
+        """After all that the stream holds."""
+
+    @abstractmethod
+    def wait(self, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Any: ...
+
+    @abstractmethod
+    def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:
+        """For swizzled boxes of a row-major matrix."""
+
+    @abstractmethod
+    def launch(self, calls: Sequence[Call], stream: Stream) -> None: ...
+
+    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
+        """What launches them all again, more cheaply."""
+        return lambda stream: self.launch(calls, stream)
+
+    def follow(self, stream: Stream) -> None:  # noqa: B027
+        """Make a stream wait for all that this device was given before."""
+
+    def finish(self, stream: Stream) -> None:  # noqa: B027
+        """Mark the end of what a stream was given."""

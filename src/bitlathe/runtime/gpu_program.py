@@ -1,0 +1,163 @@
+"""A compiled graph on a GPU: launches in a row on the caller's stream, and the memory between them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
+from typing import Final
+
+import numpy as np
+
+from bitlathe.codegen.emit_gpu import grid_loops
+from bitlathe.errors import ShapeError
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer, Expr, round_up, static
+from bitlathe.ir.stmt import Parameter
+from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
+from bitlathe.kernels.gpu.launches import launches_of
+from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
+from bitlathe.runtime.sizes import evaluate, sizes_of
+from bitlathe.targets.nvidia import Gpu
+
+_ALIGNMENT: Final = 256
+_REMEMBERED: Final = 32  # Sets of sizes and addresses.
+
+
+@cache
+def device_of(gpu: Gpu) -> Device:
+    if gpu.is_emulated:
+        from bitlathe.runtime.emulated import EmulatedDevice  # Neither is needed for a CPU.
+
+        return EmulatedDevice(gpu)
+    from bitlathe.runtime.cuda import CudaDevice
+
+    return CudaDevice(gpu)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    group: object
+    parameters: tuple[Parameter, ...]  # The group's own.
+    arguments: tuple[Parameter, ...]  # What stands for each of them here.
+
+
+@dataclass(slots=True)
+class _Prepared:
+    calls: list[Call]
+    replay: Callable[[Stream], None] | None = None
+
+
+class GpuProgram:
+    """An array of the host's is copied for each call. A call with an earlier one's sizes and places is replayed."""
+
+    def __init__(
+        self, steps: Sequence[Step], regions: Sequence[Sequence[Buffer]], written: Collection[Buffer], gpu: Gpu
+    ) -> None:
+        self.device, self._steps, self._regions, self._written = device_of(gpu), steps, regions, written
+        self._unbound = {p for step in steps for p in step.arguments if isinstance(p, Buffer)}.difference(*regions)
+        self._bound: dict[Buffer, DeviceArray] = {}
+        self._bound_sizes: dict[Expr, int] = {}
+        self._copies: dict[Buffer, object] = {}
+        self._workspaces: dict[Buffer | None, Allocation] = {}  # The temporaries are under None.
+        self._prepared: OrderedDict[tuple[object, ...], _Prepared] = OrderedDict()
+        self._captured: list[object] = []  # Memory that a graph of the caller's may use for ever.
+
+    def bind(self, arrays: Mapping[Buffer, Array]) -> None:
+        """Copy some buffers' arrays, such as weights, for all later calls."""
+        with self.device.current(0):
+            self._bound_sizes = sizes_of(arrays, self._bound_sizes)
+            self._keep({buffer: self.device.upload(array, 0) for buffer, array in arrays.items()})
+
+    def reserve(self, state: Sequence[Buffer]) -> None:
+        """Give some buffers zeroed memory of their own for all later calls."""
+        with self.device.current(0):
+            memories = {buffer: self._zeroed(static(buffer.nbytes), 0) for buffer in state}
+            self._keep({b: DeviceArray(m.address, b.extents, (), b.dtype.numpy, m) for b, m in memories.items()})
+
+    def __call__(self, arrays: Mapping[Buffer, Array | DeviceArray], threads: int = 0, stream: Stream = 0) -> None:
+        """It returns at once, unless it has results to copy to the host. The host's `threads` play no part."""
+        if missing := self._unbound - arrays.keys():
+            raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+        sizes, device = sizes_of(arrays, self._bound_sizes), self.device
+        with device.current(stream) as is_captured:
+            device.follow(stream)  # Calls share their temporaries.
+            addresses = {buffer: self._placed(buffer, array, stream) for buffer, array in arrays.items()}
+            key = (*sizes.items(), *addresses.items())
+            if (prepared := self._prepared.get(key)) is None:
+                prepared = self._prepared[key] = _Prepared(self._calls(sizes, addresses, stream))
+                while len(self._prepared) > _REMEMBERED:
+                    self._prepared.popitem(last=False)
+            elif not prepared.replay and not is_captured and len(prepared.calls) > 1:
+                prepared.replay = device.record(prepared.calls)
+            if is_captured:
+                self._captured += [each for each in self._workspaces.values() if each not in self._captured]
+            (prepared.replay if prepared.replay and not is_captured else partial(device.launch, prepared.calls))(stream)
+            device.finish(stream)
+            for buffer, array in arrays.items():
+                if isinstance(array, np.ndarray) and buffer in self._written and array.size:
+                    device.read(addresses[buffer], array, stream)
+
+    def _keep(self, arrays: Mapping[Buffer, DeviceArray]) -> None:
+        self.device.wait(0)  # Any stream may use them next.
+        self._bound |= arrays
+        self._unbound -= arrays.keys()
+        self._prepared.clear()
+
+    def _placed(self, buffer: Buffer, array: Array | DeviceArray, stream: Stream) -> int:
+        if isinstance(array, np.ndarray):
+            array = self.device.upload(array, stream, self._copies.get(buffer))
+            self._copies[buffer] = array.owner
+        elif array.address % (16 if buffer.strides is None else array.dtype.itemsize):
+            raise ShapeError(f"{buffer.name} is unaligned. Pass a copy.")
+        return array.address
+
+    def _calls(self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream) -> list[Call]:
+        planned, solved = list[tuple[Step, Launch, dict[Expr, int]]](), dict[object, list[Launch]]()
+        for step in self._steps:
+            pairs = zip(step.parameters, step.arguments, strict=True)
+            own: dict[Expr, int] = {p: sizes[a] for p, a in pairs if isinstance(p, Expr) and isinstance(a, Expr)}
+            if (key := (id(step.group), *own.values())) not in solved:  # A model's layers are solved once.
+                solved[key] = launches_of(step.group, partial(evaluate, sizes=own), self.device.gpu)
+            planned += [(step, launch, {**own, **launch.sizes}) for launch in solved[key]]
+
+        places = {buffer: array.address for buffer, array in self._bound.items()} | dict(addresses)
+        lengths = (round_up(evaluate(region[0].nbytes, sizes), _ALIGNMENT) for region in self._regions)
+        *offsets, total = accumulate(lengths, initial=0)
+        start = self._workspace(None, total, stream)
+        places |= {buffer: start + at for region, at in zip(self._regions, offsets, strict=True) for buffer in region}
+        for buffer in (PARTIALS, TICKETS):
+            length = max((own.get(buffer.shape[0], 0) for *_, own in planned), default=0)
+            places[buffer] = self._workspace(buffer, length * buffer.dtype.nbytes, stream)
+        return [self._call(*each, places) for each in planned]
+
+    def _call(self, step: Step, launch: Launch, sizes: Mapping[Expr, int], places: Mapping[Buffer, int]) -> Call:
+        renamed = {p: a for p, a in zip(step.parameters, step.arguments, strict=True) if isinstance(a, Buffer)}
+
+        def argument(parameter: Parameter) -> int | bytes:
+            if not isinstance(parameter, Buffer):
+                return sizes.get(parameter, 0)
+            if boxes := launch.tensor_maps.get(parameter):
+                rows, columns = (evaluate(extent, sizes) for extent in boxes.matrix.shape)
+                address, element = places[renamed[boxes.matrix]], boxes.matrix.dtype
+                return self.device.tensor_map(address, element.nbytes, (rows, columns), boxes.rows)
+            return places[renamed.get(parameter, parameter)]
+
+        blocks, threads = (evaluate(loop.extent, sizes) for loop in grid_loops(launch.kernel))
+        if blocks >= MOST_BLOCKS:
+            raise ShapeError(f"a kernel would need {blocks:,} blocks, too many for one launch. Take the rows in parts.")
+        return Call(self.device.function(launch.kernel), blocks, threads, [*map(argument, launch.kernel.parameters)])
+
+    def _workspace(self, buffer: Buffer | None, nbytes: int, stream: Stream) -> int:
+        if buffer not in self._workspaces or self._workspaces[buffer].nbytes < nbytes:
+            self._prepared.clear()
+            self._workspaces.pop(buffer, None)
+            self._workspaces[buffer] = (
+                self._zeroed(nbytes, stream) if buffer is TICKETS else Allocation(self.device, nbytes)
+            )
+        return self._workspaces[buffer].address
+
+    def _zeroed(self, nbytes: int, stream: Stream) -> Allocation:
+        memory = Allocation(self.device, nbytes)
+        self.device.clear(memory.address, max(nbytes, 1), stream)
+        return memory

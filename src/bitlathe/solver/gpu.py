@@ -1,0 +1,161 @@
+"""Tiles for a GPU's contraction, and the dealing of their steps to its blocks.
+
+A *tile* is some strips of the weight, one to a warp, by some rows of activations. A *step* takes it through some of the
+sum. The steps of all tiles are numbered in a row, and each block takes an equal *share* of them. A share of one tile is
+data-parallel, one that divides a tile is split-K, and one that fills the machine exactly once is stream-K.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from typing import Final
+
+from bitlathe.ir.expr import ceil_div
+from bitlathe.targets.nvidia import REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
+from bitlathe.targets.ptx import WARP, WARP_GROUP
+
+_LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
+_MOST_SUMS: Final = 128  # In a thread's registers.
+_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses.
+_MOST_STAGES: Final = 6
+_LONGEST_STEP: Final = (
+    4096  # Rows times columns that are unrolled for a warp's f32 arithmetic; tensor cores take 8 times.
+)
+_ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
+_MEMORY_LATENCY: Final = 1000
+_STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
+_SHARING_CYCLES: Final = 2500  # The fences and the ticket of a tile that several blocks share.
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    batches: int
+    rows: int
+    strips: int
+    columns: int
+    instruction: WarpInstruction
+    unit: int  # A step's depth is a multiple of this.
+    weight_bits: float  # Of an element, with its share of the scales.
+    decode: float  # Operations for each weight.
+    scales_sums: bool
+    is_packed: bool  # If not, threads gather both operands through their index maps.
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    warps: int  # That multiply.
+    rows: int
+    depth: int
+    stages: int  # Steps that shared memory holds.
+    resident: int  # Blocks on a multiprocessor at once.
+    by_warp_groups: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP + WARP_GROUP * self.by_warp_groups
+
+
+@dataclass(frozen=True, slots=True)
+class Deal:
+    tiles: int
+    steps: int  # Of each.
+    share: int
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.tiles * self.steps, self.share)
+
+    @property
+    def splits_tiles(self) -> bool:
+        return self.share % self.steps != 0
+
+    @property
+    def kind(self) -> str:
+        return "data-parallel" if not self.splits_tiles else "stream-K" if self.steps % self.share else "split-K"
+
+
+def solve(problem: Problem, gpu: Gpu) -> tuple[Tiling, Deal]:
+    """The tiling, which is code, goes by the next power of two of the rows. The share is only an argument."""
+    tiling = _best_tiling(replace(problem, rows=min(1 << (problem.rows - 1).bit_length(), _LARGEST_BATCH)), gpu)
+    return tiling, min(deals(problem, tiling, gpu), key=lambda deal: cycles(problem, tiling, deal, gpu))
+
+
+@lru_cache(maxsize=1024)
+def _best_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+    def time(tiling: Tiling) -> float:
+        return min(cycles(problem, tiling, deal, gpu) for deal in deals(problem, tiling, gpu))
+
+    return min(tilings(problem, gpu), key=time)
+
+
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
+    """Each that fits the registers and the shared memory."""
+    on_tensor_cores = bool(problem.instruction.types)
+    by_groups = on_tensor_cores and gpu.has_warp_groups and problem.is_packed
+    sums_per_row, least = (1 + problem.scales_sums, 8) if on_tensor_cores else (4, 1)
+    most = _MOST_SUMS // sums_per_row // (1 if problem.is_packed and not problem.scales_sums else 2)
+    counts = [
+        rows for rows in (least << n for n in range(8)) if rows <= most and (rows == least or rows < 2 * problem.rows)
+    ]
+    depths = [depth for depth in (problem.unit << n for n in range(3)) if problem.columns % depth == 0 and depth <= 256]
+    for warps, rows, depth, resident in product((4, 8), counts, depths or [problem.unit], (1, 2, 3, 4)):
+        tiling = Tiling(warps, rows, depth, 2, resident, by_groups)
+        room = gpu.capacity(0) // resident - 3 * RESERVED_SHARED_BYTES  # With barriers, and what alignment wastes.
+        stages = min(int(room // _stage_bytes(problem, tiling)), _MOST_STAGES if problem.is_packed else 2)
+        # A block that is alone can hand its producers' registers to the warps that multiply.
+        threads = warps * WARP if resident == 1 else tiling.threads
+        fits = (rows * sums_per_row + _OTHER_REGISTERS) * threads * resident <= REGISTERS
+        if stages >= 2 and fits and (rows == least or rows * depth <= _LONGEST_STEP * (8 if on_tensor_cores else 1)):
+            yield replace(tiling, stages=stages)
+
+
+def deals(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[Deal]:
+    tiles = problem.batches * ceil_div(problem.strips, tiling.warps) * ceil_div(problem.rows, tiling.rows)
+    steps, slots = problem.columns // tiling.depth, gpu.multiprocessors * tiling.resident
+    yield Deal(tiles, steps, steps)
+    if (
+        tiles < 4 * slots
+    ):  # With more, blocks that run together would no longer find each other's operands in the cache.
+        yield from (Deal(tiles, steps, steps // parts) for parts in (2, 4, 8, 16) if steps % parts == 0)
+        yield Deal(tiles, steps, ceil_div(tiles * steps, slots))
+
+
+def memory_bytes(problem: Problem) -> float:
+    """Each array once."""
+    outputs, element = problem.strips * STRIP, problem.instruction.activations.element
+    rows = problem.rows * (problem.columns + outputs) * element.nbytes
+    return problem.batches * (outputs * problem.columns * problem.weight_bits / 8 + rows)
+
+
+def cache_bytes(problem: Problem, tiling: Tiling, deal: Deal) -> float:
+    """What all the multiprocessors take from the cache."""
+    return deal.tiles * deal.steps * _step_bytes(problem, tiling)
+
+
+def cycles(problem: Problem, tiling: Tiling, deal: Deal, gpu: Gpu) -> float:
+    together = min(tiling.resident, ceil_div(deal.blocks, gpu.multiprocessors))
+    weights, per_unit = tiling.warps * STRIP * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
+    multiplying = weights * tiling.rows / problem.instruction.per_cycle
+    decoding = weights * (problem.decode + 0.5) / _ISSUED
+    arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
+    # Two warps on each of the four schedulers hide most of each other's waits.
+    arithmetic *= together / min(together * tiling.warps / 8, 1) ** 0.5
+    latency = _MEMORY_LATENCY / (tiling.stages - 1)
+    step = max(arithmetic, together * _step_bytes(problem, tiling) / per_unit, latency) + _STEP_CYCLES
+
+    block = deal.share * step + _MEMORY_LATENCY * (1 + deal.share // deal.steps)
+    partial = tiling.warps * STRIP * tiling.rows * 4 / per_unit
+    sharing = deal.splits_tiles * (_SHARING_CYCLES + partial * (2 + deal.steps / deal.share))
+    busy = block * ceil_div(deal.blocks, gpu.multiprocessors * together)
+    streaming = memory_bytes(problem) / gpu.levels[-1].bandwidth
+    return max(busy, streaming) + min(busy, streaming) / 10 + sharing
+
+
+def _step_bytes(problem: Problem, tiling: Tiling) -> float:
+    activations = tiling.rows * problem.instruction.activations.element.nbytes
+    return tiling.depth * (activations + tiling.warps * STRIP * problem.weight_bits / 8)
+
+
+def _stage_bytes(problem: Problem, tiling: Tiling) -> float:
+    return _step_bytes(problem if problem.is_packed else replace(problem, weight_bits=0), tiling)

@@ -1,0 +1,74 @@
+"""NVIDIA's driver, with every return code checked, and the cards that it has."""
+
+from functools import cache
+from typing import Any, Final
+
+from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
+from bitlathe.targets.nvidia import GPUS, Gpu, architectures_for
+
+_LEAST_VERSION: Final = 12040  # It reads PTX 8.4, the first with `mma` on FP8.
+_INSTEAD: Final = "To check results with no card, use a target such as emulate:sm_90a."
+
+
+@cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise TargetError(
+            f"a GPU needs the cuda-bindings package. Install Bitlathe's `cuda` extra. {_INSTEAD}"
+        ) from error
+    return driver
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Its result, if it has one."""
+    driver = bindings()
+    status, *results = getattr(driver, function)(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DeviceMemoryError("the GPU is out of memory. Free some, or use fewer rows or a format with fewer bits.")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the CUDA driver's {function} failed with {status.name}.")
+    return results[0] if results else None
+
+
+@cache
+def _card_count() -> int:
+    bindings()
+    try:
+        call("cuInit", 0)
+    except DeviceError as error:
+        raise TargetError(
+            f"no GPU can be used: {error} Check nvidia-smi and CUDA_VISIBLE_DEVICES. {_INSTEAD}"
+        ) from error
+    except (RuntimeError, OSError) as error:  # The bindings look for the driver's library on their first call.
+        raise TargetError(f"there is no NVIDIA driver on this machine. Install one. {_INSTEAD}") from error
+    if (version := call("cuDriverGetVersion")) < _LEAST_VERSION:
+        raise TargetError(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}. Update it to 12.4 or later."
+        )
+    return int(call("cuDeviceGetCount"))
+
+
+@cache
+def card(number: int, architecture: str | None) -> Gpu:
+    """With the best code that it can run, unless another is named."""
+    if not 0 <= number < _card_count():
+        raise TargetError(f"there is no GPU {number}: the driver has {_card_count()}. Use one of those. {_INSTEAD}")
+    device = call("cuDeviceGet", number)
+
+    def attribute(name: str) -> int:
+        return int(call("cuDeviceGetAttribute", bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+
+    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    if not (usable := architectures_for((major, minor))):
+        raise TargetError(
+            f"GPU {number} has compute capability {major}.{minor}, but Bitlathe needs 8.0 (Ampere). Use the CPU."
+        )
+    if architecture not in (None, *usable):
+        raise TargetError(
+            f"GPU {number} has compute capability {major}.{minor}, and cannot run code for {architecture}. "
+            f"Use cuda, {' or '.join(usable)}."
+        )
+    sizes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+    return GPUS[architecture or usable[0]].on_card(number, *sizes)

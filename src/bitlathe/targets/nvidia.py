@@ -1,0 +1,114 @@
+"""NVIDIA's GPUs from Ampere on: their multiprocessors, memories and tensor cores."""
+
+from dataclasses import dataclass, replace
+from typing import Final
+
+from bitlathe.formats.elements import Element, Float, Int
+from bitlathe.ir.layout import Axis, spatial
+from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
+from bitlathe.targets.instruction import Instruction, Operand
+from bitlathe.targets.target import Level, Target
+
+STRIP: Final = 32  # The rows of a weight that one warp takes: four to a thread.
+RUN: Final = 16  # Columns that the threads of a row share out: four to a thread.
+REGISTERS: Final = 1 << 16  # Of a multiprocessor.
+RESERVED_SHARED_BYTES: Final = 1024  # What the driver takes for each block.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WarpInstruction(Instruction):
+    """A warp's product. `per_cycle` is the multiplications that a multiprocessor makes with it in a cycle."""
+
+    types: str  # PTX's names for the sums and the two operands. Empty if it takes no tensor core.
+    inputs: Element  # Of both operands.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Target):
+    """Its name is LLVM's, with "emulate:" before it if it is emulated."""
+
+    architecture: str
+    instructions: tuple[WarpInstruction, ...]  # The first is the f32 multiply-add.
+    has_warp_groups: bool = False  # And so `wgmma`, with the copy engine and the barriers that feed it.
+    device: int | None = None  # The driver's number for the card. None if there is no card.
+
+    @property
+    def fma(self) -> WarpInstruction:
+        return self.instructions[0]
+
+    @property
+    def multiprocessors(self) -> int:
+        return self.copies(0)
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.name != self.architecture
+
+    def on_card(self, device: int, multiprocessors: int, shared_bytes: int) -> "Gpu":
+        shared, cache, memory = self.levels
+        cache = replace(
+            cache, units=multiprocessors, bandwidth=cache.bandwidth * multiprocessors / self.multiprocessors
+        )
+        return replace(self, levels=(replace(shared, capacity=shared_bytes), cache, memory), device=device)
+
+
+def _multiply_add(per_cycle: int) -> WarpInstruction:
+    """Each thread takes four rows by four columns of the weight, so four threads hold parts of each sum."""
+    rows, columns = spatial(8, 1, axis=Axis.THREAD).spatial(4, 1), spatial(1, 4, axis=Axis.THREAD)
+    columns = columns.spatial(1, 4, axis=Axis.SLOT)
+    operands = Operand(f32, spatial(1, STRIP)), Operand(f32, rows * columns), Operand(f32, columns)
+    return WarpInstruction("fma", *operands, "", per_cycle=per_cycle, types="", inputs=Float(8, 23))
+
+
+def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
+    """Weights are PTX's operand A, 16 rows by 32 bytes, and 8 rows of activations are B."""
+
+    def product(types: str, element: DType, inputs: Element) -> WarpInstruction:
+        row = spatial(8, 4, axis=Axis.THREAD).spatial(1, 4 // element.nbytes, axis=Axis.SLOT)
+        sums = (
+            spatial(1, 2).spatial(1, 8, axis=Axis.THREAD).spatial(4, 1, axis=Axis.THREAD).spatial(2, 1, axis=Axis.SLOT)
+        )
+        return WarpInstruction(
+            f"mma.{types}",
+            Operand(i32 if element == i8 else f32, sums),
+            Operand(element, spatial(1, 2).spatial(2, 1) * row),
+            Operand(element, spatial(1, 2) * row),
+            "",
+            per_cycle=half_rate * 2 // element.nbytes,
+            types=types,
+            inputs=inputs,
+        )
+
+    fp8 = {"e4m3": Float(4, 3), "e5m2": Float(5, 2)}
+    return (
+        product("f32.f16.f16", f16, Float(5, 10)),
+        product("f32.bf16.bf16", bf16, Float(8, 7)),
+        product("f32.tf32.tf32", f32, Float(8, 23)),
+        product("s32.s8.s8", i8, Int(8)),
+        *(product(f"f32.{name}.{name}", u8, element) for name, element in fp8.items() if has_fp8),
+    )
+
+
+def _levels(multiprocessors: int, shared_kib: int, cache_mib: int, memory_bytes_per_cycle: int) -> tuple[Level, ...]:
+    return (
+        Level("shared", shared_kib << 10, 128, granule=16),
+        Level("L2", cache_mib << 20, 32 * multiprocessors, units=multiprocessors, granule=32),
+        Level("memory", None, memory_bytes_per_cycle),
+    )
+
+
+# With the sizes of an A100, an RTX 4090 and an H100. A card's own replace them.
+GPUS: Final = {
+    name: Gpu(name, levels, gigahertz, architecture=name, instructions=instructions, has_warp_groups=name == "sm_90a")
+    for name, levels, gigahertz, instructions in [
+        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (_multiply_add(64), *_tensor_cores(1024, False))),
+        ("sm_89", _levels(128, 100, 72, 400), 2.5, (_multiply_add(128), *_tensor_cores(256, True))),
+        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (_multiply_add(128), *_tensor_cores(2048, True))),
+    ]
+}
+
+
+def architectures_for(capability: tuple[int, int]) -> list[str]:
+    """Those whose code a card can run, the best first. The "a" in a name ties it to one generation."""
+    runs = {"sm_90a": capability == (9, 0), "sm_89": capability >= (8, 9), "sm_80": capability >= (8, 0)}
+    return [name for name, does in runs.items() if does]

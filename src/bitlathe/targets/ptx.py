@@ -1,0 +1,200 @@
+"""PTX's own instructions, as intrinsics. An address in shared memory is 32 bits wide."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from typing import Final
+
+from bitlathe.ir.expr import Address, Expr, Intrinsic, Load
+from bitlathe.ir.types import DType, f32, i32, i64, u32, u64
+
+WARP: Final = 32
+WARP_GROUP: Final = 4 * WARP
+SWIZZLE_BYTES: Final = 128  # The row of a swizzled tile, whose pieces of 16 bytes are permuted by the row's number.
+
+
+def _assembly(
+    text: str,
+    *operands: DType,
+    result: DType | None = None,
+    updates: bool = False,
+    by_lane: bool = False,
+    changes_memory: bool = False,
+) -> Intrinsic:
+    """In `text`, #0 is the first operand and #out the result. A vector is a list of registers, unless `by_lane`.
+
+    If it `updates` its first operand, that is its result.
+    """
+    numbers, result = count(), operands[0] if updates else result
+    names = {"out": [f"${next(numbers)}" for _ in range(result.lanes if result else 0)]}
+    names |= {str(n): [f"${next(numbers)}" for _ in range(dtype.lanes)] for n, dtype in enumerate(operands)}
+
+    def filled(lane: slice) -> str:
+        return re.sub(r"#(\w+)", lambda found: ", ".join(names[found[1]][lane] or names[found[1]]), text)
+
+    lanes = [slice(n, n + 1) for n in range(len(names["out"]))] if by_lane else [slice(None)]
+    code = "\\0A\\09".join(map(filled, lanes)).replace("{", "{{").replace("}", "}}")
+    letters = [f"={_letter(result)}"] * result.lanes if result else []
+    for n, dtype in enumerate(operands):
+        letters += map(str, range(dtype.lanes)) if updates and n == 0 else [_letter(dtype)] * dtype.lanes
+    constraints = ",".join(letters + ["~{{memory}}"] * changes_memory)
+    llvm = _spelling(f'asm sideeffect "{code}", "{constraints}"', operands, result)
+    name = re.sub(r"\W+", "_", next((word for word in text.split() if "." in word), "pin"))
+    return Intrinsic(name, operands, result or i64, llvm, None, changes_memory=changes_memory)
+
+
+def _letter(dtype: DType) -> str:
+    return "f" if dtype.scalar == f32 else "l" if dtype.bits == 64 else "r"
+
+
+def _type(dtype: DType) -> str:
+    scalar = "float" if dtype.scalar == f32 else f"i{dtype.bits}"
+    return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
+
+
+def _spelling(callee: str, operands: Sequence[DType], result: DType | None) -> str:
+    """Inline assembly takes and gives scalars."""
+    lines, arguments = list[str](), list[str]()
+    for n, dtype in enumerate(operands):
+        scalars = [f"{{out}}.{n}.{lane}" for lane in range(dtype.lanes)] if dtype.lanes > 1 else []
+        lines += [f"{name} = extractelement {_type(dtype)} {{{n}}}, i32 {lane}" for lane, name in enumerate(scalars)]
+        arguments += [f"{_type(dtype.scalar)} {name}" for name in scalars or [f"{{{n}}}"]]
+    call = f"{callee}({', '.join(arguments)}) convergent"
+    if not result or result.lanes == 1:
+        return "\n".join([*lines, f"{{out}} = call {_type(result)} {call}" if result else f"call void {call}"])
+    scalar, vector = _type(result.scalar), "poison"
+    struct = f"{{{{{', '.join([scalar] * result.lanes)}}}}}"
+    lines.append(f"{{out}}.all = call {struct} {call}")
+    for lane in range(result.lanes):
+        name = f"{{out}}.with{lane}" if lane < result.lanes - 1 else "{out}"
+        lines.append(f"{{out}}.lane{lane} = extractvalue {struct} {{out}}.all, {lane}")
+        lines.append(f"{name} = insertelement {_type(result)} {vector}, {scalar} {{out}}.lane{lane}, i32 {lane}")
+        vector = name
+    return "\n".join(lines)
+
+
+_ptx: Final = cache(_assembly)
+
+
+def _shared(place: Load) -> Expr:
+    return Address(place).cast(u32)
+
+
+def permute_bytes(low: Expr | int, high: Expr | int, selector: Expr | int) -> Expr:
+    """Each nibble of the selector's lower half takes one of the eight bytes."""
+    types = (u32 if isinstance(operand, int) else operand.dtype for operand in (low, high, selector))
+    result = next(operand.dtype for operand in (selector, low) if isinstance(operand, Expr))
+    return _ptx("prmt.b32 #out, #0, #1, #2;", *types, result=result, by_lane=True)(low, high, selector)
+
+
+def to_tf32(x: Expr) -> Expr:
+    return _ptx("cvt.rna.tf32.f32 #out, #0;", x.dtype, result=u32.vector(x.lanes), by_lane=True)(x)
+
+
+def exchange(x: Expr, distance: int) -> Expr:
+    """The value of the thread whose number differs in these bits."""
+    return _ptx(f"shfl.sync.bfly.b32 #out, #0, {distance}, 31, -1;", x.dtype, result=x.dtype, by_lane=True)(x)
+
+
+def barrier(threads: int) -> Expr:
+    """For the first so many threads of a block."""
+    return _ptx("bar.warp.sync -1;" if threads == WARP else f"bar.sync 1, {threads};", changes_memory=True)()
+
+
+def block_barrier() -> Expr:
+    return _ptx("bar.sync 0;", changes_memory=True)()
+
+
+def device_fence() -> Expr:
+    return _ptx("fence.acq_rel.gpu;", changes_memory=True)()
+
+
+def take_ticket(counter: Load) -> Expr:
+    """What it held before one was added."""
+    return _ptx("atom.acq_rel.gpu.global.add.u32 #out, [#0], 1;", i64, result=i32, changes_memory=True)(
+        Address(counter)
+    )
+
+
+def copy_16_bytes(destination: Load, source: Load) -> Expr:
+    return _ptx("cp.async.cg.shared.global [#0], [#1], 16;", u32, i64)(_shared(destination), Address(source))
+
+
+def commit_copies() -> Expr:
+    return _ptx("cp.async.commit_group;")()
+
+
+def wait_for_copies(pending: int) -> Expr:
+    return _ptx(f"cp.async.wait_group {pending};", changes_memory=True)()
+
+
+def load_matrices(row: Load, matrices: int) -> Expr:
+    """Each is 8 rows of 16 bytes, and each thread names one row."""
+    text = f"ldmatrix.sync.aligned.m8n8.x{matrices}.shared.b16 {{#out}}, [#0];"
+    return _ptx(text, u32, result=u32.vector(matrices))(_shared(row))
+
+
+def mma(depth: int, types: str, sums: Expr, a: Expr, b: Expr) -> Expr:
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{types[:3]} {{#out}}, {{#1}}, {{#2}}, {{#0}};"
+    return _ptx(text, sums.dtype, a.dtype, b.dtype, updates=True)(sums, a, b)
+
+
+def initialise_barrier(barrier: Load, arrivals: int) -> Expr:
+    return _ptx(f"mbarrier.init.shared::cta.b64 [#0], {arrivals};", u32)(_shared(barrier))
+
+
+def publish_barriers() -> Expr:
+    """To the copy engine."""
+    return _ptx("fence.proxy.async.shared::cta;", changes_memory=True)()
+
+
+def arrive(barrier: Load, expected_bytes: int = 0) -> Expr:
+    kind, more = (".expect_tx", f", {expected_bytes}") if expected_bytes else ("", "")
+    return _ptx(f"mbarrier.arrive{kind}.shared::cta.b64 _, [#0]{more};", u32, changes_memory=True)(_shared(barrier))
+
+
+def wait_for_phase(barrier: Load, parity: Expr) -> Expr:
+    """Until the phase of that parity has ended. The braces keep the label to this one copy."""
+    text = "{ .reg .pred ready; WAIT: mbarrier.try_wait.parity.shared::cta.b64 ready, [#0], #1; @!ready bra WAIT; }"
+    return _ptx(text, u32, u32, changes_memory=True)(_shared(barrier), parity.cast(u32))
+
+
+def copy_bytes(destination: Load, source: Load, nbytes: int, barrier: Load) -> Expr:
+    text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [#0], [#1], {nbytes}, [#2];"
+    return _ptx(text, u32, i64, u32)(_shared(destination), Address(source), _shared(barrier))
+
+
+def copy_box(destination: Load, tensor_map: Load, row: Expr, column: Expr, barrier: Load) -> Expr:
+    text = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [#0], [#1, {#2, #3}], [#4];"
+    corner = column.cast(i32), row.cast(i32)
+    return _ptx(text, u32, i64, i32, i32, u32)(_shared(destination), Address(tensor_map), *corner, _shared(barrier))
+
+
+def keep_registers(count: int, is_more: bool) -> Expr:
+    return _ptx(f"setmaxnreg.{'inc' if is_more else 'dec'}.sync.aligned.u32 {count};")()
+
+
+def pinned(x: Expr) -> Expr:
+    """Computed before this point, and read only after it. LLVM does not know when `wgmma` uses its registers."""
+    return _ptx("", x.dtype, updates=True)(x)
+
+
+def begin_products() -> Expr:
+    return _ptx("wgmma.fence.sync.aligned;")()
+
+
+def wgmma(depth: int, types: str, sums: Expr, a: Expr, b: Load) -> Expr:
+    """`b` is the first element of a swizzled tile, whose groups of 8 rows follow each other."""
+    descriptor = (_shared(b) >> 4 & 0x3FFF).cast(u64) | (1 << 62 | 8 * SWIZZLE_BYTES >> 4 << 32)
+    options = "" if sums.dtype.is_integer else ", 1, 1, 0" if depth == 16 else ", 1, 1"
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {{#1}}, #2, 1{options};"
+    return _ptx(text, sums.dtype, a.dtype, u64, updates=True)(sums, a, descriptor)
+
+
+def commit_products() -> Expr:
+    return _ptx("wgmma.commit_group.sync.aligned;")()
+
+
+def wait_for_products(pending: int) -> Expr:
+    return _ptx(f"wgmma.wait_group.sync.aligned {pending};")()

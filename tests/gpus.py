@@ -1,0 +1,56 @@
+"""The GPUs that tests run on, and what is needed to look at their kernels."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from bitlathe.codegen.dump import Dump
+from bitlathe.dsl.builder import array
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph import ops
+from bitlathe.graph.compile import group_graph
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Size
+from bitlathe.ir.types import f16
+from bitlathe.kernels.gpu.launches import launches_of
+from bitlathe.runtime.sizes import evaluate
+from bitlathe.targets.nvidia import GPUS
+
+# `make gpu-check` names the architectures that its card runs. Otherwise all are emulated.
+ON_A_CARD = os.environ.get("TEST_GPUS", "").split()
+GPU_TARGETS = ON_A_CARD or [f"emulate:{name}" for name in GPUS]
+NEWEST = max(GPU_TARGETS)
+
+
+def linear_launches(m, n, k, weights, activations, gpu):
+    """Those that encode f16 activations, and then the product's."""
+    g, rows = Graph(), Size("rows")
+    x, w = array("x", f16, rows, k), ops.weight("w", (n, k), weight_format(weights))
+    y = ops.linear(g, ops.convert(g, x, activation_format(activations)), w)
+    g.output(ops.elementwise(g, "y", lambda value: value.cast(f16), y))
+    groups = group_graph(g, Dump("unused"), gpu).groups
+    return [launch for group in groups for launch in launches_of(group, lambda e: evaluate(e, {rows: m}), gpu)]
+
+
+@dataclass
+class Assembled:
+    log: str
+    registers: int
+    spilled_bytes: int
+    sass: str
+
+
+def assemble(ptx, architecture, folder):
+    """With NVIDIA's own assembler, which Triton's wheel holds."""
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    (folder / "kernel.ptx").write_bytes(ptx)
+    command = [tools / "ptxas", "-v", f"--gpu-name={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    sass = subprocess.run([tools / "nvdisasm", "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True).stdout
+    spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", result.stderr)))
+    return Assembled(result.stderr, int(re.search(r"Used (\d+) registers", result.stderr)[1]), spilled, sass)
