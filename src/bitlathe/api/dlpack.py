@@ -11,8 +11,9 @@ from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.runtime.device import DeviceArray, Stream
 
 _ON_A_GPU: Final = (2, 13)  # DLPack's kinds of device: CUDA's memory, and its managed memory.
-_TYPES: Final = {(2, 32): f32, (2, 16): f16, (4, 16): bf16}  # By DLPack's code, and the bits.
+_TYPES: Final = {(2, 32, 1): f32, (2, 16, 1): f16, (4, 16, 1): bf16}  # By DLPack's code, bits and lanes.
 _DEFAULT_STREAM: Final = 1  # DLPack's number for the one that the driver calls 0.
+SAME_STREAM: Final = -1  # For an array that is used on the stream where its library is working, and needs no event.
 
 
 class Tensor(ctypes.Structure):
@@ -52,11 +53,12 @@ def on_gpu(value: Any, name: str, stream: Stream) -> DeviceArray:
     except (BufferError, RuntimeError, TypeError) as error:
         raise BitlatheError(f"{name} cannot be read through DLPack: {error}") from error
     tensor = _opened(capsule, b"dltensor").contents
-    if not (dtype := _TYPES.get((tensor.code, tensor.bits))):
+    if not (dtype := _TYPES.get((tensor.code, tensor.bits, tensor.lanes))):
         raise BitlatheError(f"{name} holds {value.dtype}. On a GPU, convert it to float32, float16 or bfloat16.")
     shape = tuple(tensor.shape[: tensor.ndim])
     steps = (
         tensor.strides[: tensor.ndim] if tensor.strides else [math.prod(shape[at + 1 :]) for at in range(len(shape))]
     )
-    strides = tuple(step * dtype.nbytes for step in steps)
+    # CuPy divides a negative stride as if it had no sign, which wrapping undoes.
+    strides = tuple(ctypes.c_int64(step * dtype.nbytes).value for step in steps)
     return DeviceArray(tensor.data + tensor.byte_offset, shape, strides, dtype.numpy, capsule)

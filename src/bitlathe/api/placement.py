@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, is_torch, like
-from bitlathe.api.dlpack import gpu_of, on_gpu
+from bitlathe.api.dlpack import SAME_STREAM, gpu_of, on_gpu
 from bitlathe.api.weight import Weight, device_planes, packed_planes
 from bitlathe.decode.decoder import Decoder
-from bitlathe.errors import DeviceError
+from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.types import f32
@@ -31,13 +31,13 @@ class Placement:
         self.gpu = next(iter(homes.values()), None)
         self.target = find_target(target, self.gpu)
         self._example: Any = next((x for x in arrays.values() if not isinstance(x, np.ndarray | float | int)), None)
-        self._library = type(self._example).__module__.partition(".")[0] if not is_torch(self._example) else "torch"
+        self._library = _library_of(self._example)
         self.stream = 0 if self.gpu is None else self._current_stream()
 
     def read(self, value: Any, name: str) -> Array | DeviceArray:
         """With any strides, and copied only if native code could not read its elements."""
         if self.gpu is not None:
-            return on_gpu(value.detach().resolve_neg() if is_torch(value) else value, name, self.stream)
+            return self._on_gpu(value, name)
         values = as_numpy(value, name)
         dtype = NATIVE_TYPES.get(values.dtype.name, f32).numpy
         return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
@@ -46,8 +46,15 @@ class Placement:
         """On a GPU it comes from the caller's own library, and so from its pool of memory."""
         if self.gpu is None:
             return (np.zeros if zeroed else np.empty)(shape, dtype)
-        is_known = self._library in ("torch", "cupy")
-        library = sys.modules[self._library] if is_known else self._example.__array_namespace__()
+        if self._library:
+            library = sys.modules[self._library]
+        elif hasattr(self._example, "__array_namespace__"):
+            library = self._example.__array_namespace__()
+        else:
+            raise BitlatheError(
+                f"there is no way to make a result of type {type(self._example).__name__} on the GPU. "
+                "Pass the arrays through torch.from_dlpack or cupy.from_dlpack."
+            )
         make = library.zeros if zeroed else library.empty
         if self._library != "cupy":
             return make(shape, dtype=getattr(library, dtype.name), device=self._example.device)
@@ -71,12 +78,27 @@ class Placement:
         if isinstance(program, Program):
             return program(given, thread_count(None))
         program(given, stream=self.stream)
-        if self.gpu is not None and self._library not in ("torch", "cupy"):  # Its own streams are unknown.
+        if self.gpu is not None and not self._library:  # Its own streams are unknown.
             with program.device.current(self.stream):
                 program.device.wait(self.stream)
         return None
+
+    def _on_gpu(self, value: Any, name: str) -> DeviceArray:
+        library = _library_of(value)
+        stream = SAME_STREAM if library and library == self._library else self.stream
+        if library != "torch":
+            return on_gpu(value, name, stream)
+        with sys.modules["torch"].cuda.device(self.gpu):  # It exports only from its current device.
+            return on_gpu(value.detach().resolve_neg(), name, stream)
 
     def _current_stream(self) -> int:
         if self._library == "torch":
             return int(sys.modules["torch"].cuda.current_stream(self.gpu).cuda_stream)
         return int(sys.modules["cupy"].cuda.get_current_stream(self.gpu).ptr) if self._library == "cupy" else 0
+
+
+def _library_of(value: Any) -> str | None:
+    """If it is one whose current stream can be found."""
+    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        return "cupy"
+    return "torch" if is_torch(value) else None

@@ -53,6 +53,7 @@ class Device(ABC):
         self.gpu = gpu
         self._functions: dict[int, tuple[Kernel, Function]] = {}
         self._modules: dict[bytes, Any] = {}
+        self.captured: set[Allocation] = set()  # A caller's graph may use these long after their program has gone.
 
     def function(self, kernel: Kernel) -> Function:
         if id(kernel) not in self._functions:
@@ -111,6 +112,9 @@ class Device(ABC):
     def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
         """What launches them all again, more cheaply."""
         return lambda stream: self.launch(calls, stream)
+
+    def collect(self) -> None:  # noqa: B027
+        """Free now what was released, once nothing uses it."""
 
     def follow(self, stream: Stream) -> None:  # noqa: B027
         """Make a stream wait for all that this device was given before."""

@@ -10,7 +10,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.codegen.emit_gpu import grid_loops
-from bitlathe.errors import ShapeError
+from bitlathe.errors import DeviceMemoryError, ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.ir.stmt import Parameter
@@ -61,7 +61,6 @@ class GpuProgram:
         self._copies: dict[Buffer, object] = {}
         self._workspaces: dict[Buffer | None, Allocation] = {}  # The temporaries are under None.
         self._prepared: OrderedDict[tuple[object, ...], _Prepared] = OrderedDict()
-        self._captured: list[object] = []  # Memory that a graph of the caller's may use for ever.
 
     def bind(self, arrays: Mapping[Buffer, Array]) -> None:
         """Copy some buffers' arrays, such as weights, for all later calls."""
@@ -82,21 +81,40 @@ class GpuProgram:
         sizes, device = sizes_of(arrays, self._bound_sizes), self.device
         with device.current(stream) as is_captured:
             device.follow(stream)  # Calls share their temporaries.
-            addresses = {buffer: self._placed(buffer, array, stream) for buffer, array in arrays.items()}
-            key = (*sizes.items(), *addresses.items())
-            if (prepared := self._prepared.get(key)) is None:
-                prepared = self._prepared[key] = _Prepared(self._calls(sizes, addresses, stream))
-                while len(self._prepared) > _REMEMBERED:
-                    self._prepared.popitem(last=False)
-            elif not prepared.replay and not is_captured and len(prepared.calls) > 1:
-                prepared.replay = device.record(prepared.calls)
-            if is_captured:
-                self._captured += [each for each in self._workspaces.values() if each not in self._captured]
-            (prepared.replay if prepared.replay and not is_captured else partial(device.launch, prepared.calls))(stream)
-            device.finish(stream)
+            try:
+                addresses = {buffer: self._placed(buffer, array, stream) for buffer, array in arrays.items()}
+                self._launcher(sizes, addresses, stream, is_captured)(stream)
+            except DeviceMemoryError:
+                self._give_back(stream)
+                raise
+            finally:
+                device.finish(stream)  # After a failure too, since what was queued before it still runs.
             for buffer, array in arrays.items():
                 if isinstance(array, np.ndarray) and buffer in self._written and array.size:
                     device.read(addresses[buffer], array, stream)
+
+    def _launcher(
+        self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream, is_captured: bool
+    ) -> Callable[[Stream], None]:
+        key = (*sizes.items(), *addresses.items())
+        if prepared := self._prepared.get(key):
+            self._prepared.move_to_end(key)
+            if not prepared.replay and not is_captured and len(prepared.calls) > 1:
+                prepared.replay = self.device.record(prepared.calls)
+        else:
+            prepared = self._prepared[key] = _Prepared(self._calls(sizes, addresses, stream))
+            if len(self._prepared) > _REMEMBERED:
+                self._prepared.popitem(last=False)
+        if is_captured:
+            self.device.captured.update(self._workspaces.values())
+        return prepared.replay if prepared.replay and not is_captured else partial(self.device.launch, prepared.calls)
+
+    def _give_back(self, stream: Stream) -> None:
+        """A call that was too large must not keep the part of its memory that it did get."""
+        self.device.finish(stream)  # Copies into it may still be queued.
+        for held in (self._prepared, self._copies, self._workspaces):
+            held.clear()
+        self.device.collect()
 
     def _keep(self, arrays: Mapping[Buffer, DeviceArray]) -> None:
         self.device.wait(0)  # Any stream may use them next.

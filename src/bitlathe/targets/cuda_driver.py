@@ -22,14 +22,14 @@ def bindings() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Its result, if it has one."""
+    """Its result if it has one, and a list if it has several."""
     driver = bindings()
     status, *results = getattr(driver, function)(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise DeviceMemoryError("the GPU is out of memory. Free some, or use fewer rows or a format with fewer bits.")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"the CUDA driver's {function} failed with {status.name}.")
-    return results[0] if results else None
+    return results[0] if len(results) == 1 else results or None
 
 
 @cache
@@ -55,12 +55,7 @@ def card(number: int, architecture: str | None) -> Gpu:
     """With the best code that it can run, unless another is named."""
     if not 0 <= number < _card_count():
         raise TargetError(f"there is no GPU {number}: the driver has {_card_count()}. Use one of those. {_INSTEAD}")
-    device = call("cuDeviceGet", number)
-
-    def attribute(name: str) -> int:
-        return int(call("cuDeviceGetAttribute", bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
-
-    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    major, minor = capability_of(number)
     if not (usable := architectures_for((major, minor))):
         raise TargetError(
             f"GPU {number} has compute capability {major}.{minor}, but Bitlathe needs 8.0 (Ampere). Use the CPU."
@@ -70,5 +65,14 @@ def card(number: int, architecture: str | None) -> Gpu:
             f"GPU {number} has compute capability {major}.{minor}, and cannot run code for {architecture}. "
             f"Use cuda, {' or '.join(usable)}."
         )
-    sizes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+    sizes = _attribute(number, "MULTIPROCESSOR_COUNT"), _attribute(number, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
     return GPUS[architecture or usable[0]].on_card(number, *sizes)
+
+
+def capability_of(number: int) -> tuple[int, int]:
+    return _attribute(number, "COMPUTE_CAPABILITY_MAJOR"), _attribute(number, "COMPUTE_CAPABILITY_MINOR")
+
+
+def _attribute(number: int, name: str) -> int:
+    which = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")  # Its enums take no subscript.
+    return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", number)))
