@@ -5,7 +5,7 @@ PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu-wheels gpu-check
 
 run: $(VENV)/.run
 	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32
@@ -21,6 +21,13 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# These two use the machine's own Python: on a GPU machine it has PyTorch, and there may be no network to fill a venv.
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
