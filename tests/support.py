@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import bitlathe as bl
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import interpret
@@ -22,6 +23,7 @@ COMMAND = str(Path(sys.executable).with_name("bitlathe"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = list({find_target(name).family.name: name for name in [*runnable_targets(), host().name]}.values())
 EVERY_FAMILY = list({family.name: name for name, (family, _) in CPUS.items()}.values())  # Whether or not it runs here.
+OWN_3_BITS = bl.Format(bl.Table([-1, -0.55, -0.27, 0, 0.2, 0.42, 0.68, 1]), group=32)
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

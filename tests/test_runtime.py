@@ -91,7 +91,7 @@ def test_cgroup_quotas_are_rounded_down_at_every_level(tmp_path):
 def test_a_target_that_the_host_lacks_is_an_error(monkeypatch):
     name = "znver3" if host.host().name == "haswell" else "haswell"
     monkeypatch.setattr(host, "host_features", frozenset)
-    with pytest.raises(TargetError, match="needs (avx2|an x86_64)"):
+    with pytest.raises(TargetError, match=r"needs (avx2|an x86_64)"):
         host.find_target(name)
 
 

@@ -9,7 +9,7 @@ import test_attention
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import formats, random_codes
-from support import EVERY_FAMILY, normal, run_interpreted, run_native
+from support import EVERY_FAMILY, OWN_3_BITS, normal, run_interpreted, run_native
 from test_contraction import contraction_case
 from test_decoders import check_product
 from toolchains import run_real
@@ -22,7 +22,6 @@ from bitlathe.solver.contraction import Schedule
 from bitlathe.targets import arm, features, host, x86
 from bitlathe.targets.host import describe_target, find_target
 
-OWN_3_BITS = bl.Format(bl.Table([-1, -0.55, -0.27, 0, 0.2, 0.42, 0.68, 1]), group=32)
 PAIRS = [
     ("f32", "f32"),
     ("bf16", "bf16"),

@@ -12,11 +12,10 @@ from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn, stand_in_among
 from bitlathe.api.weight import Weight
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.recipe import derive_recipe
 from bitlathe.dsl.builder import array
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import F32, Format
+from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format
 from bitlathe.graph import ops
 from bitlathe.graph.arrays import reshape
@@ -72,15 +71,7 @@ def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, 
         raise ShapeError(f"bias has shape {bias}, but the weight {weight} needs ({weight[0]},).")
 
 
-def _add_layer(
-    g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format, target: Cpu | Gpu
-) -> Buffer:
-    assert weight.format
-    is_native = (
-        isinstance(target, Gpu) or x.dtype == derive_recipe(weight.format, target).instruction.activations.element
-    )
-    if activations == F32 and is_native:  # They are in that format already, and the target multiplies it as it is.
-        activations = activation_format(str(x.dtype))
+def _add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format) -> Buffer:
     product = ops.linear(g, ops.convert(g, x, activations), weight)
     if bias:
         product = ops.elementwise(g, "sum", lambda total, offset: total + offset.cast(f32), product, bias)
@@ -93,7 +84,7 @@ def _recorded(stand_in: StandIn, x: Any, weight: Weight, bias: Any, activations:
     _check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
     *leading, width = inputs.extents
     rows = reshape(g, inputs, (math.prod(leading), width))
-    y = _add_layer(g, rows, trace.buffer(weight), offsets, activations, trace.target)
+    y = _add_layer(g, rows, trace.buffer(weight), offsets, activations)
     return type(stand_in)(trace, reshape(g, y, (*leading, weight.shape[0])))
 
 
@@ -129,6 +120,6 @@ def _compile(
     x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), last_stride("column_stride")))
     weight = ops.weight("weight", shape, format)
     bias = replace(array("bias", bias_type, shape[0]), strides=(last_stride("bias_stride"),)) if bias_type else None
-    y = g.output(_add_layer(g, x, weight, bias, activations, target))
+    y = g.output(_add_layer(g, x, weight, bias, activations))
     compiled = compile_graph(g, "linear", target)
     return _Layer(compiled.program, x, compiled.weights[weight], bias, y)

@@ -15,7 +15,6 @@ from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.types import f32
-from bitlathe.targets.cpu import Cpu
 
 
 class StandIn:
@@ -28,8 +27,8 @@ class StandIn:
 
 
 class Trace:
-    def __init__(self, target: Cpu) -> None:
-        self.graph, self.target = Graph(), target
+    def __init__(self) -> None:
+        self.graph = Graph()
         self._constants: dict[Buffer, Array | Weight] = {}
 
     def buffer(self, value: Any, name: str = "a constant") -> Buffer:

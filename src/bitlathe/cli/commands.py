@@ -22,7 +22,8 @@ from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.runtime.cache import cache_folder, cache_limit, cache_usage
 from bitlathe.runtime.pool import thread_count
-from bitlathe.targets.host import CPUS, EMULATE, host, runnable_targets
+from bitlathe.targets.host import CPUS, EMULATE, describe_target, host, runnable_targets
+from bitlathe.targets.nvidia import GPUS
 
 app = typer.Typer(
     help="A hardware-aware tensor compiler for low-precision deep learning.",
@@ -116,6 +117,14 @@ app.command()(explain)
 app.command()(export)
 
 
+def _gpu() -> str:
+    try:
+        gpu = describe_target("cuda")
+    except BitlatheError as error:
+        return f"none: {str(error).partition('. ')[0]}"
+    return f"cuda ({gpu.name}: {gpu.copies(0)} multiprocessors)"
+
+
 @app.command()
 def info() -> None:
     """Show what Bitlathe knows of this machine."""
@@ -129,7 +138,8 @@ def info() -> None:
         "caches": ", ".join(f"{level.name} {level.capacity >> 10} KiB" for level in target.levels if level.capacity),
         "threads": thread_count(None),
         "other targets": ", ".join(name for name in runnable_targets() if name != target.name),
-        "emulated": f"{EMULATE}NAME, for {', '.join(name for name in CPUS if name not in runnable_targets())}",
+        "GPU": _gpu(),
+        "emulated": f"{EMULATE}NAME, for {', '.join(n for n in (*CPUS, *GPUS) if n not in runnable_targets())}",
         "formats": KNOWN_NAMES,
         "disk cache": f"{cache_folder()} ({cache_usage() / 1e9:.2f} of {cache_limit() / 1e9:g} GB)",
     }

@@ -31,7 +31,9 @@ def explain(
     weights: Weights = None,
     head: Head = None,
     activations: Activations = None,
-    target: Annotated[str | None, typer.Option(help="Any CPU by name, or gemmini. Default: this machine.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="Any CPU or GPU by name, or gemmini. Default: this machine.")
+    ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="BYTES", help="A machine with one scratchpad of this size.")
     ] = None,

@@ -35,6 +35,7 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.XOR: int.__xor__,
     Op.SHR: int.__rshift__,
     Op.EQ: lambda x, y: int(x == y),
+    Op.NE: lambda x, y: int(x != y),
 }
 ADDRESS_SPACES: Final = {Memory.GLOBAL: "ptr addrspace(1)", Memory.SHARED: "ptr addrspace(3)"}  # A GPU's.
 

@@ -12,16 +12,17 @@ from bitlathe.decode.lanewise import value_of, widening_unit
 from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import Float, Int
+from bitlathe.formats.elements import E8M0, Float, Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, lift, lookup, pick
-from bitlathe.ir.layout import Axis
+from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, lift, lookup, maximum, minimum, pick
+from bitlathe.ir.layout import Axis, Layout
 from bitlathe.ir.types import f16, f32, float_type, u8, u32
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import Instruction
 from bitlathe.targets.nvidia import STRIP
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_LEAST_HALF: Final = 2.0**-24
 _MOST_PERMUTED: Final = 16  # Entries. A longer table takes more operations than reading it from memory does.
 
 
@@ -49,9 +50,12 @@ class Fragments:
         """Its four columns, as f32."""
         route, element = self.weight.packing.recipe.route, self.weight.packing.format.element
         if route is Route.STORED:
-            return [pick(self._stored(run), range(column, 16, 4)).cast(f32) for column in range(4)]
+            return [self._stored(run, [column]).cast(f32) for column in range(4)]
         if route in (Route.INTEGERS, Route.HALVES):
             levels = [pick(pair, range(first, 8, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)]
+        elif 1 << element.bits <= ptx.WARP:  # Each thread of the warp holds one entry of the table.
+            entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
+            levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in range(4)]
         else:
             levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in range(4)]
         if self._is_scaled_last:
@@ -68,10 +72,9 @@ class Fragments:
         if element.bits == 8:
             return [self._integers(run) if self.instruction.is_integer else self._codes(run)]
         if packing.recipe.route is Route.STORED and element.bits == 16:
-            return [pick(self._stored(run).bitcast(u32), range(first, 8, 2)) for first in (0, 1)]
+            return [self._stored(run, [first, first + 1]).bitcast(u32) for first in (0, 2)]
         if element == f16 and self._stays_in_halves:
-            pairs, scale = self._halves(run), _twice(self._shared(run)["scale"])
-            return [(pair if self._is_scaled_last else _in_halves(Op.MUL)(pair, scale)).bitcast(u32) for pair in pairs]
+            return [pair.bitcast(u32) for pair in self._scaled_halves(run)]
         return as_operands(self.values(run), self.instruction)
 
     def factors(self, run: Expr) -> tuple[Expr, ...]:
@@ -113,7 +116,19 @@ class Fragments:
         """Whether one multiplication in f16 gives the nearest f16 to each weight."""
         packing = self.weight.packing
         is_exact = packing.recipe.route in (Route.INTEGERS, Route.HALVES) and self._has_no_other_offsets
-        return is_exact and (self._is_scaled_last or packing.format.scale == F16)
+        return is_exact and (self._is_scaled_last or packing.format.scale == F16 or self._is_mx_float)
+
+    @property
+    def _is_mx_float(self) -> bool:
+        return self.weight.packing.recipe.route is Route.HALVES and self.weight.packing.format.scale == Format(E8M0)
+
+    def _scaled_halves(self, run: Expr) -> list[Expr]:
+        if self._is_scaled_last:
+            return self._halves(run)
+        scale, excess = self._shared(run)["scale"], None
+        if self._is_mx_float:  # What a power of two has beyond f16's least goes with the first multiplication.
+            scale, excess = maximum(scale, _LEAST_HALF), minimum(scale * (1 / _LEAST_HALF), 1)
+        return [_in_halves(Op.MUL)(pair, _twice(scale)) for pair in self._halves(run, excess)]
 
     def _shared(self, run: Expr) -> dict[str, Expr]:
         rows = self.strip * STRIP + self.thread // 4 * 4 + iota(4)
@@ -126,28 +141,33 @@ class Fragments:
         place = (step * ptx.WARP + self.thread) * lanes + iota(lanes)
         return plane[self.strip, run // self.weight.packing.span, vector, place]
 
-    def _stored(self, run: Expr) -> Expr:
-        packing = self.weight.packing
-        steps = [self._piece(run, lift(0), step) for step in range(packing.tile.layout.extent(Axis.STEP))]
-        return pick(steps, range(16)).bitcast(float_type(packing.format.element))
+    def _stored(self, run: Expr, columns: Sequence[int]) -> Expr:
+        """Some of its columns, for each of its rows in turn."""
+        layout, element = self.weight.packing.tile.layout, self.weight.packing.format.element
+        steps = [self._piece(run, lift(0), step) for step in range(layout.extent(Axis.STEP))]
+        own = Layout(2, tuple(digit for digit in layout.digits if digit.axis is not Axis.THREAD))
+        places = (own.offset((row, column)) for row in range(4) for column in columns)
+        return pick(steps, places).bitcast(float_type(element))
 
     def _codes(self, run: Expr) -> Expr:
         """A word for each row, with a code in each byte."""
         return field_of(self.weight.packing, run, lambda vector: self._piece(run, vector).bitcast(u32), u32, _EACH_BYTE)
 
-    def _halves(self, run: Expr) -> list[Expr]:
-        """Two pairs of columns as f16, exactly."""
+    def _halves(self, run: Expr, factor: Expr | None = None) -> list[Expr]:
+        """Two pairs of columns as f16, exactly. Floats may be taken times a `factor`."""
         element, codes = self.weight.packing.format.element, self._codes(run)
         if isinstance(element, Float):
             tops = [ptx.permute_bytes(codes << 8 - element.bits, 0, selector) for selector in (0x1404, 0x3424)]
             fields = ((1 << element.bits - 1) - 1 << 10 - element.mantissa) * _EACH_HALF
             pairs = [(top & 0x8000 * _EACH_HALF | top >> 5 - element.exponent & fields).bitcast(f16) for top in tops]
-            return [_in_halves(Op.MUL)(pair, lift(widening_unit(element, f16), f16).broadcast(8)) for pair in pairs]
+            unit = lift(widening_unit(element, f16), f32).broadcast(4)
+            return [_in_halves(Op.MUL)(pair, _twice(unit if factor is None else unit * factor)) for pair in pairs]
         # Under the bits of 1024, a code is the low bits of an f16.
         assert isinstance(element, Int)
         offset = lift(1024 - element.lowest, f32).broadcast(4)
         offset = offset + self._shared(run)["zero"] if self._has_whole_zeros else offset
-        pairs = [ptx.permute_bytes(codes, 0x64, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
+        upper = (self.thread << 8).cast(u32) | 0x64  # As a constant, it would take the selector's place in the opcode.
+        pairs = [ptx.permute_bytes(codes, upper, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
         return [_in_halves(Op.SUB)(pair, _twice(offset)) for pair in pairs]
 
     def _integers(self, run: Expr) -> Expr:

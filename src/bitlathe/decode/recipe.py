@@ -15,7 +15,7 @@ from bitlathe.decode.lanewise import fits_half
 from bitlathe.formats.elements import Element, Float, Int
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Intrinsic
-from bitlathe.ir.layout import Axis, Digit, Layout, spatial
+from bitlathe.ir.layout import Axis, Layout, repeat, spatial
 from bitlathe.ir.types import DType, f32, float_type, i16, u8, u32
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
@@ -98,11 +98,11 @@ def _for_warps(format: Format, target: Gpu) -> Recipe:
 
     A thread's share is read 16 bytes at a time, so wider elements take several steps.
     """
-    element, steps = format.element, max(format.element.bits // 8, 1)
-    threads, rows, *columns = target.fma.weights.layout.digits
-    split = Digit(Axis.STEP, 0, steps), replace(rows, extent=rows.extent // steps)
-    layout = Layout(2, tuple(digit for digit in (threads, *split, *columns) if digit.extent > 1))
-    route, operations = Route.TABLE, 5.0  # For each weight, to make an operand of 16 bits.
+    element, slots = format.element, min(32 // format.element.bits, 4)
+    row_threads, _, column_threads, _ = target.fma.weights.layout.digits
+    words = spatial(1, 4 // slots).spatial(slots, 1).spatial(1, slots, axis=Axis.SLOT)  # In the order of `mma`'s.
+    layout = Layout(2, (row_threads, *repeat(4 // slots, 1).digits, column_threads)) * words
+    route, operations = Route.TABLE, 4.0  # For each weight, to make an operand of 16 bits.
     if element.bits > 8:
         route, operations = Route.STORED, 0
     elif isinstance(element, Int):

@@ -9,11 +9,11 @@ from bitlathe.decode.packing import Packing
 from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Element, Int
 from bitlathe.formats.format import F32, Format
-from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift
+from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift, round_up
 from bitlathe.ir.layout import Axis, repeat, spatial
 from bitlathe.ir.types import f32, i8
 from bitlathe.targets.instruction import Instruction
-from bitlathe.targets.nvidia import RUN, Gpu, WarpInstruction
+from bitlathe.targets.nvidia import MOST_TILE_ROWS, RUN, Gpu, WarpInstruction
 
 _LONGEST_SEGMENT: Final = 128  # Hopper's tensor cores keep only about 14 bits of a sum of FP8 products.
 
@@ -46,11 +46,14 @@ def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> Feed:
 
 
 def allocate_for_warps(matrix: Buffer, feed: Feed) -> Activations:
-    """The values as operands; a scale for each group; and where the weight has offsets, each segment's total."""
-    rows = matrix.shape[0]
+    """The values as operands; a scale for each group; and where the weight has offsets, each segment's total.
+
+    The last two are transposed, and filled out to whole tiles, so that a tile's lie at constant offsets.
+    """
+    rows, padded = matrix.shape[0], round_up(matrix.shape[0], MOST_TILE_ROWS)
     planes = [array(f"{matrix.name}.values", feed.instruction.activations.element, rows, feed.columns)]
-    planes += [array(f"{matrix.name}.scales", f32, rows, ceil_div(feed.columns, feed.group))] * feed.format.is_scaled
-    planes += [array(f"{matrix.name}.totals", f32, rows, feed.columns // feed.segment)] * feed.has_totals
+    planes += [array(f"{matrix.name}.scales", f32, ceil_div(feed.columns, feed.group), padded)] * feed.format.is_scaled
+    planes += [array(f"{matrix.name}.totals", f32, feed.columns // feed.segment, padded)] * feed.has_totals
     return Activations(feed, tuple(planes))
 
 

@@ -43,7 +43,7 @@ def export(
     if not isinstance(path, str | os.PathLike):
         raise BitlatheError(f"the path is of type {type(path).__name__}. Give a text such as 'build/net'.")
     cpu = cpu_for(target, threads)
-    return write_export(of_function(function, example_inputs, cpu), path, cpu, silent)
+    return write_export(of_function(function, example_inputs), path, cpu, silent)
 
 
 def cpu_for(target: str | None, threads: int | None) -> Cpu:

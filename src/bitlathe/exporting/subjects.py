@@ -53,12 +53,12 @@ class Subject:
     state: Sequence[Buffer] = ()  # Starts as zeros, and lasts from call to call.
 
 
-def of_function(function: Callable[..., Any], examples: Any, cpu: Cpu) -> Subject:
+def of_function(function: Callable[..., Any], examples: Any) -> Subject:
     if not callable(function):
         raise BitlatheError(
             f"a {type(function).__name__} is no function to export. For a language model, use `bitlathe export`."
         )
-    trace, inputs, arguments = Trace(cpu), {}, list[Weight | Traced]()
+    trace, inputs, arguments = Trace(), {}, list[Weight | Traced]()
     given = examples if isinstance(examples, tuple | list) else (examples,)
     for example, name in zip(given, _parameter_names(function, len(given)), strict=False):
         if isinstance(example, Weight):

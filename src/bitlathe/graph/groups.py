@@ -10,10 +10,13 @@ from bitlathe.decode.packing import derive_packing
 from bitlathe.decode.warp_feeds import allocate_for_warps, derive_warp_feed
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
+from bitlathe.formats.format import F32
+from bitlathe.formats.names import parse_format
 from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue
 from bitlathe.graph.graph import Graph, Operation, reads
 from bitlathe.graph.share_tiles import Blocked, share_tiles
-from bitlathe.ir.expr import Buffer, Expr, Load, static
+from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
+from bitlathe.ir.types import bf16, f16
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
@@ -48,6 +51,8 @@ class _Grouper:
         for operation in graph.operations:
             for buffer in reads(operation):
                 self.readers.setdefault(buffer, []).append(operation)
+        casts = ((op.output, op.value.source.dtype) for op in graph.operations if isinstance(op.value, Cast))
+        self.widened = {buffer: dtype for buffer, dtype in casts if dtype in (f16, bf16)}
         self.feeds: dict[tuple[Buffer, Feed], Activations] = {}
 
     def run(self, blocks: Sequence[Blocked] = ()) -> Grouped:
@@ -130,10 +135,17 @@ class _Grouper:
         self.result.groups.append(Contraction(view))
 
     def feed(self, x: Buffer, w: Buffer) -> Feed:
-        assert x.format is not None
-        if isinstance(self.target, Gpu):
-            return derive_warp_feed(self.decoder(w).packing, x.format, self.target)
-        return derive_feed(self.decoder(w).packing, x.format, self.target)
+        """Activations that are 16-bit floats already stay so, if the target can multiply them as they are."""
+        target, packing, format = self.target, self.decoder(w).packing, x.format
+        assert format is not None
+        is_native = isinstance(target, Gpu) or self.widened.get(x) == packing.recipe.instruction.activations.element
+        if format == F32 and x in self.widened and is_native:
+            format = parse_format(str(self.widened[x]))
+        return (
+            derive_warp_feed(packing, format, target)
+            if isinstance(target, Gpu)
+            else derive_feed(packing, format, target)
+        )
 
     def decoder(self, w: Buffer) -> Decoder:
         if w not in self.result.weights:

@@ -112,8 +112,8 @@ def append_to_cache(g: Graph, cache: PagedCache, slots: Buffer, keys: Buffer, va
     g.update(scatter(keys.shape, lambda t, h, i: cache.values[slots[t] // n, h, slots[t] % n, i], lambda *i: values[i]))
 
 
-def attention(g: Graph, queries: Buffer, cache: PagedCache, batch: Batch) -> Buffer:
+def attention(g: Graph, queries: Buffer, cache: PagedCache, batch: Batch, may_round: bool = False) -> Buffer:
     """Causal, scaled dot-product attention of [tokens, heads, size] over a cache that holds those tokens already."""
     axes, output = axes_of(queries.shape), array("attended", f32, *queries.shape)
     query = queries[axes] * static(queries.shape[2]) ** -0.5
-    return g.create(Attention(axes, query, cache.keys, cache.values, batch, output))
+    return g.create(Attention(axes, query, cache.keys, cache.values, batch, output, may_round))

@@ -73,6 +73,7 @@ class Attention(Composite):
     values: Buffer  # [pages, key heads, page size, head size]
     batch: Batch
     output: Buffer  # [tokens, heads, head size]
+    may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
 
     @property
     def name(self) -> str:

@@ -68,23 +68,23 @@ class Encode(Composite):
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
         rows, per_task = at_sizes(self.output.values.shape[0], sizes), self._rows_per_task(target)
-        nest, format = self._nest(rows), self.output.feed.format
+        nest, format = self.nest(rows), self.output.feed.format
         return Summary(
             "encode",
             target.fma,
             f"writes {format} for {self.output.feed.instruction.name}",
             {"task": {"m": min(per_task, rows)}},
             rule_candidates(nest, self._body(target), 0, per_task, False),
-            self._nest(rows, exact=True),
+            self.nest(rows, exact=True),
             nest.iterations * (operations(self.value) + _ROUNDING_OPERATIONS * format.is_scaled),
         )
 
     def _rows_per_task(self, target: Cpu) -> int:
         rows = self.output.values.shape[0]
         samples = [at_sizes(rows, {})] if isinstance(rows, Const) else SAMPLED_ROWS
-        return solve_rule([*map(self._nest, samples)], self._body(target), target).steps
+        return solve_rule([*map(self.nest, samples)], self._body(target), target).steps
 
-    def _nest(self, rows: int, exact: bool = False) -> Nest:
+    def nest(self, rows: int, exact: bool = False) -> Nest:
         output = Access("activations", identity(2), 8 * self.output.feed.bytes_per_column, writes=True)
         inputs = accesses_of(self.axes, loads(self.value), None, exact)
         return Nest(("m", "k"), (rows, max(self.columns, 1)), (output, *inputs))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Expr, Index, iota, lift, select
+from bitlathe.ir.expr import Expr, Index, ceil_div, iota, lift, select
 from bitlathe.ir.walk import masked
 from bitlathe.solver.registers import row_tiles
 
@@ -23,6 +23,13 @@ def vectors(k: Builder, extent: Index, lanes: int) -> Iterator[Expr]:
     """The indices below `extent`, a vector at a time. `lanes` divides `extent`."""
     for vector in k.serial(extent // lanes, "vector"):
         yield vector * lanes + iota(lanes)
+
+
+def shared_out(k: Builder, count: int, thread: Expr, threads: int, unrolled: bool = True) -> Iterator[Expr]:
+    """A thread's places among `count`, with neighbouring threads at neighbouring places."""
+    for turn in (k.unrolled if unrolled else k.serial)(ceil_div(count, threads), "turn"):
+        with k.when(turn * threads + thread < count):
+            yield turn * threads + thread
 
 
 def zero_unless(valid: Expr, value: Expr) -> Expr:

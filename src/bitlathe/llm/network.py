@@ -112,4 +112,5 @@ class Network:
         cache = ops.PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
         self.caches.append(cache)
         ops.append_to_cache(g, cache, self.slots, keys, values)
-        return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch), width)
+        may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
+        return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch, may_round), width)

@@ -22,6 +22,7 @@ from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
 from bitlathe.report.findings import Findings, Kernel
 from bitlathe.report.fusion import fusion_findings
+from bitlathe.report.gpu_kernels import launches_at, on_gpu
 from bitlathe.report.page import as_html
 from bitlathe.report.subjects import Subject, of_expression, of_model
 from bitlathe.report.text import as_text, machine_line
@@ -29,6 +30,7 @@ from bitlathe.solver.bounds import SCOPE
 from bitlathe.solver.nest import Nest
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target, host
+from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.target import Level, Target
 
 STAGES: Final = ("ir", "llvm", "asm")
@@ -64,17 +66,20 @@ class Explanation:
 
     def emit(self, stage: str) -> str:
         """Every kernel's code: "ir" as the template or the rules built it, "llvm" or "asm"."""
-        cpu = self._target
+        target = self._target
         if stage not in STAGES:
             raise BitlatheError(f"cannot emit {stage!r:.40}. Use one of {', '.join(STAGES)}.")
-        if not isinstance(cpu, Cpu):
-            raise TargetError(f"no code is generated for {cpu.name}: it is only scheduled and simulated. Use a CPU.")
-        parts = []
+        if not isinstance(target, Cpu | Gpu):
+            raise TargetError(f"no code is generated for {target.name}: it is only scheduled and simulated. Use a CPU.")
+        parts, comment = [], ";" if stage == "llvm" else "//" if isinstance(target, Gpu) and stage == "asm" else "#"
         for group in self._groups:
-            kernel = build_kernel(group, fingerprint(group).parameters, cpu)
-            text = show(kernel) if stage == "ir" else llvm_module(kernel, cpu, Dump(kernel.name))[0]
-            code = machine.assembly(text, cpu) if stage == "asm" else text
-            parts.append(f"{';' if stage == 'llvm' else '#'} {group.name}\n{code}")
+            if isinstance(target, Gpu):
+                built = [launch.kernel for launch in launches_at(group, self._findings.sizes, target)]
+            else:
+                built = [build_kernel(group, fingerprint(group).parameters, target)]
+            for kernel in built:
+                text = show(kernel) if stage == "ir" else llvm_module(kernel, target, Dump(kernel.name))[0]
+                parts.append(f"{comment} {group.name}\n{machine.assembly(text, target) if stage == 'asm' else text}")
         return "\n\n".join(parts)
 
 
@@ -108,10 +113,10 @@ def explained(
     progress: Progress,
 ) -> Explanation:
     target = _machine(target_name, memory)
-    subject = _subject(name, sizes, formats, precision, target if isinstance(target, Cpu) else host(), progress)
+    subject = _subject(name, sizes, formats, precision, target if isinstance(target, Cpu | Gpu) else host(), progress)
     groups: list[Group] = []
-    if isinstance(target, Cpu):
-        found, groups = _on_cpu(subject, target, progress)
+    if isinstance(target, Cpu | Gpu):
+        found, groups = _compiled(subject, target, progress)
     else:
         found = _on_scratchpads(subject, target, memory is None, progress)
     progress("Choosing fusions", 0, 0)
@@ -146,7 +151,7 @@ def _subject(
     sizes: Mapping[str, int] | None,
     formats: Mapping[str, str | Format] | None,
     precision: Precision,
-    cpu: Cpu,
+    cpu: Cpu | Gpu,
     progress: Progress,
 ) -> Subject:
     if not isinstance(name, str | os.PathLike):
@@ -163,16 +168,19 @@ def _subject(
     return of_model(name, sizes or {}, precision, cpu, progress)
 
 
-def _on_cpu(subject: Subject, cpu: Cpu, progress: Progress) -> tuple[list[Kernel], list[Group]]:
+def _compiled(subject: Subject, target: Cpu | Gpu, progress: Progress) -> tuple[list[Kernel], list[Group]]:
     """Groups that share their code and their sizes are one kernel, called several times."""
     alike: dict[object, list[Group]] = {}
-    for group in group_graph(subject.graph(), Dump("graph-explain"), cpu).groups:
+    for group in group_graph(subject.graph(), Dump("graph-explain"), target).groups:
         print_ = fingerprint(group)
         alike.setdefault((print_.digest, *(p for p in print_.parameters if isinstance(p, Size))), []).append(group)
     found, groups = [], []
     for done, (group, *others) in enumerate(alike.values()):
         progress("Scheduling", done, len(alike))
-        found += kernels.of_group(group, 1 + len(others), subject.sizes, cpu)
+        if isinstance(target, Gpu):
+            found.append(on_gpu(group, 1 + len(others), subject.sizes, target))
+        else:
+            found += kernels.of_group(group, 1 + len(others), subject.sizes, target)
         groups.append(group)
     return found, groups
 

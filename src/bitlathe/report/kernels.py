@@ -44,17 +44,17 @@ def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> Kernel:
         bits = 8 * float(np.sum(traffic)) * min(tasks, cpu.cores // copies)
         held += cpu.capacity(index) * copies  # A cache need not repeat what the nearer ones hold.
         bound = lower_bound(summary.bounded, 8 * held / copies, copies)
-        levels.append(_boundary(cpu.levels[index].name, cpu.capacity(index), copies, bits, bound))
+        levels.append(boundary(cpu.levels[index].name, cpu.capacity(index), copies, bits, bound))
     return Kernel(
         name,
         calls,
         summary.kind,
         summary.instruction.name if summary.kind in _TEMPLATES else f"f32 vectors of {cpu.lanes}",
         summary.decoder,
-        _loops(summary.bounded),
+        loops_of(summary.bounded),
         summary.tiles,
         summary.choices | {"cores": f"{tasks} task{'s' * (tasks > 1)} on {min(tasks, cpu.cores)} of {cpu.cores}"},
-        _exponent(summary.bounded),
+        exponent_of(summary.bounded),
         levels,
         round(summary.operations),
         levels[-1].traffic_bytes * levels[-1].copies,
@@ -85,10 +85,10 @@ def on_scratchpads(name: str, calls: int, nest: Nest, bounded: Nest, target: Tar
         "simulated",
         None,
         None,
-        _loops(nest),
+        loops_of(nest),
         tiles,
         choices,
-        _exponent(bounded),
+        exponent_of(bounded),
         levels,
         2 * nest.iterations,
         math.ceil(chosen.traffic(len(target.levels) - 1) / 8),
@@ -102,7 +102,7 @@ def _fed_level(chosen: Plan, nest: Nest, bounded: Nest, index: int) -> Boundary:
     target = chosen.target
     level, copies = target.levels[index], target.copies(index + 1)
     capacity = target.capacity(index) * target.copies(index) // copies
-    found = _boundary(
+    found = boundary(
         level.name, capacity, copies, chosen.traffic(index + 1), lower_bound(bounded, 8 * capacity, copies)
     )
     if chosen.loops.nest.iterations > SIMULATED_ITERATIONS or nest != bounded:  # Only an exact nest can be replayed.
@@ -112,7 +112,7 @@ def _fed_level(chosen: Plan, nest: Nest, bounded: Nest, index: int) -> Boundary:
     return replace(found, simulated_bytes=math.ceil(traffic.bits / 8))
 
 
-def _boundary(name: str, capacity: int, copies: int, traffic_bits: float, bound: Bound) -> Boundary:
+def boundary(name: str, capacity: int, copies: int, traffic_bits: float, bound: Bound) -> Boundary:
     proof = None
     if certificate := bound.certificate:
         nest, system = certificate.nest, inequalities(certificate.nest, certificate.accesses)
@@ -126,10 +126,10 @@ def _boundary(name: str, capacity: int, copies: int, traffic_bits: float, bound:
     )
 
 
-def _exponent(nest: Nest) -> float | None:
+def exponent_of(nest: Nest) -> float | None:
     optimum = exponent(nest)
     return float(optimum.sigma) if optimum else None
 
 
-def _loops(nest: Nest) -> dict[str, int]:
+def loops_of(nest: Nest) -> dict[str, int]:
     return dict(zip(nest.loops, nest.extents, strict=True))

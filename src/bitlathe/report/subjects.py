@@ -28,6 +28,7 @@ from bitlathe.solver.fusion import Chain
 from bitlathe.solver.nest import Access, Nest
 from bitlathe.solver.subspaces import identity
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 _USUAL_TOKENS: Final = 256
 
@@ -35,7 +36,7 @@ _USUAL_TOKENS: Final = 256
 @dataclass(frozen=True, slots=True)
 class Subject:
     sizes: dict[str, int]
-    graph: Callable[[], Graph]  # For a CPU.
+    graph: Callable[[], Graph]  # For a CPU or a GPU.
     nests: list[tuple[str, Nest, Nest]]  # For any other machine: a name, a nest, and the nest that is bounded.
     chain: Chain
     chain_names: list[str]
@@ -54,7 +55,7 @@ def of_expression(text: str, sizes: Sizes, formats: Mapping[str, str | Format]) 
 
 
 def of_model(
-    model: str | os.PathLike[str], given: Sizes, precision: Precision, cpu: Cpu, progress: Progress
+    model: str | os.PathLike[str], given: Sizes, precision: Precision, cpu: Cpu | Gpu, progress: Progress
 ) -> Subject:
     """One sequence takes a step of some tokens, and the logits of the last are wanted. No weight is read."""
     for name, size in given.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bitlathe.report.findings import Choice, Findings, Kernel
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.target import Target
 
 
@@ -36,6 +37,8 @@ def machine_line(target: Target) -> str:
     memories = ", ".join(f"{level.name} {size(target.capacity(i))}" for i, level in enumerate(target.levels[:-1]))
     if isinstance(target, Cpu):
         return f"{target.family.name}, {target.cores} cores; {memories}; times assume {target.gigahertz:g} GHz"
+    if isinstance(target, Gpu):
+        return f"{target.multiprocessors} multiprocessors; {memories}; times are a model's, at {target.gigahertz:g} GHz"
     return f"{memories}; scheduled and simulated, not run"
 
 

@@ -12,11 +12,10 @@ from itertools import product
 from typing import Final
 
 from bitlathe.ir.expr import ceil_div
-from bitlathe.targets.nvidia import REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
+from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
 from bitlathe.targets.ptx import WARP, WARP_GROUP
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
-_MOST_SUMS: Final = 128  # In a thread's registers.
 _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses.
 _MOST_STAGES: Final = 6
 _LONGEST_STEP: Final = (
@@ -25,6 +24,7 @@ _LONGEST_STEP: Final = (
 _ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
 _MEMORY_LATENCY: Final = 1000
 _STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
+_EXPOSED: Final = 0.1  # Of the lesser of arithmetic and copying, the share that the other does not hide.
 _SHARING_CYCLES: Final = 2500  # The fences and the ticket of a tile that several blocks share.
 
 
@@ -38,7 +38,7 @@ class Problem:
     unit: int  # A step's depth is a multiple of this.
     weight_bits: float  # Of an element, with its share of the scales.
     decode: float  # Operations for each weight.
-    scales_sums: bool
+    factors: int  # That scale each segment's sums: none, a scale, or a scale and an offset.
     is_packed: bool  # If not, threads gather both operands through their index maps.
 
 
@@ -93,8 +93,10 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     """Each that fits the registers and the shared memory."""
     on_tensor_cores = bool(problem.instruction.types)
     by_groups = on_tensor_cores and gpu.has_warp_groups and problem.is_packed
-    sums_per_row, least = (1 + problem.scales_sums, 8) if on_tensor_cores else (4, 1)
-    most = _MOST_SUMS // sums_per_row // (1 if problem.is_packed and not problem.scales_sums else 2)
+    sums_per_row, least = (1 + bool(problem.factors), 8) if on_tensor_cores else (4, 1)
+    # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
+    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
+    most = MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2)
     counts = [
         rows for rows in (least << n for n in range(8)) if rows <= most and (rows == least or rows < 2 * problem.rows)
     ]
@@ -141,15 +143,16 @@ def cycles(problem: Problem, tiling: Tiling, deal: Deal, gpu: Gpu) -> float:
     arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
     # Two warps on each of the four schedulers hide most of each other's waits.
     arithmetic *= together / min(together * tiling.warps / 8, 1) ** 0.5
-    latency = _MEMORY_LATENCY / (tiling.stages - 1)
-    step = max(arithmetic, together * _step_bytes(problem, tiling) / per_unit, latency) + _STEP_CYCLES
+    streaming = memory_bytes(problem) / gpu.levels[-1].bandwidth
+    waves = ceil_div(deal.blocks, gpu.multiprocessors * together)
+    copying = max(together * _step_bytes(problem, tiling) / per_unit, streaming / (waves * deal.share))
+    # A stage is refilled while the others are worked on, and must be back in good time.
+    step = max(arithmetic + _STEP_CYCLES, copying, (_MEMORY_LATENCY + copying) / (tiling.stages - 1.25))
 
     block = deal.share * step + _MEMORY_LATENCY * (1 + deal.share // deal.steps)
     partial = tiling.warps * STRIP * tiling.rows * 4 / per_unit
     sharing = deal.splits_tiles * (_SHARING_CYCLES + partial * (2 + deal.steps / deal.share))
-    busy = block * ceil_div(deal.blocks, gpu.multiprocessors * together)
-    streaming = memory_bytes(problem) / gpu.levels[-1].bandwidth
-    return max(busy, streaming) + min(busy, streaming) / 10 + sharing
+    return waves * (block + deal.share * _EXPOSED * min(arithmetic, copying)) + sharing
 
 
 def _step_bytes(problem: Problem, tiling: Tiling) -> float:

@@ -11,6 +11,7 @@ from bitlathe.targets.target import Level, Target
 
 STRIP: Final = 32  # The rows of a weight that one warp takes: four to a thread.
 RUN: Final = 16  # Columns that the threads of a row share out: four to a thread.
+MOST_TILE_ROWS: Final = 128  # Of activations. A strip's sums for them take as many of each thread's registers.
 REGISTERS: Final = 1 << 16  # Of a multiprocessor.
 RESERVED_SHARED_BYTES: Final = 1024  # What the driver takes for each block.
 

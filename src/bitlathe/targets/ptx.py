@@ -1,12 +1,13 @@
 """PTX's own instructions, as intrinsics. An address in shared memory is 32 bits wide."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import count
 from typing import Final
 
-from bitlathe.ir.expr import Address, Expr, Intrinsic, Load
+from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, lift
 from bitlathe.ir.types import DType, f32, i32, i64, u32, u64
 
 WARP: Final = 32
@@ -40,7 +41,7 @@ def _assembly(
         letters += map(str, range(dtype.lanes)) if updates and n == 0 else [_letter(dtype)] * dtype.lanes
     constraints = ",".join(letters + ["~{{memory}}"] * changes_memory)
     llvm = _spelling(f'asm sideeffect "{code}", "{constraints}"', operands, result)
-    name = re.sub(r"\W+", "_", next((word for word in text.split() if "." in word), "pin"))
+    name = re.sub(r"\W+", "_", max((word for word in text.split() if "." in word), key=len, default="pin"))
     return Intrinsic(name, operands, result or i64, llvm, None, changes_memory=changes_memory)
 
 
@@ -92,9 +93,25 @@ def to_tf32(x: Expr) -> Expr:
     return _ptx("cvt.rna.tf32.f32 #out, #0;", x.dtype, result=u32.vector(x.lanes), by_lane=True)(x)
 
 
+def quick_exp(x: Expr) -> Expr:
+    """On the special-function unit. It is exact enough for a result that is rounded to 16 bits."""
+    return _ptx("ex2.approx.ftz.f32 #out, #0;", x.dtype, result=x.dtype, by_lane=True)(x * math.log2(math.e))
+
+
 def exchange(x: Expr, distance: int) -> Expr:
     """The value of the thread whose number differs in these bits."""
     return _ptx(f"shfl.sync.bfly.b32 #out, #0, {distance}, 31, -1;", x.dtype, result=x.dtype, by_lane=True)(x)
+
+
+def from_thread(x: Expr, threads: Expr) -> Expr:
+    """For each lane of `threads`, the value of the thread that its low five bits name."""
+    text, result = "shfl.sync.idx.b32 #out, #0, #1, 31, -1;", x.dtype.vector(threads.lanes)
+    return _ptx(text, x.dtype, threads.dtype, result=result, by_lane=True)(x, threads)
+
+
+def uniform(x: Expr) -> Expr:
+    """A value that a warp's threads share, in a form that tells ptxas so."""
+    return from_thread(x.cast(u32), lift(0, u32))
 
 
 def barrier(threads: int) -> Expr:
@@ -117,8 +134,12 @@ def take_ticket(counter: Load) -> Expr:
     )
 
 
-def copy_16_bytes(destination: Load, source: Load) -> Expr:
-    return _ptx("cp.async.cg.shared.global [#0], [#1], 16;", u32, i64)(_shared(destination), Address(source))
+def copy_16_bytes(destination: Load, source: Load, exists: Expr | None = None) -> Expr:
+    """A source that does not exist gives zeros."""
+    if exists is None:
+        return _ptx("cp.async.cg.shared.global [#0], [#1], 16;", u32, i64)(_shared(destination), Address(source))
+    copy = _ptx("cp.async.cg.shared.global [#0], [#1], 16, #2;", u32, i64, u32)
+    return copy(_shared(destination), Address(source), exists.cast(u32) * 16)
 
 
 def commit_copies() -> Expr:
@@ -129,9 +150,9 @@ def wait_for_copies(pending: int) -> Expr:
     return _ptx(f"cp.async.wait_group {pending};", changes_memory=True)()
 
 
-def load_matrices(row: Load, matrices: int) -> Expr:
+def load_matrices(row: Load, matrices: int, transposed: bool = False) -> Expr:
     """Each is 8 rows of 16 bytes, and each thread names one row."""
-    text = f"ldmatrix.sync.aligned.m8n8.x{matrices}.shared.b16 {{#out}}, [#0];"
+    text = f"ldmatrix.sync.aligned.m8n8.x{matrices}{'.trans' * transposed}.shared.b16 {{#out}}, [#0];"
     return _ptx(text, u32, result=u32.vector(matrices))(_shared(row))
 
 
@@ -184,12 +205,18 @@ def begin_products() -> Expr:
     return _ptx("wgmma.fence.sync.aligned;")()
 
 
-def wgmma(depth: int, types: str, sums: Expr, a: Expr, b: Load) -> Expr:
-    """`b` is the first element of a swizzled tile, whose groups of 8 rows follow each other."""
-    descriptor = (_shared(b) >> 4 & 0x3FFF).cast(u64) | (1 << 62 | 8 * SWIZZLE_BYTES >> 4 << 32)
+def describe_tile(first: Load) -> Expr:
+    """A swizzled tile whose groups of 8 rows follow each other. Adding one moves its start on by 16 bytes."""
+    return _shared(first) >> 4 & 0x3FFF
+
+
+def wgmma(depth: int, types: str, sums: Expr, a: Expr, tile: Expr, adds: Expr) -> Expr:
+    """Unless it `adds`, the product replaces the sums."""
+    descriptor = tile.cast(u64) | (1 << 62 | 8 * SWIZZLE_BYTES >> 4 << 32)
     options = "" if sums.dtype.is_integer else ", 1, 1, 0" if depth == 16 else ", 1, 1"
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {{#1}}, #2, 1{options};"
-    return _ptx(text, sums.dtype, a.dtype, u64, updates=True)(sums, a, descriptor)
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {{#1}}, #2, adds{options};"
+    text = f"{{ .reg .pred adds; setp.ne.b32 adds, #3, 0; {product} }}"
+    return _ptx(text, sums.dtype, a.dtype, u64, u32, updates=True)(sums, a, descriptor, adds.cast(u32))
 
 
 def commit_products() -> Expr:

@@ -1,4 +1,4 @@
-"""Flash attention over a paged cache: causal, grouped-query, with an online softmax, in f32.
+"""Flash attention over a paged cache: causal, grouped-query, with an online softmax, in f32. It also decodes.
 
 A block is one warp. Its rows are some query heads of one key head, for a few tokens, and they share each key and value
 that it reads. For the scores a thread takes a position of a page, and for the sums some elements of the head.
@@ -39,6 +39,7 @@ from bitlathe.ir.walk import applied
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, Launch
 from bitlathe.kernels.gpu.rules import across_warp, by_rule
+from bitlathe.kernels.gpu.tensor_attention import ROWS, instruction_for, tensor_attention
 from bitlathe.solver.registers import divisors
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
@@ -69,10 +70,15 @@ def solve_rows(attention: Attention, tokens: int, sequences: int, pages: int, gp
     return Rows(together, length, max(min(gpu.multiprocessors * _RESIDENT // max(blocks, 1), pages, _MOST_PARTS), 1))
 
 
-def attention_launches(attention: Attention, rows: Rows, tokens: int, gpu: Gpu) -> list[Launch]:
+def attention_launches(attention: Attention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
+    if tokens > sequences and (instruction := instruction_for(attention, gpu)):
+        length = ROWS // attention.heads.group
+        return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
+    rows = solve_rows(attention, tokens, sequences, pages, gpu)
     heads, size = map(static, attention.output.shape[1:])
     sizes = {PARTS: rows.parts, PARTIALS.shape[0]: (rows.parts > 1) * tokens * heads * rows.parts * (size + 2)}
-    launches = [Launch(_kernel(attention, replace(rows, parts=min(rows.parts, 2))))]
+    tiles = {"block": {"token": rows.tokens, "head": rows.heads}, "blocks that share a sequence": {"page": rows.parts}}
+    launches = [Launch(_kernel(attention, replace(rows, parts=min(rows.parts, 2))), gpu.fma.name, tiles)]
     launches += [by_rule(_merged(attention), tokens * heads * size, gpu)] * (rows.parts > 1)
     return [replace(launch, sizes=sizes) for launch in launches]
 

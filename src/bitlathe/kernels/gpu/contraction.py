@@ -13,6 +13,7 @@ from bitlathe.kernels.gpu.mma_pipeline import mma_pipeline
 from bitlathe.kernels.gpu.product import SHARE, Product, Work
 from bitlathe.kernels.gpu.wgmma_pipeline import ROWS_MAP, wgmma_pipeline
 from bitlathe.solver.gpu import Deal, Tiling
+from bitlathe.targets.nvidia import STRIP
 
 
 def contraction(product: Product, tiling: Tiling, deal: Deal) -> Launch:
@@ -21,7 +22,11 @@ def contraction(product: Product, tiling: Tiling, deal: Deal) -> Launch:
     blocks, x = deal.blocks * deal.splits_tiles, product.view.x
     sizes = {SHARE: deal.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
     maps = {ROWS_MAP: Boxes(x.values, tiling.rows)} if isinstance(x, Activations) and tiling.by_warp_groups else {}
-    return Launch(_kernel(product, tiling), sizes, maps)
+    tiles = {
+        "warp": {"m": tiling.rows, "n": STRIP},
+        "step": {"m": tiling.rows, "n": tiling.warps * STRIP, "k": tiling.depth},
+    }
+    return Launch(_kernel(product, tiling), "wg" * tiling.by_warp_groups + product.instruction.name, tiles, sizes, maps)
 
 
 @lru_cache(maxsize=256)

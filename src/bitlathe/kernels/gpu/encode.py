@@ -14,7 +14,7 @@ from bitlathe.targets import ptx
 
 def encoding_steps(encode: Encode) -> list[Compute]:
     output, feed = encode.output, encode.output.feed
-    element, instruction = feed.format.element, feed.instruction
+    element, instruction, last = feed.format.element, feed.instruction, output.values.shape[0] - 1
 
     def given(row: Expr, column: Expr) -> Expr:
         if not encode.columns:
@@ -22,7 +22,8 @@ def encoding_steps(encode: Encode) -> list[Compute]:
         value = applied(encode.value, encode.axes, (row, minimum(column, encode.columns - 1)))
         return select(column < encode.columns, value, 0)
 
-    def scale(row: Expr, group: Expr) -> Expr:
+    def scale(group: Expr, row: Expr) -> Expr:
+        row = minimum(row, last)
         # Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result.
         peak = reduce(Op.MAX, feed.group, lambda i: given(row, group * feed.group + i).bitcast(i32) & 0x7FFFFFFF)
         return scale_for(peak, feed.format)
@@ -33,14 +34,15 @@ def encoding_steps(encode: Encode) -> list[Compute]:
         if not feed.format.is_scaled:
             is_tf32 = instruction.activations.element == f32 and instruction.depth == 8
             return ptx.to_tf32(value).bitcast(f32) if is_tf32 else value.cast(float_type(element))
-        own = output.scales[row, column // feed.group]
+        own = output.scales[column // feed.group, row]
         ratio = value / select(own.equals(0), lift(1, f32), own)
         if instruction.is_integer:
             return nearest_integer(ratio, element)
         code = nearest_code(ratio, element)
         return code if feed.scales_sums else value_of(code.bitcast(u32), element) * own
 
-    def total(row: Expr, segment: Expr) -> Expr:
+    def total(segment: Expr, row: Expr) -> Expr:
+        row = minimum(row, last)
         return reduce(Op.ADD, feed.segment, lambda i: output.values[row, segment * feed.segment + i].cast(i32))
 
     planes: list[tuple[Buffer, Callable[..., Expr]]] = [(output.scales, scale)] if feed.format.is_scaled else []

@@ -6,7 +6,7 @@ So no block waits for another, and a result does not depend on which came last.
 
 from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, lift, minimum, static
 from bitlathe.ir.stmt import Store
-from bitlathe.ir.types import boolean, f32, i32
+from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.kernels.gpu.launch import PARTIALS, TICKETS
 from bitlathe.kernels.gpu.multiply import Multiplier
@@ -29,16 +29,16 @@ class Finisher:
 
     def finish(self, multiplier: Multiplier) -> None:
         k, values = self.k, multiplier.totals()
-        totals, is_whole = k.registers("totals", f32.vector(4), len(values)), k.variable("is_whole", lift(1, boolean))
+        totals, missing = k.registers("totals", f32.vector(4), len(values)), k.variable("missing", lift(0, i32))
         for at, value in enumerate(values):
             k.store(totals[at], value)
         if self.work.steps > 1:
             with k.when(multiplier.piece.count < self.work.steps):
-                self._combine(multiplier.piece.tile, totals, is_whole)
-        with k.when(is_whole):
+                self._combine(multiplier.piece.tile, totals, missing)
+        with k.when(missing.equals(0)):
             self._store(multiplier, totals)
 
-    def _combine(self, tile: Expr, totals: Buffer, is_whole: Load) -> None:
+    def _combine(self, tile: Expr, totals: Buffer, missing: Load) -> None:
         k, work, (count,) = self.k, self.work, totals.extents
         start, share = work.small("start", tile * work.steps), work.small("share", SHARE)
         first = work.small("first_block", start // share)
@@ -55,8 +55,8 @@ class Finisher:
         with k.when(self.thread.equals(0)):
             k.store(self.ticket, ptx.take_ticket(TICKETS[first]))
         k.run(ptx.barrier(self.threads))
-        k.store(is_whole, self.ticket.equals(blocks.cast(i32) - 1))
-        with k.when(is_whole):
+        k.store(missing, blocks.cast(i32) - 1 - self.ticket)
+        with k.when(missing.equals(0)):
             k.run(ptx.device_fence())
             with k.when(self.thread.equals(0)):
                 k.store(TICKETS[first], 0)

@@ -27,5 +27,7 @@ class Boxes:
 @dataclass(frozen=True, slots=True)
 class Launch:
     kernel: Kernel
+    instruction: str  # It and the tiles are for `explain`.
+    tiles: Mapping[str, dict[str, int]]
     sizes: Mapping[Expr, int] = field(default_factory=dict)  # Its own, and the lengths of the two arrays above.
     tensor_maps: Mapping[Buffer, Boxes] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from bitlathe.ir.expr import Expr
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
-from bitlathe.kernels.gpu.attention import attention_launches, solve_rows
+from bitlathe.kernels.gpu.attention import attention_launches
 from bitlathe.kernels.gpu.contraction import contraction
 from bitlathe.kernels.gpu.encode import encoding_steps
 from bitlathe.kernels.gpu.launch import Launch
@@ -37,7 +37,6 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
             return [contraction(product, *solve(product.problem(size(product.view.rows.size)), gpu))]
         case Attention(batch=batch) if tokens := size(group.output.shape[0]):
             sequences, pages = map(size, batch.block_table.shape)
-            rows = solve_rows(group, tokens, sequences, pages, gpu)
-            return attention_launches(group, rows, tokens, gpu)
+            return attention_launches(group, tokens, sequences, pages, gpu)
     assert isinstance(group, Contraction | Attention), f"a GPU has no kernel for a {type(group).__name__}"
     return []

@@ -9,16 +9,14 @@ for each piece:
     finish
 """
 
-from collections.abc import Iterator
-
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.warp_feeds import source_column
-from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Expr, ceil_div, lift, minimum, select
+from bitlathe.ir.expr import Expr, lift, minimum, select
 from bitlathe.kernels.gpu.finish import Finisher
 from bitlathe.kernels.gpu.multiply import MmaMultiplier, Multiplier, PlainMultiplier, Step
 from bitlathe.kernels.gpu.product import Work
 from bitlathe.kernels.gpu.stages import Stages
+from bitlathe.kernels.tiling import shared_out
 from bitlathe.targets import ptx
 from bitlathe.targets.ptx import WARP
 
@@ -49,7 +47,7 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
         else:
             _gather_rows(multiplier, work.view.x, thread, step)
         for plane in multiplier.stages.planes:
-            for place in _shared_out(k, plane.nbytes // 16, multiplier.lane, WARP):
+            for place in shared_out(k, plane.nbytes // 16, multiplier.lane, WARP):
                 place *= 16 // plane.staged.dtype.nbytes
                 source = plane.source(multiplier.strip, step.number, place)
                 k.run(ptx.copy_16_bytes(plane.staged[step.stage, multiplier.warp, place], source))
@@ -60,7 +58,7 @@ def _copy_rows(multiplier: Multiplier, x: Activations, thread: Expr, step: Step)
     """A row past the last repeats it."""
     work, stages = multiplier.work, multiplier.stages
     pieces = work.tiling.depth // stages.per_piece
-    for place in _shared_out(work.k, work.tiling.rows * pieces, thread, work.tiling.threads):
+    for place in shared_out(work.k, work.tiling.rows * pieces, thread, work.tiling.threads):
         row, column = place // pieces, place % pieces * stages.per_piece
         source = x.values[minimum(multiplier.piece.row + row, work.m - 1), step.number * work.tiling.depth + column]
         work.k.run(ptx.copy_16_bytes(stages.activation(step.stage, row, column), source))
@@ -69,7 +67,7 @@ def _copy_rows(multiplier: Multiplier, x: Activations, thread: Expr, step: Step)
 def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: Step) -> None:
     """Through their index map, so that a convolution needs no matrix of patches."""
     k, work, view, piece = multiplier.k, multiplier.work, multiplier.work.view, multiplier.piece
-    for place in _shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
+    for place in shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
         row, slot = place // work.tiling.depth, place % work.tiling.depth
         column = step.number * work.tiling.depth + source_column(slot, work.instruction)
         inside = (
@@ -78,10 +76,3 @@ def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: Step) -> N
         )
         value = select(column < view.steps, view.bind(x, piece.batch, inside[0], lift(0), inside[1]), 0)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))
-
-
-def _shared_out(k: Builder, count: int, thread: Expr, threads: int, unrolled: bool = True) -> Iterator[Expr]:
-    """A thread's places among `count`, with neighbouring threads at neighbouring places."""
-    for turn in (k.unrolled if unrolled else k.serial)(ceil_div(count, threads), "turn"):
-        with k.when(turn * threads + thread < count):
-            yield turn * threads + thread

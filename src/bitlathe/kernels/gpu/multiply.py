@@ -14,7 +14,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.fragments import Fragments, as_operands
 from bitlathe.decode.grid import grid_of
 from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, select
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import boolean, f32, u32
 from bitlathe.kernels.gpu.product import Piece, Work
 from bitlathe.kernels.gpu.stages import Stages
 from bitlathe.targets import ptx
@@ -129,8 +129,7 @@ class TensorMultiplier(Multiplier):
             self.scaled = k.registers("scaled", f32.vector(4), self.rows // 4)
             for total in k.unrolled(self.rows // 4):
                 k.store(self.scaled[total], 0)
-        else:
-            self.clear()
+        self.clear()
 
     @abstractmethod
     def products(self, step: Step, offset: Expr, halves: tuple[Expr, Expr]) -> None:
@@ -138,6 +137,10 @@ class TensorMultiplier(Multiplier):
 
     def settle(self) -> None:
         """Make the sums readable."""
+
+    def adds(self, offset: Expr) -> Expr:
+        """Whether a product there goes on with the sums that there are."""
+        return (offset % self.segment).differs(0) if self.segment else lift(1, boolean)
 
     def clear(self) -> None:
         for place in self.k.unrolled(2 * self.rows // self.together):
@@ -147,8 +150,6 @@ class TensorMultiplier(Multiplier):
         k, depth = self.k, self.work.tiling.depth
         length = self.segment or depth
         for segment in k.unrolled(depth // length, "segment"):
-            if self.segment:
-                self.clear()
             for pair in k.unrolled(length // _PAIR_OF_RUNS, "pair"):
                 start = segment * length + pair * _PAIR_OF_RUNS
                 words = [word for run in (0, RUN) for word in self.weights(step, start + run, as_words=True)]
@@ -180,9 +181,9 @@ class TensorMultiplier(Multiplier):
         assert isinstance(x, Activations) and self.fragments
         scale, *offset = (k.let("factor", each) for each in self.staged(self.fragments.factors(column), step))
         for total, sums in enumerate(self._by_row()):
-            row, value = minimum(self.piece.row + self.row_of(lift(total)), self.work.m - 1), sums.cast(f32) * scale
-            value = fma(offset[0], x.totals[row, column // x.feed.segment], value) if offset else value
-            k.store(self.scaled[total], fma(value, x.scales[row, column // x.feed.group], self.scaled[total]))
+            row, value = self.piece.row + self.row_of(lift(total)), sums.cast(f32) * scale
+            value = fma(offset[0], x.totals[column // x.feed.segment, row], value) if offset else value
+            k.store(self.scaled[total], fma(value, x.scales[column // x.feed.group, row], self.scaled[total]))
 
 
 class MmaMultiplier(TensorMultiplier):
@@ -198,7 +199,9 @@ class MmaMultiplier(TensorMultiplier):
             for group in range(groups):
                 for half, a in enumerate(halves):
                     sums, b = self.sums[half, load * groups + group], pick(words, (2 * group, 2 * group + 1))
-                    k.store(sums, ptx.mma(instruction.depth, instruction.types, sums, a, b))
+                    k.store(
+                        sums, ptx.mma(instruction.depth, instruction.types, select(self.adds(offset), sums, 0), a, b)
+                    )
 
 
 class WgmmaMultiplier(TensorMultiplier):
@@ -212,14 +215,14 @@ class WgmmaMultiplier(TensorMultiplier):
         self._pin()
 
     def products(self, step: Step, offset: Expr, halves: tuple[Expr, Expr]) -> None:
-        k, instruction, slab = self.k, self.instruction, self.stages.slab
-        operands, b = (
-            [k.let("a", ptx.pinned(a)) for a in halves],
-            self.stages.rows[step.stage, offset // slab, 0, offset % slab],
-        )
+        k, instruction, stages = self.k, self.instruction, self.stages
+        pieces = (offset // stages.slab * self.rows * stages.slab + offset % stages.slab) // stages.per_piece
+        b = ptx.describe_tile(stages.rows[step.stage, 0, 0, 0]) + pieces.cast(u32)
+        operands = [k.let("a", ptx.pinned(a)) for a in halves]
         k.run(ptx.begin_products())
         for half, a in enumerate(operands):
-            k.store(self.sums[half, 0], ptx.wgmma(instruction.depth, instruction.types, self.sums[half, 0], a, b))
+            sums = self.sums[half, 0]
+            k.store(sums, ptx.wgmma(instruction.depth, instruction.types, sums, a, b, self.adds(offset)))
         k.run(ptx.commit_products())
         k.run(ptx.wait_for_products(2))  # Or the operands of a whole step would hold their registers.
 

@@ -72,11 +72,12 @@ class Product:
             bits = sum(8 * math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
             bits /= math.prod(packing.tile.shape)
             decode = recipe.integer_operations if instruction.weights.element.bits == 8 else recipe.float_operations
-            unit = math.lcm(unit, packing.span, math.gcd(packing.group, _LONGEST_STAGED_GROUP))
-        scales_sums = bool(self.feed and self.feed.scales_sums)
+            group = packing.group if packing.group < self.columns else 1
+            unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
+        factors = self.feed.scales_sums + self.feed.has_totals if self.feed else 0
         return Problem(
             static(self.view.batch.size), rows, self.strips, self.columns, instruction,
-            unit, bits, decode, scales_sums, isinstance(w, Decoder),
+            unit, bits, decode, factors, isinstance(w, Decoder),
         )  # fmt: skip
 
 

@@ -23,7 +23,8 @@ _LEAST_TERMS: Final = 4  # Of a reduction, for each thread that takes part.
 
 
 def by_rule(definition: Compute, elements: int, gpu: Gpu) -> Launch:
-    return Launch(_kernel(definition, team_size(definition, elements, gpu)))
+    team = team_size(definition, elements, gpu)
+    return Launch(_kernel(definition, team), "f32 scalars", {"element": {"thread": team}})
 
 
 def team_size(definition: Compute, elements: int, gpu: Gpu) -> int:
@@ -39,9 +40,9 @@ def team_size(definition: Compute, elements: int, gpu: Gpu) -> int:
     return next((size for size in (1024, THREADS, WARP) if size <= wanted), 1)
 
 
-def across_warp(k: Builder, op: Op, value: Expr) -> Expr:
-    """Combined over the threads of a warp, for all of them."""
-    for distance in (16, 8, 4, 2, 1):
+def across_warp(k: Builder, op: Op, value: Expr, threads: int = WARP) -> Expr:
+    """Combined over so many neighbouring threads, for all of them."""
+    for distance in (threads >> shift for shift in range(1, threads.bit_length())):
         value = k.let("combined", binary(op, value, ptx.exchange(value, distance)))
     return value
 

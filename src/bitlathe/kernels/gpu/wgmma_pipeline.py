@@ -20,7 +20,7 @@ from bitlathe.targets.ptx import WARP, WARP_GROUP
 
 ROWS_MAP: Final = array("rows_map", u8, 128, memory=Memory.PARAMETER)
 _PRODUCER_REGISTERS: Final = 40
-_MANY_SUMS: Final = 64  # With this many, a thread needs more than an even share of the registers.
+_MANY_ROWS: Final = 32  # With this many, a thread needs more than an even share of the registers.
 
 
 class _Ring:
@@ -48,8 +48,8 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
         k.run(ptx.publish_barriers())
     k.run(ptx.block_barrier())
 
-    moves_registers = tiling.resident == 1 and consumers > WARP_GROUP and tiling.rows >= _MANY_SUMS
-    with k.when(thread >= consumers):
+    moves_registers = tiling.resident == 1 and consumers > WARP_GROUP and tiling.rows >= _MANY_ROWS
+    with k.when(ptx.uniform(thread // WARP) >= tiling.warps):
         if moves_registers:
             k.run(ptx.keep_registers(_PRODUCER_REGISTERS, is_more=False))
         with k.when(thread.equals(consumers)):

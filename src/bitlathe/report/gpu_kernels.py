@@ -1,0 +1,66 @@
+"""A GPU kernel's findings. Only a product has a model of its traffic and time; another's are those of its arrays."""
+
+from dataclasses import replace
+from functools import partial
+
+from bitlathe.decode.decoder import Decoder
+from bitlathe.graph.groups import Group
+from bitlathe.kernels.attention import Attention
+from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.gpu.launch import Launch
+from bitlathe.kernels.gpu.launches import launches_of
+from bitlathe.kernels.gpu.product import Product
+from bitlathe.kernels.nests import Sizes, at_sizes, needed_once
+from bitlathe.kernels.rules import ByRule
+from bitlathe.report.findings import Kernel
+from bitlathe.report.kernels import boundary, exponent_of, loops_of
+from bitlathe.solver import gpu as solver
+from bitlathe.solver.attention import attention_nest
+from bitlathe.solver.bounds import lower_bound
+from bitlathe.solver.nest import Nest
+from bitlathe.targets.nvidia import REGISTERS, Gpu
+
+
+def launches_at(group: Group, sizes: Sizes, gpu: Gpu) -> list[Launch]:
+    pages = -(-sizes.get("context", 1) // group.heads.page_size) if isinstance(group, Attention) else 1
+    return launches_of(group, partial(at_sizes, sizes={**sizes, "table_width": pages}), gpu)
+
+
+def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> Kernel:
+    launches, nest, hertz = launches_at(group, sizes, gpu), _nest(group, sizes), 1e9 * gpu.gigahertz
+    held = 8 * ((gpu.capacity(0) + 4 * REGISTERS) * gpu.multiprocessors)
+    bounds = [lower_bound(nest, capacity, 1) for capacity in (held, held + 8 * gpu.capacity(1))]
+    traffic, cycles = [bound.bits for bound in bounds], bounds[1].bits / 8 / gpu.levels[-1].bandwidth
+    choices, decoder, rate = {"launches": str(len(launches))}, "read through its index map", gpu.fma.per_cycle
+    if isinstance(group, Contraction):
+        product = Product.of(group.view, gpu)
+        problem, rate = product.problem(at_sizes(product.view.rows.size, sizes)), product.instruction.per_cycle
+        tiling, deal = solver.solve(problem, gpu)
+        modelled = 8 * solver.cache_bytes(problem, tiling, deal), 8 * solver.memory_bytes(problem)
+        traffic, cycles = [*map(max, traffic, modelled)], solver.cycles(problem, tiling, deal, gpu)
+        choices = {
+            "pipeline": f"{tiling.stages} stages, filled by {'TMA' if tiling.by_warp_groups else 'every warp'}",
+            "blocks": f"{deal.blocks}, {deal.kind}, {tiling.resident} to a multiprocessor",
+        }
+        decoder = group.view.w.description(product.instruction) if isinstance(group.view.w, Decoder) else decoder
+    capacities = gpu.capacity(0) * gpu.multiprocessors, gpu.capacity(1)
+    levels = [boundary(gpu.levels[at].name, capacities[at], 1, traffic[at], bounds[at]) for at in range(2)]
+    return Kernel(
+        group.name, calls, launches[0].kernel.name, launches[0].instruction, decoder, loops_of(nest),
+        dict(launches[0].tiles), choices, exponent_of(nest), levels, 2 * nest.iterations, levels[-1].traffic_bytes,
+        2 * rate * gpu.multiprocessors * hertz, cycles / hertz,
+    )  # fmt: skip
+
+
+def _nest(group: Group, sizes: Sizes) -> Nest:
+    match group:
+        case Contraction(view):
+            return view.nest(sizes, exact=True)
+        case Encode():
+            return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
+        case Attention():
+            nest = attention_nest(group.heads, sizes["tokens"], sizes["context"])
+            return replace(nest, accesses=needed_once(nest.accesses))
+    assert isinstance(group, ByRule)
+    return group.nest(sizes, exact=True)
