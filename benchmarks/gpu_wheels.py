@@ -18,7 +18,8 @@ CARRIED: Final = ("llvmlite", "ml_dtypes", "platformdirs", "hypothesis", "pytest
 # Too large to carry unasked, and usual beside PyTorch. Each with the module that shows that it is there.
 EXPECTED: Final = {
     "cuda-bindings": "cuda.bindings",
-    **{name: name for name in ("jinja2", "numpy", "safetensors", "scipy", "tokenizers", "torch", "transformers")},
+    **{name: name for name in ("numpy", "scipy", "torch", "transformers")},
+    **{name: name for name in ("jinja2", "pygments", "safetensors", "tokenizers", "typer")},  # Those need these.
 }
 _GLIBC_MINORS: Final = (17, 24, 26, 27, 28)  # pip matches a wheel's tag exactly.
 

@@ -11,6 +11,7 @@ from support import normal, python
 
 import bitlathe as bl
 from bitlathe.api import einsum, linear
+from bitlathe.api.dlpack import on_gpu
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
 from bitlathe.runtime.gpu_program import device_of
@@ -95,6 +96,7 @@ def test_views_are_read_where_they_lie_after_the_work_that_makes_them(fake, monk
     y = bl.linear(on_card[0], weight, on_card[1])
     assert type(y) is kind.Array
     assert_product(y.get(), x[:0:-2, 1::2], weight, bias[1::2])
+    assert on_gpu(on_card[0], "x", 0).strides == x[:0:-2, 1::2].strides
     assert set(fake.launches) == {0 if kind is Library else library.stream}
 
 
