@@ -67,7 +67,7 @@ def python(code, **environment):
 
 
 def bitlathe(*arguments, **environment):
-    command = [COMMAND, *map(str, arguments)]
+    command = [sys.executable, "-m", "bitlathe", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 

@@ -56,7 +56,7 @@ class Precision:
             return self.head or named or (stored if stored.is_scaled else _HEAD)
         return self.head or named or self.weights or stored
 
-    def of_activations(self, weight: Format, stored: Stored, is_on_cpu: bool) -> Format:
+    def of_activations(self, weight: Format, stored: Stored, is_on_cpu: bool = True) -> Format:
         """A checkpoint's own wish holds for the weights that it came with."""
         wish = self.activations or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
