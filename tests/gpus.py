@@ -15,7 +15,7 @@ from bitlathe.graph import ops
 from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Size
-from bitlathe.ir.types import f16
+from bitlathe.ir.types import f16, f32
 from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.runtime.sizes import evaluate
 from bitlathe.targets.nvidia import GPUS
@@ -27,9 +27,9 @@ NEWEST = max(GPU_TARGETS)
 
 
 def linear_launches(m, n, k, weights, activations, gpu):
-    """Those that encode f16 activations, and then the product's."""
+    """Those that encode the activations, and then the product's."""
     g, rows = Graph(), Size("rows")
-    x, w = array("x", f16, rows, k), ops.weight("w", (n, k), weight_format(weights))
+    x, w = array("x", f16 if activations == "f16" else f32, rows, k), ops.weight("w", (n, k), weight_format(weights))
     y = ops.linear(g, ops.convert(g, x, activation_format(activations)), w)
     g.output(ops.elementwise(g, "y", lambda value: value.cast(f16), y))
     groups = group_graph(g, Dump("unused"), gpu).groups

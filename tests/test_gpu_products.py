@@ -40,12 +40,10 @@ ROUNDING |= dict.fromkeys(["f32.e4m3.e4m3", "f32.e5m2.e5m2"], 2**-11)  # Hopper'
 def multiplier(encoded, activations, gpu):
     """With a bias and a residual, so that the epilogue reads by column and by element."""
     g, (n, k), rows = Graph(), encoded.shape, Size("rows")
-    x, w, bias, residual = (
-        array("x", f32, rows, k),
-        ops.weight("w", (n, k), encoded.format),
-        array("b", f32, n),
-        array("r", f32, rows, n),
-    )
+    x = array("x", f32, rows, k)
+    w = ops.weight("w", (n, k), encoded.format)
+    bias = array("b", f32, n)
+    residual = array("r", f32, rows, n)
     y = g.output(ops.add(g, ops.linear(g, ops.convert(g, x, activations), w, bias), residual))
     compiled = compile_graph(g, "test", gpu)
     decoder = compiled.weights[w]
@@ -134,10 +132,8 @@ def test_any_format_multiplies_as_the_reference_decodes(format, activations, tar
 @example(weight_format("mxfp8_e5m2"), NEWEST)
 def test_on_tensor_cores_a_weight_is_its_nearest_f16(format, target):
     encoded = encode(normal(40, 64) / 1000 + np.abs(normal(40, 1)) / 1000, format, "nearest")
-    product, exact = (
-        multiplier(encoded, activation_format("f16"), find_target(target))(np.eye(64, dtype=np.float32)).T,
-        decode(encoded),
-    )
+    product = multiplier(encoded, activation_format("f16"), find_target(target))(np.eye(64, dtype=np.float32)).T
+    exact = decode(encoded)
     assert (np.abs(product - exact) <= np.abs(exact.astype(np.float16) - exact) + 1e-6 * np.abs(exact)).all()
 
 
@@ -220,10 +216,8 @@ def test_a_bad_row_spoils_only_itself(activations):
 )
 def test_einsum_multiplies_arrays_in_place(subscripts, shapes, dtype):
     a, b = (normal(*shape, seed=len(shape)).astype(dtype)[::-1] for shape in shapes)
-    result, expected = (
-        bl.einsum(subscripts, a, b, target=NEWEST),
-        np.einsum(subscripts, a.astype(float), b.astype(float)),
-    )
+    result = bl.einsum(subscripts, a, b, target=NEWEST)
+    expected = np.einsum(subscripts, a.astype(float), b.astype(float))
     assert result.dtype == dtype
     np.testing.assert_allclose(result.astype(float), expected, rtol=float(ml_dtypes.finfo(dtype).eps), atol=2e-5)
 

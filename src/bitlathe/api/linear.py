@@ -36,7 +36,8 @@ def linear(
     """`x @ weight.dequantize().T + bias`, for `x` of shape [..., inputs].
 
     Sums are taken in f32. The result is f16 or bf16 if `x` is, and otherwise f32. With `activations="int8_g32"`, `x` is
-    first rounded to that format, which lets integer weights use integer instructions.
+    first rounded to that format, which lets integer weights use integer instructions. The default `target` is the
+    device that `x` is on.
     """
     if not isinstance(weight, Weight):
         raise BitlatheError(f"the weight is of type {type(weight).__name__}. Pass it through bitlathe.quantize first.")

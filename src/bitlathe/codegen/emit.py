@@ -32,11 +32,9 @@ class Emitted:
 
 def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
     """With a `prefix` to their names, the entry points are private to a module that holds other kernels too."""
-    counter, runner, linkage = (
-        _with_arguments(kernel, target),
-        _with_arguments(kernel, target),
-        "internal " * bool(prefix),
-    )
+    counter = _with_arguments(kernel, target)
+    runner = _with_arguments(kernel, target)
+    linkage = "internal " * bool(prefix)
     match kernel.body:
         case (s.For(var, count, s.LoopKind.PARALLEL, body),):
             runner.values.variables[var] = "%task"

@@ -240,10 +240,8 @@ def _concatenate(parts: Sequence[Any], axis: int | None = 0) -> Traced:
     if axis is None:
         return _concatenate([np.reshape(part, -1) for part in parts])
     some, dtype = _among(parts), _common_type(parts)
-    buffers, axis = (
-        [some._mapped("part", lambda x: x, [x], dtype) for x in parts],
-        normalize_axis_index(axis, some.ndim),
-    )
+    buffers = [some._mapped("part", lambda x: x, [x], dtype) for x in parts]
+    axis = normalize_axis_index(axis, some.ndim)
     if len({(*x.extents[:axis], len(x.shape), *x.extents[axis + 1 :]) for x in buffers}) > 1:
         shapes = ", ".join(str(buffer.extents) for buffer in buffers)
         raise ShapeError(f"cannot join the shapes {shapes} along axis {axis}. Make their other axes equal.")

@@ -114,12 +114,10 @@ class _Template:
     def __init__(self, attention: Attention, target: Cpu) -> None:
         self.k, self.a, self.target = Builder(), attention, target
         heads = attention.heads
-        self.key_heads, self.heads, self.size, self.page_size = (
-            heads.key_heads,
-            heads.group,
-            heads.size,
-            heads.page_size,
-        )
+        self.key_heads = heads.key_heads
+        self.heads = heads.group
+        self.size = heads.size
+        self.page_size = heads.page_size
         self.schedule = solve_attention(heads, target)
 
     def kernel(self) -> Kernel:

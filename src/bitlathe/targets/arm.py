@@ -86,7 +86,7 @@ _SDOT: Final = Instruction(
     *lanewise(4, 4, i32, i8, i8),
     _product("sdot", "{out}", "{0}", "{1}", "{2}"),
     latency=1,
-    temporaries=5,
+    temporaries=6,  # Scaling the sums needs them.
 )
 
 # One takes two rows by two columns, so a strip of the weight takes two of them.

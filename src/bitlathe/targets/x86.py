@@ -21,10 +21,8 @@ def _pinned(vector: str) -> str:
 def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
     """Best as one piece of assembly: given two, LLVM starts multiplications far ahead of the additions, and spills."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
-    both, code = (
-        f"{{{{{shorts}, {shorts}}}}}",
-        'asm sideeffect "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", "=v,=&v,0,v,v"',
-    )
+    both = f"{{{{{shorts}, {shorts}}}}}"
+    code = 'asm sideeffect "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", "=v,=&v,0,v,v"'
     return Instruction(
         "vpmaddubsw",
         *lanewise(lanes, 4, i16, u8, i8, slots=2),

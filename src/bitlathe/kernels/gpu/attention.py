@@ -110,10 +110,8 @@ def _merged(attention: Attention) -> Compute:
 @lru_cache(maxsize=64)
 def _kernel(attention: Attention, rows: Rows) -> Kernel:
     k, heads = Builder(), attention.heads
-    blocks, across = (
-        attention.batch.blocks(attention.output.shape[0], rows.tokens),
-        heads.key_heads * heads.group // rows.heads,
-    )
+    blocks = attention.batch.blocks(attention.output.shape[0], rows.tokens)
+    across = heads.key_heads * heads.group // rows.heads
     for block, thread in k.grid(blocks * across * PARTS, WARP):
         number, parts = k.let("number", block, MOST_BLOCKS), k.let("parts", PARTS, MOST_BLOCKS)
         task = k.let("task", number // parts, MOST_BLOCKS)
@@ -140,10 +138,8 @@ class _Warp:
     def __post_init__(self) -> None:
         k, self.size, self.count = self.k, self.a.heads.size, self.rows.tokens * self.rows.heads
         self.key_head, self.turns = k.let("key_head", self.head // self.a.heads.group), ceil_div(self.size, WARP)
-        self.queries, self.weights = (
-            k.shared("queries", f32, self.count, self.size),
-            k.shared("weights", f32, self.count, WARP),
-        )
+        self.queries = k.shared("queries", f32, self.count, self.size)
+        self.weights = k.shared("weights", f32, self.count, WARP)
         self.sums = k.registers("sums", f32, self.count, self.turns)
         self.scores, self.peaks, self.norms = (
             k.registers(name, f32, self.count) for name in ("scores", "peaks", "norms")

@@ -91,14 +91,11 @@ class PlainMultiplier(Multiplier):
         for run in k.unrolled(self.work.tiling.depth // RUN, "run"):
             weights = self.weights(step, run * RUN, as_words=False)
             for row in k.unrolled(self.rows, "row"):
-                x, total = (
-                    self.stages.activation(step.stage, row, run * RUN + self.lane % 4 * 4 + iota(4)),
-                    self.sums[row],
-                )
-                value: Expr = total
+                x = self.stages.activation(step.stage, row, run * RUN + self.lane % 4 * 4 + iota(4))
+                total: Expr = self.sums[row]
                 for column, weight in enumerate(weights):
-                    value = fma(weight, pick(x, [column]), value)
-                k.store(total, value)
+                    total = fma(weight, pick(x, [column]), total)
+                k.store(self.sums[row], total)
 
     def totals(self) -> list[Expr]:
         """Each exchange halves the rows that a thread keeps."""

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from typing import Final
 
 from bitlathe.dsl.builder import Builder, loop_variable
-from bitlathe.dsl.compute import Compute, identity, without_reductions
+from bitlathe.dsl.compute import Compute, identity, serial_reduction, without_reductions
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Const, Expr, Op, Reduce, binary, ceil_div, iota, lift, minimum, unflatten
+from bitlathe.ir.expr import Const, Expr, Load, Op, Reduce, binary, ceil_div, iota, lift, minimum, unflatten
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.walk import substitute, walk
 from bitlathe.kernels.gpu.launch import Launch
@@ -51,24 +51,22 @@ def across_warp(k: Builder, op: Op, value: Expr, threads: int = WARP) -> Expr:
 def _kernel(definition: Compute, team: int) -> Kernel:
     k, threads, total = Builder(), max(team, THREADS), math.prod(definition.shape, start=lift(1))
     each, teams = 1 if definition.reduces else _IN_FLIGHT, threads // team
-    limit = int(total.value) if isinstance(total, Const) else None
+
+    def element(index: Expr) -> tuple[Load, Expr]:
+        below = int(total.value) if isinstance(total, Const) else None
+        return definition.at(*unflatten(k.let("index", index, below), definition.shape))
+
     for block, thread in k.grid(ceil_div(total, each * teams), threads):
-        results = k.registers("results", definition.value.dtype, each)
-
-        def index(turn: Expr, block: Expr = block, thread: Expr = thread) -> Expr:
-            return (block * each + turn) * teams + thread // team
-
+        results, first = k.registers("results", definition.value.dtype, each), block * each * teams + thread // team
+        lower = serial_reduction if team == 1 else partial(_in_team, thread=thread, team=team, threads=threads)
         # A thread past the end repeats the last element, so that no load and no barrier is under a branch.
         for turn in k.unrolled(each):
-            point = unflatten(k.let("index", minimum(index(turn), total - 1), limit), definition.shape)
-            value = definition.at(*point)[1]
-            lowered = partial(without_reductions, lower=partial(_in_team, thread=thread, team=team, threads=threads))
-            k.store(results[turn], without_reductions(k, value) if team == 1 else lowered(k, value))
+            _, value = element(minimum(first + turn * teams, total - 1))
+            k.store(results[turn], without_reductions(k, value, lower))
         for turn in k.unrolled(each):
-            with k.when((index(turn) < total) & (thread % team).equals(0)):
-                k.store(
-                    definition.at(*unflatten(k.let("index", index(turn), limit), definition.shape))[0], results[turn]
-                )
+            with k.when((first + turn * teams < total) & (thread % team).equals(0)):
+                place, _ = element(first + turn * teams)
+                k.store(place, results[turn])
     return replace(k.kernel("rule"), resident=max(512 // threads, 1))
 
 

@@ -73,9 +73,8 @@ class _Block:
         self.keys = k.shared("keys", dtype, 2, self.size, WARP + _PIECE)
         self.values = k.shared("values", dtype, 2, WARP, self.size + _PIECE)
         self.queries = k.registers("queries", u32.vector(4), self.size // 16)
-        self.scores, self.sums = (
-            k.registers(name, f32.vector(4), n // 8) for name, n in (("scores", WARP), ("sums", self.size))
-        )
+        self.scores = k.registers("scores", f32.vector(4), WARP // 8)
+        self.sums = k.registers("sums", f32.vector(4), self.size // 8)
         self.peaks, self.norms = (k.registers(name, f32.vector(2))[()] for name in ("peaks", "norms"))
 
     def attend(self) -> None:
@@ -119,10 +118,8 @@ class _Block:
             element, slot = place * _PIECE // WARP, place * _PIECE % WARP
             k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], a.keys[page, self.key_head, element, slot]))
             slot, element = place * _PIECE // self.size, place * _PIECE % self.size
-            source, exists = (
-                a.values[page, self.key_head, slot, element],
-                index * WARP + slot < self.position + self.tokens,
-            )
+            source = a.values[page, self.key_head, slot, element]
+            exists = index * WARP + slot < self.position + self.tokens
             k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, exists))
         k.run(ptx.commit_copies())
 
