@@ -115,6 +115,21 @@ def test_each_input_type_takes_its_instruction(target, format, activations, inst
     assert check(weights(format, n=140), activations, target, rows=[7]).endswith("fma" if lacks_fp8 else instruction)
 
 
+@pytest.mark.parametrize(
+    ("format", "n", "activations"),
+    [("q4_0", 1, "f32"), ("int4_g32x32", 70, "f16"), ("nvfp4", 8, "f16"), ("q8_0", 1, "int8")],
+)
+@pytest.mark.parametrize("target", GPU_TARGETS[-2:])
+def test_one_scale_may_serve_a_whole_strip(target, format, n, activations):
+    check(weights(format, n, 128), activations, target, rows=[2])
+
+
+def test_huge_weights_meet_tiny_activations():
+    w, x = bl.quantize(normal(33, 128) * 1e35, "mxint8"), normal(2, 128, seed=1) * 1e-35
+    expected = bl.linear(x, w, activations="int8")
+    np.testing.assert_allclose(bl.linear(x, w, activations="int8", target=NEWEST), expected, atol=1e-4)
+
+
 @settings(max_examples=16)
 @given(
     formats(),

@@ -37,7 +37,7 @@ def linear(
 
     Sums are taken in f32. The result is f16 or bf16 if `x` is, and otherwise f32. With `activations="int8_g32"`, `x` is
     first rounded to that format, which lets integer weights use integer instructions. The default `target` is the
-    device that `x` is on.
+    device that `x` is on. On a GPU, 16-bit floats meet weights that are rounded to their type.
     """
     if not isinstance(weight, Weight):
         raise BitlatheError(f"the weight is of type {type(weight).__name__}. Pass it through bitlathe.quantize first.")

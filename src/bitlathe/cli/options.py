@@ -22,7 +22,10 @@ Method = Annotated[str | None, typer.Option(help="nearest or search. Default: se
 Formats = Annotated[list[str] | None, typer.Option(help="Such as A=f16,B=int4_g128. Default: f32.")]
 Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to fit the rounding to.")]
 Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: int8_g32 below 8 bits.")]
-Activations = Annotated[str | None, typer.Option(help="Default: int8_g32 with quantised weights, otherwise f32.")]
+Activations = Annotated[
+    str | None,
+    typer.Option(help="Default: int8_g32 with quantised weights on a CPU, otherwise f32. A GPU is fastest with f16."),
+]
 TargetName = Annotated[str | None, typer.Option(help="One from `bitlathe info`. Default: this machine.")]
 Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]
 

@@ -16,7 +16,7 @@ from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_B
 from bitlathe.targets.ptx import WARP, WARP_GROUP
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
-_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses.
+_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
 _MOST_STAGES: Final = 6
 _LONGEST_STEP: Final = (
     4096  # Rows times columns that are unrolled for a warp's f32 arithmetic; tensor cores take 8 times.
@@ -107,7 +107,8 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
         stages = min(int(room // _stage_bytes(problem, tiling)), _MOST_STAGES if problem.is_packed else 2)
         # A block that is alone can hand its producers' registers to the warps that multiply.
         threads = warps * WARP if resident == 1 else tiling.threads
-        fits = (rows * sums_per_row + _OTHER_REGISTERS) * threads * resident <= REGISTERS
+        registers = rows * (sums_per_row + 4 * (not on_tensor_cores)) + _OTHER_REGISTERS
+        fits = registers * threads * resident <= REGISTERS
         if stages >= 2 and fits and (rows == least or rows * depth <= _LONGEST_STEP * (8 if on_tensor_cores else 1)):
             yield replace(tiling, stages=stages)
 

@@ -165,8 +165,8 @@ def initialise_barrier(barrier: Load, arrivals: int) -> Expr:
     return _ptx(f"mbarrier.init.shared::cta.b64 [#0], {arrivals};", u32)(_shared(barrier))
 
 
-def publish_barriers() -> Expr:
-    """To the copy engine."""
+def fence_copy_engine() -> Expr:
+    """Orders this thread's ordinary accesses to shared memory before the engine's."""
     return _ptx("fence.proxy.async.shared::cta;", changes_memory=True)()
 
 

@@ -16,9 +16,9 @@ from bitlathe.solver.gpu import Deal, Tiling
 from bitlathe.targets.nvidia import STRIP
 
 
-def contraction(product: Product, tiling: Tiling, deal: Deal) -> Launch:
-    if deal.blocks * deal.share + deal.steps >= MOST_BLOCKS:
-        raise ShapeError(f"this product has {deal.tiles:,} tiles, too many for one launch. Take its rows in parts.")
+def contraction(product: Product, rows: int, tiling: Tiling, deal: Deal) -> Launch:
+    if max(deal.blocks * deal.share + deal.steps, rows + tiling.rows) >= MOST_BLOCKS:
+        raise ShapeError("this product is too large for one launch. Take its rows in parts.")
     blocks, x = deal.blocks * deal.splits_tiles, product.view.x
     sizes = {SHARE: deal.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
     maps = {ROWS_MAP: Boxes(x.values, tiling.rows)} if isinstance(x, Activations) and tiling.by_warp_groups else {}

@@ -34,7 +34,8 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
             return ruled(*_encoding_steps(group))
         case Contraction(view) if size(view.rows.size) and size(view.columns.size):
             product = Product.of(view, gpu)
-            return [contraction(product, *solve(product.problem(size(product.view.rows.size)), gpu))]
+            rows = size(product.view.rows.size)
+            return [contraction(product, rows, *solve(product.problem(rows), gpu))]
         case Attention(batch=batch) if tokens := size(group.output.shape[0]):
             sequences, pages = map(size, batch.block_table.shape)
             return attention_launches(group, tokens, sequences, pages, gpu)

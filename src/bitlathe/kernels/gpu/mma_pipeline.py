@@ -11,7 +11,7 @@ for each piece:
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.warp_feeds import source_column
-from bitlathe.ir.expr import Expr, lift, minimum, select
+from bitlathe.ir.expr import Expr, lift, minimum, select, static
 from bitlathe.kernels.gpu.finish import Finisher
 from bitlathe.kernels.gpu.multiply import MmaMultiplier, Multiplier, PlainMultiplier, Step
 from bitlathe.kernels.gpu.product import Work
@@ -70,9 +70,7 @@ def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: Step) -> N
     for place in shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
         row, slot = place // work.tiling.depth, place % work.tiling.depth
         column = step.number * work.tiling.depth + source_column(slot, work.instruction)
-        inside = (
-            work.small("row", minimum(piece.row + row, work.m - 1)),
-            work.small("column", minimum(column, view.steps - 1)),
-        )
-        value = select(column < view.steps, view.bind(x, piece.batch, inside[0], lift(0), inside[1]), 0)
+        own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=static(work.m))
+        inside = k.let("column", minimum(column, view.steps - 1), below=view.steps)
+        value = select(column < view.steps, view.bind(x, piece.batch, own_row, lift(0), inside), 0)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))

@@ -178,9 +178,12 @@ class TensorMultiplier(Multiplier):
         assert isinstance(x, Activations) and self.fragments
         scale, *offset = (k.let("factor", each) for each in self.staged(self.fragments.factors(column), step))
         for total, sums in enumerate(self._by_row()):
-            row, value = self.piece.row + self.row_of(lift(total)), sums.cast(f32) * scale
-            value = fma(offset[0], x.totals[column // x.feed.segment, row], value) if offset else value
-            k.store(self.scaled[total], fma(value, x.scales[column // x.feed.group, row], self.scaled[total]))
+            row = self.piece.row + self.row_of(lift(total))
+            own = x.scales[column // x.feed.group, row]  # Scales meet first: a sum times a huge one could overflow.
+            value = fma(sums.cast(f32), scale * own, self.scaled[total])
+            if offset:
+                value = fma(offset[0], x.totals[column // x.feed.segment, row] * own, value)
+            k.store(self.scaled[total], value)
 
 
 class MmaMultiplier(TensorMultiplier):

@@ -34,9 +34,9 @@ class Stages:
         self.rows = k.shared("rows", element, tiling.stages, self.slabs, tiling.rows, self.slab)
         self.planes: list[StagedPlane] = []
         if isinstance(w := work.view.w, Decoder):
-            # The rest are scales that change seldom, and come through the cache.
+            # The rest are scales that change seldom or serve all of a strip's rows, and come through the cache.
             for stored, plane in zip(w.planes, w.packing.planes, strict=True):
-                if plane.covers[0] == STRIP and tiling.depth % plane.covers[1] == 0:
+                if plane.covers[0] == STRIP and plane.block_bytes % 16 == 0 and tiling.depth % plane.covers[1] == 0:
                     blocks = tiling.depth // plane.covers[1]
                     length = blocks * math.prod(plane.shape[2:])
                     staged = k.shared(plane.name, plane.dtype, tiling.stages, tiling.warps, length)

@@ -45,7 +45,7 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
         for stage in k.unrolled(tiling.stages):
             k.run(ptx.initialise_barrier(ring.full[stage], 1))
             k.run(ptx.initialise_barrier(ring.empty[stage], tiling.warps))
-        k.run(ptx.publish_barriers())
+        k.run(ptx.fence_copy_engine())
     k.run(ptx.block_barrier())
 
     moves_registers = tiling.resident == 1 and consumers > WARP_GROUP and tiling.rows >= _MANY_ROWS
@@ -64,6 +64,7 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
                 stage = ring.stage()
                 k.run(ptx.wait_for_phase(ring.full[stage], ring.parity))
                 multiplier.multiply(Step(work.small("step", piece.first + index), stage))
+                k.run(ptx.fence_copy_engine())  # It will overwrite the weights that were just read.
                 k.run(ptx.barrier(WARP))
                 with k.when((thread % WARP).equals(0)):
                     k.run(ptx.arrive(ring.empty[stage]))
