@@ -15,7 +15,6 @@ from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.ir.stmt import Parameter
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
-from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
 from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.nvidia import Gpu
@@ -131,6 +130,8 @@ class GpuProgram:
         return array.address
 
     def _calls(self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream) -> list[Call]:
+        from bitlathe.kernels.gpu.launches import launches_of  # A CPU's programs start faster without the templates.
+
         planned, solved = list[tuple[Step, Launch, dict[Expr, int]]](), dict[object, list[Launch]]()
         for step in self._steps:
             pairs = zip(step.parameters, step.arguments, strict=True)
