@@ -139,6 +139,10 @@ def test_tensors_come_back_as_tensors_of_their_type(dtype, target):
     torch.testing.assert_close(bl.linear(x, w, bias=layer.bias, target=target), expected)
 
 
+def test_the_bias_does_not_decide_the_kind_of_the_result():
+    assert isinstance(bl.linear(normal(5, 40), bl.quantize(normal(19, 40), "int8"), torch.ones(19)), np.ndarray)
+
+
 def test_numpys_bfloat16_is_kept():
     x, w = normal(5, 40).astype(ml_dtypes.bfloat16), bl.quantize(normal(19, 40), "int8")
     np.testing.assert_array_equal(bl.linear(x, w), bl.linear(x.astype(np.float32), w).astype(ml_dtypes.bfloat16))

@@ -40,7 +40,8 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     if (stand_in := stand_in_among(operands)) is not None:
         return _recorded(stand_in, subscripts, operands)
     named = {f"operand {number}": operand for number, operand in enumerate(operands)}
-    place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, target)
+    example = next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None)
+    place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, example, target)
     values = [x if isinstance(x, Weight) else place.read(x, name) for name, x in named.items()]
     call = _compile(subscripts, tuple(map(signature, values)), place.target)
     result = place.new(call.output.extents, call.output.dtype.numpy, zeroed=not call.compiled)

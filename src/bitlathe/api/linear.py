@@ -44,7 +44,7 @@ def linear(
     format = activation_format(activations)
     if (stand_in := stand_in_among((x, bias))) is not None:
         return _recorded(stand_in, x, weight, bias, format)
-    place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, target)
+    place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, x, target)
     inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
     _check_shapes(inputs.shape, weight.shape, None if offsets is None else offsets.shape)
 

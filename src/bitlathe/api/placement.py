@@ -22,16 +22,15 @@ from bitlathe.targets.host import find_target
 
 
 class Placement:
-    def __init__(self, arrays: Mapping[str, Any], target: str | None) -> None:
-        """`arrays` are by the names that an error would give them."""
+    def __init__(self, arrays: Mapping[str, Any], example: Any, target: str | None) -> None:
+        """`arrays` are by the names that an error would give them. The result is of the same kind as `example`."""
         homes = {name: gpu_of(value) for name, value in arrays.items()}
         if len(set(homes.values())) > 1:
             places = (f"{name} is on {'the CPU' if gpu is None else f'cuda:{gpu}'}" for name, gpu in homes.items())
             raise DeviceError(f"{', '.join(places)}. Move them to one device.")
         self.gpu = next(iter(homes.values()), None)
         self.target = find_target(target, self.gpu)
-        self._example: Any = next((x for x in arrays.values() if not isinstance(x, np.ndarray | float | int)), None)
-        self._library = _library_of(self._example)
+        self._example, self._library = example, _library_of(example)
         self.stream = 0 if self.gpu is None else self._current_stream()
 
     def read(self, value: Any, name: str) -> Array | DeviceArray:
