@@ -22,7 +22,7 @@ from bitlathe.graph.arrays import reshape
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType
 from bitlathe.runtime.gpu_program import GpuProgram
 from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import Strided
@@ -73,9 +73,7 @@ def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, 
 
 
 def _add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format) -> Buffer:
-    product = ops.linear(g, ops.convert(g, x, activations), weight)
-    if bias:
-        product = ops.elementwise(g, "sum", lambda total, offset: total + offset.cast(f32), product, bias)
+    product = ops.linear(g, ops.convert(g, x, activations), weight, bias)
     return ops.elementwise(g, "y", lambda value: value.cast(x.dtype), product)
 
 

@@ -156,7 +156,7 @@ class ValueEmitter:
                 return self._pure(dtype, f"select {self.typed(condition, condition.lanes)}, {choices}")
             case e.Cast(source):
                 return self._cast(source, dtype)
-            case e.Bitcast(e.Load(_, (index,), None) as place) if lanes == 1 and _is_run(index):
+            case e.Bitcast(e.Load(_, (index,), None) as place) if lanes == 1 and _run_start(index) is not None:
                 return self._load(place, dtype)  # Some back ends would widen its few lanes, and narrow them again.
             case e.Bitcast(source):
                 return self.out.pure(f"bitcast {self.typed(source, source.lanes)} to {llvm_type(dtype)}")
@@ -312,9 +312,8 @@ class ValueEmitter:
         buffer, (index,) = place.buffer, place.indices
         if place.lanes == buffer.dtype.lanes:
             return f"ptr {self.address(buffer, index)}", True
-        match _lane_stride(index):
-            case (base, 1):
-                return f"ptr {self.address(buffer, base)}", True
+        if (first := _run_start(index)) is not None:
+            return f"ptr {self.address(buffer, first)}", True
         offsets = self.typed(index, place.lanes)
         pointers = self.out.pure(f"getelementptr {llvm_type(buffer.dtype)}, ptr {self.pointers[buffer]}, {offsets}")
         return f"<{place.lanes} x ptr> {pointers}", False
@@ -342,18 +341,18 @@ def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
     return tuple(place.buffer[form[0] + lane * form[1]] for lane in range(place.lanes))
 
 
-def _is_run(index: Expr) -> bool:
+def _run_start(index: Expr) -> Expr | None:
+    """The first lane's, if the others follow it."""
     form = _lane_stride(index)
-    return form is not None and form[1] == 1
+    return form[0] if form and form[1] == 1 else None
 
 
 @lru_cache(maxsize=1 << 10)
 def _proven_alignment(place: e.Load) -> int:
     """A GPU reads a vector in one piece only if it is aligned."""
-    form = _lane_stride(place.indices[0])
-    if place.buffer.strides is not None or form is None or form[1] != 1:
+    if place.buffer.strides is not None or (first := _run_start(place.indices[0])) is None:
         return 1
-    start = _sum(form[0])
+    start = _sum(first)
     return math.gcd(math.gcd(start.constant, *start.terms.values()) * place.buffer.dtype.nbytes, 16)
 
 

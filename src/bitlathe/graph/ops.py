@@ -22,7 +22,7 @@ def elementwise(g: Graph, name: str, function: Callable[..., Expr], *inputs: Buf
 
 
 def add(g: Graph, a: Buffer, b: Buffer) -> Buffer:
-    return elementwise(g, "sum", lambda x, y: x + y, a, b)
+    return elementwise(g, "sum", lambda x, y: x + y.cast(x.dtype), a, b)
 
 
 def swiglu(g: Graph, gate: Buffer, up: Buffer) -> Buffer:

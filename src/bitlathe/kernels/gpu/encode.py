@@ -1,6 +1,7 @@
 """Activations rounded and stored for a GPU's instruction, as definitions that the rules schedule."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from bitlathe.decode.lanewise import nearest_code, nearest_integer, value_of
 from bitlathe.decode.warp_feeds import source_column
@@ -12,6 +13,7 @@ from bitlathe.kernels.encode import Encode, scale_for
 from bitlathe.targets import ptx
 
 
+@lru_cache(maxsize=256)  # The same definitions each time, and so the same kernels.
 def encoding_steps(encode: Encode) -> list[Compute]:
     output, feed = encode.output, encode.output.feed
     element, instruction, last = feed.format.element, feed.instruction, output.values.shape[0] - 1

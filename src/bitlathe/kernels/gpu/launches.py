@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.ir.expr import Expr
@@ -19,8 +18,6 @@ from bitlathe.kernels.rules import ByRule
 from bitlathe.solver.gpu import solve
 from bitlathe.targets.nvidia import Gpu
 
-_encoding_steps = lru_cache(maxsize=256)(encoding_steps)  # The same definitions each time, and so the same kernels.
-
 
 def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
     def ruled(*definitions: Compute) -> list[Launch]:
@@ -31,7 +28,7 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
         case ByRule(definition):
             return ruled(definition)
         case Encode():
-            return ruled(*_encoding_steps(group))
+            return ruled(*encoding_steps(group))
         case Contraction(view) if size(view.rows.size) and size(view.columns.size):
             product = Product.of(view, gpu)
             rows = size(product.view.rows.size)
