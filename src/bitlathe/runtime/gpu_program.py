@@ -16,7 +16,7 @@ from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.ir.stmt import Parameter
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
 from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
-from bitlathe.runtime.sizes import evaluate, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, evaluate, sizes_of
 from bitlathe.targets.nvidia import Gpu
 
 _ALIGNMENT: Final = 256
@@ -73,11 +73,17 @@ class GpuProgram:
             memories = {buffer: self._zeroed(static(buffer.nbytes), 0) for buffer in state}
             self._keep({b: DeviceArray(m.address, b.extents, (), b.dtype.numpy, m) for b, m in memories.items()})
 
-    def __call__(self, arrays: Mapping[Buffer, Array | DeviceArray], threads: int = 0, stream: Stream = 0) -> None:
+    def __call__(
+        self,
+        arrays: Mapping[Buffer, Array | DeviceArray],
+        threads: int = 0,
+        stream: Stream = 0,
+        sizes: Mapping[Expr, int] = NO_SIZES,
+    ) -> None:
         """It returns at once, unless it has results to copy to the host. The host's `threads` play no part."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
-        sizes, device = sizes_of(arrays, self._bound_sizes), self.device
+        sizes, device = sizes_of(arrays, {**self._bound_sizes, **sizes}), self.device
         with device.current(stream) as is_captured:
             device.follow(stream)  # Calls share their temporaries.
             try:

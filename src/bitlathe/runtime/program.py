@@ -15,7 +15,7 @@ from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.pool_kernels import Step
-from bitlathe.runtime.sizes import evaluate, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, evaluate, sizes_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Program:
     def bind(self, arrays: Mapping[Buffer, Array]) -> None:
         """Give some buffers, such as weights, their arrays for all later calls."""
         with self._lock:
-            self._bound_sizes = self._attach(arrays)
+            self._bound_sizes = self._attach(arrays, self._bound_sizes)
             self._bound |= arrays
             self._unbound -= arrays.keys()
 
@@ -61,12 +61,12 @@ class Program:
         """Give some buffers zeroed memory of their own for all later calls."""
         self.bind({buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in state})
 
-    def __call__(self, arrays: Mapping[Buffer, Array], threads: int) -> None:
-        """Run with an array for every input and output that is not bound. The arrays' shapes give the sizes."""
+    def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
+        """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
         with self._lock:
-            sizes = self._attach(arrays)
+            sizes = self._attach(arrays, {**self._bound_sizes, **sizes})
             if sizes != self._sizes:
                 self._resize(sizes)
             self._arguments[:] = self._slots[self._sources]
@@ -79,8 +79,8 @@ class Program:
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
         return [round_up(max(evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
 
-    def _attach(self, arrays: Mapping[Buffer, Array]) -> dict[Expr, int]:
-        sizes = sizes_of(arrays, self._bound_sizes)
+    def _attach(self, arrays: Mapping[Buffer, Array], known: Mapping[Expr, int]) -> dict[Expr, int]:
+        sizes = sizes_of(arrays, known)
         for buffer, array in arrays.items():
             if buffer in self._slot_of:
                 self._slots[self._slot_of[buffer]] = address(array)

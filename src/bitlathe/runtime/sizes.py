@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any, Final, Protocol
 
 import numpy as np
 
 from bitlathe.errors import ShapeError
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Binary, Buffer, Const, Expr, Size
+
+NO_SIZES: Final[Mapping[Expr, int]] = MappingProxyType({})
 
 
 class Strided(Protocol):
