@@ -1,0 +1,76 @@
+"""Scaled dot-product attention of [batch, heads, length, size], written from its parts, as PyTorch defines it."""
+
+import math
+
+from bitlathe.dsl.compute import reduce
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Buffer, Const, Expr, Op, exp, lift, select, sqrt
+from bitlathe.ir.types import boolean, f32
+
+
+def dense_attention(
+    g: Graph, q: Buffer, k: Buffer, v: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool
+) -> Buffer:
+    """`softmax(q @ k.T * scale + bias) @ v`, in the type of `q`. A row that may attend to nothing gives zeros.
+
+    Runs of query heads share a key head. A boolean `bias` says which positions are seen. With `is_causal`, token i sees
+    positions 0 to i. `scale` defaults to the inverse root of the size.
+    """
+    scores = _scores(g, q, k, scale, bias, is_causal)
+    peaks, weights, norms = _exponentials(g, scores)
+    shares = g.compute("shares", scores.shape, lambda *i: _unless_hidden(peaks[i[:-1]], weights[i] / norms[i[:-1]]))
+
+    def element(b: Expr, head: Expr, token: Expr, i: Expr) -> Expr:
+        def term(position: Expr) -> Expr:
+            return shares[b, head, token, position] * _of_head(v, q, b, head, position, i).cast(shares.dtype)
+
+        return reduce(Op.ADD, k.shape[2], term)
+
+    sums = g.compute("attended", (*q.shape[:3], v.shape[3]), element)
+    return sums if sums.dtype == q.dtype else g.compute("attended", sums.shape, lambda *i: sums[i].cast(q.dtype))
+
+
+def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool) -> Buffer:
+    shape, size, dtype = (*q.shape[:3], k.shape[2]), q.shape[3], f32 if q.dtype.bits < 32 else q.dtype
+    if scale is None and isinstance(size, Const):
+        scale = max(size.value, 1) ** -0.5
+    factor = 1 / sqrt(size.cast(dtype)) if scale is None else lift(scale, dtype)
+
+    def product(b: Expr, head: Expr, token: Expr, position: Expr) -> Expr:
+        def term(i: Expr) -> Expr:
+            return q[b, head, token, i].cast(dtype) * _of_head(k, q, b, head, position, i).cast(dtype)
+
+        return reduce(Op.ADD, size, term)
+
+    def score(*point: Expr) -> Expr:
+        value, (token, position) = products[point] * factor, point[2:]
+        if bias is not None:
+            term = _broadcast(bias, *point)
+            value += select(term, lift(0, dtype), -math.inf) if bias.dtype == boolean else term.cast(dtype)
+        return select(position <= token, value, -math.inf) if is_causal else value
+
+    products = g.compute("products", shape, product)
+    return g.compute("scores", shape, score)
+
+
+def _exponentials(g: Graph, scores: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+    """Each row's peak, the exponentials of the scores less that, and each row's sum of them."""
+    *rows, length = scores.shape
+    peaks = g.compute("peaks", rows, lambda *row: reduce(Op.MAX, length, lambda position: scores[*row, position]))
+    weights = g.compute("weights", scores.shape, lambda *i: exp(scores[i] - peaks[i[:-1]]))
+    norms = g.compute("norms", rows, lambda *row: reduce(Op.ADD, length, lambda position: weights[*row, position]))
+    return peaks, weights, norms
+
+
+def _unless_hidden(peak: Expr, value: Expr) -> Expr:
+    return select(peak.equals(-math.inf), lift(0, value.dtype), value)
+
+
+def _of_head(x: Buffer, q: Buffer, b: Expr, head: Expr, position: Expr, i: Expr) -> Expr:
+    """A key or a value, as a head of `q` sees it."""
+    return _broadcast(x, b, head if x.shape[1] is q.shape[1] else head // (q.shape[1] // x.shape[1]), position, i)
+
+
+def _broadcast(x: Buffer, *point: Expr) -> Expr:
+    own = point[len(point) - len(x.shape) :]
+    return x[tuple(lift(0) if extent is lift(1) else index for index, extent in zip(own, x.shape, strict=True))]
