@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 
 import bitlathe as bl
+from bitlathe.graph.compile import compile_graph
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.verify import verify
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.program import Launch, Program
+from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.host import CPUS, find_target, host, runnable_targets
 
 COMMAND = str(Path(sys.executable).with_name("bitlathe"))
@@ -52,6 +54,15 @@ def run_native(kernel, arrays, target=None, threads=2):
     native = load_kernel(digest, lambda: kernel, find_target(target))
     Program([[Launch(native, kernel.parameters)]], [])(copies, threads)
     return copies
+
+
+def run_graph(graph, inputs, target=None, threads=2):
+    """The array of each output. Those of a CPU's call end at unreadable pages."""
+    sizes, outputs = sizes_of(inputs, {}), {op.output for op in graph.operations} - graph.temporaries - inputs.keys()
+    arrays = {y: np.ones([evaluate(extent, sizes) for extent in y.shape], y.dtype.numpy) for y in outputs} | inputs
+    arrays = {buffer: values if buffer.strides else guarded(values) for buffer, values in arrays.items()}
+    compile_graph(graph, "test", find_target(target)).program(arrays, threads)
+    return arrays
 
 
 def run_interpreted(kernel, arrays):

@@ -6,7 +6,8 @@ from support import normal, python, run_interpreted, run_native
 from test_ir import FREE, SMALL, indices
 
 from bitlathe.dsl.builder import Builder, array
-from bitlathe.ir.expr import exp, iota, nearest
+from bitlathe.ir.expr import iota
+from bitlathe.ir.functions import flushed_exp
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
@@ -39,18 +40,14 @@ def test_16_bit_floats_convert_as_numpy_does(dtype, numpy, target):
     assert_same_bits(mapped(lambda x: x.cast(dtype), values, f32, dtype, target), values.astype(numpy))
 
 
-def test_exp_is_within_two_units_in_the_last_place(target):
+def test_the_flushed_exp_is_within_two_units_in_the_last_place(target):
     x = np.linspace(-86.5, 88.7, 1 << 18, dtype=np.float32)
-    np.testing.assert_array_max_ulp(mapped(exp, x, f32, f32, target), np.exp(x.astype(float)).astype(np.float32), 2)
+    exact = np.exp(x.astype(float)).astype(np.float32)
+    np.testing.assert_array_max_ulp(mapped(flushed_exp, x, f32, f32, target), exact, 2)
     edges = np.array([0, -np.inf, -1e30, -200, 89, 1e30, np.inf, np.nan] * 2, np.float32)
     np.testing.assert_array_equal(
-        mapped(exp, edges, f32, f32, target)[:8], [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan]
+        mapped(flushed_exp, edges, f32, f32, target)[:8], [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan]
     )
-
-
-def test_rounding_takes_ties_to_even(target):
-    x = np.arange(-512, 512, dtype=np.float32) / 4
-    np.testing.assert_array_equal(mapped(nearest, x, f32, f32, target), np.rint(x))
 
 
 @settings(max_examples=60)

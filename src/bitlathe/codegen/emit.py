@@ -64,7 +64,7 @@ def _with_arguments(kernel: s.Kernel, target: Cpu) -> "Emitter":
     for position, parameter in enumerate(kernel.parameters):
         word = emitter.out.define(f"getelementptr i64, ptr %arguments, i64 {position}")
         if isinstance(parameter, Buffer):
-            emitter.values.pointers[parameter] = emitter.out.define(f"load ptr, ptr {word}")
+            emitter.values.memory.pointers[parameter] = emitter.out.define(f"load ptr, ptr {word}")
         else:
             emitter.values.variables[parameter] = emitter.out.define(f"load i64, ptr {word}")
     return emitter
@@ -92,11 +92,11 @@ class Emitter:
             case s.Let(var, value):
                 values.variables[var] = values.value(value)
             case s.Allocate(buffer):
-                values.pointers[buffer] = self.allocate(buffer)
+                values.memory.pointers[buffer] = self.allocate(buffer)
             case s.Store(place, value, combine):
-                values.store(place, value if combine is None else binary(combine, place, value))
+                values.memory.store(place, value if combine is None else binary(combine, place, value))
             case s.Prefetch(place, level):
-                address = values.address(place.buffer, place.indices[0])
+                address = values.memory.address(place.buffer, place.indices[0])
                 self.out.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {3 - level}, i32 1)")
             case s.For(var, extent, s.LoopKind.UNROLLED, body):
                 for index in range(static(extent)):
@@ -152,4 +152,4 @@ class Emitter:
 
     def enter(self, label: str) -> None:
         self.out.label(label)
-        self.values.memory_may_differ()
+        self.values.memory.may_differ()

@@ -3,7 +3,7 @@
 from typing import Final
 
 from bitlathe.codegen.emit import TILE_ALIGNMENT, Emitter
-from bitlathe.codegen.emit_values import ADDRESS_SPACES
+from bitlathe.codegen.emit_memory import ADDRESS_SPACES
 from bitlathe.codegen.machine import GPU_TRIPLE
 from bitlathe.ir.expr import Buffer, Memory, static
 from bitlathe.ir.stmt import For, Kernel, LoopKind
@@ -30,7 +30,7 @@ def emit_gpu(kernel: Kernel, target: Gpu) -> tuple[str, int]:
             values.variables[parameter] = name
             parameters.append(f"i64 {name}")
             continue
-        values.pointers[parameter] = name
+        values.memory.pointers[parameter] = name
         by_value = parameter.memory is Memory.PARAMETER
         attributes = f'byval([{parameter.extents[0]} x i8]) align 64 "nvvm.grid_constant" ' if by_value else ""
         parameters.append(f"ptr {attributes}{name}")

@@ -1,9 +1,9 @@
-"""Casts to and from 16-bit floats as integer arithmetic, where LLVM would call a helper that may not exist."""
+"""Casts as steps that LLVM has. For 16-bit floats it would call helpers that may not exist."""
 
 from typing import Final
 
 from bitlathe.ir.expr import Cast, Expr, lift, select
-from bitlathe.ir.types import bf16, f16, f32, u16, u32
+from bitlathe.ir.types import bf16, boolean, f16, f32, i32, u16, u32
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -24,12 +24,16 @@ def expand_casts(tree: Tree, target: Cpu | Gpu) -> Tree:
             return expand((source.bitcast(u16).cast(u32) << 16).bitcast(f32).cast(to))
         if source.dtype.scalar == f16 and not converts_f16:
             return expand(_widen_f16(source.bitcast(u16).cast(u32)).cast(to))
-        if to == bf16 and isinstance(target, Gpu):
-            return source.cast(f32).cast(bf16)
-        if to == bf16:
-            return _narrow_to_bf16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(bf16)
+        if (source.dtype.scalar == f16 or to in (f16, bf16)) and f32 not in (source.dtype.scalar, to):
+            return expand(expand(source.cast(f32)).cast(to))
+        if to == boolean:
+            return source.differs(0)
+        if source.dtype.is_float and to.is_integer and to.bits < 32:
+            return source.cast(i32).cast(to)
+        if to == bf16 and not isinstance(target, Gpu):
+            return _narrow_to_bf16(source.bitcast(u32)).cast(u16).bitcast(bf16)
         if to == f16 and not converts_f16:
-            return _narrow_to_f16(source.cast(f32).bitcast(u32)).cast(u16).bitcast(f16)
+            return _narrow_to_f16(source.bitcast(u32)).cast(u16).bitcast(f16)
         return expr
 
     return rewrite(tree, expand)

@@ -1,41 +1,62 @@
-"""Rounding and the exponential as plain arithmetic: LLVM would call a C library for them, one lane at a time."""
+"""Functions as plain arithmetic, where LLVM would call a C library for them, one lane at a time."""
 
-import math
+from collections.abc import Callable
 from typing import Final
 
-from bitlathe.ir.expr import Expr, Math, MathOp, fma, lift, maximum, minimum
+from bitlathe.codegen import approximations
+from bitlathe.ir.expr import Expr, Math, MathOp, select
+from bitlathe.ir.functions import copy_sign, fabs
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import SHIFTER, f32, i32
+from bitlathe.ir.types import f32
 from bitlathe.ir.walk import rewrite
-
-_LN2_HEAD: Final = 355 / 512  # Short enough that its product with any exponent is exact.
-_TAYLOR_DEGREE: Final = 7
-
-
-def expand_math(kernel: Kernel) -> Kernel:
-    return rewrite(kernel, _expand)
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 
-def _expand(expr: Expr) -> Expr:
-    match expr:
-        case Math(MathOp.ROUND, (x,)):
-            return x + SHIFTER - SHIFTER
-        case Math(MathOp.EXP, (x,)):
-            return _exp(x)
-    return expr
+def _round(x: Expr) -> Expr:
+    whole_from = 2.0 ** (23 if x.dtype.scalar == f32 else 52)
+    return select(fabs(x) < whole_from, copy_sign(fabs(x) + whole_from - whole_from, x), x)
 
 
-def _exp(x: Expr) -> Expr:
-    """Within 2 units in the last place, and exact at 0. Results below 2**-125 may be flushed to zero.
+def _floor(x: Expr) -> Expr:
+    return _round(x) - (_round(x) > x).cast(x.dtype)
 
-    exp(x) is 2**(n - 1) * 2 * exp(r), with |r| <= ln(2) / 2. At the lower clamp the first factor's bits are zero,
-    and at the upper one the product overflows, so neither end needs a branch.
-    """
-    x = minimum(89.0, maximum(-87.3, x))  # In this order, a NaN passes through.
-    shifted = fma(x, math.log2(math.e), SHIFTER)
-    n = shifted - SHIFTER
-    r = fma(n, _LN2_HEAD - math.log(2), fma(n, -_LN2_HEAD, x))
-    series = lift(2 / math.factorial(_TAYLOR_DEGREE), f32)
-    for power in reversed(range(_TAYLOR_DEGREE)):
-        series = fma(series, r, 2 / math.factorial(power))
-    return series * (shifted.bitcast(i32) + 126 << 23).bitcast(f32)
+
+_ROUNDINGS: Final[dict[MathOp, Callable[..., Expr]]] = {
+    MathOp.ROUND: _round,
+    MathOp.FLOOR: _floor,
+    MathOp.CEIL: lambda x: -_floor(-x),
+    MathOp.TRUNC: lambda x: copy_sign(_floor(fabs(x)), x),
+}
+_APPROXIMATIONS: Final[dict[MathOp, Callable[..., Expr]]] = {
+    MathOp.EXP: approximations.exp,
+    MathOp.FLUSHED_EXP: approximations.flushed_exp,
+    MathOp.EXP2: approximations.exp2,
+    MathOp.EXPM1: approximations.expm1,
+    MathOp.LOG: approximations.log,
+    MathOp.LOG2: approximations.log2,
+    MathOp.LOG10: approximations.log10,
+    MathOp.LOG1P: approximations.log1p,
+    MathOp.POW: approximations.pow,
+    MathOp.SIN: approximations.sin,
+    MathOp.COS: approximations.cos,
+    MathOp.TAN: approximations.tan,
+    MathOp.ATAN2: approximations.atan2,
+    MathOp.TANH: approximations.tanh,
+    MathOp.ERF: approximations.erf,
+    MathOp.FMOD: approximations.fmod,
+}
+
+
+def expand_math(kernel: Kernel, target: Cpu | Gpu) -> Kernel:
+    # Every instruction set with a fused multiply-add can round, too.
+    can_round = isinstance(target, Gpu) or target.machine.family.fuses_multiply_add
+    kernel = _expanded(kernel, _APPROXIMATIONS)
+    return kernel if can_round else _expanded(kernel, _ROUNDINGS)
+
+
+def _expanded(kernel: Kernel, meanings: dict[MathOp, Callable[..., Expr]]) -> Kernel:
+    def expand(expr: Expr) -> Expr:
+        return meanings[expr.op](*expr.operands) if isinstance(expr, Math) and expr.op in meanings else expr
+
+    return rewrite(kernel, expand)

@@ -11,32 +11,32 @@ from typing import Final
 import numpy as np
 
 from bitlathe.formats.codec import Array
-from bitlathe.ir.types import DType, boolean, f32
+from bitlathe.ir.types import DType, boolean, f32, f64
 
 _NAME: Final = re.compile(r"%\w+")
 
 
 def llvm_type(dtype: DType) -> str:
     """16-bit floats are held as integers: nothing but a cast ever looks inside them."""
-    scalar = "float" if dtype.scalar == f32 else f"i{dtype.bits}"
+    scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")
     return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
 
 
 def mangled(dtype: DType) -> str:
     """A type as the names of overloaded intrinsics spell it."""
-    scalar = "f32" if dtype.scalar == f32 else f"i{dtype.bits}"
+    scalar = f"f{dtype.bits}" if dtype.scalar in (f32, f64) else f"i{dtype.bits}"
     return scalar if dtype.lanes == 1 else f"v{dtype.lanes}{scalar}"
 
 
 def literal(value: float, dtype: DType) -> str:
     if dtype.lanes > 1:
         return f"splat ({llvm_type(dtype.scalar)} {literal(value, dtype.scalar)})"
-    if dtype == f32:
-        return "0x" + struct.pack(">d", float(np.float32(value))).hex()
     if dtype == boolean:
         return "true" if value else "false"
     if dtype.is_float:
-        return str(np.array(value, dtype.numpy).view(np.int16))
+        with np.errstate(over="ignore"):  # A number that is too large is infinite.
+            rounded = np.array(value).astype(dtype.numpy)
+        return str(rounded.view(np.int16)) if dtype.bits == 16 else "0x" + struct.pack(">d", float(rounded)).hex()
     half = 1 << dtype.bits - 1
     return str((int(value) + half) % (2 * half) - half)
 

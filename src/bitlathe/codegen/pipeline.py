@@ -8,6 +8,7 @@ from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import emit, module_text
 from bitlathe.codegen.emit_gpu import emit_gpu
 from bitlathe.codegen.emulate import emulate
+from bitlathe.codegen.expand_booleans import expand_booleans
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.expand_lookups import expand_lookups
 from bitlathe.codegen.expand_math import expand_math
@@ -34,8 +35,8 @@ def lower(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
         return verify(result)
 
     kernel = after("built", kernel)
-    kernel = after("expand-math", expand_math(kernel))
-    kernel = after("expand-casts", expand_casts(kernel, target))
+    kernel = after("expand-math", expand_math(kernel, target))
+    kernel = after("expand-casts", expand_casts(expand_booleans(kernel), target))
     if isinstance(target, Cpu):
         kernel = after("expand-lookups", expand_lookups(kernel, target))
     kernel = after("flatten", flatten_buffers(kernel))

@@ -5,7 +5,8 @@ import numpy as np
 from bitlathe.decode.grid import Grid, grid_of
 from bitlathe.formats.elements import E8M0, Element, Float, code_values
 from bitlathe.formats.rounding import levels_of
-from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, nearest, select
+from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, select
+from bitlathe.ir.functions import round_even
 from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16
 
 
@@ -52,7 +53,7 @@ def nearest_integer(ratio: Expr, element: Element) -> Expr:
         magnitude = ((shifted - shifter) * (1 / grid.unit)).cast(i32)
         return select(ratio < 0, 0 - magnitude, magnitude)
     clamped = minimum(maximum(ratio, levels.lowest), levels.highest)
-    return nearest(clamped if grid.unit == 1 else clamped * (1 / grid.unit)).cast(i32)
+    return round_even(clamped if grid.unit == 1 else clamped * (1 / grid.unit)).cast(i32)
 
 
 def nearest_code(ratio: Expr, element: Element) -> Expr:

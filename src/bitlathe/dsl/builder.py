@@ -8,11 +8,12 @@ for i in k.parallel(rows):
 kernel = k.kernel("double_lower_triangle")
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from bitlathe.ir.affine import bounds
+from bitlathe.ir.affine import bounds, may_wrap
 from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Memory, Op, Size, Value, Var, iota, lift
 from bitlathe.ir.layout import Axis, Layout
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Parameter, Prefetch, Stmt, Store, While
@@ -21,7 +22,8 @@ from bitlathe.ir.walk import walk
 
 
 def loop_variable(name: str, extent: Index) -> Var:
-    return Var(name, lift(extent).dtype, Interval(0, max(bounds(lift(extent)).high - 1, 0)))
+    last = math.inf if may_wrap(lift(extent)) else bounds(lift(extent)).high - 1  # It is an index, whatever ends it.
+    return Var(name, lift(extent).dtype, Interval(0, max(last, 0)))
 
 
 def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL) -> Buffer:

@@ -6,13 +6,9 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.graph.ops import tanh
-from bitlathe.ir.expr import Expr, exp, lift, maximum, minimum, select, sqrt
-from bitlathe.ir.types import f32, u32
-
-
-def _passing_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    return lambda a, b: select(a.differs(a), a, choose(a, b))
+from bitlathe.ir.expr import Expr, exp, lift, select, sqrt
+from bitlathe.ir.functions import fabs, nan_maximum, nan_minimum, tanh
+from bitlathe.ir.types import f32
 
 
 def _truth(test: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -26,9 +22,9 @@ ARITHMETIC: Final[dict[np.ufunc, Callable[..., Expr]]] = {
     np.divide: operator.truediv,
     np.negative: operator.neg,
     np.positive: lambda x: x,
-    np.absolute: lambda x: (x.bitcast(u32) & 0x7FFFFFFF).bitcast(f32),
-    np.maximum: _passing_nan(maximum),
-    np.minimum: _passing_nan(minimum),
+    np.absolute: fabs,
+    np.maximum: nan_maximum,
+    np.minimum: nan_minimum,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.sqrt: sqrt,

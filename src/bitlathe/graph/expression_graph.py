@@ -1,6 +1,5 @@
 """The graph that an index expression stands for."""
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,13 +15,10 @@ from bitlathe.graph.einsum import Factor, Point, contract, over_loops
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.statements import Statements
 from bitlathe.ir.expr import Buffer, Expr, Op, exp, lift, maximum, minimum, sqrt
+from bitlathe.ir.functions import gelu_tanh, silu, tanh
 from bitlathe.ir.types import f32, float_type
 
 _SIMULATE: Final = "`explain` can still schedule and simulate it, given a memory size with --memory."
-
-
-def _sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
 
 
 _MEANINGS: Final[dict[str, Callable[..., Expr]]] = {
@@ -35,9 +31,9 @@ _MEANINGS: Final[dict[str, Callable[..., Expr]]] = {
     "exp": exp,
     "sqrt": sqrt,
     "relu": lambda x: maximum(0, x),
-    "silu": lambda x: x * _sigmoid(x),
-    "tanh": ops.tanh,
-    "gelu": lambda x: x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),  # Its tanh form.
+    "silu": silu,
+    "tanh": tanh,
+    "gelu": gelu_tanh,
 }
 
 

@@ -7,7 +7,8 @@ from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import axes_of, compute, reduce, scatter
 from bitlathe.formats.format import Format
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Expr, Index, Op, exp, flatten, fma, lift, select, sqrt, static, unflatten
+from bitlathe.ir.expr import Buffer, Expr, Index, Op, flatten, lift, select, sqrt, static, unflatten
+from bitlathe.ir.functions import silu
 from bitlathe.ir.types import f32, float_type
 from bitlathe.kernels.attention import Attention, Batch
 
@@ -26,15 +27,7 @@ def add(g: Graph, a: Buffer, b: Buffer) -> Buffer:
 
 
 def swiglu(g: Graph, gate: Buffer, up: Buffer) -> Buffer:
-    return elementwise(g, "swiglu", lambda x, y: x / (1 + exp(-x)) * y, gate, up)
-
-
-def tanh(x: Expr) -> Expr:
-    """Near zero the exponential's form cancels, so there it is the series."""
-    square, series = x * x, lift(0, f32)
-    for coefficient in (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1):
-        series = fma(series, square, coefficient)
-    return select(square < 0.09, x * series, 1 - 2 / (exp(2 * x) + 1))
+    return elementwise(g, "swiglu", lambda x, y: silu(x) * y, gate, up)
 
 
 def reshape_rows(g: Graph, x: Buffer, *row_shape: int) -> Buffer:

@@ -3,16 +3,59 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Final
 
-from bitlathe.ir.expr import Binary, Broadcast, Const, Expr, Interval, Iota, Op, Select, Var, lift
+from bitlathe.ir.expr import Binary, Broadcast, Cast, Const, Expr, Interval, Iota, Op, Select, Size, Var, lift
 from bitlathe.ir.types import i64
+
+_WRAPS_AT: Final = 1 << 63
+_NOMINAL_INDEX: Final = 1 << 31  # Stands for a variable that has no bounds.
+
+
+def may_wrap(value: Expr) -> bool:
+    """Whether an i64 is data, which may take all its bits, or has factors so large that it may overflow.
+
+    Only the rules of addition and multiplication hold for such a value. All else is an index, and is taken not to wrap.
+    """
+    return _reach(value) >= _WRAPS_AT
+
+
+@lru_cache(maxsize=1 << 14)
+def _reach(value: Expr) -> int:
+    """How far from zero it gets. Symbolic sizes count for nothing: their products describe arrays that exist."""
+    match value:
+        case Const(number) | Iota(number):
+            return abs(int(number))
+        case Size():
+            return 1
+        case Var(bounds=known):
+            return max(_NOMINAL_INDEX if math.isinf(end) else abs(int(end)) for end in known)
+        case Broadcast(source):
+            return _reach(source)
+        case Cast(source) if not source.dtype.is_float:
+            return 1 << source.dtype.bits
+        case Select(_, a, b) | Binary(Op.MIN | Op.MAX, a, b):
+            return max(_reach(a), _reach(b))
+        case Binary(Op.MOD, _, b) | Binary(Op.AND, _, Const() as b) if bounds(b).low >= 0:
+            return _reach(b)
+        case Binary(Op.FLOOR_DIV | Op.SHR, a, _):
+            return _reach(a)
+        case Binary(Op.ADD | Op.SUB | Op.AND | Op.OR | Op.XOR, a, b):
+            return min(_reach(a) + _reach(b), _WRAPS_AT)
+        case Binary(Op.MUL, a, b):
+            return min(_reach(a) * _reach(b), _WRAPS_AT)
+        case Binary(Op.SHL, a, Const(int(count))) if 0 <= count < 64:
+            return min(_reach(a) << count, _WRAPS_AT)
+    return _WRAPS_AT
 
 
 @lru_cache(maxsize=1 << 14)
 def bounds(index: Expr) -> Interval:
-    """Index arithmetic is taken never to overflow its 64 bits. Narrower integers wrap, so nothing is known of them."""
+    """Nothing is known of a narrower integer, since it wraps."""
     if index.dtype.scalar != i64:
         return Interval()
+    if not isinstance(index, Const | Var) and may_wrap(index):
+        return Interval(-_WRAPS_AT, _WRAPS_AT - 1)  # A variable with these bounds is still known to be data.
     match index:
         case Const(value):
             return Interval(value, value)

@@ -27,18 +27,22 @@ Index: TypeAlias = "Expr | int"
 
 
 class Op(Enum):
+    """Integers wrap. On truth values ADD is OR, and MUL is AND."""
+
     ADD = "+"
     SUB = "-"
     MUL = "*"
     DIV = "/"
-    FLOOR_DIV = "//"
+    FLOOR_DIV = "//"  # By zero it gives zero, and so does MOD.
     MOD = "%"  # Takes the sign of the divisor, as in Python.
     MIN = "min"  # `a if a < b else b`, so a NaN on either side gives b. So too for MAX.
     MAX = "max"
+    NAN_MIN = "nan_min"  # A NaN on either side gives NaN. So too for NAN_MAX.
+    NAN_MAX = "nan_max"
     AND = "&"
     OR = "|"
     XOR = "^"
-    SHL = "<<"
+    SHL = "<<"  # A negative count shifts every bit out, as one of the width or more does. So too for SHR.
     SHR = ">>"
     LT = "<"
     LE = "<="
@@ -52,9 +56,32 @@ class Op(Enum):
 
 class MathOp(Enum):
     SQRT = "sqrt"
-    EXP = "exp"
-    ROUND = "round"  # To the nearest integer, ties to even, for magnitudes below 2**22.
     FMA = "fma"  # Rounded once where the target can, else twice.
+    ROUND = "round"  # To the nearest integer, ties to even.
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    EXP = "exp"
+    FLUSHED_EXP = "flushed_exp"  # Results below 2**-125 may be zero.
+    EXP2 = "exp2"
+    EXPM1 = "expm1"
+    LOG = "log"
+    LOG2 = "log2"
+    LOG10 = "log10"
+    LOG1P = "log1p"
+    POW = "pow"
+    SIN = "sin"
+    COS = "cos"
+    TAN = "tan"
+    ATAN2 = "atan2"
+    TANH = "tanh"
+    ERF = "erf"
+    FMOD = "fmod"
+
+    @property
+    def is_basic(self) -> bool:
+        """Whether it is an instruction on most targets, and takes f64 as well as f32."""
+        return self in (MathOp.SQRT, MathOp.FMA, MathOp.ROUND, MathOp.FLOOR, MathOp.CEIL, MathOp.TRUNC)
 
 
 class Memory(Enum):
@@ -262,7 +289,10 @@ class Select(Expr):
 
 @node
 class Cast(Expr):
-    """Floats narrow to the nearest, ties to even; they become integers by truncation; integers wrap."""
+    """Floats narrow to the nearest, ties to even, by way of f32. Integers wrap. All but zero is true.
+
+    A float becomes an integer by truncation, of 32 bits or more at first. If it does not fit, any integer may result.
+    """
 
     source: Expr
     to: DType
@@ -387,9 +417,13 @@ def lift(value: Value, dtype: DType = i64) -> Expr:
     """A Python number as a constant of `dtype`; an expression as it is."""
     if isinstance(value, Expr):
         return value
-    if not dtype.is_float and value != int(value):
+    if dtype.is_float:
+        return Const(float(value), dtype.scalar)
+    if dtype.scalar == boolean:
+        return Const(int(bool(value)), boolean)
+    if value % 1:
         raise TypeError(f"{value} is not a value of {dtype.scalar}. Cast the other operand to f32.")
-    return Const(float(value) if dtype.is_float else int(value), dtype.scalar)
+    return Const(dtype.wrapped(int(value)), dtype.scalar)
 
 
 def lift_alike(*values: Value) -> tuple[Expr, ...]:
@@ -414,8 +448,8 @@ INDEX_ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
     Op.ADD: int.__add__,
     Op.SUB: int.__sub__,
     Op.MUL: int.__mul__,
-    Op.FLOOR_DIV: int.__floordiv__,
-    Op.MOD: int.__mod__,
+    Op.FLOOR_DIV: lambda x, y: y and x // y,
+    Op.MOD: lambda x, y: y and x % y,
     Op.MIN: min,
     Op.MAX: max,
 }
@@ -428,7 +462,7 @@ def binary(op: Op, left: Value, right: Value) -> Expr:
         return Binary(op, a, b)
     match op, a, b:
         case _, Const(int(x)), Const(int(y)) if a.dtype == i64 and op in INDEX_ARITHMETIC:
-            return Const(INDEX_ARITHMETIC[op](x, y), i64)
+            return lift(INDEX_ARITHMETIC[op](x, y))
         case (Op.ADD | Op.SUB | Op.SHL | Op.SHR, _, Const(0)) | (Op.MUL | Op.FLOOR_DIV, _, Const(1)):
             return a
         case (Op.ADD, Const(0), _) | (Op.MUL, Const(1), _):
@@ -458,10 +492,6 @@ def sqrt(x: Expr) -> Expr:
 
 def exp(x: Expr) -> Expr:
     return Math(MathOp.EXP, (x,))
-
-
-def nearest(x: Expr) -> Expr:
-    return Math(MathOp.ROUND, (x,))
 
 
 def lookup(entries: Array, index: Expr) -> Expr:

@@ -3,6 +3,7 @@
 Every access is checked: one out of bounds, or a read of a local element that was never written, is an error.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
@@ -24,6 +25,8 @@ _BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
     Op.MOD: np.mod,
     Op.MIN: lambda a, b: np.where(a < b, a, b),
     Op.MAX: lambda a, b: np.where(a > b, a, b),
+    Op.NAN_MIN: np.minimum,
+    Op.NAN_MAX: np.maximum,
     Op.AND: np.bitwise_and,
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
@@ -36,9 +39,27 @@ _BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
 }
 _MATH: Final[dict[MathOp, Callable[..., Any]]] = {
     MathOp.SQRT: np.sqrt,
-    MathOp.EXP: np.exp,
+    MathOp.FMA: lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
     MathOp.ROUND: np.rint,
-    MathOp.FMA: lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
+    MathOp.FLOOR: np.floor,
+    MathOp.CEIL: np.ceil,
+    MathOp.TRUNC: np.trunc,
+    MathOp.EXP: np.exp,
+    MathOp.FLUSHED_EXP: np.exp,
+    MathOp.EXP2: np.exp2,
+    MathOp.EXPM1: np.expm1,
+    MathOp.LOG: np.log,
+    MathOp.LOG2: np.log2,
+    MathOp.LOG10: np.log10,
+    MathOp.LOG1P: np.log1p,
+    MathOp.POW: np.power,
+    MathOp.SIN: np.sin,
+    MathOp.COS: np.cos,
+    MathOp.TAN: np.tan,
+    MathOp.ATAN2: np.arctan2,
+    MathOp.TANH: np.tanh,
+    MathOp.ERF: np.vectorize(math.erf, [np.float32]),
+    MathOp.FMOD: np.fmod,
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from bitlathe.ir.affine import Sum, bounds
+from bitlathe.ir.affine import Sum, bounds, may_wrap
 from bitlathe.ir.expr import Binary, Broadcast, Const, Expr, Load, Op, Select, lift
 from bitlathe.ir.stmt import Block, For, If, Stmt
 from bitlathe.ir.types import boolean, i64
@@ -22,7 +22,7 @@ def _expression(expr: Expr) -> Expr:
             return b if _truth(a) else a
         case Select(condition, if_true, if_false) if _truth(condition) is not None:
             return if_true if _truth(condition) else if_false
-        case Load(buffer, indices, Expr() as mask) if _truth(mask):
+        case Load(buffer, indices, Expr() as mask) if _truth(mask) and Load(buffer, indices, None).lanes == expr.lanes:
             return Load(buffer, indices, None)
     return expr
 
@@ -31,10 +31,10 @@ def _index(op: Op, a: Expr, b: Expr) -> Expr:
     match op, b:
         case (Op.ADD | Op.SUB | Op.MUL, _):
             return _recombine(Sum.of(Binary(op, a, b))).expression()
-        case (Op.FLOOR_DIV | Op.MOD, Const(int(divisor))) if divisor > 0:
+        case (Op.FLOOR_DIV | Op.MOD, Const(int(divisor))) if divisor > 0 and not may_wrap(a):
             quotient, remainder = _divide(Sum.of(a), divisor)
             return (quotient if op is Op.FLOOR_DIV else remainder).expression()
-        case (Op.LT | Op.LE | Op.MIN | Op.MAX, _):
+        case (Op.LT | Op.LE | Op.MIN | Op.MAX, _) if not may_wrap(Binary(Op.SUB, a, b)):
             low, high = bounds(Sum.of(a - b).expression())
             if op is Op.LT and (high < 0 or low >= 0):
                 return lift(high < 0, boolean)

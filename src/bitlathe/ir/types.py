@@ -41,7 +41,7 @@ class DType:
 
     @property
     def nbytes(self) -> int:
-        return self.bits * self.lanes // 8
+        return max(self.bits // 8, 1) * self.lanes  # A truth value takes a byte.
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -51,6 +51,11 @@ class DType:
         """Whether every integer in the closed range is a value of this integer type."""
         least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
         return least <= lowest and highest < least + (1 << self.bits)
+
+    def wrapped(self, value: int) -> int:
+        """The value of this integer type that has the same low bits."""
+        least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
+        return (value - least) % (1 << self.bits) + least
 
     def __str__(self) -> str:
         name = "bool" if self.kind is Kind.BOOL else f"{self.kind.value}{self.bits}"
@@ -76,6 +81,7 @@ u64: Final = DType(Kind.UINT, 64)
 f16: Final = DType(Kind.FLOAT, 16)
 bf16: Final = DType(Kind.BFLOAT, 16)
 f32: Final = DType(Kind.FLOAT, 32)
+f64: Final = DType(Kind.FLOAT, 64)
 
 # Around this f32, neighbouring values are 1 apart: its low bits are an integer, for 2**22 either way.
 SHIFTER: Final = 1.5 * 2**23

@@ -6,7 +6,7 @@ from bitlathe.ir import stmt as s
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Memory, Op
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import DType, Kind, boolean, f32, i64
+from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i64
 from bitlathe.ir.walk import walk
 
 _Scope = set[Expr | Buffer]
@@ -73,10 +73,18 @@ def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
             return "a reduction has not been made a loop"
         case e.Binary(op, a, _) if (op in _INTEGER_OPS and a.dtype.is_float) or (op is Op.DIV and not a.dtype.is_float):
             return f"{op.value} is applied to {a.dtype}"
+        case e.Binary(op, a, _) if a.dtype.scalar == boolean and op in (Op.SUB, Op.FLOOR_DIV, Op.MOD, Op.SHL, Op.SHR):
+            return f"{op.value} is applied to {a.dtype}"
+        case e.Binary(_, a, _) | e.Fold(_, a) | e.Math(_, (a, *_)) if a.dtype.is_float and a.dtype.bits < 32:
+            return f"{a.dtype.scalar} is for storage, and must be cast to f32 first"
         case e.Binary(_, a, b):
             return _operands_problem(expr, a, b)
+        case e.Math(function) if expr.dtype.scalar not in ((f32, f64) if function.is_basic else (f32,)):
+            return f"{function.value} is applied to {expr.dtype}, which must be cast to f32 first"
         case e.Math(_, operands):
-            return _operands_problem(expr, e.lift(0, f32), *operands)
+            return _operands_problem(expr, *operands)
+        case e.Bitcast(source, to) if boolean in (source.dtype.scalar, to):
+            return "a truth value has no bits, and must be cast"
         case e.Select(condition, if_true, if_false):
             return _mask_problem(expr, condition) or _operands_problem(expr, if_true, if_false)
         case e.Bitcast(source) if source.dtype.nbytes != expr.dtype.nbytes or not expr.lanes:
@@ -101,8 +109,6 @@ def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
 def _operands_problem(result: Expr, *operands: Expr) -> str | None:
     if any(x.dtype.scalar != operands[0].dtype.scalar or x.lanes not in (1, result.lanes) for x in operands):
         return f"operands of {' and '.join(str(operand.dtype) for operand in operands)} are mixed"
-    if operands[0].dtype.is_float and operands[0].dtype.scalar != f32:
-        return f"{operands[0].dtype.scalar} is for storage, and must be cast to f32 first"
     return None
 
 

@@ -33,7 +33,13 @@ from bitlathe.targets.instruction import Instruction
 
 Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 
-_EXP_OPERATIONS: Final = 14  # Its range reduction and its polynomial.
+# About as many as their approximations take, counting those in f64 twice.
+_OPERATIONS: Final = {
+    **dict.fromkeys((MathOp.EXP, MathOp.FLUSHED_EXP, MathOp.EXP2, MathOp.EXPM1), 14),
+    **dict.fromkeys((MathOp.LOG, MathOp.LOG1P, MathOp.ATAN2, MathOp.TANH, MathOp.ERF), 25),
+    **dict.fromkeys((MathOp.LOG2, MathOp.LOG10), 40),
+    **dict.fromkeys((MathOp.POW, MathOp.SIN, MathOp.COS, MathOp.TAN, MathOp.FMOD), 80),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +87,7 @@ def accesses_of(loops: Sequence[Expr], places: Iterable[Load], written: Load | N
             opaque = variables(*(index for index, row in zip(place.indices, rows, strict=True) if row is None))
             rows += [unit_vector(at, len(loops)) for at, loop in enumerate(loops) if loop in opaque]
         buffer = place.buffer
-        bits = buffer.format.bits_per_element(_static_shape(buffer)) if buffer.format else buffer.dtype.bits
+        bits = buffer.format.bits_per_element(_static_shape(buffer)) if buffer.format else 8 * buffer.dtype.nbytes
         subscripts = tuple(row for row in rows if row is not None)
         result.append(Access(array_name(buffer), subscripts, bits, place is written, steps=steps))
     return result
@@ -100,7 +106,7 @@ def gathers(*roots: Node) -> int:
 def operations(*roots: Node) -> int:
     """Of the vector units, for one evaluation. Index arithmetic is left out."""
     nodes = [n for n in walk(*roots) if isinstance(n, Binary | Cast | Lookup | Math | Select) and n.dtype.scalar != i64]
-    return sum(_EXP_OPERATIONS if isinstance(node, Math) and node.op is MathOp.EXP else 1 for node in nodes)
+    return sum(_OPERATIONS.get(node.op, 1) if isinstance(node, Math) else 1 for node in nodes)
 
 
 def vector_cycles(cpu: Cpu, *roots: Node) -> float:
