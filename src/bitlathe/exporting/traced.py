@@ -164,11 +164,12 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     def _reduced(self, op: Op, term: Callable[[Expr], Expr], axis: Axes, keepdims: bool) -> "Traced":
         axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
+        x = self.buffer
         total = arrays.reduce_axes(
-            self.trace.graph, op.name.lower(), op, self.buffer, axes, lambda x: term(x.cast(f32))
+            self.trace.graph, op.name.lower(), op, x.shape, axes, lambda *i: term(x[i].cast(f32))
         )
-        kept = [extent for place, extent in enumerate(total.extents) if keepdims or place not in axes]
-        return Traced(self.trace, total).reshape(kept)
+        kept = [1 if place in axes else extent for place, extent in enumerate(self.shape)]
+        return Traced(self.trace, total).reshape(kept if keepdims else total.extents)
 
     def _mapped(self, name: str, meaning: Callable[..., Expr], operands: Sequence[Any], dtype: DType) -> Buffer:
         """Numbers become part of the code."""
@@ -187,11 +188,11 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             return meaning(*wide).cast(dtype)
 
         try:
-            np.broadcast_shapes(*(buffer.extents for buffer in inputs.values()))
+            shape = np.broadcast_shapes(*(buffer.extents for buffer in inputs.values()))
         except ValueError:
             shapes = " and ".join(str(buffer.extents) for buffer in inputs.values())
             raise ShapeError(f"{name} cannot broadcast the shapes {shapes}. Reshape one of them.") from None
-        return arrays.broadcast(self.trace.graph, name, element, *inputs.values())
+        return arrays.broadcast(self.trace.graph, name, shape, element, *inputs.values())
 
     def _view(self, buffer: Buffer) -> "Traced":
         return Traced(self.trace, buffer, self.is_condition)

@@ -1,29 +1,72 @@
-"""Operators on arrays of any rank and a fixed shape, with NumPy's rules."""
+"""Operators on arrays of any rank, with NumPy's rules. Sizes may be symbolic; the caller has checked that they fit."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce as fold
+from operator import and_
 
 import numpy as np
 
-from bitlathe.dsl.compute import reduce
+from bitlathe.dsl.compute import identity, reduce
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, maximum, minimum, select, unflatten
+from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Index, Load, Op, flatten, lift, minimum, select, unflatten
+from bitlathe.ir.functions import where
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import boolean
+
+Point = tuple[Expr, ...]
 
 
-def broadcast(g: Graph, name: str, function: Callable[..., Expr], *inputs: Buffer) -> Buffer:
-    """Elementwise. Axes are matched from the last, and one of a single element repeats."""
-
-    def at(x: Buffer, point: Sequence[Expr]) -> Expr:
-        own = point[len(point) - len(x.shape) :]
-        return x[tuple(index if extent > 1 else 0 for index, extent in zip(own, x.extents, strict=True))]
-
-    shape = np.broadcast_shapes(*(x.extents for x in inputs))
-    return g.compute(name, shape, lambda *point: function(*(at(x, point) for x in inputs)))
+def replaced(point: Point, axis: int, index: Index) -> Point:
+    return (*point[:axis], lift(index), *point[axis + 1 :])
 
 
-def reshape(g: Graph, x: Buffer, shape: Sequence[int]) -> Buffer:
-    if tuple(shape) == x.extents:
-        return x
-    return g.compute(x.name, shape, lambda *i: x[unflatten(flatten(i, tuple(map(lift, shape))), x.shape)])
+def broadcast_at(x: Buffer, point: Point, shape: Sequence[Index]) -> Load:
+    """An element of `x` spread over `shape`. Axes are matched from the last, and one of a single element repeats."""
+
+    def own(index: Expr, extent: Expr, whole: Index) -> Index:
+        if extent is lift(1):
+            return 0
+        return index if extent is lift(whole) else minimum(index, extent - 1)  # Only a call tells whether it is one.
+
+    first = len(shape) - len(x.shape)
+    return x[tuple(map(own, point[first:], x.shape, shape[first:]))]
+
+
+def broadcast(g: Graph, name: str, shape: Sequence[Index], function: Callable[..., Expr], *inputs: Buffer) -> Buffer:
+    return g.compute(name, shape, lambda *point: function(*(broadcast_at(x, point, shape) for x in inputs)))
+
+
+def reshape(g: Graph, x: Buffer, shape: Sequence[Index]) -> Buffer:
+    extents = tuple(map(lift, shape))
+    return x if extents == x.shape else g.compute(x.name, shape, lambda *point: x[_reshaped(point, extents, x.shape)])
+
+
+def _reshaped(point: Point, new: Point, old: Point) -> Point:
+    """Runs of axes that hold the same elements are taken apart, as nothing simplifies a division by a symbol."""
+    if old and old[0] is lift(1):
+        return (lift(0), *_reshaped(point, new, old[1:]))
+    if new and new[0] is lift(1):
+        return _reshaped(point[1:], new[1:], old)
+    runs = ((i, j) for i in range(1, len(new)) for j in range(1, len(old)))
+    for i, j in runs:
+        if _factors(*new[:i]) == _factors(*old[:j]) or _factors(*new[i:]) == _factors(*old[j:]):
+            return (*_reshaped(point[:i], new[:i], old[:j]), *_reshaped(point[i:], new[i:], old[j:]))
+    return unflatten(flatten(point, new), old)
+
+
+def _factors(*extents: Expr) -> tuple[float, Counter[Expr]]:
+    """Their product, in a form that can be compared."""
+    constant, symbolic, pending = 1.0, Counter[Expr](), list(extents)
+    while pending:
+        match pending.pop():
+            case Const(value):
+                constant *= value
+            case Binary(Op.MUL, a, b):
+                pending += a, b
+            case other:
+                symbolic[other] += 1
+    return constant, symbolic
 
 
 def permute(g: Graph, x: Buffer, axes: Sequence[int]) -> Buffer:
@@ -37,28 +80,54 @@ def take_ranges(g: Graph, x: Buffer, ranges: Sequence[range]) -> Buffer:
     return g.compute(x.name, [*map(len, ranges)], element)
 
 
+def within(x: Buffer, point: Point, axes: Collection[int], otherwise: Expr) -> Expr:
+    """The element at a point that may lie beyond the ends of some axes."""
+    if lift(0) in x.shape:
+        return otherwise
+    tests = (test for axis in axes for test in (point[axis] >= 0, point[axis] < x.shape[axis]))
+    inside = simplify(fold(and_, tests, lift(1, boolean)))
+    return x[point] if inside is lift(1, boolean) else where(inside, x[point], otherwise)
+
+
 def concatenate(g: Graph, parts: Sequence[Buffer], axis: int) -> Buffer:
     if len(parts) == 1:
         return parts[0]
     first, second = concatenate(g, parts[: len(parts) // 2], axis), concatenate(g, parts[len(parts) // 2 :], axis)
     length = first.shape[axis]
 
-    def element(*point: Expr) -> Expr:  # Both sides of a selection are read, so each stays in bounds.
-        before, index, after = point[:axis], point[axis], point[axis + 1 :]
-        sides = first[*before, minimum(index, length - 1), *after], second[*before, maximum(index - length, 0), *after]
-        return select(index < length, *sides)
+    def element(*point: Expr) -> Expr:
+        is_first = point[axis] < length
+        later = Load(second, replaced(point, axis, point[axis] - length), point[axis] >= length)
+        return select(is_first, Load(first, point, is_first), later)
 
-    return g.compute("joined", (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :]), element)
+    return g.compute("joined", replaced(first.shape, axis, simplify(length + second.shape[axis])), element)
 
 
-def reduce_axes(g: Graph, name: str, op: Op, x: Buffer, axes: Collection[int], term: Callable[[Expr], Expr]) -> Buffer:
-    """The reduced axes stay, with one element each."""
+def reduce_box(op: Op, extents: Sequence[Index], term: Callable[..., Expr]) -> Expr:
+    """`term` combined over every point of a box."""
+    if not extents:
+        return term()
+    first, *others = map(lift, extents)
+    if first is lift(0):
+        return identity(op, term(*(first for _ in extents)).dtype)
 
-    def element(point: tuple[Expr, ...], left: Sequence[int]) -> Expr:
-        if not left:
-            return term(x[point])
-        axis = left[0]
-        return reduce(op, x.shape[axis], lambda index: element((*point[:axis], index, *point[axis + 1 :]), left[1:]))
+    def inner(index: Expr) -> Expr:
+        return reduce_box(op, others, lambda *rest: term(index, *rest))
 
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.extents)]
-    return g.compute(name, shape, lambda *point: element(point, sorted(axes)))
+    return inner(lift(0)) if first is lift(1) else reduce(op, first, inner)
+
+
+def reduce_axes(g: Graph, name: str, op: Op, shape: Point, axes: Collection[int], term: Callable[..., Expr]) -> Buffer:
+    """`term` of each point of `shape`, combined along some axes, which the result lacks."""
+    reduced, kept = sorted(axes), [axis for axis in range(len(shape)) if axis not in axes]
+    places = np.argsort([*kept, *reduced])
+
+    def element(*outer: Expr) -> Expr:
+        extents = [shape[axis] for axis in reduced]
+        return reduce_box(op, extents, lambda *inner: term(*((*outer, *inner)[place] for place in places)))
+
+    return g.compute(name, [shape[axis] for axis in kept], element)
+
+
+def without(point: Point, axes: Collection[int]) -> Point:
+    return tuple(index for axis, index in enumerate(point) if axis not in axes)

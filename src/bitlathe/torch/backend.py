@@ -1,0 +1,69 @@
+"""The back end that `torch.compile` finds by name: AOTAutograd traces, and each of its graphs comes here."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from bitlathe.errors import BitlatheError
+from bitlathe.torch.assembly import assemble
+from bitlathe.torch.decompositions import decompositions
+from bitlathe.torch.native import Native
+from bitlathe.torch.options import Options
+from bitlathe.torch.partition import Fallback, partition
+
+# Of a graph in ATen's operators, and its constants.
+Compiler = Callable[[GraphModule, Collection[Node]], Callable[[list[Any]], Any]]
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    """Every `mode` means the same here, since nothing is tuned."""
+    chosen = Options.parse(options)
+    return through_aten(module, inputs, chosen, partial(compile_aten, chosen, torch.is_grad_enabled()))
+
+
+def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, compiler: Compiler) -> Any:
+    # While weights may be changing, preparing them would not pay. It is done only if that changes the result.
+    has_weights = not torch.is_grad_enabled() or bool(options.weights or options.activations)
+
+    def forward(graph: GraphModule, _: Any) -> Any:
+        return compiler(graph, [*_literals(graph), *(_weights(graph) if has_weights else ())])
+
+    return aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=lambda graph, _: compiler(graph, ()),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )(module, inputs)
+
+
+def compile_aten(
+    options: Options, is_training: bool, module: GraphModule, constants: Collection[Node]
+) -> Callable[[list[Any]], Any]:
+    parts, fixed = partition(module), set(constants)
+    if not options.fallback:
+        forbid(parts.fallbacks)
+    return assemble(parts, lambda stretch: Native(parts, stretch, fixed, options, is_training).run)
+
+
+def forbid(fallbacks: Sequence[Fallback]) -> None:
+    if fallbacks:
+        lines = "".join(f"\n  {each.operator} ({count}): {each.reason}" for each, count in Counter(fallbacks).items())
+        raise BitlatheError(f"these operators would run in PyTorch, which fallback=False forbids:{lines}")
+
+
+def _literals(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op == "get_attr"]
+
+
+def _weights(module: GraphModule) -> list[Node]:
+    """The parameters and buffers that the graph itself does not change."""
+    metadata, arguments = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
+    return [arguments[at] for at in metadata.static_input_indices if at not in metadata.mutated_inp_runtime_indices]

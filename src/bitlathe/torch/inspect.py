@@ -1,0 +1,101 @@
+"""What the back end would make of a module or a function, for `explain` and `export`. Nothing is compiled here."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from bitlathe.errors import BitlatheError
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Buffer
+from bitlathe.torch.assembly import Runner, Sizes, assemble, in_pytorch
+from bitlathe.torch.backend import forbid, through_aten
+from bitlathe.torch.decompositions import decompositions
+from bitlathe.torch.lowering import lower
+from bitlathe.torch.options import Options
+from bitlathe.torch.partition import Fallback, Partition, Stretch, partition
+
+
+@dataclass(frozen=True, slots=True)
+class NativeCall:
+    graph: Graph
+    constants: dict[Buffer, torch.Tensor]
+    inputs: dict[Buffer, torch.Tensor]
+    outputs: list[Buffer]
+    fault: Buffer | None  # One more output, a truth value: an index was out of range, or a divisor zero.
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    calls: list[NativeCall]
+    fallbacks: list[Fallback]
+
+
+def lowered(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+) -> Inspection:
+    """Run it once in PyTorch, without gradients, divided as `torch.compile` would divide it at these shapes."""
+    found = Inspection([], [])
+
+    def recorder(parts: Partition, constants: Collection[Node], stretch: Stretch) -> Runner:
+        def record(sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+            found.calls.append(_call(parts, stretch, constants, dict(zip(stretch.inputs, tensors, strict=True))))
+            return in_pytorch(parts, stretch)(sizes, *tensors)
+
+        return record
+
+    def compiler(module: GraphModule, constants: Collection[Node]) -> Callable[[list[Any]], Any]:
+        found.fallbacks.extend((parts := partition(module)).fallbacks)
+        return assemble(parts, partial(recorder, parts, constants))
+
+    backend = partial(through_aten, options=options, compiler=compiler)
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+    return found
+
+
+def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> NativeCall:
+    """As one call, whose inputs and outputs are row-major and in order. Every tensor that it captures is a constant."""
+    given = [tensor.detach().contiguous() for tensor in inputs]
+
+    def flat(*arguments: torch.Tensor) -> list[torch.Tensor]:
+        results = (leaf for leaf in tree_leaves(function(*arguments)) if isinstance(leaf, torch.Tensor))
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+    parts = partition(module := traced(flat, given))
+    forbid(parts.fallbacks)
+    if len(parts.steps) != 1 or not isinstance(stretch := parts.steps[0], Stretch):
+        raise BitlatheError("the function must return tensors, and compute them all on one device.")
+    arguments = module.graph.find_nodes(op="placeholder")
+    constants = {node: attrgetter(node.target)(module) for node in stretch.inputs if node.op == "get_attr"}
+    stretch = Stretch(stretch.nodes, stretch.inputs, [*module.graph.output_node().args[0]], stretch.device)
+    call = _call(parts, stretch, constants, dict(zip(arguments, given, strict=True)) | constants)
+    read = {id(tensor): buffer for buffer, tensor in call.inputs.items()}
+    pairs = zip(arguments, given, strict=True)
+    ordered = {read.get(id(tensor)) or parts.symbols.buffer(node.name, tensor): tensor for node, tensor in pairs}
+    return NativeCall(call.graph, call.constants, ordered, call.outputs, call.fault, call.device)
+
+
+def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> GraphModule:
+    """In ATen's operators, without Dynamo or gradients."""
+    pure = torch.func.functionalize(function)
+    with torch.no_grad():
+        module = make_fx(lambda *x: pure(*x), decompositions(), "fake", _allow_non_fake_inputs=True)(*inputs)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def _call(
+    parts: Partition, stretch: Stretch, constants: Collection[Node], tensors: Mapping[Node, torch.Tensor]
+) -> NativeCall:
+    result = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
+    fixed = {buffer: tensors[node] for node, buffer in result.inputs.items() if node in constants}
+    others = {buffer: tensors[node] for node, buffer in result.inputs.items() if node not in constants}
+    return NativeCall(result.graph, fixed, others, [*result.outputs.values()], result.fault, stretch.device)

@@ -1,0 +1,148 @@
+"""From nodes of a traced graph to operations of ours."""
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from bitlathe.dsl.compute import scatter
+from bitlathe.graph import arrays
+from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.prune import prune
+from bitlathe.ir.expr import Buffer, Const, Expr, lift, static
+from bitlathe.torch.operators import RULES, Site
+from bitlathe.torch.operators.scalars import converted
+from bitlathe.torch.values import Symbols, Unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    graph: Graph
+    inputs: dict[Node, Buffer]  # Those that it reads.
+    outputs: dict[Node, Buffer]
+    fault: Buffer | None  # One truth value: an index was out of range, or a divisor zero.
+
+
+def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node], symbols: Symbols) -> Lowered:
+    """Each of `views` is lowered wherever it is read. Any other node outside `nodes` is an input."""
+    lowering = _Lowering(symbols, views)
+    for node in nodes:
+        lowering.define(node)
+    results = {node: lowering.output(node) for node in outputs}
+    fault = lowering.fault()
+    graph = prune(lowering.g)
+    read = {buffer for operation in graph.operations for buffer in reads(operation)}
+    return Lowered(graph, {node: buffer for node, buffer in lowering.inputs.items() if buffer in read}, results, fault)
+
+
+def refusal(node: Node, symbols: Symbols) -> str | None:
+    """Why a node cannot be lowered, if it cannot."""
+    try:
+        _Lowering(symbols, ()).define(node)
+    except Unsupported as reason:
+        return str(reason)
+    except Exception as error:  # A fault of ours must not fail the user's compile.
+        return f"its rule failed with {error!r}"
+    return None
+
+
+def device_of(node: Node) -> torch.device:
+    value = node.meta["val"]
+    return (value if isinstance(value, torch.Tensor) else value[0]).device
+
+
+class _Lowering:
+    def __init__(self, symbols: Symbols, views: Collection[Node]) -> None:
+        self.g, self.inputs = Graph(), dict[Node, Buffer]()
+        self._symbols, self._views = symbols, views
+        self._values: dict[Node, Any] = {}
+        self._faults: list[Buffer] = []
+
+    def define(self, node: Node) -> None:
+        if node.target is operator.getitem:
+            self._values[node] = self._value(node.args[0])[node.args[1]]
+            return
+        if node.target not in RULES:
+            raise Unsupported("it has no rule")
+        _check_devices(node)
+        results = self._results(node)
+        site = Site(self.g, node, results, self._faults, device_of(node).type == "cuda")
+        arguments = torch.fx.map_arg(_arguments(node), self._value)
+        made: Any = [None] * len(results)
+        if not all(map(_is_empty, filter(None, results))):
+            made = RULES[node.target](site, *arguments)
+        pairs = zip(made if isinstance(made, Sequence) else [made], results, strict=True)
+        values = [wanted and self._conformed(buffer, wanted) for buffer, wanted in pairs]
+        self._values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
+
+    def output(self, node: Node) -> Buffer:
+        """In memory of its own, laid out as PyTorch would."""
+        value, wanted = self._values[node], self._symbols.buffer(node.name, node.meta["val"])
+        if _is_empty(wanted):
+            return wanted
+        if wanted.strides is None and value in self.g.temporaries:
+            return self.g.output(value)
+        self.g.update(scatter(wanted.shape, lambda *i: wanted[i], lambda *i: value[i]))
+        return wanted
+
+    def fault(self) -> Buffer | None:
+        faults = self._faults
+        while len(faults) > 1:  # As a tree, since passes recurse through an expression.
+            pairs = (faults[at : at + 2] for at in range(0, len(faults), 2))
+            faults = [arrays.broadcast(self.g, "fault", (), operator.or_, some[0], some[-1]) for some in pairs]
+        return self.g.output(faults[0]) if faults else None
+
+    def _value(self, node: Node) -> Any:
+        if node in self._views and node not in self._values:
+            self.define(node)
+        if node not in self._values:
+            match node.meta.get("val"):
+                case torch.Tensor() as tensor:
+                    self._values[node] = self.inputs[node] = self._symbols.buffer(node.name, tensor)
+                case int() | torch.SymInt() as size:
+                    return _plain(self._symbols.index(size))
+                case other:
+                    raise Unsupported(f"an argument is a {type(other).__name__} that only a call can tell")
+        return self._values[node]
+
+    def _results(self, node: Node) -> list[Buffer | None]:
+        if isinstance(value := node.meta["val"], torch.Tensor):
+            return [self._symbols.buffer(node.name, value)]
+        used = {0, *(user.args[1] for user in node.users if user.target is operator.getitem)}
+        return [self._symbols.buffer(node.name, part) if at in used else None for at, part in enumerate(value)]
+
+    def _conformed(self, made: Buffer | None, wanted: Buffer) -> Buffer:
+        if _is_empty(wanted):
+            return self.g.compute(wanted.name, wanted.shape, lambda *_: lift(0, wanted.dtype))
+        if made is None:
+            raise Unsupported("a result is used that its rule does not give")
+        if made.dtype != wanted.dtype:
+            source = made
+            made = self.g.compute(source.name, source.shape, lambda *i: converted(source[i], wanted.dtype))
+        return arrays.reshape(self.g, made, wanted.shape)
+
+
+def _arguments(node: Node) -> list[Any]:
+    """All that the schema has, in its order."""
+    others = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in others)]
+
+
+def _check_devices(node: Node) -> None:
+    examples = (argument.meta.get("val") for argument in node.all_input_nodes)
+    devices = {device_of(node), *(value.device for value in examples if isinstance(value, torch.Tensor))}
+    if len(devices) > 1 or node.kwargs.get("pin_memory"):
+        raise Unsupported("its tensors are in different kinds of memory")
+    if (kind := devices.pop().type) not in ("cpu", "cuda"):
+        raise Unsupported(f"there is no target for the device {kind}")
+
+
+def _is_empty(buffer: Buffer) -> bool:
+    return lift(0) in buffer.shape
+
+
+def _plain(size: Expr) -> Expr | int:
+    return static(size) if isinstance(size, Const) else size

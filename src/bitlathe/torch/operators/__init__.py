@@ -1,0 +1,7 @@
+"""The rules from ATen's operators to operations of a graph. Importing a file enters its rules in the table."""
+
+from bitlathe.torch.operators import attention, elementwise, indexing, norms, products, reductions, shapes, windows
+from bitlathe.torch.operators.table import RULES, Site
+
+__all__ = ["RULES", "Site"]
+_KINDS = (attention, elementwise, indexing, norms, products, reductions, shapes, windows)

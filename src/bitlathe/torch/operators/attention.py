@@ -1,0 +1,45 @@
+"""Scaled dot-product attention, in each of the fused forms that PyTorch chooses among."""
+
+from typing import Any
+
+from bitlathe.graph.attention import dense_attention
+from bitlathe.ir.expr import Buffer, lift
+from bitlathe.torch.operators.products import check_factors
+from bitlathe.torch.operators.table import Site, aten, rule
+from bitlathe.torch.values import Unsupported
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _attention(
+    site: Site, q: Buffer, k: Buffer, v: Buffer, dropout: float, is_causal: bool, bias: Buffer | None, scale: Any
+) -> list[Buffer | None]:
+    check_factors(q, k, v)
+    if dropout or lift(0) in k.shape:
+        raise Unsupported("attention is implemented without dropout, and for at least one key")
+    if any(site.results[1:]):
+        raise Unsupported("attention that is to be differentiated runs as PyTorch's own pair of kernels")
+    return [dense_attention(site.g, q, k, v, scale, bias, is_causal), *site.results[1:]]
+
+
+@rule(aten._scaled_dot_product_flash_attention.default)
+def _flash(
+    site: Site, q: Buffer, k: Buffer, v: Buffer, dropout: float, is_causal: bool, _: bool, scale: Any
+) -> list[Buffer | None]:
+    if is_causal and q.shape[2] is not k.shape[2]:
+        raise Unsupported("this kernel aligns a causal mask with the last key, and the lengths may differ")
+    return _attention(site, q, k, v, dropout, is_causal, None, scale)
+
+
+@rule(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
+def _biased(
+    site: Site,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    bias: Buffer | None,
+    _: bool,
+    dropout: float,
+    is_causal: bool,
+    *rest: Any,
+) -> list[Buffer | None]:
+    return _attention(site, q, k, v, dropout, is_causal, bias, rest[-1])

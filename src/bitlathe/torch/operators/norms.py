@@ -1,0 +1,176 @@
+"""Softmax and the normalisations."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from bitlathe.graph.arrays import Point, reduce_axes, reshape, without
+from bitlathe.ir import functions as f
+from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, select, sqrt
+from bitlathe.torch.operators.reductions import average, count
+from bitlathe.torch.operators.scalars import single, widened
+from bitlathe.torch.operators.table import Site, aten, axes_of, rule
+from bitlathe.torch.values import Unsupported
+
+
+def _sums(site: Site, axes: Collection[int], term: Callable[..., Expr]) -> Callable[[Point], Expr]:
+    """The sum along `axes` through each point."""
+    sums = reduce_axes(site.g, "sums", Op.ADD, site.shape, axes, term)
+    return lambda point: sums[without(point, axes)]
+
+
+def _peaks(site: Site, x: Buffer, axes: Collection[int]) -> Callable[[Point], Expr]:
+    if not x.dtype.is_float:
+        raise Unsupported("softmax is implemented for floats")
+    peaks = reduce_axes(site.g, "peaks", Op.NAN_MAX, x.shape, axes, lambda *i: single(widened(x[i])))
+    return lambda point: peaks[without(point, axes)]
+
+
+def _shares(site: Site, x: Buffer, dim: int) -> tuple[Callable[[Point], Expr], Callable[[Point], Expr]]:
+    peak = _peaks(site, x, axes := axes_of(dim, x))
+    weights = site.g.compute("weights", x.shape, lambda *i: f.exp(widened(x[i]) - peak(i)))
+    norm = _sums(site, axes, lambda *i: weights[i])
+    return peak, lambda point: weights[point] / norm(point)
+
+
+@rule(aten._softmax.default)
+def _softmax(site: Site, x: Buffer, dim: int, _: bool) -> Buffer:
+    _peak, share = _shares(site, x, dim)
+    return site.compute(lambda *i: share(i))
+
+
+@rule(aten._safe_softmax.default)
+def _safe_softmax(site: Site, x: Buffer, dim: int, _: Any) -> Buffer:
+    """A row that is all minus infinity gives zeros."""
+    peak, share = _shares(site, x if x.dtype == site.dtype else site.compute(lambda *i: x[i]), dim)
+    return site.compute(lambda *i: select(peak(i).equals(-math.inf), 0, share(i)))
+
+
+@rule(aten._log_softmax.default)
+def _log_softmax(site: Site, x: Buffer, dim: int, _: bool) -> Buffer:
+    peak = _peaks(site, x, axes := axes_of(dim, x))
+    norms = reduce_axes(site.g, "norms", Op.ADD, x.shape, axes, lambda *i: f.exp(widened(x[i]) - peak(i)))
+    logs = site.g.compute("logs", norms.shape, lambda *i: f.log(norms[i]))
+    return site.compute(lambda *i: widened(x[i]) - peak(i) - logs[without(i, axes)])
+
+
+@rule(aten._softmax_backward_data.default)
+def _softmax_backward(site: Site, gradient: Buffer, y: Buffer, dim: int, _: Any) -> Buffer:
+    mean = _sums(site, axes_of(dim, y), lambda *i: widened(gradient[i]) * widened(y[i]))
+    return site.compute(lambda *i: widened(y[i]) * (widened(gradient[i]) - mean(i)))
+
+
+@rule(aten._log_softmax_backward_data.default)
+def _log_softmax_backward(site: Site, gradient: Buffer, y: Buffer, dim: int, _: Any) -> Buffer:
+    whole = _sums(site, axes_of(dim, y), lambda *i: widened(gradient[i]))
+    return site.compute(lambda *i: widened(gradient[i]) - f.exp(single(widened(y[i]))) * whole(i))
+
+
+def _moments(site: Site, x: Buffer, axes: Collection[int], epsilon: float) -> tuple[Buffer, Buffer, Buffer]:
+    """The means, the variances, and the inverse deviations. In two passes, so that a large mean cancels first."""
+    if not x.dtype.is_float or lift(0) in x.shape:
+        raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+    means = average(site, x.shape, axes, lambda *i: widened(x[i]))
+
+    def square(*point: Expr) -> Expr:
+        deviation = widened(x[point]) - means[without(point, axes)]
+        return deviation * deviation
+
+    variances = average(site, x.shape, axes, square)
+    return means, variances, site.g.compute("inverse", means.shape, lambda *i: 1 / sqrt(variances[i] + epsilon))
+
+
+def _affine(value: Expr, gain: Buffer | None, bias: Buffer | None, point: Point) -> Expr:
+    value = value * widened(gain[point]).cast(value.dtype) if gain else value
+    return value + widened(bias[point]).cast(value.dtype) if bias else value
+
+
+@rule(aten.native_layer_norm.default)
+def _layer_norm(
+    site: Site, x: Buffer, row: Sequence[Index], gain: Buffer | None, bias: Buffer | None, epsilon: float
+) -> tuple[Buffer, ...]:
+    first = len(x.shape) - len(row)
+    means, _, inverses = _moments(site, x, range(first, len(x.shape)), epsilon)
+    y = site.compute(
+        lambda *i: _affine((widened(x[i]) - means[i[:first]]) * inverses[i[:first]], gain, bias, i[first:])
+    )
+    return y, means, inverses
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(
+    site: Site,
+    x: Buffer,
+    gain: Buffer | None,
+    bias: Buffer | None,
+    batch: Index,
+    channels: Index,
+    pixels: Index,
+    groups: int,
+    epsilon: float,
+) -> tuple[Buffer, ...]:
+    share = channels // groups
+    means, _, inverses = _moments(site, reshape(site.g, x, (batch, groups, share, pixels)), (2, 3), epsilon)
+
+    def element(*point: Expr) -> Expr:
+        group = point[0], point[1] // share
+        return _affine((widened(x[point]) - means[group]) * inverses[group], gain, bias, point[1:2])
+
+    return site.compute(element), means, inverses
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def _frozen_batch_norm(
+    site: Site,
+    x: Buffer,
+    gain: Buffer | None,
+    bias: Buffer | None,
+    means: Buffer,
+    variances: Buffer,
+    momentum: float,
+    epsilon: float,
+) -> tuple[Buffer | None, ...]:
+    """One multiplication and one addition, by what depends on the parameters alone."""
+
+    def shift(channel: Expr) -> Expr:
+        return _affine(-widened(means[channel]) * scales[channel], None, bias, (channel,))
+
+    def scale(channel: Expr) -> Expr:
+        return _affine(1 / sqrt(widened(variances[channel]) + epsilon), gain, None, (channel,))
+
+    scales = site.g.compute("scales", means.shape, scale)
+    shifts = site.g.compute("shifts", means.shape, shift)
+    return site.compute(lambda *i: widened(x[i]) * scales[i[1]] + shifts[i[1]]), None, None
+
+
+@rule(aten._native_batch_norm_legit_functional.default)
+def _batch_norm(
+    site: Site,
+    x: Buffer,
+    gain: Buffer | None,
+    bias: Buffer | None,
+    running_means: Buffer | None,
+    running_variances: Buffer | None,
+    is_training: bool,
+    momentum: float,
+    epsilon: float,
+) -> tuple[Buffer, ...]:
+    if not is_training:
+        raise Unsupported("outside training, a batch norm is implemented only in its frozen form")
+    axes = [0, *range(2, len(x.shape))]
+    means, variances, inverses = _moments(site, x, axes, epsilon)
+    y = site.compute(lambda *i: _affine((widened(x[i]) - means[i[1]]) * inverses[i[1]], gain, bias, i[1:2]))
+    if running_means is None or running_variances is None:
+        return y, means, inverses
+
+    def moved(old: Buffer, new: Callable[[Expr], Expr]) -> Buffer:
+        return site.g.compute("running", old.shape, lambda c: momentum * new(c) + (1 - momentum) * widened(old[c]))
+
+    n = count(x.shape, axes).cast(means.dtype)
+    unbiased = moved(running_variances, lambda c: variances[c] * n / (n - 1))
+    return y, means, inverses, moved(running_means, lambda c: means[c]), unbiased
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def _batch_norm_alone(site: Site, x: Buffer, gain: Buffer | None, bias: Buffer | None, *rest: Any) -> Sequence[Buffer]:
+    return _batch_norm(site, x, gain, bias, None, None, *rest)

@@ -1,0 +1,94 @@
+"""The table of rules, and what a rule is given.
+
+A rule takes a `Site` and then every argument of its operator's schema, in order. A tensor is a `Buffer`, and a symbolic
+integer an `Expr`. It returns a buffer for each result, with the right elements in row-major order: they are then
+rounded to the result's type and given its shape. It raises `Unsupported` for whatever it cannot do as PyTorch does.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeAlias, TypeVar
+
+import torch
+
+from bitlathe.graph import arrays
+from bitlathe.graph.arrays import Point
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Buffer, Expr, Index, Op
+from bitlathe.ir.types import DType
+from bitlathe.torch.operators.scalars import Number, converted, number, widened
+
+Operand: TypeAlias = Buffer | Number
+Rule: TypeAlias = Callable[..., Buffer | Sequence[Buffer | None]]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+aten: Final = torch.ops.aten
+RULES: Final[dict[torch._ops.OpOverload, Rule]] = {}
+
+
+def rule(*operators: torch._ops.OpOverload) -> Callable[[RuleT], RuleT]:
+    def enter(function: RuleT) -> RuleT:
+        assert RULES.keys().isdisjoint(operators), "an operator is defined once"
+        RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return enter
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """One use of an operator."""
+
+    g: Graph
+    node: torch.fx.Node
+    results: Sequence[Buffer | None]  # As PyTorch lays them out. Any but the first is None if nothing uses it.
+    faults: list[Buffer]  # Truth values, any of which means that PyTorch would have raised an error.
+    on_gpu: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.node.target._opname).strip("_")
+
+    @property
+    def shape(self) -> Point:
+        return self._first.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._first.dtype
+
+    def wants(self, result: int) -> bool:
+        return self.results[result] is not None
+
+    def compute(self, element: Callable[..., Expr], shape: Sequence[Index] | None = None) -> Buffer:
+        """In the first result's type and, unless another is given, its shape."""
+        extents = self.shape if shape is None else shape
+        return self.g.compute(self.name, extents, lambda *point: converted(element(*point), self.dtype))
+
+    def read(self, operand: Operand, point: Point, dtype: DType | None = None) -> Expr:
+        """Its element at a point of the result, promoted to `dtype` or the result's, and ready for arithmetic."""
+        if isinstance(operand, Buffer):
+            return widened(converted(arrays.broadcast_at(operand, point, self.shape), dtype or self.dtype))
+        return number(operand, dtype or self.dtype)
+
+    def map(self, function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> Buffer:
+        return self.compute(lambda *point: function(*(self.read(operand, point, dtype) for operand in operands)))
+
+    def forbid(self, shape: Sequence[Index], is_wrong: Callable[..., Expr]) -> None:
+        """The call is in error if this holds at any point. The rule must still keep within its arrays."""
+        self.faults.append(self.g.compute("fault", (), lambda: arrays.reduce_box(Op.OR, shape, is_wrong)))
+
+    @property
+    def _first(self) -> Buffer:
+        assert self.results[0] is not None
+        return self.results[0]
+
+
+def axis_of(dim: int, x: Buffer) -> int:
+    return dim % max(len(x.shape), 1)
+
+
+def axes_of(dims: Any, x: Buffer) -> list[int]:
+    """None, or an empty list, means all."""
+    chosen = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
+    return sorted(dim % len(x.shape) for dim in chosen) if x.shape else []

@@ -1,0 +1,158 @@
+"""Which nodes of a traced graph run natively, gathered into as few stretches as the others allow.
+
+A view belongs to no stretch. Whoever reads one derives it from its base: a stretch as an index map, and PyTorch as the
+view that it is. So only bases pass between the two, and results share storage exactly as they do in eager mode.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Final
+
+import torch
+from torch.fx import Node
+
+from bitlathe.ir.expr import Expr
+from bitlathe.torch.lowering import device_of, refusal
+from bitlathe.torch.values import Symbols, Unsupported
+
+_SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    nodes: list[Node]
+    inputs: list[Node]
+    outputs: list[Node]
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    module: torch.fx.GraphModule
+    symbols: Symbols
+    sizes: dict[Node, Expr]  # Nodes that are arithmetic on the symbols.
+    views: set[Node]
+    steps: list[Stretch | Node]
+    fallbacks: list[Fallback]
+
+
+def partition(module: torch.fx.GraphModule) -> Partition:
+    result = Partition(module, Symbols(module.graph), {}, set(), [], [])
+    native, work = set[Node](), list[Node]()
+    for node in module.graph.nodes:
+        if node.op != "call_function":
+            continue
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            with suppress(Unsupported):
+                result.sizes[node] = result.symbols.index(node.meta["val"])
+                continue
+        if node.target is operator.getitem:
+            is_native, is_view = node.args[0] in native, node.args[0] in result.views
+        elif reason := refusal(node, result.symbols):
+            is_native = is_view = False
+            if not _is_bookkeeping(node):
+                result.fallbacks.append(Fallback(str(node.target), reason))
+        else:
+            is_native, is_view = True, node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
+        if is_view:
+            result.views.add(node)
+        else:
+            work.append(node)
+            native.update([node] if is_native else [])
+    result.steps.extend(_steps(work, native, result))
+    return result
+
+
+def _bases(node: Node, parts: Partition) -> list[Node]:
+    """What it reads, seen through views."""
+    found: list[Node] = []
+    for argument in node.all_input_nodes:
+        if argument in parts.views:
+            found += _bases(argument, parts)
+        elif argument not in parts.sizes:
+            found.append(argument)
+    return found
+
+
+def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iterable[Stretch | Node]:
+    bases = {node: _bases(node, parts) for node in (*work, parts.module.graph.output_node())}
+    readers = defaultdict[Node, list[Node]](list)
+    for node, read in bases.items():
+        for base in read:
+            readers[base].append(node)
+    turns = defaultdict[int, list[Node]](list)
+    for node, turn in _turns(work, native, bases).items():
+        turns[turn].append(node)
+    for _, nodes in sorted(turns.items()):
+        if nodes[0] not in native:
+            yield from nodes
+            continue
+        for device in dict.fromkeys(map(device_of, nodes)):
+            own = dict.fromkeys(node for node in nodes if device_of(node) == device)
+            inputs = dict.fromkeys(base for node in own for base in bases[node] if base not in own)
+            outputs = [node for node in own if any(reader not in own for reader in readers[node])]
+            yield Stretch([*own], [*inputs], outputs, device)
+
+
+def _turns(work: list[Node], native: Collection[Node], bases: dict[Node, list[Node]]) -> dict[Node, int]:
+    """PyTorch has the even turns and we the odd. Each of its nodes runs as early as it can, which makes them fewest."""
+    after, turns = _predecessors(work, bases), dict[Node, int]()
+    for node in work:
+        earliest = max((turns[other] for other in after[node]), default=0)
+        turns[node] = earliest + (earliest % 2 != (node in native))
+
+    deadlines = dict.fromkeys(work, max((turns[node] for node in native), default=0))
+    for node in reversed(work):
+        latest = deadlines[node] if node in native else turns[node] - 1
+        for other in after[node]:
+            deadlines[other] = min(deadlines[other], latest)
+
+    # Ours wait for their neighbours in the program where that delays nothing, so as to fuse with them.
+    current = 1
+    for node in filter(native.__contains__, work):
+        if node.target is operator.getitem:
+            turns[node] = turns[node.args[0]]
+        else:
+            turns[node] = max(turns[node], min(current, deadlines[node]), *(turns[other] for other in after[node]))
+            current = max(current, turns[node])
+    return turns
+
+
+def _predecessors(work: list[Node], bases: dict[Node, list[Node]]) -> dict[Node, list[Node]]:
+    """Effects and random numbers keep their order, and nothing passes a write to a tensor."""
+    after: dict[Node, list[Node]] = {}
+    effect, write, since_write = list[Node](), list[Node](), list[Node]()
+    for node in work:
+        after[node] = [*(base for base in bases[node] if base in after), *write]
+        if node.target is operator.getitem:
+            after[node] = [base for base in bases[node] if base in after]
+        elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            after[node] += since_write
+            write, since_write = [node], []
+        elif not _is_pure(node):
+            after[node] += effect
+            effect = [node]
+        since_write.append(node)
+    return after
+
+
+def _is_pure(node: Node) -> bool:
+    target = node.target
+    is_known = isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims")
+    return is_known and torch.Tag.nondeterministic_seeded not in target.tags and bool(target._schema.returns)
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Python's arithmetic on sizes, and assertions about them."""
+    examples = [argument.meta.get("val") for argument in node.all_input_nodes]
+    is_scalar = isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float, type(None)))
+    return is_scalar and bool(examples) and all(isinstance(value, (*_SYMBOLIC, int, float)) for value in examples)
