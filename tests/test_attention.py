@@ -10,7 +10,7 @@ from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
-from bitlathe.kernels.attention import Batch
+from bitlathe.kernels.paged_attention import Batch
 from bitlathe.targets.host import find_target
 
 PAGES = 24

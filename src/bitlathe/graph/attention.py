@@ -5,6 +5,7 @@ import math
 from bitlathe.dsl.compute import reduce
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Const, Expr, Op, exp, lift, select, sqrt
+from bitlathe.ir.functions import log
 from bitlathe.ir.types import boolean, f32
 
 
@@ -22,7 +23,7 @@ def dense_attention(
 
     def element(b: Expr, head: Expr, token: Expr, i: Expr) -> Expr:
         def term(position: Expr) -> Expr:
-            return shares[b, head, token, position] * _of_head(v, q, b, head, position, i).cast(shares.dtype)
+            return shares[b, head, token, position] * _of_head(v, q, b, head, position, i).cast(f32)
 
         return reduce(Op.ADD, k.shape[2], term)
 
@@ -30,15 +31,23 @@ def dense_attention(
     return sums if sums.dtype == q.dtype else g.compute("attended", sums.shape, lambda *i: sums[i].cast(q.dtype))
 
 
+def attention_logsumexp(
+    g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool
+) -> Buffer:
+    """Of each row's scores, in f32, for the gradients. It is zero for a row that may attend to nothing."""
+    peaks, _, norms = _exponentials(g, _scores(g, q, k, scale, bias, is_causal))
+    return g.compute("logsumexp", peaks.shape, lambda *row: _unless_hidden(peaks[row], peaks[row] + log(norms[row])))
+
+
 def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool) -> Buffer:
-    shape, size, dtype = (*q.shape[:3], k.shape[2]), q.shape[3], f32 if q.dtype.bits < 32 else q.dtype
+    shape, size = (*q.shape[:3], k.shape[2]), q.shape[3]
     if scale is None and isinstance(size, Const):
         scale = max(size.value, 1) ** -0.5
-    factor = 1 / sqrt(size.cast(dtype)) if scale is None else lift(scale, dtype)
+    factor = 1 / sqrt(size.cast(f32)) if scale is None else lift(scale, f32)
 
     def product(b: Expr, head: Expr, token: Expr, position: Expr) -> Expr:
         def term(i: Expr) -> Expr:
-            return q[b, head, token, i].cast(dtype) * _of_head(k, q, b, head, position, i).cast(dtype)
+            return q[b, head, token, i].cast(f32) * _of_head(k, q, b, head, position, i).cast(f32)
 
         return reduce(Op.ADD, size, term)
 
@@ -46,7 +55,7 @@ def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | 
         value, (token, position) = products[point] * factor, point[2:]
         if bias is not None:
             term = _broadcast(bias, *point)
-            value += select(term, lift(0, dtype), -math.inf) if bias.dtype == boolean else term.cast(dtype)
+            value += select(term, lift(0, f32), -math.inf) if bias.dtype == boolean else term.cast(f32)
         return select(position <= token, value, -math.inf) if is_causal else value
 
     products = g.compute("products", shape, product)
@@ -56,14 +65,14 @@ def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | 
 def _exponentials(g: Graph, scores: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     """Each row's peak, the exponentials of the scores less that, and each row's sum of them."""
     *rows, length = scores.shape
-    peaks = g.compute("peaks", rows, lambda *row: reduce(Op.MAX, length, lambda position: scores[*row, position]))
+    peaks = g.compute("peaks", rows, lambda *row: reduce(Op.NAN_MAX, length, lambda at: scores[*row, at]))
     weights = g.compute("weights", scores.shape, lambda *i: exp(scores[i] - peaks[i[:-1]]))
-    norms = g.compute("norms", rows, lambda *row: reduce(Op.ADD, length, lambda position: weights[*row, position]))
+    norms = g.compute("norms", rows, lambda *row: reduce(Op.ADD, length, lambda at: weights[*row, at]))
     return peaks, weights, norms
 
 
 def _unless_hidden(peak: Expr, value: Expr) -> Expr:
-    return select(peak.equals(-math.inf), lift(0, value.dtype), value)
+    return select(peak.equals(-math.inf), 0, value)
 
 
 def _of_head(x: Buffer, q: Buffer, b: Expr, head: Expr, position: Expr, i: Expr) -> Expr:

@@ -5,6 +5,7 @@ from functools import partial
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
+from bitlathe.graph.find_attention import find_attention
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
@@ -40,6 +41,8 @@ def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
     dump.write("built.txt", graph.__str__)
     graph = inline(prune(graph))
     dump.write("inline.txt", graph.__str__)
+    if isinstance(target, Cpu):
+        graph = find_attention(graph, target)
     return form_groups(graph, target)
 
 

@@ -42,8 +42,8 @@ class Graph:
         for operation in self.operations:
             printer.declare(0, operation.output)
             if isinstance(operation, Attention):
-                cache = f"{printer.name(operation.keys)}, {printer.name(operation.values)}"
-                printer.line(1, f"{{}} = attention({{}}, {cache})", operation.output[operation.axes], operation.value)
+                output, *sources = map(printer.name, dict.fromkeys((operation.output, *operation.sources)))
+                printer.line(1, f"{output} = attention({{}}, {', '.join(sources)})", operation.value)
             else:
                 printer.line(1, "{} = {}", operation.place, operation.value)
         return printer.text()
@@ -52,8 +52,7 @@ class Graph:
 def reads(operation: Operation) -> list[Buffer]:
     """Each buffer that an operation reads, once."""
     if isinstance(operation, Attention):
-        batch = operation.batch
-        others = [operation.keys, operation.values, batch.starts, batch.lengths, batch.block_table]
+        others = list(operation.sources)
     else:
         others = [load.buffer for load in loads(*operation.place.indices)]
     return list(dict.fromkeys([*(load.buffer for load in loads(operation.value)), *others]))

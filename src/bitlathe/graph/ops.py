@@ -10,7 +10,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, flatten, lift, select, sqrt, static, unflatten
 from bitlathe.ir.functions import silu
 from bitlathe.ir.types import f32, float_type
-from bitlathe.kernels.attention import Attention, Batch
+from bitlathe.kernels.paged_attention import Batch, PagedAttention
 
 
 def weight(name: str, shape: tuple[int, int], format: Format) -> Buffer:
@@ -109,4 +109,4 @@ def attention(g: Graph, queries: Buffer, cache: PagedCache, batch: Batch, may_ro
     """Causal, scaled dot-product attention of [tokens, heads, size] over a cache that holds those tokens already."""
     axes, output = axes_of(queries.shape), array("attended", f32, *queries.shape)
     query = queries[axes] * static(queries.shape[2]) ** -0.5
-    return g.create(Attention(axes, query, cache.keys, cache.values, batch, output, may_round))
+    return g.create(PagedAttention(axes, query, output, cache.keys, cache.values, batch, may_round))

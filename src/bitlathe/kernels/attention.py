@@ -1,79 +1,92 @@
-"""The attention template: causal, grouped-query, over a paged cache, with an online softmax.
+"""The attention template: grouped-query, with an online softmax.
 
-A task takes one key head and a few tokens of one sequence. Its rows are those tokens' query heads. Every row visits
-the pages in order, and a page past its position leaves it exactly as it was, so its bits depend on nothing but its
-own query, keys and values.
+A task takes one key head and a few tokens. Its rows are those tokens' query heads. Every row visits the positions in
+order, a page at a time, and what it cannot see leaves it exactly as it was. So its bits depend on nothing but its own
+query, keys and values.
+
+Where those come from is left to the kinds of `Attention`, which give them as expressions.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Final, TypeAlias
 
-from bitlathe.dsl.builder import Builder
+import numpy as np
+
+from bitlathe.dsl.builder import Builder, loop_variable
 from bitlathe.ir.expr import (
     Buffer,
     Expr,
     Fold,
-    Load,
     Op,
     Var,
     ceil_div,
-    exp,
     fma,
     iota,
     lift,
     maximum,
     minimum,
+    pick,
+    round_up,
     select,
-    static,
 )
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import repeat
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import f32, i32
-from bitlathe.ir.walk import applied
-from bitlathe.kernels.nests import Sizes, Summary, at_sizes, needed_once
+from bitlathe.ir.types import SHIFTER, f32, i32
+from bitlathe.ir.walk import applied, loads, masked
+from bitlathe.kernels.nests import Sizes, Summary, gathers, needed_once
 from bitlathe.kernels.tiling import register_tiles, vectors
-from bitlathe.solver.attention import Heads, attention_candidates, solve_attention
+from bitlathe.kernels.transpose import transpose
+from bitlathe.solver.attention import AttentionSchedule, Heads, Step, attention_candidates, solve_attention
 from bitlathe.targets.cpu import Cpu
 
+Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 
-@dataclass(frozen=True, slots=True)
-class Batch(Composite):
-    """Which tokens of a step belong to which sequence, and where each sequence's keys and values are."""
-
-    starts: Buffer  # [sequences + 1]: sequence s has the step's tokens starts[s] up to starts[s + 1].
-    lengths: Buffer  # [sequences]: its positions in the cache. The step's tokens are the last of them.
-    block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
-
-    def blocks(self, tokens: Expr, length: int) -> Expr:
-        """Sequence s starts at block starts[s] // length + s, which leaves room for each one's ragged end."""
-        return tokens // length + self.lengths.shape[0]
-
-    def block(self, k: Builder, number: Expr, length: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Unless it is empty: its sequence, its first token, that one's position, and how many tokens it has."""
-        found = k.variable("found", 0)
-        for later in k.serial(self.lengths.shape[0] - 1, "later"):
-            k.store(found, select(self.starts[later + 1] // length + later < number, later + 1, found))
-        sequence = k.let("sequence", found)
-        start, end = self.starts[sequence], self.starts[sequence + 1]
-        token = k.let("token", start + (number - start // length - sequence) * length)
-        with k.when(token < end):
-            position = k.let("position", self.lengths[sequence] - (end - token))
-            yield sequence, token, position, k.let("tokens", minimum(end - token, length))
+_LOWEST: Final = float(np.finfo(np.float32).min)  # A peak stays finite, since a row may see nothing on a page.
+_ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to hide the latency of their long chains.
+_POWER_OF_TWO: Final = (
+    1.0,
+    0.693146978,
+    0.24022242,
+    0.0555073377,
+    0.00967151753,
+    0.00132647352,
+)  # Minimax, from -1/2 to 1/2.
 
 
 @dataclass(frozen=True, slots=True)
-class Attention(Composite):
-    """`output[t, h] = softmax(query(t, h) @ keys) @ values`, over t's sequence up to t's own position."""
+class Task:
+    sequence: Expr
+    key_head: Expr
+    token: Expr  # The first.
+    tokens: Expr
+    position: Expr | None  # The first token's, if a token sees no further than its own.
+    positions: Expr
+
+    def seen(self, later: Expr) -> Expr:
+        """How many positions are seen by the token so many after the first."""
+        return self.positions if self.position is None else minimum(self.position + later + 1, self.positions)
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """One key head's f32 matrices for a run of positions, which are its slots."""
+
+    keys: Matrix  # [size, slots]
+    values: Matrix  # [slots, value size]
+
+
+@dataclass(frozen=True, slots=True)
+class Attention(Composite, ABC):
+    """For each token and head, `softmax(score(query @ keys)) @ values` over the positions that it sees."""
 
     axes: tuple[Var, ...]  # The token, the head and the element of it.
-    value: Expr  # The query: the fused prologue, scale included.
-    keys: Buffer  # [pages, key heads, head size, page size]
-    values: Buffer  # [pages, key heads, page size, head size]
-    batch: Batch
-    output: Buffer  # [tokens, heads, head size]
-    may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
+    value: Expr  # The query: the fused prologue.
+    output: Buffer
 
     @property
     def name(self) -> str:
@@ -83,157 +96,290 @@ class Attention(Composite):
     def writes(self) -> tuple[Buffer, ...]:
         return (self.output,)
 
-    def build(self, target: Cpu) -> Kernel:
-        return _Template(self, target).kernel()
+    @property
+    @abstractmethod
+    def sources(self) -> tuple[Buffer, ...]:
+        """What it reads besides the query."""
 
     @property
-    def heads(self) -> Heads:
-        key_heads, size, page_size = map(static, self.keys.shape[1:])
-        return Heads(key_heads, static(self.output.shape[1]) // key_heads, size, page_size, self.keys.dtype.bits)
+    @abstractmethod
+    def heads(self) -> Heads: ...
+
+    @property
+    @abstractmethod
+    def samples(self) -> tuple[Step, ...]:
+        """The steps that its schedule is chosen for."""
+
+    @abstractmethod
+    def step(self, sizes: Sizes) -> Step: ...
+
+    @abstractmethod
+    def tasks(self, k: Builder, length: int) -> Iterator[Task]:
+        """The parallel loop, with up to `length` tokens to a task."""
+
+    @abstractmethod
+    def page(self, k: Builder, task: Task, index: Expr) -> Page: ...
+
+    @abstractmethod
+    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr: ...
+
+    @abstractmethod
+    def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
+        """The result at a token, a head and an element, from the sum of weighted values and that of the weights."""
+
+    def build(self, target: Cpu) -> Kernel:
+        k, schedule = Builder(), solve_attention(self.heads, self.samples, target)
+        for task in self.tasks(k, schedule.tokens):
+            _Rows(k, self, task, schedule, target).attend()
+        return k.kernel("attention")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
-        """For one sequence, of `sizes["context"]` positions if that is given."""
-        heads, tokens = self.heads, at_sizes(self.output.shape[0], sizes)
-        s, positions = solve_attention(heads, target), max(sizes.get("context", 0), tokens)
-        chosen = attention_candidates(heads, s, s.tokens, tokens, positions, target)
+        heads, step, s = self.heads, self.step(sizes), solve_attention(self.heads, self.samples, target)
+        chosen = attention_candidates(heads, s, s.tokens, step, target)
+        staged = {"keys": not heads.is_paged, "values": s.stages_values}
+        reading = (
+            f"{name} {'copied a page at a time' if copied else 'read in place'}" for name, copied in staged.items()
+        )
         return Summary(
             "attention",
             target.fma,
-            f"{self.keys.dtype} keys and values, read a vector at a time",
+            f"{heads.dtype} {', '.join(reading)}",
             {
                 "registers": {"row": s.rows, "position": s.vectors * target.lanes},
-                "task": {"row": min(s.tokens, tokens) * heads.group, "position": heads.page_size},
+                "task": {"row": min(s.tokens, step.tokens) * heads.group, "position": heads.page_size},
             },
             chosen,
             replace(chosen.nest, accesses=needed_once(chosen.nest.accesses)),
-            4 * chosen.nest.iterations * (1 - (tokens - 1) / 2 / positions),
+            2 * (heads.size + heads.value_size) * step.key_heads * heads.group * step.tokens * step.seen(1),
         )
 
 
-class _Template:
-    def __init__(self, attention: Attention, target: Cpu) -> None:
-        self.k, self.a, self.target = Builder(), attention, target
-        heads = attention.heads
-        self.key_heads = heads.key_heads
-        self.heads = heads.group
-        self.size = heads.size
-        self.page_size = heads.page_size
-        self.schedule = solve_attention(heads, target)
+@dataclass
+class _Rows:
+    """Those of one task."""
 
-    def kernel(self) -> Kernel:
-        k, batch, per_task = self.k, self.a.batch, self.schedule.tokens
-        blocks = batch.blocks(self.a.output.shape[0], per_task)
-        for task in k.parallel(blocks * self.key_heads):
-            for sequence, token, position, tokens in batch.block(k, k.let("block", task % blocks), per_task):
-                self.attend(sequence, k.let("key_head", task // blocks), token, position, tokens)
-        return k.kernel("attention")
+    k: Builder
+    a: Attention
+    task: Task
+    schedule: AttentionSchedule
+    target: Cpu
 
-    def attend(self, sequence: Expr, key_head: Expr, token: Expr, position: Expr, tokens: Expr) -> None:
-        k, a, heads, size, page_size = self.k, self.a, self.heads, self.size, self.page_size
-        capacity, rows, lanes = self.schedule.tokens * heads, tokens * heads, math.gcd(size, self.target.lanes)
-        queries, outputs = k.scratch("queries", f32, capacity, size), k.scratch("outputs", f32, capacity, size)
-        scores = k.scratch("scores", f32, capacity, page_size)
-        peaks, decays = k.scratch("peaks", f32, capacity), k.scratch("decays", f32, capacity)
-        norms = k.scratch("norms", f32, capacity)
-        slots = iota(page_size)
+    def __post_init__(self) -> None:
+        k, heads = self.k, self.a.heads
+        self.heads, self.lanes, self.count = heads, self.target.lanes, self.task.tokens * heads.group
+        capacity = round_up(self.schedule.tokens * heads.group, self.lanes)
+        self.queries = k.scratch("queries", f32, capacity, heads.size)
+        self.scores = k.scratch("scores", f32, capacity, heads.page_size)
+        self.totals = k.scratch("totals", f32, capacity, heads.value_size)
+        self.peaks, self.old_peaks, self.decays = (
+            k.scratch(n, f32, capacity) for n in ("peaks", "old_peaks", "decays")
+        )
+        self.run = math.gcd(heads.page_size, _ABREAST * self.lanes)
+        self.norms = k.scratch("norms", f32.vector(math.gcd(self.run, self.lanes)), capacity)  # Folded at the end.
 
-        def point(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
-            return token + row // heads, key_head * heads + row % heads, column
+    def point(self, row: Expr) -> tuple[Expr, Expr]:
+        """Its token and its head."""
+        group = self.heads.group
+        return self.task.token + row // group, self.task.key_head * group + row % group
 
-        for row in k.serial(rows, "row"):
-            k.store(peaks[row], -math.inf)
-            k.store(norms[row], 0)
-            for column in vectors(k, size, lanes):
-                k.store(queries[row, column], applied(a.value, a.axes, point(row, column)))
-                k.store(outputs[row, column], 0)
+    def attend(self) -> None:
+        k, a, heads = self.k, self.a, self.heads
+        for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
+            k.store(self.peaks[rows], _LOWEST)
+            k.store(self.old_peaks[rows], _LOWEST)
+        for row in k.serial(self.count, "row"):
+            k.store(self.norms[row], 0)
+            for column in self.columns(heads.size):
+                k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
+            for column in self.columns(heads.value_size):
+                k.store(self.totals[row, column], 0)
 
-        pages = k.let("pages", ceil_div(position + tokens, page_size))
+        pages = k.let("pages", ceil_div(self.task.seen(self.task.tokens - 1), heads.page_size))
         for index in k.serial(pages, "page"):
-            page = k.let("page", a.batch.block_table[sequence, index])
-            following = k.let("following", a.batch.block_table[sequence, minimum(index + 1, pages - 1)])
-            visible = position + 1 - index * page_size  # The slots of this page that the first token sees.
-            self.product(
-                scores,
-                queries,
-                _Page(a.keys, page, key_head),
-                _Page(a.values, page, key_head),
-                rows,
-                initial=lambda row, column: lift(0, f32),
-                depth=lambda row: lift(size),
-            )
-            for row in k.serial(rows, "row"):
-                seen = slots.cast(i32) < minimum(visible + row // heads, page_size).cast(i32)  # As wide as a score.
-                score = k.let("score", select(seen, scores[row, slots], -math.inf))
-                peak = k.let("peak", maximum(Fold(Op.MAX, score), peaks[row]))
-                k.store(decays[row], exp(peaks[row] - peak))
-                k.store(peaks[row], peak)
-                k.store(scores[row, slots], score - peak)
-            for row in k.serial(rows, "row"):
-                weights = k.let("weights", exp(scores[row, slots]))
-                k.store(scores[row, slots], weights)
-                k.store(norms[row], fma(norms[row], decays[row], Fold(Op.ADD, weights)))
-            self.product(
-                outputs,
-                scores,
-                _Page(a.values, page, key_head),
-                _Page(a.keys, following, key_head),
-                rows,
-                initial=lambda row, column: outputs[row, column] * decays[row],
-                depth=lambda row: minimum(visible + row // heads, page_size),  # noqa: B023
+            self.visit(
+                index * heads.page_size, *(a.page(k, self.task, i) for i in (index, minimum(index + 1, pages - 1)))
             )
 
-        for row in k.serial(rows, "row"):
-            for column in vectors(k, size, lanes):
-                k.store(a.output[point(row, column)], outputs[row, column] / norms[row])
+        for row in k.serial(self.count, "row"):
+            norm = k.let("norm", Fold(Op.ADD, self.norms[row]))
+            for column in self.columns(heads.value_size):
+                a.store(k, (*self.point(row), column), self.totals[row, column], norm)
+
+    def columns(self, size: int) -> Iterator[Expr]:
+        lanes = math.gcd(size, _ABREAST * self.lanes)
+        return vectors(self.k, size, lanes)
+
+    def visit(self, start: Expr, page: Page, following: Page) -> None:
+        k, heads, size = self.k, self.heads, self.heads.page_size
+
+        def seen(row: Expr) -> Expr:
+            return simplify(maximum(minimum(self.task.seen(row // heads.group) - start, size), 0))
+
+        slots = k.let("slots", seen(self.count - 1))
+        self.product(
+            self.scores,
+            self.queries,
+            page.keys if heads.is_paged else self.staged_keys(page.keys, slots),
+            initial=lambda row, column: lift(0, f32),
+            depth=lambda row: lift(heads.size),
+            width=lambda row: round_up(seen(row), self.run),
+            meanwhile=self.fetcher(page.values, size, heads.value_size),
+        )
+        self.weigh(start, seen)
+        self.product(
+            self.totals,
+            self.scores,
+            self.staged_values(page.values, slots) if self.schedule.stages_values else page.values,
+            initial=lambda row, column: self.totals[row, column] * self.decays[row],
+            depth=seen,
+            width=lambda row: lift(heads.value_size),
+            meanwhile=self.fetcher(following.keys, heads.size, size),
+        )
+
+    def weigh(self, start: Expr, seen: Callable[[Expr], Expr]) -> None:
+        """Turn the products into weights, and bring the peaks and the norms up to date."""
+        k, run = self.k, self.run
+        for row in k.serial(self.count, "row"):
+            count, highest = k.let("seen", seen(row)), k.variable("highest", self.peaks[row].broadcast(run))
+            for slots, is_seen in _runs(k, count, run):
+                score = self.a.score(k.let("product", self.scores[row, slots]), *self.point(row), start + slots)
+                if is_seen is not None:
+                    score = select(is_seen, masked(score, is_seen), -math.inf)
+                score = k.let("score", score)
+                k.store(self.scores[row, slots], score)
+                k.store(highest, maximum(score, highest))
+            k.store(self.peaks[row], Fold(Op.MAX, highest))
+        for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
+            k.store(self.decays[rows], _weight(self.old_peaks[rows] - self.peaks[rows]))
+            k.store(self.old_peaks[rows], self.peaks[rows])
+        for row in k.serial(self.count, "row"):
+            peak, norm = k.let("peak", self.peaks[row]), k.variable("norm", self.norms[row] * self.decays[row])
+            for slots in vectors(k, round_up(seen(row), run), run):
+                weights = k.let("weights", _weight(self.scores[row, slots] - peak))
+                k.store(self.scores[row, slots], weights)
+                for first in range(0, run, norm.lanes):
+                    k.store(norm, pick(weights, range(first, first + norm.lanes)), Op.ADD)
+            k.store(self.norms[row], norm)
 
     def product(
         self,
         result: Buffer,
         left: Buffer,
-        right: "_Page",
-        upcoming: "_Page",
-        rows: Expr,
-        initial: Callable[[Expr, Expr], Expr],
+        right: Matrix,
+        initial: Matrix,
         depth: Callable[[Expr], Expr],
+        width: Callable[[Expr], Expr],
+        meanwhile: Callable[[Expr, int], None],
     ) -> None:
-        """`result = initial + left @ right`, each row to its own `depth`, fetching the `upcoming` page meanwhile."""
-        k, columns = self.k, result.extents[1]
-        lanes = math.gcd(columns, self.target.lanes)
-        width = math.gcd(columns // lanes, self.schedule.vectors)
-        per_line = self.target.family.line_bytes // right.cache.dtype.nbytes
+        """`result = initial + left @ right`, each row to its own `depth` and at least its own `width`."""
+        k, s, columns = self.k, self.schedule, result.extents[1]
+        lanes = math.gcd(columns, self.lanes)
 
         def added(total: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
-            return fma(left[row, step], right.at(step, column).cast(f32), total)
+            return fma(left[row, step], right(step, column), total)
 
-        for first, count in register_tiles(k, rows, self.schedule.rows, self.schedule.unit):
-            mapping = repeat(count, width).spatial(1, lanes)
-            for block in k.serial(columns // (width * lanes), "block"):
-                origin = block * width * lanes
-                sums = k.registers("sums", f32.vector(lanes), count * width)
+        for first, count in register_tiles(k, self.count, s.rows, s.unit):
+            across = math.gcd(columns // lanes, s.vectors_beside(count, self.target))
+            mapping = repeat(count, across).spatial(1, lanes)
+            shared, deepest = k.let("shared", depth(first)), depth(first + count - 1)
+            for block in k.serial(ceil_div(width(first + count - 1), across * lanes), "block"):
+                origin = k.let("block", block, below=columns // (across * lanes)) * across * lanes
+                sums = k.registers("sums", f32.vector(lanes), count * across)
                 for register, (m, n) in k.tasks(mapping):
                     k.store(sums[register], initial(first + m, origin + n))
-                shared = k.let("shared", maximum(depth(first), 0))
                 for step in k.serial(shared, "step"):
-                    for line in k.unrolled(ceil_div(width * lanes, per_line)):
-                        k.prefetch(upcoming.at(lift(0), step * columns + origin + line * per_line), level=1)
+                    meanwhile(origin * left.extents[1] + step * across * lanes, across * lanes)
                     for register, (m, n) in k.tasks(mapping):
                         k.store(sums[register], added(sums[register], first + m, step, origin + n))
                 # Only the later rows go on. A zero weight would not do for the others, since a value may be infinite.
-                for extra in k.serial(depth(first + count - 1) - shared, "extra"):
+                for extra in k.serial(deepest - shared, "extra") if deepest is not depth(first) else ():
                     for register, (m, n) in k.tasks(mapping):
-                        total = added(sums[register], first + m, shared + extra, origin + n)
+                        step = minimum(shared + extra, maximum(depth(first + m) - 1, 0))
+                        total = fma(left[first + m, step], right(shared + extra, origin + n), sums[register])
                         k.store(sums[register], select(shared + extra < depth(first + m), total, sums[register]))
                 for register, (m, n) in k.tasks(mapping):
                     k.store(result[first + m, origin + n], sums[register])
 
+    def fetcher(self, matrix: Matrix, rows: int, columns: int) -> Callable[[Expr, int], None]:
+        """Prefetches so many elements of a matrix from a place in it, counted in the order of memory."""
+        is_transposed = _is_transposed(matrix, rows, columns, self.lanes)
 
-@dataclass(frozen=True, slots=True)
-class _Page:
-    """One head's matrix in one page of the keys or the values."""
+        def fetch(first: Expr, count: int) -> None:
+            per_line = self.target.family.line_bytes // self.heads.dtype.nbytes
+            for line in self.k.unrolled(ceil_div(count, per_line)):
+                place = first + line * per_line
+                point = (place % rows, place // rows) if is_transposed else (place // columns, place % columns)
+                for load in loads(matrix(*point)):
+                    if not loads(*load.indices):
+                        self.k.prefetch(load, level=1)
 
-    cache: Buffer
-    page: Expr
-    head: Expr
+        return (lambda first, count: None) if self.schedule.stages_values else fetch
 
-    def at(self, row: Expr, column: Expr) -> Load:
-        return self.cache[self.page, self.head, row, column]
+    def panels(self, name: str, rows: int, columns: int) -> Matrix:
+        """Scratch for a matrix, in the order in which the register tiles read it."""
+        width = math.gcd(columns, self.schedule.vectors * self.lanes)
+        buffer = self.k.scratch(name, f32, columns // width, rows, width)
+        return lambda row, column: buffer[column // width, row, column % width]
+
+    def staged_keys(self, keys: Matrix, slots: Expr) -> Matrix:
+        """Slots past the last repeat it, or are zero, as far as a tile may reach."""
+        k, size, lanes, page_size = self.k, self.heads.size, self.lanes, self.heads.page_size
+        staged, reach = (
+            self.panels("keys", size, page_size),
+            max(math.gcd(page_size, self.schedule.vectors_beside(1, self.target) * lanes), self.run),
+        )
+        for vector in k.serial(round_up(slots, reach) // lanes, "vector"):
+            first = k.let("vector", vector, below=page_size // lanes) * lanes
+            if size >= lanes and _is_transposed(keys, size, page_size, lanes):
+                for chunk in k.serial(ceil_div(size, lanes), "chunk"):
+                    square, element = (
+                        k.registers("square", f32.vector(lanes), lanes),
+                        minimum(chunk * lanes, size - lanes),
+                    )
+                    for lane in k.unrolled(lanes, "lane"):
+                        k.store(square[lane], keys(element + iota(lanes), minimum(first + lane, slots - 1)))
+                    transpose(k, square)
+                    for lane in k.unrolled(lanes, "lane"):
+                        k.store(staged(element + lane, first + iota(lanes)), square[lane])
+            else:
+                for element in k.serial(size, "element"):
+                    own = first + iota(lanes)
+                    k.store(staged(element, own), masked(keys(element, own), own < slots))
+        return staged
+
+    def staged_values(self, values: Matrix, slots: Expr) -> Matrix:
+        k, size = self.k, self.heads.value_size
+        staged, lanes = self.panels("values", self.heads.page_size, size), math.gcd(size, self.lanes)
+        for slot in k.serial(slots, "slot"):
+            for vector in k.unrolled(size // lanes):
+                column = vector * lanes + iota(lanes)
+                k.store(staged(slot, column), values(slot, column))
+        return staged
+
+
+def _weight(x: Expr) -> Expr:
+    """`exp(x)` for x <= 0, to 2e-7, in two thirds of the operations: only its error beside 1 matters to a softmax."""
+    x, shifter = maximum(-88.0, x), SHIFTER + 127  # There the exponent's bits are zero. A NaN passes through.
+    shifted = fma(x, math.log2(math.e), shifter)
+    fraction, series = fma(x, math.log2(math.e), shifter - shifted), lift(_POWER_OF_TWO[-1], f32)
+    for coefficient in _POWER_OF_TWO[-2::-1]:
+        series = fma(series, fraction, coefficient)
+    return series * (shifted.bitcast(i32) << 23).bitcast(f32)
+
+
+def _runs(k: Builder, count: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
+    """The indices below `count`, a vector at a time. A ragged last one comes with its mask."""
+    for whole in vectors(k, count, lanes):
+        yield whole, None
+    with k.when(count % lanes > 0):
+        yield count // lanes * lanes + iota(lanes), iota(lanes).cast(i32) < (count % lanes).cast(i32)  # As wide as f32.
+
+
+def _is_transposed(matrix: Matrix, rows: int, columns: int, lanes: int) -> bool:
+    """Whether it is better read down its columns."""
+
+    def run(extent: int) -> Expr:
+        return loop_variable("vector", extent // lanes) * lanes + iota(lanes)
+
+    row, column = loop_variable("row", rows), loop_variable("column", columns)
+    return gathers(matrix(run(rows), column)) < gathers(matrix(row, run(columns)))

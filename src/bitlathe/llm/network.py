@@ -16,7 +16,7 @@ from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
-from bitlathe.kernels.attention import Batch
+from bitlathe.kernels.paged_attention import Batch
 from bitlathe.llm.precision import Precision
 from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu

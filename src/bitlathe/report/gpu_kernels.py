@@ -60,7 +60,7 @@ def _nest(group: Group, sizes: Sizes) -> Nest:
         case Encode():
             return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
         case Attention():
-            nest = attention_nest(group.heads, sizes["tokens"], sizes["context"])
+            nest = attention_nest(group.heads, group.step(sizes))
             return replace(nest, accesses=needed_once(nest.accesses))
     assert isinstance(group, ByRule)
     return group.nest(sizes, exact=True)

@@ -93,7 +93,7 @@ def _nests(operation: Operation, sizes: Sizes) -> list[tuple[str, Nest, Nest]]:
     if not isinstance(operation, Attention):
         return [(_name(operation), ByRule(operation).nest(sizes), ByRule(operation).nest(sizes, exact=True))]
     # A score needs whole rows, so for tiles in any order attention is two products, with its scores between them.
-    nest = attention_nest(operation.heads, sizes["tokens"], sizes["context"])
+    nest = attention_nest(operation.heads, operation.step(sizes))
     output, queries, keys, values = nest.accesses
     scores = Access("scores", identity(len(nest.loops))[:-1], 32)
     products = {"scores": (replace(scores, writes=True), queries, keys), "sums": (output, scores, values)}

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Final
 
 import numpy as np
 
+from bitlathe.ir.types import DType
 from bitlathe.solver.caches import Staging
 from bitlathe.solver.footprint import Numbers
 from bitlathe.solver.nest import Access, Nest
@@ -17,22 +19,47 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import WARP
 
+_STAGING_CYCLES: Final = 3  # To copy a vector of keys or values to scratch, transposed if need be.
+
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    key_heads: int
     group: int  # The query heads that share each key head.
     size: int
+    value_size: int
     page_size: int
-    cache_bits: int
+    dtype: DType  # In which the keys and values are stored.
+    is_paged: bool  # Whether they are stored as the template reads them. If not, it copies them to scratch.
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The sizes of one call."""
+
+    key_heads: int
+    tokens: int
+    positions: int
+    position: int | None  # The first token's, if a token sees no further than its own.
+
+    def seen(self, task_tokens: Numbers) -> Numbers:
+        """The positions that a task visits, on average. It goes on as far as its last token sees."""
+        if self.position is None:
+            return self.positions
+        return np.minimum(self.position + (self.tokens + np.minimum(task_tokens, self.tokens)) / 2, self.positions)
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionSchedule:
     rows: int  # Of the register tile.
     unit: int  # The number of rows is always a multiple of this.
-    vectors: int  # The most in the register tile.
+    vectors: int  # Of the register tile.
     tokens: int  # Of a task.
+    stages_values: bool = False
+
+    def vectors_beside(self, rows: int, cpu: Cpu) -> int:
+        """A tile of fewer rows is wider, up to as many sums as can be under way at once."""
+        under_way = int(cpu.fma.latency * cpu.fma.per_cycle)
+        return max(self.vectors, 1 << (under_way // rows).bit_length() >> 1)
 
 
 def page_size(target: Cpu | Gpu) -> int:
@@ -44,7 +71,7 @@ def page_size(target: Cpu | Gpu) -> int:
 
 
 @lru_cache(maxsize=64)
-def solve_attention(heads: Heads, cpu: Cpu) -> AttentionSchedule:
+def solve_attention(heads: Heads, steps: tuple[Step, ...], cpu: Cpu) -> AttentionSchedule:
     def tile(vectors: int) -> AttentionSchedule:
         limit = most_rows(vectors, cpu.fma, False, cpu)
         unit = max(divisor for divisor in divisors(heads.group) if divisor <= limit)
@@ -54,42 +81,45 @@ def solve_attention(heads: Heads, cpu: Cpu) -> AttentionSchedule:
     widths = [v for v in divisors(max(heads.page_size // cpu.lanes, 1)) if most_rows(v, cpu.fma, False, cpu) > 0]
     # One tile serves a prompt, which fills it, and a decode step, which takes its least rows.
     best = min(map(tile, widths), key=lambda s: sum(_product_cycles(heads, s, rows, cpu) for rows in (s.rows, s.unit)))
-    counts = task_sides(SAMPLED_ROWS[0], best.tokens)
-    samples = [attention_candidates(heads, best, np.array(counts), m, SAMPLED_ROWS[0], cpu) for m in SAMPLED_ROWS]
+    most = max(step.tokens for step in steps)
+    best = replace(best, stages_values=not heads.is_paged and most * heads.group > 2 * best.rows)
+    counts = [count for count in task_sides(most, best.tokens) if count < SAMPLED_ROWS[0] + best.tokens]
+    samples = [attention_candidates(heads, best, np.array(counts), step, cpu) for step in steps]
     return replace(best, tokens=counts[choose(samples, cpu)[0]])
 
 
-def attention_nest(heads: Heads, tokens: int, positions: int) -> Nest:
+def attention_nest(heads: Heads, step: Step) -> Nest:
     """A score needs whole rows, so these iterations are in no free order: only the arrays' sizes bound the traffic."""
     head, row, position, element = identity(4)
+    size = min(heads.size, heads.value_size)
+    query_bits, value_bits = (32 * own / size for own in (heads.size, heads.value_size))
     return Nest(
         ("head", "row", "position", "element"),
-        (heads.key_heads, tokens * heads.group, positions, heads.size),
+        (step.key_heads, step.tokens * heads.group, step.positions, size),
         (
-            Access("output", (head, row, element), 32, writes=True),
-            Access("queries", (head, row, element), 32),
-            Access("keys", (head, position, element), heads.cache_bits),
-            Access("values", (head, position, element), heads.cache_bits),
+            Access("output", (head, row, element), value_bits, writes=True),
+            Access("queries", (head, row, element), query_bits),
+            Access("keys", (head, position, element), query_bits * heads.dtype.bits / 32),
+            Access("values", (head, position, element), value_bits * heads.dtype.bits / 32),
         ),
     )
 
 
 def attention_candidates(
-    heads: Heads, tile: AttentionSchedule, task_tokens: Numbers, tokens: int, positions: int, cpu: Cpu
+    heads: Heads, tile: AttentionSchedule, task_tokens: Numbers, step: Step, cpu: Cpu
 ) -> Candidates:
-    """The tokens are the last of so many positions."""
-    nest = attention_nest(heads, tokens, positions)
-    # A task goes on to the page of its last token, so a longer one works on more that its first tokens cannot see.
-    seen = positions - (tokens - np.minimum(task_tokens, tokens)) / 2
-    products = 2 * nest.iterations * seen / positions / cpu.lanes
+    rows = step.tokens * heads.group
+    visited = step.key_heads * step.seen(task_tokens) * (heads.size + heads.value_size) / cpu.lanes
+    copying = (not heads.is_paged) * _STAGING_CYCLES * np.ceil(step.tokens / task_tokens)
     return Candidates(
-        nest,
+        attention_nest(heads, step),
         task_cuts=(Cut((0,), 1), Cut((1,), task_tokens * heads.group)),
         inner_cuts=(Cut((2,), heads.page_size), Cut((1,), tile.rows)),
-        compute=products * _product_cycles(heads, tile, min(tile.rows, tokens * heads.group), cpu),
+        compute=visited * (rows * _product_cycles(heads, tile, min(tile.rows, rows), cpu) + copying),
         stagings={0: Staging(1, 32), 1: Staging(1, 32 * (1 + heads.page_size / heads.size))},  # With the scores.
     )
 
 
 def _product_cycles(heads: Heads, tile: AttentionSchedule, rows: int, cpu: Cpu) -> float:
-    return step_cycles(rows, tile.vectors, cpu.fma, heads.cache_bits < 32, cpu) / (rows * tile.vectors)
+    widens = heads.is_paged and heads.dtype.bits < 32
+    return step_cycles(rows, tile.vectors, cpu.fma, widens, cpu) / (rows * tile.vectors)

@@ -36,10 +36,10 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import applied
-from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, Launch
 from bitlathe.kernels.gpu.rules import across_warp, by_rule
 from bitlathe.kernels.gpu.tensor_attention import ROWS, instruction_for, tensor_attention
+from bitlathe.kernels.paged_attention import PagedAttention
 from bitlathe.solver.registers import divisors
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
@@ -61,16 +61,16 @@ class Rows:
     parts: int  # That its pages are dealt into.
 
 
-def solve_rows(attention: Attention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
+def solve_rows(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
     heads = attention.heads
     most = max(min(_MOST_SUMS // ceil_div(heads.size, WARP), _MOST_ROWS), 1)
     together = max(divisor for divisor in divisors(heads.group) if divisor <= most)
     length = most // together if tokens > sequences else 1
-    blocks = ceil_div(tokens, length) * heads.key_heads * heads.group // together
+    blocks = ceil_div(tokens, length) * attention.key_heads * heads.group // together
     return Rows(together, length, max(min(gpu.multiprocessors * _RESIDENT // max(blocks, 1), pages, _MOST_PARTS), 1))
 
 
-def attention_launches(attention: Attention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
+def attention_launches(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
     if tokens > sequences and (instruction := instruction_for(attention, gpu)):
         length = ROWS // attention.heads.group
         return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
@@ -83,14 +83,14 @@ def attention_launches(attention: Attention, tokens: int, sequences: int, pages:
     return [replace(launch, sizes=sizes) for launch in launches]
 
 
-def _partial(attention: Attention, token: Expr, head: Expr, part: Expr, element: Expr | int) -> Load:
+def _partial(attention: PagedAttention, token: Expr, head: Expr, part: Expr, element: Expr | int) -> Load:
     """The sums, then the peak, then the norm."""
     _, heads, size = attention.output.shape
     return PARTIALS[((token * heads + head) * PARTS + part) * (size + 2) + element]
 
 
 @lru_cache(maxsize=64)
-def _merged(attention: Attention) -> Compute:
+def _merged(attention: PagedAttention) -> Compute:
     size = attention.heads.size
 
     def element(token: Expr, head: Expr, i: Expr) -> Expr:
@@ -108,10 +108,10 @@ def _merged(attention: Attention) -> Compute:
 
 
 @lru_cache(maxsize=64)
-def _kernel(attention: Attention, rows: Rows) -> Kernel:
+def _kernel(attention: PagedAttention, rows: Rows) -> Kernel:
     k, heads = Builder(), attention.heads
     blocks = attention.batch.blocks(attention.output.shape[0], rows.tokens)
-    across = heads.key_heads * heads.group // rows.heads
+    across = attention.key_heads * heads.group // rows.heads
     for block, thread in k.grid(blocks * across * PARTS, WARP):
         number, parts = k.let("number", block, MOST_BLOCKS), k.let("parts", PARTS, MOST_BLOCKS)
         task = k.let("task", number // parts, MOST_BLOCKS)
@@ -126,7 +126,7 @@ def _kernel(attention: Attention, rows: Rows) -> Kernel:
 @dataclass
 class _Warp:
     k: Builder
-    a: Attention
+    a: PagedAttention
     rows: Rows
     thread: Expr
     head: Expr  # The first.

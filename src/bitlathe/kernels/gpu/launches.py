@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.ir.expr import Expr
-from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
 from bitlathe.kernels.gpu.attention import attention_launches
@@ -14,6 +13,7 @@ from bitlathe.kernels.gpu.encode import encoding_steps
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.kernels.gpu.product import Product
 from bitlathe.kernels.gpu.rules import by_rule
+from bitlathe.kernels.paged_attention import PagedAttention
 from bitlathe.kernels.rules import ByRule
 from bitlathe.solver.gpu import solve
 from bitlathe.targets.nvidia import Gpu
@@ -33,8 +33,8 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
             product = Product.of(view, gpu)
             rows = size(product.view.rows.size)
             return [contraction(product, rows, *solve(product.problem(rows), gpu))]
-        case Attention(batch=batch) if tokens := size(group.output.shape[0]):
+        case PagedAttention(batch=batch) if tokens := size(group.output.shape[0]):
             sequences, pages = map(size, batch.block_table.shape)
             return attention_launches(group, tokens, sequences, pages, gpu)
-    assert isinstance(group, Contraction | Attention), f"a GPU has no kernel for a {type(group).__name__}"
+    assert isinstance(group, Contraction | PagedAttention), f"a GPU has no kernel for a {type(group).__name__}"
     return []

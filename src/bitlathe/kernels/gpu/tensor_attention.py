@@ -19,9 +19,9 @@ from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, iota, join, lift, maxim
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import applied
-from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS
 from bitlathe.kernels.gpu.rules import across_warp
+from bitlathe.kernels.paged_attention import PagedAttention
 from bitlathe.kernels.tiling import shared_out
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
@@ -34,17 +34,17 @@ _PIECE: Final = 8  # Elements in 16 bytes. Each row in shared memory has one spa
 _BY_ROW: Final = (0, 0, 1, 1)  # A thread has two sums of its first row, and then two of its second.
 
 
-def instruction_for(attention: Attention, gpu: Gpu) -> WarpInstruction | None:
+def instruction_for(attention: PagedAttention, gpu: Gpu) -> WarpInstruction | None:
     heads = attention.heads
-    fits = heads.cache_bits == 16 and heads.size % 16 == 0 and heads.size <= _LARGEST_HEAD and heads.group <= ROWS
+    fits = heads.dtype.bits == 16 and heads.size % 16 == 0 and heads.size <= _LARGEST_HEAD and heads.group <= ROWS
     return (
         tensor_cores_for(parse_format(str(attention.keys.dtype)).element, gpu) if attention.may_round and fits else None
     )
 
 
 @lru_cache(maxsize=64)
-def tensor_attention(attention: Attention, instruction: WarpInstruction) -> Kernel:
-    k, key_heads, length = Builder(), attention.heads.key_heads, ROWS // attention.heads.group
+def tensor_attention(attention: PagedAttention, instruction: WarpInstruction) -> Kernel:
+    k, key_heads, length = Builder(), attention.key_heads, ROWS // attention.heads.group
     blocks = attention.batch.blocks(attention.output.shape[0], length)
     for block, thread in k.grid(blocks * key_heads, _THREADS):
         number = k.let("number", block, MOST_BLOCKS)
@@ -57,7 +57,7 @@ def tensor_attention(attention: Attention, instruction: WarpInstruction) -> Kern
 @dataclass
 class _Block:
     k: Builder
-    a: Attention
+    a: PagedAttention
     instruction: WarpInstruction
     thread: Expr
     key_head: Expr
