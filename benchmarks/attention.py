@@ -40,7 +40,7 @@ def sides(heads: int, key_heads: int, tokens: int, positions: int, is_causal: bo
     y = g.output(dense_attention(g, q, k, v, None, None, is_causal))
     arrays = {buffer: t.numpy() for buffer, t in zip((q, k, v, y), (*tensors, torch.empty(y.extents)), strict=True)}
     program = compile_graph(g, "attention", host()).program
-    program.bind(arrays)  # type: ignore[arg-type]
+    program.bind(arrays)
     ours = partial(program, {}, threads)
     theirs = partial(torch.nn.functional.scaled_dot_product_attention, *tensors, is_causal=is_causal, enable_gqa=True)
     ours()

@@ -96,7 +96,7 @@ def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
         ("Contraction", "product"),
         ("ByRule", "cache.keys"),  # With RoPE.
         ("Contraction", "cache.values"),
-        ("Attention", "attended"),  # With RoPE.
+        ("PagedAttention", "attended"),  # With RoPE.
         ("Encode", "activations.values"),
         ("Contraction", "sum"),  # With the residual.
         ("ByRule", "inverse_rms"),

@@ -20,6 +20,7 @@ from bitlathe.ir.expr import (
     Buffer,
     Expr,
     Fold,
+    Load,
     Op,
     Var,
     ceil_div,
@@ -315,7 +316,7 @@ class _Rows:
 
         return (lambda first, count: None) if self.schedule.stages_values else fetch
 
-    def panels(self, name: str, rows: int, columns: int) -> Matrix:
+    def panels(self, name: str, rows: int, columns: int) -> Callable[[Expr, Expr], Load]:
         """Scratch for a matrix, in the order in which the register tiles read it."""
         width = math.gcd(columns, self.schedule.vectors * self.lanes)
         buffer = self.k.scratch(name, f32, columns // width, rows, width)
