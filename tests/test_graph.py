@@ -7,7 +7,7 @@ from support import guarded, normal
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.decode.packing import pack
 from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import scatter
+from bitlathe.dsl.compute import reduce, scatter
 from bitlathe.errors import ShapeError
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
@@ -16,9 +16,10 @@ from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import form_groups
 from bitlathe.graph.inline import inline
-from bitlathe.ir.expr import Size, exp
+from bitlathe.ir.expr import Op, Size, exp
+from bitlathe.ir.functions import sigmoid
 from bitlathe.ir.types import f32
-from bitlathe.ir.walk import walk
+from bitlathe.ir.walk import loads, walk
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
@@ -122,3 +123,24 @@ def test_arguments_are_checked_before_native_code_sees_them(wrong):
     y = g.output(ops.add(g, x, x))
     with pytest.raises(ShapeError, match="sum"):
         compile_graph(g, "test", host()).program({x: normal(3, 8)} | ({} if wrong is None else {y: wrong}), 1)
+
+
+def test_chains_views_and_generated_values_leave_one_kernel():
+    g, x = Graph(), array("x", f32, Size("rows"), 24)
+    shifted = ops.elementwise(g, "shifted", lambda value: value + 1, x)
+    gate = ops.elementwise(g, "gate", sigmoid, shifted)
+    gated = ops.elementwise(g, "gated", lambda a, b: a * b, shifted, gate)
+    ramp = g.compute("ramp", (24,), lambda j: j.cast(f32) / 2)
+    y = g.output(ops.add(g, ops.reshape_rows(g, ops.reshape_rows(g, gated, 2, 3, 4), 24), ramp))
+    (only,) = inline(g).operations
+    assert [load.indices for load in loads(only.value)] == [only.axes]
+    values = normal(5, 24)
+    expected = (values + 1) / (1 + np.exp(-values - 1)) + np.arange(24) / 2
+    np.testing.assert_allclose(run(g, {x: values, y: np.zeros_like(values)})[y], expected, atol=1e-5)
+
+
+def test_overlapping_windows_do_not_repeat_their_input():
+    g, x = Graph(), array("x", f32, 40)
+    grown = ops.elementwise(g, "grown", exp, x)
+    g.output(g.compute("pooled", (38,), lambda i: reduce(Op.MAX, 3, lambda r: grown[i + r])))
+    assert len(inline(g).operations) == 2

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from bitlathe.ir.expr import Buffer, Expr, Load, lift
-from bitlathe.ir.simplify import simplify
+from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.stmt import Allocate, Kernel
 from bitlathe.ir.walk import rewrite
 
@@ -17,7 +17,7 @@ def flatten_buffers(kernel: Kernel) -> Kernel:
 
     def access(expr: Expr) -> Expr:
         if isinstance(expr, Load):
-            return Load(flat(expr.buffer), (expr.buffer.offset(expr.indices),), expr.mask)
+            return Load(flat(expr.buffer), (recombined(expr.buffer.offset(expr.indices)),), expr.mask)
         return expr
 
     kernel = rewrite(kernel, access, lambda stmt: Allocate(flat(stmt.buffer)) if isinstance(stmt, Allocate) else stmt)

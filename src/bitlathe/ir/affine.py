@@ -114,6 +114,10 @@ class Sum:
                 return Sum.of(a) + Sum.of(b) * -1
             case Binary(Op.MUL, a, Const(weight)) | Binary(Op.MUL, Const(weight), a):
                 return Sum.of(a) * int(weight)
+            case Binary(Op.MUL, a, Binary(Op.MUL, b, Const(weight))) | Binary(
+                Op.MUL, Binary(Op.MUL, a, Const(weight)), b
+            ):
+                return Sum.of(a * b) * int(weight)
         return Sum({index: 1})
 
     def __add__(self, other: "Sum") -> "Sum":

@@ -14,6 +14,22 @@ def simplify(tree: Tree) -> Tree:
     return rewrite(tree, lambda expr: _expression(expr).broadcast(expr.lanes), _statement)
 
 
+def recombined(tree: Tree) -> Tree:
+    """Undo divisions into digits, and nothing else: x // d * d + x % d is x.
+
+    It comes before the other rules, which would take the two digits apart in different ways.
+    """
+
+    def whole(expr: Expr) -> Expr:
+        if isinstance(expr, Binary) and expr.op is Op.ADD and expr.dtype.scalar == i64:
+            total = Sum.of(expr)
+            if (joined := _recombine(total)) is not total:
+                return joined.expression().broadcast(expr.lanes)
+        return expr
+
+    return rewrite(tree, whole)
+
+
 def _expression(expr: Expr) -> Expr:
     match expr:
         case Binary(op, a, b) if a.dtype.scalar == i64:
@@ -22,7 +38,7 @@ def _expression(expr: Expr) -> Expr:
             return b if _truth(a) else a
         case Select(condition, if_true, if_false) if _truth(condition) is not None:
             return if_true if _truth(condition) else if_false
-        case Load(buffer, indices, Expr() as mask) if _truth(mask) and Load(buffer, indices, None).lanes == expr.lanes:
+        case Load(buffer, indices, Expr() as mask) if _truth(mask):
             return Load(buffer, indices, None)
     return expr
 
@@ -34,6 +50,8 @@ def _index(op: Op, a: Expr, b: Expr) -> Expr:
         case (Op.FLOOR_DIV | Op.MOD, Const(int(divisor))) if divisor > 0 and not may_wrap(a):
             quotient, remainder = _divide(Sum.of(a), divisor)
             return (quotient if op is Op.FLOOR_DIV else remainder).expression()
+        case (Op.FLOOR_DIV | Op.MOD, _) if a is lift(0):
+            return a
         case (Op.LT | Op.LE | Op.MIN | Op.MAX, _) if not may_wrap(Binary(Op.SUB, a, b)):
             low, high = bounds(Sum.of(a - b).expression())
             if op is Op.LT and (high < 0 or low >= 0):
@@ -61,11 +79,12 @@ def _divide(total: Sum, divisor: int) -> tuple[Sum, Sum]:
 
 
 def _recombine(total: Sum) -> Sum:
-    """Undo a division into digits: x // d * d + x % d is x."""
     for term, weight in total.terms.items():
         match term:
-            case Binary(Op.MOD, x, Const(int(divisor))) if total.terms.get(x // divisor) == weight * divisor:
-                return _recombine(total + Sum.of(x - x // divisor * divisor - term) * weight)
+            case Binary(Op.MOD, x, divisor) if bounds(divisor).low >= 0 and not may_wrap(divisor):
+                whole = Sum.of(x // divisor * divisor) * weight
+                if whole.terms and whole.terms.items() <= total.terms.items():
+                    return _recombine(total + whole * -1 + Sum.of(x - term) * weight)
     return total
 
 

@@ -9,6 +9,7 @@ from bitlathe.ir.expr import (
     Binary,
     Buffer,
     Cast,
+    Const,
     Expr,
     Load,
     Lookup,
@@ -21,7 +22,7 @@ from bitlathe.ir.expr import (
     lift,
     static,
 )
-from bitlathe.ir.simplify import simplify
+from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, variables, walk
 from bitlathe.solver.nest import Access, Nest
@@ -33,6 +34,7 @@ from bitlathe.targets.instruction import Instruction
 
 Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 
+_NOMINAL_SIZE: Final = 256
 # About as many as their approximations take, counting those in f64 twice.
 _OPERATIONS: Final = {
     **dict.fromkeys((MathOp.EXP, MathOp.FLUSHED_EXP, MathOp.EXP2, MathOp.EXPM1), 14),
@@ -67,6 +69,13 @@ def at_sizes(extent: Expr, sizes: Sizes) -> int:
     return max(static(simplify(rewrite(extent, value))), 1)
 
 
+def nominal(extent: Expr) -> int:
+    """For a choice that must be made before the symbolic sizes are known."""
+    if isinstance(extent, Const):
+        return static(extent)
+    return at_sizes(extent, {var.name: _NOMINAL_SIZE for var in variables(extent)})
+
+
 def array_name(buffer: Buffer) -> str:
     """Distinct, as buffers' own names are not."""
     return f"{buffer.name}#{id(buffer)}"
@@ -99,7 +108,7 @@ def needed_once(accesses: Iterable[Access]) -> tuple[Access, ...]:
 
 def gathers(*roots: Node) -> int:
     """The accesses whose lanes are neither contiguous nor all the same."""
-    forms = map(lane_stride, simplify(tuple(place.buffer.offset(place.indices) for place in loads(*roots))))
+    forms = map(lane_stride, simplify(tuple(map(_offset, loads(*roots)))))
     return sum(form is None or form[1] not in (0, 1) for form in forms)
 
 
@@ -120,7 +129,7 @@ def _static_shape(matrix: Buffer) -> tuple[int, int]:
 
 
 def _offset(place: Load) -> Expr:
-    return place.buffer.offset(place.indices)
+    return recombined(place.buffer.offset(place.indices))
 
 
 def _weights(index: Expr, loops: Sequence[Expr]) -> Vector | None:
