@@ -7,6 +7,8 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -83,11 +85,11 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
     return NativeCall(call.graph, call.constants, ordered, call.outputs, call.fault, call.device)
 
 
-def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> GraphModule:
+def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symbolic: bool = False) -> GraphModule:
     """In ATen's operators, without Dynamo or gradients."""
-    pure = torch.func.functionalize(function)
-    with torch.no_grad():
-        module = make_fx(lambda *x: pure(*x), decompositions(), "fake", _allow_non_fake_inputs=True)(*inputs)
+    pure, mode = dispatch_functionalize(function, FunctionalTensorMode()), "symbolic" if is_symbolic else "fake"
+    with torch.no_grad(), enable_python_dispatcher():
+        module = make_fx(lambda *x: pure(*x), decompositions(), mode, _allow_non_fake_inputs=True)(*inputs)
     module.graph.eliminate_dead_code()
     return module
 

@@ -90,6 +90,8 @@ _EXACT: Final[dict[torch._ops.OpOverload, Callable[..., Expr]]] = {
     aten.frac.default: lambda x: x - f.trunc(x),
     aten.maximum.default: f.nan_maximum,
     aten.minimum.default: f.nan_minimum,
+    aten.fmax.default: lambda a, b: select(f.is_nan(b) | (a > b), a, b),
+    aten.fmin.default: lambda a, b: select(f.is_nan(b) | (a < b), a, b),
     aten.relu.default: lambda x: select(x < 0, 0, x),
     aten.hardsigmoid.default: lambda x: _gate(x) / 6,
     aten.hardswish.default: lambda x: x * _gate(x) / 6,

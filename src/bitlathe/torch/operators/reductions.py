@@ -121,13 +121,15 @@ rule(aten.std.correction)(lambda *arguments: _deviation_and_mean(*arguments)[0])
 
 @rule(aten.linalg_vector_norm.default)
 def _vector_norm(site: Site, x: Buffer, order: s.Number, dims: Dims, *_: Any) -> Buffer:
-    if order not in (1, 2):
-        raise Unsupported("only the norms of order 1 and 2 are implemented")
+    if order not in (1, 2, math.inf):
+        raise Unsupported("only the norms of order 1, 2 and infinity are implemented")
 
     def term(*point: Expr) -> Expr:
         value = s.rounded(x[point], site.dtype)
         return value * value if order == 2 else fabs(value)
 
+    if order == math.inf:
+        return _extreme(Op.NAN_MAX, site, site.compute(term, x.shape), dims)
     sums = total(site, x.shape, axes_of(dims, x), term)
     return site.compute(lambda *i: sqrt(sums[i]), sums.shape) if order == 2 else sums
 
