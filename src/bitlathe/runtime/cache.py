@@ -29,6 +29,9 @@ _PARTIAL: Final = ".bitlathe-partial"
 _ABANDONED_SECONDS: Final = 24 * 3600
 _CHECK_BYTES: Final = 8
 _CHECK_BLOCK: Final = 1 << 16  # In words.
+_UNCOUNTED_BYTES: Final = 16 << 20  # By how much each process may overfill a cache that others are filling too.
+
+_room: dict[tuple[Path, int], int] = {}  # By the folder and its limit.
 
 
 def cache_folder() -> Path:
@@ -78,7 +81,7 @@ def save(key: str, size: int, fill: Callable[[Array], None]) -> Array:
     if size + _CHECK_BYTES > cache_limit():
         return content
     with suppress(OSError):
-        _evict(size + _CHECK_BYTES)
+        _make_room(size + _CHECK_BYTES)
         _write(key, content)
     return content
 
@@ -96,7 +99,15 @@ def _write(key: str, content: Array) -> None:
         Path(name).unlink(missing_ok=True)
 
 
-def _evict(incoming: int) -> None:
+def _make_room(incoming: int) -> None:
+    """Listing the folder costs more than compiling a kernel, so small entries go on an earlier count."""
+    place = cache_folder(), cache_limit()
+    room = _room.get(place, 0) - incoming
+    _room[place] = room if room >= 0 else min(_evict(incoming), _UNCOUNTED_BYTES)
+
+
+def _evict(incoming: int) -> int:
+    """It returns the bytes that will then be spare."""
     for path, status in _files(_PARTIAL):
         if time.time() - status.st_mtime > _ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
@@ -107,6 +118,7 @@ def _evict(incoming: int) -> None:
             break
         path.unlink(missing_ok=True)
         excess -= status.st_size
+    return -excess
 
 
 def _files(suffix: str) -> list[tuple[Path, os.stat_result]]:

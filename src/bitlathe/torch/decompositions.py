@@ -10,16 +10,16 @@ from torch._decomp import get_decompositions
 from bitlathe.torch.operators import RULES
 
 _DECOMPOSED: Final = """
-    addcdiv addcmul addmv addr aminmax binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
-    celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_backward dot elu_backward eye glu glu_backward
-    hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward
-    leaky_relu_backward lerp linalg_cross log_sigmoid_backward log_sigmoid_forward logaddexp logit logsumexp
-    mish_backward mse_loss mse_loss_backward mv nan_to_num nansum norm native_batch_norm_backward native_dropout_backward
-    native_group_norm_backward native_layer_norm_backward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d
-    reflection_pad2d replication_pad1d replication_pad2d roll rot90 smooth_l1_loss smooth_l1_loss_backward
-    softplus_backward softshrink threshold trace vdot xlogy unsafe_split unsafe_split_with_sizes
-    _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _reshape_alias _weight_norm_interface
-    alias_copy diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy
+    _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _reshape_alias _weight_norm_interface addcdiv addcmul addmv
+    addr alias_copy aminmax binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu
+    channel_shuffle count_nonzero deg2rad diag_embed diagonal_backward diagonal_copy dot elu_backward expand_copy eye
+    glu glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward heaviside huber_loss
+    huber_loss_backward leaky_relu_backward lerp linalg_cross log_sigmoid_backward log_sigmoid_forward logaddexp logit
+    logsumexp mish_backward mse_loss mse_loss_backward mv nan_to_num nansum narrow_copy native_batch_norm_backward
+    native_dropout_backward native_group_norm_backward native_layer_norm_backward norm permute_copy pixel_shuffle
+    pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d roll rot90
+    smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink squeeze_copy t_copy threshold trace
+    transpose_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy vdot view_copy xlogy
 """
 
 
