@@ -84,12 +84,13 @@ class Feed:
         return self.dtype.nbytes + 4 * self.format.is_scaled / self.group
 
 
-def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
-    columns, instruction = packing.tile.shape[1], packing.recipe.instruction
+def derive_feed(packing: Packing, format: Format, target: Cpu, columns: int | None = None) -> Feed:
+    """A row of activations meets a whole row of the weight, or else so many of its `columns`."""
+    columns, instruction = columns or packing.tile.shape[1], packing.recipe.instruction
     weights, own = packing.recipe.grid, grid_of(format.element)
     # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
     if not (instruction.is_integer and weights and own and own.fits_bytes and (weights.exact or own.counts)):
-        return _float_feed(packing, format, target)
+        return _float_feed(packing, format, columns, target)
     levels = levels_of(format.element)
     peak = round(max(-levels.lowest, levels.highest) / own.unit)
     common = math.gcd(packing.group, format.block((1, columns))[1], columns)
@@ -106,9 +107,9 @@ def derive_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
     return Feed(format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals)
 
 
-def _float_feed(packing: Packing, format: Format, target: Cpu) -> Feed:
+def _float_feed(packing: Packing, format: Format, columns: int, target: Cpu) -> Feed:
     """Small floats are slow enough to decode that scaling their sums, and not each of them, is worth a second tile."""
-    columns, instruction = packing.tile.shape[1], packing.recipe.instruction
+    instruction = packing.recipe.instruction
     if not format.is_scaled and float_type(format.element) == instruction.activations.element != f32:
         return Feed(format, columns, instruction, columns, scales_sums=False)
     segment = math.gcd(packing.group, columns, _LONGEST_FLOAT_SEGMENT)

@@ -37,13 +37,15 @@ class Compiled:
     weights: dict[Buffer, Decoder]  # How each weight must be packed, and the buffers that take its planes.
 
 
-def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
+def fuse(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Graph:
     dump.write("built.txt", graph.__str__)
     graph = inline(prune(graph))
     dump.write("inline.txt", graph.__str__)
-    if isinstance(target, Cpu):
-        graph = find_attention(graph, target)
-    return form_groups(graph, target)
+    return find_attention(graph, target) if isinstance(target, Cpu) else graph
+
+
+def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
+    return form_groups(fuse(graph, dump, target), target)
 
 
 def plan_groups(grouped: Grouped, dump: Dump) -> Plan:
@@ -61,7 +63,10 @@ def plan_groups(grouped: Grouped, dump: Dump) -> Plan:
 
 def compile_graph(graph: Graph, name: str, target: Cpu | Gpu, progress: Progress = silent) -> Compiled:
     dump = Dump(f"graph-{name}")
-    grouped = group_graph(graph, dump, target)
+    return compile_groups(group_graph(graph, dump, target), dump, target, progress)
+
+
+def compile_groups(grouped: Grouped, dump: Dump, target: Cpu | Gpu, progress: Progress = silent) -> Compiled:
     plan, kernels = plan_groups(grouped, dump), dict[str, NativeKernel]()
     if isinstance(target, Gpu):  # Its kernels are compiled as the sizes of calls come to need them.
         steps = [Step(*plan.groups[step.digest], step.parameters) for wave in plan.waves for step in wave]

@@ -1,13 +1,14 @@
 """A graph: operations in program order, over buffers whose sizes may be symbolic."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from bitlathe.dsl.compute import Compute, compute
-from bitlathe.ir.expr import Buffer, Expr, Index
+from bitlathe.ir.expr import Buffer, Expr, Index, Load
 from bitlathe.ir.printer import Printer
-from bitlathe.ir.walk import loads
+from bitlathe.ir.walk import loads, rewrite
 from bitlathe.kernels.attention import Attention
 
 Operation: TypeAlias = Compute | Attention
@@ -56,3 +57,22 @@ def reads(operation: Operation) -> list[Buffer]:
     else:
         others = [load.buffer for load in loads(*operation.place.indices)]
     return list(dict.fromkeys([*(load.buffer for load in loads(operation.value)), *others]))
+
+
+def writes(operation: Operation) -> list[Buffer]:
+    return [operation.output]
+
+
+def readers_of(graph: Graph) -> defaultdict[Buffer, list[Operation]]:
+    readers = defaultdict[Buffer, list[Operation]](list)
+    for operation in graph.operations:
+        for buffer in reads(operation):
+            readers[buffer].append(operation)
+    return readers
+
+
+def with_loads(definition: Compute, function: Callable[[Load], Expr]) -> Compute:
+    """With all that it reads replaced, for its value or for its place."""
+    parts = definition.value, *definition.place.indices
+    value, *indices = rewrite(parts, lambda expr: function(expr) if isinstance(expr, Load) else expr)
+    return replace(definition, place=Load(definition.output, tuple(indices), definition.place.mask), value=value)

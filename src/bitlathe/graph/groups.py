@@ -12,12 +12,14 @@ from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
 from bitlathe.formats.format import F32
 from bitlathe.formats.names import parse_format
-from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue, runs_along_batch
+from bitlathe.graph.graph import Graph, Operation, readers_of
+from bitlathe.graph.halos import match_padding
 from bitlathe.graph.share_tiles import Blocked, share_tiles
 from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, f16
-from bitlathe.ir.walk import Tree, rewrite
+from bitlathe.ir.walk import Tree, rewrite, substitute
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
@@ -39,35 +41,37 @@ class Grouped:
     weights: dict[Buffer, Decoder]
 
 
+@dataclass(frozen=True, slots=True)
+class _Host:
+    """A product that does the work of its one reader."""
+
+    product: Match
+    reader: Compute
+    epilogue: Epilogue
+    border: Compute | None  # What is left of a reader that pads.
+
+
 def form_groups(graph: Graph, target: Cpu | Gpu) -> Grouped:
     return _Grouper(graph, target, {}).run(share_tiles(graph, target) if isinstance(target, Cpu) else ())
 
 
 class _Grouper:
     def __init__(self, graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder]) -> None:
-        self.graph, self.target = graph, target
+        self.graph, self.target, self.readers = graph, target, readers_of(graph)
         self.result = Grouped([], set(graph.temporaries), weights)
-        self.readers: dict[Buffer, list[Operation]] = {}
-        for operation in graph.operations:
-            for buffer in reads(operation):
-                self.readers.setdefault(buffer, []).append(operation)
-        casts = ((op.output, op.value.source.dtype) for op in graph.operations if isinstance(op.value, Cast))
+        computes = [operation for operation in graph.operations if isinstance(operation, Compute)]
+        casts = ((op.output, op.value.source.dtype) for op in computes if isinstance(op.value, Cast))
         self.widened = {buffer: dtype for buffer, dtype in casts if dtype in (f16, bf16)}
         self.feeds: dict[tuple[Buffer, Feed], Activations] = {}
+        self.products: dict[int, Match] = {}  # By the identity of the operation.
 
     def run(self, blocks: Sequence[Blocked] = ()) -> Grouped:
         blocked = {id(operation): block for block in blocks for operation in block.operations}
         alone = (operation for operation in self.graph.operations if id(operation) not in blocked)
-        products = {op.output: found for op in alone if (found := match_contraction(op, self.graph))}
-        hosts: dict[Load, tuple[Buffer, Epilogue]] = {}  # An operation's place, and the product that it finishes.
-        for product, found in products.items():
-            match self.readers.get(product):
-                case [Compute() as reader] if product in self.graph.temporaries and self.can_host(
-                    found, reader, products
-                ):
-                    if id(reader) not in blocked and (epilogue := as_epilogue(reader, found.definition)):
-                        hosts[reader.place] = product, epilogue  # Of two products, the later one takes it.
-        deferred = {product for product, _ in hosts.values()}
+        self.products = {id(op): found for op in alone if (found := self.match(op))}
+        # Of two products with one reader, the later one takes it.
+        hosts = {id(h.reader): h for h in map(self.host, self.products.values()) if h and id(h.reader) not in blocked}
+        deferred = {id(host.product.definition) for host in hosts.values()}
 
         for operation in self.graph.operations:
             if block := blocked.get(id(operation)):
@@ -75,19 +79,15 @@ class _Grouper:
                     self.result.groups.append(self.fused(block))
             elif isinstance(operation, Attention):
                 self.result.groups.append(replace(operation, value=self.decoded(operation.value)))
-            elif operation.place in hosts:
-                product, epilogue = hosts[operation.place]
-                if operation.output.format is not None:
-                    (encoded,) = self.allocate_for_readers(operation.output, products)
-                    epilogue = replace(epilogue, place=encoded.values[epilogue.place.indices], encoded=encoded)
-                self.add_contraction(products[product], epilogue)
+            elif host := hosts.get(id(operation)):
+                self.add_host(host)
             elif operation.output.format is not None:
                 columns, value = static(operation.shape[1]), self.decoded(operation.value)
-                for encoded in self.allocate_for_readers(operation.output, products):
+                for encoded in self.allocate_for_readers(operation.output):
                     self.result.groups.append(Encode(operation.axes, columns, value, encoded))
-            elif operation.output in products and operation.output not in deferred:
-                self.add_contraction(products[operation.output], plain_epilogue(operation))
-            elif operation.output not in deferred:
+            elif id(operation) in self.products and id(operation) not in deferred:
+                self.add_contraction(self.products[id(operation)], plain_epilogue(operation))
+            elif id(operation) not in deferred:
                 self.result.groups.append(ByRule(replace(operation, value=self.decoded(operation.value))))
         return self.result
 
@@ -96,56 +96,88 @@ class _Grouper:
         members = tuple(group for group in groups if not isinstance(group, Attention | Fused))
         return Fused(block.rows, block.block, block.start, members)
 
-    def can_host(self, found: Match, reader: Compute, products: dict[Buffer, Match]) -> bool:
+    def match(self, operation: Operation) -> Match | None:
+        """On a GPU only the rows may be symbolic, and only converted activations meet a weight as it is packed."""
+        found = match_contraction(operation, self.graph)
+        if not found or isinstance(self.target, Cpu) or found.converted is not None:
+            return found
+        is_static = found.batch.is_static and found.columns.is_static and found.depth.is_static
+        return replace(found, weight=None) if is_static else None
+
+    def host(self, found: Match) -> _Host | None:
+        product = found.definition
+        match self.readers[product.output]:
+            case [Compute() as reader] if product.output in self.graph.temporaries:
+                padding = match_padding(reader) if reader.output.format is None else None
+                epilogue = as_epilogue(padding.interior, product) if padding else None
+                border = padding.border() if padding and epilogue else None
+                if (epilogue := epilogue or as_epilogue(reader, product)) and self.can_convert(found, epilogue.place):
+                    return _Host(found, reader, epilogue, border)
+        return None
+
+    def can_convert(self, found: Match, place: Load) -> bool:
         """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""
-        if (format := reader.output.format) is None:
+        if (format := place.buffer.format) is None:
             return True
-        if isinstance(self.target, Gpu):
+        if isinstance(self.target, Gpu) or found.weight is None or found.batch.variables:
             return False
         is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
-        return bool(found.stored) and is_local and len(self.wanted_feeds(reader.output, products)) == 1
+        in_order = simplify(found.fixed(place.indices)) == simplify((found.rows.position, found.columns.position))
+        return is_local and in_order and len(self.wanted_feeds(place.buffer)) == 1
 
-    def wanted_feeds(self, x: Buffer, products: dict[Buffer, Match]) -> list[Feed]:
+    def wanted_feeds(self, x: Buffer) -> list[Feed]:
         """Each distinct way in which the readers of converted activations want them stored."""
         feeds: dict[Feed, None] = {}
         for reader in self.readers[x]:
-            if reader.output not in products or not (stored_operands := products[reader.output].stored):
+            if (found := self.products.get(id(reader))) is None or found.converted is None:
                 raise InvalidIRError(f"{reader.output.name} reads converted activations, but is not a contraction")
-            feeds[self.feed(*stored_operands)] = None
+            feeds[self.feed(found)] = None
         return list(feeds)
 
-    def allocate_for_readers(self, x: Buffer, products: dict[Buffer, Match]) -> list[Activations]:
+    def allocate_for_readers(self, x: Buffer) -> list[Activations]:
         allocated = [
             allocate_for_warps(x, feed) if isinstance(self.target, Gpu) else Activations.allocate(x, feed, self.target)
-            for feed in self.wanted_feeds(x, products)
+            for feed in self.wanted_feeds(x)
         ]
         for each in allocated:
             self.feeds[x, each.feed] = each
             self.result.temporaries.update(each.planes)
         return allocated
 
+    def add_host(self, host: _Host) -> None:
+        epilogue = host.epilogue
+        if host.reader.output.format is not None:
+            (encoded,) = self.allocate_for_readers(host.reader.output)
+            epilogue = replace(epilogue, place=encoded.values[epilogue.place.indices], encoded=encoded)
+        self.add_contraction(host.product, epilogue)
+        if host.border:
+            self.result.groups.append(ByRule(host.border))
+
     def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
-        place, value = found.fixed((epilogue.place, self.decoded(epilogue.value)))
+        if isinstance(self.target, Cpu) and runs_along_batch(found, self.target):
+            value = self.decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
+            self.result.groups.append(ByRule(replace(found.definition, place=epilogue.place, value=value)))
+            return
+        place, value, x, w = found.fixed((epilogue.place, self.decoded(epilogue.value), found.x, found.w))
         epilogue = replace(epilogue, place=place, value=value)
-        if found.stored:
-            x, w = found.stored
-            view = View(*found.loops, self.feeds[x, self.feed(x, w)], self.decoder(w), epilogue)
+        if found.weight and found.converted is not None:
+            stored, row = self.feeds[found.converted.buffer, self.feed(found)], found.fixed(found.converted.indices[0])
+            view = View(*found.loops, stored, self.decoder(found.weight), epilogue, row)
         else:
-            view = View(*found.loops, *found.fixed(self.decoded(found.factors)), epilogue)
+            w_operand = self.decoder(found.weight) if found.weight else self.decoded(w)
+            view = View(*found.loops, self.decoded(x), w_operand, epilogue)
         self.result.groups.append(Contraction(view))
 
-    def feed(self, x: Buffer, w: Buffer) -> Feed:
+    def feed(self, found: Match) -> Feed:
         """Activations that are 16-bit floats already stay so, if the target can multiply them as they are."""
-        target, packing, format = self.target, self.decoder(w).packing, x.format
-        assert format is not None
+        assert found.weight and found.converted is not None
+        target, packing, x = self.target, self.decoder(found.weight).packing, found.converted.buffer
         is_native = isinstance(target, Gpu) or self.widened.get(x) == packing.recipe.instruction.activations.element
-        if format == F32 and x in self.widened and is_native:
-            format = parse_format(str(self.widened[x]))
-        return (
-            derive_warp_feed(packing, format, target)
-            if isinstance(target, Gpu)
-            else derive_feed(packing, format, target)
-        )
+        format = parse_format(str(self.widened[x])) if x.format == F32 and x in self.widened and is_native else x.format
+        assert format is not None
+        if isinstance(target, Gpu):
+            return derive_warp_feed(packing, format, target)
+        return derive_feed(packing, format, target, static(x.shape[1]) if len(found.depth.variables) > 1 else None)
 
     def decoder(self, w: Buffer) -> Decoder:
         if w not in self.result.weights:

@@ -1,6 +1,6 @@
 """Find the products in a row that move less if each core takes a block of rows through all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Final
@@ -8,7 +8,7 @@ from typing import Final
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import Compute, compute
 from bitlathe.graph.contractions import match_contraction
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.graph import Graph, Operation, readers_of, reads
 from bitlathe.graph.inline import inline
 from bitlathe.ir.expr import Buffer, Const, Expr, Interval, Load, Memory, Var, lift, static
 from bitlathe.ir.types import i64
@@ -20,6 +20,7 @@ from bitlathe.solver.fusion import Chain, Sharing
 from bitlathe.targets.cpu import Cpu
 
 _TASKS_PER_CORE: Final = 4  # With fewer, the core that ends last holds up the others for too long.
+_LONGEST_CHAIN: Final = 16  # The search takes more than linear time in a chain's length.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +41,26 @@ def chain_of(graph: Graph, operations: Sequence[Compute], sizes: Sizes) -> Chain
 
 def share_tiles(graph: Graph, cpu: Cpu) -> list[Blocked]:
     """By the traffic through a core's own largest cache. Only static shapes are known well enough to model."""
-    found: list[Blocked] = []
-    for _, run in groupby(graph.operations, _is_static):
-        operations = [operation for operation in run if isinstance(operation, Compute) and _is_static(operation)]
-        if _products(graph, operations) > 1:
-            found += _best_blocks(graph, operations, cpu)
+    found, readers = list[Blocked](), readers_of(graph)
+    for rows, run in groupby(graph.operations, lambda operation: _rows(operation, graph)):
+        operations = [operation for operation in run if rows and isinstance(operation, Compute)]
+        for some in (operations[at : at + _LONGEST_CHAIN] for at in range(0, len(operations), _LONGEST_CHAIN)):
+            if _products(graph, some) > 1:
+                found += _best_blocks(_with_readers(graph, some, readers), some, cpu)
     return found
+
+
+def _rows(operation: Operation, graph: Graph) -> int:
+    """Those that blocks could be cut from. A weight that reads x in place has a tiling of its own."""
+    if not isinstance(operation, Compute) or not _is_static(operation):
+        return 0
+    found = match_contraction(operation, graph)
+    return 0 if found and found.weight and found.converted is None else static(operation.shape[0])
+
+
+def _with_readers(graph: Graph, some: Sequence[Compute], readers: Mapping[Buffer, list[Operation]]) -> Graph:
+    """All of the graph that bears on some operations."""
+    return Graph([*some, *(reader for operation in some for reader in readers[operation.output])], graph.temporaries)
 
 
 def _best_blocks(graph: Graph, operations: list[Compute], cpu: Cpu) -> list[Blocked]:
@@ -89,7 +104,7 @@ def _can_block(graph: Graph, operations: Sequence[Compute]) -> bool:
         and len({operation.shape[0] for operation in operations}) == 1
         and all(access.indices[0] is operation.axes[0] for operation, access in accesses if access.buffer in local)
         and not any(access.buffer is result for _, access in accesses)
-        and not any(a.buffer.format and a.buffer in graph.temporaries - local for _, a in accesses)
+        and not any(a.buffer.format and a.buffer in graph.temporaries and a.buffer not in local for _, a in accesses)
     )
 
 

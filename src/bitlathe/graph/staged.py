@@ -1,41 +1,106 @@
 """A graph in two stages: what depends on its constants alone, and the rest."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
+import numpy as np
+
+from bitlathe.codegen.dump import Dump
+from bitlathe.decode.decoder import Decoder
+from bitlathe.decode.packing import pack
+from bitlathe.dsl.compute import Compute
 from bitlathe.formats.codec import Array
+from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import Format
-from bitlathe.graph.compile import compile_graph
-from bitlathe.graph.graph import Graph
+from bitlathe.graph.common import share_common
+from bitlathe.graph.compile import compile_graph, compile_groups, fuse
+from bitlathe.graph.constants import Stages, fold_constants, is_static
+from bitlathe.graph.fold_scales import fold_scales
+from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.groups import form_groups
+from bitlathe.graph.halos import share_halos
+from bitlathe.graph.inline import inline
+from bitlathe.graph.layouts import choose_layouts
+from bitlathe.graph.pack_weights import pack_weights, packing_kernel
+from bitlathe.graph.prune import prune
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.gpu_program import GpuProgram
+from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import NO_SIZES
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
+Arrays: TypeAlias = Mapping[Buffer, Array | DeviceArray]
+
+
+@dataclass(frozen=True, slots=True)
+class _Quantized:
+    program: Program | GpuProgram  # Gives the weight's values, as a matrix.
+    matrix: Buffer
+    decoder: Decoder
+
+    def planes(self, constants: Arrays, threads: int, stream: Stream) -> dict[Buffer, Array]:
+        values, packing = np.zeros(self.matrix.extents, np.float32), self.decoder.packing
+        _run(self.program, {**_taken(self.program, constants), self.matrix: values}, threads, stream)
+        planes = tuple(allocate(plane.shape, plane.dtype.numpy, huge_pages=True) for plane in packing.planes)
+        for start, stop in packing.pieces():
+            pack(planes, encode(values[start:stop], packing.format, name=self.matrix.name), packing, start)
+        return dict(zip(self.decoder.planes, planes, strict=True))
+
 
 class Staged:
-    def __init__(self, program: Program | GpuProgram) -> None:
-        self._program = program
-        self._constants: dict[Buffer, Array | DeviceArray] = {}
-
-    def prepare(self, arrays: Mapping[Buffer, Array | DeviceArray], threads: int = 1, stream: Stream = 0) -> None:
-        """Take an array for each constant, for all later calls. Those may go on reading some of them."""
-        self._constants = dict(arrays)
-
-    def __call__(
-        self,
-        arrays: Mapping[Buffer, Array | DeviceArray],
-        threads: int,
-        stream: Stream = 0,
-        sizes: Mapping[Expr, int] = NO_SIZES,
+    def __init__(
+        self, early: Program | GpuProgram, late: Program | GpuProgram, held: list[Buffer], quantized: list[_Quantized]
     ) -> None:
+        """The early program writes the `held` buffers."""
+        self._early, self._late, self._held, self._quantized = early, late, held, quantized
+        self._results: Arrays | None = None
+        self._unbound: Arrays = {}
+
+    def fork(self) -> "Staged":
+        """The same code, for another set of constants."""
+        return Staged(self._early, self._late.fork(), self._held, self._quantized)
+
+    def prepare(self, arrays: Arrays, threads: int = 1, stream: Stream = 0) -> None:
+        """Take an array for each constant, for all later calls. Those may go on reading some of them."""
+        if self._results is None:
+            self._results = self._late.reserve(self._held, huge_pages=True)
+        given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
+        self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
+        constants = {**given, **self._results}
+        _run(self._early, _taken(self._early, constants), threads, stream)
+        bound = _taken(self._late, given)
+        for weight in self._quantized:
+            bound |= weight.planes(constants, threads, stream)
+        self._late.bind(bound)  # type: ignore[arg-type]
+
+    def __call__(self, arrays: Arrays, threads: int, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every other input and output. `sizes` has any that no array's shape gives."""
-        if isinstance(self._program, GpuProgram):
-            self._program({**self._constants, **arrays}, threads, stream, sizes)
-        else:
-            self._program({**self._constants, **arrays}, threads, sizes)  # type: ignore[dict-item]
+        _run(self._late, {**self._unbound, **arrays}, threads, stream, sizes)
+
+
+def stage(
+    graph: Graph,
+    constants: Collection[Buffer],
+    dump: Dump,
+    target: Cpu | Gpu,
+    weights: Format | None = None,
+    activations: Format | None = None,
+) -> Stages:
+    """The late graph is then ready to form groups."""
+    stages = fold_constants(share_halos(share_common(prune(graph))), constants)
+    stages.late = fuse(stages.late, dump, target)
+    fold_scales(stages)
+    pack_weights(stages, target, weights, activations)
+    if any(buffer.format for buffer in stages.late.temporaries):  # Layers with one input share its conversion.
+        stages.late = inline(share_common(stages.late))
+    if isinstance(target, Cpu):
+        stages.late = choose_layouts(stages.late, target)
+    dump.write("late.txt", stages.late.__str__)
+    return stages
 
 
 def compile_staged(
@@ -46,4 +111,38 @@ def compile_staged(
     weights: Format | None = None,
     activations: Format | None = None,
 ) -> Staged:
-    return Staged(compile_graph(graph, name, target).program)
+    """Linear and convolution layers round their constants to `weights`, and their inputs to `activations`."""
+    stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations)
+    late, early = compile_groups(form_groups(stages.late, target), dump, target), stages.early
+    readers, quantized, planes = list(stages.late.operations), list[_Quantized](), list[Buffer]()
+    for weight, decoder in late.weights.items():
+        source = stages.weights[weight]
+        if decoder.packing.format.is_scaled:
+            readers.append(source)
+            quantized.append(_quantizer(source, decoder, target))
+        else:
+            early.update(packing_kernel(source, decoder))
+            planes += decoder.planes
+    held = [*dict.fromkeys(buffer for reader in readers for buffer in reads(reader) if buffer in early.temporaries)]
+    early.temporaries.difference_update(held)
+    return Staged(compile_graph(early, f"{name}-constants", target).program, late.program, held + planes, quantized)
+
+
+def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantized:
+    """Each has a program of its own, so that only one is ever held in f32."""
+    matrix = replace(source.output, format=None)
+    graph = Graph([replace(source, place=matrix[source.place.indices])])
+    return _Quantized(compile_graph(graph, "weight", target).program, matrix, decoder)
+
+
+def _taken(program: Program | GpuProgram, arrays: Arrays) -> dict[Buffer, Array | DeviceArray]:
+    return {buffer: array for buffer, array in arrays.items() if program.takes(buffer)}
+
+
+def _run(
+    program: Program | GpuProgram, arrays: Arrays, threads: int, stream: Stream, sizes: Mapping[Expr, int] = NO_SIZES
+) -> None:
+    if isinstance(program, GpuProgram):
+        program(arrays, threads, stream, sizes)
+    else:
+        program(arrays, threads, sizes)  # type: ignore[arg-type]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from bitlathe.dsl.compute import reduce
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Expr, Op, lift, maximum, minimum, select
+from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
+from bitlathe.ir.functions import where
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import boolean
 
@@ -27,8 +28,8 @@ def convolution(
     def element(item: Expr, group: Expr, filter: Expr, *pixel: Expr) -> Expr:
         def summed(*known: Expr) -> Expr:
             if len(known) <= len(taps):
-                return reduce(Op.ADD, (*taps, channels)[len(known)], lambda index: summed(*known, index))
-            *tap, channel = known
+                return reduce(Op.ADD, (channels, *taps)[len(known)], lambda index: summed(*known, index))
+            channel, *tap = known
             under = (
                 at * step + own * apart for at, step, own, apart in zip(pixel, strides, tap, dilation, strict=True)
             )
@@ -38,6 +39,8 @@ def convolution(
 
     if groups == 1:
         return g.compute("convolved", (x.shape[0], filters, *image), lambda item, *i: element(item, lift(0), *i))
+    if share is lift(1):
+        return g.compute("convolved", (x.shape[0], groups, *image), lambda item, f, *i: element(item, f, lift(0), *i))
     y = g.compute("convolved", (x.shape[0], groups, share, *image), element)
     return g.compute(y.name, (x.shape[0], filters, *image), lambda item, f, *i: y[item, f // share, f % share, *i])
 
@@ -47,11 +50,11 @@ def _padded(g: Graph, x: Buffer, padding: Sequence[int]) -> Buffer:
         return x
 
     def element(item: Expr, channel: Expr, *pixel: Expr) -> Expr:
-        inside, nearest = lift(1, boolean), []
+        inside = lift(1, boolean)
         for index, margin, length in zip(pixel, padding, x.shape[2:], strict=True):
             inside &= (index >= margin) & (index < length + margin)
-            nearest.append(minimum(maximum(index - margin, 0), length - 1))
-        return select(inside, x[item, channel, *nearest], 0)
+        value = x[item, channel, *(index - margin for index, margin in zip(pixel, padding, strict=True))]
+        return select(inside, where(inside, value), 0)
 
-    image = (length + 2 * margin for length, margin in zip(x.shape[2:], padding, strict=True))
+    image = (simplify(length + 2 * margin) for length, margin in zip(x.shape[2:], padding, strict=True))
     return g.compute("padded", (*x.shape[:2], *image), element)

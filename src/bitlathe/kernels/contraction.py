@@ -11,12 +11,13 @@
 Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, minimum, round_up, select
+from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
@@ -26,8 +27,9 @@ from bitlathe.kernels.prefetch import Prefetcher
 from bitlathe.kernels.product import View
 from bitlathe.kernels.register_tile import RegisterTile, Rows, Sums
 from bitlathe.kernels.results import Results
-from bitlathe.kernels.tiling import register_tiles
+from bitlathe.kernels.tiling import is_multiple, register_tiles
 from bitlathe.solver.contraction import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
+from bitlathe.solver.registers import even_tiles
 from bitlathe.targets.cpu import Cpu
 
 
@@ -54,7 +56,7 @@ class Contraction(Composite):
     def schedules(self, cpu: Cpu) -> tuple[Schedule, ...]:
         """One for each range of the number of rows, if that is symbolic."""
         products = tuple(view.product({}, cpu) for view in self.views(cpu))
-        return (solve(products, cpu),) if isinstance(self.view.rows.size, Const) else solve_ranges(products, cpu)
+        return (solve(products, cpu),) if not products[0].symbolic else solve_ranges(products, cpu)
 
     def build(self, cpu: Cpu) -> Kernel:
         return self.instantiate(self.schedules(cpu), cpu)
@@ -76,7 +78,7 @@ class Contraction(Composite):
         return k.kernel("contraction")
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
-        rows = self.view.product(sizes, cpu)
+        rows = self.views(cpu)[0].product(sizes, cpu)
         s = next(s for s in self.schedules(cpu) if s.up_to is None or rows.extent(rows.rows) <= s.up_to)
         view = self.views(cpu)[s.view]
         product, bounded = view.product(sizes, cpu), view.nest(sizes, exact=True)
@@ -111,13 +113,16 @@ class _Variant:
         self.prefetcher = Prefetcher(self.operands)
         self.instruction, self.lanes, self.m = self.operands.instruction, self.operands.lanes, view.rows.size
         self.strips = view.strips(cpu)
-        assert schedule.vectors <= self.strips, "a panel is no wider than w"
+        is_static = isinstance(self.strips, Const)
+        assert not is_static or schedule.vectors <= static(self.strips), "a panel is no wider than w"
+        self.moves_back = is_static and not is_multiple(self.strips, schedule.vectors)
         self.panels = ceil_div(self.strips, schedule.vectors)
         self.column_blocks = ceil_div(self.panels, schedule.panels)
         self.width = schedule.vectors * self.lanes
         self.bundle = fewest_panels(view.epilogue.granule, self.width)
         assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
+        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if view.rows.is_static else None
         self.tasks = view.batch.size * self.row_blocks * self.column_blocks
 
     @property
@@ -126,33 +131,33 @@ class _Variant:
         return self.m <= self.schedule.up_to
 
     def task(self, task: Expr) -> None:
-        k, s, steps = self.k, self.schedule, self.view.steps
+        k, s, steps = self.k, self.schedule, self.view.length
         batch, row_block, column_block = self.place_of(task)
         # Rows and panels are dealt evenly, so that no task converts an operand for the sake of a few.
-        share = k.let("share", round_up((self.m + self.row_blocks - 1) // self.row_blocks, s.rows))
-        first_row = k.let("first_row", row_block * share)
-        rows = k.let("rows", minimum(self.m - first_row, share))
+        first_row, rows = self.rows_of(row_block)
         first_panel = k.let("first_panel", self.first_panel(column_block))
-        panels = lift(self.panels // self.column_blocks)
-        if self.panels % (self.column_blocks * self.bundle):
+        panels = self.panels // self.column_blocks
+        if self.panels % (self.column_blocks * self.bundle) is not lift(0):
             panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
         results = Results(k, self.view, s, self.cpu, first_row, first_panel * self.width)
 
-        blocks, height = ceil_div(steps, s.depth), self.instruction.height
-        held = s.panels * s.task_rows if blocks > 1 else s.rows
+        blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
+        is_blocked = blocks is not lift(1)
+        held = s.panels * s.task_rows if is_blocked else s.rows
         totals = Sums.allocate(k.scratch, "totals", f32, held, s.vectors, self.instruction)
         for number in k.serial(blocks, "block"):
             start = number * s.depth
-            block = Block(batch, start, k.let("depth", minimum(steps - start, s.depth) if steps % s.depth else s.depth))
+            depth = k.let("depth", s.depth if is_multiple(steps, s.depth) else minimum(steps - start, s.depth))
+            block = Block(batch, start, depth)
             x = self.operands.rows(block, first_row, rows)
             for index in k.serial(panels, "panel"):
                 # The last panel moves back to stay whole. The strips that it repeats are not stored again.
                 new = (first_panel + index) * s.vectors
-                strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.strips % s.vectors else new
+                strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.moves_back else new
                 panel = self.operands.panel(block, strip)
-                for row, size in register_tiles(k, round_up(rows, height), s.rows, height):
+                for row, size in self.register_tiles(rows):
                     present = k.let("present", minimum(rows - row, size) if height > 1 else size)
-                    own = totals.starting_at(index * s.task_rows + row if blocks > 1 else lift(0))
+                    own = totals.starting_at(index * s.task_rows + row if is_blocked else lift(0))
                     tile = RegisterTile(self.operands, Rows(first_row, row, size, present), x, panel, own)
                     with k.when(number < 1):
                         tile.clear()
@@ -162,6 +167,33 @@ class _Variant:
                     with k.when(number >= blocks - 1):
                         results.finish(present, first_row + row, panel, new - strip, own.vector)
         results.encode(rows, panels * self.width, column_block >= self.column_blocks - 1)
+
+    def rows_of(self, row_block: Expr) -> tuple[Expr, Expr]:
+        """The first of a block's rows, and their number."""
+        k, size = self.k, self.schedule.rows
+        if self.even is None:
+            share = k.let("share", round_up((self.m + self.row_blocks - 1) // self.row_blocks, size))
+            first = k.let("first_row", row_block * share)
+            return first, k.let("rows", minimum(self.m - first, share))
+        whole, short = self.even
+        tiles = (block * (whole + short) // self.row_blocks for block in (row_block, row_block + 1))
+        start, end = (tile * size - maximum(tile - whole, 0) for tile in tiles)
+        if self.row_blocks is lift(1):
+            return lift(0), self.m
+        first = k.let("first_row", start, below=static(self.m))
+        return first, k.let("rows", end - first, below=self.schedule.task_rows + 1)
+
+    def register_tiles(self, rows: Expr) -> Iterator[tuple[Expr, int]]:
+        """Each one's first row and size."""
+        k, size, height = self.k, self.schedule.rows, self.instruction.height
+        if self.even is None:
+            yield from register_tiles(k, round_up(rows, height), size, height)
+            return
+        short = k.let("short", -rows % size) if self.even[1] else lift(0)
+        whole = k.let("whole", ceil_div(rows, size) - short)
+        yield from ((tile * size, size) for tile in k.serial(whole, "tile"))
+        if self.even[1]:
+            yield from ((whole * size + tile * (size - 1), size - 1) for tile in k.serial(short, "tile"))
 
     def first_panel(self, column_block: Expr) -> Expr:
         return column_block * ceil_div(self.panels, self.bundle) // self.column_blocks * self.bundle

@@ -13,6 +13,7 @@ from bitlathe.ir.layout import repeat, spatial
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked
 from bitlathe.kernels.product import Reading, View
+from bitlathe.kernels.tiling import is_multiple
 from bitlathe.kernels.transpose import transpose
 from bitlathe.solver.contraction import Schedule
 from bitlathe.targets.cpu import Cpu
@@ -62,7 +63,7 @@ class Operands:
             each_trip(trip * length)
             for step in self.k.unrolled(length // self.instruction.depth, "step"):
                 yield trip * length + step * self.instruction.depth
-        if self.view.steps % length:
+        if not is_multiple(self.view.length, length):
             yield from self.last_steps(depth, length)
 
     def segments(self, depth: Expr, segment: int, each_round: Callable[[Expr], None]) -> Iterator[Expr]:
@@ -80,23 +81,23 @@ class Operands:
 
     def rows(self, block: Block, first: Expr, count: Expr) -> Source:
         """The operands of a task's rows, which are counted from its first."""
-        k, x = self.k, self.view.x
+        k, view, x = self.k, self.view, self.view.x
         if isinstance(x, Activations) and self.instruction.height > 1:
             return self._bands(x, block, first, count)
         if isinstance(x, Activations) and x.feed.is_ready:
-            return lambda row, offset: x.operand(first + row, block.start + offset)
+            return lambda row, offset: x.operand(*view.stored_at(block.batch, first + row, block.start + offset))
 
         def element(row: Expr, offset: Expr) -> Expr:
             if isinstance(x, Activations):
-                return x.element(first + row, block.start + offset)
-            return self.view.bind(x, block.batch, first + row, lift(0), block.start + offset)
+                return x.element(*view.stored_at(block.batch, first + row, block.start + offset))
+            return view.bind(x, block.batch, first + row, lift(0), block.start + offset)
 
         if not self.schedule.stages_rows:
             return lambda row, offset: element(row, offset).broadcast(self.lanes)
         per_line = self.cpu.family.line_bytes // f32.nbytes
         lines = ceil_div(self.schedule.depth, per_line) | 1  # Rows an odd number of lines apart use different sets.
         packed = k.scratch("rows", f32, self.schedule.task_rows, lines * per_line)
-        is_aligned = self.schedule.depth % self.lanes == self.view.steps % self.lanes == 0
+        is_aligned = self.schedule.depth % self.lanes == 0 and is_multiple(view.length, self.lanes)
         for row in k.serial(count, "row"):
             for vector in k.serial(block.depth // self.lanes, "vector"):
                 offsets = vector * self.lanes + iota(self.lanes)
@@ -113,7 +114,8 @@ class Operands:
         for band in k.serial(ceil_div(count, height), "band"):
             rows = [k.let("row", first + minimum(band * height + row, count - 1)) for row in range(height)]
             for index in k.serial(block.depth // step, "step"):
-                runs = [x.values[row, block.start + index * step + iota(step)] for row in rows]
+                starts = (self.view.stored_at(block.batch, row, block.start + index * step) for row in rows)
+                runs = [x.values[row, column + iota(step)] for row, column in starts]
                 k.store(packed[band, index], operand.arranged(runs, spatial(height, step)))
         return lambda row, offset: packed[row // height, offset // step]
 
@@ -121,19 +123,25 @@ class Operands:
         panel = self._in_place(block, strip)
         return self._staged(panel) if self.schedule.staged else panel
 
+    def packed_strip(self, batch: Expr, strip: Expr) -> Expr:
+        w, batches = self.view.w, self.view.batch
+        assert isinstance(w, Decoder)
+        return batch * (w.packing.shape[0] // self.lanes // batches.size) + strip if batches.variables else strip
+
     def _in_place(self, block: Block, strip: Expr) -> Panel:
         w, start = self.view.w, block.start
         if isinstance(w, Decoder):
+            first = self.packed_strip(block.batch, strip)
 
             def factor(which: int) -> Source:
-                return lambda vector, offset: w.factors(strip + vector, start + offset)[which].broadcast(self.lanes)
+                return lambda vector, offset: w.factors(first + vector, start + offset)[which].broadcast(self.lanes)
 
             count = len(w.factors(strip, start)) if self.view.segment else 0
 
             def decoded(vector: Expr, offset: Expr) -> Expr:
                 stepper, wanted = self.stepper, self.instruction
                 columns = (start + offset + column for column in range(0, wanted.depth, stepper.depth))
-                steps = [w.operand(stepper, strip + vector, column, not count) for column in columns]
+                steps = [w.operand(stepper, first + vector, column, not count) for column in columns]
                 return wanted.weights.arranged(steps, repeat(1, len(steps)) * stepper.weights.layout)
 
             return Panel(strip, block, decoded, tuple(map(factor, range(count))))
@@ -154,7 +162,7 @@ class Operands:
         offsets = self.steps(depth, self.period)
         if self.reading is Reading.TRANSPOSED:
             self._transpose_into(operands, source)
-            offsets = self.last_steps(depth, self.lanes) if self.view.steps % self.lanes else iter(())
+            offsets = iter(()) if is_multiple(self.view.length, self.lanes) else self.last_steps(depth, self.lanes)
         for offset in offsets:
             for vector in k.unrolled(s.vectors):
                 k.store(operands[offset // step, vector], source.operand(vector, offset))

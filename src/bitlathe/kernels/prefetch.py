@@ -16,6 +16,7 @@ class Prefetcher:
         self.k, self.view, self.schedule = operands.k, operands.view, operands.schedule
         self.cpu, self.family = operands.cpu, operands.cpu.family
         self.trip, self.lanes, self.reading = operands.round, operands.lanes, operands.reading
+        self.packed_strip = operands.packed_strip
 
     def for_tile(self, panel: Panel, index: Expr, panels: Expr, row: Expr) -> Callable[[Expr], None]:
         """What the register tile at `row` fetches in each trip, given its offset. The panel is one of a task's."""
@@ -26,10 +27,10 @@ class Prefetcher:
             self._lines(w, panel.block.batch, *self._later(panel, index, panels, ahead), tile, tiles)
             return nothing
         if s.streams:
-            return lambda offset: self._stream(w, panel.strip, s.vectors, start + offset)
+            return lambda offset: self._stream(w, self.packed_strip(panel.block.batch, panel.strip), s.vectors, start + offset)
         first, column = self._later(panel, index, panels, 1)
         share = ceil_div(s.vectors, tiles)  # The tiles share out its strips.
-        strip = k.let("next_strip", first + tile * share % s.vectors)
+        strip = k.let("next_strip", self.packed_strip(panel.block.batch, first) + tile * share % s.vectors)
         return lambda offset: self._strips(w, strip, share, column + offset, level=1)
 
     def results(self, panel: Panel, row: Expr, rows: int) -> None:
@@ -45,7 +46,7 @@ class Prefetcher:
 
     def _later(self, panel: Panel, index: Expr, panels: Expr, ahead: int) -> tuple[Expr, Expr]:
         """The first strip and the start of the panel that this thread will most likely take so many after this one."""
-        k, s, blocks = self.k, self.schedule, ceil_div(self.view.steps, self.schedule.depth)
+        k, s, blocks = self.k, self.schedule, ceil_div(self.view.length, self.schedule.depth)
         passes = k.let("passes", (index + ahead) // panels)
         block = k.let("later_block", panel.block.start // s.depth + passes)
         moved = ahead + (block // blocks - passes) * panels

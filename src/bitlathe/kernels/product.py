@@ -1,31 +1,34 @@
 """A contraction's loops as those of batched matrix products, in each of the ways that the solver may choose."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import accumulate, pairwise
 from typing import Final
 
-from bitlathe.decode.activations import Activations, Feed
+from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.ir.expr import Expr, Load, Var, ceil_div, iota, lift, minimum, static, unflatten
+from bitlathe.ir.expr import Const, Expr, Load, Var, ceil_div, flatten, iota, lift, minimum, static, unflatten
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import boolean
-from bitlathe.ir.walk import Tree, loads, substitute
+from bitlathe.ir.walk import Tree, loads, substitute, variables
 from bitlathe.kernels.encode import rounding_cycles
 from bitlathe.kernels.nests import Sizes, accesses_of, at_sizes, gathers, needed_once, operations, vector_cycles
+from bitlathe.kernels.tiling import is_multiple
 from bitlathe.solver.caches import shared_cache_cycles
 from bitlathe.solver.contraction import Product, W
 from bitlathe.solver.nest import Access, Nest
+from bitlathe.solver.policy import SAMPLED_ROWS
 from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import unit_vector
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
 _LONGEST_STEPS: Final = 32  # That are unrolled. More would overflow a core's cache of decoded instructions.
+_LONGEST_RUN: Final = 3  # Of the usual trip: the longest inner loops of a sum that are unrolled whole.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +47,27 @@ class Loops(Composite):
     def size(self) -> Expr:
         return math.prod(self.shape, start=lift(1))
 
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.size, Const)
+
+    @property
+    def position(self) -> Expr:
+        """The one index, from its loops."""
+        return flatten(self.variables, self.shape)
+
     def at(self, index: Expr) -> dict[Var, Expr]:
         return dict(zip(self.variables, unflatten(index, self.shape), strict=True))
+
+    def bound(self, values: Sequence[Expr]) -> dict[Var, Expr]:
+        return dict(zip(self.variables, values, strict=True))
+
+    def among(self, some: Collection[Var]) -> "Loops":
+        kept = [at for at, var in enumerate(self.variables) if var in some]
+        return Loops(tuple(self.variables[at] for at in kept), tuple(self.extents[at] for at in kept))
+
+    def __add__(self, inner: "Loops") -> "Loops":
+        return Loops(self.variables + inner.variables, self.extents + inner.extents)
 
     def holds(self, index: Expr) -> Expr:
         in_run = index % self.shape[-1] < self.extents[-1] if self.padding else lift(1, boolean)
@@ -79,6 +101,11 @@ class Epilogue(Composite):
         return self.encoded.feed.group if self.encoded and self.encoded.feed.format.is_scaled else 1
 
 
+def is_computed(factor: Expr) -> bool:
+    """Whether an element takes more than a plain load."""
+    return not isinstance(factor, Load) or factor.mask is not None or bool(loads(*factor.indices))
+
+
 class Reading(Enum):
     """How the lanes of an operand come from memory."""
 
@@ -90,7 +117,11 @@ class Reading(Enum):
 
 @dataclass(frozen=True, slots=True)
 class View(Composite):
-    """`epilogue(sum(x * w))`. Either both are stored for the instruction, or both are f32 functions of the loops."""
+    """`epilogue(sum(x * w))`. Each factor is stored for the instruction, or is an f32 function of the loops.
+
+    A packed w has a row for each column, from a new strip for each batch, and a column for each step of the sum.
+    Stored activations meet only such a w. The sum's last loop runs along their rows.
+    """
 
     batch: Loops
     rows: Loops
@@ -99,6 +130,7 @@ class View(Composite):
     x: Activations | Expr
     w: Decoder | Expr
     epilogue: Epilogue
+    x_row: Expr | None = None  # Which row of stored activations the other loops read.
     tall: Instruction | None = None  # One that takes several rows and steps, in the place of the activations' own.
 
     @property
@@ -110,21 +142,32 @@ class View(Composite):
         if isinstance(self.x, Activations):
             yield from (replace(self, tall=tall) for tall in self.x.feed.choices(cpu))
             return
-        assert isinstance(self.w, Expr)
-        for view in (self, replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)):
+        if isinstance(self.w, Decoder):
+            yield self
+            return
+        both = self, replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)
+        views = [view for view in both if view.columns.variables]
+        if not (self.rows.is_static and self.columns.is_static):  # Schedules go by ranges of one number of rows.
+            views = [max(views, key=lambda view: view.columns.is_static)]
+        for view in views:
             assert isinstance(view.w, Expr)
             loops = view.columns.variables
             in_order = [var for var in loops[:-1] if not gathers(substitute(view.w, {var: iota(cpu.lanes)}))]
             for last in (*loops[-1:], *in_order[-1:]):
                 columns = view.columns.ending_with(last)
                 yield replace(view, columns=columns)
-                if len(loops) > 1 and (padding := -static(columns.extents[-1]) % cpu.lanes):
+                if len(loops) > 1 and columns.is_static and (padding := -static(columns.extents[-1]) % cpu.lanes):
                     yield replace(view, columns=replace(columns, padding=padding))
 
     def bind(self, tree: Tree, batch: Expr, row: Expr, column: Expr, step: Expr) -> Tree:
         return substitute(
             tree, self.batch.at(batch) | self.rows.at(row) | self.columns.at(column) | self.depth.at(step)
         )
+
+    def stored_at(self, batch: Expr, row: Expr, step: Expr) -> tuple[Expr, Expr]:
+        """The row and the column of stored activations that a row of the product takes at a step."""
+        assert self.x_row is not None
+        return self.bind((self.x_row, self.depth.variables[-1]), batch, row, lift(0), step)
 
     def instruction(self, cpu: Cpu) -> Instruction:
         return self.tall or self.stepper(cpu)
@@ -133,18 +176,23 @@ class View(Composite):
         """The instruction of one row, whose operands are what a step decodes."""
         return self.x.feed.instruction if isinstance(self.x, Activations) else cpu.fma
 
-    def strips(self, cpu: Cpu) -> int:
-        if isinstance(self.w, Decoder):
-            return self.w.packing.tile.blocks[0]
-        return ceil_div(static(self.columns.size), cpu.lanes)
+    def strips(self, cpu: Cpu) -> Expr:
+        return ceil_div(self.columns.size, cpu.lanes)
 
     def has_partial_strips(self, cpu: Cpu) -> bool:
-        return bool(self.columns.padding or static(self.columns.size) % cpu.lanes)
+        return bool(self.columns.padding) or not is_multiple(self.columns.size, cpu.lanes)
+
+    @property
+    def length(self) -> Expr:
+        """Of a sum, with any padding."""
+        if isinstance(self.x, Activations):
+            return math.prod(self.depth.extents[:-1], start=lift(self.x.feed.columns))
+        return self.depth.size
 
     @property
     def steps(self) -> int:
-        """The length of a sum, with any padding."""
-        return self.x.feed.columns if isinstance(self.x, Activations) else static(self.depth.size)
+        """That length, where it is not symbolic."""
+        return static(self.length)
 
     @property
     def segment(self) -> int | None:
@@ -158,8 +206,8 @@ class View(Composite):
             steps = math.gcd(self.x.feed.segment, most * self._step_columns(cpu))
             return math.lcm(steps, self.instruction(cpu).depth)
         covered = 1
-        for extent in map(static, reversed(self.depth.extents[1:])):
-            if covered * extent > 2 * most:
+        for extent in (static(each) if isinstance(each, Const) else 0 for each in reversed(self.depth.extents[1:])):
+            if not 0 < covered * extent <= _LONGEST_RUN * most:
                 covered *= max(part for part in range(1, max(most // covered, 1) + 1) if extent % part == 0)
                 return covered if covered > 2 else most
             covered *= extent
@@ -187,7 +235,7 @@ class View(Composite):
             return Reading.DECODED
         if not gathers(self.spread(self.w, self.columns, cpu)):
             return Reading.CONTIGUOUS
-        is_long = self.steps >= cpu.lanes
+        is_long = not self.depth.is_static or self.steps >= cpu.lanes
         return Reading.TRANSPOSED if is_long and not gathers(self.spread(self.w, self.depth, cpu)) else Reading.GATHERED
 
     def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
@@ -196,39 +244,40 @@ class View(Composite):
         extents = [at_sizes(extent, sizes) for group in self.groups for extent in group.extents]
         names = tuple(var.name for var in loops)
         place, others = self.epilogue.place, loads(self.epilogue.value, *self.epilogue.place.indices)
-        if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
-            row, column, step = (unit_vector(loop, 3) for loop in range(3))
-            output, *rest = accesses_of(loops, [place, *others], place, exact)
-            x = Access("activations", (row, step), 8 * self.x.feed.bytes_per_column)
-            w = Access("weight", (column, step), self.w.packing.format.bits_per_element(self.w.packing.shape))
-            extents = extents if exact else [extents[0], *self.w.packing.tile.shape]
-            return Nest(names, tuple(extents), (output, x, w, *needed_once(rest)))
-        assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
-        (x_place, *more_x), (w_place, *more_w) = loads(self.x), loads(self.w)
-        accesses = accesses_of(loops, [place, x_place, w_place, *more_x, *more_w, *others], place, exact)
-        return Nest(names, tuple(extents), (*accesses[:3], *needed_once(accesses[3:])))
+        factors: list[Access] = []
+        x_places, w_places = ([] if isinstance(f, Activations | Decoder) else loads(f) for f in (self.x, self.w))
+        places = [place, *x_places[:1], *w_places[:1], *x_places[1:], *w_places[1:], *others]
+        output, *rest = accesses_of(loops, places, place, exact)
+        if isinstance(self.x, Activations):
+            assert self.x_row is not None
+            (stored,) = accesses_of(loops, [self.x.values[self.x_row, self.depth.variables[-1]]], None, exact)
+            factors.append(Access("activations", stored.subscripts, 8 * self.x.feed.bytes_per_column))
+            extents[-1] = extents[-1] if exact else self.x.feed.columns
+        else:
+            factors.append(rest.pop(0))
+        if isinstance(self.w, Decoder):
+            own = (unit_vector(at, len(loops)) for at, var in enumerate(loops) if var not in self.rows.variables)
+            factors.append(Access("weight", tuple(own), self.w.packing.format.bits_per_element(self.w.packing.shape)))
+        else:
+            factors.append(rest.pop(0))
+        return Nest(names, tuple(extents), (output, *factors, *needed_once(rest)))
 
     def product(self, sizes: Sizes, cpu: Cpu) -> Product:
-        instruction, reading, unit, nest = self.instruction(cpu), self.reading(cpu), self.trip(cpu), self.nest(sizes)
+        """A size that is not given is taken to be large, unless it only counts batches."""
+        symbols = variables(self.rows.size, self.columns.size, self.depth.size)
+        sizes = {**{symbol.name: SAMPLED_ROWS[0] for symbol in symbols}, **sizes}
+        instruction, reading, unit, nest = self.instruction(cpu), self.reading(cpu), self.period(cpu), self.nest(sizes)
         ends = accumulate((len(group.variables) for group in self.groups), initial=0)
         batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
+        symbolic = tuple(at for at, extent in zip(rows, self.rows.extents, strict=True) if variables(extent))
         decode: float | None = None
-        if isinstance(self.x, Activations) and isinstance(self.w, Decoder):
-            feed, decode, row_stage = self.x.feed, self._decode_operations(self.w, self.x.feed), None
-            unit = math.lcm(self.period(cpu), self.segment or 1)
-            vectors = instruction.weights.vectors
-            decode = vectors * (decode + (self.tall is not None and not instruction.tiles))  # Each is interleaved.
+        if isinstance(self.w, Decoder):
+            vectors, unit = instruction.weights.vectors, math.lcm(unit, self.segment or 1)
+            is_interleaved = self.tall is not None and not instruction.tiles
+            decode = vectors * (self._decode_operations(self.w, cpu) + is_interleaved)
             stage = cycles(decode + vectors, 2 * vectors, 0, cpu)
-            if self.tall:
-                row_stage = cycles(0, 2, 0, cpu) * cpu.lanes / instruction.depth
-            elif not feed.is_ready:
-                row_stage = cycles(operations(self.x.element(lift(0), iota(cpu.lanes))), 3, 0, cpu)
         else:
-            assert isinstance(self.x, Expr) and isinstance(self.w, Expr)
-            # While x is packed, no arithmetic hides the wait for it.
-            row_stage = vector_cycles(cpu, self.spread(self.x, self.depth, cpu))
-            row_stage += shared_cache_cycles(cpu.family.vector_bytes, cpu)
-            feed, stage = None, vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
+            stage = vector_cycles(cpu, self.spread(self.w, self.columns, cpu))
             if reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
                 decode = operations(self.w) + 0.5 * self.has_partial_strips(cpu)
             elif reading is Reading.TRANSPOSED:
@@ -240,21 +289,38 @@ class View(Composite):
         finish = vector_cycles(cpu, *self.spread((self.epilogue.place, self.epilogue.value), self.columns, cpu))
         finish += rounding_cycles(self.epilogue.encoded.feed, cpu) if self.epilogue.encoded else 0
         return Product(
-            nest, batch, rows, columns, depth, instruction, self.strips(cpu),
-            unit, decode, stage, row_stage, finish, feed, self.epilogue.granule, self.segment,
+            nest, batch, rows, columns, depth, instruction, at_sizes(self.strips(cpu), sizes),
+            unit, decode, stage, self._row_stagings(cpu), self._row_stage_cycles(cpu), finish,
+            self.x.feed if isinstance(self.x, Activations) else None, self.epilogue.granule, self.segment,
+            isinstance(self.w, Decoder), symbolic,
         )  # fmt: skip
 
-    @staticmethod
-    def _decode_operations(w: Decoder, feed: Feed) -> float:
+    def _row_stagings(self, cpu: Cpu) -> tuple[bool, ...]:
+        """Whether a task may read x in place, and whether it may pack it. Packing would unfold a convolution's taps."""
+        if isinstance(self.x, Activations):
+            return (not self.x.feed.is_ready or self.instruction(cpu).height > 1,)
+        if not isinstance(self.w, Decoder):
+            return False, True
+        return (True,) if is_computed(self.x) else (False,) if len(self.depth.variables) > 1 else (False, True)
+
+    def _row_stage_cycles(self, cpu: Cpu) -> float:
+        if isinstance(self.x, Expr):  # While x is packed, no arithmetic hides the wait for it.
+            waiting = shared_cache_cycles(cpu.family.vector_bytes, cpu)
+            return vector_cycles(cpu, self.spread(self.x, self.depth, cpu)) + waiting
+        if self.tall:
+            return cycles(0, 2, 0, cpu) * cpu.lanes / self.tall.depth
+        return 0 if self.x.feed.is_ready else cycles(operations(self.x.element(lift(0), iota(cpu.lanes))), 3, 0, cpu)
+
+    def _decode_operations(self, w: Decoder, cpu: Cpu) -> float:
         """For one operand, with its share of those for its scale and offset, beyond one that converts a plain scale."""
-        packing, instruction = w.packing, feed.instruction
+        packing, instruction = w.packing, self.stepper(cpu)
         shared = operations(*w.shared(lift(0), lift(0)).values()) - 1 if packing.parts else 0
-        serves = feed.segment if feed.scales_sums else min(packing.group, _LONGEST_STEPS)
-        applying = 0 if feed.scales_sums else len(packing.parts)
+        serves = self.segment or min(packing.group, _LONGEST_STEPS)
+        applying = 0 if self.segment else len(packing.parts)
         return packing.recipe.operations(instruction) + applying + shared * instruction.depth / serves
 
     @staticmethod
     def spread(tree: Tree, loops: Loops, cpu: Cpu) -> Tree:
         """With the lanes of a vector along `loops`."""
-        vectors = ceil_div(static(loops.size), cpu.lanes)
+        vectors = ceil_div(loops.size, cpu.lanes)
         return substitute(tree, loops.at(loop_variable("vector", vectors) * cpu.lanes + iota(cpu.lanes)))

@@ -97,9 +97,13 @@ class RegisterTile:
         each_round, each_trip = (nothing, prefetch) if self.operands.trip < length else (prefetch, nothing)
         is_tall = self.instruction.height > 1  # Its rows start at different sums, which are cheaper added afterwards.
         for start in self.operands.segments(panel.block.depth, length, each_round):
-            segment = (panel.block.start + start) // length
+
+            def stored(row: Expr, start: Expr = start) -> tuple[Expr, Expr]:
+                at, column = self.operands.view.stored_at(panel.block.batch, first + row, panel.block.start + start)
+                return at, column // length
+
             for at, (band, _) in self._each():
-                k.store(sums[at], 0 if is_tall else encoded.start(first + band, segment))
+                k.store(sums[at], 0 if is_tall else encoded.start(*stored(band)))
             self._accumulate(sums, start, lift(length), each_trip)
             by_row = self._by_row(sums)
             factors = k.registers("factors", f32.vector(self.instruction.rows), len(panel.factors), width)
@@ -109,9 +113,9 @@ class RegisterTile:
             for m, source in self._rows():
                 for vector in k.unrolled(width):
                     value = by_row(m, vector)
-                    value = value + encoded.start(first + source, segment) if is_tall else value
+                    value = value + encoded.start(*stored(source)) if is_tall else value
                     place, own = totals.vector(m, vector), [factors[at, vector] for at in range(len(panel.factors))]
-                    k.store(place, encoded.added(place, value, own, first + source, segment))
+                    k.store(place, encoded.added(place, value, own, *stored(source)))
 
     def _by_row(self, sums: Buffer) -> Source:
         instruction = self.instruction

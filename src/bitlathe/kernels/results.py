@@ -4,7 +4,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import Expr, iota, lift, minimum, select, static
 from bitlathe.ir.stmt import Store
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import boolean, f32
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.kernels.encode import Span, encode_span
 from bitlathe.kernels.operands import Panel, Source
@@ -40,7 +40,8 @@ class Results:
             for vector in k.unrolled(self.schedule.vectors, "vector"):
                 with k.when(vector >= repeated):
                     # A masked store is slow on some cores, so only a strip that needs one gets one.
-                    with k.when(view.columns.holds((panel.strip + vector + 1) * lanes - 1)):
+                    is_whole = view.columns.holds((panel.strip + vector + 1) * lanes - 1)
+                    with k.when(is_whole if view.has_partial_strips(self.cpu) else lift(1, boolean)):
                         store(m, vector, is_partial=False)
                     if view.has_partial_strips(self.cpu):
                         with k.otherwise():

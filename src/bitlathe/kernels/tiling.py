@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Expr, Index, ceil_div, iota, lift, select
+from bitlathe.ir.expr import Const, Expr, Index, ceil_div, iota, lift, select
 from bitlathe.ir.walk import masked
 from bitlathe.solver.registers import row_tiles
+
+
+def is_multiple(extent: Expr, unit: int) -> bool:
+    """Whether that is known when compiling."""
+    return unit == 1 or (isinstance(extent, Const) and extent.value % unit == 0)
 
 
 def register_tiles(k: Builder, count: Expr, rows: int, unit: int = 1) -> Iterator[tuple[Expr, int]]:

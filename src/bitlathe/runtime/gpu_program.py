@@ -1,5 +1,6 @@
 """A compiled graph on a GPU: launches in a row on the caller's stream, and the memory between them."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,24 +55,33 @@ class GpuProgram:
         self, steps: Sequence[Step], regions: Sequence[Sequence[Buffer]], written: Collection[Buffer], gpu: Gpu
     ) -> None:
         self.device, self._steps, self._regions, self._written = device_of(gpu), steps, regions, written
-        self._unbound = {p for step in steps for p in step.arguments if isinstance(p, Buffer)}.difference(*regions)
+        self._taken = {p for step in steps for p in step.arguments if isinstance(p, Buffer)}.difference(*regions)
+        self._unbound = set(self._taken)
         self._bound: dict[Buffer, DeviceArray] = {}
         self._bound_sizes: dict[Expr, int] = {}
         self._copies: dict[Buffer, object] = {}
         self._workspaces: dict[Buffer | None, Allocation] = {}  # The temporaries are under None.
         self._prepared: OrderedDict[tuple[object, ...], _Prepared] = OrderedDict()
 
-    def bind(self, arrays: Mapping[Buffer, Array]) -> None:
-        """Copy some buffers' arrays, such as weights, for all later calls."""
+    def fork(self) -> "GpuProgram":
+        """The same steps, with nothing bound."""
+        return GpuProgram(self._steps, self._regions, self._written, self.device.gpu)
+
+    def takes(self, buffer: Buffer) -> bool:
+        return buffer in self._taken
+
+    def bind(self, arrays: Mapping[Buffer, Array | DeviceArray]) -> None:
+        """Give some buffers, such as weights, their arrays for all later calls. Those of the host are copied."""
         with self.device.current(0):
             self._bound_sizes = sizes_of(arrays, self._bound_sizes)
-            self._keep({buffer: self.device.upload(array, 0) for buffer, array in arrays.items()})
+            self._keep({b: a if isinstance(a, DeviceArray) else self.device.upload(a, 0) for b, a in arrays.items()})
 
-    def reserve(self, state: Sequence[Buffer]) -> None:
+    def reserve(self, state: Sequence[Buffer], huge_pages: bool = False) -> dict[Buffer, DeviceArray]:
         """Give some buffers zeroed memory of their own for all later calls."""
         with self.device.current(0):
-            memories = {buffer: self._zeroed(static(buffer.nbytes), 0) for buffer in state}
-            self._keep({b: DeviceArray(m.address, b.extents, (), b.dtype.numpy, m) for b, m in memories.items()})
+            arrays = {buffer: _row_major(buffer, self._zeroed(static(buffer.nbytes), 0)) for buffer in state}
+            self._keep(arrays)
+        return arrays
 
     def __call__(
         self,
@@ -186,3 +196,9 @@ class GpuProgram:
         memory = Allocation(self.device, nbytes)
         self.device.clear(memory.address, max(nbytes, 1), stream)
         return memory
+
+
+def _row_major(buffer: Buffer, memory: Allocation) -> DeviceArray:
+    shape = buffer.extents
+    strides = tuple(math.prod(shape[axis + 1 :]) * buffer.dtype.nbytes for axis in range(len(shape)))
+    return DeviceArray(memory.address, shape, strides, buffer.dtype.numpy, memory)

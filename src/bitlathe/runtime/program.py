@@ -1,5 +1,6 @@
 """A compiled graph: waves of native kernels, and the memory between them."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,18 @@ class Launch:
     arguments: tuple[Parameter, ...]
 
 
+class _Arena:
+    """The temporaries' memory, which one call at a time has."""
+
+    def __init__(self) -> None:
+        self.memory, self.lock = allocate((0,), np.uint8), fork_safe_lock()
+
+
 class Program:
     """Every parameter has a slot. A call fills the slots that changed, and copies them into the steps' arguments."""
 
     def __init__(self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]]) -> None:
-        """The temporary buffers in each of `regions` are never live together, and share their memory."""
+        """The temporary buffers in each of `regions` are never live together, and share the memory of its first."""
         launches = [(launch, launch is wave[-1]) for wave in waves for launch in wave]
         parameters = [parameter for launch, _ in launches for parameter in launch.arguments]
         self._slot_of = {parameter: slot for slot, parameter in enumerate(dict.fromkeys(parameters))}
@@ -42,32 +50,42 @@ class Program:
             position += 8 * len(launch.arguments)
         self._scratch_bytes = max((launch.kernel.scratch_bytes for launch, _ in launches), default=0)
 
-        self._regions = [({b.nbytes for b in region}, [self._slot_of[b] for b in region]) for region in regions]
+        self._regions = [(region[0].nbytes, [self._slot_of[b] for b in region]) for region in regions]
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
         self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
         self._bound_sizes: dict[Expr, int] = {}
-        self._arena = allocate((0,), np.uint8)
-        self._sizes: dict[Expr, int] | None = None
-        self._lock = fork_safe_lock()
+        self._arena = _Arena()
+        self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the memory that the slots are for.
+
+    def fork(self) -> "Program":
+        """The same steps and temporaries, to which other arrays can be bound."""
+        with self._arena.lock:
+            twin = copy.copy(self)
+            twin._slots, twin._bound, twin._unbound = self._slots.copy(), dict(self._bound), set(self._unbound)
+        return twin
+
+    def takes(self, buffer: Buffer) -> bool:
+        return buffer in self._slot_of
 
     def bind(self, arrays: Mapping[Buffer, Array]) -> None:
         """Give some buffers, such as weights, their arrays for all later calls."""
-        with self._lock:
+        with self._arena.lock:
             self._bound_sizes = self._attach(arrays, self._bound_sizes)
             self._bound |= arrays
             self._unbound -= arrays.keys()
 
-    def reserve(self, state: Sequence[Buffer]) -> None:
+    def reserve(self, state: Sequence[Buffer], huge_pages: bool = False) -> dict[Buffer, Array]:
         """Give some buffers zeroed memory of their own for all later calls."""
-        self.bind({buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in state})
+        self.bind(arrays := {b: allocate(b.extents, b.dtype.numpy, huge_pages) for b in state})
+        return arrays
 
     def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
-        with self._lock:
+        with self._arena.lock:
             sizes = self._attach(arrays, {**self._bound_sizes, **sizes})
-            if sizes != self._sizes:
+            if (sizes, address(self._arena.memory)) != self._placed:
                 self._resize(sizes)
             self._arguments[:] = self._slots[self._sources]
             shared_pool(threads).run(self._table, self._scratch_bytes)
@@ -77,7 +95,7 @@ class Program:
         return sum(self._lengths(defaultdict(lambda: size)))
 
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
-        return [round_up(max(evaluate(n, sizes) for n in needs), ALIGNMENT) for needs, _ in self._regions]
+        return [round_up(evaluate(nbytes, sizes), ALIGNMENT) for nbytes, _ in self._regions]
 
     def _attach(self, arrays: Mapping[Buffer, Array], known: Mapping[Expr, int]) -> dict[Expr, int]:
         sizes = sizes_of(arrays, known)
@@ -87,15 +105,15 @@ class Program:
         return sizes
 
     def _resize(self, sizes: dict[Expr, int]) -> None:
-        self._sizes = None  # In case this is interrupted.
+        self._placed = None  # In case this is interrupted.
         lengths = self._lengths(sizes)
-        if sum(lengths) > len(self._arena):
-            self._arena = allocate((sum(lengths),), np.uint8, huge_pages=True)
-        position = address(self._arena)
+        if sum(lengths) > len(self._arena.memory):
+            self._arena.memory = allocate((sum(lengths),), np.uint8, huge_pages=True)
+        position = address(self._arena.memory)
         for length, (_, slots) in zip(lengths, self._regions, strict=True):
             self._slots[slots] = position
             position += length
         for symbol, value in sizes.items():
             if isinstance(symbol, Size) and symbol in self._slot_of:
                 self._slots[self._slot_of[symbol]] = value
-        self._sizes = sizes
+        self._placed = sizes, address(self._arena.memory)

@@ -14,7 +14,7 @@ from bitlathe.solver.boxes import thinned
 from bitlathe.solver.caches import Staging
 from bitlathe.solver.nest import Nest
 from bitlathe.solver.policy import SAMPLED_ROWS, Candidates, choose, task_sides
-from bitlathe.solver.registers import cycles, most_rows, row_tiles, step_cycles
+from bitlathe.solver.registers import cycles, even_tiles, most_rows, row_tiles, step_cycles
 from bitlathe.solver.tiling import Cut
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
@@ -44,17 +44,22 @@ class Product:
     unit: int  # A block's depth is a multiple of this.
     decode: float | None  # Operations to make an operand of w in registers. None if it must be staged.
     stage_cycles: float  # For one operand of w.
-    row_stage_cycles: float | None  # For a vector of x. None if it is stored for the instruction already.
+    row_stagings: tuple[bool, ...]  # What `Schedule.stages_rows` may be.
+    row_stage_cycles: float  # For a vector of x.
     finish_cycles: float  # For a vector of results.
-    feed: Feed | None = None  # If x is encoded and w is packed.
+    feed: Feed | None = None  # If x is encoded.
     granule: int = 1  # A task's columns are a multiple of this.
     segment: int | None = None  # If sums are scaled: their length.
+    is_packed: bool = False  # Whether w is.
+    symbolic: tuple[int, ...] = ()  # The loops of the rows whose extents are only samples.
 
     def extent(self, axis: tuple[int, ...]) -> int:
         return prod(self.nest.extents[loop] for loop in axis)
 
     def with_rows(self, count: int) -> "Product":
-        extents = (count if loop in self.rows else extent for loop, extent in enumerate(self.nest.extents))
+        """With at least so many, by its last symbolic loop."""
+        extents = [1 if loop in self.symbolic else extent for loop, extent in enumerate(self.nest.extents)]
+        extents[self.symbolic[-1]] = ceil_div(count, prod(extents[loop] for loop in self.rows))
         return replace(self, nest=replace(self.nest, extents=tuple(extents)))
 
 
@@ -99,15 +104,14 @@ def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
 def solve_ranges(products: tuple[Product, ...], cpu: Cpu) -> tuple[Schedule, ...]:
     """Schedules for a symbolic M, that of the smallest range first."""
     chosen: list[Schedule] = []
-    for m in SAMPLED_ROWS:
-        samples = tuple(product.with_rows(m) for product in products)
+    for samples in dict.fromkeys(tuple(product.with_rows(m) for product in products) for m in SAMPLED_ROWS):
         best = solve(samples, cpu)
         if not chosen:
             chosen.append(best)
             continue
         larger, own = (choose([candidates(samples[s.view], table_of([s]), cpu)], cpu)[1] for s in (chosen[0], best))
         if larger > _TOLERANCE * own:
-            chosen.insert(0, replace(best, up_to=m))
+            chosen.insert(0, replace(best, up_to=samples[0].extent(samples[0].rows)))
     return tuple(chosen)
 
 
@@ -118,15 +122,15 @@ def fewest_panels(granule: int, width: int) -> int:
 
 def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
-    instruction, m, feed = product.instruction, product.extent(product.rows), product.feed
-    height = instruction.height
-    stagings = [True] if product.decode is None else [False, True] if product.decode or not feed else [False]
+    instruction, m = product.instruction, product.extent(product.rows)
+    height, is_ranged = instruction.height, bool(product.symbolic)
+    stagings = [True] if product.decode is None else [False, True] if product.decode or not product.is_packed else [False]
     holdings = {not product.segment} | (set() if instruction.tiles else {True})
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
         for staged, holds in ((s, h) for s in stagings for h in holdings):
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
             if most := min(ceil_div(m, height), fitting // height // (2 if holds and product.segment else 1)) * height:
-                for rows in {most, most if feed else ceil_div(m, ceil_div(m, most))}:
+                for rows in {most, most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))}:
                     tile = Schedule(
                         rows,
                         vectors,
@@ -144,19 +148,18 @@ def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray
     """A row of `Schedule`'s choices for each legal schedule with one of these tiles, at about `sides` sizes an axis."""
     m, k = product.extent(product.rows), product.extent(product.depth)
     depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
-    orders = [0] if product.feed else [0, 1]
-    row_stagings = [not product.feed.is_ready or product.instruction.height > 1] if product.feed else [0, 1]
+    orders = [0] if product.is_packed else [0, 1]
     tables = []
     for tile in tiles:
         row_counts = task_sides(m, tile.rows)[: sides - 2]
         panels = thinned(task_sides(ceil_div(product.strips, tile.vectors), tile.panels)[::-1], sides + 2)
         choices: list[Any] = [tile.rows, tile.vectors, tile.staged, tile.holds_totals, row_counts, panels, depths]
-        tables.append(np.stack(np.meshgrid(*choices, row_stagings, orders), axis=-1).reshape(-1, len(_CHOICES)))
+        tables.append(np.stack(np.meshgrid(*choices, product.row_stagings, orders), axis=-1).reshape(-1, len(_CHOICES)))
     table = np.concatenate(tables).astype(float)
     rows, vectors, _, _, task_rows, panels_, depth, _, rows_first = table.T
     is_distinct = (rows_first == 0) | ((task_rows < m) & (panels_ * vectors < product.strips))
     # A packed weight that streams is read strip by whole strip, which is what its prefetching expects.
-    return table[is_distinct & ((depth == k) | (task_rows > rows) | (product.feed is None))]  # type: ignore[no-any-return]
+    return table[is_distinct & ((depth == k) | (task_rows > rows) | (not product.is_packed))]  # type: ignore[no-any-return]
 
 
 def table_of(schedules: Sequence[Schedule]) -> np.ndarray:
@@ -180,8 +183,8 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
-    compute += stages_rows * column_blocks * m * k / cpu.lanes * (product.row_stage_cycles or 0)
-    if not product.feed:
+    compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles
+    if not product.is_packed:
         lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
         compute += (task_rows > rows) * row_blocks * lines  # Each is prefetched.
         # A tile asks for its share of a later panel at once, and waits for all that the core cannot have on its way.
@@ -192,7 +195,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
 
     scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and product.segment else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
-    streams = np.where(task_rows <= rows, vectors, 1) if product.feed else cpu.family.streams
+    streams = np.where(task_rows <= rows, vectors, 1) if product.is_packed else cpu.family.streams
     drag = np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2
     if instruction.height > 1:  # Nothing of w arrives while a task packs its rows.
         drag = drag * (1 + task_rows / (_PACKING_SPEED * n / column_blocks))
@@ -239,9 +242,11 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
                 accesses += (size + scaled) * vectors
             else:
                 operations += size * vectors * (height > 1)
-            time += feed.columns / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
+            time += product.extent(product.depth) / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
         return time
 
+    if not product.symbolic and (even := even_tiles(m, rows, instruction)):
+        return (even[0] * through_depth(rows) + even[1] * through_depth(rows - 1)) * ceil_div(product.strips, vectors)
     whole, rest = divmod(round_up(m, height), rows)
     smaller = (bands * height for bands in row_tiles(rows // height)[1:] if rest // height & bands)
     return (whole * through_depth(rows) + sum(map(through_depth, smaller))) * ceil_div(product.strips, vectors)

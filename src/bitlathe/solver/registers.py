@@ -59,5 +59,12 @@ def row_tiles(rows: int) -> list[int]:
     return [rows, *(1 << bit for bit in reversed(range((rows - 1).bit_length())))]
 
 
+def even_tiles(count: int, rows: int, instruction: Instruction) -> tuple[int, int] | None:
+    """How many tiles of `rows`, and how many of one fewer, make `count` rows, if any do. Then none is thin."""
+    short = -count % rows
+    whole = -(-count // rows) - short
+    return (whole, short) if whole > 0 and instruction.height == 1 else None
+
+
 def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -31,7 +31,7 @@ class Product:
     @staticmethod
     def of(view: View, gpu: Gpu) -> "Product":
         """If w has too few columns to fill a strip, x may do better in its place."""
-        if isinstance(view.x, Expr) and isinstance(view.w, Expr):
+        if isinstance(view.x, Expr) and isinstance(view.w, Expr) and view.rows.is_static:
             columns, rows = static(view.columns.size), static(view.rows.size)
             if columns < min(rows, STRIP):
                 view = replace(view, rows=view.columns, columns=view.rows, x=view.w, w=view.x)
