@@ -65,7 +65,7 @@ def test_kernels_print_like_python():
         "    y: f32[n, n]",
         "    x: f32[n, n]",
         "    for task in parallel(n):",
-        "        for j in serial(n):",
+        "        for j in range(n):",
         "            if j <= task:",
         "                y[task, j] = (x[task, j] - 1.0) * 2.0",
     ]

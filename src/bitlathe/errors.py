@@ -37,5 +37,13 @@ class ScheduleError(BitlatheError):
     """A scheduling step would change what a kernel computes."""
 
 
+class KernelError(BitlatheError):
+    """A user's kernel is wrong. The message ends with the line that is at fault, if that is known."""
+
+    def __init__(self, reason: str, source: object = None) -> None:
+        super().__init__(reason if source is None else f"{reason}\n    {source}")
+        self.reason, self.source = reason, source
+
+
 class InvalidIRError(Exception):
     """The compiler built IR that breaks its own rules."""

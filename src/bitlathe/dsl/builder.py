@@ -26,6 +26,11 @@ def loop_variable(name: str, extent: Index) -> Var:
     return Var(name, lift(extent).dtype, Interval(0, max(last, 0)))
 
 
+def counter(name: str, extent: Expr) -> Var:
+    """For a loop that may be scheduled. A bound that follows from other loops would not survive their being split."""
+    return loop_variable(name, extent) if isinstance(extent, Const) else Var(name, extent.dtype, Interval(0))
+
+
 def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL) -> Buffer:
     return Buffer(name, dtype, tuple(map(lift, shape)), memory)
 

@@ -1,6 +1,7 @@
 """What a kernel means, slowly and in NumPy. It shares nothing with the simplifier or the emitter.
 
-Every access is checked: one out of bounds, or a read of a local element that was never written, is an error.
+Every access is checked. One out of bounds is an error, as is the use of a local element that was never written, and a
+race between the programs or the threads of a user's kernel.
 """
 
 import math
@@ -9,12 +10,14 @@ from typing import Any, Final
 
 import numpy as np
 
-from bitlathe.errors import InvalidIRError
+from bitlathe.errors import InvalidIRError, KernelError
 from bitlathe.formats.codec import Array
 from bitlathe.ir import expr as e
 from bitlathe.ir import stmt as s
 from bitlathe.ir.expr import Buffer, Expr, MathOp, Op
 from bitlathe.ir.printer import show
+from bitlathe.ir.races import Races
+from bitlathe.ir.walk import walk
 
 _BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
     Op.ADD: np.add,
@@ -83,30 +86,72 @@ class _Machine:
         }
         self.written: dict[Buffer, Array] = {}
         self.known: dict[Expr, Array] = {}  # Within one statement.
+        self.races: list[Races] = []  # Of each enclosing loop whose iterations run side by side.
 
     def run(self, block: s.Block) -> None:
         for stmt in block:
             self.known = {}
-            match stmt:
-                case s.Let(var, value):
-                    self.values[var] = self.value(value)
-                case s.Allocate(buffer):
-                    lanes = (buffer.dtype.lanes,) if buffer.dtype.lanes > 1 else ()
-                    self.values[buffer] = np.zeros(buffer.extents + lanes, buffer.dtype.numpy)
-                    self.written[buffer] = np.zeros(buffer.extents, bool)
-                case s.Store(place, value, combine):
-                    result = self.value(value)
-                    self.store(place, result if combine is None else _BINARY[combine](self.value(place), result))
-                case s.For(var, extent, _, body):
-                    for index in range(self.value(extent).item()):
-                        self.values[var] = np.array([index])
-                        self.run(body)
-                case s.While(condition, body):
-                    while self.value(condition).item():
-                        self.run(body)
-                        self.known = {}
-                case s.If(condition, then, otherwise):
-                    self.run(then if self.value(condition).item() else otherwise)
+            try:
+                self.execute(stmt)
+            except InvalidIRError as error:
+                if stmt.source is None:
+                    raise
+                raise KernelError(f"{error}.", stmt.source) from None
+
+    def execute(self, stmt: s.Stmt) -> None:
+        match stmt:
+            case s.Let(var, value):
+                self.values[var] = self.value(value)
+            case s.Allocate(buffer):
+                shape = tuple(self.value(extent).item() for extent in buffer.shape)
+                lanes = (buffer.dtype.lanes,) if buffer.dtype.lanes > 1 else ()
+                self.values[buffer] = np.zeros(shape + lanes, buffer.dtype.numpy)
+                self.written[buffer] = np.zeros(shape, bool)
+            case s.Store(place, e.Load(buffer) as origin, None) if {place.buffer, buffer} <= self.written.keys():
+                self.store(place, self.load(origin, is_used=False), self.defined(origin))  # A copy is not yet a use.
+            case s.Store(place, value, combine):
+                result = self.value(value)
+                self.store(place, result if combine is None else _BINARY[combine](self.value(place), result))
+            case s.Print(template, values, shapes):
+                arrays = (np.resize(self.value(value), shape)[()] for value, shape in zip(values, shapes, strict=True))
+                print(template.format(*map(str, arrays)))
+            case s.For(kind=s.LoopKind.BLOCK) if not _is_ragged(stmt):
+                self.sweep(stmt)
+            case s.For():
+                self.loop(stmt)
+            case s.While(condition, body):
+                while self.value(condition).item():
+                    self.run(body)
+                    self.known = {}
+            case s.If(condition, then, otherwise):
+                self.run(then if self.value(condition).item() else otherwise)
+
+    def loop(self, loop: s.For) -> None:
+        extent = self.value(loop.extent).item()
+        watched = [Races(loop)] if loop.source and loop.kind in (s.LoopKind.PARALLEL, s.LoopKind.THREADS) else []
+        enclosing, self.races = self.races, self.races + watched
+        for index in range(extent):
+            self.values[loop.var] = np.array([index])
+            for races in watched:
+                races.iteration = index
+            self.run(loop.body)
+        self.races = enclosing
+
+    def sweep(self, outermost: s.For) -> None:
+        """All the points of a block at once, as lanes."""
+        loops = [node for node in walk(outermost) if isinstance(node, s.For)]
+        points = np.indices([self.value(loop.extent).item() for loop in loops]).reshape(len(loops), -1)
+        self.values.update(zip((loop.var for loop in loops), points, strict=True))
+        self.run(loops[-1].body if points.size else ())
+
+    def reduced(self, reduction: e.Reduce) -> Any:
+        total = self.value(e.identity(reduction.op, reduction.dtype))
+        outside = self.known
+        for index in range(self.value(reduction.extent).item()):
+            self.values[reduction.axis], self.known = np.array([index]), {}
+            total = _BINARY[reduction.op](total, self.value(reduction.body))
+        self.known = outside
+        return total
 
     def value(self, expr: Expr) -> Array:
         if expr not in self.known:
@@ -142,6 +187,8 @@ class _Machine:
                 return lanes
             case e.Load():
                 return self.load(expr)
+            case e.Reduce():
+                return self.reduced(expr)
             case e.Lookup(index=index):
                 return expr.entries[self.value(index)]
             case e.Call(intrinsic, operands) if intrinsic.meaning is not None:
@@ -149,27 +196,47 @@ class _Machine:
                 return _Machine(dict(zip(parameters, map(self.value, operands), strict=True))).value(meaning)
         raise InvalidIRError(f"{show(expr)} has no meaning outside native code")
 
-    def load(self, place: e.Load) -> Array:
-        where, active = self.elements(place)
-        if place.buffer in self.written and not self.written[place.buffer][where].all():
+    def load(self, place: e.Load, is_used: bool = True) -> Array:
+        where, active = self.elements(place, is_write=False)
+        if is_used and place.buffer in self.written and not self.written[place.buffer][where].all():
             raise InvalidIRError(f"{show(place)} is read before it is written")
-        result = np.zeros(place.lanes, place.dtype.numpy)
-        result[active] = self.values[place.buffer][where].ravel()
+        result = np.zeros((len(active), place.buffer.dtype.lanes), place.dtype.numpy)
+        result[active] = self.values[place.buffer][where].reshape(-1, result.shape[1])
+        return result.ravel()
+
+    def defined(self, place: e.Load) -> Array:
+        where, active = self.elements(place, is_write=False)
+        result = np.ones(len(active), bool)
+        result[active] = self.written[place.buffer][where]
         return result
 
-    def store(self, place: e.Load, value: Array) -> None:
-        where, active = self.elements(place)
-        lanes = np.broadcast_to(value, place.lanes)[active]
-        self.values[place.buffer][where] = lanes if where or place.lanes > 1 else lanes[0]
+    def store(self, place: e.Load, value: Array, defined: Any = True) -> None:
+        where, active = self.elements(place, is_write=True)
+        if not active.any():
+            return
+        elements = np.broadcast_to(value, len(active) * place.buffer.dtype.lanes).reshape(len(active), -1)[active]
+        array = self.values[place.buffer]
+        array[where] = elements.reshape(array[where].shape)
         if place.buffer in self.written:
-            self.written[place.buffer][where] = True
+            is_whole = place.buffer.dtype.lanes > 1 or not where
+            self.written[place.buffer][where] = (
+                np.all(defined) if is_whole else np.broadcast_to(defined, len(active))[active]
+            )
 
-    def elements(self, place: e.Load) -> tuple[tuple[Array, ...], Any]:
-        """NumPy's index of the elements that an access touches, and of the lanes that touch them."""
-        active = slice(None) if place.mask is None else np.broadcast_to(self.value(place.mask), place.lanes)
-        count = place.lanes // place.buffer.dtype.lanes
-        where = tuple(np.broadcast_to(self.value(index), count)[active] for index in place.indices)
-        for index, extent in zip(where, self.values[place.buffer].shape, strict=False):
-            if index.size and (index.min() < 0 or index.max() >= extent):
-                raise InvalidIRError(f"{show(place)} is out of bounds: {index.tolist()} in an extent of {extent}")
+    def elements(self, place: e.Load, is_write: bool) -> tuple[tuple[Array, ...], Array]:
+        """NumPy's index of the elements that an access touches, and which of its lanes touch any."""
+        mask = np.ones(1, bool) if place.mask is None else self.value(place.mask)
+        active, *indices = np.broadcast_arrays(mask, *map(self.value, place.indices))
+        where, shape = tuple(index[active] for index in indices), self.values[place.buffer].shape
+        for index, extent in zip(where, shape, strict=False):
+            if (outside := index[(index < 0) | (index >= extent)]).size:
+                raise InvalidIRError(f"{show(place)} is out of bounds: index {outside[0]} in an extent of {extent}")
+        for races in self.races if active.any() else ():
+            races.record(place, shape, where, is_write)
         return where, active
+
+
+def _is_ragged(loop: s.For) -> bool:
+    """Whether the length of a reduction may differ among the points."""
+    extents = (node.extent for node in walk(loop) if isinstance(node, e.Reduce))
+    return any(isinstance(node, e.Var | e.Load) and not isinstance(node, e.Size) for node in walk(*extents))

@@ -16,6 +16,7 @@ _PRECEDENCE: Final = {
     )
     for op in map(Op, ops)
 }
+_LOOPS: Final = {s.LoopKind.SERIAL: "range"}
 _LONGEST_REPEATED: Final = 48  # A longer expression that is used twice gets a name, so the text cannot blow up.
 
 
@@ -69,7 +70,8 @@ class Printer:
 
     def declare(self, depth: int, buffer: Buffer) -> None:
         strides = buffer.strides or ()
-        template = f"{self.name(buffer)}: {buffer.format or buffer.dtype}[{_slots(buffer.shape)}]"
+        template = f"{self.name(buffer)}: {buffer.format or buffer.dtype}"
+        template += f"[{_slots(buffer.shape)}]" if buffer.shape else ""
         template += f" strides({_slots(strides)})" if strides else ""
         template += "" if buffer.memory is e.Memory.GLOBAL else f" in {buffer.memory.value}"
         self.line(depth, template, *buffer.shape, *strides)
@@ -88,12 +90,16 @@ class Printer:
                     self.line(depth, "{} = {}", var, value)
                 case s.Allocate(buffer):
                     self.declare(depth, buffer)
-                case s.Store(place, value, combine):
+                case s.Store(place, value, combine) if combine is None or combine in _PRECEDENCE:
                     self.line(depth, f"{{}} {combine.value if combine else ''}= {{}}", place, value)
+                case s.Store(place, value, Op() as combine):
+                    self.line(depth, "{} = {}", place, e.Binary(combine, place, value))
+                case s.Print(_, values):
+                    self.line(depth, f"print({_slots(values)})", *values)
                 case s.Prefetch(place, level):
                     self.line(depth, f"prefetch({{}}, level={level})", place)
                 case s.For(var, extent, kind, body):
-                    self.line(depth, f"for {{}} in {kind.value}({{}}):", var, extent)
+                    self.line(depth, f"for {{}} in {_LOOPS.get(kind, kind.value)}({{}}):", var, extent)
                     self.block(body, depth + 1)
                 case s.While(condition, body):
                     self.line(depth, "while {}:", condition)
@@ -140,6 +146,8 @@ class Printer:
                 return f"{call('lanes', *sources)}{list(positions)}"
             case e.Fold(op, source):
                 return call(f"fold_{op.name.lower()}", source)
+            case e.Load(buffer, (), None):
+                return self.name(buffer)
             case e.Load(buffer, indices, mask):
                 where = "" if mask is None else f" where {render(mask, 0)}"
                 return f"{self.name(buffer)}[{', '.join(render(index, 0) for index in indices)}{where}]"

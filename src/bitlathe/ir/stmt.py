@@ -1,6 +1,8 @@
 """Statements and kernels."""
 
-from dataclasses import dataclass
+import linecache
+import os
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
@@ -13,10 +15,24 @@ class LoopKind(Enum):
     UNROLLED = "unrolled"  # Stays a loop until the emitter, so that no pass walks the copies.
     PARALLEL = "parallel"  # A kernel's outermost loop: each iteration is a task for some thread.
     THREADS = "threads"  # On a GPU, the body of that loop: a task is a block, whose threads run side by side.
+    BLOCK = "block"  # An axis of one store to a whole block. The compiler deals its points to lanes or threads.
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The line of a user's program that a statement came from. It is no part of a fingerprint."""
+
+    file: str = field(repr=False)
+    line: int = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
 
 
 class Stmt(Node):
     """Base of all statements. What one declares is in scope until the end of its block."""
+
+    source: Source | None
 
 
 Block: TypeAlias = tuple[Stmt, ...]
@@ -26,6 +42,7 @@ Block: TypeAlias = tuple[Stmt, ...]
 class Let(Stmt):
     var: Var
     value: Expr
+    source: Source | None = None
 
 
 @node
@@ -33,6 +50,7 @@ class Allocate(Stmt):
     """The contents start undefined."""
 
     buffer: Buffer
+    source: Source | None = None
 
 
 @node
@@ -42,6 +60,7 @@ class Store(Stmt):
     place: Load
     value: Expr
     combine: Op | None = None
+    source: Source | None = None
 
 
 @node
@@ -50,6 +69,17 @@ class Prefetch(Stmt):
 
     place: Load
     level: int
+    source: Source | None = None
+
+
+@node
+class Print(Stmt):
+    """Only the interpreter runs it. The lanes of each value are an array of its shape, for a `{}` in the template."""
+
+    template: str
+    values: tuple[Expr, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    source: Source | None = None
 
 
 @node
@@ -58,12 +88,14 @@ class For(Stmt):
     extent: Expr
     kind: LoopKind
     body: Block
+    source: Source | None = None
 
 
 @node
 class While(Stmt):
     condition: Expr
     body: Block
+    source: Source | None = None
 
 
 @node
@@ -71,6 +103,7 @@ class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block = ()
+    source: Source | None = None
 
 
 Parameter: TypeAlias = Buffer | Size

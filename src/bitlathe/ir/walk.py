@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from bitlathe.ir.expr import Expr, Load, Node, Var
-from bitlathe.ir.stmt import Block, Kernel, Stmt
+from bitlathe.ir.expr import Buffer, Expr, Load, Node, Var
+from bitlathe.ir.stmt import Allocate, Block, Kernel, Stmt, Store
 
 Tree = TypeVar("Tree", bound=Node | Kernel | tuple[Any, ...])
 
@@ -28,6 +28,14 @@ def loads(*roots: Node) -> list[Load]:
 
 def variables(*roots: Node) -> set[Var]:
     return {node for node in walk(*roots) if isinstance(node, Var)}
+
+
+def allocated(*roots: Node) -> list[Buffer]:
+    return [node.buffer for node in walk(*roots) if isinstance(node, Allocate)]
+
+
+def written(*roots: Node) -> list[Buffer]:
+    return [*dict.fromkeys(node.place.buffer for node in walk(*roots) if isinstance(node, Store))]
 
 
 def rewrite(
@@ -66,6 +74,19 @@ def rewrite(
 
 def substitute(tree: Tree, values: Mapping[Any, Expr]) -> Tree:
     return rewrite(tree, lambda expr: values.get(expr, expr))
+
+
+def relocated(
+    tree: Tree,
+    buffers: Mapping[Buffer, Buffer],
+    indices: Callable[[Load], tuple[Expr, ...]] = lambda access: access.indices,
+) -> Tree:
+    """With other buffers in the place of some, and with the `indices` that each access then takes."""
+    return rewrite(
+        tree,
+        lambda e: Load(buffers[e.buffer], indices(e), e.mask) if isinstance(e, Load) and e.buffer in buffers else e,
+        lambda s: replace(s, buffer=buffers[s.buffer]) if isinstance(s, Allocate) and s.buffer in buffers else s,
+    )
 
 
 def applied(tree: Tree, parameters: Sequence[Var], arguments: Sequence[Expr]) -> Tree:

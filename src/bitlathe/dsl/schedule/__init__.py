@@ -1,0 +1,27 @@
+"""Scheduling primitives. Each returns a new kernel that computes the same, or refuses with the statement and the reason.
+
+Only the order of a reduction's terms may change, and with it how floats round. A loop that is marked independent is
+taken at its word. For any other, `dsl.dependences` decides.
+"""
+
+from bitlathe.dsl.schedule.loops import fission, fuse, reorder, split
+from bitlathe.dsl.schedule.mapping import bind_to_threads, parallel, unroll
+from bitlathe.dsl.schedule.memory import lift_allocation, stage
+from bitlathe.dsl.schedule.pipeline import pipeline
+from bitlathe.dsl.schedule.replace import replace_by
+from bitlathe.dsl.schedule.vectorize import vectorize
+
+__all__ = [
+    "bind_to_threads",
+    "fission",
+    "fuse",
+    "lift_allocation",
+    "parallel",
+    "pipeline",
+    "reorder",
+    "replace_by",
+    "split",
+    "stage",
+    "unroll",
+    "vectorize",
+]
