@@ -12,11 +12,12 @@ from scipy import special
 from support import TARGETS, run_graph
 
 from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import REDUCTIONS, reduce
+from bitlathe.dsl.compute import reduce
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir import functions as fn
 from bitlathe.ir.expr import Op, Size, maximum, select
+from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 
 TYPES = {dtype.numpy: dtype for dtype in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}

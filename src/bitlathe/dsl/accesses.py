@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Final, TypeAlias
 
+from bitlathe.dsl.builder import twin
 from bitlathe.dsl.presburger import Example, Unknown, example
 from bitlathe.ir.expr import (
     Binary,
@@ -59,7 +60,7 @@ class Visit:
     """One pass through a scope, in terms of integers alone. It has its own copy of each variable that is not shared."""
 
     def __init__(self, scope: Scope, shared: Collection[Var]) -> None:
-        self.variables = {var: var if var in shared else replace(var) for var in scope.variables}
+        self.variables = {var: var if var in shared else twin(var) for var in scope.variables}
         facts = (*(var < extent for var, extent in scope.loops), *scope.conditions)
         self.facts = [seen for fact in facts for seen in self.seen(fact)]
 
@@ -78,12 +79,18 @@ class Visit:
                     return expr
                 case Var() if expr in self.variables:
                     return self.variables[expr]
+                case Var(name, dtype, known):
+                    return Unknown(name, dtype.scalar, known)
                 case Iota(count):
                     return Var("lane", i64, Interval(0, count - 1))
                 case Broadcast(source):
                     return visit(source)
-                case Binary() | Select() | Cast():
-                    return type(expr)(*(visit(field) if isinstance(field, Expr) else field for field in expr.fields))
+                case Binary(op, a, b):
+                    return Binary(op, visit(a), visit(b))
+                case Select():
+                    return Select(*map(visit, expr.fields))
+                case Cast(source, to):
+                    return Cast(visit(source), to)
             return Unknown("data", expr.dtype.scalar, _ANY_WORD)
 
         return tuple(map(visit, exprs))

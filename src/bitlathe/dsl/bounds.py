@@ -1,5 +1,6 @@
 """An access is proved to be in bounds, or it is proved not to be and is refused, or it is checked as it runs."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -34,7 +35,7 @@ class Check:
 def inside(place: Load) -> Expr:
     sides = ((index >= 0, index < extent) for index, extent in zip(place.indices, place.buffer.shape, strict=True))
     undecided = (side for pair in sides for side in map(simplify, pair) if side is not TRUE.broadcast(side.lanes))
-    return simplify(reduce(Expr.__and__, undecided, TRUE))
+    return simplify(reduce(operator.and_, undecided, TRUE))
 
 
 def is_inside(place: Load, scope: Scope) -> bool:
@@ -68,20 +69,21 @@ def refuse_strays(block: Block) -> None:
 def guarded(tree: Tree, found: Sequence[Access], outer: Scope) -> tuple[Tree, list[tuple[Check, Expr]]]:
     """With masks on those of its accesses that are not proved. For each, an i32 that is positive if it strays."""
     checks: list[tuple[Check, Expr]] = []
-    steps: list[Callable[..., Expr]] = []
+    changes: list[dict[Load, Load]] = []
+
+    def changed(part: Tree) -> Tree:
+        return reduce(substitute, changes, part)
+
     for access in {access.place: access for access in found if not is_inside(access.place, access.scope)}.values():
-        place = reduce(lambda done, step: step(done), steps, access.place)  # Its own indices may have been masked.
-        assert isinstance(place, Load)
+        place = changed(access.place)  # Its own indices may have been masked.
         strays = _strays(place).cast(i32)
         strays = Fold(Op.MAX, _padded(strays)) if strays.lanes > 1 else strays
         for var, extent in reversed(access.scope.loops[len(outer.loops) :]):
             if var in variables(strays) or not (isinstance(extent, Const) and extent.value > 0):
-                strays = Reduce(Op.MAX, var, reduce(lambda done, step: step(done), steps, extent), strays)
+                strays = Reduce(Op.MAX, var, changed(extent), strays)
         checks.append((Check(array("strayed", i32), show(access.place), access.statement.source), strays))
-        change = {place: _with_mask(place, inside(place))}
-        steps.append(lambda expr, change=change: substitute(expr, change))
-        tree = substitute(tree, change)
-    return tree, checks
+        changes.append({place: _with_mask(place, inside(place))})
+    return changed(tree), checks
 
 
 def with_checks(block: Block, scope: Scope, checks: list[Check]) -> Block:

@@ -9,14 +9,28 @@ kernel = k.kernel("double_lower_triangle")
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from bitlathe.ir.affine import bounds, may_wrap
 from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Memory, Op, Size, Value, Var, iota, lift
 from bitlathe.ir.layout import Axis, Layout
-from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Parameter, Prefetch, Stmt, Store, While
+from bitlathe.ir.stmt import (
+    Allocate,
+    Block,
+    For,
+    If,
+    Kernel,
+    Let,
+    LoopKind,
+    Parameter,
+    Prefetch,
+    Source,
+    Stmt,
+    Store,
+    While,
+)
 from bitlathe.ir.types import DType
 from bitlathe.ir.walk import walk
 
@@ -31,8 +45,19 @@ def counter(name: str, extent: Expr) -> Var:
     return loop_variable(name, extent) if isinstance(extent, Const) else Var(name, extent.dtype, Interval(0))
 
 
+def twin(var: Var, name: str | None = None) -> Var:
+    return Var(name or var.name, var.type, var.bounds)
+
+
 def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL) -> Buffer:
     return Buffer(name, dtype, tuple(map(lift, shape)), memory)
+
+
+def nested(loops: Iterable[tuple[Var, Expr]], kind: LoopKind, body: Block, source: Source | None = None) -> Block:
+    """Each loop is its variable and its extent, the outermost first."""
+    for var, extent in reversed([*loops]):
+        body = (For(var, extent, kind, body, source),)
+    return body
 
 
 def coordinates(mapping: Layout, step: Expr) -> tuple[Expr, ...]:

@@ -1,26 +1,15 @@
 """Saying what to compute, and not how: an element as a function of its indices."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Final
 
 from bitlathe.dsl.builder import Builder, loop_variable
 from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Op, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel, LoopKind
-from bitlathe.ir.types import DType, Kind, i64
+from bitlathe.ir.types import i64
 from bitlathe.ir.walk import applied, substitute, walk
-
-REDUCTIONS: Final = (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.NAN_MAX, Op.NAN_MIN, Op.AND, Op.OR, Op.XOR)
-
-
-def identity(op: Op, dtype: DType) -> Expr:
-    assert op in REDUCTIONS, f"{op.value} is not a reduction"
-    least = -math.inf if dtype.is_float else -(1 << dtype.bits - 1) if dtype.kind is Kind.INT else 0
-    greatest = math.inf if dtype.is_float else least + (1 << dtype.bits) - 1
-    extremes = {Op.MAX: least, Op.NAN_MAX: least, Op.MIN: greatest, Op.NAN_MIN: greatest}
-    return lift((extremes | {Op.MUL: 1, Op.AND: -1}).get(op, 0), dtype)
 
 
 @dataclass(frozen=True, slots=True)

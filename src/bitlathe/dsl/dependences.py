@@ -1,5 +1,6 @@
 """Pairs of accesses that meet at an element, one of them writing it, and whose order therefore matters."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -58,7 +59,7 @@ def meeting(pair: Pair, outer: Scope, when: Callable[[Time, Time], Expr]) -> Con
     same = (first.equals(second) for first, second in zip(a, b, strict=True))
     found = example(when(*times), *visits[0].facts, *visits[1].facts, a_mask, b_mask, *same)
     if found is None or not found.is_real:
-        return found and Conflict(pair, None)
+        return Conflict(pair, None) if found else None
 
     def point(visit: Visit, access: Access) -> dict[str, int]:
         used = variables(access.place)
@@ -87,16 +88,23 @@ def races(loop: For, outer: Scope, buffers: Collection[Buffer] | None = None) ->
     """Between its iterations, in some buffers or in all."""
     found = shared_accesses(loop.body, outer.over(loop.var, loop.extent), (loop.var,))
     found = [access for access in found if buffers is None or access.place.buffer in buffers]
-    return filter(None, (meeting(pair, outer, lambda a, b: lift(a[0]) < b[0]) for pair in hazards(found, found)))
+    found = [*{(access.place, access.scope, access.is_write): access for access in found}.values()]
+    pairs = (pair for pair in hazards(found, found) if not _are_apart(pair, loop.var))
+    return filter(None, (meeting(pair, outer, lambda a, b: lift(a[0]) < b[0]) for pair in pairs))
+
+
+def _are_apart(pair: Pair, var: Var) -> bool:
+    """At a glance, for different values of the variable."""
+    return any(a is b is var for a, b in zip(pair[0].place.indices, pair[1].place.indices, strict=True))
 
 
 def precedes(a: Time, b: Time) -> Expr:
     ways, equal = list[Expr](), list[Expr]()
     for x, y in zip(a, b, strict=False):
         if not (isinstance(x, int) and isinstance(y, int)):
-            ways.append(reduce(Expr.__and__, equal, lift(x) < y))
+            ways.append(reduce(operator.and_, equal, lift(x) < y))
             equal.append(lift(x).equals(y))
         elif x != y:
-            ways += [reduce(Expr.__and__, equal, lift(1, boolean))] if x < y else []
+            ways += [reduce(operator.and_, equal, lift(1, boolean))] if x < y else []
             break
-    return reduce(Expr.__or__, ways, lift(0, boolean))
+    return reduce(operator.or_, ways, lift(0, boolean))

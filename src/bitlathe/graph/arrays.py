@@ -7,10 +7,11 @@ from operator import and_
 
 import numpy as np
 
-from bitlathe.dsl.compute import identity, reduce
+from bitlathe.dsl.compute import reduce
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Index, Load, Op, flatten, lift, minimum, select, unflatten
 from bitlathe.ir.functions import where
+from bitlathe.ir.reductions import identity
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import boolean
 

@@ -17,6 +17,7 @@ from bitlathe.ir import stmt as s
 from bitlathe.ir.expr import Buffer, Expr, MathOp, Op
 from bitlathe.ir.printer import show
 from bitlathe.ir.races import Races
+from bitlathe.ir.reductions import identity
 from bitlathe.ir.walk import walk
 
 _BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
@@ -114,7 +115,7 @@ class _Machine:
                 self.store(place, result if combine is None else _BINARY[combine](self.value(place), result))
             case s.Print(template, values, shapes):
                 arrays = (np.resize(self.value(value), shape)[()] for value, shape in zip(values, shapes, strict=True))
-                print(template.format(*map(str, arrays)))
+                print(template.format(*arrays))
             case s.For(kind=s.LoopKind.BLOCK) if not _is_ragged(stmt):
                 self.sweep(stmt)
             case s.For():
@@ -145,7 +146,7 @@ class _Machine:
         self.run(loops[-1].body if points.size else ())
 
     def reduced(self, reduction: e.Reduce) -> Any:
-        total = self.value(e.identity(reduction.op, reduction.dtype))
+        total = self.value(identity(reduction.op, reduction.dtype))
         outside = self.known
         for index in range(self.value(reduction.extent).item()):
             self.values[reduction.axis], self.known = np.array([index]), {}

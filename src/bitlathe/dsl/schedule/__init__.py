@@ -1,4 +1,4 @@
-"""Scheduling primitives. Each returns a new kernel that computes the same, or refuses with the statement and the reason.
+"""Scheduling primitives. Each returns a kernel that computes the same, or refuses with the statement and the reason.
 
 Only the order of a reduction's terms may change, and with it how floats round. A loop that is marked independent is
 taken at its word. For any other, `dsl.dependences` decides.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from bitlathe.dsl.accesses import Scope, statements
+from bitlathe.dsl.builder import twin
 from bitlathe.dsl.dependences import Conflict, races
 from bitlathe.dsl.structure import misplaced
 from bitlathe.errors import ScheduleError
@@ -32,12 +33,12 @@ class Edit:
             self.refuse(f"{conflict}. {consequence}", *(access.statement for access in conflict.pair))
 
     def loop(self, var: Var) -> For:
-        for node in walk(*self.kernel.body):
-            if isinstance(node, For) and node.var is var:
-                if node.kind is LoopKind.BLOCK:
-                    self.refuse(f"{var.name} is an axis of a block, which the compiler lays out. Write a loop.", node)
-                return node
-        self.refuse(f"there is no loop over {var.name}. Use the variables that `split` returned.")
+        loop = next((node for node in walk(*self.kernel.body) if isinstance(node, For) and node.var is var), None)
+        if loop is None:
+            self.refuse(f"there is no loop over {var.name}. Use the variables that `split` returned.")
+        if loop.kind is LoopKind.BLOCK:
+            self.refuse(f"{var.name} is an axis of a block, which the compiler lays out. Write a loop.", loop)
+        return loop
 
     def scope(self, stmt: Stmt) -> Scope:
         return next(scope for found, scope, _ in statements(self.kernel.body, Scope()) if found is stmt)
@@ -69,7 +70,7 @@ def copied(block: Block) -> Block:
     """With its own variables and allocations, and statements that are none of the original's."""
     declared = [n.axis if isinstance(n, Reduce) else n.var for n in walk(*block) if isinstance(n, For | Let | Reduce)]
     block = relocated(block, {buffer: replace(buffer) for buffer in allocated(*block)})
-    return rewrite(substitute(block, {var: replace(var) for var in declared}), statement=lambda stmt: replace(stmt))  # type: ignore[type-var]
+    return rewrite(substitute(block, {var: twin(var) for var in declared}), statement=lambda stmt: replace(stmt))  # type: ignore[type-var]
 
 
 def under(condition: Expr, body: Block) -> Block:

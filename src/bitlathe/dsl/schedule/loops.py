@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Literal
 
 from bitlathe.dsl.accesses import Time
-from bitlathe.dsl.builder import counter, loop_variable
+from bitlathe.dsl.builder import counter, loop_variable, twin
 from bitlathe.dsl.dependences import reversal, shared_accesses
 from bitlathe.dsl.schedule.edit import Edit, copied, under, with_guards_inside
 from bitlathe.ir.affine import bounds
@@ -84,7 +84,7 @@ def fuse(kernel: Kernel, first: Var, second: Var, name: str | None = None) -> tu
         for access in shared_accesses(loop.body, scope.over(loop.var, loop.extent), (part, loop.var))
     ]
     edit.forbid(reversal(found, scope, lambda time: (time[1], time[0], *time[2:])))
-    both = replace(first, name=name) if name else first
+    both = twin(first, name) if name else first
     fused = replace(a, var=both, body=substitute(a.body + b.body, {first: both, second: both}))
     edit = edit.replacing([a, *between, b], (*between, fused))
     edit.require_independent([both])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bitlathe.dsl.accesses import Access, Scope, accesses, statements
 from bitlathe.dsl.bounds import inside, is_inside
-from bitlathe.dsl.builder import counter
+from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.dependences import races
 from bitlathe.dsl.schedule.edit import Edit
 from bitlathe.ir.affine import Sum, bounds
@@ -30,7 +30,7 @@ class _Window:
 def stage(
     kernel: Kernel, buffer: Buffer, at: Var | None, memory: Memory, name: str, order: Sequence[Var] = ()
 ) -> Kernel:
-    """In each iteration of `at`, work on a copy of the part of a buffer that it touches, and write that back if it changes.
+    """In each iteration of `at`, work on a copy of the part of a buffer that it touches, and write any change back.
 
     The copy is the least box around that part. With an `order`, it has an axis for each of those loops instead.
     """
@@ -147,6 +147,4 @@ def _copy(
     body: Block = (Store(place, value, source=source),)
     for access in (place, value):
         body = body if is_inside(access, scope) else (If(inside(access), body, source=source),)
-    for var, extent in reversed([*zip(point, window.shape, strict=True)]):
-        body = (For(var, extent, LoopKind.SERIAL, body, source),)
-    return body
+    return nested(zip(point, window.shape, strict=True), LoopKind.SERIAL, body, source)

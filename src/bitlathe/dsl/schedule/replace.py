@@ -87,7 +87,7 @@ def replace_by(kernel: Kernel, var: Var, meaning: Meaning) -> Kernel:
         wrong = next((pair for pair in pairs if not all(map(_Unifier(bound, is_swapped).unify, *pair))), None)
         if wrong is None:
             break
-    else:
+    if wrong:
         wanted, found = (f"{show(place)} = {show(value)}" for place, value in wrong)
         edit.refuse(f"it means {wanted:.300}, but the loops make {found:.300}.", loop)
 
@@ -204,9 +204,7 @@ def _outcome(block: Block) -> dict[Load, Expr]:
                 case Allocate():
                     pass
                 case _:
-                    refuse(
-                        'only short loops with constant extents and no guards will do. Split with tail="cut".', stmt
-                    )
+                    refuse('only short loops with constant extents and no guards will do. Split with tail="cut".', stmt)
 
     run(block, {})
     return {place: value for place, value in held.values() if place.buffer not in allocated(*block)}

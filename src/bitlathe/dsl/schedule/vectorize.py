@@ -5,15 +5,17 @@ from typing import Final
 
 from bitlathe.dsl.accesses import Access, Scope
 from bitlathe.dsl.bounds import only_if
-from bitlathe.dsl.compute import REDUCTIONS, identity
+from bitlathe.dsl.builder import loop_variable, nested
 from bitlathe.dsl.dependences import reductions_commute, reversal, shared_accesses
 from bitlathe.dsl.schedule.edit import Edit
-from bitlathe.ir.expr import Buffer, Const, Expr, Fold, Memory, Var, binary, iota, select
+from bitlathe.ir.expr import Buffer, Const, Expr, Fold, Memory, Var, binary, iota, lift, select
 from bitlathe.ir.printer import show
+from bitlathe.ir.reductions import REDUCTIONS, identity
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Print, Stmt, Store
 from bitlathe.ir.walk import Tree, allocated, loads, masked, relocated, substitute, variables, walk, written
 
 MOST_LANES: Final = 256
+_PLAIN: Final = (LoopKind.SERIAL, LoopKind.INDEPENDENT, LoopKind.UNROLLED)
 
 
 def vectorize(kernel: Kernel, var: Var) -> Kernel:
@@ -36,7 +38,8 @@ def vectorize(kernel: Kernel, var: Var) -> Kernel:
     # Each lane needs its own copy of what one iteration allocates.
     own = {buffer: replace(buffer, dtype=buffer.dtype.vector(lanes)) for buffer in allocated(*loop.body)}
     body = substitute(relocated(loop.body, own), {var: iota(lanes)})
-    return edit.replacing(loop, _Lanes(edit, lanes).block(body, None, scope) if lanes > 1 else body).kernel
+    branches = any(isinstance(node, If) and len(allocated(node)) < len(own) for node in walk(*body))
+    return edit.replacing(loop, _Lanes(edit, lanes, branches).block(body, None, scope) if lanes > 1 else body).kernel
 
 
 def _check_order(edit: Edit, loop: For, scope: Scope) -> None:
@@ -53,12 +56,21 @@ def _check_order(edit: Edit, loop: For, scope: Scope) -> None:
     edit.forbid(reversal(found, scope, lambda time: time[1:], are_folded))
 
 
+def _cleared(buffer: Buffer) -> Block:
+    """A store to some of its lanes reads the others."""
+    point = tuple(loop_variable(f"{buffer.name}_clear{dim}", extent) for dim, extent in enumerate(buffer.shape))
+    return nested(
+        zip(point, buffer.shape, strict=True), LoopKind.UNROLLED, (Store(buffer[point], lift(0, buffer.dtype)),)
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class _Lanes:
     """A scope is None where every access is known to be in bounds whenever its own lanes are."""
 
     edit: Edit
     count: int
+    branches: bool  # Whether some branch of its body may write what was allocated outside that branch.
     homes: dict[Buffer, Expr | None] = field(default_factory=dict)  # The mask under which each was allocated.
 
     def block(self, body: Block, mask: Expr | None, scope: Scope | None) -> Block:
@@ -68,17 +80,16 @@ class _Lanes:
         match stmt:
             case If(condition):
                 return self.branch(replace(stmt, condition=self.read(condition, mask, scope)), mask, scope)
-            case For(var, extent, kind, body) if kind not in (LoopKind.THREADS, LoopKind.BLOCK):
-                if self.read(extent, mask, scope).lanes == 1:
-                    return (replace(stmt, body=self.block(body, mask, scope and scope.over(var, extent))),)
-            case Allocate(buffer) if buffer.memory is Memory.REGISTER:
+            case For(var, extent, kind, body) if kind in _PLAIN and self.read(extent, mask, scope).lanes == 1:
+                return (replace(stmt, body=self.block(body, mask, scope and scope.over(var, extent))),)
+            case Allocate(buffer) if buffer.memory is not Memory.SHARED:
                 self.homes[buffer] = mask
-                return (stmt,)
+                return (stmt, *_cleared(buffer)) if self.branches else (stmt,)
             case Store():
                 return (self.store(stmt, mask, scope),)
-            case Print():
-                return ()
-        self.edit.refuse("its lanes could not take this statement together.", stmt)
+        if not isinstance(stmt, Print):
+            self.edit.refuse("its lanes could not take this statement together.", stmt)
+        return ()
 
     def branch(self, stmt: If, mask: Expr | None, scope: Scope | None) -> Block:
         condition, before = stmt.condition, list[Stmt]()

@@ -6,9 +6,10 @@ from functools import lru_cache, partial
 from typing import Final
 
 from bitlathe.dsl.builder import Builder, loop_variable
-from bitlathe.dsl.compute import Compute, identity, serial_reduction, without_reductions
+from bitlathe.dsl.compute import Compute, serial_reduction, without_reductions
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Const, Expr, Load, Op, Reduce, binary, ceil_div, iota, lift, minimum, unflatten
+from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.walk import substitute, walk
 from bitlathe.kernels.gpu.launch import Launch
