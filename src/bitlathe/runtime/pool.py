@@ -4,7 +4,9 @@ import atexit
 import ctypes
 import os
 import threading
-from functools import partial
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Final
 
 import numpy as np
@@ -13,7 +15,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import round_up
 from bitlathe.runtime import pool_kernels
-from bitlathe.runtime.loader import load_kernel
+from bitlathe.runtime.loader import NativeKernel, load_kernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool_kernels import ROW_WORDS, Row
 from bitlathe.targets.host import host
@@ -37,16 +39,53 @@ def _checked_count(name: str, value: object) -> int:
     return int(value)
 
 
-class Pool:
-    """Runs one program at a time, on the calling thread and `threads - 1` workers."""
+@dataclass(frozen=True, slots=True)
+class OpenMp:
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num`, in a runtime that another library has loaded."""
 
-    def __init__(self, threads: int) -> None:
-        target = host()
-        self._threads = threads
+    parallel: int
+    thread_number: int
+
+
+lender: Final = ContextVar[OpenMp | None]("lender", default=None)  # While it is set, programs run on its threads.
+
+
+class _Driven:
+    """Runs one program at a time."""
+
+    def __init__(self, threads: int, driver: NativeKernel) -> None:
+        self._threads, self._driver = threads, _Entry(driver.run)
         self._lock = threading.Lock()
         self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
         self._scratch = allocate((threads, 0), np.uint8)
-        self._driver = _Entry(load_kernel("driver", partial(pool_kernels.driver, target), target).run)
+        self._further_arguments: tuple[int, ...] = ()
+
+    def run(self, table: Array, scratch_bytes: int) -> None:
+        """One native call, during which other Python threads run."""
+        with self._lock:
+            if self._scratch.shape[1] < scratch_bytes:
+                self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
+            program = address(self._state), self._threads, address(table), len(table)
+            words = *program, address(self._scratch), self._scratch.shape[1], *self._further_arguments
+            self._driver((ctypes.c_int64 * len(words))(*words), 0, None)
+
+
+class Team(_Driven):
+    """OpenMP's threads."""
+
+    def __init__(self, threads: int, runtime: OpenMp) -> None:
+        super().__init__(threads, load_kernel("team driver", pool_kernels.team_driver, host()))
+        self._member_arguments = np.array((address(self._state), threads, runtime.thread_number), np.int64)
+        member = load_kernel("member", pool_kernels.member, host())
+        self._further_arguments = runtime.parallel, member.run, address(self._member_arguments)
+
+
+class Pool(_Driven):
+    """The calling thread and `threads - 1` workers of our own."""
+
+    def __init__(self, threads: int) -> None:
+        target = host()
+        super().__init__(threads, load_kernel("driver", partial(pool_kernels.driver, target), target))
         _libc.pthread_mutex_init(self._row(Row.MUTEX), None)
         _libc.pthread_cond_init(self._row(Row.CONDITION), None)
 
@@ -62,15 +101,6 @@ class Pool:
             if _libc.pthread_create(ctypes.byref(handle), None, self._worker, argument) == 0:
                 self._workers.append(handle)
 
-    def run(self, table: Array, scratch_bytes: int) -> None:
-        """One native call, during which other Python threads run."""
-        with self._lock:
-            if self._scratch.shape[1] < scratch_bytes:
-                self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
-            scratch = (address(self._scratch), self._scratch.shape[1])
-            words = (ctypes.c_int64 * 6)(address(self._state), self._threads, address(table), len(table), *scratch)
-            self._driver(words, 0, None)
-
     def stop(self) -> None:
         with self._lock:
             _libc.pthread_mutex_lock(self._row(Row.MUTEX))
@@ -85,9 +115,12 @@ class Pool:
 
 
 _pools: dict[int, Pool] = {}
+_team: Final = cache(Team)
 
 
-def shared_pool(threads: int) -> Pool:
+def shared_pool(threads: int) -> Pool | Team:
+    if runtime := lender.get():
+        return _team(threads, runtime)
     if threads not in _pools:
         pool = Pool(threads)
         if _pools.setdefault(threads, pool) is pool:  # Workers start only once their memory is sure to be kept.
@@ -103,3 +136,4 @@ def _stop_all() -> None:
 
 
 os.register_at_fork(after_in_child=_pools.clear)  # A child has none of the workers.
+os.register_at_fork(after_in_child=_team.cache_clear)  # Nor whoever held a lock.

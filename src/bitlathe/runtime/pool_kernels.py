@@ -6,8 +6,12 @@ caller works too, and waits for tasks, not for threads: a worker that is asleep 
 
 A range is one word, claimed by compare-and-swap. A thread reads the wave's description only after it has claimed a
 task, and the wave cannot end before that task does, so a latecomer can never mix two waves.
+
+Beside a library that has OpenMP's threads, two sets of workers would each spin on the cores that the other needs. So
+there a wave is instead a parallel region, whose members take tasks in the same way.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Final
 
@@ -54,6 +58,7 @@ class _Field(IntEnum):
 _SCRATCH, _SCRATCH_STRIDE = ROW_WORDS - 2, ROW_WORDS - 1
 
 THREADS, WORKER, STEP_COUNT, SCRATCH, SCRATCH_STRIDE = map(Size, ("threads", "worker", "steps", "scratch", "stride"))
+PARALLEL, THREAD_NUMBER, MEMBER, MEMBER_ARGUMENTS = map(Size, ("parallel", "number", "member", "arguments"))
 STATE: Final = array("state", i64, THREADS + int(Row.RANGES), ROW_WORDS)
 TABLE: Final = array("table", i64, STEP_COUNT, len(Step))
 
@@ -76,6 +81,13 @@ _compare_and_swap = effect(
 )
 _call_tasks = effect("call_tasks", 2, (0, 1), "{out} = call i64 {out}.0(ptr {out}.1)")
 _call_run = effect("call_run", 4, (0, 1, 3), "call void {out}.0(ptr {out}.1, i64 {2}, ptr {out}.3)")
+_call_thread_number = effect("thread_number", 1, (0,), "{out}.n = call i32 {out}.0()\n{out} = zext i32 {out}.n to i64")
+_call_parallel = effect(
+    "parallel",
+    4,
+    (0, 1, 2),
+    "{out}.n = trunc i64 {3} to i32\ncall void {out}.0(ptr {out}.1, ptr {out}.2, i32 {out}.n, i32 0)",
+)
 _lock, _unlock = _libc("pthread_mutex_lock", 1), _libc("pthread_mutex_unlock", 1)
 _wait, _wake_all = _libc("pthread_cond_wait", 2), _libc("pthread_cond_broadcast", 1)
 _yield = _libc("sched_yield", 0)
@@ -150,7 +162,25 @@ def worker(target: Cpu) -> Kernel:
     return k.kernel("worker", (STATE, THREADS, WORKER))
 
 
+def member() -> Kernel:
+    """What each of OpenMP's threads does in a wave."""
+    k = Builder()
+    _drain(k, k.let("thread", _call_thread_number(THREAD_NUMBER)))
+    return k.kernel("member", (STATE, THREADS, THREAD_NUMBER))
+
+
 def driver(target: Cpu) -> Kernel:
+    return _driver(lambda k: _work_with_workers(k, target))
+
+
+def team_driver() -> Kernel:
+    def region(k: Builder) -> None:
+        k.run(_call_parallel(PARALLEL, MEMBER, MEMBER_ARGUMENTS, THREADS))
+
+    return _driver(region, PARALLEL, MEMBER, MEMBER_ARGUMENTS)
+
+
+def _driver(finish_wave: Callable[[Builder], None], *parameters: Size) -> Kernel:
     """Run every step of a table, wave by wave."""
     k = Builder()
     k.store(STATE[Row.WAVE, _SCRATCH], SCRATCH)
@@ -167,17 +197,21 @@ def driver(target: Cpu) -> Kernel:
                 for task in k.serial(total, "task"):
                     _run_task(k, task, lift(0))
             with k.otherwise():
-                _share(k, total, target)
+                _deal(k, total)
+                finish_wave(k)
             k.store(size, 0)
             k.store(total, 0)
-    return k.kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE))
+    return k.kernel("driver", (STATE, THREADS, TABLE, STEP_COUNT, SCRATCH, SCRATCH_STRIDE, *parameters))
 
 
-def _share(k: Builder, total: Expr, target: Cpu) -> None:
+def _deal(k: Builder, total: Expr) -> None:
     k.store(STATE[Row.UNFINISHED, 0], total)
     for thread in k.serial(THREADS, "thread"):
         first, end = ((total * boundary + THREADS - 1) // THREADS for boundary in (thread, thread + 1))
         k.run(_exchange(_range(thread), first << 32 | end))
+
+
+def _work_with_workers(k: Builder, target: Cpu) -> None:
     with k.when(_load(_word(Row.SLEEPERS)) > 0):
         k.run(_lock(_word(Row.MUTEX)))
         k.run(_wake_all(_word(Row.CONDITION)))

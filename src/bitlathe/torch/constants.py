@@ -58,9 +58,7 @@ class _Instance:
 class Instances:
     """One compiled stretch, prepared for each set of weights that it meets, until any of their memory is freed."""
 
-    def __init__(
-        self, staged: Callable[[], Staged], prepare: Callable[[Staged, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
-    ):
+    def __init__(self, staged: Staged, prepare: Callable[[Staged, Sequence[torch.Tensor]], Sequence[torch.Tensor]]):
         """`prepare` returns any copies that it made, which must live as long as its work is used."""
         self._staged, self._prepare = staged, prepare
         self._known: dict[tuple[int, ...], _Instance] = {}
@@ -81,7 +79,7 @@ class Instances:
         known = self._known
         watchers = [weakref.ref(w.untyped_storage(), lambda _: known.pop(addresses, None)) for w in weights]
         counted = [position for position, weight in enumerate(weights) if not weight.is_inference()]
-        known[addresses] = instance = _Instance(self._staged(), counted, [*map(_sample, weights)], watchers)
+        known[addresses] = instance = _Instance(self._staged.fork(), counted, [*map(_sample, weights)], watchers)
         return instance
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from bitlathe.torch.lowering import lower
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Partition, Stretch
 from bitlathe.torch.tensors import Form, Unreadable
+from bitlathe.torch.threads import pytorch_threads
 
 _Symbolic = tuple[tuple[Expr, ...], tuple[Expr, ...], torch.dtype]
 
@@ -40,13 +41,12 @@ class Native:
         try:
             lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
             fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants]
-            again = partial(compile_staged, lowered.graph, fixed, "torch", target, options.weights, options.activations)
-            spare = [again()]
+            staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations)
         except Exception as error:
             self._give_up(error)
             return
         self._instances, self._fault = (
-            Instances(lambda: spare.pop() if spare else again(), self._prepare),
+            Instances(staged, self._prepare),
             lowered.fault,
         )
         read = [(at, node) for at, node in enumerate(stretch.inputs) if node in lowered.inputs]
@@ -61,8 +61,8 @@ class Native:
     def run(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         results = None
         try:
-            with self._lock:
-                results = self._instances and self._natively(self._instances, sizes, tensors)
+            with self._lock, pytorch_threads() as threads:
+                results = self._natively(self._instances, sizes, tensors, threads) if self._instances else None
         except Unreadable:
             pass
         except (DeviceError, MemoryError, torch.OutOfMemoryError):
@@ -71,7 +71,9 @@ class Native:
             self._give_up(error)
         return self._in_pytorch(sizes, *tensors) if results is None else results
 
-    def _natively(self, instances: Instances, sizes: Sizes, tensors: Sequence[Any]) -> list[torch.Tensor] | None:
+    def _natively(
+        self, instances: Instances, sizes: Sizes, tensors: Sequence[Any], threads: int
+    ) -> list[torch.Tensor] | None:
         if sizes != self._sizes:
             self._sizes, self._forms = None, [self._form_at(kind, sizes) for kind in self._kinds]
             self._sizes = sizes
@@ -82,7 +84,7 @@ class Native:
         if self._fault:
             flag = Form((), (), torch.bool, self._stretch.device)
             arrays[self._fault] = flag.array(fault := flag.new())
-        staged(arrays, torch.get_num_threads(), self._stream(), sizes)
+        staged(arrays, threads, self._stream(), sizes)
         if self._fault and self._gpu is not None:
             torch._assert_async(~fault, "an index is out of range")  # As PyTorch's own kernels do, with no wait.
         elif self._fault and fault.item():

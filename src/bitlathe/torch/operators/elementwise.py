@@ -299,7 +299,7 @@ def _gelu(site: Site, x: Buffer, approximate: str) -> Buffer:
 def _gelu_backward(site: Site, gradient: Buffer, x: Buffer, approximate: str) -> Buffer:
     def slope(y: Expr) -> Expr:
         if approximate == "none":
-            return 0.5 * (1 + f.erf(y * math.sqrt(0.5))) + y * f.exp(y * y * -0.5) * (2 * math.pi) ** -0.5
+            return 0.5 * (1 + f.erf(y * math.sqrt(0.5))) + y * f.exp(y * y * -0.5) / math.sqrt(2 * math.pi)
         scale, cubic = math.sqrt(2 / math.pi), 0.044715
         t = f.tanh(scale * (y + cubic * (y * y * y)))
         return 0.5 * (1 + t) + 0.5 * y * (1 - t * t) * scale * (1 + 3 * cubic * (y * y))

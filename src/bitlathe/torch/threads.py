@@ -1,0 +1,28 @@
+"""Running on PyTorch's own threads."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from bitlathe.runtime.pool import MOST_THREADS, OpenMp, lender
+
+
+@contextmanager
+def pytorch_threads() -> Iterator[int]:
+    """Within this, programs run on the threads that PyTorch's kernels use. It gives their number."""
+    previous = lender.set(_open_mp())
+    try:
+        yield min(torch.get_num_threads(), MOST_THREADS)
+    finally:
+        lender.reset(previous)
+
+
+@cache
+def _open_mp() -> OpenMp | None:
+    """PyTorch loads its runtime globally. GNU's, LLVM's and Intel's all have these two functions."""
+    functions = [getattr(ctypes.CDLL(None), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
+    return OpenMp(*addresses) if len(addresses) == 2 and torch.backends.openmp.is_available() else None
