@@ -51,7 +51,7 @@ def _is_plain(producer: Compute, graph: Graph) -> bool:
 
 def _fused(producer: Compute, reader: Operation, is_shared: bool) -> Operation | None:
     accesses = [access for access in loads(reader.value) if access.buffer is producer.output]
-    if not accesses:
+    if not accesses or (len(reader.axes) != len(reader.output.shape) and not isinstance(reader, Compute)):
         return None
     if not _is_view(producer):
         is_once = not is_shared and len(accesses) == 1 and _takes_each_once(reader, accesses[0])
