@@ -9,6 +9,7 @@ from limits import probes
 from matmul import compare_matmuls
 from method import in_turn, rate_of
 from models import compare_model
+from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
 
 from bitlathe.errors import BitlatheError
@@ -17,7 +18,7 @@ from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
-PARTS = ("limits", "model", "matmul", "startup")
+PARTS = ("limits", "model", "matmul", "startup", "networks", "compiling")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("NAME", "COMMAND"),
         help="a llama-bench binary, with any flags of its own; may be repeated",
     )
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--target")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
@@ -61,6 +63,10 @@ def main() -> None:
     if "startup" in arguments.only:
         command = [arguments.model, "What is the capital of France?", "--weights", arguments.weights]
         results |= measure_startup([*command, "--target", target.name], rounds)
+    if "networks" in arguments.only:
+        results |= compare_networks(arguments.networks, threads, rounds)
+    if "compiling" in arguments.only:
+        results |= compare_compiling(arguments.networks, threads)
 
     print(f"{target.name}, {threads} threads, median of {rounds}\n")
     print("| Work | Bitlathe | Peers (our ratio) |\n|---|---|---|")
