@@ -44,9 +44,13 @@ def linear(
     format = activation_format(activations)
     if (stand_in := stand_in_among((x, bias))) is not None:
         return _recorded(stand_in, x, weight, bias, format)
+    return run_linear(x, weight, bias, format, target, None)
+
+
+def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: str | None, threads: int | None) -> Any:
     place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, x, target)
     inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
-    _check_shapes(inputs.shape, weight.shape, None if offsets is None else offsets.shape)
+    check_shapes(inputs.shape, weight.shape, None if offsets is None else offsets.shape)
 
     shape = math.prod(inputs.shape[:-1]), weight.shape[1]
     if isinstance(inputs, np.ndarray):
@@ -55,14 +59,14 @@ def linear(
     else:
         rows = inputs if len(inputs.shape) == 2 else place.read(x.reshape(shape), "x")
     types = NATIVE_TYPES[rows.dtype.name], None if offsets is None else NATIVE_TYPES[offsets.dtype.name]
-    layer = _compile(weight.shape, weight.format, *types, format, place.target)
+    layer = _compile(weight.shape, weight.format, *types, activations, place.target)
     result = place.new((shape[0], weight.shape[0]), rows.dtype)
     arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})
-    place.run(layer.program, arrays, {layer.weight: weight})
+    place.run(layer.program, arrays, {layer.weight: weight}, threads)
     return place.returned(result.reshape(*inputs.shape[:-1], weight.shape[0]))
 
 
-def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, ...] | None) -> None:
+def check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, ...] | None) -> None:
     if x[-1:] != weight[1:]:
         raise ShapeError(
             f"x has shape {x}, but the weight {weight} takes {weight[1]} features. "
@@ -72,7 +76,7 @@ def _check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, 
         raise ShapeError(f"bias has shape {bias}, but the weight {weight} needs ({weight[0]},).")
 
 
-def _add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format) -> Buffer:
+def add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activations: Format) -> Buffer:
     product = ops.linear(g, ops.convert(g, x, activations), weight, bias)
     return ops.elementwise(g, "y", lambda value: value.cast(x.dtype), product)
 
@@ -80,10 +84,10 @@ def _add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activat
 def _recorded(stand_in: StandIn, x: Any, weight: Weight, bias: Any, activations: Format) -> StandIn:
     trace, g = stand_in.trace, stand_in.trace.graph
     inputs, offsets = trace.buffer(x, "x"), None if bias is None else trace.buffer(bias, "bias")
-    _check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
+    check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
     *leading, width = inputs.extents
     rows = reshape(g, inputs, (math.prod(leading), width))
-    y = _add_layer(g, rows, trace.buffer(weight), offsets, activations)
+    y = add_layer(g, rows, trace.buffer(weight), offsets, activations)
     return type(stand_in)(trace, reshape(g, y, (*leading, weight.shape[0])))
 
 
@@ -119,6 +123,6 @@ def _compile(
     x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), last_stride("column_stride")))
     weight = ops.weight("weight", shape, format)
     bias = replace(array("bias", bias_type, shape[0]), strides=(last_stride("bias_stride"),)) if bias_type else None
-    y = g.output(_add_layer(g, x, weight, bias, activations))
+    y = g.output(add_layer(g, x, weight, bias, activations))
     compiled = compile_graph(g, "linear", target)
     return _Layer(compiled.program, x, compiled.weights[weight], bias, y)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, is_torch, like
 from bitlathe.api.dlpack import SAME_STREAM, gpu_of, on_gpu
-from bitlathe.api.weight import Weight, device_planes, packed_planes
+from bitlathe.api.weight import Weight, planes_of
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
@@ -64,18 +64,17 @@ class Placement:
         return like(self._example, result) if self.gpu is None else result
 
     def run(
-        self, program: Program | GpuProgram, arrays: Mapping[Buffer, Any], weights: Mapping[Decoder, Weight]
+        self,
+        program: Program | GpuProgram,
+        arrays: Mapping[Buffer, Any],
+        weights: Mapping[Decoder, Weight],
+        threads: int | None = None,
     ) -> None:
         given = dict(arrays)
         for decoder, weight in weights.items():
-            planes = (
-                packed_planes(weight, decoder.packing)
-                if isinstance(program, Program)
-                else device_planes(weight, decoder.packing, program.device, self.stream)
-            )
-            given.update(zip(decoder.planes, planes, strict=True))
+            given |= planes_of(weight, decoder, self.target, self.stream)
         if isinstance(program, Program):
-            return program(given, thread_count(None))
+            return program(given, thread_count(threads))
         program(given, stream=self.stream)
         if self.gpu is not None and not self._library:  # Its own streams are unknown.
             with program.device.current(self.stream):

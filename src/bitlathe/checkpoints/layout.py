@@ -5,7 +5,7 @@ expects, and fails where it might have taken codes for weights.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
@@ -16,7 +16,7 @@ from bitlathe.checkpoints.assemble import as_matrix, assemble
 from bitlathe.checkpoints.bits import pack, stream_bytes, unpack
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.files import parse_json
-from bitlathe.checkpoints.shards import SINGLE_FILE, WIDE_FLOATS, Shards
+from bitlathe.checkpoints.shards import SINGLE_FILE, WIDE_FLOATS, Raw, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Openers
 from bitlathe.errors import FormatError, ModelError
@@ -48,6 +48,10 @@ class Plane:
         if bits > 8:
             return Plane(_DTYPES[format.element], bits // 8, rows, columns)
         return Plane("U8", 1, rows, stream_bytes(columns, bits))
+
+    @property
+    def items(self) -> int:
+        return self.rows * self.length
 
     @property
     def row_bytes(self) -> int:
@@ -88,22 +92,32 @@ def contents(name: str, stored: Stored, start: int, encoded: Encoded) -> Iterato
 
 def openers(shards: Shards) -> Openers:
     """The tensors of a file in this layout."""
-    source, version = shards.folder / SINGLE_FILE, shards.metadata[VERSION_KEY]
-    if version != str(VERSION):
+    entries = entries_of(shards.metadata, shards.folder / SINGLE_FILE)
+    return {name: partial(_open, shards, name, entries.section(name)) for name in entries.values}
+
+
+def entries_of(metadata: Mapping[str, str], source: object) -> Config:
+    """A section for each tensor, if this release reads the layout's version."""
+    if (version := metadata.get(VERSION_KEY)) != str(VERSION):
         raise ModelError(
             f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads version {VERSION}. "
             "Upgrade Bitlathe, or quantise the original model again."
         )
     origin = f"{_TENSORS_KEY} in the metadata of {source}"
-    entries = Config(origin, parse_json(shards.metadata.get(_TENSORS_KEY, ""), origin))
-    return {name: partial(_open, shards, name, entries.section(name)) for name in entries.values}
+    return Config(origin, parse_json(metadata.get(_TENSORS_KEY, ""), origin))
+
+
+def declared(entry: Config) -> tuple[Format, tuple[int, ...]]:
+    """A tensor's format and shape."""
+    format = from_json(entry.values.get("format"))
+    if format != format.completed(F16) or format.element == E8M0:
+        raise FormatError(f"its format, {format}, lacks a part. Quantise the original model again.")
+    return format, entry.counts("shape", 1, 2)
 
 
 def _open(shards: Shards, name: str, entry: Config) -> Stored:
-    format, shape = from_json(entry.values.get("format")), entry.counts("shape", 1, 2)
-    if format != format.completed(F16) or format.element == E8M0:
-        raise FormatError(f"its format, {format}, lacks a part. Quantise the original model again.")
-    stored = _open_planes(shards, name, format, shape)
+    format, shape = declared(entry)
+    stored = open_planes(lambda each, plane: shards.get(each, [plane.dtype], (plane.items,)), name, format, shape)
     if f"{name}.order" not in shards.tensors:
         return stored
     order = shards.get(f"{name}.order", ["I32"], shape[-1:]).array
@@ -112,17 +126,17 @@ def _open(shards: Shards, name: str, entry: Config) -> Stored:
     return replace(stored, order=lambda: order)
 
 
-def _open_planes(shards: Shards, name: str, format: Format, shape: tuple[int, ...]) -> Stored:
+def open_planes(find: Callable[[str, Plane], Raw], name: str, format: Format, shape: tuple[int, ...]) -> Stored:
     matrix, bits = as_matrix(shape), format.element.bits
     plane = Plane.of(format, matrix)
-    raw = shards.get(name, [plane.dtype], (plane.rows * plane.length,))
+    raw = find(name, plane)
 
     def codes(rows: slice) -> Array:
         items = raw.array.reshape(plane.rows, plane.length)[rows]
         return items if bits >= 8 else unpack(items, bits, matrix[1])
 
     parts = {
-        role: _open_planes(shards, f"{name}.{role}", part, format.part_shape(matrix))
+        role: open_planes(find, f"{name}.{role}", part, format.part_shape(matrix))
         for role, part in format.parts.items()
     }
     return assemble(shape, format.element, codes, format.group, **parts)

@@ -100,7 +100,7 @@ def _write_weights(path: Path, tensors: Mapping[str, Stored], progress: Progress
     size = 0
     for name, plane in sorted(planes.items(), key=lambda entry: -entry[1].item_bytes):  # So that all are aligned.
         extent = [size, size := size + plane.rows * plane.row_bytes]
-        header[name] = {"dtype": plane.dtype, "shape": [plane.rows * plane.length], "data_offsets": extent}
+        header[name] = {"dtype": plane.dtype, "shape": [plane.items], "data_offsets": extent}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     jobs, lock = [(name, *rows) for name, stored in tensors.items() for rows in _row_ranges(stored)], fork_safe_lock()

@@ -76,7 +76,9 @@ class _Packer:
         ).instruction.activations.element == _stored_type(layer.x)
         # A convolution reads each pixel many times, so what it computes of one is stored.
         converts = self.activations != F32 or is_native or (not is_linear and is_computed(layer.x))
-        return self.with_weight((converts and self.converted(layer)) or layer, layer, format).rebuilt()
+        return self.with_weight(
+            (converts and with_converted(self.g, layer, self.activations)) or layer, layer, format
+        ).rebuilt()
 
     def laid_out(self, layer: Match) -> Match:
         """Its constant as a plain array, with the result's axes last."""
@@ -96,36 +98,35 @@ class _Packer:
         self.stages.weights[weight] = Compute((batch, row, *layer.depth.variables), shape, place, value)
         return replace(layer, w=weight[layer.weight_indices])
 
-    def converted(self, layer: Match) -> Match | None:
-        """With each pixel's channels as a row of activations, which every tap that falls on it reads."""
-        x, (*taps, channel), channels = layer.fixed(layer.x), layer.depth.variables, static(layer.depth.extents[-1])
-        width = round_up(channels, _CHANNEL_UNIT) if taps else channels
-        subscripts = (pair for load in loads(x) for pair in zip(load.indices, load.buffer.shape, strict=True))
-        sliding = {index: extent for index, extent in subscripts if not variables(index).isdisjoint(taps)}
-        spans = Loops(tuple(loop_variable("pixel", extent) for extent in sliding.values()), (*sliding.values(),))
-        pixel = substitute(x, dict(zip(sliding, spans.variables, strict=True)))
-        if width > 2 * channels or channel in variables(*sliding) or not variables(pixel).isdisjoint(taps):
-            return None
-        rows = (layer.batch + layer.rows).among(variables(pixel)) + spans
-
-        def element(row: Expr, column: Expr) -> Expr:
-            if width == channels:
-                return substitute(pixel, rows.at(row) | {channel: column})
-            return select(
-                column < channels, substitute(pixel, rows.at(row) | {channel: minimum(column, channels - 1)}), 0
-            )
-
-        matrix = ops.convert(self.g, self.g.compute("pixels", (rows.size, width), element), self.activations)
-        row, column = substitute(rows.position, spans.bound([*sliding])), loop_variable(channel.name, width)
-        depth = Loops((*taps, column), (*layer.depth.extents[:-1], lift(width)))
-        return replace(layer, x=matrix[row, column], depth=depth)
-
     def as_linear(self, layer: Match, format: Format) -> Compute:
         """A product of two matrices, which is what a GPU's template takes, and a view of it."""
-        weight, converted = self.with_weight(layer, layer, format).w, self.converted(layer)
+        weight, converted = self.with_weight(layer, layer, format).w, with_converted(self.g, layer, self.activations)
         assert isinstance(weight, Load) and converted and isinstance(converted.x, Load)
         y = ops.linear(self.g, converted.x.buffer, weight.buffer)
         return replace(layer.definition, value=y[converted.x.indices[0], weight.indices[0]])
+
+
+def with_converted(g: Graph, layer: Match, activations: Format) -> Match | None:
+    """With each pixel's channels as a row of activations, which every tap that falls on it reads."""
+    x, (*taps, channel), channels = layer.fixed(layer.x), layer.depth.variables, static(layer.depth.extents[-1])
+    width = round_up(channels, _CHANNEL_UNIT) if taps else channels
+    subscripts = (pair for load in loads(x) for pair in zip(load.indices, load.buffer.shape, strict=True))
+    sliding = {index: extent for index, extent in subscripts if not variables(index).isdisjoint(taps)}
+    spans = Loops(tuple(loop_variable("pixel", extent) for extent in sliding.values()), (*sliding.values(),))
+    pixel = substitute(x, dict(zip(sliding, spans.variables, strict=True)))
+    if width > 2 * channels or channel in variables(*sliding) or not variables(pixel).isdisjoint(taps):
+        return None
+    rows = (layer.batch + layer.rows).among(variables(pixel)) + spans
+
+    def element(row: Expr, column: Expr) -> Expr:
+        if width == channels:
+            return substitute(pixel, rows.at(row) | {channel: column})
+        return select(column < channels, substitute(pixel, rows.at(row) | {channel: minimum(column, channels - 1)}), 0)
+
+    matrix = ops.convert(g, g.compute("pixels", (rows.size, width), element), activations)
+    row, column = substitute(rows.position, spans.bound([*sliding])), loop_variable(channel.name, width)
+    depth = Loops((*taps, column), (*layer.depth.extents[:-1], lift(width)))
+    return replace(layer, x=matrix[row, column], depth=depth)
 
 
 def _channels_last(layer: Match) -> Match:

@@ -51,31 +51,39 @@ class _Quantized:
         return dict(zip(self.decoder.planes, planes, strict=True))
 
 
+@dataclass(frozen=True, slots=True)
+class Preparation:
+    """The early stage, compiled."""
+
+    program: Program | GpuProgram
+    held: list[Buffer]  # What it writes.
+    quantized: list[_Quantized]
+
+    def run(self, constants: Arrays, threads: int, stream: Stream = 0) -> dict[Buffer, Array]:
+        """With an array for each held buffer too. It returns the planes of the weights that it quantises."""
+        _run(self.program, _taken(self.program, constants), threads, stream)
+        return {b: plane for weight in self.quantized for b, plane in weight.planes(constants, threads, stream).items()}
+
+
 class Staged:
-    def __init__(
-        self, early: Program | GpuProgram, late: Program | GpuProgram, held: list[Buffer], quantized: list[_Quantized]
-    ) -> None:
-        """The early program writes the `held` buffers."""
-        self._early, self._late, self._held, self._quantized = early, late, held, quantized
+    def __init__(self, early: Preparation, late: Program | GpuProgram, decoders: Mapping[Buffer, Decoder]) -> None:
+        """The `decoders` are of the graph's own weights, whose planes count as constants."""
+        self._early, self._late, self.decoders = early, late, decoders
         self._results: Arrays | None = None
         self._unbound: Arrays = {}
 
     def fork(self) -> "Staged":
         """The same code, for another set of constants."""
-        return Staged(self._early, self._late.fork(), self._held, self._quantized)
+        return Staged(self._early, self._late.fork(), self.decoders)
 
     def prepare(self, arrays: Arrays, threads: int = 1, stream: Stream = 0) -> None:
         """Take an array for each constant, for all later calls. Those may go on reading some of them."""
         if self._results is None:
-            self._results = self._late.reserve(self._held, huge_pages=True)
+            self._results = self._late.reserve(self._early.held, huge_pages=True)
         given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
         self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
-        constants = {**given, **self._results}
-        _run(self._early, _taken(self._early, constants), threads, stream)
-        bound = _taken(self._late, given)
-        for weight in self._quantized:
-            bound |= weight.planes(constants, threads, stream)
-        self._late.bind(bound)  # type: ignore[arg-type]
+        planes = self._early.run({**given, **self._results}, threads, stream)
+        self._late.bind({**_taken(self._late, given), **planes})  # type: ignore[arg-type]
 
     def __call__(self, arrays: Arrays, threads: int, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every other input and output. `sizes` has any that no array's shape gives."""
@@ -113,10 +121,20 @@ def compile_staged(
 ) -> Staged:
     """Linear and convolution layers round their constants to `weights`, and their inputs to `activations`."""
     stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations)
-    late, early = compile_groups(form_groups(stages.late, target), dump, target), stages.early
+    late = compile_groups(form_groups(stages.late, target), dump, target)
+    given = {weight: decoder for weight, decoder in late.weights.items() if weight not in stages.weights}
+    return Staged(compile_preparation(stages, late.weights, name, target), late.program, given)
+
+
+def compile_preparation(
+    stages: Stages, decoders: Mapping[Buffer, Decoder], name: str, target: Cpu | Gpu
+) -> Preparation:
+    """It runs on `target`, and packs as the `decoders` say, which may be another's."""
+    early = stages.early
     readers, quantized, planes = list(stages.late.operations), list[_Quantized](), list[Buffer]()
-    for weight, decoder in late.weights.items():
-        source = stages.weights[weight]
+    for weight, decoder in decoders.items():
+        if (source := stages.weights.get(weight)) is None:
+            continue
         if decoder.packing.format.is_scaled:
             readers.append(source)
             quantized.append(_quantizer(source, decoder, target))
@@ -125,7 +143,7 @@ def compile_staged(
             planes += decoder.planes
     held = [*dict.fromkeys(buffer for reader in readers for buffer in reads(reader) if buffer in early.temporaries)]
     early.temporaries.difference_update(held)
-    return Staged(compile_graph(early, f"{name}-constants", target).program, late.program, held + planes, quantized)
+    return Preparation(compile_graph(early, f"{name}-constants", target).program, held + planes, quantized)
 
 
 def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantized:

@@ -98,6 +98,6 @@ def _call(
     parts: Partition, stretch: Stretch, constants: Collection[Node], tensors: Mapping[Node, torch.Tensor]
 ) -> NativeCall:
     result = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
-    fixed = {buffer: tensors[node] for node, buffer in result.inputs.items() if node in constants}
-    others = {buffer: tensors[node] for node, buffer in result.inputs.items() if node not in constants}
+    fixed = {buffer: tensors[node] for node, buffer in result.inputs.items() if node in constants or buffer.format}
+    others = {buffer: tensors[node] for node, buffer in result.inputs.items() if buffer not in fixed}
     return NativeCall(result.graph, fixed, others, [*result.outputs.values()], result.fault, stretch.device)

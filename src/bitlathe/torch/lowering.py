@@ -21,7 +21,7 @@ from bitlathe.torch.values import Symbols, Unsupported
 @dataclass(frozen=True, slots=True)
 class Lowered:
     graph: Graph
-    inputs: dict[Node, Buffer]  # Those that it reads.
+    inputs: dict[Node, Buffer]  # Those that it reads. One with a format stands for a tensor of packed bytes.
     outputs: dict[Node, Buffer]
     fault: Buffer | None  # One truth value: an index was out of range, or a divisor zero.
 
@@ -35,7 +35,10 @@ def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node
     fault = lowering.fault()
     graph = prune(lowering.g)
     read = {buffer for operation in graph.operations for buffer in reads(operation)}
-    return Lowered(graph, {node: buffer for node, buffer in lowering.inputs.items() if buffer in read}, results, fault)
+    if lowering.weights.keys() - (set(lowering.inputs.values()) - read):
+        raise Unsupported("the bytes of a quantised weight are computed, or are read as bytes")
+    inputs = {node: lowering.weights.get(buffer, buffer) for node, buffer in lowering.inputs.items()}
+    return Lowered(graph, {node: buffer for node, buffer in inputs.items() if buffer in read}, results, fault)
 
 
 def refusal(node: Node, symbols: Symbols) -> str | None:
@@ -56,7 +59,7 @@ def device_of(node: Node) -> torch.device:
 
 class _Lowering:
     def __init__(self, symbols: Symbols, views: Collection[Node]) -> None:
-        self.g, self.inputs = Graph(), dict[Node, Buffer]()
+        self.g, self.inputs, self.weights = Graph(), dict[Node, Buffer](), dict[Buffer, Buffer]()
         self._symbols, self._views = symbols, views
         self._values: dict[Node, Any] = {}
         self._faults: list[Buffer] = []
@@ -69,7 +72,7 @@ class _Lowering:
             raise Unsupported("it has no rule")
         _check_devices(node)
         results = self._results(node)
-        site = Site(self.g, node, results, self._faults, device_of(node).type == "cuda")
+        site = Site(self.g, node, results, self._faults, device_of(node).type == "cuda", self.weights)
         arguments = torch.fx.map_arg(_arguments(node), self._value)
         made: Any = [None] * len(results)
         if not all(map(_is_empty, filter(None, results))):

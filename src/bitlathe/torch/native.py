@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from bitlathe.api.weight import planes_of
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.graph.staged import Staged, compile_staged
 from bitlathe.ir.expr import Buffer, Expr
@@ -18,6 +19,7 @@ from bitlathe.torch.assembly import Runner, Sizes, in_pytorch
 from bitlathe.torch.constants import Instances
 from bitlathe.torch.lowering import lower
 from bitlathe.torch.options import Options
+from bitlathe.torch.packed import weight_for
 from bitlathe.torch.partition import Partition, Stretch
 from bitlathe.torch.tensors import Form, Unreadable
 from bitlathe.torch.threads import pytorch_threads
@@ -37,10 +39,10 @@ class Native:
         self._lock = fork_safe_lock()
         self._instances: Instances | None = None
         self._sizes: Sizes | None = None
-        target = find_target(options.target, self._gpu)
+        self._target = target = find_target(options.target, self._gpu)
         try:
             lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
-            fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants]
+            fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants and not buffer.format]
             staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations)
         except Exception as error:
             self._give_up(error)
@@ -50,6 +52,7 @@ class Native:
             lowered.fault,
         )
         read = [(at, node) for at, node in enumerate(stretch.inputs) if node in lowered.inputs]
+        constants = {node for _, node in read if node in constants or lowered.inputs[node].format}
         self._weights = {at: lowered.inputs[node] for at, node in read if node in constants}
         self._inputs = {at: lowered.inputs[node] for at, node in read if node not in constants}
         self._outputs = [*lowered.outputs.values()]
@@ -94,7 +97,9 @@ class Native:
     def _prepare(self, staged: Staged, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         given = dict(zip(self._weights.values(), weights, strict=True))
         usable = {buffer: self._form(buffer).conformed(weight) for buffer, weight in given.items()}
-        arrays = {buffer: self._form(buffer).array(weight) for buffer, weight in usable.items()}
+        arrays = {buffer: self._form(buffer).array(weight) for buffer, weight in usable.items() if not buffer.format}
+        for buffer, decoder in staged.decoders.items():
+            arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, self._stream())
         staged.prepare(arrays, torch.get_num_threads(), self._stream())
         return [weight for buffer, weight in usable.items() if weight is not given[buffer]]
 

@@ -44,6 +44,7 @@ class Site:
     results: Sequence[Buffer | None]  # As PyTorch lays them out. Any but the first is None if nothing uses it.
     faults: list[Buffer]  # Truth values, any of which means that PyTorch would have raised an error.
     on_gpu: bool
+    weights: dict[Buffer, Buffer]  # For each tensor of packed bytes, the weight that it holds.
 
     @property
     def name(self) -> str:

@@ -1,0 +1,175 @@
+"""What a layer becomes when it is quantised: a subclass of its own class, whose weight is packed."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from bitlathe.api.arrays import as_numpy
+from bitlathe.api.weight import packed_bytes
+from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import Format
+from bitlathe.torch import quantized_ops as ops
+from bitlathe.torch import state
+from bitlathe.torch.packed import Spec
+from bitlathe.torch.read_only import ReadOnly
+
+
+def check_plain(weight: Any, key: str) -> None:
+    if type(weight) not in (torch.Tensor, nn.Parameter) or weight.is_meta or not weight.is_floating_point():
+        kind = f"{type(weight).__name__} of {weight.dtype} on {weight.device}" if torch.is_tensor(weight) else "value"
+        raise BitlatheError(f"{key} is a {kind}, so it cannot be quantised. Load a plain tensor of floats into it.")
+
+
+class QuantizedWeight(nn.Module):  # type: ignore[misc]
+    """A module of its own, so that tied layers go on sharing it when they are moved, copied or loaded."""
+
+    packed: torch.Tensor
+
+    def __init__(
+        self, values: torch.Tensor, key: str, order: tuple[int, ...], format: Format, activations: Format
+    ) -> None:
+        """`order` puts the axes of the layer's own weight in the order of a `Spec`."""
+        super().__init__()
+        self.shape, self.order = tuple(values.shape), order
+        self.spec = Spec(tuple(self.shape[axis] for axis in order), format, activations).text
+        self.register_buffer("example", values.detach().new_empty(0), persistent=False)  # Its type follows `to`.
+        self.register_buffer("packed", None, persistent=False)
+        self.assign(values, key)
+
+    def assign(self, values: torch.Tensor, key: str) -> None:
+        check_plain(values, key)
+        if values.shape != self.shape:
+            raise ShapeError(
+                f"{key} has shape {tuple(values.shape)}, but this layer's is {self.shape}. Check the model."
+            )
+        spec = Spec.of(self.spec)
+        matrix = as_numpy(values.detach().cpu().permute(self.order).reshape(spec.matrix), key)
+        packed = packed_bytes(spec.packing, lambda start, stop: encode(matrix[start:stop], spec.format, name=key))
+        self.packed = torch.from_numpy(packed).to(self.example.device)
+
+    def entries(self, key: str) -> dict[str, torch.Tensor]:
+        return state.entries(key, self.packed, Spec.of(self.spec).packing)
+
+    def take(self, key: str, entries: dict[str, Any]) -> None:
+        """From a state dict, whose entries it removes."""
+        if any(name.startswith(f"{key}.") for name in entries):
+            self.packed = state.take(key, entries, Spec.of(self.spec).packing).to(self.example.device)
+        else:
+            self.assign(entries.pop(key), key)
+
+    def dequantize(self) -> torch.Tensor:
+        stored, axes = [self.shape[axis] for axis in self.order], [*map(self.order.index, range(len(self.order)))]
+        return ops.dequantize(self.packed, self.spec, self.example.dtype).view(stored).permute(axes).contiguous()
+
+    def extra_repr(self) -> str:
+        spec = Spec.of(self.spec)
+        return f"{spec.format}, activations={spec.activations}"
+
+    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedWeight":
+        """Its bytes only ever move: `Module.type` would cast even them."""
+        self.example = function(self.example)
+        is_cast = (moved := function(self.packed)).dtype != torch.uint8
+        self.packed = self.packed.to(moved.device) if is_cast else moved
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With nothing that is of this machine."""
+        return {**super().__getstate__(), "_buffers": {"example": self.example}, "entries": self.entries("weight")}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in saved.items() if name != "entries"})
+        self.register_buffer("packed", None, persistent=False)
+        self.take("weight", dict(saved["entries"]))
+
+
+class QuantizedLayer(nn.Module):  # type: ignore[misc]
+    order: ClassVar[tuple[int, ...]]
+    float_class: ClassVar[type]
+    quantized: QuantizedWeight
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """For code that reads it, and does not call the layer. A compiler drops the values if they go unused."""
+        own = self.quantized
+        return own.dequantize() if torch.compiler.is_compiling() else ReadOnly(own.shape, own.example, own.dequantize)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self.quantized.assign(value.detach() if torch.is_tensor(value) else value, "the new weight")
+        else:
+            super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self.quantized.entries(f"{prefix}weight"))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, entries: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
+    ) -> None:
+        if (key := f"{prefix}weight") in entries:
+            self.quantized.take(key, entries)
+        else:
+            missing.append(key)
+        super()._load_from_state_dict(entries, prefix, metadata, strict, missing, *others)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Its class has no name that could be imported."""
+        return new_layer, (self.float_class,), self.__getstate__()
+
+
+class _Linear(nn.Linear):  # type: ignore[misc]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return ops.linear(input, self.quantized.packed, self.bias, self.quantized.spec)
+
+
+def _convolve(layer: Any, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if input.dim() == len(layer.order) - 1:
+        return _convolve(layer, input[None], bias)[0]
+    padding, own = layer.padding, layer.quantized
+    if layer.padding_mode != "zeros" or isinstance(padding, str):
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        input, padding = nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode), [0] * len(layer.stride)
+    return ops.convolution(input, own.packed, bias, own.spec, layer.stride, padding, layer.dilation, layer.groups)
+
+
+class _Conv1d(nn.Conv1d):  # type: ignore[misc]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _convolve(self, input, self.bias)
+
+
+class _Conv2d(nn.Conv2d):  # type: ignore[misc]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _convolve(self, input, self.bias)
+
+
+class _Transposed:
+    """For the `Conv1D` of transformers, which is a linear layer with a weight of [inputs, outputs]."""
+
+    forward = _Linear.forward
+
+
+@cache
+def quantized_class(original: type) -> type[QuantizedLayer] | None:
+    """If its layers can be quantised. A subclass keeps its own `forward`, and reaches ours through `super`."""
+    if issubclass(original, QuantizedLayer):
+        return None
+
+    def derived(order: tuple[int, ...], *bases: type) -> type[QuantizedLayer]:
+        attributes = {"order": order, "float_class": original, "__module__": __name__}
+        return type(f"Quantized{original.__name__}", (QuantizedLayer, *bases), attributes)
+
+    if original.__name__ == "Conv1D" and original.__module__.startswith("transformers."):
+        return derived((1, 0), _Transposed, original)
+    for ours, order in ((_Linear, (0, 1)), (_Conv1d, (0, 2, 1)), (_Conv2d, (0, 2, 3, 1))):
+        if issubclass(original, ours.__bases__):
+            return derived(order, ours) if original in ours.__bases__ else derived(order, original, ours)
+    return None
+
+
+def new_layer(original: type) -> Any:
+    """Pickles name this function, so it stays where it is."""
+    return object.__new__(quantized_class(original) or original)

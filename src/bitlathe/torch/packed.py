@@ -1,0 +1,70 @@
+"""A quantised weight as a tensor of bytes, which are packed for this machine, and a text that says what they are."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Final
+from weakref import WeakKeyDictionary
+
+import torch
+
+from bitlathe.api.weight import Weight, packed_length, weight_over
+from bitlathe.decode.packing import Packing, derive_packing
+from bitlathe.errors import BitlatheError
+from bitlathe.formats.declaration import from_json, to_json
+from bitlathe.formats.format import TF32, Format, Shape
+from bitlathe.ir.expr import Buffer
+from bitlathe.targets.host import host
+from bitlathe.torch.tensors import Form
+
+# By storage: what it was when it was read, and the weight, which keeps any packings for other targets.
+_weights: Final = WeakKeyDictionary[torch.UntypedStorage, tuple[object, Weight]]()
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]  # The outputs, any taps of a convolution, and the inputs.
+    format: Format
+    activations: Format
+
+    @property
+    def matrix(self) -> Shape:
+        return self.shape[0], math.prod(self.shape[1:])
+
+    @cached_property
+    def packing(self) -> Packing:
+        return derive_packing(self.matrix, self.format, host())
+
+    @cached_property
+    def text(self) -> str:
+        """An operator's arguments can only be PyTorch's own types."""
+        activations = str(TF32) if self.activations == TF32 else to_json(self.activations)  # That has only a name.
+        return json.dumps([self.shape, to_json(self.format), activations], separators=(",", ":"))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def of(text: str) -> "Spec":
+        shape, format, activations = json.loads(text)
+        return Spec(tuple(shape), from_json(format), TF32 if activations == str(TF32) else from_json(activations))
+
+
+def weight_for(buffer: Buffer, packed: torch.Tensor) -> Weight:
+    """That which a graph's weight stands for."""
+    assert buffer.format is not None
+    rows, columns = buffer.extents
+    return weight_in(packed, derive_packing((rows, columns), buffer.format, host()))
+
+
+def weight_in(packed: torch.Tensor, packing: Packing) -> Weight:
+    """On the CPU it reads the tensor's own memory, and does not keep that alive."""
+    stamp = packed.data_ptr(), packed.shape, packed.dtype, packed.is_inference() or packed._version, packing
+    known = _weights.get(storage := packed.untyped_storage())
+    if known and known[0] == stamp:
+        return known[1]
+    form = Form((packed_length(packing),), (1,), torch.uint8, packed.device)
+    if packed.is_meta or (packed.shape, packed.stride(), packed.dtype) != (form.shape, form.strides, form.dtype):
+        raise BitlatheError(f"this tensor does not hold a weight of {packing.shape} in {packing.format}. Load one.")
+    weight = weight_over(form.array(packed) if packed.is_cpu else packed.cpu().numpy(), packing)  # type: ignore[arg-type]
+    _weights[storage] = stamp, weight
+    return weight

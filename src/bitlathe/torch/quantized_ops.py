@@ -1,0 +1,205 @@
+"""The operators of quantised layers. Each is one piece of graph: run alone in eager mode, and as a rule when compiled.
+
+They take a weight as its packed bytes and the text of its `Spec`. Gradients pass straight through any rounding.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch.library import custom_op
+
+from bitlathe.api.linear import add_layer, check_shapes, run_linear
+from bitlathe.api.weight import planes_of
+from bitlathe.dsl.builder import array
+from bitlathe.errors import BitlatheError, DeviceError, ShapeError
+from bitlathe.graph import ops
+from bitlathe.graph.arrays import reshape
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.quantized import quantized_convolution
+from bitlathe.graph.staged import compile_staged
+from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.types import DType, f32
+from bitlathe.targets.host import find_target
+from bitlathe.torch.operators.products import check_factors
+from bitlathe.torch.operators.table import Site, rule
+from bitlathe.torch.packed import Spec, weight_for, weight_in
+from bitlathe.torch.tensors import Form
+from bitlathe.torch.threads import pytorch_threads
+from bitlathe.torch.values import dtype_of
+
+Tensor: TypeAlias = torch.Tensor
+
+
+@custom_op("bitlathe::linear", mutates_args=())
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
+    _check_operands(x, packed, bias)
+    own = Spec.of(spec)
+    with pytorch_threads() as threads:
+        return run_linear(_narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
+
+
+@custom_op("bitlathe::convolution", mutates_args=())
+def convolution(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    spec: str,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    settings = tuple(strides), tuple(padding), tuple(dilation), groups
+    y = _narrow(x).new_empty(_convolution_shape(x, packed, bias, spec, *settings))
+    inputs = [_narrow(x)] if bias is None else [_narrow(x), _narrow(bias)]
+    alone = _convolving(spec, tuple(dtype_of(each.dtype) for each in inputs), settings, x.device)
+    return (alone.run(packed, [*inputs, y]) if y.numel() else y).to(x.dtype)
+
+
+@custom_op("bitlathe::dequantize", mutates_args=())
+def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    """As a matrix."""
+    matrix = packed.new_empty(Spec.of(spec).matrix, dtype=torch.float32)
+    return _decoding(spec, packed.device).run(packed, [matrix]).to(dtype)
+
+
+def _narrow(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float64 else x
+
+
+def _check_operands(x: Tensor, packed: Tensor, bias: Tensor | None) -> None:
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+        raise BitlatheError(f"the input of a quantised layer is of {x.dtype}. Cast it to a float of 16 bits or more.")
+    if any(tensor is not None and tensor.device != x.device for tensor in (packed, bias)):
+        raise DeviceError(
+            f"the input is on {x.device}, but not all of its quantised layer is. Move them to one device."
+        )
+
+
+def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> tuple[int, ...]:
+    _check_operands(x, packed, bias)
+    check_shapes(tuple(x.shape), matrix := Spec.of(spec).matrix, None if bias is None else tuple(bias.shape))
+    return *x.shape[:-1], matrix[0]
+
+
+def _convolution_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str, *settings: Any) -> tuple[int, ...]:
+    _check_operands(x, packed, bias)
+    (filters, *taps, channels), (strides, padding, dilation, groups) = Spec.of(spec).shape, settings
+    spans = zip(x.shape[2:], taps, strides, padding, dilation, strict=False)
+    image = [(size + 2 * margin - (count - 1) * apart - 1) // step + 1 for size, count, step, margin, apart in spans]
+    if x.dim() != len(taps) + 2 or x.shape[1] != channels * groups or any(size < 1 for size in image):
+        raise ShapeError(
+            f"the input has shape {tuple(x.shape)}, but this convolution takes [batch, {channels * groups} channels, "
+            f"{len(taps)} more axes], with room for a window of {tuple(taps)}."
+        )
+    if bias is not None and bias.shape != (filters,):
+        raise ShapeError(f"bias has shape {tuple(bias.shape)}, but this convolution needs ({filters},).")
+    return x.shape[0], filters, *image
+
+
+linear.register_fake(lambda x, *others: x.new_empty(_linear_shape(x, *others)))
+convolution.register_fake(lambda x, *others: x.new_empty(_convolution_shape(x, *others)))
+dequantize.register_fake(lambda packed, spec, dtype: packed.new_empty(Spec.of(spec).matrix, dtype=dtype))
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, packed, _, ctx.spec, *ctx.settings = inputs
+    ctx.shape = x.shape
+    ctx.save_for_backward(packed)
+
+
+def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (packed,), (wants_x, _, wants_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+    of_x = gradient @ dequantize(packed, ctx.spec, gradient.dtype) if wants_x else None
+    return of_x, None, gradient.reshape(-1, gradient.shape[-1]).sum(0) if wants_bias else None, None
+
+
+def _convolution_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (packed,), (wants_x, _, wants_bias, *others), of_x = ctx.saved_tensors, ctx.needs_input_grad, None
+    if wants_x:
+        weight = dequantize(packed, ctx.spec, gradient.dtype).view(Spec.of(ctx.spec).shape).movedim(-1, 1)
+        transposed = torch.nn.grad.conv1d_input if weight.dim() == 3 else torch.nn.grad.conv2d_input
+        of_x = transposed(ctx.shape, weight.contiguous(), gradient, *ctx.settings)
+    return of_x, None, gradient.sum([0, *range(2, gradient.dim())]) if wants_bias else None, *[None] * len(others)
+
+
+linear.register_autograd(_linear_gradients, setup_context=_remember)
+convolution.register_autograd(_convolution_gradients, setup_context=_remember)
+
+
+def _convolve(g: Graph, spec: Spec, weight: Buffer, x: Buffer, bias: Buffer | None, *settings: Any) -> Buffer:
+    wide = x if x.dtype == f32 else ops.elementwise(g, x.name, lambda value: value.cast(f32), x)
+    y = quantized_convolution(g, wide, weight, spec.shape, spec.activations, *settings)
+    return g.compute("y", y.shape, lambda *i: (y[i] + bias[i[1]].cast(f32) if bias else y[i]).cast(x.dtype))
+
+
+def _decode(g: Graph, weight: Buffer) -> Buffer:
+    return g.compute("decoded", weight.shape, lambda *i: weight[i])
+
+
+def _weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
+    return site.weights.setdefault(packed, ops.weight(packed.name, spec.matrix, spec.format))
+
+
+@rule(torch.ops.bitlathe.linear.default)
+def _linear_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str) -> Buffer:
+    check_factors(x)
+    spec, rows = Spec.of(text), reshape(site.g, x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return add_layer(site.g, rows, _weight_at(site, packed, spec), bias, spec.activations)
+
+
+@rule(torch.ops.bitlathe.convolution.default)
+def _convolution_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str, *settings: Any) -> Buffer:
+    check_factors(x)
+    return _convolve(site.g, spec := Spec.of(text), _weight_at(site, packed, spec), x, bias, *settings)
+
+
+@rule(torch.ops.bitlathe.dequantize.default)
+def _dequantize_rule(site: Site, packed: Buffer, text: str, _: Any) -> Buffer:
+    return _decode(site.g, _weight_at(site, packed, Spec.of(text)))
+
+
+class _Alone:
+    """One operator's graph, compiled for eager mode."""
+
+    def __init__(self, g: Graph, buffers: Sequence[Buffer], device: torch.device) -> None:
+        """The `buffers` are its inputs, and then its result."""
+        g.output(buffers[-1])
+        self._buffers, self._target = buffers, find_target(None, device.index if device.type == "cuda" else None)
+        self._staged = compile_staged(g, (), "layer", self._target)
+        self._staged.prepare({})
+
+    def run(self, packed: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        stream = torch.cuda.current_stream(packed.device).cuda_stream if packed.is_cuda else 0
+        ((weight, decoder),) = self._staged.decoders.items()
+        arrays = planes_of(weight_for(weight, packed), decoder, self._target, stream)
+        usable = [_row_major(tensor).conformed(tensor) for tensor in tensors]
+        arrays |= {buffer: _row_major(x).array(x) for buffer, x in zip(self._buffers, usable, strict=True)}
+        with pytorch_threads() as threads:
+            self._staged(arrays, threads, stream)
+        return usable[-1]
+
+
+def _row_major(x: Tensor) -> Form:
+    shape = tuple(x.shape)
+    return Form(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), x.dtype, x.device)
+
+
+@lru_cache(maxsize=256)
+def _convolving(text: str, dtypes: tuple[DType, ...], settings: tuple[Any, ...], device: torch.device) -> _Alone:
+    """For any number of images, of any size."""
+    g, spec = Graph(), Spec.of(text)
+    (filters, *taps, channels), groups = spec.shape, settings[-1]
+    x = array("x", dtypes[0], Size("batch"), channels * groups, *(Size("length") for _ in taps))
+    bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
+    y = _convolve(g, spec, ops.weight("weight", spec.matrix, spec.format), x, bias, *settings)
+    return _Alone(g, [x, bias, y] if bias else [x, y], device)
+
+
+@lru_cache(maxsize=256)
+def _decoding(text: str, device: torch.device) -> _Alone:
+    g, spec = Graph(), Spec.of(text)
+    return _Alone(g, [_decode(g, ops.weight("weight", spec.matrix, spec.format))], device)
