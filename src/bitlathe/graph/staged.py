@@ -83,7 +83,7 @@ class Staged:
         given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
         self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
         planes = self._early.run({**given, **self._results}, threads, stream)
-        self._late.bind({**_taken(self._late, given), **planes})  # type: ignore[arg-type]
+        self._late.bind(_taken(self._late, {**given, **planes}))  # type: ignore[arg-type]
 
     def __call__(self, arrays: Arrays, threads: int, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every other input and output. `sizes` has any that no array's shape gives."""

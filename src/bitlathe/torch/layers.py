@@ -28,6 +28,7 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
     """A module of its own, so that tied layers go on sharing it when they are moved, copied or loaded."""
 
     packed: torch.Tensor
+    example: torch.Tensor
 
     def __init__(
         self, values: torch.Tensor, key: str, order: tuple[int, ...], format: Format, activations: Format

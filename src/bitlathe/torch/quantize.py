@@ -23,7 +23,7 @@ def quantize(model: ModelT, format: str | Format, *, activations: str | Format |
     # By identity, so that each float weight is freed as soon as its layers are done.
     tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, type]]] = {}
     for name, layer in modules.items():
-        kind, weight = quantized_class(type(layer)), layer._parameters.get("weight")
+        kind, weight = quantized_class(layer.__class__), layer._parameters.get("weight")
         if kind and weight is not None:
             check_plain(weight, key := f"{name}.weight".lstrip("."))
             if weight.numel():

@@ -33,7 +33,7 @@ from bitlathe.torch.values import dtype_of
 Tensor: TypeAlias = torch.Tensor
 
 
-@custom_op("bitlathe::linear", mutates_args=())
+@custom_op("bitlathe::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     _check_operands(x, packed, bias)
     own = Spec.of(spec)
@@ -41,7 +41,7 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
         return run_linear(_narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
 
 
-@custom_op("bitlathe::convolution", mutates_args=())
+@custom_op("bitlathe::convolution", mutates_args=())  # type: ignore[untyped-decorator]
 def convolution(
     x: Tensor,
     packed: Tensor,
@@ -59,7 +59,7 @@ def convolution(
     return (alone.run(packed, [*inputs, y]) if y.numel() else y).to(x.dtype)
 
 
-@custom_op("bitlathe::dequantize", mutates_args=())
+@custom_op("bitlathe::dequantize", mutates_args=())  # type: ignore[untyped-decorator]
 def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
     """As a matrix."""
     matrix = packed.new_empty(Spec.of(spec).matrix, dtype=torch.float32)
