@@ -1,6 +1,6 @@
 """Operators on arrays of any rank, with NumPy's rules. Sizes may be symbolic; the caller has checked that they fit."""
 
-from collections import Counter
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce as fold
 from operator import and_
@@ -9,7 +9,8 @@ import numpy as np
 
 from bitlathe.dsl.compute import reduce
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Index, Load, Op, flatten, lift, minimum, select, unflatten
+from bitlathe.graph.monomials import Monomial
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, flatten, lift, minimum, select, unflatten
 from bitlathe.ir.functions import where
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.simplify import simplify
@@ -51,23 +52,13 @@ def _reshaped(point: Point, new: Point, old: Point) -> Point:
         return _reshaped(point[1:], new[1:], old)
     runs = ((i, j) for i in range(1, len(new)) for j in range(1, len(old)))
     for i, j in runs:
-        if _factors(*new[:i]) == _factors(*old[:j]) or _factors(*new[i:]) == _factors(*old[j:]):
+        if _product(new[:i]) == _product(old[:j]) or _product(new[i:]) == _product(old[j:]):
             return (*_reshaped(point[:i], new[:i], old[:j]), *_reshaped(point[i:], new[i:], old[j:]))
     return unflatten(flatten(point, new), old)
 
 
-def _factors(*extents: Expr) -> tuple[float, Counter[Expr]]:
-    """Their product, in a form that can be compared."""
-    constant, symbolic, pending = 1.0, Counter[Expr](), list(extents)
-    while pending:
-        match pending.pop():
-            case Const(value):
-                constant *= value
-            case Binary(Op.MUL, a, b):
-                pending += a, b
-            case other:
-                symbolic[other] += 1
-    return constant, symbolic
+def _product(extents: Point) -> Monomial:
+    return math.prod(map(Monomial.of, extents), start=Monomial())
 
 
 def permute(g: Graph, x: Buffer, axes: Sequence[int]) -> Buffer:

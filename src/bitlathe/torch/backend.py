@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from bitlathe.errors import BitlatheError
 from bitlathe.torch.assembly import assemble
@@ -64,6 +65,7 @@ def _literals(module: GraphModule) -> list[Node]:
 
 
 def _weights(module: GraphModule) -> list[Node]:
-    """The parameters and buffers that the graph itself does not change."""
+    """The parameters and buffers whose shapes are fixed, and that the graph itself does not change."""
     metadata, arguments = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
-    return [arguments[at] for at in metadata.static_input_indices if at not in metadata.mutated_inp_runtime_indices]
+    kept = (arguments[at] for at in metadata.static_input_indices if at not in metadata.mutated_inp_runtime_indices)
+    return [node for node in kept if not has_free_symbols(node.meta["val"])]

@@ -1,0 +1,313 @@
+"""The torch.compile back end: options, fallbacks, weights, dynamic shapes, training, threads and GPUs."""
+
+import copy
+import gc
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import python
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch_support import assert_same, compiled, events, follows_eager  # noqa: F401
+
+import bitlathe as bl
+import bitlathe.torch
+from bitlathe.runtime import pool
+from bitlathe.torch import native
+from bitlathe.torch.inspect import lowered
+from bitlathe.torch.operators import RULES
+from bitlathe.torch.options import Options
+from bitlathe.torch.partition import Fallback
+
+aten = torch.ops.aten
+noted = []
+
+
+@torch.library.custom_op("bitlathe_tests::note", mutates_args=())
+def note(x: torch.Tensor, label: int) -> torch.Tensor:
+    noted.append(label)
+    return x.t().contiguous().t()  # Not the strides that it is traced with.
+
+
+note.register_fake(lambda x, label: x.new_empty(x.shape))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8)).eval()
+
+
+def test_the_back_end_is_found_by_name_with_no_import():
+    code = "import torch; print(torch.compile(lambda x: x * 2, backend='bitlathe')(torch.ones(1)).item())"
+    assert python(code).stdout == "2.0\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight": "int8"}, "no option 'weight'. It has weights, activations, fallback, target"),
+        ({"weights": "int99"}, "FormatError"),
+        ({"fallback": "no"}, "Use True or False"),
+        ({"target": "z80"}, "TargetError"),
+    ],
+)
+def test_wrong_options(options, message):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        compiled(torch.sin, **options)(torch.ones(1))
+
+
+def test_fallbacks_are_listed_with_their_reasons_or_forbidden():
+    def function(x):
+        return (x + 1).sort().values.double().exp() * 2
+
+    follows_eager(function, x := torch.randn(9), fallback=True)
+    assert lowered(function, [x], {}, Options()).fallbacks == [
+        Fallback("aten.sort.default", "it has no rule"),
+        Fallback("aten.exp.default", "this function is implemented up to float32"),
+    ]
+    with pytest.raises(BackendCompilerFailed, match=r"fallback=False forbids:\n  aten.sort.default \(1\): it has no"):
+        compiled(function)(x)
+
+
+def test_independent_fallbacks_share_their_turn(events):  # noqa: F811
+    def function(x):
+        return sum((x * scale).sort().values.sin() for scale in (1, -2, 3))
+
+    follows_eager(function, torch.randn(9), tolerance=1e-6, fallback=True)
+    assert events.count("call") == 2
+
+
+def test_random_numbers_and_effects_keep_their_order():
+    def function(x):
+        late = note(torch.rand_like((x + 1).sort().values * 2), 1)
+        return late * 2, note(torch.rand(3, 4), 2) + x, F.dropout(x * 3)
+
+    run, x = compiled(function, fallback=True), torch.randn(3, 4)
+    results = []
+    for each in (run, function):
+        torch.manual_seed(1), noted.clear()
+        results.append([y.contiguous() for y in each(x)])
+        assert noted == [1, 2]
+    assert_same(*results)
+
+
+def test_sizes_that_depend_on_data_and_other_kinds_of_tensor_fall_back():
+    def function(x, z):
+        return (x * 2)[x > 0].sin().sum() + 1, (z * z).real + x, torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]) + 1
+
+    follows_eager(function, torch.randn(9), torch.randn(9, dtype=torch.complex64), tolerance=1e-6, fallback=True)
+
+
+def test_a_failure_of_ours_does_not_fail_the_compile(monkeypatch, events):  # noqa: F811
+    def broken(*_):
+        raise AssertionError("broken")
+
+    def function(x):
+        return x.sin().t() + 1
+
+    monkeypatch.setitem(RULES, aten.sin.default, broken)
+    follows_eager(function, x := torch.randn(2, 3), fallback=True)
+    monkeypatch.setattr(native, "compile_staged", broken)
+    with pytest.warns(RuntimeWarning, match="AssertionError: broken.*They run in PyTorch"):
+        follows_eager(lambda y: y.t() * 2, x, fallback=True)
+    events.remove("replay")
+    with pytest.raises(BackendCompilerFailed, match="Leave out fallback=False"):
+        compiled(lambda y: y * 3)(x)
+
+
+def step_fused(model):
+    model[0].weight.grad = torch.zeros_like(model[0].weight).index_fill(0, torch.tensor(9), 1)
+    torch.optim.Adam([model[0].weight], lr=0.5, fused=True).step()
+
+
+def write_through_data_and_refresh(model):
+    model[0].weight.data[9] += 1
+    bitlathe.torch.refresh()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[0].weight[9].add_(1),
+        lambda model: setattr(model[0].weight, "data", model[0].weight.index_fill(0, torch.tensor(9), 1)),
+        lambda model: model[2].weight.data.mul_(2),
+        step_fused,
+        write_through_data_and_refresh,
+    ],
+    ids=["version", "address", "all through data", "fused optimiser", "refresh"],
+)
+@torch.no_grad()
+def test_weights_are_prepared_once_and_again_when_they_change(change, events):  # noqa: F811
+    run, x = compiled(model := mlp()), torch.randn(3, 32)
+    before = [run(x), run(x)][-1]
+    assert events == ["compile", "prepare", "call", "call"]
+    change(model)
+    assert_same([run(x), run(x)], [model(x)] * 2, 1e-5)
+    assert events[4:] == ["prepare", "call", "call"]
+    assert not torch.allclose(before, model(x), atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "f32"}])
+def test_no_weight_is_stale_while_gradients_are_enabled(options):
+    run, x = compiled(model := mlp().requires_grad_(False), **options), torch.randn(3, 32)
+    run(x)
+    model[0].weight.data[9] += 1
+    assert_same(run(x), model(x), 1e-5)
+
+
+@torch.no_grad()
+def test_statistics_that_eager_batch_norm_has_moved_are_seen():
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).eval(), torch.randn(2, 3, 4, 4)
+    (run := compiled(model))(x)
+    model.train()(x + 5)
+    assert_same(run.eval()(x), model(x), 1e-5)
+
+
+def test_instances_share_code_but_keep_their_own_weights_only_while_they_live(events):  # noqa: F811
+    with torch.inference_mode():
+        run, models, x = compiled(lambda model, y: model(y)), [mlp(), mlp()], torch.randn(3, 32)
+        for model in models * 2:
+            assert_same(run(model, x), model(x), 1e-5)
+        assert (events.count("compile"), events.count("prepare")) == (1, 2)
+        bias = weakref.ref(model[0].bias.untyped_storage())
+        del model, models[1]
+        gc.collect()
+        assert bias() is None
+        for _ in range(3):  # Perhaps at the very addresses of the last.
+            assert_same(run(model := mlp(), x), model(x), 1e-5)
+            del model
+
+
+@torch.no_grad()
+def test_weights_and_activations_are_quantised_as_bitlathe_itself_does():
+    layer, x = nn.Linear(64, 24), torch.randn(2, 5, 64)
+    expected = bl.linear(x, bl.quantize(layer.weight, "int4_g32"), bias=layer.bias, activations="int8_g32")
+    assert_same(compiled(layer, weights="int4_g32", activations="int8_g32")(x), expected, 1e-5)
+    assert not torch.allclose(expected, layer(x), atol=1e-3)
+
+
+def test_calls_from_several_threads():
+    run, models = compiled(lambda model, y: model(y), dynamic=True), [mlp(), mlp()]
+
+    @torch.no_grad()
+    def work(number):
+        model, x = models[number % 2], torch.randn(2 + number % 5, 32)
+        assert_same(run(model, x), model(x), 1e-5)
+
+    work(1)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(200)))
+
+
+def test_work_runs_on_as_many_of_pytorchs_threads_as_it_uses(monkeypatch):
+    teams, real = [], pool.Team.run
+    monkeypatch.setattr(pool.Team, "run", lambda team, *rest: (teams.append(team._threads), real(team, *rest)))
+    run, x, before = compiled(torch.sin), torch.randn(1 << 20), torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            expected, threads = x.sin(), len(os.listdir("/proc/self/task"))
+            assert_same(run(x), expected, 1e-6)
+            assert (teams[-1], len(os.listdir("/proc/self/task"))) == (count, threads)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_new_shape_compiles_nothing(events):  # noqa: F811
+    def function(x, past, start):
+        batch, length, _ = x.shape
+        joined = torch.cat([past, x], 1)
+        scores = (x @ joined.mT).softmax(-1) / length
+        positions = torch.arange(start, start + length) * 2
+        return (
+            joined,
+            scores,
+            positions,
+            x.reshape(batch * length, 2, -1)[1:, 1] * 2,
+            x[:, -1].mean(0),
+            x.flatten()[::2] + 1,
+        )
+
+    run = compiled(function, dynamic=True)
+    for batch, length, earlier, start in [(3, 5, 7, 4), (2, 33, 4, 100), (6, 3, 19, 2)]:
+        inputs = torch.randn(batch, length, 8), torch.randn(batch, earlier, 8), start
+        assert_same(run(*inputs), function(*inputs), 1e-5)
+    assert events.count("compile") == 1
+
+
+@torch.no_grad()
+def test_an_image_of_any_size(events):  # noqa: F811
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(2))
+    run = compiled(model, dynamic=True)
+    for shape in [(2, 3, 17, 22), (4, 3, 31, 19)]:
+        assert_same(run(x := torch.randn(shape)), model(x), 1e-5)
+    assert events.count("compile") == 1
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 16), nn.Linear(16, 4)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0.1, "gelu", batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.layer(self.embedding(tokens)).mean(1))
+
+
+def cnn():
+    features = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(72, 4))
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "fallback"),
+    [
+        (mlp, lambda: torch.randn(8, 32), False),
+        (cnn, lambda: torch.randn(8, 3, 6, 6), True),
+        (Transformer, lambda: torch.randint(11, (8, 5)), True),
+    ],
+    ids=["mlp", "cnn", "transformer"],
+)
+def test_training_gives_the_losses_of_eager(make, data, fallback):
+    def loss(model):
+        return F.cross_entropy(model(x), labels)
+
+    def train(model, function):
+        torch.manual_seed(1)
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5, fused=True), []
+        for _ in range(8):
+            optimizer.zero_grad()
+            losses.append(function(model))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses).detach(), model.state_dict()
+
+    model, x, labels = make().train(), data(), torch.randint(4, (8,))
+    ours, eager = train(copy.deepcopy(model), compiled(loss, fallback=fallback)), train(model, loss)
+    assert_same(ours, eager, 1e-4)
+    assert eager[0][-1] < 0.8 * eager[0][0]
+
+
+def test_gradients_at_any_batch_size(events):  # noqa: F811
+    model = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.SiLU(), nn.Linear(16, 3), nn.Softmax(-1))
+    run = compiled(model, dynamic=True)
+    for rows in (4, 21):
+        x = torch.randn(rows, 6, requires_grad=True)
+        gradients = [torch.autograd.grad(f(x)[:, 0].sum(), [x, *model.parameters()]) for f in (run, model)]
+        assert_same(*gradients, 1e-5)
+    assert events.count("compile") == 2
+
+
+@torch.no_grad()
+def test_a_model_on_an_emulated_gpu(events):  # noqa: F811
+    model = nn.Sequential(nn.Embedding(11, 32), nn.LayerNorm(32), nn.Linear(32, 16), nn.Softmax(-1))
+    run = compiled(model, target="emulate:sm_80")
+    assert_same(run(tokens := torch.tensor([[3, 10, 0]])), model(tokens), 1e-4)
+    model[2].weight.neg_()
+    assert_same(run(tokens), model(tokens), 1e-4)
+    with pytest.raises(IndexError):
+        run(tokens + 1)
+    events.remove("replay")
