@@ -1,7 +1,7 @@
 """Transcendental functions of f32 as arithmetic with no branches.
 
 Coefficients start at the lowest power. Each polynomial has the least largest relative error of its function's result
-over the stated range, by Lawson's iteration, refitted as each coefficient was rounded.
+over the stated range, by Lawson's iteration.
 """
 
 import math
@@ -28,8 +28,9 @@ _LOG: Final = (
 )
 # log2(m) / s in powers of s**2, where s = (m - 1) / (m + 1), for m within a factor of sqrt(2) of 1
 _LOG2: Final = (2.88539008179, 0.9617966732855, 0.5770835943077, 0.4116722254521, 0.3407382377769)
-# -log(1 - erf(x)) / x - 1, for 0 <= x <= 4
-_ERF: Final = (0.12837921, 0.63661623, 0.10281739, -0.01933354, 2.2703382e-4, 1.2328629e-3, -3.7303075e-4, 3.943392e-5)
+# erf(x) / x as a quotient, in powers of x**2, for |x| <= 3.95
+_ERF_ABOVE: Final = (1.1283791, 0.19155021, 0.052875437, 0.0038081584, 0.00028468788, 2.025912e-06)
+_ERF_BELOW: Final = (1, 0.5030896, 0.11455958, 0.015055084, 0.0011707254, 3.7831847e-05)
 # sin(2 * pi * t) / t in powers of t**2, for |t| <= 1 / 4
 _SIN: Final = (6.283185273791, -41.34167747839, 81.60223124237, -76.57499217307, 39.71091807331)
 # (atan(x) - x) / x**3 in powers of x**2, for |x| <= 1
@@ -66,14 +67,14 @@ def expm1(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    grown = _moderate_expm1(2 * minimum(10, fabs(x)))
+    n, r = _exponent_and_rest(2 * minimum(10, fabs(x)))
+    grown = fma(_power_of_two(n), _expm1_near_zero(r), _power_of_two(n) - 1)
     return copy_sign(grown / (grown + 2), x)
 
 
 def erf(x: Expr) -> Expr:
-    negated = -minimum(4, fabs(x))
-    mirrored = [coefficient * (-1) ** power for power, coefficient in enumerate(_ERF)]
-    return copy_sign(_moderate_expm1(fma(negated, _polynomial(negated, mirrored), negated)), x)
+    x = _clamped(x, -4, 4)
+    return _clamped(x * _polynomial(x * x, _ERF_ABOVE) / _polynomial(x * x, _ERF_BELOW), -1, 1)
 
 
 def _clamped(x: Expr, low: float, high: float) -> Expr:
@@ -100,13 +101,6 @@ def _exp_near_zero(r: Expr) -> Expr:
 
 def _expm1_near_zero(r: Expr) -> Expr:
     return fma(r * r, _polynomial(r, _EXP), r)
-
-
-def _moderate_expm1(x: Expr) -> Expr:
-    """For |x| < 87."""
-    n, r = _exponent_and_rest(x)
-    power = _power_of_two(n)
-    return fma(power, _expm1_near_zero(r), power - 1)
 
 
 def _power_of_two(shifted: Expr, more: int = 0) -> Expr:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bitlathe.dsl.builder import Builder, loop_variable
-from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Op, Reduce, Var, lift
+from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Node, Op, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel, LoopKind
@@ -58,8 +58,19 @@ def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr], name: str = "r")
     return Reduce(op, axis, lift(extent), term(axis))
 
 
+def reductions_in(expr: Expr) -> list[Reduce]:
+    """The outermost ones."""
+    found, seen, pending = list[Reduce](), set[Node](), list[Node]([expr])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            found += [node] if isinstance(node, Reduce) else []
+            pending += () if isinstance(node, Reduce) else node.children[::-1]
+    return found
+
+
 def serial_reduction(k: Builder, reduction: Reduce) -> Expr:
-    total = k.variable("total", identity(reduction.op, reduction.dtype))
+    total = k.variable("total", identity(reduction.op, reduction.dtype).broadcast(reduction.lanes))
     for _ in k.loop(reduction.axis, reduction.extent, LoopKind.SERIAL):
         k.store(total, without_reductions(k, reduction.body), reduction.op)
     return total

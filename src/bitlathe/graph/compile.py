@@ -11,6 +11,8 @@ from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
 from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
+from bitlathe.graph.reductions import hoist_reductions, spread_reductions
+from bitlathe.graph.rows import fuse_rows
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.stmt import Kernel, Parameter
@@ -39,13 +41,18 @@ class Compiled:
 
 def fuse(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Graph:
     dump.write("built.txt", graph.__str__)
-    graph = inline(prune(graph))
+    graph = inline(hoist_reductions(prune(graph)))
     dump.write("inline.txt", graph.__str__)
     return find_attention(graph, target) if isinstance(target, Cpu) else graph
 
 
+def group_fused(graph: Graph, target: Cpu | Gpu) -> Grouped:
+    """One group for each kernel, of a graph that `fuse` has been through."""
+    return fuse_rows(spread_reductions(form_groups(graph, target), target), graph, target)
+
+
 def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
-    return form_groups(fuse(graph, dump, target), target)
+    return group_fused(fuse(graph, dump, target), target)
 
 
 def plan_groups(grouped: Grouped, dump: Dump) -> Plan:

@@ -13,11 +13,11 @@ from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, lift
 from bitlathe.ir.functions import where
 from bitlathe.ir.simplify import recombined
 from bitlathe.ir.walk import loads, substitute, variables, walk
+from bitlathe.kernels.dense_attention import DenseAttention
 from bitlathe.kernels.nests import nominal, operations
 
 _MOST_NODES: Final = 300  # Passes recurse through an expression, so a long chain is cut.
 _FREE_OPERATIONS: Final = 4  # So few cost no more than a load from memory.
-_MOST_REPEATED: Final = 1.25  # Padding evaluates a little more than there is.
 
 
 def inline(graph: Graph) -> Graph:
@@ -51,7 +51,7 @@ def _is_plain(producer: Compute, graph: Graph) -> bool:
 
 def _fused(producer: Compute, reader: Operation, is_shared: bool) -> Operation | None:
     accesses = [access for access in loads(reader.value) if access.buffer is producer.output]
-    if not accesses or (len(reader.axes) != len(reader.output.shape) and not isinstance(reader, Compute)):
+    if not accesses or isinstance(reader, DenseAttention):  # That was given its query when it was found.
         return None
     if not _is_view(producer):
         is_once = not is_shared and len(accesses) == 1 and _takes_each_once(reader, accesses[0])
@@ -81,12 +81,13 @@ def _is_free(producer: Compute, reader: Operation) -> bool:
 
 
 def _takes_each_once(reader: Operation, access: Load) -> bool:
-    """It does not if a loop is missing from the subscripts, or if there are more steps than elements, as in a window."""
+    """It does not if a loop is missing from the subscripts, or if steps outnumber elements, as in a window."""
     shape = reader.shape if isinstance(reader, Compute) else reader.output.shape
     loops = dict(zip(reader.axes, shape, strict=True)) | dict(_reductions_around(access, reader.value))
     running = {var for var, extent in loops.items() if extent is not lift(1)}
     steps, elements = (math.prod(map(nominal, extents)) for extents in (loops.values(), access.buffer.shape))
-    return running <= variables(*access.indices) and steps <= _MOST_REPEATED * elements
+    is_padding = access.mask is not None and len(loops) == len(shape)  # Its border is mostly written apart.
+    return running <= variables(*access.indices) and (steps <= elements or is_padding)
 
 
 def _reductions_around(access: Load, value: Expr) -> Iterator[tuple[Var, Expr]]:

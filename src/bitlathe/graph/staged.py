@@ -14,11 +14,10 @@ from bitlathe.formats.codec import Array
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import Format
 from bitlathe.graph.common import share_common
-from bitlathe.graph.compile import compile_graph, compile_groups, fuse
+from bitlathe.graph.compile import compile_graph, compile_groups, fuse, group_fused
 from bitlathe.graph.constants import Stages, fold_constants, is_static
 from bitlathe.graph.fold_scales import fold_scales
 from bitlathe.graph.graph import Graph, reads
-from bitlathe.graph.groups import form_groups
 from bitlathe.graph.halos import share_halos
 from bitlathe.graph.inline import inline
 from bitlathe.graph.layouts import choose_layouts
@@ -121,7 +120,7 @@ def compile_staged(
 ) -> Staged:
     """Linear and convolution layers round their constants to `weights`, and their inputs to `activations`."""
     stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations)
-    late = compile_groups(form_groups(stages.late, target), dump, target)
+    late = compile_groups(group_fused(stages.late, target), dump, target)
     given = {weight: decoder for weight, decoder in late.weights.items() if weight not in stages.weights}
     return Staged(compile_preparation(stages, late.weights, name, target), late.program, given)
 

@@ -527,7 +527,7 @@ def flatten(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     """The row-major position of `indices`."""
     position = lift(0)
     for index, extent in zip(indices, shape, strict=True):
-        position = position * extent + index
+        position = index if position is lift(0) else position * extent + index
     return position
 
 

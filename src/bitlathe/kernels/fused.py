@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Var, ceil_div, minimum
+from bitlathe.ir.expr import Buffer, Expr, Index, Memory, Var, ceil_div, lift, minimum
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Allocate, For, Kernel, Let, LoopKind
 from bitlathe.kernels.contraction import Contraction
@@ -14,10 +14,11 @@ from bitlathe.targets.cpu import Cpu
 
 @dataclass(frozen=True, slots=True)
 class Fused(Composite):
-    rows: int
+    rows: Index
     block: int
     start: Var  # The members work on the block of rows from here.
     members: tuple[ByRule | Encode | Contraction, ...]
+    ends_short: bool = False  # Whether the members stop at the last row. Otherwise they take a whole block.
 
     @property
     def name(self) -> str:
@@ -25,20 +26,23 @@ class Fused(Composite):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return self.members[-1].writes
+        return tuple(buffer for member in self.members for buffer in member.writes if buffer.memory is Memory.GLOBAL)
 
     @property
-    def tasks(self) -> int:
-        return ceil_div(self.rows, self.block)
+    def tasks(self) -> Expr:
+        return ceil_div(lift(self.rows), self.block)
 
     def build(self, cpu: Cpu) -> Kernel:
         k = Builder()
         for task in k.parallel(self.tasks):
-            # The last block moves back to stay whole. The few rows that it shares get the same bits from both tasks.
-            k.add(Let(self.start, minimum(task * self.block, self.rows - self.block)))
+            # A whole block moves back to end at the last row. Those that it shares get the same bits from both tasks.
+            first = task * self.block
+            k.add(Let(self.start, first if self.ends_short else minimum(first, self.rows - self.block)))
             for member in self.members:
-                for buffer in member.writes if member is not self.members[-1] else ():
-                    k.add(Allocate(buffer))
-                for stmt in member.build(cpu.one_core()).body:
+                for buffer in member.writes:
+                    if buffer.memory is not Memory.GLOBAL:
+                        k.add(Allocate(buffer))
+                kernel = member.as_one_task(cpu) if isinstance(member, ByRule) else member.build(cpu.one_core())
+                for stmt in kernel.body:
                     k.add(replace(stmt, kind=LoopKind.SERIAL) if isinstance(stmt, For) else stmt)
         return k.kernel("fused")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Final, TypeAlias
 
 from bitlathe.ir.affine import Sum, lane_stride
@@ -37,8 +38,8 @@ Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 _NOMINAL_SIZE: Final = 256
 # About as many as their approximations take, counting those in f64 twice.
 _OPERATIONS: Final = {
-    **dict.fromkeys((MathOp.EXP, MathOp.FLUSHED_EXP, MathOp.EXP2, MathOp.EXPM1), 14),
-    **dict.fromkeys((MathOp.LOG, MathOp.LOG1P, MathOp.ATAN2, MathOp.TANH, MathOp.ERF), 25),
+    **dict.fromkeys((MathOp.EXP, MathOp.FLUSHED_EXP, MathOp.EXP2, MathOp.EXPM1, MathOp.ERF), 16),
+    **dict.fromkeys((MathOp.LOG, MathOp.LOG1P, MathOp.ATAN2, MathOp.TANH), 25),
     **dict.fromkeys((MathOp.LOG2, MathOp.LOG10), 40),
     **dict.fromkeys((MathOp.POW, MathOp.SIN, MathOp.COS, MathOp.TAN, MathOp.FMOD), 80),
 }
@@ -110,6 +111,18 @@ def gathers(*roots: Node) -> int:
     """The accesses whose lanes are neither contiguous nor all the same."""
     forms = map(lane_stride, simplify(tuple(map(_offset, loads(*roots)))))
     return sum(form is None or form[1] not in (0, 1) for form in forms)
+
+
+def step(access: Load, var: Var) -> int | None:
+    """How many elements it moves with each step of a loop, if that is constant. Symbolic sizes are taken as nominal."""
+    terms = _nominal_terms(access)
+    return None if any(term is not var and var in variables(term) for term in terms) else terms.get(var, 0)
+
+
+@lru_cache(maxsize=1 << 10)
+def _nominal_terms(access: Load) -> dict[Expr, int]:
+    offset = rewrite(_offset(access), lambda expr: lift(_NOMINAL_SIZE) if isinstance(expr, Size) else expr)
+    return Sum.of(simplify(offset)).terms
 
 
 def operations(*roots: Node) -> int:

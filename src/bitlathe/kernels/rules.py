@@ -1,16 +1,20 @@
 """Everything that is not a template: its plain loops, rewritten by rule with the scheduling primitives."""
 
+import math
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Final
 
 from bitlathe.dsl.compute import Compute, loop_nest
 from bitlathe.dsl.schedule import parallel, reorder, split, vectorize
 from bitlathe.errors import ScheduleError
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Size, Var, iota
+from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Size, Var, ceil_div, iota
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.walk import loads, substitute, variables, walk
+from bitlathe.ir.stmt import Block, For, Kernel, LoopKind, Stmt
+from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
+from bitlathe.kernels.merge_loops import merge_loops
 from bitlathe.kernels.nests import (
     Sizes,
     Summary,
@@ -18,20 +22,27 @@ from bitlathe.kernels.nests import (
     at_sizes,
     gathers,
     needed_once,
+    nominal,
     operations,
     vector_cycles,
 )
+from bitlathe.kernels.partition import partition
+from bitlathe.kernels.reductions import in_blocks, in_lanes, suits_lanes
 from bitlathe.solver.nest import Nest
 from bitlathe.solver.policy import SAMPLED_ROWS, Candidates
 from bitlathe.solver.rules import Body, RuleSchedule, rule_candidates, solve_rule
 from bitlathe.targets.cpu import Cpu
 
+_LONG_CHAIN: Final = 16  # Operations.
+_MOST_UNROLLED: Final = 32  # Loads and operations, of all the steps of a short reduction.
+
 
 @dataclass(frozen=True, slots=True)
 class _Vectorized:
+    definition: Compute  # With its loops merged.
     kernel: Kernel
     axes: list[Var]  # Its independent loops.
-    spread: dict[Var, int]  # The loop in the lanes, if any could be, and their number.
+    spread: dict[Var, int]  # The definition's loops that are in the lanes, and their number.
     body: Body
 
 
@@ -48,77 +59,134 @@ class ByRule(Composite):
         return (self.definition.output,)
 
     def build(self, cpu: Cpu) -> Kernel:
-        vectorized = self._vectorized(cpu)
+        vectorized = _vectorized(merge_loops(self.definition), cpu)
         if not vectorized.axes:
-            return vectorized.kernel
-        schedule, others = self._schedule(vectorized, cpu), list(vectorized.axes)
+            return _finished(vectorized.kernel, vectorized, ())
+        schedule, others = _schedule(vectorized, cpu), list(vectorized.axes)
         kernel, tasks, steps = split(vectorized.kernel, others.pop(schedule.loop), schedule.steps)
         order = (tasks, *others, steps) if schedule.is_blocked else (tasks, steps, *others)
-        return parallel(reorder(kernel, *order), tasks)
+        return _finished(parallel(reorder(kernel, *order), tasks), vectorized, order[-1:])
+
+    def as_one_task(self, cpu: Cpu) -> Kernel:
+        vectorized = _vectorized(merge_loops(self.definition), cpu)
+        return _finished(vectorized.kernel, vectorized, vectorized.axes[-1:])
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
-        vectorized, nest = self._vectorized(cpu), self.nest(sizes)
+        vectorized = _vectorized(merge_loops(self.definition), cpu)
+        nest = _nest(vectorized.definition, sizes)
         tiles = {"registers": {var.name: lanes for var, lanes in vectorized.spread.items()}}
         chosen, choices = Candidates(nest, (), (), nest.iterations * vectorized.body.cycles), {}
         if vectorized.axes:
-            s = self._schedule(vectorized, cpu)
+            s = _schedule(vectorized, cpu)
             chosen = rule_candidates(nest, vectorized.body, s.loop, s.steps, s.is_blocked)
             tiles["task"] = {nest.loops[s.loop]: min(s.steps * vectorized.body.units[s.loop], nest.extents[s.loop])}
             choices["order"] = (
                 f"tasks ({nest.loops[s.loop]}), then {', '.join(nest.loops[c.axis[0]] for c in chosen.inner_cuts)}"
             )
-        scattered = gathers(*self._spread(vectorized.spread))
+        scattered = gathers(*_in_vectors(vectorized.definition, vectorized.spread, cpu))
         reading = f"{scattered} of its accesses go lane by lane" if scattered else "read a vector at a time"
         work = nest.iterations * (operations(self.definition.value) + self.definition.reduces)
         decoder = reading if vectorized.spread else "not vectorised"
         return Summary("rule", cpu.fma, decoder, tiles, chosen, self.nest(sizes, exact=True), work, choices)
 
     def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
-        loops, definition = self._loops(), self.definition
-        places = loads(definition.place, definition.value)
-        accesses = tuple(dict.fromkeys(accesses_of([*loops], places, definition.place, exact)))
-        term = definition.value
-        while isinstance(term, Reduce):
-            term = term.body
-        if exact and any(isinstance(node, Reduce) for node in walk(term)):  # Then its loops are no perfect nest.
-            accesses = needed_once(accesses)
-        return Nest(tuple(var.name for var in loops), tuple(at_sizes(e, sizes) for e in loops.values()), accesses)
+        return _nest(self.definition, sizes, exact)
 
-    def _loops(self) -> dict[Var, Expr]:
-        reductions = (node for node in walk(self.definition.value) if isinstance(node, Reduce))
-        axes = dict(zip(self.definition.axes, self.definition.shape, strict=True))
-        return axes | {reduction.axis: reduction.extent for reduction in reductions}
 
-    def _spread(self, lanes: dict[Var, int]) -> tuple[Expr, Expr]:
-        vectors = {var: var * count + iota(count) for var, count in lanes.items()}
-        return substitute((self.definition.place, self.definition.value), vectors)
+def _nest(definition: Compute, sizes: Sizes, exact: bool = False) -> Nest:
+    loops, places = _loops(definition), loads(definition.place, definition.value)
+    accesses = tuple(dict.fromkeys(accesses_of([*loops], places, definition.place, exact)))
+    term = definition.value
+    while isinstance(term, Reduce):
+        term = term.body
+    if exact and _reductions(term):  # Then its loops are no perfect nest.
+        accesses = needed_once(accesses)
+    return Nest(tuple(var.name for var in loops), tuple(at_sizes(e, sizes) for e in loops.values()), accesses)
 
-    def _vectorized(self, cpu: Cpu) -> _Vectorized:
-        """The loop that walks memory most nearly in order goes in the lanes.
 
-        That may reorder a sum, so it is decided from the accesses alone, and never from a predicted time.
-        """
-        plain, axes, loops = loop_nest(self.definition, "rule"), list(self.definition.axes), self._loops()
+def _reductions(value: Expr) -> list[Reduce]:
+    return [node for node in walk(value) if isinstance(node, Reduce)]
 
-        def cost(var: Var) -> tuple[bool, int]:
-            # A symbolic extent is often 1, as a batch is when decoding, and would leave the other lanes idle.
-            is_short = not isinstance(loops[var], Const) or bounds(loops[var]).high <= 1
-            return is_short, gathers(*self._spread({var: cpu.lanes}))
 
-        for var in sorted([*reversed(axes), *(var for var in loops if var not in axes)], key=cost):
-            # Each trip of a reduction ends by folding its lanes, so it takes as many vectors as an addition has cycles.
-            most = cpu.lanes if var in axes else cpu.lanes * cpu.fma.latency
-            lanes = 1 << max(int(min(bounds(loops[var]).high, most)) - 1, 1).bit_length()
-            with suppress(ScheduleError):  # Then the next best loop is tried.
-                kernel, outer, inner = split(plain, var, lanes)
-                order = [outer if axis is var else axis for axis in axes]
-                kernel = vectorize(reorder(kernel, *order, inner) if var in axes else kernel, inner)
-                cycles = vector_cycles(cpu, *self._spread({var: cpu.lanes})) / min(lanes, cpu.lanes)
-                body = Body(tuple(lanes if axis is var else 1 for axis in axes), cycles)
-                return _Vectorized(kernel, order, {var: lanes}, body)
-        return _Vectorized(plain, axes, {}, Body((1,) * len(axes), vector_cycles(cpu, *self._spread({}))))
+def _loops(definition: Compute) -> dict[Var, Expr]:
+    axes = dict(zip(definition.axes, definition.shape, strict=True))
+    return axes | {reduction.axis: reduction.extent for reduction in _reductions(definition.value)}
 
-    def _schedule(self, vectorized: _Vectorized, cpu: Cpu) -> RuleSchedule:
-        symbols = [var.name for var in variables(*self._loops().values()) if isinstance(var, Size)]
-        samples = [self.nest(dict.fromkeys(symbols, rows)) for rows in SAMPLED_ROWS[: None if symbols else 1]]
-        return solve_rule(samples, vectorized.body, cpu)
+
+def _in_vectors(definition: Compute, loops: Collection[Var], cpu: Cpu) -> tuple[Expr, Expr]:
+    vectors = {var: var * cpu.lanes + iota(cpu.lanes) for var in loops}
+    return substitute((definition.place, definition.value), vectors)
+
+
+def _vectorized(definition: Compute, cpu: Cpu) -> _Vectorized:
+    """Reductions take the lanes if they suit them. Otherwise the axis does in which an element costs least."""
+    blocked = rewrite(definition.value, lambda expr: in_blocks(expr) if isinstance(expr, Reduce) else expr)
+    if any(map(suits_lanes, _reductions(definition.value))):
+        return _along_reductions(definition, blocked, cpu)
+    plain, axes, loops = loop_nest(replace(definition, value=blocked), "rule"), definition.axes, _loops(definition)
+
+    def cycles(axis: Var) -> float:
+        length = nominal(loops[axis])
+        return vector_cycles(cpu, *_in_vectors(definition, [axis], cpu)) * ceil_div(length, cpu.lanes) / max(length, 1)
+
+    for axis in sorted(axes, key=lambda axis: (cycles(axis), -axes.index(axis))):
+        is_in_order = not gathers(*_in_vectors(definition, [axis], cpu))
+        lanes = _lanes(loops[axis], cpu.lanes * (_interleaved(definition.value, cpu) if is_in_order else 1))
+        with suppress(ScheduleError):  # Then the next best is tried.
+            kernel, outer, inner = split(plain, axis, lanes)
+            order = [outer if other is axis else other for other in axes]
+            body = Body(tuple(lanes if other is axis else 1 for other in axes), cycles(axis))
+            return _Vectorized(definition, vectorize(reorder(kernel, *order, inner), inner), order, {axis: lanes}, body)
+    body = Body((1,) * len(axes), vector_cycles(cpu, definition.place, definition.value))
+    return _Vectorized(definition, plain, list(axes), {}, body)
+
+
+def _along_reductions(definition: Compute, blocked: Expr, cpu: Cpu) -> _Vectorized:
+    def lanes(reduction: Reduce) -> int:
+        return _lanes(reduction.extent, cpu.lanes * cpu.fma.latency)
+
+    def divided(expr: Expr) -> Expr:
+        return in_lanes(expr, lanes(expr)) if isinstance(expr, Reduce) and suits_lanes(expr) else expr
+
+    kernel = loop_nest(replace(definition, value=rewrite(blocked, divided)), "rule")
+    spread = {each.axis: lanes(each) for each in _reductions(definition.value) if suits_lanes(each)}
+    cycles = vector_cycles(cpu, *_in_vectors(definition, spread, cpu)) / cpu.lanes
+    return _Vectorized(definition, kernel, list(definition.axes), spread, Body((1,) * len(definition.axes), cycles))
+
+
+def _interleaved(value: Expr, cpu: Cpu) -> int:
+    """The vectors of a step. Where each operation waits for the one before it, one vector leaves the units idle."""
+    if not all(map(_is_short, _reductions(value))):
+        return cpu.fma.latency
+    return 2 if operations(value) >= _LONG_CHAIN else 1
+
+
+def _lanes(extent: Expr, most: int) -> int:
+    return 1 << max(int(min(bounds(extent).high, most)) - 1, 1).bit_length()
+
+
+def _is_short(reduction: Reduce) -> bool:
+    steps = math.prod(bounds(each.extent).high for each in _reductions(reduction))
+    return steps * max(len(loads(reduction)), operations(reduction) // 2, 1) <= _MOST_UNROLLED
+
+
+def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var]) -> Kernel:
+    """Short reductions are unrolled, and the innermost loops lose their masks."""
+    short = {each.axis for each in _reductions(vectorized.definition.value) if _is_short(each)}
+    axes_have_lanes = not vectorized.spread.keys().isdisjoint(vectorized.definition.axes)
+
+    def finish(stmt: Stmt) -> Stmt | Block:
+        if not isinstance(stmt, For):
+            return stmt
+        if stmt.var in short and isinstance(stmt.extent, Const):
+            return replace(stmt, kind=LoopKind.UNROLLED)
+        is_innermost = not any(isinstance(node, For) for node in walk(*stmt.body))
+        return partition(stmt) if (stmt.var in last_axis if axes_have_lanes else is_innermost) else stmt
+
+    return rewrite(kernel, statement=finish)
+
+
+def _schedule(vectorized: _Vectorized, cpu: Cpu) -> RuleSchedule:
+    symbols = [var.name for var in variables(*_loops(vectorized.definition).values()) if isinstance(var, Size)]
+    sizes = (dict.fromkeys(symbols, rows) for rows in SAMPLED_ROWS[: None if symbols else 1])
+    return solve_rule([_nest(vectorized.definition, each) for each in sizes], vectorized.body, cpu)

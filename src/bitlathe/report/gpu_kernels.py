@@ -5,9 +5,11 @@ from functools import partial
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.groups import Group
+from bitlathe.ir.expr import lift
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.kernels.gpu.product import Product
@@ -57,6 +59,9 @@ def _nest(group: Group, sizes: Sizes) -> Nest:
     match group:
         case Contraction(view):
             return view.nest(sizes, exact=True)
+        case Fused(rows, members=(*_, last)):
+            nest = _nest(last, sizes)
+            return replace(nest, extents=(at_sizes(lift(rows), sizes), *nest.extents[1:]))
         case Encode():
             return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
         case Attention():

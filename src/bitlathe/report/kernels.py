@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.graph.groups import Group
 from bitlathe.kernels.fused import Fused
-from bitlathe.kernels.nests import Sizes, Summary, plain_name
+from bitlathe.kernels.nests import Sizes, Summary, at_sizes, plain_name
 from bitlathe.report.findings import Boundary, Kernel, Proof
 from bitlathe.sim.memories import through_cache, through_scratchpad
 from bitlathe.sim.replay import replay
@@ -29,7 +29,7 @@ def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[Kernel]:
     """A fused kernel is given as its members, each as one core sees it for one block, as if nothing were cached."""
     if not isinstance(group, Fused):
         return [_on_cpu(group.name, calls, group.summary(sizes, cpu), cpu)]
-    core, calls = cpu.one_core(), calls * math.ceil(group.tasks / cpu.cores)
+    core, calls = cpu.one_core(), calls * math.ceil(at_sizes(group.tasks, sizes) / cpu.cores)
     note = {"cores": f"each takes blocks of {group.block} rows through {group.name}; calls are one core's"}
     members = (_on_cpu(member.name, calls, member.summary(sizes, core), core) for member in group.members)
     return [replace(kernel, choices=kernel.choices | note) for kernel in members]

@@ -1,7 +1,9 @@
 """Tasks and loop order for a nest that has no template."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from bitlathe.solver.nest import Nest
 from bitlathe.solver.policy import Candidates, choose, task_sides
 from bitlathe.solver.tiling import Cut
 from bitlathe.targets.cpu import Cpu
+
+_LEAST_TASK_CYCLES: Final = 3000
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +38,11 @@ def solve_rule(samples: Sequence[Nest], body: Body, cpu: Cpu) -> RuleSchedule:
     loops = sorted({0, *longest}) if len(samples) == 1 else [0]
     found = []
     for loop in loops:
-        counts = task_sides(-(-extents[loop] // body.units[loop]))
+        steps = -(-extents[loop] // body.units[loop])
+        counts = task_sides(steps)
+        if len(samples) > 1:  # A size may be far larger than any sample, and its tasks must not be tiny then.
+            least = math.ceil(_LEAST_TASK_CYCLES * steps / (samples[0].iterations * body.cycles))
+            counts = [count for count in counts if count >= least] or [least]
         for is_blocked in (False, True) if len(loops) > 1 else (False,):
             tried = [rule_candidates(nest, body, loop, np.array(counts), is_blocked) for nest in samples]
             best, cycles = choose(tried, cpu)

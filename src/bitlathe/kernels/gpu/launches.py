@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable
 
 from bitlathe.dsl.compute import Compute
-from bitlathe.ir.expr import Expr
+from bitlathe.ir.expr import Expr, lift
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.gpu.attention import attention_launches
 from bitlathe.kernels.gpu.contraction import contraction
 from bitlathe.kernels.gpu.encode import encoding_steps
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.kernels.gpu.product import Product
+from bitlathe.kernels.gpu.rows import by_rows
 from bitlathe.kernels.gpu.rules import by_rule
 from bitlathe.kernels.paged_attention import PagedAttention
 from bitlathe.kernels.rules import ByRule
@@ -27,6 +29,8 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
     match group:
         case ByRule(definition):
             return ruled(definition)
+        case Fused(rows):
+            return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
         case Encode():
             return ruled(*encoding_steps(group))
         case Contraction(view) if size(view.rows.size) and size(view.columns.size):

@@ -59,7 +59,7 @@ def _kernel(definition: Compute, team: int) -> Kernel:
 
     for block, thread in k.grid(ceil_div(total, each * teams), threads):
         results, first = k.registers("results", definition.value.dtype, each), block * each * teams + thread // team
-        lower = serial_reduction if team == 1 else partial(_in_team, thread=thread, team=team, threads=threads)
+        lower = serial_reduction if team == 1 else partial(in_team, thread=thread, team=team, threads=threads)
         # A thread past the end repeats the last element, so that no load and no barrier is under a branch.
         for turn in k.unrolled(each):
             _, value = element(minimum(first + turn * teams, total - 1))
@@ -71,8 +71,10 @@ def _kernel(definition: Compute, team: int) -> Kernel:
     return replace(k.kernel("rule"), resident=max(512 // threads, 1))
 
 
-def _in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, threads: int) -> Expr:
+def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, threads: int) -> Expr:
     """Each thread takes every so many terms. A tree joins those of a warp, and then the warps' by shared memory."""
+    if reduction.dtype.bits != 32:  # Threads exchange nothing else, so each takes all the terms.
+        return serial_reduction(k, reduction)
     reduction, member = _flattened(reduction), thread % team
     op, nothing = reduction.op, identity(reduction.op, reduction.dtype)
     total, limit = k.variable("total", nothing), bounds(reduction.extent).high

@@ -1,0 +1,132 @@
+"""Reductions as operations of their own: so that none is repeated, and so that threads can share a long one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Final
+
+from bitlathe.dsl.builder import array
+from bitlathe.dsl.compute import Compute, compute, reductions_in
+from bitlathe.graph.contractions import match_contraction
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Group, Grouped
+from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, Size, Var, lift
+from bitlathe.ir.fingerprint import Fingerprint, fingerprint
+from bitlathe.ir.walk import applied, loads, substitute, variables
+from bitlathe.kernels.merge_loops import merge_loops
+from bitlathe.kernels.nests import nominal
+from bitlathe.kernels.reductions import in_blocks, suits_lanes
+from bitlathe.kernels.rules import ByRule
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
+
+_WORTH_SHARING: Final = 1 << 16  # Terms.
+_RESULTS_PER_UNIT: Final = 2  # With so many for each core or multiprocessor, they are all busy anyway.
+
+
+def hoist_reductions(graph: Graph) -> Graph:
+    """One that a loop around it would repeat is computed beforehand. So is a product, which has a template."""
+    result, known = Graph([], set(graph.temporaries)), dict[Fingerprint, Buffer]()
+
+    def hoisted(expr: Expr, loops: dict[Var, Expr], is_whole: bool) -> Expr:
+        staying = set[Expr]()
+        while waiting := [each for each in reductions_in(expr) if each not in staying]:
+            reduction = waiting[0]
+            body = hoisted(reduction.body, loops | {reduction.axis: reduction.extent}, is_whole=True)
+            inner: Expr = Reduce(reduction.op, reduction.axis, reduction.extent, body)
+            own = {var: extent for var, extent in loops.items() if var in variables(inner)}
+            is_repeated = any(var not in own and extent is not lift(1) for var, extent in loops.items())
+            if (is_repeated or not (is_whole and reduction is expr)) and all(map(_is_a_size, own.values())):
+                definition = _over(reduction.op.name.lower(), own, inner)
+                if is_repeated or match_contraction(definition, result):
+                    key = fingerprint((definition.axes, definition.shape, definition.value))
+                    if key not in known:
+                        known[key] = result.create(definition)
+                    inner = known[key][tuple(own)]
+            staying.add(inner)
+            expr = substitute(expr, {reduction: inner})
+        return expr
+
+    for operation in graph.operations:
+        if isinstance(operation, Compute) and operation.reduces:
+            loops = dict(zip(operation.axes, operation.shape, strict=True))
+            operation = replace(operation, value=hoisted(operation.value, loops, is_whole=True))
+        result.operations.append(operation)
+        if any(operation.output in key.parameters for key in known):  # It updates what one of them read.
+            known.clear()
+    return result
+
+
+def _is_a_size(extent: Expr) -> bool:
+    return all(isinstance(var, Size) for var in variables(extent)) and not loads(extent)
+
+
+def _over(name: str, loops: dict[Var, Expr], value: Expr) -> Compute:
+    names = [var.name for var in loops]
+    return compute(name, [*loops.values()], lambda *point: applied(value, [*loops], point), names)
+
+
+def spread_reductions(grouped: Grouped, target: Cpu | Gpu) -> Grouped:
+    """The blocks of a long reduction get a kernel of their own. On a CPU that changes no bits."""
+    groups, temporaries = list[Group](), set(grouped.temporaries)
+    for group in grouped.groups:
+        if isinstance(group, ByRule) and len(steps := [*_spread(group.definition, target)]) > 1:
+            groups += map(ByRule, steps)
+            temporaries.update(step.output for step in steps[:-1])
+        else:
+            groups.append(group)
+    return replace(grouped, groups=groups, temporaries=temporaries)
+
+
+def _spread(definition: Compute, target: Cpu | Gpu) -> Iterator[Compute]:
+    if any(_terms(reduction) * _count(definition) >= _WORTH_SHARING for reduction in reductions_in(definition.value)):
+        definition = merge_loops(definition)
+        for reduction in reductions_in(definition.value):
+            if _should_spread(reduction, definition, target) and (steps := _in_two(reduction, definition, target)):
+                partial, total = steps
+                yield from _spread(partial, target)
+                definition = replace(definition, value=substitute(definition.value, {reduction: total}))
+    yield definition
+
+
+def _count(definition: Compute) -> int:
+    return math.prod(map(nominal, definition.shape))
+
+
+def _terms(reduction: Reduce) -> int:
+    """A symbolic number of them may be large."""
+    own = nominal(reduction.extent) if _is_bounded(reduction.extent) else _WORTH_SHARING
+    return own * max(map(_terms, reductions_in(reduction.body)), default=1)
+
+
+def _is_bounded(extent: Expr) -> bool:
+    return isinstance(extent, Const) or not _is_a_size(extent)
+
+
+def _should_spread(reduction: Reduce, definition: Compute, target: Cpu | Gpu) -> bool:
+    """If results are too few to share out. Or if each walks down a column, which a CPU does best in blocks of rows."""
+    if not _is_a_size(reduction.extent):
+        return False
+    if isinstance(target, Gpu):
+        most = _RESULTS_PER_UNIT * target.multiprocessors if isinstance(reduction.extent, Const) else 1
+        return _count(definition) <= most and _terms(reduction) >= _WORTH_SHARING
+    is_down_columns = not reductions_in(reduction.body) and not suits_lanes(reduction)
+    reuses = any(not variables(load) >= set(definition.axes) for load in loads(reduction.body))
+    return _count(definition) < _RESULTS_PER_UNIT * target.cores or (is_down_columns and not reuses)
+
+
+def _in_two(reduction: Reduce, definition: Compute, target: Cpu | Gpu) -> tuple[Compute, Expr] | None:
+    """The terms of its outermost loop, if they are reductions themselves, and its value from those."""
+    (outer,) = reductions_in(in_blocks(reduction))
+    if not reductions_in(outer.body):
+        return None
+    term = outer.body.source if isinstance(outer.body, Cast) else outer.body
+    loops = {outer.axis: outer.extent} | dict(zip(definition.axes, definition.shape, strict=True))
+    partial = _over("partial", loops, term)
+    if isinstance(target, Gpu):  # Its teams add as a tree, which needs no wider type.
+        return partial, Reduce(outer.op, outer.axis, outer.extent, partial.output[tuple(loops)].cast(reduction.dtype))
+    # Side by side, they would be taken in lanes, and so in another order.
+    spare = () if definition.axes else (0,)
+    terms = array("partial", term.dtype, *partial.shape, *(2 for _ in spare))
+    total = Reduce(outer.op, outer.axis, outer.extent, terms[*loops, *spare].cast(outer.dtype))
+    return replace(partial, place=terms[*partial.axes, *spare]), total.cast(reduction.dtype)
