@@ -8,15 +8,15 @@ from typing import Final
 
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import reduce
-from bitlathe.ir.reductions import identity
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Expr, Fold, Op, Reduce, ceil_div, iota, lift, minimum
+from bitlathe.ir.expr import Const, Expr, Fold, Load, Op, Reduce, ceil_div, iota, lift, minimum, static
 from bitlathe.ir.functions import where
+from bitlathe.ir.reductions import identity
 from bitlathe.ir.types import f32, f64
 from bitlathe.ir.walk import loads, substitute, variables, walk
 from bitlathe.kernels.nests import step
 
-_FEWEST_TERMS: Final = 8  # For a reduction to take the lanes.
+_FEWEST_TERMS: Final = 4  # For a reduction to take the lanes.
 _BLOCK_IN_LANES: Final = 2048
 _BLOCK_IN_TURN: Final = 32
 _UNBLOCKED: Final = {_BLOCK_IN_LANES: 4096, _BLOCK_IN_TURN: 256}  # No longer than this, it is one block.
@@ -27,7 +27,14 @@ def suits_lanes(reduction: Reduce) -> bool:
     if bounds(reduction.extent).high < _FEWEST_TERMS or any(isinstance(node, Reduce) for node in walk(reduction.body)):
         return False
     moving = [load for load in loads(reduction.body) if reduction.axis in variables(*load.indices)]
-    return 2 * sum(step(load, reduction.axis) == 1 for load in moving) > len(moving)
+    in_order = [load for load in moving if step(load, reduction.axis) == 1]
+    return 2 * len(in_order) > len(moving) and not any(_is_window(load, reduction) for load in in_order)
+
+
+def _is_window(access: Load, reduction: Reduce) -> bool:
+    """Whether the terms of neighbouring results overlap. Then those results lie closer together than the terms."""
+    steps = (step(access, var) for var in variables(*access.indices) - {reduction.axis})
+    return isinstance(reduction.extent, Const) and any(abs(each) < static(reduction.extent) for each in steps if each)
 
 
 def in_blocks(reduction: Reduce) -> Expr:
