@@ -108,7 +108,9 @@ def test_activations_match_their_definitions(target):
     expected = [special.expit(wide) * factor for factor in (1, wide)]
     expected += [wide * special.ndtr(wide), wide * special.expit(2 * inner)]
     actual = mapped_together([fn.sigmoid, fn.silu, fn.gelu, fn.gelu_tanh], x, target=target)
-    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=3e-7)
+    np.testing.assert_allclose(
+        actual, expected, rtol=1e-6, atol=2 * 7 * 2**-24
+    )  # erf's error, times x / 2 where 1 + erf cancels.
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

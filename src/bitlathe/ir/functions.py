@@ -5,6 +5,7 @@ Each works lane by lane on every target. The transcendental ones take f32 alone,
 
 import math
 
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Expr, Load, Math, MathOp, Op, Value, binary, lift, lift_alike, maximum, select
 from bitlathe.ir.expr import exp as exp
 from bitlathe.ir.expr import sqrt as sqrt
@@ -251,12 +252,18 @@ def gelu_tanh(x: Expr) -> Expr:
 
 
 def where(condition: Expr, value: Expr, fill: Value = 0) -> Expr:
-    """Like `select`, but `value` reads no memory where the condition is false. So padding may index out of bounds."""
+    """Like `select`, but `value` may index out of bounds where the condition is false, as padding does."""
 
     def masked(expr: Expr) -> Expr:
-        if isinstance(expr, Load):
+        if isinstance(expr, Load) and not _is_in_bounds(expr):
             return Load(expr.buffer, expr.indices, condition if expr.mask is None else condition & expr.mask)
         return expr
 
-    value, fill = rewrite(value, masked), lift(fill, value.dtype)
-    return value if isinstance(value, Load) and fill is lift(0, value.dtype) else select(condition, value, fill)
+    safe, fill = rewrite(value, masked), lift(fill, value.dtype)
+    is_filled = isinstance(value, Load) and not _is_in_bounds(value) and fill is lift(0, value.dtype)
+    return safe if is_filled else select(condition, safe, fill)
+
+
+def _is_in_bounds(access: Load) -> bool:
+    limits = zip(map(bounds, access.indices), map(bounds, access.buffer.shape), strict=True)
+    return all(index.low >= 0 and index.high < extent.low for index, extent in limits)
