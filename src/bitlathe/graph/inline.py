@@ -9,10 +9,10 @@ from typing import Final
 from bitlathe.dsl.compute import Compute
 from bitlathe.graph.graph import Graph, Operation, reads
 from bitlathe.graph.prune import prune
-from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, lift
+from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Select, Var, lift
 from bitlathe.ir.functions import where
 from bitlathe.ir.simplify import recombined
-from bitlathe.ir.walk import loads, substitute, variables, walk
+from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 from bitlathe.kernels.dense_attention import DenseAttention
 from bitlathe.kernels.nests import nominal, operations
 
@@ -62,8 +62,23 @@ def _fused(producer: Compute, reader: Operation, is_shared: bool) -> Operation |
         access = accesses[0]
         body = recombined(producer.at(*access.indices)[1])
         value = substitute(value, {access: body if access.mask is None else where(access.mask, body)})
+        value = value if access.mask is None else _chosen_once(value, access.mask)
         accesses = [access for access in loads(value) if access.buffer is producer.output]
     return replace(reader, value=value)
+
+
+def _chosen_once(value: Expr, condition: Expr) -> Expr:
+    """Inside a choice by the condition, there is no need for another."""
+
+    def assumed(expr: Expr) -> Expr:
+        return expr.if_true if isinstance(expr, Select) and expr.condition is condition else expr
+
+    def outermost(expr: Expr) -> Expr:
+        if isinstance(expr, Select) and expr.condition is condition:
+            return Select(condition, rewrite(expr.if_true, assumed), expr.if_false)
+        return expr
+
+    return rewrite(value, outermost)
 
 
 def _is_view(definition: Compute) -> bool:
