@@ -159,10 +159,10 @@ class _Variant:
                     present = k.let("present", minimum(rows - row, size) if height > 1 else size)
                     own = totals.starting_at(index * s.task_rows + row if is_blocked else lift(0))
                     tile = RegisterTile(self.operands, Rows(first_row, row, size, present), x, panel, own)
-                    with k.when(number < 1):
-                        tile.clear()
                     with k.when(number >= blocks - 1):
                         self.prefetcher.results(panel, first_row + row, size)
+                    with k.when(number < 1):
+                        tile.clear()
                     tile.multiply(self.prefetcher.for_tile(panel, index, panels, row))
                     with k.when(number >= blocks - 1):
                         results.finish(present, first_row + row, panel, new - strip, own.vector)

@@ -27,11 +27,22 @@ class Prefetcher:
             self._lines(w, panel.block.batch, *self._later(panel, index, panels, ahead), tile, tiles)
             return nothing
         if s.streams:
-            return lambda offset: self._stream(w, self.packed_strip(panel.block.batch, panel.strip), s.vectors, start + offset)
+            return lambda offset: self._stream(
+                w, self.packed_strip(panel.block.batch, panel.strip), s.vectors, start + offset
+            )
         first, column = self._later(panel, index, panels, 1)
-        share = ceil_div(s.vectors, tiles)  # The tiles share out its strips.
-        strip = k.let("next_strip", self.packed_strip(panel.block.batch, first) + tile * share % s.vectors)
-        return lambda offset: self._strips(w, strip, share, column + offset, level=1)
+        # The tiles share out its strips. If they are many, they also share each one's length, and so fetch evenly.
+        share, parts = ceil_div(s.vectors, tiles), self._parts(w, tiles // s.vectors)
+        strip = k.let("next_strip", self.packed_strip(panel.block.batch, first) + tile // parts * share % s.vectors)
+        done = tile % parts * panel.block.depth if parts > 1 else lift(0)
+        return lambda offset: self._strips(w, strip, share, column + (done + offset) // parts, self.trip // parts, 1)
+
+    def _parts(self, weight: Decoder, most: int) -> int:
+        """A power of two, that leaves each trip at least a line to fetch."""
+        if weight.packing.format.is_scaled or not self.view.rows.is_static:
+            return 1
+        lines = self.trip * self.lanes * weight.packing.format.element.bits // 8 // self.family.line_bytes
+        return 1 << max(min(most, lines), 1).bit_length() - 1
 
     def results(self, panel: Panel, row: Expr, rows: int) -> None:
         """What a register tile's epilogue will read and write, where that is a run of its own in each row."""
@@ -60,14 +71,14 @@ class Prefetcher:
         column += min(round_up(self.family.prefetch_bytes // bytes_per_column, self.trip), columns)
         # Past its end, a strip's address is in the next strip already.
         strip += self.k.let("skip", select(column >= columns, strips - 1, 0))
-        self._strips(weight, strip, strips, column, level=0)
+        self._strips(weight, strip, strips, column, self.trip, 0)
 
-    def _strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, level: int) -> None:
+    def _strips(self, weight: Decoder, strip: Expr, strips: int, column: Expr, length: int, level: int) -> None:
         for buffer, plane in zip(weight.planes, weight.packing.planes, strict=True):
             (rows, columns), line_bytes = plane.covers, self.family.line_bytes
             if rows > self.lanes or plane.shape[1] == 1:  # It is tiny, and read in order.
                 continue
-            lines = ceil_div(ceil_div(self.trip, columns) * plane.block_bytes, line_bytes)
+            lines = ceil_div(ceil_div(length, columns) * plane.block_bytes, line_bytes)
             for _, (vector, line) in self.k.tasks(repeat(strips, lines)):
                 place = line * (line_bytes // plane.dtype.nbytes)
                 self.k.prefetch(buffer[strip + vector, column // columns, 0, place], level)

@@ -91,7 +91,9 @@ _CHOICES: Final = [field.name for field in fields(Schedule) if field.name not in
 @lru_cache(maxsize=256)
 def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
     tiles = [[*register_tiles(product, cpu)] for product in products]
-    limit = _HOPELESS * min(cost for some in tiles for _, cost in some)
+    # Floats that are packed for their tile come at no cost that another tile could save.
+    is_ready = products[0].is_packed and not products[0].feed and not products[0].decode
+    limit = (1 if is_ready else _HOPELESS) * min(cost for some in tiles for _, cost in some)
     found = []
     for view, (product, some) in enumerate(zip(products, tiles, strict=True)):
         if hopeful := [tile for tile, cost in some if cost <= limit or _is_thin(product, cpu)]:
@@ -124,7 +126,9 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
     """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
     instruction, m = product.instruction, product.extent(product.rows)
     height, is_ranged = instruction.height, bool(product.symbolic)
-    stagings = [True] if product.decode is None else [False, True] if product.decode or not product.is_packed else [False]
+    stagings = (
+        [True] if product.decode is None else [False, True] if product.decode or not product.is_packed else [False]
+    )
     holdings = {not product.segment} | (set() if instruction.tiles else {True})
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
         for staged, holds in ((s, h) for s in stagings for h in holdings):
@@ -151,7 +155,8 @@ def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray
     orders = [0] if product.is_packed else [0, 1]
     tables = []
     for tile in tiles:
-        row_counts = task_sides(m, tile.rows)[: sides - 2]
+        row_counts = task_sides(m, tile.rows)
+        row_counts = row_counts[: sides - 2] + row_counts[sides - 1 : -3 : 2]
         panels = thinned(task_sides(ceil_div(product.strips, tile.vectors), tile.panels)[::-1], sides + 2)
         choices: list[Any] = [tile.rows, tile.vectors, tile.staged, tile.holds_totals, row_counts, panels, depths]
         tables.append(np.stack(np.meshgrid(*choices, product.row_stagings, orders), axis=-1).reshape(-1, len(_CHOICES)))
@@ -182,7 +187,11 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute = np.array([_tile_cycles(product, schedule_at(table, first, 0), cpu) for first in firsts])[kinds]
     entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
-    compute += staged * row_blocks * all_panels * vectors * _steps(product) * product.stage_cycles
+    operand = (
+        instruction.weights.vector.nbytes
+    )  # Those of a panel that overflows the first cache are written out of it.
+    spilled = (depth / instruction.depth * vectors * operand > cpu.capacity(0)) * operand / cpu.levels[1].bandwidth
+    compute += staged * row_blocks * all_panels * vectors * _steps(product) * (product.stage_cycles + spilled)
     compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles
     if not product.is_packed:
         lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
@@ -242,7 +251,9 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
                 accesses += (size + scaled) * vectors
             else:
                 operations += size * vectors * (height > 1)
-            time += product.extent(product.depth) / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
+            time += (
+                product.extent(product.depth) / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
+            )
         return time
 
     if not product.symbolic and (even := even_tiles(m, rows, instruction)):

@@ -1,9 +1,13 @@
 """The register tile: how many rows and vectors fit, and how long a step on them takes."""
 
 import math
+from typing import Final
 
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
+
+_SLACK: Final = 1.1  # With just enough sums to cover an instruction's latency, no delay is ever made up.
+_UNPAIRED: Final = 1.1  # Multiplications and additions share ports best in an even number of sums. Measured on Zen 3.
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:
@@ -39,7 +43,10 @@ def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float
         return cycles(vectors * decode, accesses, bands * vectors / instruction.per_cycle, target) + waiting
     # Beside a decoder, the ports that cannot multiply do not make up for the ones that can.
     operations = vectors * (bands * (target.occupancy(instruction) if decode else instruction.operations) + decode)
-    return cycles(operations, accesses, instruction.latency, target)
+    if instruction.operations == 2 and bands * vectors % 2:
+        operations *= _UNPAIRED
+    busy = bands * vectors / instruction.per_cycle
+    return cycles(operations, accesses, max(busy, _SLACK * instruction.latency), target)
 
 
 def peak_operations(instruction: Instruction, target: Cpu) -> float:
