@@ -1,6 +1,7 @@
 """`export`, and the writing of its three files."""
 
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -34,7 +35,7 @@ def export(
     target: str | None = None,
     threads: int | None = None,
 ) -> Files:
-    """Compile a function of arrays for a C program to call, and return the paths of the three files.
+    """Compile a function of arrays, or a PyTorch module, for a C program to call, and return the three files' paths.
 
     With a `path` of "build/net" they are build/net.o, build/net.h and build/net.weights. The function is called once,
     on stand-ins with the shapes and types of `example_inputs`. Any other array or weight that it uses is stored in the
@@ -43,6 +44,10 @@ def export(
     if not isinstance(path, str | os.PathLike):
         raise BitlatheError(f"the path is of type {type(path).__name__}. Give a text such as 'build/net'.")
     cpu = cpu_for(target, threads)
+    if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
+        from bitlathe.exporting.modules import of_module  # Nothing else needs PyTorch.
+
+        return write_export(of_module(function, example_inputs, cpu), path, cpu, silent)
     return write_export(of_function(function, example_inputs), path, cpu, silent)
 
 

@@ -13,7 +13,7 @@ from bitlathe.exporting.image import Base, Image
 from bitlathe.exporting.subjects import Subject
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Op, Size, lift
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import bf16, f16, f32, i64
+from bitlathe.ir.types import bf16, boolean, f16, f32, f64
 from bitlathe.ir.walk import substitute
 from bitlathe.runtime.memory import ALIGNMENT
 from bitlathe.runtime.pool import MOST_THREADS
@@ -22,7 +22,7 @@ from bitlathe.targets import amx, features
 from bitlathe.targets.cpu import Cpu
 
 MARK: Final = "/* Written by Bitlathe"
-_C_TYPES: Final = {f32: "float", f16: "uint16_t", bf16: "uint16_t", i64: "int64_t"}
+_C_TYPES: Final = {f64: "double", f32: "float", f16: "uint16_t", bf16: "uint16_t", boolean: "uint8_t"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def header_text(subject: Subject, image: Image, name: str, cpu: Cpu) -> str:
         return [
             _Array(
                 own if names.count(own) == 1 else f"{own}_{number}",
-                _C_TYPES[buffer.dtype],
+                _C_TYPES.get(buffer.dtype) or f"{buffer.dtype.numpy.name}_t",
                 f"{buffer.dtype}[{', '.join(map(c, buffer.shape))}]",
                 c(buffer.nbytes // buffer.dtype.nbytes),
                 subject.limits.get(buffer),
@@ -75,6 +75,7 @@ def header_text(subject: Subject, image: Image, name: str, cpu: Cpu) -> str:
         conditions=[*map(c, subject.conditions)],
         inputs=arrays("in", subject.inputs),
         outputs=arrays("out", subject.outputs),
+        has_fault=bool(subject.fault),
         regions=[*map(c, image.regions)],
         features=features, uses_tiles=amx.FEATURES[0] in family.features, is_darwin="darwin" in cpu.machine.triple,
         weights_file=weights_file, Base=Base, Row=Row, Step=Step,

@@ -1,7 +1,7 @@
 """A subject compiled into one module: its kernels, the thread pool, and a table of steps and their arguments.
 
 An argument is a *base* plus an offset. The header's code sets the bases for each call, in the order of `Base`, then one
-for each region of temporaries, each size, each input and each output.
+for each region of temporaries, each size, each input, each output and any fault.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from bitlathe.exporting.subjects import Subject
 from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
 from bitlathe.graph.compile import Plan, build_kernel, group_graph, plan_groups
+from bitlathe.graph.groups import form_groups
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.kernels.rules import ByRule
 from bitlathe.progress import Progress
@@ -49,7 +50,7 @@ class Image:
 
 def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Image:
     dump = Dump(f"graph-{name}")
-    grouped = group_graph(subject.graph, dump, cpu)
+    grouped = form_groups(subject.graph, cpu) if subject.is_fused else group_graph(subject.graph, dump, cpu)
     temporaries = grouped.temporaries | {definition.output for definition in subject.prelude}
     groups = [*map(ByRule, subject.prelude), *grouped.groups]
     plan = plan_groups(replace(grouped, groups=groups, temporaries=temporaries), dump)
@@ -64,6 +65,7 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     places |= {buffer: (Base.STATE, offset) for buffer, offset in state.items()}
     places |= {buffer: (base, 0) for base, region in enumerate(plan.regions, len(Base)) for buffer in region}
     callers: list[Buffer | Expr] = [*subject.sizes, *subject.inputs.values(), *subject.outputs.values()]
+    callers += [subject.fault] if subject.fault else []
     places |= {parameter: (base, 0) for base, parameter in enumerate(callers, len(Base) + len(plan.regions))}
     arguments = [places[parameter] for step in steps for parameter in step.parameters]
 

@@ -51,6 +51,8 @@ class Subject:
     fixed_sizes: Mapping[Expr, int] = field(default_factory=dict)
     prelude: Sequence[Compute] = ()  # Makes some of the graph's inputs from the sizes.
     state: Sequence[Buffer] = ()  # Starts as zeros, and lasts from call to call.
+    fault: Buffer | None = None  # A truth value that the graph writes: an index was out of range, or a divisor zero.
+    is_fused: bool = False  # Whether the graph is ready to form groups.
 
 
 def of_function(function: Callable[..., Any], examples: Any) -> Subject:
@@ -60,7 +62,7 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
         )
     trace, inputs, arguments = Trace(), {}, list[Weight | Traced]()
     given = examples if isinstance(examples, tuple | list) else (examples,)
-    for example, name in zip(given, _parameter_names(function, len(given)), strict=False):
+    for example, name in zip(given, parameter_names(function, len(given)), strict=False):
         if isinstance(example, Weight):
             arguments.append(example)
             continue
@@ -84,7 +86,7 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
     return Subject(own_name or "function", trace.graph, inputs, outputs, trace.constants)
 
 
-def _parameter_names(function: Callable[..., Any], examples: int) -> Iterator[str]:
+def parameter_names(function: Callable[..., Any], examples: int) -> Iterator[str]:
     try:
         signature = inspect.signature(function)
         signature.bind(*range(examples))

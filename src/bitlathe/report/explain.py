@@ -1,7 +1,7 @@
 """`explain`, and the explanation that it returns."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any, Final
@@ -17,10 +17,11 @@ from bitlathe.graph.statements import is_expression
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.printer import show
+from bitlathe.kernels.nests import Sizes
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
-from bitlathe.report.findings import Findings, Kernel
+from bitlathe.report.findings import Findings, Fusion, Kernel
 from bitlathe.report.fusion import fusion_findings
 from bitlathe.report.gpu_kernels import launches_at, on_gpu
 from bitlathe.report.page import as_html
@@ -84,8 +85,10 @@ class Explanation:
 
 
 def explain(
-    subject: str | os.PathLike[str],
+    subject: str | os.PathLike[str] | Callable[..., Any],
     *,
+    example_inputs: Any = None,
+    options: Mapping[str, Any] | None = None,
     sizes: Mapping[str, int] | None = None,
     formats: Mapping[str, str | Format] | None = None,
     weights: WeightFormats = None,
@@ -99,7 +102,19 @@ def explain(
     An expression such as "C[i,j] += A[i,k] * B[j,k]" takes `sizes` by loop and `formats` by array, f32 by default. A
     model takes the formats that `LLM` does, and the sizes "tokens" and "context". `memory` stands for a machine with
     one scratchpad of so many bytes. Nothing is run.
+
+    A PyTorch module, or a function of tensors, takes `example_inputs` and the `options` of `torch.compile`. It is run
+    once, in PyTorch.
     """
+    if callable(subject):
+        if example_inputs is None or any(other is not None for other in (sizes, formats, head, memory)):
+            raise BitlatheError(
+                "a module takes example_inputs, and no sizes, formats, head or memory. Give those alone."
+            )
+        keywords = {"weights": weights, "activations": activations, "target": target}
+        return _of_module(subject, example_inputs, options, keywords)
+    if example_inputs is not None or options is not None:
+        raise BitlatheError("example_inputs and options are a PyTorch module's. Give an expression or a model sizes.")
     return explained(subject, sizes, formats, Precision.parse(weights, head, activations), target, memory, silent)
 
 
@@ -116,22 +131,36 @@ def explained(
     subject = _subject(name, sizes, formats, precision, target if isinstance(target, Cpu | Gpu) else host(), progress)
     groups: list[Group] = []
     if isinstance(target, Cpu | Gpu):
-        found, groups = _compiled(subject, target, progress)
+        found, groups = _compiled(
+            group_graph(subject.graph(), Dump("graph-explain"), target).groups, subject.sizes, target, progress
+        )
     else:
         found = _on_scratchpads(subject, target, memory is None, progress)
     progress("Choosing fusions", 0, 0)
-    findings = Findings(
-        os.fspath(name),
-        subject.sizes,
-        target.name,
-        machine_line(target),
-        None if memory else target.levels[-1].bandwidth * target.gigahertz * 1e9,
-        found,
-        None if memory else sum(kernel.calls * (kernel.predicted_seconds or 0) for kernel in found),
-        fusion_findings(subject.chain, subject.chain_names, target),
-        SCOPE,
-    )
+    fusion = fusion_findings(subject.chain, subject.chain_names, target)
+    findings = _findings(os.fspath(name), subject.sizes, target, found, fusion, memory is None)
     return Explanation(findings, target, groups)
+
+
+def _of_module(
+    module: Any, examples: Any, options: Mapping[str, Any] | None, keywords: Mapping[str, Any]
+) -> Explanation:
+    try:
+        from bitlathe.report.modules import of_module  # Nothing else needs PyTorch.
+    except ModuleNotFoundError as error:
+        raise BitlatheError(f"explaining a function needs {error.name}. Install bitlathe[torch].") from error
+    divided = of_module(module, examples, options, keywords)
+    found, groups = _compiled(divided.groups, {}, target := divided.target, silent)
+    findings = _findings(divided.name, {}, target, found, Fusion([], [], []), has_speeds=True)
+    return Explanation(replace(findings, fallbacks=divided.fallbacks), target, groups)
+
+
+def _findings(
+    name: str, sizes: dict[str, int], target: Target, found: list[Kernel], fusion: Fusion, has_speeds: bool
+) -> Findings:
+    bandwidth = target.levels[-1].bandwidth * target.gigahertz * 1e9 if has_speeds else None
+    seconds = sum(kernel.calls * (kernel.predicted_seconds or 0) for kernel in found) if has_speeds else None
+    return Findings(name, sizes, target.name, machine_line(target), bandwidth, found, seconds, fusion, SCOPE)
 
 
 def _machine(target: str | Target | None, memory: int | None) -> Target:
@@ -155,7 +184,9 @@ def _subject(
     progress: Progress,
 ) -> Subject:
     if not isinstance(name, str | os.PathLike):
-        raise BitlatheError(f"cannot explain a {type(name).__name__}. Pass an index expression, or a model's name.")
+        raise BitlatheError(
+            f"cannot explain a {type(name).__name__}. Pass an index expression, a model's name or a module."
+        )
     for argument, given in (("sizes", sizes), ("formats", formats)):
         if not isinstance(given, Mapping | None):
             raise BitlatheError(f"{argument} is {given!r:.40}. Pass a dict, by name.")
@@ -168,19 +199,21 @@ def _subject(
     return of_model(name, sizes or {}, precision, cpu, progress)
 
 
-def _compiled(subject: Subject, target: Cpu | Gpu, progress: Progress) -> tuple[list[Kernel], list[Group]]:
+def _compiled(
+    every: Iterable[Group], sizes: Sizes, target: Cpu | Gpu, progress: Progress
+) -> tuple[list[Kernel], list[Group]]:
     """Groups that share their code and their sizes are one kernel, called several times."""
     alike: dict[object, list[Group]] = {}
-    for group in group_graph(subject.graph(), Dump("graph-explain"), target).groups:
+    for group in every:
         print_ = fingerprint(group)
         alike.setdefault((print_.digest, *(p for p in print_.parameters if isinstance(p, Size))), []).append(group)
     found, groups = [], []
     for done, (group, *others) in enumerate(alike.values()):
         progress("Scheduling", done, len(alike))
         if isinstance(target, Gpu):
-            found.append(on_gpu(group, 1 + len(others), subject.sizes, target))
+            found.append(on_gpu(group, 1 + len(others), sizes, target))
         else:
-            found += kernels.of_group(group, 1 + len(others), subject.sizes, target)
+            found += kernels.of_group(group, 1 + len(others), sizes, target)
         groups.append(group)
     return found, groups
 

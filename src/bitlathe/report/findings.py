@@ -83,6 +83,15 @@ class Fusion:
 
 
 @dataclass(frozen=True, slots=True)
+class Fallback:
+    """An operator of a module that runs in PyTorch."""
+
+    operator: str
+    uses: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Findings:
     subject: str
     sizes: dict[str, int]
@@ -93,3 +102,4 @@ class Findings:
     predicted_seconds: float | None
     fusion: Fusion
     scope: str
+    fallbacks: list[Fallback] | None = None  # Only a module can have any.

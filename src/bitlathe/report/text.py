@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from bitlathe.report.findings import Choice, Findings, Kernel
+from bitlathe.report.findings import Choice, Fallback, Findings, Kernel
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.target import Target
@@ -75,13 +75,20 @@ def grouping(choice: Choice) -> str:
     )
 
 
+def fallback_line(fallbacks: Sequence[Fallback]) -> str:
+    return "Fallbacks, which run in PyTorch and are in no figure below" if fallbacks else "No fallbacks"
+
+
 def as_text(findings: Findings) -> str:
     return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in _lines(findings))
 
 
 def _lines(findings: Findings) -> Iterator[str]:
-    yield f"{findings.subject}   ({sides(findings.sizes)})"
+    yield findings.subject + f"   ({sides(findings.sizes)})" * bool(findings.sizes)
     yield f"{findings.target}: {findings.machine}"
+    if findings.fallbacks is not None:
+        yield from ("", fallback_line(findings.fallbacks))
+        yield from _aligned([[each.operator, str(each.uses), each.reason] for each in findings.fallbacks])
     for kernel in findings.kernels:
         yield ""
         yield f"{kernel.name}: {kernel.kind}" + f", {kernel.calls} calls" * (kernel.calls > 1)

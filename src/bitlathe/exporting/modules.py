@@ -1,0 +1,76 @@
+"""A PyTorch module as a subject to export. Its constants are folded and packed here, for the target."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from bitlathe.api.trace import constant_arrays
+from bitlathe.codegen.dump import Dump
+from bitlathe.decode.decoder import Decoder
+from bitlathe.errors import BitlatheError, DeviceError, ShapeError
+from bitlathe.exporting.subjects import Subject, parameter_names
+from bitlathe.formats.codec import Array
+from bitlathe.graph.staged import compile_preparation, stage
+from bitlathe.ir.expr import Buffer, static
+from bitlathe.runtime.memory import allocate
+from bitlathe.runtime.pool import thread_count
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import host
+from bitlathe.torch.examples import arguments_of, name_of, tracing, uncompiled
+from bitlathe.torch.inspect import whole
+from bitlathe.torch.packed import weight_for
+from bitlathe.torch.values import DTYPES
+
+
+def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
+    """An example that is no tensor is fixed at its value."""
+    module, (args, kwargs) = uncompiled(module), arguments_of(examples)
+    given = dict(zip(parameter_names(module.forward, len(args)), args, strict=False)) if args else kwargs
+    tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+    _check(module, tensors)
+
+    def function(*inputs: torch.Tensor) -> Any:
+        values = given | dict(zip(tensors, inputs, strict=True))
+        return module(*values.values()) if args else module(**values)
+
+    with tracing(module):
+        call = whole(function, [*tensors.values()])
+    plain = {buffer: _stored(tensor) for buffer, tensor in call.constants.items() if not buffer.format}
+    packed = {buffer: weight_for(buffer, tensor) for buffer, tensor in call.constants.items() if buffer.format}
+    stages = stage(call.graph, plain, Dump("graph-export"), cpu)
+
+    def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
+        preparation = compile_preparation(stages, decoders, "export", host())
+        held = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in preparation.held}
+        preparation.run({buffer: _viewed(buffer, run) for buffer, run in plain.items()} | held, thread_count(None))
+        return plain | held | constant_arrays(packed, decoders)
+
+    inputs = dict(zip(tensors, call.inputs, strict=True))
+    outputs = {f"result{number}": buffer for number, buffer in enumerate(call.outputs)}
+    return Subject(name_of(module), stages.late, inputs, outputs, constants, fault=call.fault, is_fused=True)
+
+
+def _check(module: Any, inputs: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in (*inputs.items(), *module.named_parameters(), *module.named_buffers()):
+        if not tensor.is_cpu:
+            raise DeviceError(f"{name} is on {tensor.device}. Move the module and its examples to the CPU.")
+    for name, tensor in inputs.items():
+        if tensor.dtype not in DTYPES:
+            raise BitlatheError(f"the example for {name} holds {tensor.dtype}. Use floats, integers or truth values.")
+        if not tensor.numel():
+            raise ShapeError(f"the example for {name} is empty, so there is nothing to export. Drop it.")
+
+
+def _stored(tensor: torch.Tensor) -> Array:
+    """The run of memory from its first element to its last, since kernels may read it by its own strides."""
+    length = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    run: Array = tensor.detach().as_strided((length if tensor.numel() else 0,), (1,)).view(torch.uint8).numpy()
+    return run
+
+
+def _viewed(buffer: Buffer, run: Array) -> Array:
+    dtype = buffer.dtype.numpy
+    strides = buffer.strides and [static(stride) * dtype.itemsize for stride in buffer.strides]
+    return np.ndarray(buffer.extents, dtype, run, strides=strides)
