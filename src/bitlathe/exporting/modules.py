@@ -30,10 +30,12 @@ def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
     given = dict(zip(parameter_names(module.forward, len(args)), args, strict=False)) if args else kwargs
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
     _check(module, tensors)
+    # Tracing carries out any update of a tensor of one element, such as batch norm's count of steps.
+    counters = {name: buffer.clone() for name, buffer in module.named_buffers() if buffer.numel() == 1}
 
     def function(*inputs: torch.Tensor) -> Any:
         values = given | dict(zip(tensors, inputs, strict=True))
-        return module(*values.values()) if args else module(**values)
+        return torch.func.functional_call(module, counters, *((tuple(values.values()), {}) if args else ((), values)))
 
     with tracing(module):
         call = whole(function, [*tensors.values()])
