@@ -74,7 +74,7 @@ class MemoryEmitter:
 
     def address(self, buffer: Buffer, index: Expr) -> str:
         """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
-        total, pointer, element = _sum(index), self.pointers[buffer], llvm_type(buffer.dtype)
+        total, pointer, element = Sum.of(index), self.pointers[buffer], llvm_type(buffer.dtype)
         displacement, offsets = total.constant, dict[int, str]()
         for term, weight in total.terms.items():
             value = self._values.value(term)
@@ -132,7 +132,7 @@ class MemoryEmitter:
 @lru_cache(maxsize=1 << 10)
 def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
     """Lanes a constant apart are cheaper one by one, each at a displacement, than by a vector of addresses."""
-    form = _lane_stride(place.indices[0]) if place.mask is None and place.indices[0].lanes > 1 else None
+    form = lane_stride(place.indices[0]) if place.mask is None and place.indices[0].lanes > 1 else None
     if form is None or form[1] == 1:
         return ()
     return tuple(place.buffer[form[0] + lane * form[1]] for lane in range(place.lanes))
@@ -140,7 +140,7 @@ def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
 
 def run_start(index: Expr) -> Expr | None:
     """The first lane's, if the others follow it."""
-    form = _lane_stride(index)
+    form = lane_stride(index)
     return form[0] if form and form[1] == 1 else None
 
 
@@ -149,10 +149,5 @@ def _proven_alignment(place: e.Load) -> int:
     """A GPU reads a vector in one piece only if it is aligned."""
     if place.buffer.strides is not None or (first := run_start(place.indices[0])) is None:
         return 1
-    start = _sum(first)
+    start = Sum.of(first)
     return math.gcd(math.gcd(start.constant, *start.terms.values()) * place.buffer.dtype.nbytes, 16)
-
-
-# An unrolled body asks about the same index once per copy.
-_sum = lru_cache(maxsize=1 << 10)(Sum.of)
-_lane_stride = lru_cache(maxsize=1 << 10)(lane_stride)

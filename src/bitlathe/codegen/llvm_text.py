@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Final
 
@@ -16,6 +17,7 @@ from bitlathe.ir.types import DType, boolean, f32, f64
 _NAME: Final = re.compile(r"%\w+")
 
 
+@cache
 def llvm_type(dtype: DType) -> str:
     """16-bit floats are held as integers: nothing but a cast ever looks inside them."""
     scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")

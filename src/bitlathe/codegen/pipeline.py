@@ -32,9 +32,9 @@ class Binary:
 def lower(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
     def after(stage: str, result: Kernel) -> Kernel:
         dump.write(f"{stage}.txt", lambda: show(result))
-        return verify(result)
+        return result if result == kernel else verify(result)
 
-    kernel = after("built", kernel)
+    kernel = after("built", verify(kernel))
     kernel = after("expand-math", expand_math(kernel, target))
     kernel = after("expand-casts", expand_casts(expand_booleans(kernel), target))
     if isinstance(target, Cpu):

@@ -41,7 +41,7 @@ _LONGEST_ROW: Final = 1 << 18  # A longer one would not stay in a cache, and its
 _SYMBOLIC_LENGTH: Final = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Chain:
     """Definitions in program order. So many of the leading axes of each number its rows."""
 
@@ -75,19 +75,19 @@ def fuse_rows(grouped: Grouped, graph: Graph, target: Cpu | Gpu) -> Grouped:
 
 def _chains(definitions: Sequence[Compute], target: Cpu | Gpu) -> Iterator[_Chain]:
     """Each definition joins the chains that it must follow, or else ends them. Those that are open are independent."""
-    unfinished: list[_Chain] = []
+    unfinished, sources = list[_Chain](), {definition: set(reads(definition)) for definition in definitions}
+
+    def must_follow(later: Compute, earlier: Compute) -> bool:
+        return earlier.output is later.output or earlier.output in sources[later] or later.output in sources[earlier]
+
     for definition in definitions:
-        before = [chain for chain in unfinished if any(_must_follow(definition, other) for other in chain.depths)]
+        before = [chain for chain in unfinished if any(must_follow(definition, other) for other in chain.depths)]
         unfinished = [chain for chain in unfinished if chain not in before]
         members = [*(member for chain in before for member in chain.depths), definition]
         joined = _as_chain(members, target) if before else None
         yield from () if joined else before
         unfinished.append(joined or _Chain({definition: 0}))
     yield from unfinished
-
-
-def _must_follow(later: Compute, earlier: Compute) -> bool:
-    return earlier.output in (later.output, *reads(later)) or later.output in reads(earlier)
 
 
 def _as_chain(members: list[Compute], target: Cpu | Gpu) -> _Chain | None:

@@ -1,6 +1,7 @@
 """What can be known of an index without running it: its bounds, and its form as a weighted sum."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Final
@@ -98,10 +99,11 @@ def _combine(op: Op, a: Interval, b: Interval) -> Interval:
 class Sum:
     """`constant` plus each term times its weight. A term is anything that is not itself a sum."""
 
-    terms: dict[Expr, int]
+    terms: Mapping[Expr, int]
     constant: int = 0
 
     @staticmethod
+    @lru_cache(maxsize=1 << 14)
     def of(index: Expr) -> "Sum":
         match index:
             case Const(value):
@@ -138,10 +140,11 @@ class Sum:
     def expression(self) -> Expr:
         total = lift(0)
         for term, weight in sorted(self.terms.items(), key=lambda item: item[0].lanes):  # Scalar work comes first.
-            total += term * weight
-        return total + self.constant
+            total += term if weight == 1 else term * weight
+        return total + self.constant if self.constant else total
 
 
+@lru_cache(maxsize=1 << 12)
 def lane_stride(index: Expr) -> tuple[Expr, int] | None:
     """`base` and `stride` such that lane i of `index` is `base + i * stride`, if it has that form."""
     total = Sum.of(index)

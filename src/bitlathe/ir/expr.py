@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
@@ -28,6 +28,8 @@ Index: TypeAlias = "Expr | int"
 
 class Op(Enum):
     """Integers wrap. On truth values ADD is OR, and MUL is AND."""
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every new expression needs it.
 
     ADD = "+"
     SUB = "-"
@@ -163,7 +165,9 @@ class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
         if issubclass(cls, Var):  # Two variables are distinct, whatever their names.
             return super().__call__(*fields)
-        key = (cls, *(item.hex() if type(item) is float else item for item in fields))  # Tells -0.0 from 0.0.
+        key = (
+            (fields[0].hex(), fields[1]) if cls is Const and type(fields[0]) is float else (cls, fields)
+        )  # -0.0 == 0.0
         node = _Interning._nodes.get(key)
         if node is None:
             with _Interning._lock:  # Two threads must not make twins.
@@ -187,12 +191,12 @@ class Node:
 
     @cached_property
     def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self.__match_args__)
+        return tuple([getattr(self, name) for name in self.__match_args__])
 
     @cached_property
     def children(self) -> tuple[Node, ...]:
-        items = (item for part in self.fields for item in (part if type(part) is tuple else (part,)))
-        return tuple(item for item in items if isinstance(item, Node))
+        items = [item for part in self.fields for item in (part if type(part) is tuple else (part,))]
+        return tuple([item for item in items if isinstance(item, Node)])
 
 
 class Expr(Node, metaclass=_Interning):
@@ -377,7 +381,7 @@ class Reduce(Expr):
 
 def _infer_type(expr: Expr) -> DType:
     def widened(dtype: DType, *operands: Expr | None) -> DType:
-        return dtype.vector(max([dtype.lanes, *(operand.lanes for operand in operands if operand is not None)]))
+        return dtype.vector(max([dtype.lanes] + [operand.dtype.lanes for operand in operands if operand is not None]))
 
     match expr:
         case Const(_, dtype) | Var(_, dtype):
@@ -419,6 +423,11 @@ def lift(value: Value, dtype: DType = i64) -> Expr:
         return value
     if dtype.is_float:
         return Const(float(value), dtype.scalar)
+    return _integer(value, dtype)
+
+
+@lru_cache(maxsize=1 << 12)
+def _integer(value: float, dtype: DType) -> Expr:
     if dtype.scalar == boolean:
         return Const(int(bool(value)), boolean)
     if value % 1:
@@ -457,8 +466,9 @@ INDEX_ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
 
 def binary(op: Op, left: Value, right: Value) -> Expr:
     """Build `left op right`, folding what is trivial so that static extents stay constants."""
-    a, b = lift_alike(left, right)
-    if not a.dtype.is_integer or a.dtype.scalar != b.dtype.scalar:
+    a = lift(left, right.dtype if isinstance(right, Expr) else i64)
+    b = lift(right, a.dtype)
+    if not (a.dtype.is_integer and a.dtype.scalar is b.dtype.scalar and Const in (type(a), type(b))):
         return Binary(op, a, b)
     match op, a, b:
         case _, Const(int(x)), Const(int(y)) if a.dtype == i64 and op in INDEX_ARITHMETIC:

@@ -1,6 +1,7 @@
 """Index arithmetic in a normal form, and conditions that the indices' bounds decide."""
 
 import math
+from functools import lru_cache
 
 from bitlathe.ir.affine import Sum, bounds, may_wrap
 from bitlathe.ir.expr import Binary, Broadcast, Const, Expr, Load, Op, Select, lift
@@ -11,7 +12,9 @@ from bitlathe.ir.walk import Tree, rewrite
 
 def simplify(tree: Tree) -> Tree:
     # A rule may cancel an expression's only vector term; its type must not change with that.
-    return rewrite(tree, lambda expr: _expression(expr).broadcast(expr.lanes), _statement)
+    return rewrite(
+        tree, lambda expr: _expression(expr).broadcast(expr.dtype.lanes) if expr.children else expr, _statement
+    )
 
 
 def recombined(tree: Tree) -> Tree:
@@ -43,6 +46,7 @@ def _expression(expr: Expr) -> Expr:
     return expr
 
 
+@lru_cache(maxsize=1 << 14)
 def _index(op: Op, a: Expr, b: Expr) -> Expr:
     match op, b:
         case (Op.ADD | Op.SUB | Op.MUL, _):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Final
 
 import numpy as np
@@ -18,8 +18,19 @@ class Kind(Enum):
     BFLOAT = "bf"
 
 
-@dataclass(frozen=True, slots=True)
-class DType:
+class _Interning(type):
+    """Equal types are one object, as they are compared at every step of every pass."""
+
+    def __call__(cls, kind: Kind, bits: int, lanes: int = 1) -> Any:
+        key = kind.value, bits, lanes
+        return _TYPES.get(key) or _TYPES.setdefault(key, super().__call__(kind, bits, lanes))
+
+
+_TYPES: Final[dict[tuple[str, int, int], "DType"]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class DType(metaclass=_Interning):
     kind: Kind
     bits: int
     lanes: int = 1
@@ -27,15 +38,15 @@ class DType:
     def vector(self, lanes: int) -> "DType":
         return self if lanes == self.lanes else DType(self.kind, self.bits, lanes)
 
-    @property
+    @cached_property
     def scalar(self) -> "DType":
         return self.vector(1)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind in (Kind.FLOAT, Kind.BFLOAT)
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in (Kind.INT, Kind.UINT)
 
@@ -56,6 +67,9 @@ class DType:
         """The value of this integer type that has the same low bits."""
         least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
         return (value - least) % (1 << self.bits) + least
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DType, (self.kind, self.bits, self.lanes)
 
     def __str__(self) -> str:
         name = "bool" if self.kind is Kind.BOOL else f"{self.kind.value}{self.bits}"

@@ -109,8 +109,13 @@ def needed_once(accesses: Iterable[Access]) -> tuple[Access, ...]:
 
 def gathers(*roots: Node) -> int:
     """The accesses whose lanes are neither contiguous nor all the same."""
-    forms = map(lane_stride, simplify(tuple(map(_offset, loads(*roots)))))
-    return sum(form is None or form[1] not in (0, 1) for form in forms)
+    return sum(map(_is_scattered, loads(*roots)))
+
+
+@lru_cache(maxsize=1 << 10)
+def _is_scattered(access: Load) -> bool:
+    form = lane_stride(simplify(_offset(access)))
+    return form is None or form[1] not in (0, 1)
 
 
 def step(access: Load, var: Var) -> int | None:
@@ -120,7 +125,7 @@ def step(access: Load, var: Var) -> int | None:
 
 
 @lru_cache(maxsize=1 << 10)
-def _nominal_terms(access: Load) -> dict[Expr, int]:
+def _nominal_terms(access: Load) -> Mapping[Expr, int]:
     offset = rewrite(_offset(access), lambda expr: lift(_NOMINAL_SIZE) if isinstance(expr, Size) else expr)
     return Sum.of(simplify(offset)).terms
 

@@ -78,7 +78,8 @@ def _as_negative(condition: Expr, loop: For, exactly: bool = False) -> _Negative
     if may_wrap(condition.a) or may_wrap(condition.b) or may_wrap(difference) or loads(difference):
         return None
     total, inner = Sum.of(difference), {node.var for node in walk(loop) if isinstance(node, For | Let)}
-    weight = total.terms.pop(loop.var, 0)
+    weight = total.terms.get(loop.var, 0)
+    total += Sum({loop.var: -weight})
     varying = {term: w for term, w in total.terms.items() if term.lanes > 1 or not inner.isdisjoint(variables(term))}
     worst = bounds(Sum(varying).expression()).high
     if math.isinf(worst) or (varying and exactly):
