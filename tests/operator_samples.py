@@ -4,15 +4,18 @@ As a script it takes every sample of every operator that we claim, or as many as
 """
 
 import argparse
+import gc
 import random
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch_support import strides_of
 
 from bitlathe.torch.backend import compile_aten
 from bitlathe.torch.inspect import traced
@@ -21,6 +24,13 @@ from bitlathe.torch.options import Options
 from bitlathe.torch.partition import partition
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
+HALVES = torch.float16, torch.bfloat16
+# PyTorch decomposes these before any back end sees them, and its own kernel works in fixed point.
+UNLIKE_THEIR_TRACES = {
+    ("nn.functional.upsample_bilinear", torch.uint8),
+    ("nn.functional.interpolate.bilinear", torch.uint8),
+    ("nn.functional.interpolate.bicubic", torch.uint8),
+}
 CLAIMED = Path(__file__).with_name("claimed_operators.txt").read_text().split()  # By their names in the database.
 
 
@@ -35,12 +45,14 @@ def database():
 class Tally:
     passed: Counter = field(default_factory=Counter)  # By type.
     refused: Counter = field(default_factory=Counter)  # By reason.
+    by_accuracy: Counter = field(default_factory=Counter)  # Results that passed only so, by operator.
     rules: set = field(default_factory=set)
     failures: list = field(default_factory=list)
 
 
 def dtypes_of(name):
-    return [dtype for dtype in DTYPES if dtype in database()[name].supported_dtypes("cpu")]
+    supported = database()[name].supported_dtypes("cpu")
+    return [dtype for dtype in DTYPES if dtype in supported and (name, dtype) not in UNLIKE_THEIR_TRACES]
 
 
 def samples_of(name, dtype):
@@ -51,7 +63,6 @@ def samples_of(name, dtype):
 def check(name, sample, tally, is_symbolic=False):
     """Values, types, shapes and strides must be eager's."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
-    # A tensor that occurs twice, or is a view of another, is traced as if it were not.
     tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def function(*given):
@@ -62,24 +73,40 @@ def check(name, sample, tally, is_symbolic=False):
     try:
         module = traced(function, tensors, is_symbolic)
     except Exception:
-        tally.refused["PyTorch cannot trace it"] += 1
-        return
+        return tally.refused.update(["PyTorch cannot trace it"])
     parts = partition(module)
     if parts.fallbacks:
         first = parts.fallbacks[0]
-        tally.refused[f"{first.operator}: {first.reason}" if "rule" in first.reason else first.reason] += 1
-        return
-    copied = _copy_views(module, parts.views)
-    results = compile_aten(Options(fallback=False), False, module, ())(list(tensors))
+        assert "failed" not in first.reason, first
+        return tally.refused.update([f"{first.operator}: {first.reason}" if "rule" in first.reason else first.reason])
+    copied, doubles = (
+        _copy_views(module, parts.views),
+        [x.double() if x.dtype in HALVES else x.clone() for x in tensors],
+    )
+    with patch("bitlathe.torch.native.in_pytorch", side_effect=AssertionError("PyTorch was left to do the work")):
+        results = compile_aten(Options(fallback=False), False, module, ())(list(tensors))
     expected = function(*tensors)  # Only now, since it may write to them.
-    for result, wanted in zip(results, [*expected, *(expected[at] for at in copied)], strict=True):
-        if "empty" in name:  # Its elements are anything.
-            wanted.zero_()
-        torch.testing.assert_close(result, wanted, equal_nan=True, **_tolerance(name, wanted))
+    for result, position in zip(results, [*range(len(expected)), *copied], strict=True):
+        wanted = expected[position].zero_() if "empty" in name else expected[position]
+        try:
+            torch.testing.assert_close(result, wanted, equal_nan=True)
+        except AssertionError:
+            if not _is_as_accurate(result, wanted, function(*doubles)[position]):
+                raise
+            tally.by_accuracy[name] += 1
     for result, wanted in zip(results, expected, strict=False):
-        assert _strides(result) == _strides(wanted), f"strides {result.stride()}, not {wanted.stride()}"
+        assert strides_of(result) == strides_of(wanted), f"strides {result.stride()}, not {wanted.stride()}"
     tally.passed[tensors[0].dtype if tensors else expected[0].dtype] += 1
-    tally.rules.update(node.target for node in module.graph.nodes)
+    return tally.rules.update(node.target for node in module.graph.nodes)
+
+
+def _is_as_accurate(result, eager, exact):
+    """Some of PyTorch's 16-bit kernels round more often than ours. Then ours must be no further from f64's result."""
+    if eager.dtype not in HALVES or (result.dtype, result.shape) != (eager.dtype, eager.shape):
+        return False
+    is_finite = eager.isfinite()
+    torch.testing.assert_close(result[~is_finite], eager[~is_finite], equal_nan=True)
+    return (result - exact)[is_finite].abs().max() <= (eager - exact)[is_finite].abs().max()
 
 
 def _copy_views(module, views):
@@ -95,34 +122,16 @@ def _copy_views(module, views):
     return positions
 
 
-def _strides(x):
-    return [stride for stride, extent in zip(x.stride(), x.shape, strict=True) if extent > 1 and x.numel()]
-
-
-def _tolerance(name, wanted):
-    return {}
-
-
-def run(names, most_samples=None, most_of_others=None, seed=0, varied=False):
-    """`most_of_others` limits the samples of each type but an operator's first. If `varied`, each sample has symbolic
-    sizes or gaps between its elements."""
-    tally, chooser = Tally(), random.Random(seed)
-    for name in names:
-        for position, dtype in enumerate(dtypes_of(name)):
-            most = most_of_others if position and most_of_others is not None else most_samples
-            samples = list(enumerate(samples_of(name, dtype))) if most != 0 else []
-            for number, sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
-                is_symbolic = varied and chooser.random() < 0.6
-                try:
-                    with warnings.catch_warnings(action="ignore"):
-                        check(
-                            name, sample.noncontiguous() if varied and not is_symbolic else sample, tally, is_symbolic
-                        )
-                except Exception as error:
-                    tally.failures.append(
-                        f"{name}, {dtype}, sample {number}: {type(error).__name__}: {' '.join(str(error).split())}"
-                    )
-    return tally
+def run(name, dtype, most, chooser, tally, varied=False):
+    """At most so many samples. If `varied`, each has symbolic sizes, or gaps between its elements."""
+    samples = list(enumerate(samples_of(name, dtype)))
+    for number, sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
+        has_gaps = varied and chooser.random() < 0.4 and name != "native_group_norm"  # Eager refuses that.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                check(name, sample.noncontiguous() if has_gaps else sample, tally, varied and not has_gaps)
+        except Exception as error:
+            tally.failures.append(f"{name}, {dtype}, sample {number}: {' '.join(repr(error).split())}")
 
 
 def main():
@@ -133,11 +142,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--varied", action="store_true", help="with symbolic sizes, or gaps between elements")
     given = parser.parse_args()
-    tally = run(given.names, given.samples, given.others, given.seed, given.varied)
+    gc.set_threshold(50_000)
+    tally, chooser = Tally(), random.Random(given.seed)
+    for name in given.names:
+        for position, dtype in enumerate(dtypes_of(name)):
+            most = given.others if position and given.others is not None else given.samples
+            run(name, dtype, most, chooser, tally, given.varied)
     print(*tally.failures, sep="\n")
     print(f"{len(given.names)} operators: {tally.passed.total()} samples passed, {len(tally.failures)} failed")
     print("passed:", *(f"{count} {dtype}" for dtype, count in tally.passed.most_common()), sep="\n  ")
     print("left to PyTorch:", *(f"{count} {reason}" for reason, count in tally.refused.most_common()), sep="\n  ")
+    print("nearer to f64 than eager is:", dict(tally.by_accuracy))
     print("rules that no sample reached:", *sorted(map(str, RULES.keys() - tally.rules)))
     raise SystemExit(bool(tally.failures))
 

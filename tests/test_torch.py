@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -220,7 +221,7 @@ def test_a_new_shape_compiles_nothing(events):  # noqa: F811
     def function(x, past, start):
         batch, length, _ = x.shape
         joined = torch.cat([past, x], 1)
-        scores = (x @ joined.mT).softmax(-1) / length
+        scores = (x @ joined.mT).softmax(-1) / length * batch**-0.5 / math.sqrt(length)
         positions = torch.arange(start, start + length) * 2
         return (
             joined,

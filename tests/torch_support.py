@@ -21,6 +21,7 @@ def events(monkeypatch):
     monkeypatch.setattr(native, "in_pytorch", lambda *args: recording("replay", replayer(*args)))
     monkeypatch.setattr(Staged, "prepare", recording("prepare", Staged.prepare))
     monkeypatch.setattr(Staged, "__call__", recording("call", Staged.__call__))
+    monkeypatch.setattr(Staged, "run_at", recording("call", Staged.run_at))
     torch._dynamo.reset()
     torch.manual_seed(0)
     yield seen

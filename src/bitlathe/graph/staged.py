@@ -88,6 +88,11 @@ class Staged:
         """Run with an array for every other input and output. `sizes` has any that no array's shape gives."""
         _run(self._late, {**self._unbound, **arrays}, threads, stream, sizes)
 
+    def run_at(self, addresses: Mapping[Buffer, int], threads: int, sizes: Mapping[Expr, int]) -> None:
+        """On a CPU, with constants of fixed shapes: see `Program.run_at`."""
+        assert isinstance(self._late, Program) and not self._unbound
+        self._late.run_at(addresses, threads, sizes)
+
 
 def stage(
     graph: Graph,

@@ -50,6 +50,25 @@ class OpenMp:
 lender: Final = ContextVar[OpenMp | None]("lender", default=None)  # While it is set, programs run on its threads.
 
 
+class _Arguments(ctypes.Structure):
+    """A driver's. Only a team's reads the last three."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "state",
+            "threads",
+            "table",
+            "steps",
+            "scratch",
+            "stride",
+            "parallel",
+            "member",
+            "member_arguments",
+        )
+    )
+
+
 class _Driven:
     """Runs one program at a time."""
 
@@ -58,16 +77,18 @@ class _Driven:
         self._lock = threading.Lock()
         self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
         self._scratch = allocate((threads, 0), np.uint8)
-        self._further_arguments: tuple[int, ...] = ()
+        self._arguments = _Arguments(state=address(self._state), threads=threads)
 
     def run(self, table: Array, scratch_bytes: int) -> None:
         """One native call, during which other Python threads run."""
         with self._lock:
-            if self._scratch.shape[1] < scratch_bytes:
+            arguments = self._arguments
+            if arguments.stride < scratch_bytes:
+                arguments.stride = 0  # In case this is interrupted.
                 self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
-            program = address(self._state), self._threads, address(table), len(table)
-            words = *program, address(self._scratch), self._scratch.shape[1], *self._further_arguments
-            self._driver((ctypes.c_int64 * len(words))(*words), 0, None)
+                arguments.scratch, arguments.stride = address(self._scratch), self._scratch.shape[1]
+            arguments.table, arguments.steps = address(table), len(table)
+            self._driver(ctypes.byref(arguments), 0, None)
 
 
 class Team(_Driven):
@@ -77,7 +98,8 @@ class Team(_Driven):
         super().__init__(threads, load_kernel("team driver", pool_kernels.team_driver, host()))
         self._member_arguments = np.array((address(self._state), threads, runtime.thread_number), np.int64)
         member = load_kernel("member", pool_kernels.member, host())
-        self._further_arguments = runtime.parallel, member.run, address(self._member_arguments)
+        self._arguments.parallel, self._arguments.member = runtime.parallel, member.run
+        self._arguments.member_arguments = address(self._member_arguments)
 
 
 class Pool(_Driven):

@@ -55,7 +55,7 @@ class Program:
         self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
         self._bound_sizes: dict[Expr, int] = {}
         self._arena = _Arena()
-        self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the memory that the slots are for.
+        self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the arena that the slots are for.
 
     def fork(self) -> "Program":
         """The same steps and temporaries, to which other arrays can be bound."""
@@ -70,7 +70,8 @@ class Program:
     def bind(self, arrays: Mapping[Buffer, Array]) -> None:
         """Give some buffers, such as weights, their arrays for all later calls."""
         with self._arena.lock:
-            self._bound_sizes = self._attach(arrays, self._bound_sizes)
+            self._bound_sizes = sizes_of(arrays, self._bound_sizes)
+            self._attach({buffer: address(array) for buffer, array in arrays.items()})
             self._bound |= arrays
             self._unbound -= arrays.keys()
 
@@ -83,9 +84,14 @@ class Program:
         """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+        sizes = sizes_of(arrays, {**self._bound_sizes, **sizes})
+        self.run_at({buffer: address(array) for buffer, array in arrays.items()}, threads, sizes)
+
+    def run_at(self, addresses: Mapping[Buffer, int], threads: int, sizes: Mapping[Expr, int]) -> None:
+        """For a caller that has itself checked what lies at these addresses, and knows every size."""
         with self._arena.lock:
-            sizes = self._attach(arrays, {**self._bound_sizes, **sizes})
-            if (sizes, address(self._arena.memory)) != self._placed:
+            self._attach(addresses)
+            if (sizes, len(self._arena.memory)) != self._placed:  # It moves only when it grows.
                 self._resize(sizes)
             self._arguments[:] = self._slots[self._sources]
             shared_pool(threads).run(self._table, self._scratch_bytes)
@@ -97,14 +103,12 @@ class Program:
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
         return [round_up(evaluate(nbytes, sizes), ALIGNMENT) for nbytes, _ in self._regions]
 
-    def _attach(self, arrays: Mapping[Buffer, Array], known: Mapping[Expr, int]) -> dict[Expr, int]:
-        sizes = sizes_of(arrays, known)
-        for buffer, array in arrays.items():
+    def _attach(self, addresses: Mapping[Buffer, int]) -> None:
+        for buffer, place in addresses.items():
             if buffer in self._slot_of:
-                self._slots[self._slot_of[buffer]] = address(array)
-        return sizes
+                self._slots[self._slot_of[buffer]] = place
 
-    def _resize(self, sizes: dict[Expr, int]) -> None:
+    def _resize(self, sizes: Mapping[Expr, int]) -> None:
         self._placed = None  # In case this is interrupted.
         lengths = self._lengths(sizes)
         if sum(lengths) > len(self._arena.memory):
@@ -116,4 +120,4 @@ class Program:
         for symbol, value in sizes.items():
             if isinstance(symbol, Size) and symbol in self._slot_of:
                 self._slots[self._slot_of[symbol]] = value
-        self._placed = sizes, address(self._arena.memory)
+        self._placed = dict(sizes), len(self._arena.memory)

@@ -3,8 +3,9 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Final
 
@@ -12,6 +13,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bitlathe.graph.staged import Staged
+
+# It returns any copies of the weights that it made, which must live as long as its work is used.
+Preparer = Callable[[Staged, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 _SAMPLED_BYTES: Final = 64
 _version_of: Final = attrgetter("_version")
@@ -48,28 +52,31 @@ def _watch_optimizers() -> None:
 @dataclass(slots=True)
 class _Instance:
     staged: Staged
-    counted: list[int]  # Which tensors have a version.
+    counted: list[bool]  # Whether each tensor has a version.
     samples: list[memoryview]
-    watchers: list[weakref.ref[Any]]
+    storages: list[tuple[weakref.ref[Any], int]]  # And where each was.
     stamp: object = None
-    copies: Sequence[torch.Tensor] = field(default_factory=list)
+    copies: Sequence[torch.Tensor] = ()
+
+    @property
+    def has_moved(self) -> bool:
+        return any((storage := held()) is None or storage.data_ptr() != address for held, address in self.storages)
 
 
 class Instances:
     """One compiled stretch, prepared for each set of weights that it meets, until any of their memory is freed."""
 
-    def __init__(self, staged: Staged, prepare: Callable[[Staged, Sequence[torch.Tensor]], Sequence[torch.Tensor]]):
-        """`prepare` returns any copies that it made, which must live as long as its work is used."""
-        self._staged, self._prepare = staged, prepare
+    def __init__(self, staged: Staged, prepare: Preparer, is_always_stale: bool) -> None:
+        self._staged, self._prepare, self._is_always_stale = staged, prepare, is_always_stale
         self._known: dict[tuple[int, ...], _Instance] = {}
         _watch_optimizers()
 
-    def prepared(self, weights: Sequence[torch.Tensor], is_stale: bool) -> Staged:
+    def prepared(self, weights: Sequence[torch.Tensor]) -> Staged:
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
         instance = self._known.get(addresses) or self._met(weights, addresses)
-        versions = [*map(_version_of, map(weights.__getitem__, instance.counted))]
-        stamp = _era.current(), versions, b"".join(instance.samples)
-        if is_stale or stamp != instance.stamp:
+        versions = [*map(_version_of, compress(weights, instance.counted))]
+        stamp = (_era.current(), versions, b"".join(instance.samples)) if weights else ()
+        if self._is_always_stale or stamp != instance.stamp:
             instance.stamp = None  # In case this is interrupted.
             instance.copies = self._prepare(instance.staged, weights)
             instance.stamp = stamp
@@ -77,9 +84,12 @@ class Instances:
 
     def _met(self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> _Instance:
         known = self._known
-        watchers = [weakref.ref(w.untyped_storage(), lambda _: known.pop(addresses, None)) for w in weights]
-        counted = [position for position, weight in enumerate(weights) if not weight.is_inference()]
-        known[addresses] = instance = _Instance(self._staged.fork(), counted, [*map(_sample, weights)], watchers)
+        for key in [key for key, instance in list(known.items()) if instance.has_moved]:
+            known.pop(key, None)
+        storages = (weight.untyped_storage() for weight in weights)
+        watched = [(weakref.ref(each, lambda _: known.pop(addresses, None)), each.data_ptr()) for each in storages]
+        counted = [not weight.is_inference() for weight in weights]
+        known[addresses] = instance = _Instance(self._staged.fork(), counted, [*map(_sample, weights)], watched)
         return instance
 
 

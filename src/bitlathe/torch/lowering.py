@@ -107,6 +107,8 @@ class _Lowering:
                     self._values[node] = self.inputs[node] = self._symbols.buffer(node.name, tensor)
                 case int() | torch.SymInt() as size:
                     return _plain(self._symbols.index(size))
+                case torch.SymFloat() as number:
+                    return self._symbols.real(number)
                 case other:
                     raise Unsupported(f"an argument is a {type(other).__name__} that only a call can tell")
         return self._values[node]

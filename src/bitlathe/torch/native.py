@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,20 +10,18 @@ from torch.fx import Node
 from bitlathe.api.weight import planes_of
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.graph.staged import Staged, compile_staged
-from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.locks import fork_safe_lock
-from bitlathe.runtime.sizes import evaluate
+from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import Gpu
 from bitlathe.torch.assembly import Runner, Sizes, in_pytorch
 from bitlathe.torch.constants import Instances
 from bitlathe.torch.lowering import lower
 from bitlathe.torch.options import Options
 from bitlathe.torch.packed import weight_for
 from bitlathe.torch.partition import Partition, Stretch
-from bitlathe.torch.tensors import Form, Unreadable
+from bitlathe.torch.tensors import Forms, SymbolicForm, Unreadable
 from bitlathe.torch.threads import pytorch_threads
-
-_Symbolic = tuple[tuple[Expr, ...], tuple[Expr, ...], torch.dtype]
 
 
 class Native:
@@ -33,89 +30,27 @@ class Native:
     def __init__(
         self, parts: Partition, stretch: Stretch, constants: Collection[Node], options: Options, is_training: bool
     ) -> None:
-        """While training, the constants are prepared for every call."""
-        self._parts, self._stretch, self._options, self._is_training = parts, stretch, options, is_training
-        self._gpu = stretch.device.index if stretch.device.type == "cuda" else None
+        self._parts, self._stretch, self._options = parts, stretch, options
+        self._compiled: _Compiled | None = None
         self._lock = fork_safe_lock()
-        self._instances: Instances | None = None
-        self._sizes: Sizes | None = None
-        self._target = target = find_target(options.target, self._gpu)
+        target = find_target(options.target, stretch.device.index if stretch.device.type == "cuda" else None)
         try:
-            lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
-            fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants and not buffer.format]
-            staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations)
+            self._compiled = _Compiled(parts, stretch, constants, options, target, is_training)
         except Exception as error:
             self._give_up(error)
-            return
-        self._instances, self._fault = (
-            Instances(staged, self._prepare),
-            lowered.fault,
-        )
-        read = [(at, node) for at, node in enumerate(stretch.inputs) if node in lowered.inputs]
-        constants = {node for _, node in read if node in constants or lowered.inputs[node].format}
-        self._weights = {at: lowered.inputs[node] for at, node in read if node in constants}
-        self._inputs = {at: lowered.inputs[node] for at, node in read if node not in constants}
-        self._outputs = [*lowered.outputs.values()]
-        kinds: dict[_Symbolic, int] = {}  # The layers of a model have few among them.
-        tensors = (*lowered.inputs.items(), *lowered.outputs.items())
-        self._kind_of = {buffer: kinds.setdefault(self._symbolic(node), len(kinds)) for node, buffer in tensors}
-        self._kinds, self._forms = [*kinds], list[Form]()
 
     def run(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        results = None
         try:
             with self._lock, pytorch_threads() as threads:
-                results = self._natively(self._instances, sizes, tensors, threads) if self._instances else None
+                if self._compiled and (results := self._compiled.run(sizes, tensors, threads)) is not None:
+                    return results
         except Unreadable:
             pass
         except (DeviceError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # A GPU's kernels are compiled only now.
             self._give_up(error)
-        return self._in_pytorch(sizes, *tensors) if results is None else results
-
-    def _natively(
-        self, instances: Instances, sizes: Sizes, tensors: Sequence[Any], threads: int
-    ) -> list[torch.Tensor] | None:
-        if sizes != self._sizes:
-            self._sizes, self._forms = None, [self._form_at(kind, sizes) for kind in self._kinds]
-            self._sizes = sizes
-        staged = instances.prepared([*map(tensors.__getitem__, self._weights)], self._is_training)
-        given = {buffer: self._form(buffer).conformed(tensors[at]) for at, buffer in self._inputs.items()}
-        results = {buffer: self._form(buffer).new() for buffer in self._outputs}
-        arrays = {buffer: self._form(buffer).array(tensor) for buffer, tensor in (given | results).items()}
-        if self._fault:
-            flag = Form((), (), torch.bool, self._stretch.device)
-            arrays[self._fault] = flag.array(fault := flag.new())
-        staged(arrays, threads, self._stream(), sizes)
-        if self._fault and self._gpu is not None:
-            torch._assert_async(~fault, "an index is out of range")  # As PyTorch's own kernels do, with no wait.
-        elif self._fault and fault.item():
-            return None
-        return [*results.values()]
-
-    def _prepare(self, staged: Staged, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        given = dict(zip(self._weights.values(), weights, strict=True))
-        usable = {buffer: self._form(buffer).conformed(weight) for buffer, weight in given.items()}
-        arrays = {buffer: self._form(buffer).array(weight) for buffer, weight in usable.items() if not buffer.format}
-        for buffer, decoder in staged.decoders.items():
-            arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, self._stream())
-        staged.prepare(arrays, torch.get_num_threads(), self._stream())
-        return [weight for buffer, weight in usable.items() if weight is not given[buffer]]
-
-    def _symbolic(self, node: Node) -> _Symbolic:
-        example, symbols = node.meta["val"], self._parts.symbols
-        return symbols.shape(example), tuple(map(symbols.index, example.stride())), example.dtype
-
-    def _form_at(self, kind: _Symbolic, sizes: Sizes) -> Form:
-        shape, strides = (tuple(evaluate(size, sizes) for size in some) for some in kind[:2])
-        return Form(shape, strides, kind[2], self._stretch.device)
-
-    def _form(self, buffer: Buffer) -> Form:
-        return self._forms[self._kind_of[buffer]]
-
-    def _stream(self) -> int:
-        return 0 if self._gpu is None else int(torch.cuda.current_stream(self._gpu).cuda_stream)
+        return self._in_pytorch(sizes, *tensors)
 
     @cached_property
     def _in_pytorch(self) -> Runner:
@@ -126,4 +61,64 @@ class Native:
         if not self._options.fallback:
             raise BitlatheError(f"{problem}. Leave out fallback=False to run them in PyTorch.") from error
         warnings.warn(f"{problem}. They run in PyTorch.", RuntimeWarning, stacklevel=1)
-        self._instances = None
+        self._compiled = None
+
+
+class _Compiled:
+    def __init__(
+        self,
+        parts: Partition,
+        stretch: Stretch,
+        constants: Collection[Node],
+        options: Options,
+        target: Cpu | Gpu,
+        is_training: bool,
+    ) -> None:
+        """While training, the constants are prepared for every call."""
+        lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
+        fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants and not buffer.format]
+        staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations)
+        self._target, self._device, self._fault = target, stretch.device, lowered.fault
+
+        # The buffer for each position among the arguments.
+        read = {at: lowered.inputs[node] for at, node in enumerate(stretch.inputs) if node in lowered.inputs}
+        self._weights = {at: buffer for at, buffer in read.items() if stretch.inputs[at] in constants or buffer.format}
+        self._inputs = {at: buffer for at, buffer in read.items() if at not in self._weights}
+        self._outputs = [*lowered.outputs.values(), *filter(None, [lowered.fault])]
+        self._instances = Instances(staged, self._prepare, is_training and bool(self._weights))
+
+        examples = {buffer: node.meta["val"] for node, buffer in (*lowered.inputs.items(), *lowered.outputs.items())}
+        forms = {buffer: SymbolicForm.of(example, parts.symbols) for buffer, example in examples.items()}
+        if lowered.fault:
+            forms[lowered.fault] = SymbolicForm((), (), torch.bool, stretch.device)
+        self._forms = Forms(forms)
+
+    def run(self, sizes: Sizes, tensors: Sequence[torch.Tensor], threads: int) -> list[torch.Tensor] | None:
+        """None if it met a fault."""
+        forms = self._forms.at(sizes)
+        staged = self._instances.prepared([*map(tensors.__getitem__, self._weights)])
+        given = {buffer: forms[buffer].conformed(tensors[at]) for at, buffer in self._inputs.items()}
+        results = [forms[buffer].new() for buffer in self._outputs]
+        given.update(zip(self._outputs, results, strict=True))
+        if isinstance(self._target, Cpu):
+            staged.run_at({buffer: tensor.data_ptr() for buffer, tensor in given.items()}, threads, sizes)
+        else:
+            staged({b: forms[b].array(tensor) for b, tensor in given.items()}, threads, self._stream(), sizes)
+        if self._fault and self._device.type == "cuda":
+            torch._assert_async(~results.pop(), "an index is out of range")  # As PyTorch's kernels do, with no wait.
+        elif self._fault and results.pop():
+            return None
+        return results
+
+    def _prepare(self, staged: Staged, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given, forms = dict(zip(self._weights.values(), weights, strict=True)), self._forms.latest
+        usable = {buffer: forms[buffer].conformed(weight) for buffer, weight in given.items()}
+        arrays = {buffer: forms[buffer].array(weight) for buffer, weight in usable.items() if not buffer.format}
+        for buffer, decoder in staged.decoders.items():
+            arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, self._stream())
+        with pytorch_threads() as threads:
+            staged.prepare(arrays, threads, self._stream())
+        return [weight for buffer, weight in usable.items() if weight is not given[buffer]]
+
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self._device).cuda_stream) if self._device.type == "cuda" else 0

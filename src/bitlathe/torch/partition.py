@@ -138,7 +138,7 @@ def _predecessors(work: list[Node], bases: dict[Node, list[Node]]) -> dict[Node,
         elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             after[node] += since_write
             write, since_write = [node], []
-        elif not _is_pure(node):
+        elif not (_is_pure(node) or _is_bookkeeping(node)):  # So an assertion precedes whatever relies on it.
             after[node] += effect
             effect = [node]
         since_write.append(node)

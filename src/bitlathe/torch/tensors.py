@@ -1,16 +1,24 @@
 """Tensors as the arrays that native code takes."""
 
+import ctypes
+import math
+import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
 
 from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
-from bitlathe.torch.values import DTYPES
+from bitlathe.runtime.sizes import evaluate
+from bitlathe.torch.values import DTYPES, Symbols
 
-_GPU_ALIGNMENT = 16  # Of its widest load.
+_GPU_ALIGNMENT: Final = 16  # Of its widest load.
+_HUGE_FROM: Final = 4 << 20
+_libc: Final = ctypes.CDLL(None)
 
 
 class Unreadable(Exception):
@@ -27,19 +35,19 @@ class Form:
     device: torch.device
 
     def new(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        if math.prod(self.shape) * self.dtype.itemsize >= _HUGE_FROM and tensor.is_cpu:
+            _advise_huge_pages(tensor.untyped_storage())
+        return tensor
 
     def conformed(self, tensor: torch.Tensor) -> torch.Tensor:
         """An operator's real kernel may choose other strides than the one that traced it."""
-        if tensor.shape != self.shape or tensor.dtype != self.dtype or tensor.device != self.device:
+        if tensor.shape != self.shape or tensor.dtype is not self.dtype or tensor.device != self.device:
             raise Unreadable
-        if 0 in self.shape:
-            return tensor
-        if not (address := tensor.data_ptr()):
+        if not (address := tensor.data_ptr()) and tensor.numel():
             raise Unreadable
-        steps = zip(tensor.stride(), self.strides, self.shape, strict=True)
-        in_order = tensor.stride() == self.strides or all(have == want or extent == 1 for have, want, extent in steps)
-        if in_order and not address % (_GPU_ALIGNMENT if tensor.is_cuda else self.dtype.itemsize):
+        is_aligned = not address % (_GPU_ALIGNMENT if tensor.is_cuda else self.dtype.itemsize)
+        if is_aligned and (tensor.stride() == self.strides or self._has_its_places(tensor)):
             return tensor
         if torch._debug_has_internal_overlap(copy := self.new()) == 1:
             raise Unreadable
@@ -56,7 +64,55 @@ class Form:
         place = {"data": (tensor.data_ptr(), False), "shape": self.shape, "strides": strides, "version": 3}
         return np.asarray(_Borrowed(place | {"typestr": f"<u{dtype.itemsize}"})).view(dtype)
 
+    def _has_its_places(self, tensor: torch.Tensor) -> bool:
+        steps = zip(tensor.stride(), self.strides, self.shape, strict=True)
+        return 0 in self.shape or all(have == want or extent == 1 for have, want, extent in steps)
+
+
+@dataclass(frozen=True, slots=True)
+class SymbolicForm:
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(example: torch.Tensor, symbols: Symbols) -> "SymbolicForm":
+        strides = tuple(map(symbols.index, example.stride()))
+        return SymbolicForm(symbols.shape(example), strides, example.dtype, example.device)
+
+    def at(self, sizes: Mapping[Expr, int]) -> Form:
+        shape, strides = (tuple(evaluate(size, sizes) for size in some) for some in (self.shape, self.strides))
+        return Form(shape, strides, self.dtype, self.device)
+
+
+class Forms:
+    """Of some buffers, at the sizes of the latest call."""
+
+    def __init__(self, forms: Mapping[Buffer, SymbolicForm]) -> None:
+        self._sharers: dict[SymbolicForm, list[Buffer]] = {}  # The layers of a model have few forms among them.
+        for buffer, form in forms.items():
+            self._sharers.setdefault(form, []).append(buffer)
+        self._sizes: Mapping[Expr, int] | None = None
+        self.latest: dict[Buffer, Form] = {}
+
+    def at(self, sizes: Mapping[Expr, int]) -> Mapping[Buffer, Form]:
+        if sizes != self._sizes:
+            self._sizes = None  # In case this is interrupted.
+            for form, buffers in self._sharers.items():
+                self.latest |= dict.fromkeys(buffers, form.at(sizes))
+            self._sizes = sizes
+        return self.latest
+
 
 @dataclass(frozen=True, slots=True)
 class _Borrowed:
     __array_interface__: dict[str, Any]
+
+
+def _advise_huge_pages(storage: torch.UntypedStorage) -> None:
+    """Faults on a large result's fresh pages can take longer than computing it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        whole = max(storage.nbytes() - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(storage.data_ptr() + skipped), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE)

@@ -1,8 +1,6 @@
 """Running on PyTorch's own threads."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -10,14 +8,15 @@ import torch
 from bitlathe.runtime.pool import MOST_THREADS, OpenMp, lender
 
 
-@contextmanager
-def pytorch_threads() -> Iterator[int]:
+class pytorch_threads:
     """Within this, programs run on the threads that PyTorch's kernels use. It gives their number."""
-    previous = lender.set(_open_mp())
-    try:
-        yield min(torch.get_num_threads(), MOST_THREADS)
-    finally:
-        lender.reset(previous)
+
+    def __enter__(self) -> int:
+        self._previous = lender.set(_open_mp())
+        return int(min(torch.get_num_threads(), MOST_THREADS))
+
+    def __exit__(self, *_: object) -> None:
+        lender.reset(self._previous)
 
 
 @cache

@@ -10,7 +10,7 @@ import torch
 from torch.utils._sympy import functions
 
 from bitlathe.ir import types
-from bitlathe.ir.expr import Buffer, Expr, Interval, Size, lift, maximum, minimum
+from bitlathe.ir.expr import Buffer, Expr, Interval, Size, lift, maximum, minimum, sqrt
 from bitlathe.ir.types import DType
 
 DTYPES: Final = {
@@ -60,6 +60,9 @@ class Symbols:
     def index(self, size: int | torch.SymInt) -> Expr:
         return lift(size) if isinstance(size, int) else self._translated(size.node.expr)
 
+    def real(self, number: torch.SymFloat) -> Expr:
+        return self._real(number.node.expr)
+
     def shape(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
         return tuple(map(self.index, tensor.shape))
 
@@ -88,7 +91,9 @@ class Symbols:
         if size.is_Integer:
             return lift(int(size))
         if size.is_Symbol:
-            raise Unsupported("a size depends on the data")
+            raise Unsupported("a size or a number depends on the data")
+        if not size.is_integer:
+            raise Unsupported("a size is computed from floats")
         # A sum is left as it is inside a product, which is how it was factored.
         parts = [self._translate(part) if part.is_Add else self._translated(part) for part in size.args]
         match size:
@@ -106,7 +111,28 @@ class Symbols:
                 return reduce(maximum, parts)
             case functions.Min() | sympy.Min():
                 return reduce(minimum, parts)
-        raise Unsupported(f"the size {size} is not integer arithmetic")
+        raise Unsupported(f"the size {size} is more than arithmetic")
+
+    def _real(self, number: sympy.Expr) -> Expr:
+        if number.is_Number:
+            return lift(float(number), types.f64)
+        if number.is_integer or number.is_Symbol:
+            return self._translated(number).cast(types.f64)
+        first, *others = map(self._real, number.args)
+        match number:
+            case functions.ToFloat():
+                return first
+            case sympy.Add():
+                return sum(others, start=first)
+            case sympy.Mul():
+                return math.prod(others, start=first)
+            case functions.IntTrueDiv() | functions.FloatTrueDiv():
+                return first / others[0]
+            case functions.OpaqueUnaryFn_sqrt():
+                return sqrt(first)
+            case functions.FloatPow() if number.args[1].is_Number and abs(float(number.args[1])) == 0.5:
+                return sqrt(first) if number.args[1] > 0 else 1 / sqrt(first)
+        raise Unsupported(f"the number {number} is more than arithmetic")
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

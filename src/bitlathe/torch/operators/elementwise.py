@@ -8,7 +8,6 @@ from typing import Any, Final
 
 import torch
 
-from bitlathe.graph.arrays import broadcast_at
 from bitlathe.ir import functions as f
 from bitlathe.ir.expr import Buffer, Expr, Op, binary, lift, select, sqrt
 from bitlathe.ir.types import DType, bf16, boolean, f64, i64
@@ -80,6 +79,7 @@ _EXACT: Final[dict[torch._ops.OpOverload, Callable[..., Expr]]] = {
     aten.abs.default: f.fabs,
     aten.sign.default: _sign,
     aten.sgn.default: _sign,
+    aten.square.default: lambda x: x * x,
     aten.sqrt.default: sqrt,
     aten.rsqrt.default: f.rsqrt,
     aten.reciprocal.default: lambda x: 1 / x,
@@ -121,8 +121,12 @@ _TESTS: Final[dict[torch._ops.OpOverload, Callable[[Expr], Expr]]] = {
 
 
 def _compare(test: Callable[[Expr, Expr], Expr], site: Site, a: Buffer, b: Operand) -> Buffer:
-    examples = (1 if isinstance(own, Expr) else given for own, given in zip((a, b), site.node.args, strict=True))
-    common = torch.result_type(*(x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in examples))
+    def example(operand: Operand, given: Any) -> Any:
+        if isinstance(operand, Buffer):
+            return given.meta["val"]
+        return operand if isinstance(operand, bool) else 1.0 if s.is_real(operand) else 1
+
+    common = torch.result_type(*map(example, (a, b), site.node.args))
     return site.map(test, a, b, dtype=dtype_of(common))
 
 
@@ -174,7 +178,7 @@ def _multiply(site: Site, a: Operand, b: Operand) -> Buffer:
     return site.compute(lambda *i: site.read(a, i) * site.read(b, i, _second_type(site, b)))
 
 
-@rule(*_overloads("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"))
+@rule(*_overloads("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"), aten.true_divide.Tensor)
 def _divide(site: Site, a: Operand, b: Operand, mode: str | None = None) -> Buffer:
     dtype = _second_type(site, b)
 
@@ -220,7 +224,18 @@ def _forbid_zero(site: Site, divisor: Operand) -> None:
         site.forbid((), lambda: number(divisor, site.dtype).equals(0))
 
 
-@rule(aten.pow.Tensor_Tensor, aten.pow.Scalar)
+@rule(aten.pow.Tensor_Tensor)
+def _power_of_tensors(site: Site, base: Buffer, exponent: Buffer) -> Buffer:
+    """With dynamic shapes, PyTorch turns `size ** -0.5` into this, in float64."""
+    match site.node.args[1]:
+        case torch.fx.Node(target=aten.scalar_tensor.default, args=(int() | float() as value,)) if (
+            exponent.dtype == f64
+        ):
+            return _constant_power(site, base, value)
+    return _power(site, base, exponent)
+
+
+@rule(aten.pow.Scalar)
 def _power(site: Site, base: Operand, exponent: Operand) -> Buffer:
     if not site.dtype.is_float:
         raise Unsupported("an integer's power is implemented only for a constant exponent")
@@ -276,12 +291,14 @@ def _leaky_relu(site: Site, x: Buffer, slope: Number) -> Buffer:
 
 
 @rule(aten.elu.default)
-def _elu(site: Site, x: Buffer, alpha: float, scale: float, input_scale: float) -> Buffer:
+def _elu(site: Site, x: Buffer, *factors: Number) -> Buffer:
+    alpha, scale, input_scale = (number(factor, s.wide(site.dtype)) for factor in factors)
     return site.map(lambda y: select(y < 0, f.expm1(single(y) * input_scale) * (alpha * scale), y * scale), x)
 
 
 @rule(aten.softplus.default)
-def _softplus(site: Site, x: Buffer, beta: float, threshold: float) -> Buffer:
+def _softplus(site: Site, x: Buffer, *numbers: Number) -> Buffer:
+    beta, threshold = (number(value, s.wide(site.dtype)) for value in numbers)
     return site.map(lambda y: select(y * beta > threshold, y, f.log1p(f.exp(single(y) * beta)) / beta), x)
 
 
@@ -319,18 +336,13 @@ def _same_elements(site: Site, x: Buffer, *_: Any) -> Buffer:
     return x
 
 
-@rule(aten.copy.default)
-def _copy(site: Site, _: Buffer, source: Buffer, non_blocking: bool) -> Buffer:
-    return site.compute(lambda *i: broadcast_at(source, i, site.shape))
-
-
 def _filled(site: Site, value: Number) -> Buffer:
     return site.compute(lambda *_: fitting(value, site.dtype))
 
 
 @rule(aten.fill.Tensor)
 def _fill(site: Site, x: Buffer, value: Buffer) -> Buffer:
-    return _copy(site, x, value, False)
+    return site.map(lambda y: y, value)
 
 
 rule(aten.scalar_tensor.default)(lambda site, value, *_: _filled(site, value))
@@ -346,7 +358,7 @@ rule(aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.def
 
 @rule(aten.arange.start_step)
 def _range(site: Site, start: Number, end: Number, step: Number, *_: Any) -> Buffer:
-    if not site.dtype.is_float and any(isinstance(value, float) for value in (start, end, step)):
+    if not site.dtype.is_float and any(map(s.is_real, (start, end, step))):
         raise Unsupported("a range of integers is given by floats")
     dtype = f64 if site.dtype.is_float else i64
     return site.compute(lambda i: number(start, dtype) + i.cast(dtype) * number(step, dtype))

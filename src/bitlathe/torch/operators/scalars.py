@@ -30,6 +30,10 @@ def rounded(x: Expr, dtype: DType) -> Expr:
     return widened(converted(x, dtype))
 
 
+def is_real(value: Number) -> bool:
+    return value.dtype.is_float if isinstance(value, Expr) else isinstance(value, float)
+
+
 def number(value: Number, dtype: DType) -> Expr:
     """The value of `dtype` that a Python number becomes, ready for arithmetic."""
     if isinstance(value, Expr):

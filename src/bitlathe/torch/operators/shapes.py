@@ -10,6 +10,7 @@ from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, select
 from bitlathe.ir.simplify import simplify
 from bitlathe.torch.operators.scalars import Number, converted, fitting
 from bitlathe.torch.operators.table import Site, aten, axes_of, axis_of, rule
+from bitlathe.torch.values import Unsupported
 
 
 @rule(
@@ -166,10 +167,24 @@ def _or_zero(site: Site, x: Buffer | None, point: Point) -> Expr:
     return x[point] if x else converted(fitting(0, site.dtype), site.dtype)
 
 
+def _check_storage_is_unseen(site: Site) -> None:
+    """PyTorch's functional form of a write copies its tensor's whole storage, and `as_strided` could tell."""
+    for operator in (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default):
+        if site.node.graph.find_nodes(op="call_function", target=operator):
+            raise Unsupported("as_strided may read the storage around its result")
+
+
+@rule(aten.copy.default)
+def _copy(site: Site, _: Buffer, source: Buffer, non_blocking: bool) -> Buffer:
+    _check_storage_is_unseen(site)
+    return site.compute(lambda *i: arrays.broadcast_at(source, i, site.shape))
+
+
 @rule(aten.slice_scatter.default)
 def _slice_scatter(
     site: Site, x: Buffer, part: Buffer, dim: int, start: Expr | int | None, _: Any, step: Index
 ) -> Buffer:
+    _check_storage_is_unseen(site)
     return _sliced_in(site, part, axis_of(dim, x), start, step, x)
 
 
@@ -180,6 +195,7 @@ def _slice_backward(site: Site, gradient: Buffer, _: Any, dim: int, start: Index
 
 @rule(aten.select_scatter.default)
 def _select_scatter(site: Site, x: Buffer, part: Buffer, dim: int, index: Index) -> Buffer:
+    _check_storage_is_unseen(site)
     return _selected_in(site, part, dim, index, x)
 
 

@@ -1,7 +1,7 @@
 """The table of rules, and what a rule is given.
 
 A rule takes a `Site` and then every argument of its operator's schema, in order. A tensor is a `Buffer`, and a symbolic
-integer an `Expr`. It returns a buffer for each result, with the right elements in row-major order: they are then
+number an `Expr`. It returns a buffer for each result, with the right elements in row-major order: they are then
 rounded to the result's type and given its shape. It raises `Unsupported` for whatever it cannot do as PyTorch does.
 """
 
