@@ -1,5 +1,8 @@
 """Kernels that have no template: merged loops, tails, reductions and rows."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -158,9 +161,12 @@ def test_random_views_windows_and_reductions_match_numpy(data):
     dtype = data.draw(st.sampled_from([f32, f32, f32, f64, i64, i8, f16]))
     values = np.random.default_rng(0).integers(-3, 4, shape).astype(dtype.numpy)
     g, x = Graph(), declared(values, data.draw(st.sets(st.integers(0, 3))), dtype)
+    if data.draw(st.booleans()):
+        values = np.asfortranarray(values)
+        x = replace(x, strides=tuple(math.prod(x.shape[:axis], start=lift(1)) for axis in range(values.ndim)))
     wide = f32 if dtype == f16 else dtype
     y, expected = g.compute("y", x.shape, lambda *i: x[i].cast(wide)), values.astype(wide.numpy)
-    for step in data.draw(st.lists(st.sampled_from([_permute, _flatten, _pad, _pool, _reduce, _centre]), max_size=4)):
+    for step in data.draw(st.lists(st.sampled_from(STEPS), max_size=4)):
         y, expected = step(g, y, expected, data.draw(st.integers(0, expected.ndim - 1)), data)
     g.output(y)
     np.testing.assert_array_equal(run_graph(g, {x: values})[y], expected)
@@ -180,6 +186,21 @@ def _flatten(g, x, values, axis, data):
     shape = (*x.shape[:axis], np.prod(np.array(x.shape[axis:], object)))
     y = g.compute("flat", shape, lambda *i: x[*i[:-1], *unflatten(i[-1], x.shape[axis:])])
     return y, values.reshape(*values.shape[:axis], -1)
+
+
+def _slice(g, x, values, axis, data):
+    stride, n = data.draw(st.sampled_from([-1, 2, 3, 5])), x.shape[axis]
+    shape, first = _moved(x.shape, axis, (n - 1) // abs(stride) + 1), n - 1 if stride < 0 else 0
+    y = g.compute("sliced", shape, lambda *i: x[_moved(i, axis, first + i[axis] * stride)])
+    return y, values[_moved([slice(None)] * values.ndim, axis, slice(None, None, stride))]
+
+
+def _join(g, x, values, axis, data):
+    def element(*i):
+        return where(i[axis] < n, x[i], where(i[axis] >= n, x[_moved(i, axis, i[axis] - n)] + 1))
+
+    n = x.shape[axis]
+    return g.compute("joined", _moved(x.shape, axis, 2 * n), element), np.concatenate([values, values + 1], axis)
 
 
 def _pad(g, x, values, axis, data):
@@ -219,3 +240,6 @@ def _centre(g, x, values, axis, data):
     return g.compute("centred", x.shape, lambda *i: x[i] - spread(peak, i)), values - values.max(
         tuple(axes), keepdims=True
     )
+
+
+STEPS = [_permute, _flatten, _slice, _join, _pad, _pool, _reduce, _centre]

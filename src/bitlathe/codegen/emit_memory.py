@@ -13,6 +13,7 @@ from bitlathe.ir.types import DType, boolean
 if TYPE_CHECKING:
     from bitlathe.codegen.emit_values import ValueEmitter
 
+_SHORT_STRIDES: Final = (-1, 2, 3)
 ADDRESS_SPACES: Final = {Memory.GLOBAL: "ptr addrspace(1)", Memory.SHARED: "ptr addrspace(3)"}  # A GPU's.
 
 
@@ -31,6 +32,8 @@ class MemoryEmitter:
 
     def load(self, place: e.Load, dtype: DType) -> str:
         type = llvm_type(dtype)
+        if not self._on_gpu and (picked := _from_whole_vectors(place)) is not None:
+            return self._values.text(picked)
         if elements := _strided_elements(place):
             vector = "poison"
             for lane, element in enumerate(elements):
@@ -136,6 +139,20 @@ def _strided_elements(place: e.Load) -> tuple[e.Load, ...]:
     if form is None or form[1] == 1:
         return ()
     return tuple(place.buffer[form[0] + lane * form[1]] for lane in range(place.lanes))
+
+
+@lru_cache(maxsize=1 << 10)
+def _from_whole_vectors(place: e.Load) -> Expr | None:
+    """Lanes that lie close together are picked from the vectors that cover them. The last ends at the last lane."""
+    lanes, form = place.lanes, lane_stride(place.indices[0])
+    if form is None or form[1] not in _SHORT_STRIDES or place.mask is not None or lanes < 4:
+        return None
+    base, stride = form
+    wanted = [lane * stride for lane in range(lanes)]
+    last = max(wanted) - lanes + 1
+    starts = [*range(min(wanted), last, lanes), last]
+    covered = [start + lane for start in starts for lane in range(lanes)]
+    return e.pick([place.buffer[base + start + e.iota(lanes)] for start in starts], map(covered.index, wanted))
 
 
 def run_start(index: Expr) -> Expr | None:

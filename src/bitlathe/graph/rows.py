@@ -31,7 +31,9 @@ from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 from bitlathe.kernels.fused import Fused
+from bitlathe.kernels.merge_loops import merge_loops
 from bitlathe.kernels.nests import at_sizes, step
+from bitlathe.kernels.reductions import suits_lanes
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -133,14 +135,17 @@ def _is_worthwhile(chain: _Chain, target: Cpu | Gpu) -> bool:
         is_suited = any(definition.reduces for definition in chain.depths) and length >= 16
     else:
         is_suited = not isinstance(rows, Const) or rows.value >= target.cores or length <= 4 * _BLOCK_ELEMENTS
-    return is_suited and length <= _LONGEST_ROW and not any(_runs_across_rows(*each) for each in chain.depths.items())
+    return is_suited and length <= _LONGEST_ROW and not any(_loses_vectors(*each) for each in chain.depths.items())
 
 
-def _runs_across_rows(definition: Compute, depth: int) -> bool:
-    """Whether it reads or writes an array in which rows are interleaved, and so needs many of them at once."""
+def _loses_vectors(definition: Compute, depth: int) -> bool:
+    """Whether its vectors would have to span rows that are not evenly spaced, or rows that are interleaved."""
+    reductions = [node for node in walk(definition.value) if isinstance(node, Reduce)]
     running = [axis for axis, extent in zip(definition.axes, definition.shape, strict=True) if extent is not lift(1)]
     leading = [axis for axis in running if axis in definition.axes[:depth]]
-    inner = {*running[len(leading) :], *(node.axis for node in walk(definition.value) if isinstance(node, Reduce))}
+    if leading == running and not any(map(suits_lanes, reductions)) and len(merge_loops(definition).axes) > 1:
+        return True
+    inner = {*running[len(leading) :], *(reduction.axis for reduction in reductions)}
     accesses = (a for a in loads(definition.place, definition.value) if not inner.isdisjoint(variables(*a.indices)))
     return any(step(access, axis) == 1 for access in accesses for axis in leading)
 

@@ -35,6 +35,8 @@ def recombined(tree: Tree) -> Tree:
 
 def _expression(expr: Expr) -> Expr:
     match expr:
+        case Binary(Op.LT | Op.LE as op, a, b) if a.dtype.scalar == i64 and expr.lanes > 1:
+            return _for_all_lanes(_index(op, a, b))
         case Binary(op, a, b) if a.dtype.scalar == i64:
             return _index(op, a, b)
         case Binary(Op.AND, a, b) if a.dtype.scalar == boolean and (_truth(a) or _truth(b) or a is b):
@@ -43,6 +45,12 @@ def _expression(expr: Expr) -> Expr:
             return if_true if _truth(condition) else if_false
         case Load(buffer, indices, Expr() as mask) if _truth(mask):
             return Load(buffer, indices, None)
+        case Load(buffer, indices, Broadcast(mask)):
+            return Load(buffer, indices, mask)
+        case Select(Broadcast(condition), if_true, if_false):
+            return Select(condition, if_true, if_false)
+        case Binary(op, a, b) if a.dtype.scalar == boolean and expr.lanes > 1 == _shared(a).lanes == _shared(b).lanes:
+            return Binary(op, _shared(a), _shared(b))
     return expr
 
 
@@ -65,6 +73,18 @@ def _index(op: Op, a: Expr, b: Expr) -> Expr:
             if not op.compares and (high <= 0 or low >= 0):
                 return a if (high <= 0) == (op is Op.MIN) else b
     return Binary(op, a, b)
+
+
+def _for_all_lanes(comparison: Expr) -> Expr:
+    """A limit that never falls within a vector is one test: 8 * i + iota(8) < 32 is i < 4."""
+    if not isinstance(comparison, Binary) or may_wrap(difference := comparison.a - comparison.b):
+        return comparison
+    quotient, _ = _divide(Sum.of(difference - int(comparison.op is Op.LE)), comparison.lanes)
+    return comparison if any(term.lanes > 1 for term in quotient.terms) else quotient.expression() < 0
+
+
+def _shared(expr: Expr) -> Expr:
+    return expr.source if isinstance(expr, Broadcast) else expr
 
 
 def _divide(total: Sum, divisor: int) -> tuple[Sum, Sum]:

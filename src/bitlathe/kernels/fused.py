@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Index, Memory, Var, ceil_div, lift, minimum
+from bitlathe.ir.expr import Buffer, Expr, Index, Iota, Memory, Var, ceil_div, lift, minimum
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.stmt import Allocate, For, Kernel, Let, LoopKind
+from bitlathe.ir.stmt import Allocate, Block, For, Kernel, Let, LoopKind, Prefetch, Stmt, Store
+from bitlathe.ir.walk import loads, rewrite, substitute, variables
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.encode import Encode
+from bitlathe.kernels.nests import operations
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 
@@ -33,7 +35,8 @@ class Fused(Composite):
         return ceil_div(lift(self.rows), self.block)
 
     def build(self, cpu: Cpu) -> Kernel:
-        k = Builder()
+        k, ruled = Builder(), [member for member in self.members if isinstance(member, ByRule) and self.ends_short]
+        busiest = max(ruled, key=lambda member: operations(member.definition.value), default=None)
         for task in k.parallel(self.tasks):
             # A whole block moves back to end at the last row. Those that it shares get the same bits from both tasks.
             first = task * self.block
@@ -43,6 +46,19 @@ class Fused(Composite):
                     if buffer.memory is not Memory.GLOBAL:
                         k.add(Allocate(buffer))
                 kernel = member.as_one_task(cpu) if isinstance(member, ByRule) else member.build(cpu.one_core())
-                for stmt in kernel.body:
+                for stmt in self._fetching_ahead(kernel.body) if member is busiest else kernel.body:
                     k.add(replace(stmt, kind=LoopKind.SERIAL) if isinstance(stmt, For) else stmt)
         return k.kernel("fused")
+
+    def _fetching_ahead(self, body: Block) -> Block:
+        """The next block's rows arrive while the member with the most arithmetic works on these."""
+
+        def with_hints(stmt: Stmt) -> Block:
+            places = loads(stmt.value) if isinstance(stmt, Store) else []
+            own = [
+                place for place in places if place.lanes > 1 and place.mask is None and self.start in variables(place)
+            ]
+            ahead = (substitute(p, {self.start: self.start + self.block, Iota(p.lanes): lift(0)}) for p in own)
+            return (*(Prefetch(place, 1) for place in ahead if len(loads(place)) == 1), stmt)
+
+        return rewrite(body, statement=with_hints)

@@ -42,7 +42,8 @@ def in_blocks(reduction: Reduce) -> Expr:
     op, axis, extent, dtype = reduction.op, reduction.axis, reduction.extent, reduction.dtype
     size = _BLOCK_IN_LANES if suits_lanes(reduction) else _BLOCK_IN_TURN
     is_sum = (op, dtype) == (Op.ADD, f32)
-    if bounds(extent).high <= _UNBLOCKED[size] or (dtype.is_float and op in (Op.ADD, Op.MUL) and not is_sum):
+    is_sum_of_blocks = (op, dtype, size) == (Op.ADD, f64, _BLOCK_IN_TURN)  # Or like one. It must keep its order.
+    if bounds(extent).high <= _UNBLOCKED[size] or is_sum_of_blocks or (op is Op.MUL and dtype.is_float):
         return reduction
 
     def block(number: Expr) -> Expr:

@@ -13,6 +13,7 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Size, Var, ceil_div, iota
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Block, For, Kernel, LoopKind, Stmt
+from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 from bitlathe.kernels.merge_loops import merge_loops
 from bitlathe.kernels.nests import (
@@ -131,7 +132,7 @@ def _vectorized(definition: Compute, cpu: Cpu) -> _Vectorized:
 
     for axis in sorted(axes, key=lambda axis: (cycles(axis), -axes.index(axis))):
         is_in_order = not gathers(*_in_vectors(definition, [axis], cpu))
-        lanes = _lanes(loops[axis], cpu.lanes * (_interleaved(definition.value, cpu) if is_in_order else 1))
+        lanes = _lanes(loops[axis], cpu.lanes * (_interleaved(definition, cpu) if is_in_order else 1))
         with suppress(ScheduleError):  # Then the next best is tried.
             kernel, outer, inner = split(plain, axis, lanes)
             order = [outer if other is axis else other for other in axes]
@@ -154,11 +155,13 @@ def _along_reductions(definition: Compute, blocked: Expr, cpu: Cpu) -> _Vectoriz
     return _Vectorized(definition, kernel, list(definition.axes), spread, Body((1,) * len(definition.axes), cycles))
 
 
-def _interleaved(value: Expr, cpu: Cpu) -> int:
-    """The vectors of a step. Where each operation waits for the one before it, one vector leaves the units idle."""
-    if not all(map(_is_short, _reductions(value))):
+def _interleaved(definition: Compute, cpu: Cpu) -> int:
+    """The vectors of f32 in a step: enough to keep the units busy through a chain, and to fill one of narrower types."""
+    if not all(map(_is_short, _reductions(definition.value))):
         return cpu.fma.latency
-    return 2 if operations(value) >= _LONG_CHAIN else 1
+    if operations(definition.value) >= _LONG_CHAIN:
+        return 2
+    return max(f32.nbytes // access.dtype.nbytes or 1 for access in loads(definition.place, definition.value))
 
 
 def _lanes(extent: Expr, most: int) -> int:
