@@ -1,15 +1,14 @@
 """Have an operation write its result as its one reader wants it: through that reader's views and elementwise work."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from bitlathe.dsl.compute import Compute
+from bitlathe.dsl.compute import Compute, compute
 from bitlathe.graph.graph import Graph, Operation, reads
-from bitlathe.ir.affine import Sum
-from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Op, Reduce, Var, lift
+from bitlathe.graph.renaming import inverse
+from bitlathe.ir.expr import Buffer, Const, Expr, Load, Reduce, Var, lift
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.walk import loads, substitute, variables, walk
+from bitlathe.ir.walk import applied, loads, substitute, variables, walk
 
 
 def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
@@ -22,12 +21,10 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
     loops = dict(zip(reader.axes, reader.shape, strict=True)) | reductions
     ones = {var: lift(0) for var, extent in loops.items() if extent is lift(1)}
     running = {var: extent for var, extent in loops.items() if var in variables(access) and var not in ones}
-    indices = simplify(substitute(access.indices, ones))
-    point = _inverse(indices, running, writer.place.indices)
-    is_bijection = _factors(running.values()) == _factors(writer.output.shape) and simplify(
-        tuple(_inverse(indices, running, indices).values())
-    ) == tuple(running)
-    if others or access.mask is not None or not is_bijection:
+    own = substitute(access, ones)
+    reshaped = Buffer(writer.output.name, access.dtype, tuple(running.values()))
+    view = Compute(tuple(running), reshaped.shape, reshaped[tuple(running)], own)
+    if others or access.mask is not None or (point := _point_of(view, own, writer.place)) is None:
         return graph, writer
 
     def changed(new: Mapping[int, Operation | None], *temporaries: Buffer) -> Graph:
@@ -37,49 +34,19 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
     is_elementwise = not reductions and len(running) + len(ones) == len(loops)
     if is_elementwise and reader.output.format is None and not loads(*reader.place.indices):
         total = Var("total", access.dtype)
-        place, value = substitute((reader.place, substitute(reader.value, {access: total})), point | ones)
+        written = substitute((reader.place, substitute(reader.value, {access: total})), ones)
+        place, value = applied(written, view.axes, point)
         merged = replace(writer, place=place, value=substitute(value, {total: writer.value}))
         return write_through(changed({id(writer): None, id(reader): merged}), merged)
-    if all(isinstance(index, Var | Const) for index in indices):  # Then only strides could differ.
+    if all(isinstance(index, Var | Const) for index in simplify(own.indices)):  # Then it has the reader's axes already.
         return graph, writer
-    reshaped = Buffer(writer.output.name, access.dtype, tuple(running.values()))
-    moved = replace(writer, place=reshaped[tuple(point.values())])
-    direct = replace(reader, value=substitute(reader.value, {access: reshaped[tuple(running)]}))
+    moved = replace(writer, place=reshaped[point])
+    direct = replace(reader, value=substitute(reader.value, {access: view.place}))
     return changed({id(writer): moved, id(reader): direct}, reshaped), moved
 
 
-def _inverse(indices: tuple[Expr, ...], loops: Mapping[Var, Expr], point: tuple[Expr, ...]) -> dict[Var, Expr]:
-    """The loops' values at which `indices` are `point`, supposing that each index is made of digits of the loops."""
-    values = dict.fromkeys(loops, lift(0))
-    for index, rest in zip(indices, point, strict=True):
-        for term, weight in sorted(Sum.of(index).terms.items(), key=lambda item: -item[1]):
-            if weight > 0 and (digit := _digit(term)) and digit[0] in loops:
-                values[digit[0]] += rest // weight * digit[1]
-                rest %= weight
-    return values
-
-
-def _digit(term: Expr) -> tuple[Var, Expr] | None:
-    """Of which variable it is a digit, and its place value there."""
-    match term:
-        case Var():
-            return term, lift(1)
-        case Binary(Op.MOD, source):
-            return _digit(source)
-        case Binary(Op.FLOOR_DIV, source, divisor) if digit := _digit(source):
-            return digit[0], digit[1] * divisor
-    return None
-
-
-def _factors(extents: Iterable[Expr]) -> tuple[int, Counter[Expr]]:
-    """A product, in a form that does not depend on its order."""
-    constant, symbols, pending = 1, Counter[Expr](), list(extents)
-    while pending:
-        match pending.pop():
-            case Const(int(value)):
-                constant *= value
-            case Binary(Op.MUL, a, b):
-                pending += a, b
-            case other:
-                symbols[other] += 1
-    return constant, symbols
+def _point_of(view: Compute, access: Load, place: Load) -> tuple[Expr, ...] | None:
+    """That at which a view takes the element at `place`, if it takes each exactly once."""
+    whole = compute(place.buffer.name, place.buffer.shape, lambda *point: place.buffer[point])
+    point = inverse(view, access, whole)
+    return None if point is None else applied(point, whole.axes, place.indices)
