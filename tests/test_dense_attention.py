@@ -73,7 +73,7 @@ def attend(*arguments, target=None, **options):
 
 
 ORDERS = st.sampled_from([None, (0, 2, 1, 3), (0, 1, 3, 2), (2, 3, 0, 1)])
-SIZES = st.sampled_from([3, 8, 20, 64])
+SIZES = st.sampled_from([3, 8, 20, 64, 72])
 
 
 @settings(max_examples=16)
@@ -86,7 +86,7 @@ SIZES = st.sampled_from([3, 8, 20, 64])
     orders=st.tuples(ORDERS, ORDERS, ORDERS),
 )
 @example((1, 2, 3, 1, 200, 64, 64), f32, None, False, True, (None,) * 3)
-@example((2, 1, 1, 300, 131, 20, 8), f32, ("keep", 0b0011), True, False, ((0, 2, 1, 3),) * 3)
+@example((2, 1, 1, 300, 131, 20, 43), f32, ("keep", 0b0011), True, False, ((0, 2, 1, 3),) * 3)
 def test_it_is_one_kernel_and_matches_pytorch(shape, dtype, mask, is_causal, is_symbolic, orders):
     q, k, v = (x.astype(dtype.numpy) for x in operands(*shape))
     bias = None
@@ -109,7 +109,7 @@ def test_other_targets_match_pytorch(target):
 
 
 def test_the_interpreter_finds_no_stray_access():
-    q, k, v = operands(key_heads=1, tokens=7, positions=67, size=10, value_size=8)
+    q, k, v = operands(key_heads=1, tokens=7, positions=67, size=10, value_size=5)
     g, inputs, y = attention_of(q, k, v, bias := normal(7, 67))
     (group,) = groups(g)
     result = run_interpreted(group.build(find_target(None)), inputs | {y: np.zeros(y.extents, np.float32)})[y]

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bitlathe as bl
-from bitlathe.torch import quantize
+from bitlathe.torch import quantize, quantized_ops
 
 FIXTURE = Path(__file__).parent / "data" / "torch_state_v1.safetensors"
 
@@ -95,6 +95,16 @@ def test_activations_are_rounded_alike_in_eager_mode_and_compiled():
     wanted = bl.linear(rows, bl.quantize(linear.weight, "int4_g32"), linear.bias, activations="int8_g32")
     quantize(linear, "int4_g32", activations="int8_g32")
     assert torch.equal(linear(rows), wanted) and torch.equal(compiled(linear, dynamic=True)(rows), wanted)
+
+
+@torch.no_grad()
+def test_an_eager_convolution_takes_inputs_of_any_size(monkeypatch):
+    monkeypatch.setattr(quantized_ops, "_FIXED_SHAPES", 0)
+    layer = nn.Conv1d(8, 20, 3, stride=2, padding=2)
+    reference = rounded(layer, "int4_g32")
+    quantize(layer, "int4_g32")
+    for x in (torch.randn(1, 8, 1), torch.randn(3, 50, 8).mT):
+        assert_close(layer(x), reference(x))
 
 
 def test_float_weights_are_freed_and_ties_hold():

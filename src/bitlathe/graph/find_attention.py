@@ -38,11 +38,11 @@ from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 from bitlathe.kernels.dense_attention import DenseAttention
 from bitlathe.kernels.product import Epilogue
 from bitlathe.solver.attention import page_size
-from bitlathe.solver.registers import divisors
 from bitlathe.targets.cpu import Cpu
 
 _MOST_PARTS: Final = 32
 _PEAKS: Final = (Op.MAX, Op.NAN_MAX)  # With either, a NaN reaches its whole row through the norm.
+_LARGEST_GROUP: Final = 64  # A task holds all of a group's rows.
 _LARGEST_HEAD: Final = 1024  # A page of larger ones would not stay in a core's caches.
 
 
@@ -236,7 +236,8 @@ class _Found:
 def _group(shared: tuple[Expr, ...], head: Var, heads: Expr) -> int:
     """The longest runs of heads for which `shared` is the same."""
     count = Sum.of(heads)
-    for group in reversed(divisors(math.gcd(count.constant, *count.terms.values()))):
+    multiple = math.gcd(count.constant, *count.terms.values())
+    for group in (group for group in range(_LARGEST_GROUP, 1, -1) if multiple % group == 0):
         run, member = loop_variable("run", heads // group), loop_variable("member", group)
         if member not in variables(*simplify(substitute(shared, {head: run * group + member}))):
             return group

@@ -11,16 +11,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Final, TypeAlias
+from typing import Final
 
 import numpy as np
 
-from bitlathe.dsl.builder import Builder, loop_variable
+from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import (
     Buffer,
     Expr,
     Fold,
-    Load,
     Op,
     Var,
     ceil_div,
@@ -38,14 +37,12 @@ from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import SHIFTER, f32, i32
-from bitlathe.ir.walk import applied, loads, masked
-from bitlathe.kernels.nests import Sizes, Summary, gathers, needed_once
+from bitlathe.ir.walk import applied, masked
+from bitlathe.kernels.nests import Sizes, Summary, needed_once
+from bitlathe.kernels.staging import Matrix, Stager
 from bitlathe.kernels.tiling import register_tiles, vectors
-from bitlathe.kernels.transpose import transpose
 from bitlathe.solver.attention import AttentionSchedule, Heads, Step, attention_candidates, solve_attention
 from bitlathe.targets.cpu import Cpu
-
-Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 
 _LOWEST: Final = float(np.finfo(np.float32).min)  # A peak stays finite, since a row may see nothing on a page.
 _ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to hide the latency of their long chains.
@@ -166,17 +163,19 @@ class _Rows:
     target: Cpu
 
     def __post_init__(self) -> None:
-        k, heads = self.k, self.a.heads
-        self.heads, self.lanes, self.count = heads, self.target.lanes, self.task.tokens * heads.group
-        capacity = round_up(self.schedule.tokens * heads.group, self.lanes)
-        self.queries = k.scratch("queries", f32, capacity, heads.size)
-        self.scores = k.scratch("scores", f32, capacity, heads.page_size)
-        self.totals = k.scratch("totals", f32, capacity, heads.value_size)
-        self.peaks, self.old_peaks, self.decays = (
-            k.scratch(n, f32, capacity) for n in ("peaks", "old_peaks", "decays")
+        k, heads, self.lanes = self.k, self.a.heads, self.target.lanes
+        self.heads, self.count = heads, self.task.tokens * heads.group
+        self.stager, self.run = (
+            Stager(k, heads, self.schedule, self.target),
+            math.gcd(heads.page_size, _ABREAST * self.lanes),
         )
-        self.run = math.gcd(heads.page_size, _ABREAST * self.lanes)
-        self.norms = k.scratch("norms", f32.vector(math.gcd(self.run, self.lanes)), capacity)  # Folded at the end.
+        rows = round_up(self.schedule.tokens * heads.group, self.lanes)
+        self.queries = k.scratch("queries", f32, rows, heads.size)
+        self.scores = k.scratch("scores", f32, rows, heads.page_size)
+        width = round_up(heads.value_size, self.lanes) if self.schedule.stages_values else heads.value_size
+        self.totals = k.scratch("totals", f32, rows, width)
+        self.peaks, self.old_peaks, self.decays = (k.scratch(n, f32, rows) for n in ("peaks", "old_peaks", "decays"))
+        self.norms = k.scratch("norms", f32.vector(min(self.run, self.lanes)), rows)  # Folded only at the end.
 
     def point(self, row: Expr) -> tuple[Expr, Expr]:
         """Its token and its head."""
@@ -192,14 +191,13 @@ class _Rows:
             k.store(self.norms[row], 0)
             for column in self.columns(heads.size):
                 k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
-            for column in self.columns(heads.value_size):
+            for column in self.columns(self.totals.extents[1]):
                 k.store(self.totals[row, column], 0)
 
         pages = k.let("pages", ceil_div(self.task.seen(self.task.tokens - 1), heads.page_size))
         for index in k.serial(pages, "page"):
-            self.visit(
-                index * heads.page_size, *(a.page(k, self.task, i) for i in (index, minimum(index + 1, pages - 1)))
-            )
+            page, following = (a.page(k, self.task, at) for at in (index, minimum(index + 1, pages - 1)))
+            self.visit(index * heads.page_size, page, following)
 
         for row in k.serial(self.count, "row"):
             norm = k.let("norm", Fold(Op.ADD, self.norms[row]))
@@ -207,8 +205,7 @@ class _Rows:
                 a.store(k, (*self.point(row), column), self.totals[row, column], norm)
 
     def columns(self, size: int) -> Iterator[Expr]:
-        lanes = math.gcd(size, _ABREAST * self.lanes)
-        return vectors(self.k, size, lanes)
+        return vectors(self.k, size, math.gcd(size, _ABREAST * self.lanes))
 
     def visit(self, start: Expr, page: Page, following: Page) -> None:
         k, heads, size = self.k, self.heads, self.heads.page_size
@@ -220,21 +217,21 @@ class _Rows:
         self.product(
             self.scores,
             self.queries,
-            page.keys if heads.is_paged else self.staged_keys(page.keys, slots),
+            page.keys if heads.is_paged else self.stager.keys(page.keys, slots),
             initial=lambda row, column: lift(0, f32),
             depth=lambda row: lift(heads.size),
             width=lambda row: round_up(seen(row), self.run),
-            meanwhile=self.fetcher(page.values, size, heads.value_size),
+            meanwhile=self.stager.prefetcher(page.values, size, heads.value_size),
         )
         self.weigh(start, seen)
         self.product(
             self.totals,
             self.scores,
-            self.staged_values(page.values, slots) if self.schedule.stages_values else page.values,
+            self.stager.values(page.values, slots) if self.schedule.stages_values else page.values,
             initial=lambda row, column: self.totals[row, column] * self.decays[row],
             depth=seen,
-            width=lambda row: lift(heads.value_size),
-            meanwhile=self.fetcher(following.keys, heads.size, size),
+            width=lambda row: self.totals.shape[1],
+            meanwhile=self.stager.prefetcher(following.keys, heads.size, size),
         )
 
     def weigh(self, start: Expr, seen: Callable[[Expr], Expr]) -> None:
@@ -276,86 +273,33 @@ class _Rows:
         k, s, columns = self.k, self.schedule, result.extents[1]
         lanes = math.gcd(columns, self.lanes)
 
-        def added(total: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
-            return fma(left[row, step], right(step, column), total)
+        def tile(first: Expr, count: int, origin: Expr, across: int) -> None:
+            mapping = repeat(count, across).spatial(1, lanes)
+            sums = k.registers("sums", f32.vector(lanes), count * across)
+            shared, deepest = k.let("shared", depth(first)), depth(first + count - 1)
+            for register, (m, n) in k.tasks(mapping):
+                k.store(sums[register], initial(first + m, origin + n))
+            for step in k.serial(shared, "step"):
+                meanwhile(origin * left.extents[1] + step * across * lanes, across * lanes)
+                for register, (m, n) in k.tasks(mapping):
+                    k.store(sums[register], fma(left[first + m, step], right(step, origin + n), sums[register]))
+            # Only the later rows go on. A zero weight would not do for the others, since a value may be infinite.
+            for extra in k.serial(deepest - shared, "extra") if deepest is not depth(first) else ():
+                for register, (m, n) in k.tasks(mapping):
+                    step, own = shared + extra, depth(first + m)
+                    factor = left[first + m, minimum(step, maximum(own - 1, 0))]
+                    total = fma(factor, right(step, origin + n), sums[register])
+                    k.store(sums[register], select(step < own, total, sums[register]))
+            for register, (m, n) in k.tasks(mapping):
+                k.store(result[first + m, origin + n], sums[register])
 
         for first, count in register_tiles(k, self.count, s.rows, s.unit):
-            across = math.gcd(columns // lanes, s.vectors_beside(count, self.target))
-            mapping = repeat(count, across).spatial(1, lanes)
-            shared, deepest = k.let("shared", depth(first)), depth(first + count - 1)
-            for block in k.serial(ceil_div(width(first + count - 1), across * lanes), "block"):
-                origin = k.let("block", block, below=columns // (across * lanes)) * across * lanes
-                sums = k.registers("sums", f32.vector(lanes), count * across)
-                for register, (m, n) in k.tasks(mapping):
-                    k.store(sums[register], initial(first + m, origin + n))
-                for step in k.serial(shared, "step"):
-                    meanwhile(origin * left.extents[1] + step * across * lanes, across * lanes)
-                    for register, (m, n) in k.tasks(mapping):
-                        k.store(sums[register], added(sums[register], first + m, step, origin + n))
-                # Only the later rows go on. A zero weight would not do for the others, since a value may be infinite.
-                for extra in k.serial(deepest - shared, "extra") if deepest is not depth(first) else ():
-                    for register, (m, n) in k.tasks(mapping):
-                        step = minimum(shared + extra, maximum(depth(first + m) - 1, 0))
-                        total = fma(left[first + m, step], right(shared + extra, origin + n), sums[register])
-                        k.store(sums[register], select(shared + extra < depth(first + m), total, sums[register]))
-                for register, (m, n) in k.tasks(mapping):
-                    k.store(result[first + m, origin + n], sums[register])
-
-    def fetcher(self, matrix: Matrix, rows: int, columns: int) -> Callable[[Expr, int], None]:
-        """Prefetches so many elements of a matrix from a place in it, counted in the order of memory."""
-        is_transposed = _is_transposed(matrix, rows, columns, self.lanes)
-
-        def fetch(first: Expr, count: int) -> None:
-            per_line = self.target.family.line_bytes // self.heads.dtype.nbytes
-            for line in self.k.unrolled(ceil_div(count, per_line)):
-                place = first + line * per_line
-                point = (place % rows, place // rows) if is_transposed else (place // columns, place % columns)
-                for load in loads(matrix(*point)):
-                    if not loads(*load.indices):
-                        self.k.prefetch(load, level=1)
-
-        return (lambda first, count: None) if self.schedule.stages_values else fetch
-
-    def panels(self, name: str, rows: int, columns: int) -> Callable[[Expr, Expr], Load]:
-        """Scratch for a matrix, in the order in which the register tiles read it."""
-        width = math.gcd(columns, self.schedule.vectors * self.lanes)
-        buffer = self.k.scratch(name, f32, columns // width, rows, width)
-        return lambda row, column: buffer[column // width, row, column % width]
-
-    def staged_keys(self, keys: Matrix, slots: Expr) -> Matrix:
-        """Slots past the last repeat it, or are zero, as far as a tile may reach."""
-        k, size, lanes, page_size = self.k, self.heads.size, self.lanes, self.heads.page_size
-        staged, reach = (
-            self.panels("keys", size, page_size),
-            max(math.gcd(page_size, self.schedule.vectors_beside(1, self.target) * lanes), self.run),
-        )
-        for vector in k.serial(round_up(slots, reach) // lanes, "vector"):
-            first = k.let("vector", vector, below=page_size // lanes) * lanes
-            if size >= lanes and _is_transposed(keys, size, page_size, lanes):
-                for chunk in k.serial(ceil_div(size, lanes), "chunk"):
-                    square, element = (
-                        k.registers("square", f32.vector(lanes), lanes),
-                        minimum(chunk * lanes, size - lanes),
-                    )
-                    for lane in k.unrolled(lanes, "lane"):
-                        k.store(square[lane], keys(element + iota(lanes), minimum(first + lane, slots - 1)))
-                    transpose(k, square)
-                    for lane in k.unrolled(lanes, "lane"):
-                        k.store(staged(element + lane, first + iota(lanes)), square[lane])
-            else:
-                for element in k.serial(size, "element"):
-                    own = first + iota(lanes)
-                    k.store(staged(element, own), masked(keys(element, own), own < slots))
-        return staged
-
-    def staged_values(self, values: Matrix, slots: Expr) -> Matrix:
-        k, size = self.k, self.heads.value_size
-        staged, lanes = self.panels("values", self.heads.page_size, size), math.gcd(size, self.lanes)
-        for slot in k.serial(slots, "slot"):
-            for vector in k.unrolled(size // lanes):
-                column = vector * lanes + iota(lanes)
-                k.store(staged(slot, column), values(slot, column))
-        return staged
+            across = min(columns // lanes, s.vectors_beside(count, self.target))
+            blocks, rest = divmod(columns // lanes, across)
+            for block in k.serial(minimum(ceil_div(width(first + count - 1), across * lanes), blocks), "block"):
+                tile(first, count, block * across * lanes, across)
+            if rest:
+                tile(first, count, lift(columns - rest * lanes), rest)
 
 
 def _weight(x: Expr) -> Expr:
@@ -374,13 +318,3 @@ def _runs(k: Builder, count: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | No
         yield whole, None
     with k.when(count % lanes > 0):
         yield count // lanes * lanes + iota(lanes), iota(lanes).cast(i32) < (count % lanes).cast(i32)  # As wide as f32.
-
-
-def _is_transposed(matrix: Matrix, rows: int, columns: int, lanes: int) -> bool:
-    """Whether it is better read down its columns."""
-
-    def run(extent: int) -> Expr:
-        return loop_variable("vector", extent // lanes) * lanes + iota(lanes)
-
-    row, column = loop_variable("row", rows), loop_variable("column", columns)
-    return gathers(matrix(run(rows), column)) < gathers(matrix(row, run(columns)))

@@ -54,7 +54,7 @@ class AttentionSchedule:
     unit: int  # The number of rows is always a multiple of this.
     vectors: int  # Of the register tile.
     tokens: int  # Of a task.
-    stages_values: bool = False
+    stages_values: bool = False  # Whether they are copied to scratch, or read where they are.
 
     def vectors_beside(self, rows: int, cpu: Cpu) -> int:
         """A tile of fewer rows is wider, up to as many sums as can be under way at once."""
@@ -82,7 +82,8 @@ def solve_attention(heads: Heads, steps: tuple[Step, ...], cpu: Cpu) -> Attentio
     # One tile serves a prompt, which fills it, and a decode step, which takes its least rows.
     best = min(map(tile, widths), key=lambda s: sum(_product_cycles(heads, s, rows, cpu) for rows in (s.rows, s.unit)))
     most = max(step.tokens for step in steps)
-    best = replace(best, stages_values=not heads.is_paged and most * heads.group > 2 * best.rows)
+    is_reused, is_ragged = most * heads.group > 2 * best.rows, heads.value_size % cpu.lanes > 0
+    best = replace(best, stages_values=not heads.is_paged and (is_reused or is_ragged))
     counts = [count for count in task_sides(most, best.tokens) if count < SAMPLED_ROWS[0] + best.tokens]
     samples = [attention_candidates(heads, best, np.array(counts), step, cpu) for step in steps]
     return replace(best, tokens=counts[choose(samples, cpu)[0]])

@@ -6,7 +6,7 @@ They take a weight as its packed bytes and the text of its `Spec`. Gradients pas
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import torch
 from torch.library import custom_op
@@ -32,6 +32,8 @@ from bitlathe.torch.values import dtype_of
 
 Tensor: TypeAlias = torch.Tensor
 
+_FIXED_SHAPES: Final = 4  # An eager convolution has faster code for so many shapes. Any later ones share one program.
+
 
 @custom_op("bitlathe::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
@@ -55,8 +57,13 @@ def convolution(
     settings = tuple(strides), tuple(padding), tuple(dilation), groups
     y = _narrow(x).new_empty(_convolution_shape(x, packed, bias, spec, *settings))
     inputs = [_narrow(x)] if bias is None else [_narrow(x), _narrow(bias)]
-    alone = _convolving(spec, tuple(dtype_of(each.dtype) for each in inputs), settings, x.device)
-    return (alone.run(packed, [*inputs, y]) if y.numel() else y).to(x.dtype)
+    if not y.numel():
+        return y.to(x.dtype)
+    dtypes, shapes = tuple(dtype_of(each.dtype) for each in inputs), _shapes_met(spec, settings)
+    if len(shapes) < _FIXED_SHAPES:
+        shapes.add(tuple(x.shape))
+    alone = _convolving(spec, dtypes, settings, tuple(x.shape) if x.shape in shapes else None, x.device)
+    return alone.run(packed, [*inputs, y]).to(x.dtype)
 
 
 @custom_op("bitlathe::dequantize", mutates_args=())  # type: ignore[untyped-decorator]
@@ -189,11 +196,18 @@ def _row_major(x: Tensor) -> Form:
 
 
 @lru_cache(maxsize=256)
-def _convolving(text: str, dtypes: tuple[DType, ...], settings: tuple[Any, ...], device: torch.device) -> _Alone:
-    """For any number of images, of any size."""
+def _shapes_met(text: str, settings: tuple[Any, ...]) -> set[tuple[int, ...]]:
+    return set()
+
+
+@lru_cache(maxsize=256)
+def _convolving(
+    text: str, dtypes: tuple[DType, ...], settings: tuple[Any, ...], shape: tuple[int, ...] | None, device: torch.device
+) -> _Alone:
+    """With no `shape`, for any number of images of any size."""
     g, spec = Graph(), Spec.of(text)
     (filters, *taps, channels), groups = spec.shape, settings[-1]
-    x = array("x", dtypes[0], Size("batch"), channels * groups, *(Size("length") for _ in taps))
+    x = array("x", dtypes[0], *(shape or (Size("batch"), channels * groups, *(Size("length") for _ in taps))))
     bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
     y = _convolve(g, spec, ops.weight("weight", spec.matrix, spec.format), x, bias, *settings)
     return _Alone(g, [x, bias, y] if bias else [x, y], device)
