@@ -1,6 +1,7 @@
 """Operators that have no template, each written only as definitions, beside PyTorch's eager ones.
 
-Both sides take a fresh result from PyTorch's allocator for each call.
+Every call makes a fresh result. Much of its cost is page faults, of which NumPy's huge pages take far fewer than
+PyTorch's allocator does, so Bitlathe is timed with each.
 """
 
 import argparse
@@ -122,14 +123,14 @@ CASES = {
 }
 
 
-def compiled(case: Case, threads: int) -> Callable[[Any], Any]:
+def compiled(case: Case, threads: int, empty: Callable[[tuple[int, ...]], Any]) -> Callable[[Any], Any]:
     g, x = Graph(), array("x", f32, *case.shape)
     y = g.output(case.define(g, x))
     program, shape = compile_graph(g, "operator", host()).program, y.extents
 
     def run(values: Any) -> Any:
-        result = torch.empty(shape)
-        program({x: values.numpy(), y: result.numpy()}, threads)
+        result = empty(shape)
+        program({x: values.numpy(), y: result}, threads)
         return result
 
     return run
@@ -142,15 +143,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    print("| Operator | Bitlathe, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
+    print("| Milliseconds | Into NumPy's array | Into PyTorch's | PyTorch eager |\n|---|---|---|---|")
     for name, case in CASES.items():
         if name.startswith(tuple(arguments.names or [""])):
-            x, ours = torch.randn(case.shape), compiled(case, arguments.threads)
-            np.testing.assert_allclose(ours(x), case.eager(x.double()), rtol=1e-4, atol=1e-4)
-            sides = {"ours": ours, "eager": case.eager}
+            x = torch.randn(case.shape)
+            sides = {
+                "into NumPy's": compiled(case, arguments.threads, partial(np.empty, dtype=np.float32)),
+                "into PyTorch's": compiled(case, arguments.threads, lambda shape: torch.empty(shape).numpy()),
+                "eager": case.eager,
+            }
+            np.testing.assert_allclose(sides["into NumPy's"](x), case.eager(x.double()), rtol=1e-4, atol=1e-4)
             rates = in_turn({side: rate_of(partial(run, x), 1e9, 0.2) for side, run in sides.items()}, arguments.rounds)
-            times = " | ".join(f"{1e3 / rate:.3g}" for rate in rates.values())
-            print(f"| {name} | {times} | {rates['ours'] / rates['eager']:.2f} |", flush=True)
+            print(f"| {name} | {' | '.join(f'{1e3 / rate:.3g}' for rate in rates.values())} |", flush=True)
 
 
 if __name__ == "__main__":

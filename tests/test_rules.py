@@ -150,6 +150,17 @@ def test_a_reshape_with_short_rows_is_one_loop_of_vectors_with_masks_only_in_its
     assert all(load.mask is not None for load in loads(tail))
 
 
+def test_lengths_may_be_empty_or_come_from_data():
+    values, lengths = normal(3, 5000), np.array([0, 4097, 33])
+    g, x, ends, none = Graph(), declared(values), array("ends", i64, 3), array("none", f32, Size("rows"), 0)
+    sums = g.output(g.compute("sums", (3,), lambda i: reduce(Op.ADD, ends[i], lambda j: x[i, j])))
+    zeros = g.output(reduced(g, Op.ADD, none, [1]))
+    g.output(softmax(g, none, [1]))
+    results = run_graph(g, {x: values, ends: lengths, none: normal(4, 0)})
+    np.testing.assert_allclose(results[sums], [row[:n].sum() for row, n in zip(values, lengths, strict=True)], 1e-4)
+    np.testing.assert_array_equal(results[zeros], np.zeros((4, 1)))
+
+
 extents = st.sampled_from([1, 2, 3, 8, 17, 40, 300])
 
 

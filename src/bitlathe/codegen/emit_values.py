@@ -135,7 +135,7 @@ class ValueEmitter:
                 return self._fold(op, source)
             case e.Load(buffer, (e.Broadcast(index),), None):
                 return self.text(buffer[index], lanes)
-            case e.Load(buffer, (index,), Expr() as mask) if index.lanes < mask.lanes:
+            case e.Load(buffer, (index,), Expr() as mask) if index.lanes < mask.lanes and lanes.bit_count() == 1:
                 return self.value(e.select(mask, e.Load(buffer, (index,), e.Fold(Op.OR, mask)), 0))
             case e.Load():
                 return self.memory.load(expr, dtype)

@@ -5,7 +5,8 @@ from typing import Final, TypeGuard
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.graph.graph import Graph, Operation
-from bitlathe.graph.renaming import inverse, is_size
+from bitlathe.graph.renaming import inverse
+from bitlathe.ir.affine import is_size
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, iota, lift, round_up, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32

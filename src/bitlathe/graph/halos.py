@@ -1,13 +1,11 @@
 """Padding as a halo: a product writes straight into the padded array, and a small kernel fills the border."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.compute import Compute, axes_of, scatter
 from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writes
-from bitlathe.graph.renaming import is_size
-from bitlathe.ir.affine import Sum
+from bitlathe.ir.affine import Sum, conjuncts, is_size
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Op, Select, lift, maximum, minimum, select, unflatten
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import boolean, i64
@@ -57,7 +55,7 @@ def match_padding(operation: Operation) -> Padding | None:
         case _:
             return None
     starts, ends = dict.fromkeys(axes, lift(0)), dict(zip(axes, shape, strict=True))
-    for condition in _conditions(inside):
+    for condition in conjuncts(inside):
         if not (isinstance(condition, Binary) and condition.op in (Op.LT, Op.LE) and condition.a.dtype == i64):
             return None
         room = Sum.of(condition.b - condition.a - int(condition.op is Op.LT))  # It holds where this is not negative.
@@ -71,7 +69,7 @@ def match_padding(operation: Operation) -> Padding | None:
     inner = tuple(ends[a] if starts[a] is lift(0) else simplify(ends[a] - starts[a]) for a in axes)
     if inner == shape:
         return None
-    own, body = axes_of(inner), substitute(body, dict.fromkeys(_conditions(inside), lift(1, boolean)))
+    own, body = axes_of(inner), substitute(body, dict.fromkeys(conjuncts(inside), lift(1, boolean)))
     place, value = simplify(replace(operation, value=body).at(*(i + starts[a] for i, a in zip(own, axes, strict=True))))
     return Padding(operation, Compute(own, inner, place, value), tuple(starts.values()), fill)
 
@@ -98,13 +96,3 @@ def share_halos(graph: Graph) -> Graph:
             operations.append(with_loads(operation, inside) if isinstance(operation, Compute) else operation)
         operations += [homes[buffer].whole for buffer in writes(operation) if buffer in homes]
     return Graph(operations, graph.temporaries) if homes else graph
-
-
-def _conditions(condition: Expr) -> Iterator[Expr]:
-    match condition:
-        case Binary(Op.AND, a, b):
-            yield from (*_conditions(a), *_conditions(b))
-        case Const(1):
-            pass
-        case _:
-            yield condition

@@ -10,7 +10,8 @@ from bitlathe.dsl.compute import Compute, compute, reductions_in
 from bitlathe.graph.contractions import match_contraction
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group, Grouped
-from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, Size, Var, lift
+from bitlathe.ir.affine import is_size
+from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.walk import applied, loads, substitute, variables
 from bitlathe.kernels.merge_loops import merge_loops
@@ -36,7 +37,7 @@ def hoist_reductions(graph: Graph) -> Graph:
             inner: Expr = Reduce(reduction.op, reduction.axis, reduction.extent, body)
             own = {var: extent for var, extent in loops.items() if var in variables(inner)}
             is_repeated = any(var not in own and extent is not lift(1) for var, extent in loops.items())
-            if (is_repeated or not (is_whole and reduction is expr)) and all(map(_is_a_size, own.values())):
+            if (is_repeated or not (is_whole and reduction is expr)) and all(map(is_size, own.values())):
                 definition = _over(reduction.op.name.lower(), own, inner)
                 if is_repeated or match_contraction(definition, result):
                     key = fingerprint((definition.axes, definition.shape, definition.value))
@@ -55,10 +56,6 @@ def hoist_reductions(graph: Graph) -> Graph:
         if any(operation.output in key.parameters for key in known):  # It updates what one of them read.
             known.clear()
     return result
-
-
-def _is_a_size(extent: Expr) -> bool:
-    return all(isinstance(var, Size) for var in variables(extent)) and not loads(extent)
 
 
 def _over(name: str, loops: dict[Var, Expr], value: Expr) -> Compute:
@@ -95,17 +92,14 @@ def _count(definition: Compute) -> int:
 
 def _terms(reduction: Reduce) -> int:
     """A symbolic number of them may be large."""
-    own = nominal(reduction.extent) if _is_bounded(reduction.extent) else _WORTH_SHARING
+    is_symbolic = is_size(reduction.extent) and not isinstance(reduction.extent, Const)
+    own = _WORTH_SHARING if is_symbolic else nominal(reduction.extent)
     return own * max(map(_terms, reductions_in(reduction.body)), default=1)
-
-
-def _is_bounded(extent: Expr) -> bool:
-    return isinstance(extent, Const) or not _is_a_size(extent)
 
 
 def _should_spread(reduction: Reduce, definition: Compute, target: Cpu | Gpu) -> bool:
     """If results are too few to share out. Or if each walks down a column, which a CPU does best in blocks of rows."""
-    if not _is_a_size(reduction.extent):
+    if not is_size(reduction.extent):
         return False
     if isinstance(target, Gpu):
         most = _RESULTS_PER_UNIT * target.multiprocessors if isinstance(reduction.extent, Const) else 1

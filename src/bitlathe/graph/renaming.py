@@ -6,9 +6,10 @@ from typing import Final
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.graph.monomials import Monomial
-from bitlathe.ir.expr import Binary, Const, Expr, Load, Op, Size, Var, lift
+from bitlathe.ir.affine import is_size
+from bitlathe.ir.expr import Binary, Const, Expr, Load, Op, Var, lift
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.walk import loads, substitute, variables
+from bitlathe.ir.walk import substitute
 
 _ONE: Final = Monomial()
 
@@ -84,8 +85,3 @@ def _cover(digits: Sequence[tuple[Monomial, Monomial]], total: Monomial) -> bool
     while reached in left:
         reached *= left.pop(reached)
     return not left and reached == total
-
-
-def is_size(expr: Expr) -> bool:
-    """Whether it is the same throughout a call."""
-    return all(isinstance(var, Size) for var in variables(expr)) and not loads(expr)

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Final
 
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import Compute, reductions_in
-from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.graph import Graph, Operation, readers_of, reads
 from bitlathe.graph.groups import Group, Grouped
 from bitlathe.ir.expr import (
     Buffer,
@@ -61,7 +61,7 @@ class _Chain:
 
 def fuse_rows(grouped: Grouped, graph: Graph, target: Cpu | Gpu) -> Grouped:
     """`graph` is the one that was grouped."""
-    groups, readers = list[Group](), Counter(buffer for operation in graph.operations for buffer in reads(operation))
+    groups, readers = list[Group](), readers_of(graph)
     for _, neighbours in groupby(grouped.groups, lambda group: isinstance(group, ByRule)):
         run = list(neighbours)
         definitions = [group.definition for group in run if isinstance(group, ByRule)]
@@ -69,9 +69,10 @@ def fuse_rows(grouped: Grouped, graph: Graph, target: Cpu | Gpu) -> Grouped:
             groups += run
             continue
         for chain in _chains(definitions, target):
-            inside = Counter(buffer for definition in chain.depths for buffer in reads(definition))
-            private = {buffer for buffer in inside if buffer in graph.temporaries and inside[buffer] == readers[buffer]}
-            groups.append(_fused(chain, private, target) if len(chain.depths) > 1 else ByRule(*chain.depths))
+            is_joined = len(chain.depths) > 1
+            groups.append(
+                _fused(chain, _private(chain, graph, readers), target) if is_joined else ByRule(*chain.depths)
+            )
     return replace(grouped, groups=groups)
 
 
@@ -158,6 +159,16 @@ def _row_length(definition: Compute, depth: int) -> int:
         return max((length(each.extent) * terms(each.body) for each in reductions_in(value)), default=1)
 
     return math.prod(map(length, definition.shape[depth:])) * terms(definition.value)
+
+
+def _private(chain: _Chain, graph: Graph, readers: Mapping[Buffer, list[Operation]]) -> set[Buffer]:
+    """The temporaries that nothing outside it reads. Grouping rewrites operations, so their results name them."""
+
+    def is_private(buffer: Buffer) -> bool:
+        inside = Counter(member.output for member in chain.depths if buffer in reads(member))
+        return buffer in graph.temporaries and inside == Counter(reader.output for reader in readers[buffer])
+
+    return {member.output for member in chain.depths if is_private(member.output)}
 
 
 def _fused(chain: _Chain, private: set[Buffer], target: Cpu | Gpu) -> Fused:

@@ -1,16 +1,33 @@
 """What can be known of an index without running it: its bounds, and its form as a weighted sum."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Final
 
 from bitlathe.ir.expr import Binary, Broadcast, Cast, Const, Expr, Interval, Iota, Op, Select, Size, Var, lift
 from bitlathe.ir.types import i64
+from bitlathe.ir.walk import loads, variables
 
 _WRAPS_AT: Final = 1 << 63
 _NOMINAL_INDEX: Final = 1 << 31  # Stands for a variable that has no bounds.
+
+
+def is_size(expr: Expr) -> bool:
+    """Whether it is the same throughout a call."""
+    return all(isinstance(var, Size) for var in variables(expr)) and not loads(expr)
+
+
+def conjuncts(condition: Expr) -> Iterator[Expr]:
+    """The conditions that must all hold for it to."""
+    match condition:
+        case Binary(Op.AND, a, b):
+            yield from (*conjuncts(a), *conjuncts(b))
+        case Const(1):
+            pass
+        case _:
+            yield condition
 
 
 def may_wrap(value: Expr) -> bool:
@@ -56,7 +73,13 @@ def bounds(index: Expr) -> Interval:
     if index.dtype.scalar != i64:
         return Interval()
     if not isinstance(index, Const | Var) and may_wrap(index):
-        return Interval(-_WRAPS_AT, _WRAPS_AT - 1)  # A variable with these bounds is still known to be data.
+        is_choice = isinstance(index, Binary) and index.op in (Op.MIN, Op.MAX)
+        low, high = _exact_bounds(index) if is_choice else Interval()
+        return Interval(max(low, -_WRAPS_AT), min(high, _WRAPS_AT - 1))  # So a variable that holds it is data too.
+    return _exact_bounds(index)
+
+
+def _exact_bounds(index: Expr) -> Interval:
     match index:
         case Const(value):
             return Interval(value, value)

@@ -10,9 +10,10 @@ from typing import Final, TypeAlias
 
 from bitlathe.dsl.builder import loop_variable
 from bitlathe.dsl.compute import Compute
-from bitlathe.ir.expr import Const, Expr, Load, Reduce, Size, Var, lift
+from bitlathe.ir.affine import is_size
+from bitlathe.ir.expr import Const, Expr, Load, Reduce, Var, lift
 from bitlathe.ir.simplify import recombined
-from bitlathe.ir.walk import Tree, loads, rewrite, substitute, variables, walk
+from bitlathe.ir.walk import Tree, loads, rewrite, substitute, walk
 from bitlathe.kernels.nests import nominal, step
 
 _Loops: TypeAlias = list[tuple[Var, Expr]]
@@ -33,7 +34,7 @@ def merge_loops(definition: Compute) -> Compute:
 
 def _merge_reductions(expr: Expr) -> Expr:
     loops, term = list[tuple[Var, Expr]](), expr
-    while isinstance(expr, Reduce) and isinstance(term, Reduce) and term.op is expr.op and _is_fixed(term.extent):
+    while isinstance(expr, Reduce) and isinstance(term, Reduce) and term.op is expr.op and is_size(term.extent):
         loops.append((term.axis, term.extent))
         term = term.body
     if not isinstance(expr, Reduce) or not loops:
@@ -42,10 +43,6 @@ def _merge_reductions(expr: Expr) -> Expr:
     for var, extent in reversed(loops):
         term = Reduce(expr.op, var, extent, term)
     return term
-
-
-def _is_fixed(extent: Expr) -> bool:
-    return all(isinstance(var, Size) for var in variables(extent)) and not loads(extent)
 
 
 def _merged(loops: _Loops, tree: Tree, leader: Load | None) -> tuple[_Loops, Tree]:

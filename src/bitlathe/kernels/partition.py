@@ -7,11 +7,11 @@ for i in range(n):                     for i in range(first, end):
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.ir.affine import Sum, bounds, may_wrap
+from bitlathe.ir.affine import Sum, bounds, conjuncts, may_wrap
 from bitlathe.ir.expr import Binary, Expr, Op, ceil_div, lift, maximum, minimum, select
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Store
@@ -48,7 +48,7 @@ def _trimmed(loop: For) -> For:
 
 def _divided(loop: For, masks: Iterable[Expr | None]) -> tuple[For, Block]:
     """The loop over the steps where the masks hold, and one over the others if there are any."""
-    conditions = dict.fromkeys(part for mask in masks if mask is not None for part in _conjuncts(mask))
+    conditions = dict.fromkeys(part for mask in masks if mask is not None for part in conjuncts(mask))
     found = ((condition, _as_negative(condition, loop)) for condition in conditions)
     # Only independent steps may be put off until after later ones.
     forms = {c: form for c, form in found if form and (form.weight >= 0 or loop.kind is LoopKind.INDEPENDENT)}
@@ -62,13 +62,6 @@ def _divided(loop: For, masks: Iterable[Expr | None]) -> tuple[For, Block]:
     if first is lift(0):
         return replace(loop, extent=inside, body=body), (edges,)
     return For(step, inside, loop.kind, (Let(loop.var, first + step), *body)), (edges,)
-
-
-def _conjuncts(mask: Expr) -> Iterator[Expr]:
-    if isinstance(mask, Binary) and mask.op is Op.AND:
-        yield from (*_conjuncts(mask.a), *_conjuncts(mask.b))
-    else:
-        yield mask
 
 
 def _as_negative(condition: Expr, loop: For, exactly: bool = False) -> _Negative | None:

@@ -127,8 +127,8 @@ def _vectorized(definition: Compute, cpu: Cpu) -> _Vectorized:
     plain, axes, loops = loop_nest(replace(definition, value=blocked), "rule"), definition.axes, _loops(definition)
 
     def cycles(axis: Var) -> float:
-        length = nominal(loops[axis])
-        return vector_cycles(cpu, *_in_vectors(definition, [axis], cpu)) * ceil_div(length, cpu.lanes) / max(length, 1)
+        length = max(nominal(loops[axis]), 1)
+        return vector_cycles(cpu, *_in_vectors(definition, [axis], cpu)) * ceil_div(length, cpu.lanes) / length
 
     for axis in sorted(axes, key=lambda axis: (cycles(axis), -axes.index(axis))):
         is_in_order = not gathers(*_in_vectors(definition, [axis], cpu))
@@ -156,7 +156,7 @@ def _along_reductions(definition: Compute, blocked: Expr, cpu: Cpu) -> _Vectoriz
 
 
 def _interleaved(definition: Compute, cpu: Cpu) -> int:
-    """The vectors of f32 in a step: enough to keep the units busy through a chain, and to fill one of narrower types."""
+    """The vectors of f32 in a step: enough to keep the units busy through a chain, or to fill one of a narrow type."""
     if not all(map(_is_short, _reductions(definition.value))):
         return cpu.fma.latency
     if operations(definition.value) >= _LONG_CHAIN:
