@@ -6,6 +6,7 @@ As a script it takes every sample of every operator that we claim, or as many as
 import argparse
 import gc
 import random
+import sys
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
@@ -144,11 +145,15 @@ def main():
     given = parser.parse_args()
     gc.set_threshold(50_000)
     tally, chooser = Tally(), random.Random(given.seed)
-    for name in given.names:
-        for position, dtype in enumerate(dtypes_of(name)):
-            most = given.others if position and given.others is not None else given.samples
-            run(name, dtype, most, chooser, tally, given.varied)
-    print(*tally.failures, sep="\n")
+    cases = [(position, name, dtype) for name in given.names for position, dtype in enumerate(dtypes_of(name))]
+    for done, (position, name, dtype) in enumerate(sorted(cases, key=lambda case: case[0])):
+        most = given.others if position and given.others is not None else given.samples
+        known = len(tally.failures)
+        run(name, dtype, most, chooser, tally, given.varied)
+        for failure in tally.failures[known:]:
+            print(failure, flush=True)
+        counts = f"{tally.passed.total()} passed, {tally.refused.total()} left to PyTorch"
+        print(f"{done + 1} of {len(cases)}, {name}, {dtype}: {counts}, {len(tally.failures)} failed", file=sys.stderr)
     print(f"{len(given.names)} operators: {tally.passed.total()} samples passed, {len(tally.failures)} failed")
     print("passed:", *(f"{count} {dtype}" for dtype, count in tally.passed.most_common()), sep="\n  ")
     print("left to PyTorch:", *(f"{count} {reason}" for reason, count in tally.refused.most_common()), sep="\n  ")
