@@ -11,7 +11,7 @@ from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.dsl.builder import array
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import F16, F32, Format
+from bitlathe.formats.format import F32, Format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
@@ -35,7 +35,15 @@ class Geometry:
 class Network:
     """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
 
-    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu | Gpu) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        tensors: Tensors,
+        precision: Precision,
+        target: Cpu | Gpu,
+        pages: int | Size | None = None,
+    ) -> None:
+        """Unless `pages` says otherwise, the cache holds one whole context."""
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
         self.target = target
         tokens, sequences = Size("tokens"), Size("sequences")
@@ -50,13 +58,13 @@ class Network:
         )
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
         self.page_size = page_size(target)  # A page is also one step of the online softmax.
-        self.pages = ceil_div(geometry.context, self.page_size)
+        self.pages = ceil_div(geometry.context, self.page_size) if pages is None else pages
         self.caches: list[ops.PagedCache] = []
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
         self.vectors: dict[Buffer, Stored] = {}
         self.orders: dict[Buffer, Callable[[], Array]] = {}
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
-        self._cache_format = F32 if (precision.weights or tensors.main_format()) == F32 else F16
+        self._cache_format = precision.of_cache(tensors.main_format())
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
     def matrix(self, name: str, rows: int, columns: int, is_head: bool = False) -> Buffer:

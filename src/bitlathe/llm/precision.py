@@ -8,8 +8,8 @@ from typing import Final, TypeAlias
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.encoder import Method, checked_method
-from bitlathe.formats.format import F32, Format
-from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.formats.format import F16, F32, Format
+from bitlathe.formats.names import activation_format, parse_format, weight_format
 
 WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 
@@ -27,6 +27,7 @@ class Precision:
     activations: Format | None = None
     patterns: tuple[tuple[str, Format], ...] = ()  # The first that matches a matrix overrides `weights`.
     method: Method | None = None
+    cache: Format | None = None
 
     @staticmethod
     def parse(
@@ -34,6 +35,7 @@ class Precision:
         head: str | Format | None = None,
         activations: str | Format | None = None,
         method: str | None = None,
+        cache: str | Format | None = None,
     ) -> "Precision":
         given = weights if isinstance(weights, Mapping) else {} if weights is None else {EVERY_LAYER: weights}
         if odd := [pattern for pattern in given if not isinstance(pattern, str)]:
@@ -45,6 +47,7 @@ class Precision:
             None if activations is None else activation_format(activations),
             tuple(patterns.items()),
             checked_method(method),
+            None if cache is None else parse_format(cache),
         )
 
     def of_weight(self, name: str, stored: Format, is_head: bool) -> Format:
@@ -65,6 +68,10 @@ class Precision:
                 "choose the activations yourself, as with --activations int8_g32."
             )
         return wish or (_ACTIVATIONS if weight.is_scaled and is_on_cpu else F32)
+
+    def of_cache(self, stored: Format | None) -> Format:
+        """`stored` is the format of most of the checkpoint. A model in f32 is rounded nowhere."""
+        return self.cache or (F32 if (self.weights or stored) == F32 else F16)
 
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern, _ in self.patterns:
