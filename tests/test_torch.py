@@ -17,6 +17,7 @@ from torch_support import assert_same, compiled, events, follows_eager  # noqa: 
 
 import bitlathe as bl
 import bitlathe.torch
+from bitlathe.ir.expr import static
 from bitlathe.runtime import pool
 from bitlathe.torch import native
 from bitlathe.torch.inspect import lowered
@@ -312,3 +313,13 @@ def test_a_model_on_an_emulated_gpu(events):  # noqa: F811
     with pytest.raises(IndexError):
         run(tokens + 1)
     events.remove("replay")
+
+
+def test_attention_at_any_length_has_constant_head_sizes(monkeypatch):
+    graphs, real = [], native.compile_staged
+    monkeypatch.setattr(native, "compile_staged", lambda graph, *rest: (graphs.append(graph), real(graph, *rest))[1])
+    run = compiled(F.scaled_dot_product_attention, dynamic=True)
+    for length, size in [(5, 16), (40, 16), (7, 8)]:
+        q, k, v = (torch.randn(2, 3, length, size) for _ in range(3))
+        assert_same(run(q, k, v, is_causal=True), F.scaled_dot_product_attention(q, k, v, is_causal=True), 1e-5)
+    assert [static(graph.operations[-1].output.shape[-1]) for graph in graphs] == [16, 8]

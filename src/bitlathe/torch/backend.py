@@ -15,6 +15,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.torch.assembly import assemble
 from bitlathe.torch.decompositions import decompositions
 from bitlathe.torch.native import Native
+from bitlathe.torch.operators.attention import fix_head_sizes
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
 
@@ -35,6 +36,7 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
     has_weights = not torch.is_grad_enabled() or bool(options.weights or options.activations)
 
     def forward(graph: GraphModule, _: Any) -> Any:
+        fix_head_sizes(graph.graph)
         return compiler(graph, [*_literals(graph), *(_weights(graph) if has_weights else ())])
 
     return aot_autograd(

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from bitlathe.graph.attention import dense_attention
 from bitlathe.ir.expr import Buffer, lift
 from bitlathe.torch.operators.products import check_factors
-from bitlathe.torch.operators.table import Site, aten, rule
+from bitlathe.torch.operators.table import RULES, Site, aten, rule
 from bitlathe.torch.values import Unsupported
 
 
@@ -43,3 +45,11 @@ def _biased(
     *rest: Any,
 ) -> list[Buffer | None]:
     return _attention(site, q, k, v, dropout, is_causal, bias, rest[-1])
+
+
+def fix_head_sizes(graph: torch.fx.Graph) -> None:
+    """The flash template needs them constant. Asking for a size's value adds a guard on it."""
+    for node in graph.nodes:
+        if node.op == "call_function" and RULES.get(node.target) in (_attention, _flash, _biased):
+            for operand in node.args[:3]:
+                int(operand.meta["val"].shape[-1])

@@ -10,12 +10,12 @@ from bitlathe.graph.arrays import Point, reduce_axes, replaced, without
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, maximum, select, sqrt
 from bitlathe.ir.functions import fabs, is_nan
-from bitlathe.ir.types import boolean, f64
+from bitlathe.ir.types import boolean, f32, f64
 from bitlathe.torch.operators import scalars as s
 from bitlathe.torch.operators.table import Site, aten, axes_of, rule
 from bitlathe.torch.values import Unsupported
 
-_LONGEST_SINGLE_SUM: Final = 4096  # Beyond this, f32's error in a running sum would show beside PyTorch's cascade.
+_LONGEST_SINGLE_SUM: Final = 4096  # On a GPU. A CPU's kernels sum in blocks, and so keep their digits at any length.
 _LONGEST_SCAN: Final = 512  # Each element sums all before it.
 
 Dims = int | Sequence[int] | None
@@ -28,7 +28,7 @@ def count(shape: Point, axes: Collection[int]) -> Expr:
 def total(site: Site, shape: Point, axes: Collection[int], term: Callable[..., Expr]) -> Buffer:
     """A sum, in the type of its terms, and as accurate however long it is."""
     dtype = term(*shape).dtype
-    if not dtype.is_float or dtype == f64 or bounds(count(shape, axes)).high <= _LONGEST_SINGLE_SUM:
+    if not (site.on_gpu and dtype == f32 and bounds(count(shape, axes)).high > _LONGEST_SINGLE_SUM):
         return reduce_axes(site.g, site.name, Op.ADD, shape, axes, term)
     sums = reduce_axes(site.g, site.name, Op.ADD, shape, axes, lambda *i: term(*i).cast(f64))
     return site.g.compute(site.name, sums.shape, lambda *i: sums[i].cast(dtype))
