@@ -13,7 +13,7 @@ from support import guarded, normal, run_graph, run_interpreted
 from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import reduce, scatter
-from bitlathe.graph.attention import attention_logsumexp, dense_attention
+from bitlathe.graph.attention import dense_attention
 from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Op, Size, exp, lift, select
@@ -135,17 +135,6 @@ def test_grouped_heads_share_their_keys_and_causality_skips_blocks():
     g, _, _ = attention_of(*operands(batch=2, group=3), is_causal=True)
     (group,) = groups(g)
     assert (group.group, group.diagonal) == (3, lift(0))
-
-
-def test_the_logsumexp_is_pytorchs():
-    (q, k, v), bias = operands(group=1), normal(9, 70)
-    bias[2] = -np.inf
-    g, inputs = Graph(), dict(map(declared, (q, k, bias)))
-    *buffers, mask = inputs
-    y = g.output(attention_logsumexp(g, *buffers, 0.3, mask, True))
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    _, wanted = flash(*map(torch.tensor, (q, k, v)), is_causal=True, attn_mask=torch.tensor(bias), scale=0.3)
-    np.testing.assert_allclose(run_graph(g, inputs)[y], wanted, atol=3e-6)
 
 
 def by_parts(between=lambda g, shares, q: None, normalised_axis=2):

@@ -1,11 +1,13 @@
-"""Scaled dot-product attention of [batch, heads, length, size], written from its parts, as PyTorch defines it."""
+"""Scaled dot-product attention of [batch, heads, length, size], written from its parts, as PyTorch defines it.
+
+On a CPU, `find_attention` makes one kernel of them.
+"""
 
 import math
 
 from bitlathe.dsl.compute import reduce
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Const, Expr, Op, exp, lift, select, sqrt
-from bitlathe.ir.functions import log
 from bitlathe.ir.types import boolean, f32
 
 
@@ -17,9 +19,7 @@ def dense_attention(
     Runs of query heads share a key head. A boolean `bias` says which positions are seen. With `is_causal`, token i sees
     positions 0 to i. `scale` defaults to the inverse root of the size.
     """
-    scores = _scores(g, q, k, scale, bias, is_causal)
-    peaks, weights, norms = _exponentials(g, scores)
-    shares = g.compute("shares", scores.shape, lambda *i: _unless_hidden(peaks[i[:-1]], weights[i] / norms[i[:-1]]))
+    shares = _shares(g, _scores(g, q, k, scale, bias, is_causal))
 
     def element(b: Expr, head: Expr, token: Expr, i: Expr) -> Expr:
         def term(position: Expr) -> Expr:
@@ -29,14 +29,6 @@ def dense_attention(
 
     sums = g.compute("attended", (*q.shape[:3], v.shape[3]), element)
     return sums if sums.dtype == q.dtype else g.compute("attended", sums.shape, lambda *i: sums[i].cast(q.dtype))
-
-
-def attention_logsumexp(
-    g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool
-) -> Buffer:
-    """Of each row's scores, in f32, for the gradients. It is zero for a row that may attend to nothing."""
-    peaks, _, norms = _exponentials(g, _scores(g, q, k, scale, bias, is_causal))
-    return g.compute("logsumexp", peaks.shape, lambda *row: _unless_hidden(peaks[row], peaks[row] + log(norms[row])))
 
 
 def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool) -> Buffer:
@@ -62,17 +54,16 @@ def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | 
     return g.compute("scores", shape, score)
 
 
-def _exponentials(g: Graph, scores: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-    """Each row's peak, the exponentials of the scores less that, and each row's sum of them."""
+def _shares(g: Graph, scores: Buffer) -> Buffer:
     *rows, length = scores.shape
     peaks = g.compute("peaks", rows, lambda *row: reduce(Op.NAN_MAX, length, lambda at: scores[*row, at]))
     weights = g.compute("weights", scores.shape, lambda *i: exp(scores[i] - peaks[i[:-1]]))
     norms = g.compute("norms", rows, lambda *row: reduce(Op.ADD, length, lambda at: weights[*row, at]))
-    return peaks, weights, norms
 
+    def share(*point: Expr) -> Expr:
+        return select(peaks[point[:-1]].equals(-math.inf), 0, weights[point] / norms[point[:-1]])
 
-def _unless_hidden(peak: Expr, value: Expr) -> Expr:
-    return select(peak.equals(-math.inf), 0, value)
+    return g.compute("shares", scores.shape, share)
 
 
 def _of_head(x: Buffer, q: Buffer, b: Expr, head: Expr, position: Expr, i: Expr) -> Expr:
