@@ -57,7 +57,7 @@ def main() -> None:
     if "model" in arguments.only:
         engine = Engine(arguments.model, Precision.parse(arguments.weights, None, None), arguments.target)
         results |= compare_model(engine, dict(arguments.llama_bench), arguments.gguf, rounds)
-        results["packed weights, MB"] = {"Bitlathe": engine.load().weight_bytes / 1e6}
+        results["packed weights, MB"] = {"Bitlathe": engine.load().runner.weight_bytes / 1e6}
     if "matmul" in arguments.only:
         results |= compare_matmuls(arguments.target, threads, rounds)
     if "startup" in arguments.only:

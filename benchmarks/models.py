@@ -19,7 +19,7 @@ def compare_model(
     engine: Engine, peers: Mapping[str, str], gguf: str | None, rounds: int
 ) -> dict[str, dict[str, float]]:
     """`peers` maps a name to a `llama-bench` command, with any flags of its own."""
-    _check_answer(engine)
+    check_answer(engine)
     results = {}
     for name, ours, prompt, decode in (
         (f"prompt of {PROMPT_TOKENS}", partial(prompt_rate, engine.load(), PROMPT_TOKENS), PROMPT_TOKENS, 0),
@@ -41,8 +41,8 @@ def _llama_bench(command: list[str]) -> float:
     return float(max(test["samples_ts"]))
 
 
-def _check_answer(engine: Engine) -> None:
-    prompt = engine.tokenizer.encode("1, 2, 3, 4, 5, 6,")
-    answer = engine.tokenizer.decode(list(engine.generate(prompt, Sampling(6, 0, None, 1, None, ignore_eos=True))))
+def check_answer(engine: Engine) -> None:
+    pieces = engine.stream(engine.replies(["1, 2, 3, 4, 5, 6,"], Sampling(6, ignore_eos=True)))
+    answer = "".join(piece.text for piece in pieces)
     if not answer.startswith(" 7, 8"):
         raise SystemExit(f"the model counts on from 6 with {answer!r}, so its speed means nothing")

@@ -11,9 +11,11 @@ from support import edit_json, edit_tensor, normal, save_llama
 import bitlathe as bl
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
+from bitlathe.llm.sampler import Draw, choose
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.tokenizer import Tokenizer
+from bitlathe.llm.tokenizer import TextStream, Tokenizer
 from bitlathe.runtime import loader
 
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # Several chunks, and several pages.
@@ -80,11 +82,9 @@ def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights
 def test_a_tokens_bits_are_the_same_decoded_or_in_a_prompt_on_any_threads(weights, tiny, target):
     precision = Precision.parse(weights, None, None)
     whole = Engine(tiny, precision, target, threads=2).logits(TOKENS)
-    for threads, prompt in ((1, 1), (2, 61), (3, 270)):
-        runner = Engine(tiny, precision, target, threads).load()
-        steps = [runner.last_logits(TOKENS[:prompt], 0)]
-        steps += [runner.last_logits([TOKENS[position]], position) for position in range(prompt, len(TOKENS))]
-        np.testing.assert_array_equal(steps, whole[prompt - 1 :])
+    for threads, chunk in ((1, 1), (2, 61), (3, 270)):
+        engine = Engine(tiny, precision, target, threads, limits=Limits(step_tokens=chunk))
+        np.testing.assert_array_equal(engine.logits(TOKENS), whole)
 
 
 def test_a_new_prompt_length_compiles_nothing(llm, monkeypatch):
@@ -130,7 +130,8 @@ def test_samples_follow_transformers_distribution(temperature, top_k, top_p):
     scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 30)(None, scores))
     expected = scores.softmax(1)[0].numpy()
     sampling, random = Sampling(1, temperature, top_k, top_p, None, False), np.random.default_rng(0)
-    shares = np.bincount([sampling.choose(logits, random) for _ in range(10_000)], minlength=30) / 10_000
+    choices = choose(logits[None], [Draw(0, sampling, uniform) for uniform in random.random(10_000)], 1)
+    shares = np.bincount([choice.token for choice in choices], minlength=30) / 10_000
     np.testing.assert_allclose(shares, expected, atol=0.015)
     assert not shares[expected == 0].any()
 
@@ -142,10 +143,15 @@ def test_a_message_cannot_end_its_own_turn(tiny):
     assert tokenizer.decode(ids) == f"user\n{text}\nassistant\n"
 
 
+def streamed(tokenizer, ids):
+    text = TextStream(tokenizer)
+    return [text.add([token], is_last=count == len(ids)) for count, token in enumerate(ids, 1)]
+
+
 def test_streamed_text_never_splits_a_character(tiny):
     tokenizer, text = Tokenizer(Folder(tiny)), "é 日本 🙂!"
-    assert [piece for piece in tokenizer.stream(tokenizer.encode(text)) if piece] == list(text)
-    assert "".join(tokenizer.stream(tokenizer.encode(text)[:-2])) == "é 日本 \ufffd"
+    assert [piece for piece in streamed(tokenizer, tokenizer.encode(text)) if piece] == list(text)
+    assert "".join(streamed(tokenizer, tokenizer.encode(text)[:-2])) == "é 日本 \ufffd"
 
 
 def test_streaming_survives_invalid_bytes_with_byte_fallback(tmp_path):
@@ -155,7 +161,7 @@ def test_streaming_survives_invalid_bytes_with_byte_fallback(tmp_path):
     backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     backend.save(str(tmp_path / "tokenizer.json"))
     ids = [0, 0, *(byte + 1 for byte in "🙂\n".encode() + b"\xf0"), 0, 0xF0 + 1]
-    assert "".join(Tokenizer(Folder(tmp_path)).stream(ids)) == "a a🙂\n\ufffd a\ufffd"
+    assert "".join(streamed(Tokenizer(Folder(tmp_path)), ids)) == "a a🙂\n\ufffd a\ufffd"
 
 
 @pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight", "lm_head.weight"])
@@ -229,7 +235,7 @@ def test_a_bad_checkpoint_is_refused_by_its_cause(damage, message, tiny_copy):
         (lambda llm: llm.generate([-1]), "token id -1"),
         (lambda llm: llm.logits("Hi"), "token ids are needed"),
         (lambda llm: llm.generate([1.5]), "token ids"),
-        (lambda llm: llm.generate([[1, 2]]), "flat list"),
+        (lambda llm: llm.generate([[[1, 2]]]), "flat list"),
         (lambda llm: llm.generate(""), "empty"),
         (lambda llm: llm.generate("\udcff"), "not valid Unicode"),
         (lambda llm: llm.generate("Hi", temperature=-1), "temperature is -1"),

@@ -12,6 +12,7 @@ from test_llm import reference, reference_logits
 
 import bitlathe as bl
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.tokenizer import Tokenizer
 
@@ -43,8 +44,8 @@ def test_int4_stays_near_and_decodes_to_the_bits_of_a_prompt(expected):
     whole = Engine(SMOLLM, precision, threads=2).logits(tokens)
     exact, ours = (torch.from_numpy(rows[len(prompt) :]).log_softmax(1) for rows in (logits, whole))
     assert (exact.exp() * (exact - ours)).sum(1).mean() < 0.3
-    runner = Engine(SMOLLM, precision, threads=1).load()
-    np.testing.assert_array_equal([runner.last_logits([token], at) for at, token in enumerate(tokens)], whole)
+    decoding = Engine(SMOLLM, precision, threads=1, limits=Limits(step_tokens=1))
+    np.testing.assert_array_equal(decoding.logits(tokens), whole)
 
 
 def test_the_example_runs_a_new_format_in_five_lines(smollm, capsys):

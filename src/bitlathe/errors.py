@@ -33,6 +33,10 @@ class ModelError(BitlatheError):
     """A model is missing, damaged or of a kind that is not implemented."""
 
 
+class ContextError(BitlatheError):
+    """A prompt is too long for a model or for its KV cache."""
+
+
 class ScheduleError(BitlatheError):
     """A scheduling step would change what a kernel computes."""
 

@@ -1,10 +1,6 @@
 """The commands. Answers go to standard output; progress and rates go to standard error."""
 
-import io
 import statistics
-import sys
-import time
-from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,13 +8,13 @@ import typer
 
 from bitlathe.cli.explain import explain
 from bitlathe.cli.export import export
-from bitlathe.cli.options import Activations, Head, Method, Model, TargetName, Threads, Weights, precision_of
+from bitlathe.cli.options import Activations, Cache, Head, Method, Model, TargetName, Threads, Weights, precision_of
 from bitlathe.cli.quantize import evaluate, quantize
+from bitlathe.cli.run import run
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.names import KNOWN_NAMES
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.runtime.cache import cache_folder, cache_limit, cache_usage
 from bitlathe.runtime.pool import thread_count
@@ -34,48 +30,7 @@ app = typer.Typer(
 )
 
 
-@app.command()
-def run(
-    model: Model,
-    prompt: Annotated[str, typer.Argument(help="A question, or with --raw a text to continue.")],
-    weights: Weights = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
-    top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that make up this share.")] = 1,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")] = False,
-    target: TargetName = None,
-    threads: Threads = None,
-) -> None:
-    """Answer a prompt, streaming the text."""
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, ignore_eos=False)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    with Status() as status:
-        engine = Engine(model, precision_of(weights, head, activations, method), target, threads, status)
-        tokenizer = engine.tokenizer
-        as_chat = not raw and tokenizer.template.exists
-        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if as_chat else tokenizer.encode(prompt)
-        tokens = engine.generate(ids, sampling)
-        times = [time.perf_counter()]
-
-        def timed() -> Iterator[int]:
-            for token in tokens:
-                times.append(time.perf_counter())
-                status.close()
-                yield token
-
-        for piece in tokenizer.stream(timed()):
-            print(piece, end="", flush=True)
-    print(flush=True)
-    rates = [f"prompt: {len(ids)} tokens, {len(ids) / (times[1] - times[0]):.1f} tokens/s"] if times[1:] else []
-    if times[2:]:  # The first token comes with the prompt.
-        rates.append(f"decode: {len(times) - 2} tokens, {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s")
-    print("; ".join(rates) or "no tokens were asked for", file=sys.stderr)
+app.command()(run)
 
 
 @app.command()
@@ -90,22 +45,25 @@ def bench(
     repeat: Annotated[int, typer.Option(min=1, help="Timed runs of each; the median is reported.")] = 5,
     target: TargetName = None,
     threads: Threads = None,
+    cache: Cache = None,
 ) -> None:
     """Measure tokens per second, for a prompt and for decoding."""
     with Status() as status:
-        engine = Engine(model, precision_of(weights, head, activations, method), target, threads, status)
+        engine = Engine(model, precision_of(weights, head, activations, method, cache), target, threads, status)
         if (longest := max(prompt_tokens, decode_tokens)) > engine.geometry.context:
             raise BitlatheError(
                 f"{longest} tokens do not fit the model's context of {engine.geometry.context}. "
                 "Lower --prompt-tokens or --decode-tokens."
             )
-        runner = engine.load()
-        lines = [f"{runner.weight_bytes / 1e6:.1f} MB of weights, {engine.target.name}, {engine.threads} threads"]
+        batcher = engine.load()
+        lines = [
+            f"{batcher.runner.weight_bytes / 1e6:.1f} MB of weights, {engine.target.name}, {engine.threads} threads"
+        ]
         for name, measure, count in (("prompt", prompt_rate, prompt_tokens), ("decode", decode_rate, decode_tokens)):
             rates = []
             for done in range(repeat + 1):  # The first run warms up.
                 status(f"Timing {name}", done, repeat + 1)
-                rates.append(measure(runner, count))
+                rates.append(measure(batcher, count))
             spread = f"{min(rates[1:]):.1f} to {max(rates[1:]):.1f}"
             lines.append(f"{name} of {count}: {statistics.median(rates[1:]):.1f} tokens/s ({spread})")
     print("\n".join(lines))

@@ -26,6 +26,12 @@ Activations = Annotated[
     str | None,
     typer.Option(help="Default: int8_g32 with quantised weights on a CPU, otherwise f32. A GPU is fastest with f16."),
 ]
+Cache = Annotated[
+    str | None, typer.Option(help="The KV cache's format, such as int8. Default: f16, or f32 for f32 weights.")
+]
+CacheBytes = Annotated[
+    str | None, typer.Option(help="The KV cache's bound, such as 2GiB. Default: one context, and at least 1GiB.")
+]
 TargetName = Annotated[str | None, typer.Option(help="One from `bitlathe info`. Default: this machine.")]
 Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]
 
@@ -33,7 +39,11 @@ _BYTES: Final = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 
 
 
 def precision_of(
-    weights: list[str] | None, head: str | None, activations: str | None, method: str | None = None
+    weights: list[str] | None,
+    head: str | None,
+    activations: str | None,
+    method: str | None = None,
+    cache: str | None = None,
 ) -> Precision:
     items = [item if "=" in item else f"{EVERY_LAYER}={item}" for item in _items(weights)]
     if weights and not items:
@@ -42,9 +52,8 @@ def precision_of(
         raise FormatError("--weights has two formats for every layer. Give a pattern, as in down_proj=int6_g32.")
     patterns = assignments("--weights", items, "int4_g32,down_proj=int6_g32")
     formats = {pattern: named_or_declared(text) for pattern, text in patterns.items()}
-    return Precision.parse(
-        formats, head and named_or_declared(head), activations and named_or_declared(activations), method
-    )
+    of_head, of_activations, of_cache = (text and named_or_declared(text) for text in (head, activations, cache))
+    return Precision.parse(formats, of_head, of_activations, method, of_cache)
 
 
 def split_weights(texts: list[str] | None) -> list[list[str]]:
@@ -101,8 +110,12 @@ def parse_sizes(texts: list[str] | None) -> dict[str, int]:
     return {name: int(value) for name, value in sizes.items()}
 
 
-def parse_bytes(text: str) -> int:
+def parse_bytes(text: str, option: str = "--memory") -> int:
     match = re.fullmatch(r"(-?[0-9]{1,30}) *([a-z]*)", text.strip().lower())
     if not match or match[2] not in _BYTES:
-        raise BitlatheError(f"--memory is {text!r:.40}. Give whole bytes, such as 32768 or 32KiB.")
+        raise BitlatheError(f"{option} is {text!r:.40}. Give whole bytes, such as 32768 or 32KiB.")
     return int(match[1]) * _BYTES[match[2]]
+
+
+def cache_bytes_of(text: str | None) -> int | None:
+    return None if text is None else parse_bytes(text, "--cache-bytes")

@@ -14,6 +14,7 @@ import typer
 from bitlathe.checkpoints.saved import check_destination, save_checkpoint
 from bitlathe.cli.options import (
     Activations,
+    Cache,
     Calibrate,
     Head,
     Method,
@@ -26,12 +27,12 @@ from bitlathe.cli.options import (
 )
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
+from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.calibration import calibrated_tensors
 from bitlathe.llm.corpus import read_corpus, windows_of
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.evaluation import Evaluation
 from bitlathe.llm.precision import Precision
-from bitlathe.llm.runner import Runner
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.progress import Progress
 from bitlathe.report import quality
@@ -70,10 +71,11 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     target: TargetName = None,
     threads: Threads = None,
+    cache: Cache = None,
 ) -> None:
     """Measure perplexity and the distance from the unquantised model, beside size and speed."""
-    choices = split_weights(weights) or [[]] * bool(reference or head or activations)
-    precisions = {",".join(items) or model: precision_of(items, head, activations, method) for items in choices}
+    choices = split_weights(weights) or [[]] * bool(reference or head or activations or cache)
+    precisions = {",".join(items) or model: precision_of(items, head, activations, method, cache) for items in choices}
     for precision in precisions.values() or [Precision()]:
         _check_calibration(calibrate, precision)
     if plot is not None:
@@ -92,10 +94,10 @@ def evaluate(
         with Evaluation(tokens, status) as evaluation:
             stored = original.checkpoint.tensors.main_format()
             as_stored = precision_of(None, None, activations if stored and stored.is_scaled else None)
-            scores = [evaluation.score(f"{stored}, as stored", original.runner(as_stored))]
+            scores = [evaluation.score(f"{stored}, as stored", original.batcher(as_stored))]
             for name, precision in precisions.items():
-                with _runner(engine, precision, calibrate, status) as runner:
-                    scores.append(evaluation.score(name, runner))
+                with _batcher(engine, precision, calibrate, status) as batcher:
+                    scores.append(evaluation.score(name, batcher))
 
     print(json.dumps([*map(dataclasses.asdict, scores)], indent=2) if as_json else quality.table(scores), flush=True)
     if stored and stored.is_scaled:
@@ -121,12 +123,12 @@ def _save(engine: Engine, precision: Precision, text: Path | None, folder: str, 
 
 
 @contextmanager
-def _runner(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Runner]:
+def _batcher(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
     """A calibrated model is saved and loaded again, so that what is scored is what `quantize` would write."""
     if text is None:
-        yield engine.runner(precision)
+        yield engine.batcher(precision)
         return
     with tempfile.TemporaryDirectory() as parent:
         _save(engine, precision, text, folder := f"{parent}/model", progress)
-        saved = Precision(activations=precision.activations)
+        saved = Precision(activations=precision.activations, cache=precision.cache)
         yield Engine(folder, saved, engine.target.name, engine.threads, progress).load()

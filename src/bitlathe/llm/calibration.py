@@ -13,11 +13,11 @@ from bitlathe.formats.codec import Array, check_codes, decode
 from bitlathe.formats.compensation import Compensation
 from bitlathe.formats.format import F32
 from bitlathe.ir.expr import Buffer, static
+from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.corpus import windows_of
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
-from bitlathe.llm.runner import Runner
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.progress import Progress
 
@@ -75,11 +75,11 @@ def _moments(engine: Engine, names: Sequence[str], windows: Sequence[list[int]],
     """The sum of `x x^T` over the inputs x of each named matrix."""
     net = engine.network(Precision(activations=F32))[0]
     inputs = {matrix.name: x for matrix, x in net.inputs.items()}
-    runner = Runner(net, [inputs[name] for name in names], engine.threads, progress)
+    batcher = Batcher(net, [inputs[name] for name in names], engine.threads, engine.limits, progress)
     moments = [np.zeros((static(inputs[name].shape[1]),) * 2, np.float32) for name in names]
     for done, window in enumerate(windows):
         progress("Reading the text", done, len(windows))
-        for moment, x in zip(moments, runner.outputs(window), strict=True):
+        for moment, x in zip(moments, batcher.outputs(window), strict=True):
             moment += x.T @ x
     for name, moment in zip(names, moments, strict=True):
         if not np.isfinite(moment).all():

@@ -1,7 +1,8 @@
 """A model found, compiled and ready to generate."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from numpy.typing import NDArray
 from bitlathe.api.arrays import as_numpy
 from bitlathe.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint
 from bitlathe.checkpoints.locate import locate
-from bitlathe.errors import BitlatheError
-from bitlathe.ir.expr import Buffer
+from bitlathe.errors import BitlatheError, ContextError
+from bitlathe.ir.expr import Buffer, Size
+from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
-from bitlathe.llm.runner import Runner
+from bitlathe.llm.replies import Generation, Reply
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.tokenizer import Tokenizer
-from bitlathe.locks import fork_safe_lock
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
@@ -34,29 +36,29 @@ class Engine:
         target: str | None = None,
         threads: int | None = None,
         progress: Progress = silent,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self.target, self.threads = find_target(target), thread_count(threads)
-        self._precision, self._progress = precision, progress
+        self.limits, self._precision, self._progress = limits, precision, progress
         self.checkpoint = locate(model, read_architecture, progress)
         self._architecture = read_architecture(self.checkpoint)
         self.geometry = self._architecture.geometry
         self.tokenizer = Tokenizer(self.checkpoint)
         self.stop_tokens = _stop_tokens(self.checkpoint)
-        self._runner: Runner | None = None
-        self._lock = fork_safe_lock()  # There is one KV cache.
+        self._batcher: Batcher | None = None
 
-    def load(self) -> Runner:
+    def load(self) -> Batcher:
         """Compile the model and pack its weights, unless that is done already."""
-        if self._runner is None:
-            self._runner = self.runner(self._precision)
-        return self._runner
+        if self._batcher is None:
+            self._batcher = self.batcher(self._precision)
+        return self._batcher
 
-    def runner(self, precision: Precision) -> Runner:
+    def batcher(self, precision: Precision) -> Batcher:
         net, logits = self.network(precision)
-        return Runner(net, [logits], self.threads, self._progress)
+        return Batcher(net, [logits], self.threads, self.limits, self._progress)
 
     def network(self, precision: Precision) -> tuple[Network, Buffer]:
-        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target)
+        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target, pages=Size("pages"))
 
     def checked_tokens(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):
@@ -65,7 +67,7 @@ class Engine:
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise BitlatheError(f"the prompt is {ids.dtype} of shape {ids.shape}. Pass one flat list of token ids.")
         if len(ids) > self.geometry.context:
-            raise BitlatheError(
+            raise ContextError(
                 f"the prompt has {len(ids)} tokens, but the model's context holds {self.geometry.context}. Shorten it."
             )
         if (unknown := ids[(ids < 0) | (ids >= self.geometry.vocabulary)]).size:
@@ -77,26 +79,33 @@ class Engine:
 
     def logits(self, tokens: Any) -> NDArray[np.float32]:
         ids = self.checked_tokens(tokens)
-        with self._lock:
-            return self.load().outputs(ids)[0]
+        return self.load().outputs(ids)[0]
 
-    def generate(self, prompt: Any, sampling: Sampling) -> Iterator[int]:
-        """Tokens up to and including one that ends the text, or until `max_tokens` or the end of the context."""
-        ids = self.checked_tokens(prompt)
-        if not ids:
+    def replies(self, prompts: Sequence[Any], sampling: Sampling) -> list[Reply]:
+        """For texts or lists of token ids, which are all checked. Nothing runs until the batcher serves them."""
+        if sampling.stop and not self.tokenizer.exists:
+            raise BitlatheError("stop strings need a tokenizer, and this model has none. Leave `stop` out.")
+        checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
+        if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        return self._tokens(self.load(), ids, sampling)
+        sequences = (self.load().continuation(ids, sampling, self.stop_tokens) for ids in checked)
+        return [Reply(sequence, self.tokenizer, index) for index, sequence in enumerate(sequences)]
 
-    def _tokens(self, runner: Runner, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        random = np.random.default_rng(sampling.seed)
-        pending, position, progress = prompt, 0, self._progress
-        with self._lock:
-            for _ in range(min(sampling.max_tokens, self.geometry.context - len(prompt) + 1)):
-                token = sampling.choose(runner.last_logits(pending, position, progress), random)
-                yield token
-                if token in self.stop_tokens and not sampling.ignore_eos:
+    def stream(self, replies: Sequence[Reply], progress: Progress = silent) -> Generator[Generation, None, None]:
+        """Each reply's pieces in order, among those of the others. Closing it cancels what is left."""
+        batcher, unfinished = self.load(), deque(replies)
+        with batcher.serving(reply.sequence for reply in replies):
+            while True:
+                # They run in order, so a long list of those that wait need not be looked at.
+                first = [unfinished.popleft() for _ in range(min(len(unfinished), batcher.scheduler.most_running))]
+                for reply in first:
+                    yield from reply.news()
+                unfinished.extendleft(reply for reply in reversed(first) if not reply.is_finished)
+                if not unfinished:
                     return
-                pending, position, progress = [token], position + len(pending), silent
+                oldest = unfinished[0].sequence
+                progress("Reading the prompt", oldest.computed, len(oldest.tokens))
+                batcher.step()
 
 
 def _stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
-from bitlathe.llm.runner import Runner
+from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.progress import Progress
 
@@ -47,11 +47,11 @@ class Evaluation:
     def __exit__(self, *exception: object) -> None:
         self._reference.close()
 
-    def score(self, name: str, runner: Runner) -> Score:
+    def score(self, name: str, batcher: Batcher) -> Score:
         is_reference = self._reference.tell() == 0
         self._reference.seek(0)
         surprises, divergences, agreements = [], [], []
-        for own, following in self._predictions(name, runner):
+        for own, following in self._predictions(name, batcher):
             surprises.append(-own[np.arange(len(own)), following])
             if is_reference:
                 self._reference.write(own.data)
@@ -60,7 +60,7 @@ class Evaluation:
             divergences.append((np.exp(theirs) * (theirs - own)).sum(axis=1, dtype=float))
             agreements.append(theirs.argmax(axis=1) == own.argmax(axis=1))
 
-        net = runner.net
+        net = batcher.runner.net
         weights = sum(math.prod(matrix.extents) for matrix in net.matrices)
         nbytes = sum(matrix.format.nbytes(*matrix.extents) for matrix in net.matrices if matrix.format)
         vectors = sum(stored.format.nbytes(1, *stored.shape) for stored in net.vectors.values())
@@ -73,24 +73,23 @@ class Evaluation:
             perplexity,
             None if is_reference else max(float(np.mean(divergences)), 0),
             None if is_reference else float(np.mean(agreements)),
-            *self._rates(name, runner),
+            *self._rates(name, batcher),
         )
 
-    def _predictions(self, name: str, runner: Runner) -> Iterator[tuple[Array, list[int]]]:
+    def _predictions(self, name: str, batcher: Batcher) -> Iterator[tuple[Array, list[int]]]:
         """For each window, the log-probabilities that are scored, and the tokens that really follow."""
         for done, window in enumerate(self._windows):
             self._progress(f"Scoring {name}", done, len(self._windows))
             half = len(window) // 2
-            runner.last_logits(window[:half], 0)
-            (logits,) = runner.outputs(window[half:-1], half)
+            (logits,) = batcher.outputs(window[:-1], half)
             if not np.isfinite(logits).all():
                 raise ModelError(f"{name} gives logits that are not finite. Use a format with more range.")
             logits -= logits.max(axis=1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
             yield logits, window[half + 1 :]
 
-    def _rates(self, name: str, runner: Runner) -> list[float]:
+    def _rates(self, name: str, batcher: Batcher) -> list[float]:
         self._progress(f"Timing {name}", 0, 0)
         length = len(self._windows[0])
         runs = ((prompt_rate, length), (decode_rate, min(length, _DECODE_STEPS)))
-        return [statistics.median(rate(runner, count) for _ in range(_TIMED_RUNS)) for rate, count in runs]
+        return [statistics.median(rate(batcher, count) for _ in range(_TIMED_RUNS)) for rate, count in runs]

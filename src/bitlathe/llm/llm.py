@@ -1,9 +1,9 @@
 """`LLM`, the public face of the engine."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from bitlathe.formats.encoder import Method
 from bitlathe.formats.format import Format
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision, WeightFormats
-from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.replies import Generation, joined
+from bitlathe.llm.sampling import Sampling, stop_strings
 
-
-@dataclass(frozen=True, slots=True)
-class Generation:
-    text: str  # Without special tokens. Empty if the model has no tokenizer.
-    tokens: list[int]  # The new ones only, including one that ended the text.
+Prompt: TypeAlias = str | Sequence[int]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class LLM:
@@ -27,7 +26,7 @@ class LLM:
     `weights` defaults to the checkpoint's own formats. It is one format, or one for each pattern of names, such as
     `{"*": "int4_g32", "down_proj": "int6_g32"}`. Below 8 bits, the embedding and the output head stay in int8_g32
     unless `head` says otherwise. Unless `activations` says otherwise, quantised weights take int8_g32 activations on a
-    CPU, and f32 on a GPU, where f16 is faster.
+    CPU, and f32 on a GPU, where f16 is faster. `cache` is the format of the KV cache, and `cache_bytes` bounds it.
     """
 
     def __init__(
@@ -40,13 +39,26 @@ class LLM:
         method: Method | None = None,
         target: str | None = None,
         threads: int | None = None,
+        cache: str | Format | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
-        self._engine = Engine(model, Precision.parse(weights, head, activations, method), target, threads)
+        precision = Precision.parse(weights, head, activations, method, cache)
+        self._engine = Engine(model, precision, target, threads, limits=Limits(cache_bytes))
         self._engine.load()
 
+    @overload
     def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, stream: Literal[True], **options: Any
+    ) -> Iterator[Generation]: ...
+    @overload
+    def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **options: Any
+    ) -> list[Generation]: ...
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str | Sequence[int],
+        prompt: Prompt | Sequence[Prompt],
         *,
         max_tokens: int = 256,
         temperature: float = 0,
@@ -54,16 +66,37 @@ class LLM:
         top_p: float = 1,
         seed: int | None = None,
         ignore_eos: bool = False,
-    ) -> Generation:
-        """Continue a text, or a list of token ids. A temperature of 0 is greedy."""
-        engine, sampling = self._engine, Sampling(max_tokens, temperature, top_k, top_p, seed, ignore_eos)
-        tokens = list(engine.generate(engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, sampling))
-        return Generation(engine.tokenizer.decode(tokens) if engine.tokenizer.exists else "", tokens)
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+        stream: bool = False,
+    ) -> Generation | list[Generation] | Iterator[Generation]:
+        """Continue a text or a list of token ids, or each of a list of those. A temperature of 0 is greedy.
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Generation:
+        A stream gives a `Generation` for each token as it comes, whose `index` says which prompt it belongs to.
+        """
+        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, ignore_eos, stop_strings(stop), logprobs)
+        is_list = isinstance(prompt, list | tuple) and len(prompt) > 0 and _is_prompt(prompt[0])
+        replies = self._engine.replies(prompt if is_list else [prompt], sampling)
+        if stream:
+            return self._engine.stream(replies)
+        pieces: list[list[Generation]] = [[] for _ in replies]
+        with closing(self._engine.stream(replies)) as running:
+            for piece in running:
+                pieces[piece.index].append(piece)
+        return [*map(joined, pieces)] if is_list else joined(pieces[0])
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Iterator[Generation]: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
+    def chat(self, messages: Messages, **options: Any) -> Any:
         """Answer messages such as `[{"role": "user", "content": "Hello"}]`. The options are those of `generate`."""
         return self.generate(self._engine.tokenizer.encode_chat(messages), **options)
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]: row i scores the token that follows token i."""
         return self._engine.logits(tokens)
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str | Sequence) or getattr(value, "ndim", 0) > 0

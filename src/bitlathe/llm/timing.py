@@ -1,26 +1,33 @@
-"""Tokens per second, measured as llama-bench does: random tokens, an empty cache, and no sampling."""
+"""Tokens per second of the whole engine, measured as llama-bench does: random tokens, and nothing found in the cache."""
 
 import time
 
 import numpy as np
 
-from bitlathe.llm.runner import Runner
+from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.sampling import Sampling
 
 
-def prompt_rate(runner: Runner, count: int) -> float:
-    tokens = _random_tokens(runner, count)
+def prompt_rate(batcher: Batcher, count: int) -> float:
+    (tokens,) = random_prompts(batcher, 1, count)
     start = time.perf_counter()
-    runner.last_logits(tokens, 0)
+    batcher.outputs(tokens, first=count - 1)
     return count / (time.perf_counter() - start)
 
 
-def decode_rate(runner: Runner, count: int) -> float:
-    tokens = _random_tokens(runner, count)
-    start = time.perf_counter()
-    for position, token in enumerate(tokens):
-        runner.last_logits([token], position)
-    return count / (time.perf_counter() - start)
+def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1) -> float:
+    """The total of greedy steps, each sequence's `count` of them following `depth` tokens that are not timed."""
+    prompts = random_prompts(batcher, sequences, depth + 1)
+    decoding = [batcher.continuation(prompt, Sampling(count), shares_prefix=depth > 0) for prompt in prompts]
+    with batcher.serving(decoding):
+        while any(sequence.computed < depth and not sequence.is_complete for sequence in decoding):
+            batcher.step()
+        before, start = sum(len(sequence.tokens) for sequence in decoding), time.perf_counter()
+        while not all(sequence.is_complete for sequence in decoding):
+            batcher.step()
+    return (sum(len(sequence.tokens) for sequence in decoding) - before) / (time.perf_counter() - start)
 
 
-def _random_tokens(runner: Runner, count: int) -> list[int]:
-    return list(map(int, np.random.default_rng(0).integers(runner.geometry.vocabulary, size=count)))
+def random_prompts(batcher: Batcher, count: int, length: int) -> list[list[int]]:
+    rows = np.random.default_rng(0).integers(batcher.runner.geometry.vocabulary, size=(count, length))
+    return [row.tolist() for row in rows]

@@ -2,15 +2,20 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import tokenizers
 
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
+
+_INVALID: Final = "\N{REPLACEMENT CHARACTER}"
+# A byte-level vocabulary spells a printable byte as itself, and the others, in order, as the letters after 255.
+_UNPRINTABLE: Final = (*range(33), *range(127, 161), 173)
+_BYTES: Final = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): bytes([b]) for b in range(256)}
 
 
 class Tokenizer:
@@ -38,15 +43,20 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
-        added = self._backend.get_added_tokens_decoder()
-        special = {token.content: number for number, token in added.items() if token.special}
-        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+        special, pattern = self._special
         mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
-        marked = [
-            {**message, "content": pattern.sub(lambda found: mark.join(found[0]), message["content"])}
-            for message in checked_messages(messages)
-        ]
-        text = self.template.render(marked)
+
+        def marked(value: Any) -> Any:
+            match value:
+                case str():
+                    return pattern.sub(lambda found: mark.join(found[0]), value)
+                case Mapping():
+                    return {marked(key): marked(each) for key, each in value.items()}
+                case list() | tuple():
+                    return [marked(each) for each in value]
+            return value
+
+        text = self.template.render(marked(checked_messages(messages)))
         if mark not in text:
             return _ids(self._backend, text, add_special_tokens=False)
         ids: list[int] = []
@@ -57,22 +67,23 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """The text of `ids` as they come, never splitting a character."""
-        shown: list[int] = []  # The last piece's ids. They decide such things as the next piece's leading space.
-        pending: list[int] = []
-        for token in ids:
-            pending.append(token)
-            piece = self._continuation(shown, pending)
-            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield piece
-                shown, pending = pending, []
-        yield self._continuation(shown, pending)
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the midst of a text, which may be part of a character."""
+        once, twice = (self._backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        if _INVALID not in twice:
+            return str(twice[len(once) :]).encode()
+        spelling = self._backend.id_to_token(token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte[1])
+        return b"".join(_BYTES.get(letter) or letter.encode() for letter in spelling)
 
-    def _continuation(self, shown: list[int], pending: list[int]) -> str:
-        before, after = self.decode(shown), self.decode(shown + pending)
-        # With byte fallback, one invalid byte spoils the whole run of bytes that it is in, shown or not.
-        return after.removeprefix(before) if after.startswith(before) else self.decode(pending)
+    @cached_property
+    def _special(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        """The special tokens by their spellings, and a pattern that captures any of those."""
+        added = self._backend.get_added_tokens_decoder()
+        special = {token.content: number for number, token in added.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+        return special, re.compile(f"({spellings or '(?!)'})")
 
     @cached_property
     def _backend(self) -> Any:
@@ -93,6 +104,25 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+
+class TextStream:
+    """The text of tokens as they come, never splitting a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decode = tokenizer.decode
+        self._shown: list[int] = []  # The last piece's tokens. They decide such things as the next one's leading space.
+        self._pending: list[int] = []
+
+    def add(self, tokens: Sequence[int], is_last: bool = False) -> str:
+        self._pending += tokens
+        before, after = self._decode(self._shown), self._decode(self._shown + self._pending)
+        # With byte fallback, one invalid byte spoils the whole run of bytes that it is in, shown or not.
+        piece = after.removeprefix(before) if after.startswith(before) else self._decode(self._pending)
+        if not is_last and (not piece or piece.endswith(_INVALID)):
+            return ""
+        self._shown, self._pending = self._pending, []
+        return piece
 
 
 def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:

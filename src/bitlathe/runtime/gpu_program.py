@@ -13,11 +13,11 @@ import numpy as np
 from bitlathe.codegen.emit_gpu import grid_loops
 from bitlathe.errors import DeviceMemoryError, ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import Buffer, Expr, round_up, static
+from bitlathe.ir.expr import Buffer, Expr, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
 from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
-from bitlathe.runtime.sizes import NO_SIZES, evaluate, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, evaluate, shape_of, sizes_of
 from bitlathe.targets.nvidia import Gpu
 
 _ALIGNMENT: Final = 256
@@ -76,10 +76,13 @@ class GpuProgram:
             self._bound_sizes = sizes_of(arrays, self._bound_sizes)
             self._keep({b: a if isinstance(a, DeviceArray) else self.device.upload(a, 0) for b, a in arrays.items()})
 
-    def reserve(self, state: Sequence[Buffer], huge_pages: bool = False) -> dict[Buffer, DeviceArray]:
+    def reserve(
+        self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> dict[Buffer, DeviceArray]:
         """Give some buffers zeroed memory of their own for all later calls."""
         with self.device.current(0):
-            arrays = {buffer: _row_major(buffer, self._zeroed(static(buffer.nbytes), 0)) for buffer in state}
+            arrays = {b: _row_major(b, sizes, self._zeroed(evaluate(b.nbytes, sizes), 0)) for b in state}
+            self._bound_sizes |= sizes
             self._keep(arrays)
         return arrays
 
@@ -198,7 +201,7 @@ class GpuProgram:
         return memory
 
 
-def _row_major(buffer: Buffer, memory: Allocation) -> DeviceArray:
-    shape = buffer.extents
+def _row_major(buffer: Buffer, sizes: Mapping[Expr, int], memory: Allocation) -> DeviceArray:
+    shape = shape_of(buffer, sizes)
     strides = tuple(math.prod(shape[axis + 1 :]) * buffer.dtype.nbytes for axis in range(len(shape)))
     return DeviceArray(memory.address, shape, strides, buffer.dtype.numpy, memory)

@@ -16,7 +16,7 @@ from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.pool_kernels import Step
-from bitlathe.runtime.sizes import NO_SIZES, evaluate, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, evaluate, shape_of, sizes_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +75,11 @@ class Program:
             self._bound |= arrays
             self._unbound -= arrays.keys()
 
-    def reserve(self, state: Sequence[Buffer], huge_pages: bool = False) -> dict[Buffer, Array]:
+    def reserve(
+        self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> dict[Buffer, Array]:
         """Give some buffers zeroed memory of their own for all later calls."""
-        self.bind(arrays := {b: allocate(b.extents, b.dtype.numpy, huge_pages) for b in state})
+        self.bind(arrays := {b: allocate(shape_of(b, sizes), b.dtype.numpy, huge_pages) for b in state})
         return arrays
 
     def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:

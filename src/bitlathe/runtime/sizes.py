@@ -44,6 +44,10 @@ def evaluate(extent: Expr, sizes: Mapping[Expr, int]) -> int:
     return sizes[extent]
 
 
+def shape_of(buffer: Buffer, sizes: Mapping[Expr, int]) -> tuple[int, ...]:
+    return tuple(evaluate(extent, sizes) for extent in buffer.shape)
+
+
 def _strides(buffer: Buffer, array: Strided) -> list[tuple[Expr, int]]:
     if buffer.strides is None:
         return []
@@ -51,7 +55,7 @@ def _strides(buffer: Buffer, array: Strided) -> list[tuple[Expr, int]]:
 
 
 def _check(buffer: Buffer, array: Strided, sizes: Mapping[Expr, int]) -> None:
-    shape = tuple(evaluate(extent, sizes) for extent in buffer.shape)
+    shape = shape_of(buffer, sizes)
     if array.dtype != buffer.dtype.numpy or array.shape != shape:
         raise ShapeError(f"{buffer.name} must be {buffer.dtype} of shape {shape}, not {array.dtype} of {array.shape}.")
     if isinstance(array, np.ndarray) and buffer.strides is None:

@@ -1,0 +1,134 @@
+"""The `run` command: one answer, or a chat."""
+
+import io
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Annotated
+
+import typer
+
+from bitlathe.cli.options import (
+    Activations,
+    Cache,
+    CacheBytes,
+    Head,
+    Method,
+    Model,
+    TargetName,
+    Threads,
+    Weights,
+    cache_bytes_of,
+    precision_of,
+)
+from bitlathe.cli.status import Status
+from bitlathe.errors import BitlatheError
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
+from bitlathe.llm.replies import Reply
+from bitlathe.llm.sampling import Sampling, stop_strings
+
+
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(help="A question, or with --raw a text to continue. Leave it out to chat.")
+    ] = None,
+    weights: Weights = None,
+    head: Head = None,
+    activations: Activations = None,
+    method: Method = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that make up this share.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End an answer before this text.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")] = False,
+    target: TargetName = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    cache_bytes: CacheBytes = None,
+) -> None:
+    """Answer a prompt, streaming the text. With no prompt, each line of input is a turn of a chat."""
+    sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop=stop_strings(stop))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    with Status() as status:
+        precision, limits = precision_of(weights, head, activations, method, cache), Limits(cache_bytes_of(cache_bytes))
+        chat = _Chat(engine := Engine(model, precision, target, threads, status, limits), sampling, raw)
+        reply = None if prompt is None else chat.reply(prompt)
+        engine.load()
+        if reply:
+            chat.show(reply, status)
+            return
+    is_terminal = sys.stdin is not None and sys.stdin.isatty()
+    for line in _typed_lines() if is_terminal else sys.stdin or ():
+        if not line.strip():
+            continue
+        try:
+            reply = chat.reply(line.rstrip("\r\n"))
+            with Status() as status:
+                chat.show(reply, status)
+        except (BitlatheError, KeyboardInterrupt) as error:
+            if not is_terminal:
+                raise
+            print(f"error: {error}" if isinstance(error, BitlatheError) else "", file=sys.stderr)
+
+
+class _Chat:
+    """A model with no chat template continues each line by itself."""
+
+    def __init__(self, engine: Engine, sampling: Sampling, is_raw: bool) -> None:
+        self._engine, self._sampling = engine, sampling
+        self._is_raw = is_raw or not engine.tokenizer.template.exists
+        self._messages: list[dict[str, str]] = []
+
+    def reply(self, text: str) -> Reply:
+        engine, messages = self._engine, [*self._messages, {"role": "user", "content": text}]
+        ids = engine.tokenizer.encode(text) if self._is_raw else engine.tokenizer.encode_chat(messages)
+        while not self._is_raw and len(messages) > 1 and len(ids) > self._room():
+            messages = messages[2:]
+            ids = engine.tokenizer.encode_chat(messages)
+        (reply,) = engine.replies([ids], self._sampling)
+        if len(messages) <= len(self._messages):
+            print("note: the context is full, so the oldest turns are forgotten.", file=sys.stderr)
+        self._messages = [*messages, {"role": "assistant", "content": ""}]
+        return reply
+
+    def show(self, reply: Reply, status: Status) -> None:
+        times = [time.perf_counter()]
+        with closing(self._engine.stream([reply], status)) as pieces:
+            for piece in pieces:
+                times += [time.perf_counter()] * len(piece.tokens)
+                status.close()
+                print(piece.text, end="", flush=True)
+                self._messages[-1]["content"] += piece.text
+        print(flush=True)
+        print("; ".join(_rates(reply, times)) or "no tokens were asked for", file=sys.stderr)
+
+    def _room(self) -> int:
+        """For a prompt that leaves some to its answer."""
+        context = self._engine.load().context
+        return context - min(self._sampling.max_tokens, context // 2)
+
+
+def _rates(reply: Reply, times: list[float]) -> Iterator[str]:
+    reused = reply.sequence.reused or 0
+    if times[1:]:
+        read = reply.sequence.prompt_length - reused
+        after = f" after {reused} from the cache" if reused else ""
+        yield f"prompt: {read} tokens{after}, {read / (times[1] - times[0]):.1f} tokens/s"
+    if times[2:]:  # The first token comes with the prompt.
+        yield f"decode: {len(times) - 2} tokens, {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Gives `input` its editing keys.
+    print("Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print(file=sys.stderr)

@@ -1,0 +1,61 @@
+"""A sequence's new tokens as text, while they come."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from bitlathe.errors import ModelError
+from bitlathe.llm.batcher import Continuation, FinishReason
+from bitlathe.llm.tokenizer import TextStream, Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """All that follows a prompt, or in a stream what one token adds to it."""
+
+    text: str  # Without special tokens or a stop string. Empty if the model has no tokenizer.
+    tokens: list[int]  # The new ones only, including one that ended the text.
+    logprobs: list[dict[int, float]] | None = None  # For each token: the likeliest in order, and the token itself.
+    finish_reason: FinishReason | None = None  # None if more is to come.
+    index: int = field(default=0, compare=False)  # The prompt's place in its list.
+
+
+def joined(pieces: Sequence[Generation]) -> Generation:
+    """The whole of one prompt's pieces."""
+    last, tokens = pieces[-1], [token for piece in pieces for token in piece.tokens]
+    logprobs = None if last.logprobs is None else [each for piece in pieces for each in piece.logprobs or ()]
+    return Generation("".join(piece.text for piece in pieces), tokens, logprobs, last.finish_reason, last.index)
+
+
+class Reply:
+    """It only reads its sequence, which another thread may be extending, and cancels it at a stop string."""
+
+    def __init__(self, sequence: Continuation, tokenizer: Tokenizer, index: int) -> None:
+        self.sequence, self.is_finished = sequence, False
+        self._index, self._position = index, sequence.prompt_length
+        self._text = TextStream(tokenizer) if tokenizer.exists else None
+        self._held = ""  # It may turn out to be the start of a stop string.
+
+    def news(self) -> Iterator[Generation]:
+        """A piece for each token that has come since the last call, or an empty one if none was asked for."""
+        if self.sequence.has_overflowed:
+            raise ModelError("the model's logits are not finite: its values overflow. Try f32 weights.")
+        end = len(self.sequence.tokens)
+        while not self.is_finished and (self._position < end or self.sequence.ending(end)):
+            start, self._position = self._position, min(self._position + 1, end)
+            yield self._piece(range(start, self._position))
+
+    def _piece(self, positions: range) -> Generation:
+        sequence, stop, ending = self.sequence, self.sequence.sampling.stop, self.sequence.ending(positions.stop)
+        tokens = [sequence.tokens[position] for position in positions]
+        logprobs = None if sequence.sampling.logprobs is None else [sequence.logprobs[each] for each in positions]
+        text = self._held + (self._text.add(tokens, is_last=ending is not None) if self._text else "")
+        if found := [place for string in stop if (place := text.find(string)) >= 0]:
+            self.is_finished = sequence.is_cancelled = True
+            return Generation(text[: min(found)], tokens, logprobs, "stop", self._index)
+        if ending:
+            self.is_finished = True
+            return Generation(text, tokens, logprobs, ending, self._index)
+        unsure = (place for place in range(len(text)) if any(string.startswith(text[place:]) for string in stop))
+        sure = next(unsure, len(text)) if stop else len(text)
+        self._held = text[sure:]
+        return Generation(text[:sure], tokens, logprobs, None, self._index)
