@@ -1,27 +1,29 @@
 """Kernels that have no template: merged loops, tails, reductions and rows."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from gpus import GPU_TARGETS
+from gpus import GPU_TARGETS, assemble
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import normal, run_graph
+from support import bitlathe, normal, run_graph
 
 from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.pipeline import lower
+from bitlathe.codegen.pipeline import compile_kernel, lower
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import compute, reduce
 from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Math, MathOp, Op, Size, flatten, lift, unflatten
-from bitlathe.ir.functions import exp, rsqrt, where
+from bitlathe.ir.expr import Math, MathOp, Op, Size, flatten, lift, static, unflatten
+from bitlathe.ir.functions import exp, rsqrt, sin, where
 from bitlathe.ir.stmt import For
-from bitlathe.ir.types import f16, f32, f64, i8, i64
+from bitlathe.ir.types import boolean, f16, f32, f64, i8, i64
 from bitlathe.ir.walk import loads, walk
+from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.kernels.merge_loops import merge_loops
 from bitlathe.kernels.nests import gathers
 from bitlathe.kernels.rules import ByRule
@@ -126,6 +128,23 @@ def test_a_long_sum_takes_many_of_a_gpus_blocks():
     y = g.output(reduced(g, Op.ADD, x, [0]))
     assert len(groups(g, GPU_TARGETS[0])) == 2
     np.testing.assert_allclose(run_graph(g, {x: values}, GPU_TARGETS[0])[y], values.sum(dtype=float), atol=1e-3)
+
+
+def test_nvidias_assembler_takes_rows_of_every_type(tmp_path):
+    g, x, keep = Graph(), array("x", f64, 40, 300), array("keep", boolean, 40, 299)
+    scores = g.compute("scores", x.shape, lambda i, j: sin(where(where(j > 0, keep[i, j - 1]), x[i, j]).cast(f32)))
+    g.output(softmax(g, scores, [1]))
+    gpu = find_target(GPU_TARGETS[0])
+    (launch,) = launches_of(*groups(g, GPU_TARGETS[0]), static, gpu)
+    assert assemble(compile_kernel(launch.kernel, gpu).code, gpu.architecture, tmp_path).spilled_bytes == 0
+
+
+@pytest.mark.parametrize("device", ["znver3", "sm_80"])
+def test_explain_takes_fused_rows(device):
+    text = "M[i] max= X[i,j]; S[i] += exp(X[i,j] - M[i]); Y[i,j] = exp(X[i,j] - M[i]) / S[i]"
+    result = bitlathe("explain", text, "--sizes", "i=101,j=300", "--target", device)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"M \+ .*S \+ Y", result.stdout)
 
 
 def test_a_product_inside_a_definition_gets_the_template():

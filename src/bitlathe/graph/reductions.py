@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import Compute, compute, reductions_in
 from bitlathe.graph.contractions import match_contraction
-from bitlathe.graph.graph import Graph
+from bitlathe.graph.graph import Graph, Operation, writes
 from bitlathe.graph.groups import Group, Grouped
 from bitlathe.ir.affine import is_size
 from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, Var, lift
@@ -27,35 +27,48 @@ _RESULTS_PER_UNIT: Final = 2  # With so many for each core or multiprocessor, th
 
 def hoist_reductions(graph: Graph) -> Graph:
     """One that a loop around it would repeat is computed beforehand. So is a product, which has a template."""
-    result, known = Graph([], set(graph.temporaries)), dict[Fingerprint, Buffer]()
+    hoister = _Hoister(Graph([], set(graph.temporaries)))
+    for operation in graph.operations:
+        if isinstance(operation, Compute):
+            loops = dict(zip(operation.axes, operation.shape, strict=True))
+            operation = replace(operation, value=hoister.hoisted(operation.value, loops))
+        hoister.add(operation)
+    return hoister.graph
 
-    def hoisted(expr: Expr, loops: dict[Var, Expr], is_whole: bool) -> Expr:
-        staying = set[Expr]()
-        while waiting := [each for each in reductions_in(expr) if each not in staying]:
-            reduction = waiting[0]
-            body = hoisted(reduction.body, loops | {reduction.axis: reduction.extent}, is_whole=True)
-            inner: Expr = Reduce(reduction.op, reduction.axis, reduction.extent, body)
-            own = {var: extent for var, extent in loops.items() if var in variables(inner)}
-            is_repeated = any(var not in own and extent is not lift(1) for var, extent in loops.items())
-            if (is_repeated or not (is_whole and reduction is expr)) and all(map(is_size, own.values())):
-                definition = _over(reduction.op.name.lower(), own, inner)
-                if is_repeated or match_contraction(definition, result):
-                    key = fingerprint((definition.axes, definition.shape, definition.value))
-                    if key not in known:
-                        known[key] = result.create(definition)
-                    inner = known[key][tuple(own)]
-            staying.add(inner)
-            expr = substitute(expr, {reduction: inner})
+
+@dataclass(frozen=True, slots=True)
+class _Hoister:
+    graph: Graph
+    known: dict[Fingerprint, Buffer] = field(default_factory=dict)  # One that is written twice is computed once.
+
+    def add(self, operation: Operation) -> None:
+        self.graph.operations.append(operation)
+        if any(buffer in key.parameters for key in self.known for buffer in writes(operation)):
+            self.known.clear()
+
+    def hoisted(self, expr: Expr, loops: dict[Var, Expr]) -> Expr:
+        settled = set[Expr]()
+        while waiting := [each for each in reductions_in(expr) if each not in settled]:
+            old = waiting[0]
+            new = Reduce(old.op, old.axis, old.extent, self.hoisted(old.body, loops | {old.axis: old.extent}))
+            settled.add(result := self.placed(new, loops, is_whole=old is expr))
+            expr = expr if result is old else substitute(expr, {old: result})
         return expr
 
-    for operation in graph.operations:
-        if isinstance(operation, Compute) and operation.reduces:
-            loops = dict(zip(operation.axes, operation.shape, strict=True))
-            operation = replace(operation, value=hoisted(operation.value, loops, is_whole=True))
-        result.operations.append(operation)
-        if any(operation.output in key.parameters for key in known):  # It updates what one of them read.
-            known.clear()
-    return result
+    def placed(self, reduction: Reduce, loops: dict[Var, Expr], is_whole: bool) -> Expr:
+        used = variables(reduction)
+        own = {var: extent for var, extent in loops.items() if var in used}
+        is_repeated = any(var not in own and extent is not lift(1) for var, extent in loops.items())
+        may_be_product = not is_whole and len(loads(reduction)) > 1
+        if not (is_repeated or may_be_product) or not all(map(is_size, own.values())):
+            return reduction
+        definition = _over(reduction.op.name.lower(), own, reduction)
+        if not (is_repeated or match_contraction(definition, self.graph)):
+            return reduction
+        key = fingerprint((definition.axes, definition.shape, definition.value))
+        if key not in self.known:
+            self.known[key] = self.graph.create(definition)
+        return self.known[key][tuple(own)]
 
 
 def _over(name: str, loops: dict[Var, Expr], value: Expr) -> Compute:
@@ -76,7 +89,7 @@ def spread_reductions(grouped: Grouped, target: Cpu | Gpu) -> Grouped:
 
 
 def _spread(definition: Compute, target: Cpu | Gpu) -> Iterator[Compute]:
-    if any(_terms(reduction) * _count(definition) >= _WORTH_SHARING for reduction in reductions_in(definition.value)):
+    if any(_may_spread(reduction, definition, target) for reduction in reductions_in(definition.value)):
         definition = merge_loops(definition)
         for reduction in reductions_in(definition.value):
             if _should_spread(reduction, definition, target) and (steps := _in_two(reduction, definition, target)):
@@ -84,6 +97,13 @@ def _spread(definition: Compute, target: Cpu | Gpu) -> Iterator[Compute]:
                 yield from _spread(partial, target)
                 definition = replace(definition, value=substitute(definition.value, {reduction: total}))
     yield definition
+
+
+def _may_spread(reduction: Reduce, definition: Compute, target: Cpu | Gpu) -> bool:
+    """A quick test, before its loops are merged."""
+    terms, count = _terms(reduction), _count(definition)
+    units = target.multiprocessors if isinstance(target, Gpu) else target.cores
+    return terms * count >= _WORTH_SHARING and (count <= _RESULTS_PER_UNIT * units or not suits_lanes(reduction))
 
 
 def _count(definition: Compute) -> int:

@@ -69,10 +69,10 @@ def fuse_rows(grouped: Grouped, graph: Graph, target: Cpu | Gpu) -> Grouped:
             groups += run
             continue
         for chain in _chains(definitions, target):
-            is_joined = len(chain.depths) > 1
-            groups.append(
-                _fused(chain, _private(chain, graph, readers), target) if is_joined else ByRule(*chain.depths)
-            )
+            if len(chain.depths) > 1:
+                groups.append(_fused(chain, _private(chain, graph, readers), target))
+            else:
+                groups += map(ByRule, chain.depths)
     return replace(grouped, groups=groups)
 
 

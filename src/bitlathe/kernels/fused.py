@@ -55,9 +55,7 @@ class Fused(Composite):
 
         def with_hints(stmt: Stmt) -> Block:
             places = loads(stmt.value) if isinstance(stmt, Store) else []
-            own = [
-                place for place in places if place.lanes > 1 and place.mask is None and self.start in variables(place)
-            ]
+            own = [p for p in places if p.lanes > 1 and p.mask is None and self.start in variables(p)]
             ahead = (substitute(p, {self.start: self.start + self.block, Iota(p.lanes): lift(0)}) for p in own)
             return (*(Prefetch(place, 1) for place in ahead if len(loads(place)) == 1), stmt)
 

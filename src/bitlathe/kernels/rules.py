@@ -100,18 +100,18 @@ def _nest(definition: Compute, sizes: Sizes, exact: bool = False) -> Nest:
     term = definition.value
     while isinstance(term, Reduce):
         term = term.body
-    if exact and _reductions(term):  # Then its loops are no perfect nest.
+    if exact and _all_reductions(term):  # Then its loops are no perfect nest.
         accesses = needed_once(accesses)
     return Nest(tuple(var.name for var in loops), tuple(at_sizes(e, sizes) for e in loops.values()), accesses)
 
 
-def _reductions(value: Expr) -> list[Reduce]:
+def _all_reductions(value: Expr) -> list[Reduce]:
     return [node for node in walk(value) if isinstance(node, Reduce)]
 
 
 def _loops(definition: Compute) -> dict[Var, Expr]:
     axes = dict(zip(definition.axes, definition.shape, strict=True))
-    return axes | {reduction.axis: reduction.extent for reduction in _reductions(definition.value)}
+    return axes | {reduction.axis: reduction.extent for reduction in _all_reductions(definition.value)}
 
 
 def _in_vectors(definition: Compute, loops: Collection[Var], cpu: Cpu) -> tuple[Expr, Expr]:
@@ -122,7 +122,7 @@ def _in_vectors(definition: Compute, loops: Collection[Var], cpu: Cpu) -> tuple[
 def _vectorized(definition: Compute, cpu: Cpu) -> _Vectorized:
     """Reductions take the lanes if they suit them. Otherwise the axis does in which an element costs least."""
     blocked = rewrite(definition.value, lambda expr: in_blocks(expr) if isinstance(expr, Reduce) else expr)
-    if any(map(suits_lanes, _reductions(definition.value))):
+    if any(map(suits_lanes, _all_reductions(definition.value))):
         return _along_reductions(definition, blocked, cpu)
     plain, axes, loops = loop_nest(replace(definition, value=blocked), "rule"), definition.axes, _loops(definition)
 
@@ -150,14 +150,14 @@ def _along_reductions(definition: Compute, blocked: Expr, cpu: Cpu) -> _Vectoriz
         return in_lanes(expr, lanes(expr)) if isinstance(expr, Reduce) and suits_lanes(expr) else expr
 
     kernel = loop_nest(replace(definition, value=rewrite(blocked, divided)), "rule")
-    spread = {each.axis: lanes(each) for each in _reductions(definition.value) if suits_lanes(each)}
+    spread = {each.axis: lanes(each) for each in _all_reductions(definition.value) if suits_lanes(each)}
     cycles = vector_cycles(cpu, *_in_vectors(definition, spread, cpu)) / cpu.lanes
     return _Vectorized(definition, kernel, list(definition.axes), spread, Body((1,) * len(definition.axes), cycles))
 
 
 def _interleaved(definition: Compute, cpu: Cpu) -> int:
     """The vectors of f32 in a step: enough to keep the units busy through a chain, or to fill one of a narrow type."""
-    if not all(map(_is_short, _reductions(definition.value))):
+    if not all(map(_is_short, _all_reductions(definition.value))):
         return cpu.fma.latency
     if operations(definition.value) >= _LONG_CHAIN:
         return 2
@@ -169,13 +169,13 @@ def _lanes(extent: Expr, most: int) -> int:
 
 
 def _is_short(reduction: Reduce) -> bool:
-    steps = math.prod(bounds(each.extent).high for each in _reductions(reduction))
+    steps = math.prod(bounds(each.extent).high for each in _all_reductions(reduction))
     return steps * max(len(loads(reduction)), operations(reduction) // 2, 1) <= _MOST_UNROLLED
 
 
 def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var]) -> Kernel:
     """Short reductions are unrolled, and the innermost loops lose their masks."""
-    short = {each.axis for each in _reductions(vectorized.definition.value) if _is_short(each)}
+    short = {each.axis for each in _all_reductions(vectorized.definition.value) if _is_short(each)}
     axes_have_lanes = not vectorized.spread.keys().isdisjoint(vectorized.definition.axes)
 
     def finish(stmt: Stmt) -> Stmt | Block:
