@@ -4,8 +4,10 @@ import torch
 from support import guarded, normal, run_interpreted
 
 from bitlathe.dsl.builder import array
+from bitlathe.formats.codec import decode
+from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
-from bitlathe.graph import ops
+from bitlathe.graph.cache import PagedCache, attention
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Size
@@ -16,31 +18,67 @@ from bitlathe.targets.host import find_target
 PAGES = 24
 
 
-def case(sequences, heads, key_heads, size, page, format):
-    """`sequences` are (length, new tokens). Pages are shuffled, and every slot that is not in use holds NaN."""
-    g, tokens, count = Graph(), Size("tokens"), Size("sequences")
-    q = array("q", f32, tokens, heads, size)
-    cache = ops.PagedCache.declare("cache", PAGES, key_heads, size, page, format)
-    batch = Batch(array("starts", i64, count + 1), array("lengths", i64, count), array("table", i64, count, PAGES))
-    y = g.output(ops.attention(g, q, cache, batch))
+def declared(heads, key_heads, size, page, format, pages=PAGES):
+    tokens, count = Size("tokens"), Size("sequences")
+    batch = Batch(array("starts", i64, count + 1), array("lengths", i64, count), array("table", i64, count, pages))
+    return (
+        array("q", f32, tokens, heads, size),
+        PagedCache.declare("cache", pages, key_heads, size, page, format),
+        batch,
+    )
 
-    keys, values = (np.full(b.extents, np.nan, b.dtype.numpy) for b in (cache.keys, cache.values))
-    free, table = list(np.random.default_rng(0).permutation(PAGES)), np.full((len(sequences), PAGES), 10**9)
-    queries, expected = [], []
+
+def stale(cache):
+    """Every byte is all ones, which in a float is NaN."""
+    return {b: np.full((*b.extents, b.dtype.nbytes), 255, np.uint8).view(b.dtype.numpy)[..., 0] for b in cache.buffers}
+
+
+def by_slot(pages, arrays):
+    """Views of the codes and of any scales, as [pages, slots, heads, the rest]."""
+    codes = arrays[pages.codes].transpose((0, 3, 1, 2) if pages.is_transposed else (0, 2, 1, 3))
+    return codes, arrays[pages.scales].transpose(0, 3, 1, 2) if pages.scales else None
+
+
+def put(pages, arrays, where, rows, first=0):
+    """Store rows from the `first` by the reference encoder, and return them all as the reference decoder has them."""
+    encoded = encode(rows.reshape(-1, rows.shape[-1]), pages.format, "nearest")
+    codes, scales = by_slot(pages, arrays)
+    where = tuple(index[first:] for index in where)
+    codes[where] = encoded.codes.reshape(rows.shape)[first:]
+    if encoded.scale:
+        scales[where] = decode(encoded.scale).reshape(*rows.shape[:2], -1)[first:]
+    return decode(encoded).reshape(rows.shape)
+
+
+def case(sequences, heads, key_heads, size, page, format, window=None):
+    """`sequences` are (length, new tokens). Pages are shuffled, and every slot that no token sees holds NaN.
+
+    A page that no token sees has an impossible number.
+    """
+    pages = max(PAGES, sum(-(-length // page) for length, _ in sequences))
+    g, (q, cache, batch) = Graph(), declared(heads, key_heads, size, page, format, pages)
+    y = g.output(attention(g, q, cache, batch, window=window))
+
+    free, table = list(np.random.default_rng(0).permutation(pages)), np.full((len(sequences), pages), 10**9)
+    arrays, queries, expected = stale(cache), [], []
     for s, (length, new) in enumerate(sequences):
-        k, v = (normal(length, key_heads, size, seed=10 * s + n).astype(keys.dtype) for n in (1, 2))
-        table[s, : -(-length // page)] = [free.pop() for _ in range(0, length, page)]
-        for p in range(length):
-            keys[table[s, p // page], :, :, p % page], values[table[s, p // page], :, p % page] = k[p], v[p]
+        first, positions = max(length - new + 1 - (window or length + 1), 0), np.arange(length)
+        table[s, first // page : -(-length // page)] = [free.pop() for _ in range(first // page * page, length, page)]
+        where = table[s, positions // page], positions % page
+        k, v = (
+            put(own, arrays, where, normal(length, key_heads, size, seed=10 * s + n), first)
+            for n, own in enumerate((cache.keys, cache.values), 1)
+        )
         queries.append(2 * normal(length, heads, size, seed=10 * s)[length - new :])
         inputs = (torch.from_numpy(a.astype(np.float64)).transpose(0, 1) for a in (queries[-1], k, v))
-        mask = torch.ones(length, length, dtype=torch.bool).tril()[length - new :]
+        behind = positions[length - new :, None] - positions
+        mask = torch.from_numpy((behind >= 0) & (behind < (window or length)))
         attended = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask, enable_gqa=True)
         expected.append(attended.transpose(0, 1).numpy())
     lengths, new = np.array(sequences).T
-    arrays = {q: np.concatenate(queries), cache.keys: keys, cache.values: values, batch.block_table: table}
+    arrays |= {q: np.concatenate(queries), batch.block_table: table}
     arrays |= {batch.starts: np.cumsum([0, *new]), batch.lengths: lengths.copy(), y: np.full_like(arrays[q], np.nan)}
-    return g, arrays, y, np.concatenate(expected), {tokens: new.sum(), count: len(sequences)}
+    return g, arrays, y, np.concatenate(expected), {q.shape[0]: new.sum(), batch.lengths.shape[0]: len(sequences)}
 
 
 def attend(target, *arguments, threads=2):
@@ -67,7 +105,7 @@ def test_a_token_gets_the_same_bits_in_a_prompt_and_alone(target):
 
 def test_an_overflowed_value_cannot_reach_earlier_tokens(target):
     g, arrays, y, expected, _ = case([(9, 9)], 2, 2, 64, 64, F16)
-    values = g.operations[0].values
+    values = g.operations[0].values.codes
     arrays[values][:, :, 8] = np.inf
     compile_graph(g, "attention", find_target(target)).program(arrays, 1)
     np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
@@ -78,3 +116,11 @@ def test_the_interpreter_agrees_with_pytorch(target):
     g, arrays, y, expected, sizes = case([(19, 7), (3, 1)], 4, 2, 8, 16, F16)
     kernel = g.operations[0].build(find_target(target))
     np.testing.assert_allclose(run_interpreted(kernel, arrays | sizes)[y], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "format", "window"), [(2, 2, F16, 1), (6, 2, F16, 64), (7, 1, "int8", 100), (4, 2, F32, 3)]
+)
+def test_a_token_sees_only_its_window(heads, key_heads, format, window):
+    sequences = [(1, 1), (131, 131), (64, 1), (9, 0), (65, 1), (200, 37), (163, 1), (164, 1), (1100, 2), (1030, 1)]
+    attend(None, sequences, heads, key_heads, 16, 64, format, window)

@@ -88,7 +88,7 @@ def test_attention_on_tensor_cores_matches_pytorch(shape):
 def test_an_overflowed_value_cannot_reach_earlier_tokens(monkeypatch):
     monkeypatch.setattr(attention, "_MOST_PARTS", 1)
     g, arrays, y, expected, _ = test_attention.case([(9, 9)], 2, 2, 16, 32, F16)
-    arrays[g.operations[0].values][:, :, 8] = np.inf
+    arrays[g.operations[0].values.codes][:, :, 8] = np.inf
     compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
     np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
     assert not np.isfinite(arrays[y][8]).any()

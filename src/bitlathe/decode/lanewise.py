@@ -7,7 +7,7 @@ from bitlathe.formats.elements import E8M0, Element, Float, code_values
 from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, select
 from bitlathe.ir.functions import round_even
-from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16
+from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16, u32
 
 
 def value_of(code: Expr, element: Element) -> Expr:
@@ -16,13 +16,24 @@ def value_of(code: Expr, element: Element) -> Expr:
         return maximum((code << 23).bitcast(i32), 1 << 22).bitcast(f32)  # The least is a subnormal f32.
     if isinstance(element, Float):
         if fits_half(element):  # Its subnormals are common, and those of f32 are slow or flushed.
-            return widened(code.cast(u16), element, 0).cast(f32) * widening_unit(element, f16)
+            return level_of(code, element) * unit_of(element)
         return widened(code, element, 0) * widening_unit(element, f32)
     grid = grid_of(element)
     if grid and grid.exact and grid.counts:
         integer = (code.bitcast(i32) + grid.lowest).cast(f32)
         return integer if grid.unit == 1 else integer * grid.unit
     return lookup(code_values(element), code)
+
+
+def level_of(code: Expr, element: Element) -> Expr:
+    """That value in multiples of `unit_of(element)`, which may save a multiplication."""
+    if isinstance(element, Float) and fits_half(element):
+        return widened(code.cast(u16), element, 0).cast(f32)
+    return value_of(code, element)
+
+
+def unit_of(element: Element) -> float:
+    return widening_unit(element, f16) if isinstance(element, Float) and fits_half(element) else 1
 
 
 def fits_half(element: Float) -> bool:
@@ -57,14 +68,27 @@ def nearest_integer(ratio: Expr, element: Element) -> Expr:
 
 
 def nearest_code(ratio: Expr, element: Element) -> Expr:
-    """Round to a small float or to an element that counts. The result is its code, as i32."""
+    """Round to an element. The result is its code, as i32."""
     if not isinstance(element, Float):
-        return nearest_integer(ratio, element) - _exact_grid(element).lowest
+        grid = grid_of(element)
+        counts = grid and grid.exact and grid.counts
+        return nearest_integer(ratio, element) - _exact_grid(element).lowest if counts else _searched(ratio, element)
     shifted, shifter = (part.bitcast(i32) for part in _shifted(ratio, element))
     binade = (shifter >> 23) - (151 - element.bias - element.mantissa)
     magnitude = shifted - shifter + (binade << element.mantissa)
     sign = ratio.bitcast(i32) >> 31 & 1 << element.bits - 1
     return magnitude | (select(magnitude.equals(0), lift(0, i32), sign) if element.specials == "fnuz" else sign)
+
+
+def _searched(ratio: Expr, element: Element) -> Expr:
+    """The nearest entry of a table, by bisection. A tie goes to the lower one."""
+    levels, count = levels_of(element), 1 << element.bits
+    boundaries = np.full(count, np.inf, np.float32)
+    boundaries[: len(levels.values) - 1] = levels.values[:-1] / 2 + levels.values[1:] / 2
+    rank = lift(0, u32)
+    for step in (count >> halving + 1 for halving in range(element.bits)):
+        rank = select(ratio > lookup(boundaries, rank + (step - 1)), rank + step, rank)
+    return lookup(np.resize(levels.codes, count).astype(np.float32), rank).cast(i32)
 
 
 def _shifted(ratio: Expr, element: Float) -> tuple[Expr, Expr]:

@@ -165,5 +165,5 @@ def of_model(
             filled(batch.starts, lambda i: i * tokens),
             filled(batch.lengths, lambda i: position + tokens),
         ),
-        state=[buffer for cache in net.caches for buffer in (cache.keys, cache.values)],
+        state=[buffer for cache in net.caches for buffer in cache.buffers],
     )

@@ -4,7 +4,7 @@ import re
 from typing import Final, cast
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Specials
+from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Specials, Table
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32, Format, Group
 
 GROUP_MULTIPLE: Final = 8  # A group is whole steps of every instruction.
@@ -48,13 +48,29 @@ def activation_format(name: str | Format) -> Format:
             f"activations in {format} are not implemented. Use f32, f16, bf16, int8 such as int8_g32, a small float "
             "such as fp8_e4m3, or an MX format."
         )
+    return _encoded_by_kernels(format, "activations")
+
+
+def cache_format(name: str | Format) -> Format:
+    """For keys and values. A row is one head of one token."""
+    format = _for_values(name).completed(F32)
+    if format.element.bits < 8 or format == TF32:
+        raise FormatError(f"a KV cache in {format} is not implemented. Use f32, f16, bf16, or 8 bits, such as int8.")
+    format = _encoded_by_kernels(format, "cached keys and values")
+    if isinstance(table := format.element, Table) and not 0 < max(table.values) <= -min(table.values):
+        raise FormatError(
+            f"a KV cache's table runs from {min(table.values):g} to {max(table.values):g}. Use one with positive "
+            "values, that reaches at least as far below zero."
+        )
+    return format
+
+
+def _encoded_by_kernels(format: Format, subject: str) -> Format:
     if format.is_scaled and format.parts not in ({"scale": F32}, {"scale": Format(E8M0)}):
         shared = " and ".join(f"{part} {role}s" for role, part in format.parts.items())
-        raise FormatError(
-            f"activations cannot have {shared}. They take f32 or e8m0 scales alone, which never overflow."
-        )
+        raise FormatError(f"{subject} cannot have {shared}. They take f32 or e8m0 scales alone, which never overflow.")
     if not isinstance(format.group, int | None):
-        raise FormatError(f"activations in {format} would share scales between rows. Use a group within a row.")
+        raise FormatError(f"{subject} in {format} would share scales between rows. Use a group within a row.")
     return format
 
 

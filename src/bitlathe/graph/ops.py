@@ -1,16 +1,15 @@
 """Operators, each defined once, by its mathematics."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import axes_of, compute, reduce, scatter
+from bitlathe.dsl.compute import compute, reduce
 from bitlathe.formats.format import Format
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Expr, Index, Op, flatten, lift, select, sqrt, static, unflatten
+from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, select, sqrt, static, unflatten
 from bitlathe.ir.functions import silu
-from bitlathe.ir.types import f32, float_type
-from bitlathe.kernels.paged_attention import Batch, PagedAttention
+from bitlathe.ir.types import f32
 
 
 def weight(name: str, shape: tuple[int, int], format: Format) -> Buffer:
@@ -80,33 +79,3 @@ def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer) -> Buffer:
         return x[token, head, i] * cosine + x[token, head, (i + half) % size] * select(i < half, -sine, sine)
 
     return g.compute("rotated", x.shape, element)
-
-
-@dataclass(frozen=True, slots=True)
-class PagedCache:
-    """One layer's keys and values. A page's keys are transposed, so that a vector spans positions."""
-
-    keys: Buffer
-    values: Buffer
-
-    @staticmethod
-    def declare(name: str, pages: Index, heads: int, size: int, page_size: int, format: Format) -> "PagedCache":
-        dtype = float_type(format.element)
-        return PagedCache(
-            array(f"{name}.keys", dtype, pages, heads, size, page_size),
-            array(f"{name}.values", dtype, pages, heads, page_size, size),
-        )
-
-
-def append_to_cache(g: Graph, cache: PagedCache, slots: Buffer, keys: Buffer, values: Buffer) -> None:
-    """A token's slot is its page times the page size, plus its place in the page."""
-    n = cache.values.shape[2]
-    g.update(scatter(keys.shape, lambda t, h, i: cache.keys[slots[t] // n, h, i, slots[t] % n], lambda *i: keys[i]))
-    g.update(scatter(keys.shape, lambda t, h, i: cache.values[slots[t] // n, h, slots[t] % n, i], lambda *i: values[i]))
-
-
-def attention(g: Graph, queries: Buffer, cache: PagedCache, batch: Batch, may_round: bool = False) -> Buffer:
-    """Causal, scaled dot-product attention of [tokens, heads, size] over a cache that holds those tokens already."""
-    axes, output = axes_of(queries.shape), array("attended", f32, *queries.shape)
-    query = queries[axes] * static(queries.shape[2]) ** -0.5
-    return g.create(PagedAttention(axes, query, output, cache.keys, cache.values, batch, may_round))

@@ -64,9 +64,14 @@ class Task:
     tokens: Expr
     position: Expr | None  # The first token's, if a token sees no further than its own.
     positions: Expr
+    window: int | None = None  # The most positions that a token sees.
 
-    def seen(self, later: Expr) -> Expr:
-        """How many positions are seen by the token so many after the first."""
+    def first_seen(self, later: Expr) -> Expr:
+        """The first position that is seen by the token so many after the first."""
+        return lift(0) if self.window is None else maximum(self.end(later) - self.window, 0)
+
+    def end(self, later: Expr) -> Expr:
+        """The position after the last that it sees."""
         return self.positions if self.position is None else minimum(self.position + later + 1, self.positions)
 
 
@@ -76,6 +81,21 @@ class Page:
 
     keys: Matrix  # [size, slots]
     values: Matrix  # [slots, value size]
+    # From a slot and its product, or its weight, the same times any factor that its key, or its value, still lacks.
+    with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
+    with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
+
+
+@dataclass(frozen=True, slots=True)
+class _Range:
+    """The steps of a sum that each row takes. Neither bound falls from one row to the next."""
+
+    first: Callable[[Expr], Expr]
+    end: Callable[[Expr], Expr]
+
+    def holds(self, row: Expr, step: Expr) -> Expr:
+        is_before_end = step < self.end(row)
+        return is_before_end if self.first(row) is lift(0) else is_before_end & (step >= self.first(row))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +122,10 @@ class Attention(Composite, ABC):
     @property
     @abstractmethod
     def heads(self) -> Heads: ...
+
+    @property
+    def stored_as(self) -> str:
+        return str(self.heads.dtype)
 
     @property
     @abstractmethod
@@ -141,7 +165,7 @@ class Attention(Composite, ABC):
         return Summary(
             "attention",
             target.fma,
-            f"{heads.dtype} {', '.join(reading)}",
+            f"{self.stored_as} {', '.join(reading)}",
             {
                 "registers": {"row": s.rows, "position": s.vectors * target.lanes},
                 "task": {"row": min(s.tokens, step.tokens) * heads.group, "position": heads.page_size},
@@ -194,8 +218,10 @@ class _Rows:
             for column in self.columns(self.totals.extents[1]):
                 k.store(self.totals[row, column], 0)
 
-        pages = k.let("pages", ceil_div(self.task.seen(self.task.tokens - 1), heads.page_size))
-        for index in k.serial(pages, "page"):
+        pages = k.let("pages", ceil_div(self.task.end(self.task.tokens - 1), heads.page_size))
+        skipped = k.let("skipped", self.task.first_seen(lift(0)) // heads.page_size)
+        for step in k.serial(pages - skipped, "page"):
+            index = skipped + step
             page, following = (a.page(k, self.task, at) for at in (index, minimum(index + 1, pages - 1)))
             self.visit(index * heads.page_size, page, following)
 
@@ -210,37 +236,39 @@ class _Rows:
     def visit(self, start: Expr, page: Page, following: Page) -> None:
         k, heads, size = self.k, self.heads, self.heads.page_size
 
-        def seen(row: Expr) -> Expr:
-            return simplify(maximum(minimum(self.task.seen(row // heads.group) - start, size), 0))
+        def slot(position: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+            return lambda row: simplify(maximum(minimum(position(row // heads.group) - start, size), 0))
 
-        slots = k.let("slots", seen(self.count - 1))
+        seen = _Range(slot(self.task.first_seen) if self.task.window else lambda row: lift(0), slot(self.task.end))
+        slots = k.let("slots", seen.end(self.count - 1))
         self.product(
             self.scores,
             self.queries,
             page.keys if heads.is_paged else self.stager.keys(page.keys, slots),
             initial=lambda row, column: lift(0, f32),
-            depth=lambda row: lift(heads.size),
-            width=lambda row: round_up(seen(row), self.run),
+            steps=_Range(lambda row: lift(0), lambda row: lift(heads.size)),
+            width=lambda row: round_up(seen.end(row), self.run),
             meanwhile=self.stager.prefetcher(page.values, size, heads.value_size),
         )
-        self.weigh(start, seen)
+        self.weigh(start, page, seen)
         self.product(
             self.totals,
             self.scores,
             self.stager.values(page.values, slots) if self.schedule.stages_values else page.values,
             initial=lambda row, column: self.totals[row, column] * self.decays[row],
-            depth=seen,
+            steps=seen,
             width=lambda row: self.totals.shape[1],
             meanwhile=self.stager.prefetcher(following.keys, heads.size, size),
         )
 
-    def weigh(self, start: Expr, seen: Callable[[Expr], Expr]) -> None:
+    def weigh(self, start: Expr, page: Page, seen: _Range) -> None:
         """Turn the products into weights, and bring the peaks and the norms up to date."""
         k, run = self.k, self.run
         for row in k.serial(self.count, "row"):
-            count, highest = k.let("seen", seen(row)), k.variable("highest", self.peaks[row].broadcast(run))
-            for slots, is_seen in _runs(k, count, run):
-                score = self.a.score(k.let("product", self.scores[row, slots]), *self.point(row), start + slots)
+            count, highest = k.let("seen", seen.end(row)), k.variable("highest", self.peaks[row].broadcast(run))
+            for slots, is_seen in _runs(k, k.let("first", seen.first(row)), count, run):
+                product = k.let("product", page.with_key_factor(slots, self.scores[row, slots]))
+                score = self.a.score(product, *self.point(row), start + slots)
                 if is_seen is not None:
                     score = select(is_seen, masked(score, is_seen), -math.inf)
                 score = k.let("score", score)
@@ -252,9 +280,9 @@ class _Rows:
             k.store(self.old_peaks[rows], self.peaks[rows])
         for row in k.serial(self.count, "row"):
             peak, norm = k.let("peak", self.peaks[row]), k.variable("norm", self.norms[row] * self.decays[row])
-            for slots in vectors(k, round_up(seen(row), run), run):
+            for slots in vectors(k, round_up(seen.end(row), run), run):
                 weights = k.let("weights", _weight(self.scores[row, slots] - peak))
-                k.store(self.scores[row, slots], weights)
+                k.store(self.scores[row, slots], page.with_value_factor(slots, weights))
                 for first in range(0, run, norm.lanes):
                     k.store(norm, pick(weights, range(first, first + norm.lanes)), Op.ADD)
             k.store(self.norms[row], norm)
@@ -265,31 +293,40 @@ class _Rows:
         left: Buffer,
         right: Matrix,
         initial: Matrix,
-        depth: Callable[[Expr], Expr],
+        steps: _Range,
         width: Callable[[Expr], Expr],
         meanwhile: Callable[[Expr, int], None],
     ) -> None:
-        """`result = initial + left @ right`, each row to its own `depth` and at least its own `width`."""
+        """`result = initial + left @ right`, each row over its own `steps`, and to at least its own `width`."""
         k, s, columns = self.k, self.schedule, result.extents[1]
         lanes = math.gcd(columns, self.lanes)
 
         def tile(first: Expr, count: int, origin: Expr, across: int) -> None:
-            mapping = repeat(count, across).spatial(1, lanes)
+            mapping, last = repeat(count, across).spatial(1, lanes), first + count - 1
             sums = k.registers("sums", f32.vector(lanes), count * across)
-            shared, deepest = k.let("shared", depth(first)), depth(first + count - 1)
+
+            def ragged(start: Expr, end: Expr) -> None:
+                """Steps that only some rows take. A zero weight would not do, since a value may be infinite."""
+                for offset in k.serial(end - start, "extra"):
+                    for register, (m, n) in k.tasks(mapping):
+                        row, step = first + m, start + offset
+                        factor = left[row, minimum(step, maximum(steps.end(row) - 1, 0))]
+                        total = fma(factor, right(step, origin + n), sums[register])
+                        k.store(sums[register], select(steps.holds(row, step), total, sums[register]))
+
+            start = k.let("start", steps.first(last))
+            end = k.let("end", steps.end(first) if start is lift(0) else maximum(steps.end(first), start))
             for register, (m, n) in k.tasks(mapping):
                 k.store(sums[register], initial(first + m, origin + n))
-            for step in k.serial(shared, "step"):
+            if steps.first(first) is not steps.first(last):
+                ragged(steps.first(first), start)
+            for offset in k.serial(end - start, "step"):
+                step = start + offset
                 meanwhile(origin * left.extents[1] + step * across * lanes, across * lanes)
                 for register, (m, n) in k.tasks(mapping):
                     k.store(sums[register], fma(left[first + m, step], right(step, origin + n), sums[register]))
-            # Only the later rows go on. A zero weight would not do for the others, since a value may be infinite.
-            for extra in k.serial(deepest - shared, "extra") if deepest is not depth(first) else ():
-                for register, (m, n) in k.tasks(mapping):
-                    step, own = shared + extra, depth(first + m)
-                    factor = left[first + m, minimum(step, maximum(own - 1, 0))]
-                    total = fma(factor, right(step, origin + n), sums[register])
-                    k.store(sums[register], select(step < own, total, sums[register]))
+            if steps.end(first) is not steps.end(last):
+                ragged(end, steps.end(last))
             for register, (m, n) in k.tasks(mapping):
                 k.store(result[first + m, origin + n], sums[register])
 
@@ -312,9 +349,15 @@ def _weight(x: Expr) -> Expr:
     return series * (shifted.bitcast(i32) << 23).bitcast(f32)
 
 
-def _runs(k: Builder, count: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
-    """The indices below `count`, a vector at a time. A ragged last one comes with its mask."""
-    for whole in vectors(k, count, lanes):
+def _runs(k: Builder, first: Expr, end: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
+    """The indices below `end`, a vector at a time. One that may not lie wholly from `first` up to that has a mask."""
+    lane = iota(lanes).cast(i32)  # As wide as f32.
+    if first is not lift(0):
+        for vector in k.serial(ceil_div(end, lanes), "vector"):
+            low, high = ((bound - vector * lanes).cast(i32) for bound in (first, end))
+            yield vector * lanes + iota(lanes), (lane >= low) & (lane < high)
+        return
+    for whole in vectors(k, end, lanes):
         yield whole, None
-    with k.when(count % lanes > 0):
-        yield count // lanes * lanes + iota(lanes), iota(lanes).cast(i32) < (count % lanes).cast(i32)  # As wide as f32.
+    with k.when(end % lanes > 0):
+        yield end // lanes * lanes + iota(lanes), lane < (end % lanes).cast(i32)

@@ -128,30 +128,38 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
         k.store(values[offset], value(row, first + offset))
 
     for group in k.serial(groups, "group"):
-        # Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result.
         peak = k.variable("peak", lift(0, i32).broadcast(lanes))
         for offset in vectors(k, feed.group, lanes):
-            k.store(peak, values[group * feed.group + offset].bitcast(i32) & 0x7FFFFFFF, Op.MAX)
+            k.store(peak, magnitude_bits(values[group * feed.group + offset]), Op.MAX)
         k.store(scales[group], scale_for(k.let("peak", Fold(Op.MAX, peak)), feed.format))
-
-    def ratio(offset: Expr, scale: Expr) -> Expr:
-        return values[offset] / select(scale.equals(0), lift(1, f32), scale)
 
     if feed.instruction.is_integer:
         for segment in k.serial(span.count // feed.segment, "segment"):
             start, scale = segment * feed.segment, k.let("scale", scales[segment * feed.segment // feed.group])
             total = k.variable("total", lift(0, i32).broadcast(lanes))
             for offset in vectors(k, feed.segment, lanes):
-                integers = k.let("integers", nearest_integer(ratio(start + offset, scale), feed.format.element))
+                integers = k.let(
+                    "integers", nearest_integer(ratio_to(scale, values[start + offset]), feed.format.element)
+                )
                 k.store(output.values[row, first + start + offset], integers.cast(feed.dtype))
                 k.store(total, integers, Op.ADD)
             _finish_segment(k, output, row, first // feed.segment + segment, scale, total)
         return
     for offset in vectors(k, span.count, lanes):
-        codes = nearest_code(ratio(offset, scales[offset // feed.group]), feed.format.element)
+        codes = nearest_code(ratio_to(scales[offset // feed.group], values[offset]), feed.format.element)
         k.store(output.values[row, first + offset], codes.cast(feed.dtype))
     for group in k.serial(groups, "group"):
         k.store(output.scales[row, first // feed.group + group], scales[group])
+
+
+def magnitude_bits(value: Expr) -> Expr:
+    """Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result."""
+    return value.bitcast(i32) & 0x7FFFFFFF
+
+
+def ratio_to(scale: Expr, value: Expr) -> Expr:
+    """What is left to round. A group of zeros has a scale of zero."""
+    return value / select(scale.equals(0), lift(1, f32), scale)
 
 
 def scale_for(peak: Expr, format: Format) -> Expr:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
+from bitlathe.decode.pages import Pages
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, minimum, select, static
+from bitlathe.ir.expr import Buffer, Expr, lift, maximum, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.types import f32
 from bitlathe.kernels.attention import Attention, Page, Task
 from bitlathe.kernels.nests import Sizes, at_sizes
 from bitlathe.solver.attention import Heads, Step
@@ -42,45 +43,61 @@ class Batch(Composite):
 class PagedAttention(Attention):
     """A token sees its sequence up to its own position. The queries are scaled already, and shaped like the output."""
 
-    keys: Buffer  # [pages, key heads, head size, page size]
-    values: Buffer  # [pages, key heads, page size, head size]
+    keys: Pages
+    values: Pages
     batch: Batch
     may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
+    window: int | None = None  # The most positions that a token sees.
 
     @property
     def sources(self) -> tuple[Buffer, ...]:
-        return self.keys, self.values, self.batch.starts, self.batch.lengths, self.batch.block_table
+        return *self.keys.planes, *self.values.planes, self.batch.starts, self.batch.lengths, self.batch.block_table
 
     @property
     def key_heads(self) -> int:
-        return static(self.keys.shape[1])
+        return self.keys.heads
 
     @property
     def heads(self) -> Heads:
-        size, page_size = map(static, self.keys.shape[2:])
-        return Heads(static(self.output.shape[1]) // self.key_heads, size, size, page_size, self.keys.dtype, True)
+        group, keys = static(self.output.shape[1]) // self.key_heads, self.keys
+        return Heads(group, keys.size, self.values.size, keys.slots, keys.codes.dtype, True)
+
+    @property
+    def stored_as(self) -> str:
+        return self.keys.description
 
     @property
     def samples(self) -> tuple[Step, ...]:
         return tuple(Step(self.key_heads, tokens, SAMPLED_ROWS[0], SAMPLED_ROWS[0] - tokens) for tokens in SAMPLED_ROWS)
 
+    def first_seen(self, position: Expr) -> Expr:
+        return maximum(position + 1 - self.window, 0) if self.window else lift(0)
+
+    def sees(self, end: Expr, position: Expr) -> Expr:
+        """For the token just before `end`. Both may be counted from anywhere."""
+        return (position < end) & (position >= end - self.window) if self.window else position < end
+
     def step(self, sizes: Sizes) -> Step:
         """For one sequence, of `sizes["context"]` positions if that is given."""
         tokens = at_sizes(self.output.shape[0], sizes)
         positions = max(sizes.get("context", 0), tokens)
+        positions = min(positions, tokens + self.window - 1) if self.window else positions
         return Step(self.key_heads, tokens, positions, positions - tokens)
 
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
         blocks = self.batch.blocks(self.output.shape[0], length)
         for task in k.parallel(blocks * self.key_heads):
             for sequence, token, position, tokens in self.batch.block(k, k.let("block", task % blocks), length):
-                yield Task(sequence, k.let("key_head", task // blocks), token, tokens, position, position + tokens)
+                key_head = k.let("key_head", task // blocks)
+                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.window)
 
     def page(self, k: Builder, task: Task, index: Expr) -> Page:
-        page = k.let("page", self.batch.block_table[task.sequence, index])
+        place = k.let("page", self.batch.block_table[task.sequence, index]), task.key_head
         return Page(
-            lambda element, slot: self.keys[page, task.key_head, element, slot].cast(f32),
-            lambda slot, element: self.values[page, task.key_head, slot, element].cast(f32),
+            lambda element, slot: self.keys.level(*place, slot, element),
+            partial(self.values.level, *place),
+            partial(self.keys.factored, *place),
+            partial(self.values.factored, *place),
         )
 
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:

@@ -13,6 +13,7 @@ from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F32, Format
 from bitlathe.graph import ops
+from bitlathe.graph.cache import PagedCache, append_to_cache, attention
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
@@ -59,7 +60,7 @@ class Network:
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
         self.page_size = page_size(target)  # A page is also one step of the online softmax.
         self.pages = ceil_div(geometry.context, self.page_size) if pages is None else pages
-        self.caches: list[ops.PagedCache] = []
+        self.caches: list[PagedCache] = []
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
         self.vectors: dict[Buffer, Stored] = {}
         self.orders: dict[Buffer, Callable[[], Array]] = {}
@@ -117,8 +118,8 @@ class Network:
         )
         queries, keys = (ops.rotate(g, x, self.positions, self.turns) for x in (queries, keys))
         heads = static(keys.shape[1])
-        cache = ops.PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
+        cache = PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
         self.caches.append(cache)
-        ops.append_to_cache(g, cache, self.slots, keys, values)
+        append_to_cache(g, cache, self.slots, keys, values)
         may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
-        return ops.reshape_rows(g, ops.attention(g, queries, cache, self.batch, may_round), width)
+        return ops.reshape_rows(g, attention(g, queries, cache, self.batch, may_round), width)

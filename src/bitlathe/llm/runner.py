@@ -33,7 +33,7 @@ class Runner:
     ) -> None:
         self.net, self.geometry, self.threads = net, net.geometry, threads
         assert isinstance(net.pages, Size)  # So that one compiled model serves a cache of any size.
-        state = [buffer for cache in net.caches for buffer in (cache.keys, cache.values)]
+        state = [buffer for cache in net.caches for buffer in cache.buffers]
         page_bytes = sum(evaluate(buffer.nbytes, {net.pages: 1}) for buffer in state)
         self.pages = limits.pages(page_bytes, math.ceil(net.geometry.context / net.page_size))
         progress("Compiling", 0, 0)

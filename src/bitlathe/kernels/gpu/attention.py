@@ -74,6 +74,7 @@ def attention_launches(attention: PagedAttention, tokens: int, sequences: int, p
     if tokens > sequences and (instruction := instruction_for(attention, gpu)):
         length = ROWS // attention.heads.group
         return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
+    pages = min(pages, ceil_div(attention.window, WARP) + 1) if attention.window else pages
     rows = solve_rows(attention, tokens, sequences, pages, gpu)
     heads, size = map(static, attention.output.shape[1:])
     sizes = {PARTS: rows.parts, PARTIALS.shape[0]: (rows.parts > 1) * tokens * heads * rows.parts * (size + 2)}
@@ -156,13 +157,14 @@ class _Warp:
             k.store(self.norms[row], 0)
             for turn in k.unrolled(self.turns):
                 k.store(self.sums[row, turn], 0)
-        span = k.let("span", maximum(ceil_div(self.position + self.tokens, WARP) - part + parts - 1, 0), MOST_BLOCKS)
+        first = k.let("first", a.first_seen(self.position) // WARP + part)
+        span = k.let("span", maximum(ceil_div(self.position + self.tokens, WARP) - first + parts - 1, 0), MOST_BLOCKS)
         for trip in k.serial(span // parts, "trip"):
-            index = k.let("index", trip * parts + part)
+            index = k.let("index", trip * parts + first)
             page, visible = k.let("page", a.batch.block_table[self.sequence, index]), self.position + 1 - index * WARP
             k.run(ptx.barrier(WARP))
             self.score(page)
-            self.weigh(visible)
+            self.weigh(page, visible)
             k.run(ptx.barrier(WARP))
             self.add_values(page, visible)
         self.store(part)
@@ -185,22 +187,22 @@ class _Warp:
             for vector in k.unrolled(together):
                 first = (trip * together + vector) * lanes
                 keys = [
-                    k.let("key", self.a.keys[page, self.key_head, first + i, self.thread].cast(f32))
-                    for i in range(lanes)
+                    k.let("key", self.a.keys.level(page, self.key_head, self.thread, first + i)) for i in range(lanes)
                 ]
                 for row in k.unrolled(self.count):
                     k.store(self.scores[row], _dot(self.queries[row, first + iota(lanes)], keys, self.scores[row]))
 
-    def weigh(self, visible: Expr) -> None:
+    def weigh(self, page: Expr, visible: Expr) -> None:
         """Each thread keeps its own part of a norm, until the end."""
-        k = self.k
+        k, a, place = self.k, self.a, (page, self.key_head, self.thread)
         for row in k.unrolled(self.count):
-            score = k.let("score", select(self.thread < visible + self.later(row), self.scores[row], -math.inf))
+            is_seen = a.sees(visible + self.later(row), self.thread)
+            score = k.let("score", select(is_seen, a.keys.factored(*place, self.scores[row]), -math.inf))
             peak = k.let("peak", maximum(across_warp(k, Op.MAX, score), self.peaks[row]))
             decay, weight = k.let("decay", exp(self.peaks[row] - peak)), k.let("weight", exp(score - peak))
             k.store(self.peaks[row], peak)
             k.store(self.norms[row], fma(self.norms[row], decay, weight))
-            k.store(self.weights[row, self.thread], weight)
+            k.store(self.weights[row, self.thread], a.values.factored(*place, weight))
             for turn in k.unrolled(self.turns):
                 k.store(self.sums[row, turn], decay, Op.MUL)
 
@@ -209,9 +211,12 @@ class _Warp:
 
         def value(slot: Expr, turn: Expr) -> Expr:
             element = minimum(turn * WARP + self.thread, self.size - 1)
-            return k.let("value", self.a.values[page, self.key_head, slot, element].cast(f32))
+            return k.let("value", self.a.values.level(page, self.key_head, slot, element))
 
-        fours = k.let("fours", maximum(minimum(visible, WARP), 0) // 4)
+        shared = maximum(minimum(visible, WARP), 0)  # The slots that every row sees, if they start with the first.
+        if self.a.window:
+            shared = select(self.a.sees(visible + self.tokens - 1, lift(0)), shared, 0)
+        fours = k.let("fours", shared // 4)
         for four in k.serial(fours, "four"):
             for turn in k.unrolled(self.turns):
                 values = [value(four * 4 + slot, turn) for slot in range(4)]
@@ -225,10 +230,8 @@ class _Warp:
                 slot = fours * 4 + extra
                 own = value(slot, turn)
                 for row in k.unrolled(self.count):
-                    total = self.sums[row, turn]
-                    k.store(
-                        total, select(slot < visible + self.later(row), fma(self.weights[row, slot], own, total), total)
-                    )
+                    total, is_seen = self.sums[row, turn], self.a.sees(visible + self.later(row), slot)
+                    k.store(total, select(is_seen, fma(self.weights[row, slot], own, total), total))
 
     def store(self, part: Expr) -> None:
         k, a = self.k, self.a

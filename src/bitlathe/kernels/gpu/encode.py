@@ -9,7 +9,7 @@ from bitlathe.dsl.compute import Compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, minimum, select
 from bitlathe.ir.types import f32, float_type, i32, u32
 from bitlathe.ir.walk import applied
-from bitlathe.kernels.encode import Encode, scale_for
+from bitlathe.kernels.encode import Encode, magnitude_bits, ratio_to, scale_for
 from bitlathe.targets import ptx
 
 
@@ -26,8 +26,7 @@ def encoding_steps(encode: Encode) -> list[Compute]:
 
     def scale(group: Expr, row: Expr) -> Expr:
         row = minimum(row, last)
-        # Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result.
-        peak = reduce(Op.MAX, feed.group, lambda i: given(row, group * feed.group + i).bitcast(i32) & 0x7FFFFFFF)
+        peak = reduce(Op.MAX, feed.group, lambda i: magnitude_bits(given(row, group * feed.group + i)))
         return scale_for(peak, feed.format)
 
     def operand(row: Expr, place: Expr) -> Expr:
@@ -37,7 +36,7 @@ def encoding_steps(encode: Encode) -> list[Compute]:
             is_tf32 = instruction.activations.element == f32 and instruction.depth == 8
             return ptx.to_tf32(value).bitcast(f32) if is_tf32 else value.cast(float_type(element))
         own = output.scales[column // feed.group, row]
-        ratio = value / select(own.equals(0), lift(1, f32), own)
+        ratio = ratio_to(own, value)
         if instruction.is_integer:
             return nearest_integer(ratio, element)
         code = nearest_code(ratio, element)

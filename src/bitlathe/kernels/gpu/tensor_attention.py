@@ -14,8 +14,7 @@ import numpy as np
 
 from bitlathe.decode.warp_feeds import tensor_cores_for
 from bitlathe.dsl.builder import Builder
-from bitlathe.formats.names import parse_format
-from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, iota, join, lift, maximum, minimum, pick, select
+from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, iota, join, maximum, minimum, pick, select
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import applied
@@ -37,9 +36,7 @@ _BY_ROW: Final = (0, 0, 1, 1)  # A thread has two sums of its first row, and the
 def instruction_for(attention: PagedAttention, gpu: Gpu) -> WarpInstruction | None:
     heads = attention.heads
     fits = heads.dtype.bits == 16 and heads.size % 16 == 0 and heads.size <= _LARGEST_HEAD and heads.group <= ROWS
-    return (
-        tensor_cores_for(parse_format(str(attention.keys.dtype)).element, gpu) if attention.may_round and fits else None
-    )
+    return tensor_cores_for(attention.keys.format.element, gpu) if attention.may_round and fits else None
 
 
 @lru_cache(maxsize=64)
@@ -67,7 +64,7 @@ class _Block:
     tokens: Expr
 
     def __post_init__(self) -> None:
-        k, self.size, self.group, dtype = self.k, self.a.heads.size, self.a.heads.group, self.a.keys.dtype
+        k, self.size, self.group, dtype = self.k, self.a.heads.size, self.a.heads.group, self.a.heads.dtype
         self.lane, self.pair = self.thread % WARP, self.thread % 4 * 2
         self.rows = [self.thread // WARP * 16 + self.lane // 4 + half for half in (0, 8)]
         self.keys = k.shared("keys", dtype, 2, self.size, WARP + _PIECE)
@@ -80,7 +77,8 @@ class _Block:
     def attend(self) -> None:
         k, a = self.k, self.a
         pages = k.let("pages", ceil_div(self.position + self.tokens, WARP))
-        self.fetch(lift(0))
+        first = k.let("first", a.first_seen(self.position) // WARP)
+        self.fetch(first)
         for step in k.unrolled(self.size // 16):
             columns = [step * 16 + half + self.pair + iota(2) for half in (0, 8)]
             parts = [
@@ -91,7 +89,8 @@ class _Block:
             k.store(self.sums[tile], 0)
         k.store(self.peaks, float(np.finfo(np.float32).min))
         k.store(self.norms, 0)
-        for index in k.serial(pages, "page"):
+        for trip in k.serial(pages - first, "page"):
+            index = first + trip
             k.run(ptx.wait_for_copies(0))
             k.run(ptx.block_barrier())
             with k.when(index + 1 < pages):
@@ -108,18 +107,20 @@ class _Block:
         return self.token + minimum(row // self.group, self.tokens - 1), self.key_head * self.group + row % self.group
 
     def words(self, parts: list[Expr]) -> Expr:
-        return join(parts).cast(self.a.keys.dtype).bitcast(u32)
+        return join(parts).cast(self.a.heads.dtype).bitcast(u32)
 
     def fetch(self, index: Expr) -> None:
-        """A value past the last token may be anything, which a zero weight would not cancel, so it becomes zero."""
+        """A value that no row sees may be anything, which a zero weight would not cancel, so it becomes zero."""
         k, a, pieces = self.k, self.a, self.size * WARP // _PIECE
         page = k.let("page", a.batch.block_table[self.sequence, index])
         for place in shared_out(k, pieces, self.thread, _THREADS):
             element, slot = place * _PIECE // WARP, place * _PIECE % WARP
-            k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], a.keys[page, self.key_head, element, slot]))
+            source = a.keys.code(page, self.key_head, slot, element)
+            k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], source))
             slot, element = place * _PIECE // self.size, place * _PIECE % self.size
-            source = a.values[page, self.key_head, slot, element]
+            source = a.values.code(page, self.key_head, slot, element)
             exists = index * WARP + slot < self.position + self.tokens
+            exists = exists & (index * WARP + slot >= a.first_seen(self.position)) if a.window else exists
             k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, exists))
         k.run(ptx.commit_copies())
 
@@ -145,7 +146,7 @@ class _Block:
         later = minimum((self.rows[0] + iota(4) // 2 * 8) // self.group, self.tokens - 1)
         highest = k.variable("highest", pick(self.peaks, _BY_ROW))
         for tile in k.unrolled(WARP // 8):
-            is_seen = tile * 8 + self.pair + iota(4) % 2 - later < visible
+            is_seen = self.a.sees(visible, tile * 8 + self.pair + iota(4) % 2 - later)
             k.store(self.scores[tile], select(is_seen, self.scores[tile], -math.inf))
             k.store(highest, self.scores[tile], Op.MAX)
         peaks = across_warp(k, Op.MAX, k.let("own", maximum(*_columns(highest))), threads=4)

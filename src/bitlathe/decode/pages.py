@@ -1,0 +1,85 @@
+"""The keys, or the values, of one layer of a KV cache: how they are stored in their format, and read."""
+
+from dataclasses import dataclass
+
+from bitlathe.decode.lanewise import level_of, unit_of, value_of
+from bitlathe.dsl.builder import array
+from bitlathe.formats.format import Format
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, ceil_div, static
+from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.types import f32, float_type, u8, u32
+
+
+@dataclass(frozen=True, slots=True)
+class Pages(Composite):
+    """Each slot of a page holds a token's row for every head. A row has its own scales, so it is encoded only once."""
+
+    format: Format
+    codes: Buffer  # [pages, heads, slots, elements], or if it is transposed, with the last two exchanged.
+    scales: Buffer | None  # [pages, heads, groups, slots]
+    is_transposed: bool
+
+    @staticmethod
+    def declare(
+        name: str, pages: Index, heads: int, shape: tuple[int, int], format: Format, is_transposed: bool
+    ) -> "Pages":
+        """`shape` is the slots of a page, and the elements of a row."""
+        dtype, groups = u8 if format.is_scaled else float_type(format.element), format.part_shape(shape)[1]
+        codes = array(name, dtype, pages, heads, *(shape[::-1] if is_transposed else shape))
+        scales = array(f"{name}.scales", f32, pages, heads, groups, shape[0]) if format.is_scaled else None
+        return Pages(format, codes, scales, is_transposed)
+
+    @property
+    def planes(self) -> tuple[Buffer, ...]:
+        return (self.codes,) if self.scales is None else (self.codes, self.scales)
+
+    @property
+    def heads(self) -> int:
+        return static(self.codes.shape[1])
+
+    @property
+    def slots(self) -> int:
+        return static(self.codes.shape[2 + self.is_transposed])
+
+    @property
+    def size(self) -> int:
+        return static(self.codes.shape[3 - self.is_transposed])
+
+    @property
+    def group(self) -> int:
+        return self.format.block((1, self.size))[1]
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether a row has one scale, which can wait until the row has been multiplied."""
+        return self.format.is_scaled and ceil_div(self.size, self.group) == 1
+
+    def code(self, page: Expr, head: Expr, slot: Expr, element: Expr) -> Load:
+        return self.codes[page, head, *((element, slot) if self.is_transposed else (slot, element))]
+
+    def scale(self, page: Expr, head: Expr, slot: Expr, group: Index) -> Load:
+        assert self.scales
+        return self.scales[page, head, group, slot]
+
+    def level(self, page: Expr, head: Expr, slot: Expr, element: Expr) -> Expr:
+        """An element as f32, but for its row's factor."""
+        code = self.code(page, head, slot, element)
+        if not self.format.is_scaled:
+            return code.cast(f32)
+        if self.has_factors:
+            return level_of(code.cast(u32), self.format.element)
+        return value_of(code.cast(u32), self.format.element) * self.scale(page, head, slot, element // self.group)
+
+    def factored(self, page: Expr, head: Expr, slot: Expr, x: Expr) -> Expr:
+        """`x` times a row's factor."""
+        if not self.has_factors:
+            return x
+        scale, unit = self.scale(page, head, slot, 0), unit_of(self.format.element)
+        return x * (scale if unit == 1 else scale * unit)
+
+    @property
+    def description(self) -> str:
+        if not self.format.is_scaled:
+            return str(self.format)
+        how = "each token's scale goes on its score and its weight" if self.has_factors else "scaled one by one"
+        return f"{self.format} (bytes widened to f32 in registers; {how})"
