@@ -90,6 +90,7 @@ def test_activations_are_rounded_alike_in_eager_mode_and_compiled():
     assert (wanted - unrounded).abs().max() > 1e-3
     quantize(layer, "int8", activations="int8_g32")
     assert_close((layer(x), compiled(layer)(x), layer(x[0])), (wanted, wanted, wanted[0]))
+    assert_close(torch.compile(layer, backend="bitlathe", options={"target": "emulate:sm_80"})(x), unrounded)
 
     linear, rows = nn.Linear(64, 48), torch.randn(7, 64)
     wanted = bl.linear(rows, bl.quantize(linear.weight, "int4_g32"), linear.bias, activations="int8_g32")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._export.utils import _compiling_state_context
 
 from bitlathe.api.trace import constant_arrays
 from bitlathe.codegen.dump import Dump
@@ -37,7 +38,7 @@ def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
         values = given | dict(zip(tensors, inputs, strict=True))
         return torch.func.functional_call(module, counters, *((tuple(values.values()), {}) if args else ((), values)))
 
-    with tracing(module):
+    with tracing(module), _compiling_state_context():  # So libraries skip their checks of values.
         call = whole(function, [*tensors.values()])
     plain = {buffer: _stored(tensor) for buffer, tensor in call.constants.items() if not buffer.format}
     packed = {buffer: weight_for(buffer, tensor) for buffer, tensor in call.constants.items() if buffer.format}

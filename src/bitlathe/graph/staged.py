@@ -23,6 +23,7 @@ from bitlathe.graph.inline import inline
 from bitlathe.graph.layouts import choose_layouts
 from bitlathe.graph.pack_weights import pack_weights, packing_kernel
 from bitlathe.graph.prune import prune
+from bitlathe.graph.quantized import with_exact_pixels
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.gpu_program import GpuProgram
@@ -103,6 +104,7 @@ def stage(
     activations: Format | None = None,
 ) -> Stages:
     """The late graph is then ready to form groups."""
+    graph = with_exact_pixels(graph) if isinstance(target, Gpu) else graph
     stages = fold_constants(share_halos(share_common(prune(graph))), constants)
     stages.late = fuse(stages.late, dump, target)
     fold_scales(stages)
