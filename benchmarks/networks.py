@@ -64,7 +64,7 @@ def _load(name: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
-    class Network(torch.nn.Module):
+    class Network(torch.nn.Module):  # type: ignore[misc]
         def __init__(self, model: Any) -> None:
             super().__init__()
             self.model = model

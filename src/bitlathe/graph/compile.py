@@ -1,7 +1,9 @@
 """The whole path: graph, fusion, groups, kernels, native code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
@@ -18,7 +20,7 @@ from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.stmt import Kernel, Parameter
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.gpu_program import GpuProgram, Step
-from bitlathe.runtime.loader import NativeKernel, load_kernel
+from bitlathe.runtime.loader import load_kernels
 from bitlathe.runtime.pool_kernels import WAVE_STEPS
 from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets.cpu import Cpu
@@ -56,14 +58,20 @@ def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
 
 
 def plan_groups(grouped: Grouped, dump: Dump) -> Plan:
-    prints = [fingerprint(group) for group in grouped.groups]
-    pairs = list(zip(grouped.groups, prints, strict=True))
-    footprints = [Footprint(tuple(p for p in own.parameters if isinstance(p, Buffer)), g.writes) for g, own in pairs]
+    def given(parameters: Sequence[Parameter]) -> tuple[Any, ...]:
+        return tuple(grouped.arguments.get(parameter, parameter) for parameter in parameters)
+
+    pairs = [(group, fingerprint(group)) for group in grouped.groups]
+    steps = [Fingerprint(own.digest, given(own.parameters)) for _, own in pairs]
+    footprints = [
+        Footprint(given([p for p in own.parameters if isinstance(p, Buffer)]), given(group.writes))
+        for group, own in pairs
+    ]
     waves = plan_waves(footprints, WAVE_STEPS)
     dump.write("waves.txt", lambda: "\n".join(" | ".join(_label(grouped.groups[i]) for i in wave) for wave in waves))
     return Plan(
         {own.digest: (group, own.parameters) for group, own in pairs},
-        [[prints[index] for index in wave] for wave in waves],
+        [[steps[index] for index in wave] for wave in waves],
         plan_memory([[footprints[index] for index in wave] for wave in waves], grouped.temporaries),
     )
 
@@ -74,14 +82,13 @@ def compile_graph(graph: Graph, name: str, target: Cpu | Gpu, progress: Progress
 
 
 def compile_groups(grouped: Grouped, dump: Dump, target: Cpu | Gpu, progress: Progress = silent) -> Compiled:
-    plan, kernels = plan_groups(grouped, dump), dict[str, NativeKernel]()
+    plan = plan_groups(grouped, dump)
     if isinstance(target, Gpu):  # Its kernels are compiled as the sizes of calls come to need them.
         steps = [Step(*plan.groups[step.digest], step.parameters) for wave in plan.waves for step in wave]
         written = {buffer for group in grouped.groups for buffer in group.writes}
         return Compiled(GpuProgram(steps, plan.regions, written, target), grouped.weights)
-    for digest, (group, parameters) in plan.groups.items():
-        progress("Compiling", len(kernels), len(plan.groups))
-        kernels[digest] = load_kernel(digest, partial(build_kernel, group, parameters, target), target)
+    builders = {digest: partial(build_kernel, *group, target) for digest, group in plan.groups.items()}
+    kernels = load_kernels(builders, target, progress)
     launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]
     return Compiled(Program(launches, plan.regions), grouped.weights)
 

@@ -1,7 +1,7 @@
 """Give each operation to a template or to the rules, with its epilogue fused in and its operands' storage chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Final, TypeAlias
 
 from bitlathe.decode.activations import Activations, Feed, derive_feed
@@ -18,6 +18,7 @@ from bitlathe.graph.halos import match_padding
 from bitlathe.graph.share_tiles import Blocked, share_tiles
 from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
 from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Parameter
 from bitlathe.ir.types import bf16, f16
 from bitlathe.ir.walk import Tree, rewrite, substitute
 from bitlathe.kernels.attention import Attention
@@ -39,6 +40,7 @@ class Grouped:
     groups: list[Group]  # In program order. Each becomes one kernel.
     temporaries: set[Buffer]
     weights: dict[Buffer, Decoder]
+    arguments: dict[Parameter, Buffer | Expr] = field(default_factory=dict)  # For parameters that only stand for them.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """A graph in two stages: what depends on its constants alone, and the rest."""
 
-from collections.abc import Collection, Mapping
+import gc
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -13,11 +15,13 @@ from bitlathe.dsl.compute import Compute
 from bitlathe.formats.codec import Array
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import Format
+from bitlathe.graph.any_sizes import for_any_sizes
 from bitlathe.graph.common import share_common
-from bitlathe.graph.compile import compile_graph, compile_groups, fuse, group_fused
+from bitlathe.graph.compile import compile_groups, fuse, group_fused
 from bitlathe.graph.constants import Stages, fold_constants, is_static
 from bitlathe.graph.fold_scales import fold_scales
 from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.groups import form_groups
 from bitlathe.graph.halos import share_halos
 from bitlathe.graph.inline import inline
 from bitlathe.graph.layouts import choose_layouts
@@ -117,6 +121,19 @@ def stage(
     return stages
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Each of Python's full collections walks every object of the caller's framework, and passes make little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compile_staged(
     graph: Graph,
     constants: Collection[Buffer],
@@ -149,14 +166,20 @@ def compile_preparation(
             planes += decoder.planes
     held = [*dict.fromkeys(buffer for reader in readers for buffer in reads(reader) if buffer in early.temporaries)]
     early.temporaries.difference_update(held)
-    return Preparation(compile_graph(early, f"{name}-constants", target).program, held + planes, quantized)
+    return Preparation(_compile_early(early, f"{name}-constants", target), held + planes, quantized)
 
 
 def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantized:
     """Each has a program of its own, so that only one is ever held in f32."""
     matrix = replace(source.output, format=None)
     graph = Graph([replace(source, place=matrix[source.place.indices])])
-    return _Quantized(compile_graph(graph, "weight", target).program, matrix, decoder)
+    return _Quantized(_compile_early(graph, "weight", target), matrix, decoder)
+
+
+def _compile_early(graph: Graph, name: str, target: Cpu | Gpu) -> Program | GpuProgram:
+    """With as few kernels to compile as can be."""
+    grouped = form_groups(fuse(graph, dump := Dump(f"graph-{name}"), target), target)
+    return compile_groups(for_any_sizes(grouped, target) if isinstance(target, Cpu) else grouped, dump, target).program
 
 
 def _taken(program: Program | GpuProgram, arrays: Arrays) -> dict[Buffer, Array | DeviceArray]:

@@ -13,7 +13,7 @@ from bitlathe.ir.layout import repeat, spatial
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked
 from bitlathe.kernels.product import Reading, View
-from bitlathe.kernels.tiling import is_multiple
+from bitlathe.kernels.tiling import is_multiple, plain_loop
 from bitlathe.kernels.transpose import transpose
 from bitlathe.solver.contraction import Schedule
 from bitlathe.targets.cpu import Cpu
@@ -59,7 +59,8 @@ class Operands:
 
     def steps(self, depth: Expr, length: int, each_trip: Callable[[Expr], None] = nothing) -> Iterator[Expr]:
         """The offset of each of the instruction's steps, unrolled in trips of some length."""
-        for trip in self.k.serial(depth // length, "trip"):
+        loop = plain_loop if isinstance(self.view.x, Expr) else Builder.serial
+        for trip in loop(self.k, depth // length, "trip"):
             each_trip(trip * length)
             for step in self.k.unrolled(length // self.instruction.depth, "step"):
                 yield trip * length + step * self.instruction.depth

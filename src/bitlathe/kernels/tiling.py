@@ -1,11 +1,26 @@
 """Loops that the templates share."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Const, Expr, Index, ceil_div, iota, lift, select
+from bitlathe.ir.expr import Const, Expr, Index, Intrinsic, Var, ceil_div, iota, lift, select
+from bitlathe.ir.stmt import Let
+from bitlathe.ir.types import i64
 from bitlathe.ir.walk import masked
 from bitlathe.solver.registers import row_tiles
+
+_HIDDEN: Final = Intrinsic(
+    "hidden", (i64,), i64, '{out} = call i64 asm "", "=r,0"(i64 {0}) memory(none) nounwind', lambda index: index
+)
+
+
+def plain_loop(k: Builder, extent: Expr, name: str) -> Iterator[Expr]:
+    """LLVM cannot follow its counter. It would search for cheaper addresses, for longer than all else takes."""
+    for counter in k.serial(extent, name):
+        if isinstance(counter, Var):
+            k.add(Let(hidden := Var(name, i64, counter.bounds), _HIDDEN(counter)))
+        yield hidden if isinstance(counter, Var) else counter
 
 
 def is_multiple(extent: Expr, unit: int) -> bool:

@@ -1,10 +1,14 @@
 """Kernels as callable code: from this process if it has them, else from the disk cache, else from the compiler."""
 
+import operator
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final
 
 import llvmlite.binding as llvm
@@ -16,12 +20,15 @@ from bitlathe.codegen.machine import target_machine
 from bitlathe.codegen.pipeline import Binary, compile_kernel
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
+from bitlathe.progress import Progress, silent
 from bitlathe.runtime import cache as disk
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
 from bitlathe.targets.nvidia import Gpu
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
+_WORTH_THREADS: Final = 4  # Kernels.
+_TURN_SECONDS: Final = 1e-3  # A thread waits for its turn after each call of LLVM's, and a kernel takes dozens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,29 +48,61 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 def load_kernel(digest: str, build: Callable[[], Kernel], target: Cpu) -> NativeKernel:
     """`digest` must determine what `build` returns; it is called only if the code is nowhere to be found."""
-    key = disk.cache_key("code", digest, fingerprint(target).digest)
+    return load_kernels({digest: build}, target)[digest]
+
+
+def load_kernels(
+    builders: Mapping[str, Callable[[], Kernel]], target: Cpu, progress: Progress = silent
+) -> dict[str, NativeKernel]:
+    """By their digests."""
+    machine = fingerprint(target).digest
+    keys = {digest: disk.cache_key("code", digest, machine) for digest in builders}
     with _lock:
-        if key not in _loaded:
-            _loaded[key] = _link(key, _binary(key, build, target))
-        return _loaded[key]
+        missing = {}
+        for digest, key in keys.items():
+            if key not in _loaded and (binary := _read(key)):
+                _loaded[key] = _link(key, binary)
+            elif key not in _loaded:
+                missing[key] = partial(_compile, key, builders[digest], target)
+        with _side_by_side(len(missing)) as each:
+            binaries = each(operator.call, missing.values())
+            for done, key in enumerate(missing):
+                progress("Compiling", done, len(missing))
+                _write(key, binary := next(binaries))
+                _loaded[key] = _link(key, binary)
+        return {digest: _loaded[key] for digest, key in keys.items()}
+
+
+@contextmanager
+def _side_by_side(count: int) -> Iterator[Callable[..., Iterator[Binary]]]:
+    """A `map`. Python runs one thread at a time and so does llvmlite, but each can run while the other does."""
+    if count < _WORTH_THREADS or host().cores < 2:
+        yield map
+        return
+    executor, turn = ThreadPoolExecutor(2), sys.getswitchinterval()
+    sys.setswitchinterval(min(turn, _TURN_SECONDS))
+    try:
+        yield executor.map
+    finally:
+        sys.setswitchinterval(turn)
+        executor.shutdown(cancel_futures=True)
 
 
 def ptx_of(kernel: Kernel, target: Gpu) -> Binary:
     digest = fingerprint((kernel.name, kernel.resident, kernel.parameters, kernel.body)).digest
+    key = disk.cache_key("ptx", digest, target.architecture)
     with _lock:
-        return _binary(disk.cache_key("ptx", digest, target.architecture), lambda: kernel, target)
+        if (binary := _read(key)) is None:
+            _write(key, binary := compile_kernel(kernel, target, key[:8]))
+        return binary
 
 
-def _binary(key: str, build: Callable[[], Kernel], target: Cpu | Gpu) -> Binary:
-    binary = None if dump_folder() else _read(key)
-    if binary is None:
-        binary = compile_kernel(build(), target, key[:8])
-        _write(key, binary)
-    return binary
+def _compile(key: str, build: Callable[[], Kernel], target: Cpu) -> Binary:
+    return compile_kernel(build(), target, key[:8])
 
 
 def _read(key: str) -> Binary | None:
-    entry = disk.load(key)
+    entry = None if dump_folder() else disk.load(key)
     if entry is None:
         return None
     return Binary(entry[_HEADER_BYTES:].tobytes(), int.from_bytes(entry[:_HEADER_BYTES].tobytes()))

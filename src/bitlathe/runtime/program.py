@@ -9,7 +9,7 @@ import numpy as np
 
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import Buffer, Expr, Size, round_up
+from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.loader import NativeKernel
@@ -22,7 +22,7 @@ from bitlathe.runtime.sizes import NO_SIZES, evaluate, shape_of, sizes_of
 @dataclass(frozen=True, slots=True)
 class Launch:
     kernel: NativeKernel
-    arguments: tuple[Parameter, ...]
+    arguments: tuple[Parameter | Const, ...]
 
 
 class _Arena:
@@ -40,7 +40,7 @@ class Program:
         launches = [(launch, launch is wave[-1]) for wave in waves for launch in wave]
         parameters = [parameter for launch, _ in launches for parameter in launch.arguments]
         self._slot_of = {parameter: slot for slot, parameter in enumerate(dict.fromkeys(parameters))}
-        self._slots = np.zeros(len(self._slot_of), np.int64)
+        self._slots = np.array([p.value if isinstance(p, Const) else 0 for p in self._slot_of], np.int64)
         self._sources = np.array([self._slot_of[parameter] for parameter in parameters], np.intp)
         self._arguments = np.zeros(len(parameters), np.int64)
         self._table = np.zeros((len(launches), len(Step)), np.int64)

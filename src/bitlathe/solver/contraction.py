@@ -224,6 +224,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
             W: Staging(5, instruction.weights.element.bits + scales, staged > 0),
         },
         drag=drag,
+        prefetched=(OUTPUT, *range(W + 1, len(product.nest.accesses))) if product.is_packed else (),
     )
 
 

@@ -36,6 +36,7 @@ class Candidates:
     compute: Numbers  # Cycles of the whole nest, on one core whose data is always at hand.
     stagings: Mapping[int, Staging] = field(default_factory=dict)  # Their cuts are counted from the first task cut.
     drag: Numbers = 1.0  # How many times slower than the levels' bandwidths it draws data.
+    prefetched: tuple[int, ...] = ()  # The accesses whose runs cost nothing to start.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,8 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
 
     sharers = (np.minimum(busy, cpu.cores // cpu.copies(index)) for index in range(len(cpu.levels) - 1))
     moved = [model.traffic(cache, count) for cache, count in zip(cpu.levels, sharers, strict=False)]
-    transfer, stalls = (candidates.drag * time for time in _transfer_cycles(moved, model.runs, cpu))
+    runs = [np.inf if at in candidates.prefetched else run for at, run in enumerate(model.runs)]
+    transfer, stalls = (candidates.drag * time for time in _transfer_cycles(moved, runs, cpu))
 
     compute = candidates.compute / busy
     # Stalls add to the arithmetic's time, and so matter less the more that transfers set the pace.
