@@ -118,6 +118,29 @@ def test_a_failure_of_ours_does_not_fail_the_compile(monkeypatch, events):  # no
     events.remove("replay")
     with pytest.raises(BackendCompilerFailed, match="Leave out fallback=False"):
         compiled(lambda y: y * 3)(x)
+    monkeypatch.setattr("bitlathe.torch.backend.partition", broken)
+    with pytest.warns(RuntimeWarning, match="They run in PyTorch"):
+        follows_eager(lambda y: y * 4, x, fallback=True)
+
+
+def test_a_long_chain_of_views():
+    def function(x):
+        for _ in range(300):
+            x = x.t()
+        return x + 1, x
+
+    follows_eager(function, torch.randn(2, 3), fallback=True)
+
+
+def test_indexing_an_axis_that_only_a_call_finds_empty(events):  # noqa: F811
+    run, indices = compiled(lambda x, i: x[i], dynamic=None), torch.tensor([0, 0])
+    full, empty = torch.randn(4, 3), torch.empty(0, 3)
+    for x in (full, empty):
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+    assert_same(run(full, indices), full[indices])
+    with pytest.raises(IndexError):
+        run(empty, indices)
+    events.remove("replay")
 
 
 def step_fused(model):

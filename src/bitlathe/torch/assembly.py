@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,13 +33,14 @@ def assemble(parts: Partition, runner: Callable[[Stretch], Runner]) -> Callable[
         for position, node in enumerate(step.outputs):
             writer.copies[node] = writer.graph.call_function(operator.getitem, (results, position))
     writer.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-    run = writer.finish(source.output_node().args[0])
+    return boxed(writer.finish(source.output_node().args[0]))
 
-    def boxed(arguments: list[Any]) -> Any:
-        return run(arguments)
 
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Marked for AOTAutograd as taking one list."""
+    marked = partial(run)
+    marked._boxed_call = True  # type: ignore[attr-defined]
+    return marked
 
 
 def in_pytorch(parts: Partition, stretch: Stretch) -> Runner:

@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from bitlathe.errors import BitlatheError
-from bitlathe.torch.assembly import assemble
+from bitlathe.torch.assembly import assemble, boxed
 from bitlathe.torch.decompositions import decompositions
-from bitlathe.torch.native import Native
+from bitlathe.torch.native import Native, report_failure
 from bitlathe.torch.operators.attention import fix_head_sizes
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
@@ -50,10 +50,16 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
 def compile_aten(
     options: Options, is_training: bool, module: GraphModule, constants: Collection[Node]
 ) -> Callable[[list[Any]], Any]:
-    parts, fixed = partition(module), set(constants)
-    if not options.fallback:
-        forbid(parts.fallbacks)
-    return assemble(parts, lambda stretch: Native(parts, stretch, fixed, options, is_training).run)
+    try:
+        parts, fixed = partition(module), set(constants)
+        if not options.fallback:
+            forbid(parts.fallbacks)
+        return assemble(parts, lambda stretch: Native(parts, stretch, fixed, options, is_training).run)
+    except BitlatheError:
+        raise
+    except Exception as error:
+        report_failure(error, len(module.graph.nodes), options)
+        return boxed(lambda arguments: module(*arguments))
 
 
 def forbid(fallbacks: Sequence[Fallback]) -> None:

@@ -24,6 +24,13 @@ from bitlathe.torch.tensors import Forms, SymbolicForm, Unreadable
 from bitlathe.torch.threads import pytorch_threads
 
 
+def report_failure(error: Exception, operators: int, options: Options) -> None:
+    problem = f"Bitlathe could not compile {operators} operators ({type(error).__name__}: {error})"
+    if not options.fallback:
+        raise BitlatheError(f"{problem}. Leave out fallback=False to run them in PyTorch.") from error
+    warnings.warn(f"{problem}. They run in PyTorch.", RuntimeWarning, stacklevel=1)
+
+
 class Native:
     """Wherever native code cannot give PyTorch's result, or its error, the stretch's own nodes run in PyTorch."""
 
@@ -57,10 +64,7 @@ class Native:
         return in_pytorch(self._parts, self._stretch)
 
     def _give_up(self, error: Exception) -> None:
-        problem = f"Bitlathe could not compile {len(self._stretch.nodes)} operators ({type(error).__name__}: {error})"
-        if not self._options.fallback:
-            raise BitlatheError(f"{problem}. Leave out fallback=False to run them in PyTorch.") from error
-        warnings.warn(f"{problem}. They run in PyTorch.", RuntimeWarning, stacklevel=1)
+        report_failure(error, len(self._stretch.nodes), self._options)
         self._compiled = None
 
 

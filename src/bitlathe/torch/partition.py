@@ -19,6 +19,7 @@ from bitlathe.torch.lowering import device_of, refusal
 from bitlathe.torch.values import Symbols, Unsupported
 
 _SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEEPEST_VIEW: Final = 64  # A chain of them is followed by recursion.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +58,12 @@ def partition(module: torch.fx.GraphModule) -> Partition:
                 continue
         if node.target is operator.getitem:
             is_native, is_view = node.args[0] in native, node.args[0] in result.views
-        elif reason := refusal(node, result.symbols):
+        elif reason := refusal(node, result.symbols) or _excess_depth(node, result.views):
             is_native = is_view = False
             if not _is_bookkeeping(node):
                 result.fallbacks.append(Fallback(str(node.target), reason))
         else:
-            is_native, is_view = True, node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
+            is_native, is_view = True, _is_view(node)
         if is_view:
             result.views.add(node)
         else:
@@ -70,6 +71,17 @@ def partition(module: torch.fx.GraphModule) -> Partition:
             native.update([node] if is_native else [])
     result.steps.extend(_steps(work, native, result))
     return result
+
+
+def _is_view(node: Node) -> bool:
+    return bool(node.target.is_view) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def _excess_depth(node: Node, views: Collection[Node]) -> str | None:
+    depth, base = 0, node.args[0] if _is_view(node) else node
+    while base in views:
+        depth, base = depth + 1, base.args[0]
+    return f"it follows {_DEEPEST_VIEW} views in a row" if depth >= _DEEPEST_VIEW else None
 
 
 def _bases(node: Node, parts: Partition) -> list[Node]:

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -81,9 +81,8 @@ class SymbolicForm:
         strides = tuple(map(symbols.index, example.stride()))
         return SymbolicForm(symbols.shape(example), strides, example.dtype, example.device)
 
-    def at(self, sizes: Mapping[Expr, int]) -> Form:
-        shape, strides = (tuple(evaluate(size, sizes) for size in some) for some in (self.shape, self.strides))
-        return Form(shape, strides, self.dtype, self.device)
+    def at(self, value: Callable[[Expr], int]) -> Form:
+        return Form(tuple(map(value, self.shape)), tuple(map(value, self.strides)), self.dtype, self.device)
 
 
 class Forms:
@@ -93,14 +92,16 @@ class Forms:
         self._sharers: dict[SymbolicForm, list[Buffer]] = {}  # The layers of a model have few forms among them.
         for buffer, form in forms.items():
             self._sharers.setdefault(form, []).append(buffer)
+        self._extents = {extent for form in self._sharers for extent in (*form.shape, *form.strides)}
         self._sizes: Mapping[Expr, int] | None = None
         self.latest: dict[Buffer, Form] = {}
 
     def at(self, sizes: Mapping[Expr, int]) -> Mapping[Buffer, Form]:
         if sizes != self._sizes:
             self._sizes = None  # In case this is interrupted.
+            values = {extent: evaluate(extent, sizes) for extent in self._extents}
             for form, buffers in self._sharers.items():
-                self.latest |= dict.fromkeys(buffers, form.at(sizes))
+                self.latest |= dict.fromkeys(buffers, form.at(values.__getitem__))
             self._sizes = sizes
         return self.latest
 

@@ -1,11 +1,14 @@
 """Reading at indices that are themselves data. Each is checked, and clamped so that a wrong one reads nothing amiss."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Final
 
 from bitlathe.graph import arrays
 from bitlathe.graph.arrays import Point, replaced
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, minimum, select
+from bitlathe.ir.functions import where
 from bitlathe.ir.types import i32, i64
 from bitlathe.torch.operators.reductions import total
 from bitlathe.torch.operators.scalars import wide, widened
@@ -38,10 +41,16 @@ def _checked(
     return site.g.compute("indices", indices.shape, clamped)
 
 
+def _read(x: Buffer, point: Point) -> Expr:
+    """No clamp keeps an index inside an axis that a call finds empty."""
+    size = math.prod(x.shape, start=lift(1))
+    return x[point] if bounds(size).low > 0 else where(size > 0, x[point])
+
+
 @rule(aten.embedding.default)
 def _embedding(site: Site, table: Buffer, indices: Buffer, *_: Any) -> Buffer:
     rows = _checked(site, indices, table.shape[0])
-    return site.compute(lambda *i: table[rows[i[:-1]], i[-1]])
+    return site.compute(lambda *i: _read(table, (rows[i[:-1]], i[-1])))
 
 
 def _with_an_axis(site: Site, x: Buffer) -> Buffer:
@@ -52,14 +61,16 @@ def _with_an_axis(site: Site, x: Buffer) -> Buffer:
 def _index_select(site: Site, x: Buffer, dim: int, indices: Buffer) -> Buffer:
     x, axis = _with_an_axis(site, x), axis_of(dim, x)
     chosen = _checked(site, _with_an_axis(site, indices), x.shape[axis])
-    return site.compute(lambda *i: x[replaced(i, axis, chosen[i[axis]])], replaced(x.shape, axis, chosen.shape[0]))
+    return site.compute(
+        lambda *i: _read(x, replaced(i, axis, chosen[i[axis]])), replaced(x.shape, axis, chosen.shape[0])
+    )
 
 
 @rule(aten.gather.default)
 def _gather(site: Site, x: Buffer, dim: int, indices: Buffer, sparse_grad: bool) -> Buffer:
     x, axis = _with_an_axis(site, x), axis_of(dim, x)
     chosen = _checked(site, _with_an_axis(site, indices), x.shape[axis])
-    return site.compute(lambda *i: x[replaced(i, axis, chosen[i])], chosen.shape)
+    return site.compute(lambda *i: _read(x, replaced(i, axis, chosen[i])), chosen.shape)
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
@@ -72,7 +83,7 @@ def _index(site: Site, x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
     def element(*point: Expr) -> Expr:
         read = {axis: arrays.broadcast_at(own, point[first:end], site.shape[first:end]) for axis, own in chosen.items()}
         others = iter((*point[:first], *point[end:]))
-        return x[tuple(read[axis] if axis in read else next(others) for axis in range(len(x.shape)))]
+        return _read(x, tuple(read[axis] if axis in read else next(others) for axis in range(len(x.shape))))
 
     return site.compute(element)
 
@@ -83,7 +94,7 @@ def _classes(site: Site, x: Buffer, targets: Buffer, weights: Buffer | None, ign
     classes = _checked(site, targets, x.shape[-1], ignored=ignored)
 
     def weight(*item: Expr) -> Expr:
-        return widened(weights[classes[item]]) if weights else lift(1, wide(x.dtype))
+        return widened(_read(weights, (classes[item],))) if weights else lift(1, wide(x.dtype))
 
     return classes, site.g.compute("weights", classes.shape, weight)
 
@@ -100,7 +111,7 @@ def _likelihood_loss(
     items, everything = classes.shape, range(len(classes.shape))
 
     def loss(*item: Expr) -> Expr:
-        return _unless_ignored(targets, item, ignored, -widened(x[*item, classes[item]]) * shares[item])
+        return _unless_ignored(targets, item, ignored, -widened(_read(x, (*item, classes[item]))) * shares[item])
 
     if reduction == _NO_REDUCTION and items:
         return site.compute(loss), site.compute(lambda: lift(0), ())

@@ -94,7 +94,7 @@ def _max_pool(site: Site, x: Buffer, *geometry: Any) -> tuple[Buffer, Buffer]:
 
     peaks = site.g.compute(site.name, site.shape, peak)
     ranks = site.g.compute("ranks", site.shape, lambda *i: window.reduce(Op.MIN, i, lambda at: rank(i, at)))
-    return peaks, site.g.compute("places", site.shape, lambda *i: maximum(ranks[i], -1 - ranks[i]))
+    return peaks, site.g.compute("places", site.shape, lambda *i: minimum(maximum(ranks[i], -1 - ranks[i]), area - 1))
 
 
 @rule(aten.avg_pool2d.default)
