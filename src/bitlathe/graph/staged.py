@@ -123,7 +123,7 @@ def stage(
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Each of Python's full collections walks every object of the caller's framework, and passes make little garbage."""
+    """A full collection walks every object of the caller's framework, and the passes make little garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -7,7 +7,6 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
 _SLACK: Final = 1.1  # With just enough sums to cover an instruction's latency, no delay is ever made up.
-_UNPAIRED: Final = 1.1  # Multiplications and additions share ports best in an even number of sums. Measured on Zen 3.
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:
@@ -43,8 +42,7 @@ def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float
         return cycles(vectors * decode, accesses, bands * vectors / instruction.per_cycle, target) + waiting
     # Beside a decoder, the ports that cannot multiply do not make up for the ones that can.
     operations = vectors * (bands * (target.occupancy(instruction) if decode else instruction.operations) + decode)
-    if instruction.operations == 2 and bands * vectors % 2:
-        operations *= _UNPAIRED
+    operations *= instruction.odd_drag if bands * vectors % 2 else 1
     busy = bands * vectors / instruction.per_cycle
     return cycles(operations, accesses, max(busy, _SLACK * instruction.latency), target)
 

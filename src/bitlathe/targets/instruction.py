@@ -64,6 +64,7 @@ class Instruction:
     llvm: str  # Spelled as for an `Intrinsic`, with the operands in the order above, or their tiles' numbers.
     operations: int = 1  # What it costs the vector units.
     per_cycle: float = 2  # The most that a core can start.
+    odd_drag: float = 1  # How much longer it takes in a tile with an odd number of sums.
     latency: int = 4  # Cycles until its sums can be added to again.
     temporaries: int = 0  # Registers that it needs besides its operands.
     saturation: int | None = None  # The largest magnitude that two neighbouring products may add up to.

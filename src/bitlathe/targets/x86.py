@@ -75,6 +75,7 @@ def _vpmaddwd(lanes: int, intrinsic: str) -> Instruction:
         """,
         operations=2,
         latency=1,
+        odd_drag=1.1,  # Its two operations then share the ports badly. Measured on Zen 3.
         temporaries=2,  # With one, LLVM spills.
     )
 
