@@ -144,10 +144,11 @@ def _predecessors(work: list[Node], bases: dict[Node, list[Node]]) -> dict[Node,
     after: dict[Node, list[Node]] = {}
     effect, write, since_write = list[Node](), list[Node](), list[Node]()
     for node in work:
-        after[node] = [*(base for base in bases[node] if base in after), *write]
-        if node.target is operator.getitem:
-            after[node] = [base for base in bases[node] if base in after]
-        elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        after[node] = [base for base in bases[node] if base in after]
+        if node.target is operator.getitem:  # It stays with the node whose result it takes.
+            continue
+        after[node] += write
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             after[node] += since_write
             write, since_write = [node], []
         elif not (_is_pure(node) or _is_bookkeeping(node)):  # So an assertion precedes whatever relies on it.

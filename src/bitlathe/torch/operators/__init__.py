@@ -3,5 +3,15 @@
 from bitlathe.torch.operators import attention, elementwise, indexing, norms, products, reductions, shapes, windows
 from bitlathe.torch.operators.table import RULES, Site
 
-__all__ = ["RULES", "Site"]
-_KINDS = (attention, elementwise, indexing, norms, products, reductions, shapes, windows)
+__all__ = [
+    "RULES",
+    "Site",
+    "attention",
+    "elementwise",
+    "indexing",
+    "norms",
+    "products",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -74,7 +74,7 @@ _TRANSCENDENTAL: Final[dict[torch._ops.OpOverload, Callable[..., Expr]]] = {
     aten.silu_backward.default: lambda gradient, x: gradient * _silu_slope(x),
     aten.mish.default: lambda x: x * f.tanh(f.log1p(f.exp(x))),
 }
-_EXACT: Final[dict[torch._ops.OpOverload, Callable[..., Expr]]] = {
+_ARITHMETIC: Final[dict[torch._ops.OpOverload, Callable[..., Expr]]] = {
     aten.neg.default: operator.neg,
     aten.abs.default: f.fabs,
     aten.sign.default: _sign,
@@ -136,7 +136,7 @@ def _test(test: Callable[[Expr], Expr], site: Site, x: Buffer) -> Buffer:
 
 for _operator, _function in _TRANSCENDENTAL.items():
     rule(_operator)(_mapping(_of_singles(_function)))
-for _operator, _function in _EXACT.items():
+for _operator, _function in _ARITHMETIC.items():
     rule(_operator)(_mapping(_function))
 for _operator, _function in _TESTS.items():
     rule(_operator)(partial(_test, _function))
@@ -227,11 +227,9 @@ def _forbid_zero(site: Site, divisor: Operand) -> None:
 @rule(aten.pow.Tensor_Tensor)
 def _power_of_tensors(site: Site, base: Buffer, exponent: Buffer) -> Buffer:
     """With dynamic shapes, PyTorch turns `size ** -0.5` into this, in float64."""
-    match site.node.args[1]:
-        case torch.fx.Node(target=aten.scalar_tensor.default, args=(int() | float() as value,)) if (
-            exponent.dtype == f64
-        ):
-            return _constant_power(site, base, value)
+    source = site.node.args[1]
+    if exponent.dtype == f64 and source.target is aten.scalar_tensor.default and isinstance(source.args[0], float):
+        return _constant_power(site, base, source.args[0])
     return _power(site, base, exponent)
 
 
@@ -340,6 +338,10 @@ def _filled(site: Site, value: Number) -> Buffer:
     return site.compute(lambda *_: fitting(value, site.dtype))
 
 
+def _zeros(site: Site, *_: Any) -> Buffer:
+    return _filled(site, 0)
+
+
 @rule(aten.fill.Tensor)
 def _fill(site: Site, x: Buffer, value: Buffer) -> Buffer:
     return site.map(lambda y: y, value)
@@ -349,9 +351,7 @@ rule(aten.scalar_tensor.default)(lambda site, value, *_: _filled(site, value))
 rule(aten.full.default, aten.full_like.default, aten.fill.Scalar)(lambda site, _, value, *__: _filled(site, value))
 rule(aten.new_full.default)(lambda site, _, __, value, *___: _filled(site, value))
 rule(aten.ones.default, aten.ones_like.default, aten.new_ones.default)(lambda site, *_: _filled(site, 1))
-rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)(
-    _zeros := lambda site, *_: _filled(site, 0)
-)
+rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)(_zeros)
 rule(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)(_zeros)
 rule(aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)(_zeros)
 
