@@ -48,7 +48,7 @@ def only_if(condition: Expr, tree: Tree, scope: Scope, among: Callable[[Load], b
 
     def masked(expr: Expr) -> Expr:
         if isinstance(expr, Load) and among(expr) and expr not in regardless and not is_inside(expr, scope):
-            return _with_mask(expr, condition)
+            return with_mask(expr, condition)
         return expr
 
     return rewrite(tree, masked)
@@ -82,7 +82,7 @@ def guarded(tree: Tree, found: Sequence[Access], outer: Scope) -> tuple[Tree, li
             if var in variables(strays) or not (isinstance(extent, Const) and extent.value > 0):
                 strays = Reduce(Op.MAX, var, changed(extent), strays)
         checks.append((Check(array("strayed", i32), show(access.place), access.statement.source), strays))
-        changes.append({place: _with_mask(place, inside(place))})
+        changes.append({place: with_mask(place, inside(place))})
     return changed(tree), checks
 
 
@@ -132,7 +132,7 @@ def _strays(place: Load) -> Expr:
     return ~inside(place) if place.mask is None else place.mask & ~inside(place)
 
 
-def _with_mask(place: Load, mask: Expr) -> Load:
+def with_mask(place: Load, mask: Expr) -> Load:
     return Load(place.buffer, place.indices, mask if place.mask is None else place.mask & mask)
 
 

@@ -1,0 +1,83 @@
+"""What the names in a kernel stand for. One that changes in a loop or a branch of the kernel's becomes a variable."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bitlathe.dsl.front import numbers
+from bitlathe.dsl.front.tile import Tile, as_item
+from bitlathe.dsl.front.values import Item, Values, assign, broadcast_shape, fresh, is_settled, settled
+from bitlathe.dsl.front.writer import Point
+from bitlathe.errors import KernelError
+from bitlathe.ir.layout import Layout
+from bitlathe.ir.types import DType
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What a variable can hold."""
+
+    dtype: DType
+    shape: Point
+    layout: Layout | None
+
+    @staticmethod
+    def for_all(*items: Item) -> "Room | None":
+        """None if no variable can hold them all."""
+        blocks = [item for item in items if isinstance(item, Values)]
+        dtype = numbers.common_type(*(item.expr if isinstance(item, Values) else item for item in items))
+        try:
+            shape = broadcast_shape(*(block.shape for block in blocks))
+        except KernelError:
+            return None
+        return Room(dtype, shape, next((x.layout for x in blocks if x.layout and x.shape == shape), None))
+
+
+class Outgrown(BaseException):
+    """A variable cannot hold what it is given. The statement that declared it starts again, with this room or none."""
+
+    def __init__(self, name: str, room: Room | None) -> None:
+        self.name, self.room = name, room
+
+
+class Names:
+    def __init__(self, bound: Mapping[str, Any]) -> None:
+        self.bound = dict(bound)  # The globals of every expression, so that its lambdas see them too.
+        self.variables: dict[str, Values] = {}  # Of the loops and branches that are open.
+        self.lost: set[str] = set()
+
+    def bind(self, name: str, value: Any) -> None:
+        if (variable := self.variables.get(name)) is None:
+            self.bound[name] = held(value, name)
+            return
+        item = holdable(value)
+        room = None if item is None else Room.for_all(variable, item)
+        if item is None or room != Room.for_all(variable):
+            raise Outgrown(name, room)
+        assign(variable, item)
+
+    def declare(self, name: str, room: Room) -> None:
+        variable = fresh(name, room.dtype, room.shape, layout=room.layout)
+        assign(variable, as_item(self.bound.get(name, 0)))
+        self.variables[name], self.bound[name] = variable, Tile(replace(variable, place=None, is_view=False))
+
+    def forget(self, name: str) -> None:
+        self.bound.pop(name, None)
+        self.lost.add(name)
+
+
+def holdable(value: Any) -> Item | None:
+    """A variable holds numbers, and never refers to memory."""
+    item = as_item(value) if isinstance(value, Tile | bool | int | float | np.number | np.bool_) else None
+    return None if isinstance(item, Values) and item.is_view else item
+
+
+def held(value: Any, name: str) -> Any:
+    """With the values that it has now."""
+    if type(value) in (tuple, list):
+        items = [held(item, name) for item in value]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+    item = holdable(value)
+    return Tile(settled(item, name)) if isinstance(item, Values) and not is_settled(item) else value

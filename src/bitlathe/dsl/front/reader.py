@@ -1,0 +1,251 @@
+"""Reads a kernel's statements. What is constant is run now, as Python, and the rest becomes IR."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from types import FunctionType
+from typing import Any, Final
+
+from bitlathe.dsl.front.builtins import BUILTINS, condition_of
+from bitlathe.dsl.front.layouts import Loop
+from bitlathe.dsl.front.loops import counting
+from bitlathe.dsl.front.names import Names, Outgrown, Room, held, holdable
+from bitlathe.dsl.front.syntax import RESULT, assigned, syntax_of
+from bitlathe.dsl.front.tile import Tile, as_item
+from bitlathe.dsl.front.values import Values, as_values, assign, fresh
+from bitlathe.dsl.front.writer import writer
+from bitlathe.errors import BitlatheError, KernelError
+from bitlathe.ir.expr import Expr
+from bitlathe.ir.stmt import If, LoopKind, Source, While
+from bitlathe.ir.types import boolean
+from bitlathe.ir.walk import loads, written
+
+_MOST_REPEATS: Final = 4096  # Of a loop over Python's own values.
+_UPDATES: Final[dict[type[ast.operator], Callable[[Any, Any], Any]]] = {
+    getattr(ast, node): getattr(operator, f"i{name}")
+    for node, name in {
+        "Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv", "FloorDiv": "floordiv",
+        "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift",
+        "BitOr": "or", "BitXor": "xor", "BitAnd": "and",
+    }.items()
+}
+
+
+def read(function: FunctionType, arguments: Mapping[str, Any]) -> Any:
+    """Add the statements of one call to the current writer, and return what it returns."""
+    w, reader = writer(), _Reader(function, arguments)
+    caller = w.source
+    reader.block(reader.syntax.body)
+    w.source = caller
+    if RESULT in reader.names.lost and RESULT not in reader.names.bound:
+        raise KernelError(f"{function.__name__} must return one number or block of one shape on every path.", caller)
+    return reader.names.bound.get(RESULT)
+
+
+class _Reader:
+    def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        self.w, self.syntax, self.depth = writer(), syntax_of(function.__code__), 0
+        outer = dict(function.__globals__)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It has not been assigned yet.
+                outer[name] = cell.cell_contents
+        own = assigned(self.syntax.body)
+        self.names = Names({name: value for name, value in outer.items() if name not in own})
+        self.names.bound |= {name: held(value, name) for name, value in arguments.items()} | {"__builtins__": BUILTINS}
+
+    def block(self, block: list[ast.stmt]) -> None:
+        outer = self.w.source
+        for stmt in block:
+            source = self.w.source = Source(self.syntax.file, stmt.lineno)
+            try:
+                self.statement(stmt)
+            except KernelError as error:
+                raise error if error.source else KernelError(error.reason, source) from error.__cause__
+            except Exception as error:
+                raise KernelError(self.explained(error), source) from error
+        self.w.source = outer
+
+    def explained(self, error: Exception) -> str:
+        if isinstance(error, NameError) and error.name in self.names.lost:
+            return (
+                f"{error.name} has no one value here, since a loop or a branch of the kernel sets it. "
+                "Before that statement, give it a number or a block of the shape that it will have."
+            )
+        return str(error) if isinstance(error, BitlatheError) else f"{type(error).__name__}: {error}"
+
+    def statement(self, stmt: ast.stmt) -> None:
+        match stmt:
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                self.assign(target, self.value(value))
+            case ast.Assign(targets, value):
+                result = held(self.value(value), "value")
+                for target in targets:
+                    self.assign(target, result)
+            case ast.AugAssign(target, op, value):
+                self.update(target, _UPDATES[type(op)], value)
+            case ast.Expr(value):
+                self.value(value)
+            case ast.Assert(test, message):
+                if isinstance(holds := self.value(test), Tile):
+                    raise KernelError(
+                        "`assert` in a kernel takes only shapes and constants. Check data before the call."
+                    )
+                if not holds:
+                    raise KernelError(str(self.value(message)) if message else "this assertion does not hold.")
+            case ast.If(test, then, otherwise):
+                if isinstance(condition := self.value(test), Tile):
+                    known = self.w.scalar(condition_of(condition))
+                    self.with_variables(stmt, lambda: self.branch(known, stmt))
+                else:
+                    self.block(then if condition else otherwise)
+            case ast.For(_, values):
+                self.loop(stmt, self.value(values))
+            case ast.While():
+                self.with_variables(stmt, lambda: self.repeat(stmt))
+
+    def value(self, node: ast.expr, may_store: bool = True) -> Any:
+        """Memory is read only when the whole expression is used, so no part of it may write any."""
+        known = len(self.w.allocations)
+        with self.w.within(self.w.scope) as needed:
+            result = eval(compile(ast.Expression(node), self.syntax.file, "eval"), self.names.bound)
+        stores = (buffer not in self.w.allocations[known:] for buffer in written(*needed))
+        if not (may_store and isinstance(node, ast.Call)) and any(stores):
+            raise KernelError("a call that stores to memory is only part of this statement. Give it a line of its own.")
+        for stmt in needed:
+            self.w.add(stmt)
+        return result
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name):
+                self.names.bind(name, value)
+            case ast.Subscript(container, key):
+                self.container(container)[self.value(key)] = value
+            case ast.Tuple(parts) | ast.List(parts) if not any(isinstance(part, ast.Starred) for part in parts):
+                items = held([*value], "item")
+                if len(items) != len(parts):
+                    raise KernelError(f"there are {len(items)} values for {len(parts)} names. Give one name to each.")
+                for part, item in zip(parts, items, strict=True):
+                    self.assign(part, item)
+            case _:
+                raise KernelError(f"a kernel cannot assign to {ast.unparse(target)}. Use a name or a subscript.")
+
+    def update(self, target: ast.expr, apply: Callable[[Any, Any], Any], operand: ast.expr) -> None:
+        if isinstance(target, ast.Subscript):
+            container, key = self.container(target.value), self.value(target.slice)
+            current, is_place = container[key], isinstance(container, Tile)
+        elif isinstance(target, ast.Name):
+            current = self.value(ast.copy_location(ast.Name(target.id, ast.Load()), target))
+            is_place = _is_memory(current)
+        else:
+            return self.assign(target, None)
+        result = apply(current, self.value(operand, may_store=False))
+        return assign(as_values(as_item(current)), as_item(result)) if is_place else self.assign(target, result)
+
+    def container(self, node: ast.expr) -> Any:
+        if not isinstance(found := self.value(node), Tile) and self.depth:
+            raise KernelError(f"a {type(found).__name__} cannot change as the kernel runs. Use lang.registers.")
+        return found
+
+    def loop(self, stmt: ast.For, values: Any) -> None:
+        if isinstance(values, Tile):
+            raise KernelError("a kernel cannot loop over a tile. Loop over a range, and index it.")
+        if isinstance(values, range):
+            values = counting(LoopKind.SERIAL, values.start, values.stop, values.step)
+        if not isinstance(values, Loop):
+            return self.iterate(stmt, values)
+
+        def run() -> None:
+            with closing(values.open(stmt.target.id if isinstance(stmt.target, ast.Name) else "i")) as opened:
+                self.iterate(stmt, opened)
+
+        return self.with_variables(stmt, run)
+
+    def iterate(self, stmt: ast.For, values: Iterable[Any]) -> None:
+        for count, value in enumerate(values):
+            if count == _MOST_REPEATS:
+                raise KernelError(f"this would be written out more than {_MOST_REPEATS:,} times. Loop over a range.")
+            self.assign(stmt.target, value)
+            self.block(stmt.body)
+
+    def repeat(self, stmt: ast.While) -> None:
+        with self.w.within(self.w.scope) as needed:
+            test = self.value(stmt.test)
+            if not isinstance(test, Tile):
+                raise KernelError("nothing that the kernel computes can end this loop. Use `for`, or test a variable.")
+            condition = self.w.scalar(condition_of(test))
+        if needed:  # It takes statements of its own, so they run before the loop and at the end of each trip.
+            goes_on = fresh("goes_on", boolean, ())
+            assign(goes_on, Values(condition_of(self.value(stmt.test))))
+        with self.w.within(self.w.scope) as body:
+            self.block(stmt.body)
+            if needed:
+                assign(goes_on, Values(condition_of(self.value(stmt.test))))
+        self.w.add(While(goes_on.expr if needed else condition, tuple(body)))
+
+    def branch(self, condition: Expr, stmt: ast.If) -> None:
+        names, before, arms, ends = self.names, dict(self.names.bound), [], []
+        for holds, block in ((condition, stmt.body), (~condition, stmt.orelse)):
+            with self.w.within(self.w.scope.given(holds)) as arm:
+                self.block(block)
+            arms.append(tuple(arm))
+            ends.append(dict(names.bound))
+            names.bound.clear()
+            names.bound |= before
+        for name in assigned([stmt]).keys() - names.variables.keys():  # One that both arms set lives on.
+            items = [holdable(end.get(name)) for end in ends]
+            known = [item for item in items if item is not None]
+            if name not in before and len(known) == len(arms) and (room := Room.for_all(*known)):
+                raise Outgrown(name, room)
+        self.w.add(If(condition, *arms))
+
+    def with_variables(self, stmt: ast.stmt, run: Callable[[], None]) -> None:
+        """`run` reads a statement that the kernel decides how often to run."""
+        names, w = self.names, self.w
+        changed = [
+            name
+            for name, is_update in assigned([stmt]).items()
+            if name not in names.variables and not (is_update and _is_memory(names.bound.get(name)))
+        ]
+        counters = {name for node in ast.walk(stmt) if isinstance(node, ast.For) for name in _names_in(node.target)}
+        rooms = {name: Room.for_all(item) for name in changed if (item := holdable(names.bound.get(name))) is not None}
+        rooms |= dict.fromkeys(counters)
+        bound, variables, source = dict(names.bound), dict(names.variables), w.source
+        while True:
+            self.depth += 1
+            try:
+                with w.within(w.scope) as added:
+                    for name in changed:
+                        if room := rooms.get(name):
+                            names.declare(name, room)
+                        elif not isinstance(stmt, ast.If):
+                            names.forget(name)
+                    run()
+                break
+            except Outgrown as outgrown:
+                if outgrown.name not in changed:
+                    raise
+                if outgrown.name in rooms and rooms[outgrown.name] is None:
+                    raise KernelError(f"{outgrown.name} cannot be one variable here. Use another name.") from None
+                rooms[outgrown.name], w.source = outgrown.room, source
+                names.bound.clear()
+                names.bound |= bound
+            finally:
+                self.depth -= 1
+                declared, names.variables = names.variables, dict(variables)
+        for name in changed:
+            if name in declared:
+                w.settled.update(load.buffer for load in loads(declared[name].expr))
+            else:
+                names.forget(name)
+        for each in added:
+            w.add(each)
+
+
+def _is_memory(value: Any) -> bool:
+    return isinstance(value, Tile) and holdable(value) is None
+
+
+def _names_in(target: ast.expr) -> Iterator[str]:
+    return (node.id for node in ast.walk(target) if isinstance(node, ast.Name))

@@ -1,0 +1,202 @@
+"""`Tile`: what every number, block and array is to the author of a kernel."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Final, NoReturn
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bitlathe.dsl.front import moves, numbers
+from bitlathe.dsl.front.layouts import Layout, unwrapped
+from bitlathe.dsl.front.types import Type, as_dtype
+from bitlathe.dsl.front.values import (
+    Item,
+    Values,
+    as_index,
+    as_values,
+    assign,
+    axes_for,
+    describe,
+    elementwise,
+    product,
+    reduced,
+)
+from bitlathe.dsl.front.writer import Point, writer
+from bitlathe.errors import KernelError
+from bitlathe.ir.affine import bounds
+from bitlathe.ir.expr import Const, Expr, Op, flatten, lift, static, unflatten
+from bitlathe.ir.functions import fabs
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import DType, boolean
+
+MARK: Final = "\0"  # Around the number of a value in an f-string.
+Axes = int | tuple[int, ...] | None
+
+
+def _operator(function: Callable[..., Expr], is_reflected: bool = False) -> Callable[["Tile", Any], "Tile"]:
+    return lambda self, other: applying(function, *((other, self) if is_reflected else (self, other)))
+
+
+def _both(op: Op) -> tuple[Callable[["Tile", Any], "Tile"], Callable[["Tile", Any], "Tile"]]:
+    return _operator(partial(numbers.arithmetic, op)), _operator(partial(numbers.arithmetic, op), is_reflected=True)
+
+
+class Tile:
+    """A number or an array whose values are known only when the kernel runs. Operators and subscripts are NumPy's."""
+
+    __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours.
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    @property
+    def shape(self) -> tuple["int | Tile", ...]:
+        return tuple(static(extent) if isinstance(extent, Const) else Tile(Values(extent)) for extent in self._shape)
+
+    @property
+    def dtype(self) -> Type:
+        return Type(self._values.dtype)
+
+    @property
+    def T(self) -> "Tile":
+        values = self._values
+        return Tile(values.reindexed(values.axes[::-1], values.shape[::-1], values.axes))
+
+    def reshape(self, *shape: Any) -> "Tile":
+        new = as_shape(shape[0] if len(shape) == 1 else shape)
+        sizes = (simplify(flatten(tuple(n - 1 for n in each), each)) for each in (new, self._shape))
+        if next(sizes) is not next(sizes):
+            raise KernelError(f"cannot reshape {describe(self._values)} to {shape}. Keep the number of its elements.")
+        axes = axes_for(new)
+        return Tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
+
+    def pad(self, *shape: Any, fill: Any = 0) -> "Tile":
+        """Past the edges of what it was cut from, and out to a larger `shape`, it reads as `fill` and takes no stores."""
+        return Tile(moves.padded(self._values, as_shape(shape[0] if len(shape) == 1 else shape), as_item(fill)))
+
+    def map(self, layout: Layout) -> "Tile":
+        """The same values, dealt to the threads by a layout."""
+        return Tile(moves.mapped(self._values, unwrapped(layout)))
+
+    def convert(self, dtype: Any) -> "Tile":
+        """The same values in another type."""
+        return converted(self, as_dtype(dtype))
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "Tile":
+        return self._reduced(Op.ADD, axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Tile":
+        return self._reduced(Op.NAN_MAX, axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tile":
+        return self._reduced(Op.NAN_MIN, axis, keepdims)
+
+    def __getitem__(self, key: Any) -> "Tile":
+        def plain(item: Any) -> Any:
+            if isinstance(item, slice):
+                return slice(*map(plain, (item.start, item.stop, item.step)))
+            return item if item is None or item is ... else as_item(item)
+
+        return Tile(moves.subscripted(self._values, [*map(plain, key if isinstance(key, tuple) else (key,))]))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        assign(self[key]._values, as_item(value))
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(length := self.shape[0], int):
+            raise KernelError(f"{describe(self._values)} has no fixed length. Use its shape.")
+        return length
+
+    def __iter__(self) -> Iterator["Tile"]:
+        return (self[index] for index in range(len(self)))
+
+    def __matmul__(self, other: Any) -> "Tile":
+        return Tile(product(self._values, as_values(as_item(other))))
+
+    __add__, __radd__ = _both(Op.ADD)
+    __sub__, __rsub__ = _both(Op.SUB)
+    __mul__, __rmul__ = _both(Op.MUL)
+    __truediv__, __rtruediv__ = _both(Op.DIV)
+    __floordiv__, __rfloordiv__ = _both(Op.FLOOR_DIV)
+    __mod__, __rmod__ = _both(Op.MOD)
+    __and__, __rand__ = _both(Op.AND)
+    __or__, __ror__ = _both(Op.OR)
+    __xor__, __rxor__ = _both(Op.XOR)
+    __lshift__, __rlshift__ = _both(Op.SHL)
+    __rshift__, __rrshift__ = _both(Op.SHR)
+    __lt__, __gt__ = _both(Op.LT)
+    __le__, __ge__ = _both(Op.LE)
+    __eq__, __ne__ = _both(Op.EQ)[0], _both(Op.NE)[0]  # type: ignore[assignment]
+    __pow__, __rpow__ = _operator(numbers.power), _operator(numbers.power, is_reflected=True)
+
+    def __neg__(self) -> "Tile":
+        return applying(lambda x: -numbers.as_term(Op.MUL, x if x.dtype != boolean else x * 1)[1], self)
+
+    def __pos__(self) -> "Tile":
+        return self
+
+    def __abs__(self) -> "Tile":
+        return applying(fabs, self)
+
+    def __invert__(self) -> "Tile":
+        return applying(lambda x: ~x if x.dtype == boolean else numbers.arithmetic(Op.XOR, x, lift(-1, x.dtype)), self)
+
+    def __bool__(self) -> NoReturn:
+        raise KernelError("this value is known only at run time. Use lang.where, or `if` in a @lang.kernel.")
+
+    def __index__(self) -> NoReturn:
+        raise KernelError(
+            "Python needs a constant here, but this value is known only at run time. "
+            "Use lang's own functions on it, and pass any array that it indexes as an argument."
+        )
+
+    __float__ = __index__
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        self.__index__()
+
+    def __format__(self, spec: str) -> str:
+        formatted = writer().formatted
+        formatted.append((self, spec))
+        return f"{MARK}{len(formatted) - 1}{MARK}"
+
+    def __repr__(self) -> str:
+        return f"Tile({describe(self._values)})"
+
+    @property
+    def _shape(self) -> Point:
+        return self._values.shape
+
+    def _reduced(self, op: Op, axis: Axes, keepdims: bool) -> "Tile":
+        rank = len(self._shape)
+        return Tile(
+            reduced(op, self._values, range(rank) if axis is None else normalize_axis_tuple(axis, rank), keepdims)
+        )
+
+
+def as_item(value: Any) -> Item:
+    if isinstance(value, Tile):
+        return value._values
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, bool | int | float):
+        return value
+    if hasattr(type(value), "_as_tile"):  # An array of a function that is being traced.
+        return as_item(value._as_tile())
+    remedy = "Pass it as an argument." if hasattr(value, "shape") else "Use one of those."
+    raise KernelError(f"a {type(value).__name__} is not a number or a tile. {remedy}")
+
+
+def applying(function: Callable[..., Expr], *operands: Any) -> Tile:
+    return Tile(elementwise(function, *map(as_item, operands)))
+
+
+def converted(value: Any, dtype: DType) -> Tile:
+    return applying(lambda x: numbers.converted(x, dtype), value)
+
+
+def as_shape(shape: Any) -> Point:
+    extents = tuple(as_index(as_item(n), "an extent") for n in (shape if isinstance(shape, tuple | list) else (shape,)))
+    if any(bounds(extent).high < 0 for extent in extents):
+        raise KernelError(f"the shape {shape} has a negative extent. Give each one in full.")
+    return simplify(extents)
