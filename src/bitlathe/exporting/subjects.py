@@ -11,13 +11,13 @@ import numpy as np
 
 from bitlathe.api.arrays import NATIVE_TYPES, as_numpy
 from bitlathe.api.trace import Trace, constant_arrays
+from bitlathe.api.traced import Traced
 from bitlathe.api.weight import Weight
 from bitlathe.checkpoints.locate import locate
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import Compute, scatter
 from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.exporting.traced import Traced
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.graph import ops

@@ -13,9 +13,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from bitlathe.api.arrays import NATIVE_TYPES
 from bitlathe.api.einsum import einsum
 from bitlathe.api.trace import StandIn, Trace
+from bitlathe.api.ufuncs import ARITHMETIC, CONDITIONS, LOGICAL, power
 from bitlathe.api.weight import Weight
 from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.exporting.ufuncs import ARITHMETIC, CONDITIONS, LOGICAL, power
 from bitlathe.graph import arrays
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
 from bitlathe.ir.types import DType, f32

@@ -1,0 +1,48 @@
+"""A whole graph as plain loops, for its author to schedule."""
+
+from dataclasses import replace
+
+from bitlathe.dsl.builder import Builder, nested
+from bitlathe.dsl.compute import Compute, without_reductions
+from bitlathe.dsl.schedule.edit import copied
+from bitlathe.errors import ScheduleError
+from bitlathe.formats.format import F32
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.inline import inline
+from bitlathe.graph.kernel_calls import stretches_of
+from bitlathe.graph.prune import prune
+from bitlathe.ir.expr import Reduce
+from bitlathe.ir.reductions import identity
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Allocate, Block, LoopKind
+from bitlathe.ir.walk import relocated, written
+
+
+def plain_loops(graph: Graph) -> Block:
+    body: Block = ()
+    for stretch, call in zip(stretches_of(graph, lambda part: inline(prune(part))), [*graph.calls, None], strict=True):
+        definitions = [*stretch.operations, *(call.copies if call else ())]
+        body += tuple(stmt for each in definitions if isinstance(each, Compute) for stmt in _nest(each))
+        body += copied(call.body) if call else ()
+    temporaries = [buffer for buffer in written(*body) if buffer in graph.temporaries]
+    if rounded := [buffer.format for buffer in temporaries if buffer.format not in (None, F32)]:
+        raise ScheduleError(f"activations that are rounded to {rounded[0]} have no plain loops. Leave them as f32.")
+    plain = {buffer: replace(buffer, format=None) for buffer in temporaries}
+    return simplify(relocated((*map(Allocate, temporaries), *body), plain))
+
+
+def _nest(definition: Compute) -> Block:
+    """Where the value is a reduction and no more, it gathers in its own place."""
+    k, place, value, loops = Builder(), definition.place, definition.value, []
+    if isinstance(value, Reduce):
+        op, inner = value.op, Builder()
+        k.store(place, identity(op, place.dtype))
+        while isinstance(value, Reduce) and value.op is op:
+            loops.append((value.axis, value.extent))
+            value = value.body
+        inner.store(place, without_reductions(inner, value), op)
+        body = k.block() + nested(loops, LoopKind.SERIAL, inner.block())
+    else:
+        k.store(place, without_reductions(k, value))
+        body = k.block()
+    return copied(nested(zip(definition.axes, definition.shape, strict=True), LoopKind.SERIAL, body))

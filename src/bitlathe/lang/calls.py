@@ -1,0 +1,104 @@
+"""A call's arguments, checked, and a graph that is compiled for them."""
+
+import os
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Final
+
+import numpy as np
+
+from bitlathe.api.arrays import as_numpy, is_torch
+from bitlathe.api.placement import Placement
+from bitlathe.api.weight import Weight
+from bitlathe.dsl.bounds import Check
+from bitlathe.errors import BitlatheError
+from bitlathe.formats.codec import Array
+from bitlathe.graph.compile import Compiled
+from bitlathe.ir.expr import Buffer, Expr
+from bitlathe.runtime.device import DeviceArray
+
+REMEMBERED: Final = 64  # Compiled forms of one function.
+
+
+def is_array(value: Any) -> bool:
+    """NumPy's scalars are numbers."""
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
+
+
+def constant_key(name: str, value: Any) -> Hashable:
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if isinstance(value, tuple):
+        return tuple(constant_key(name, item) for item in value)
+    if is_array(value) or not isinstance(value, Hashable):
+        raise BitlatheError(f"{name} holds a {type(value).__name__}. Pass an array by itself, or a tuple of constants.")
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+
+def wants_interpreter() -> bool:
+    return os.environ.get("BITLATHE_INTERPRET", "").strip() not in ("", "0")
+
+
+def strides_of(array: Array | DeviceArray) -> tuple[int, ...] | None:
+    """In elements. None if it is row-major, and aligned as a GPU needs."""
+    steps = tuple(
+        stride // array.dtype.itemsize * (n > 1) for stride, n in zip(array.strides, array.shape, strict=True)
+    )
+    row_major = tuple(int(np.prod(array.shape[axis + 1 :])) * (n > 1) for axis, n in enumerate(array.shape))
+    is_aligned = isinstance(array, np.ndarray) or array.address % 16 == 0
+    return None if 0 in array.shape or (steps == row_major and is_aligned) else steps
+
+
+def where_it_lies(array: Array | DeviceArray) -> tuple[Any, ...]:
+    start = array.ctypes.data if isinstance(array, np.ndarray) else array.address
+    return start, array.shape, array.strides, array.dtype
+
+
+def check_writable(
+    arrays: Mapping[str, Array | DeviceArray], originals: Mapping[str, Any], written: Sequence[str]
+) -> None:
+    """The analyses take different arrays, and different elements of one, to be different memory."""
+    for name in written:
+        array = arrays[name]
+        if isinstance(array, np.ndarray) and array.size:
+            if not array.flags.writeable or not np.may_share_memory(array, as_numpy(originals[name], name)):
+                raise BitlatheError(f"the kernel writes {name}, which is read-only or unaligned. Pass a plain array.")
+        reach = array.dtype.itemsize
+        for stride, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+            if stride < reach and 0 not in array.shape:
+                raise BitlatheError(f"the kernel writes {name}, whose elements may overlap each other. Pass a copy.")
+            reach += stride * (extent - 1)
+        for other in arrays.keys() - {name}:
+            if np.shares_memory(_outline(array), _outline(arrays[other])):
+                raise BitlatheError(f"the kernel writes {name}, which overlaps {other}. Pass a copy of one of them.")
+
+
+def note_writes(originals: Sequence[Any]) -> None:
+    """PyTorch then knows that what it saved of them, or we packed, is stale."""
+    for tensor in (value for value in originals if is_torch(value) and not value.is_inference()):
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+@dataclass(frozen=True, slots=True)
+class Runnable:
+    compiled: Compiled
+    checks: Sequence[Check]
+
+    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
+        decoders = self.compiled.weights
+        flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
+        arrays = {buffer: value for buffer, value in arguments.items() if not isinstance(value, Weight)}
+        weights = {decoders[buffer]: value for buffer, value in arguments.items() if buffer in decoders}
+        place.run(self.compiled.program, arrays | flags, weights, sizes)
+        for check in self.checks:
+            if flags[check.flag] > 0:
+                raise check.error()
+
+
+def _outline(array: Array | DeviceArray) -> Array:
+    """An array at the same addresses, which is never read."""
+    if isinstance(array, np.ndarray):
+        return array
+    layout = {"data": (array.address, True), "shape": array.shape, "strides": array.strides, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{array.dtype.itemsize}"}))

@@ -1,0 +1,113 @@
+"""Saying what: an array by one of its elements, and reductions."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final
+
+from bitlathe.api.trace import current_trace
+from bitlathe.api.traced import Traced
+from bitlathe.dsl.accesses import Scope, accesses
+from bitlathe.dsl.bounds import guarded, refuse_strays
+from bitlathe.dsl.builder import counter, nested
+from bitlathe.dsl.compute import Compute
+from bitlathe.dsl.front import numbers
+from bitlathe.dsl.front.tile import Tile, as_item, as_shape
+from bitlathe.dsl.front.types import as_dtype
+from bitlathe.dsl.front.values import Values, as_values, describe, scope_over
+from bitlathe.dsl.front.writer import Point, Writer, writer
+from bitlathe.errors import KernelError
+from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
+from bitlathe.ir.stmt import LoopKind, Source, Store
+
+_PACKAGE: Final = str(Path(__file__).parent.parent)
+
+
+class Made(Traced):
+    """An array that a kernel may write, as long as no view of it has been taken."""
+
+    has_views = is_blank = False
+
+    def _view(self, buffer: Buffer) -> Traced:
+        self.has_views = True
+        return super()._view(buffer)
+
+
+def compute(shape: Any, element: Callable[..., Any], name: str | None = None) -> Any:
+    """An array whose element at each index is `element(*index)`. Its loops take the names of those parameters."""
+    trace, extents = current_trace(), as_shape(shape)
+    code = getattr(element, "__code__", None)
+    source = Source(code.co_filename, code.co_firstlineno) if code else None
+    with _at_the_users_line(source), Writer(is_pure=True).active():
+        axes, value = _applied(element, extents)
+    place = Buffer(name or "computed", value.dtype, extents)[axes]
+    nest = nested(zip(axes, extents, strict=True), LoopKind.INDEPENDENT, (Store(place, value, source=source),))
+    refuse_strays(nest)
+    value, checks = guarded(value, accesses(nest, Scope()), Scope())
+    for check, strays in checks:
+        trace.graph.update(Compute((), (), check.flag[()], strays))
+        trace.checks.append(check)
+    return Made(trace, trace.graph.create(Compute(axes, extents, place, value)))
+
+
+def empty(shape: Any, dtype: Any = "f32") -> Any:
+    """An array for a kernel to fill. Its contents start undefined."""
+    array = compute(shape, lambda *_: Tile(Values(numbers.converted(0, as_dtype(dtype)))), "filled")
+    array.is_blank = True
+    return array
+
+
+def sum(shape: Any, term: Callable[..., Any]) -> Tile:
+    """The sum of `term(*index)` over a shape, or over one extent."""
+    return _reduction(Op.ADD, shape, term)
+
+
+def max(shape: Any, term: Callable[..., Any]) -> Tile:
+    """The greatest `term(*index)` over a shape, or over one extent. It is NaN if any is."""
+    return _reduction(Op.NAN_MAX, shape, term)
+
+
+def min(shape: Any, term: Callable[..., Any]) -> Tile:
+    """The least `term(*index)` over a shape, or over one extent. It is NaN if any is."""
+    return _reduction(Op.NAN_MIN, shape, term)
+
+
+def _reduction(op: Op, shape: Any, term: Callable[..., Any]) -> Tile:
+    extents = as_shape(shape)
+    axes, value = _applied(term, extents)
+    op, total = numbers.as_term(op, value)
+    for axis, extent in zip(axes[::-1], extents[::-1], strict=True):
+        total = Reduce(op, axis, extent, total)
+    return Tile(Values(total))
+
+
+def _applied(function: Callable[..., Any], shape: Point) -> tuple[tuple[Var, ...], Expr]:
+    try:
+        names = [*inspect.signature(function).bind(*shape).arguments.items()]
+    except (TypeError, ValueError):
+        raise KernelError(
+            f"a shape with {len(shape)} axes needs a function of as many indices. Give a lambda."
+        ) from None
+    labels = [f"i{n}" if n >= len(names) or isinstance(names[n][1], tuple) else names[n][0] for n in range(len(shape))]
+    axes = tuple(map(counter, labels, shape))
+    with writer().within(scope_over(axes, shape)) as needed:
+        values = as_values(as_item(function(*(Tile(Values(axis)) for axis in axes))))
+    if values.shape or needed:
+        raise KernelError(f"each element or term must be one expression for a number, not {describe(values)}.")
+    return axes, values.expr
+
+
+@contextmanager
+def _at_the_users_line(default: Source | None) -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            Source(at.filename, at.lineno or 0)
+            for at in frames
+            if not at.filename.startswith(_PACKAGE) and "contextlib" not in at.filename
+        ]
+        raise KernelError(error.reason, error.source or (own[-1] if own else default)) from None

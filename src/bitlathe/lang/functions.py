@@ -1,0 +1,132 @@
+"""`@function`: computes, kernels and NumPy's operators, traced into one graph."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache, update_wrapper
+from typing import Any
+
+from bitlathe.api.einsum import Signature
+from bitlathe.api.placement import Placement
+from bitlathe.api.trace import Trace, is_tracing
+from bitlathe.api.traced import Traced, TracedWeight
+from bitlathe.api.weight import Weight
+from bitlathe.dsl.builder import array
+from bitlathe.dsl.front.types import ELEMENTS, ArrayType
+from bitlathe.errors import BitlatheError
+from bitlathe.formats.format import Format
+from bitlathe.graph import ops
+from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.plain_loops import plain_loops
+from bitlathe.ir.expr import Buffer, lift, static
+from bitlathe.ir.types import boolean
+from bitlathe.lang.calls import REMEMBERED, WITHOUT_F64, Constant, Runnable, is_array, strides_of, wants_interpreter
+from bitlathe.lang.interface import Interface, bound_arguments
+from bitlathe.lang.procedures import Procedure
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
+
+Kinds = tuple[Signature | Constant, ...]
+
+
+def function(body: Callable[..., Any]) -> "Function":
+    """Compile a function from arrays to new arrays as one graph, once for each set of shapes, types and constants."""
+    if not callable(body):
+        raise BitlatheError(f"a {type(body).__name__} is no function. Put @lang.function over a `def`.")
+    return Function(body)
+
+
+class Function:
+    """Inside another function, a call joins that one's graph."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self._body, self._signature = body, inspect.signature(body)
+        self._name = getattr(body, "__name__", "function").strip("<>")
+        self._compiled, self._loops = lru_cache(REMEMBERED)(self._compile), lru_cache(REMEMBERED)(self._procedure)
+        update_wrapper(self, body)
+
+    def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
+        if is_tracing():
+            return self._body(*args, **kwargs)
+        if wants_interpreter():
+            return self.interpret(*args, **kwargs)
+        place, values = self._read(args, kwargs, target)
+        runnable, interface = self._compiled(_kinds(values, has_strides=True), place.target)
+        results = [place.new(buffer.extents, buffer.dtype.numpy) for buffer in interface.results]
+        arguments = {buffer: values[name] for name, buffer in interface.buffers.items()} | dict(interface.captured)
+        arguments |= {b: place.read(x, "a result", ELEMENTS) for b, x in zip(interface.results, results, strict=True)}
+        runnable.run(place, arguments, {})
+        return interface.returned([*map(place.returned, results)])
+
+    def interpret(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it slowly, with `print` working in its kernels and every access checked."""
+        return self.procedure(*args, **kwargs).interpret(*args, **kwargs)
+
+    def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
+        """Its plain loops, for such arguments. A type such as `f32[64, 64]` will do for an array."""
+        return self._loops(_kinds(self._read(args, kwargs, None)[1], has_strides=False))
+
+    def _read(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
+    ) -> tuple[Placement, dict[str, Any]]:
+        given = bound_arguments(self._name, self._signature, args, kwargs)
+        arrays = {name: value for name, value in given.items() if is_array(value)}
+        place = Placement(arrays, next(iter(arrays.values()), None), target)
+        return place, given | {name: place.read(value, name, WITHOUT_F64) for name, value in arrays.items()}
+
+    def _compile(self, kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
+        trace, interface = self._traced(kinds, Trace(target))
+        return Runnable(compile_graph(trace.graph, self._name, target), trace.checks), interface
+
+    def _procedure(self, kinds: Kinds) -> Procedure:
+        trace, interface = self._traced(kinds, Trace(None))
+        return Procedure._of(interface, plain_loops(trace.graph), trace.spellings)
+
+    def _traced(self, kinds: Kinds, trace: Trace) -> tuple[Trace, Interface]:
+        buffers, constants, arguments = dict[str, Buffer](), {}, dict[str, Any]()
+        for name, kind in zip(self._signature.parameters, kinds, strict=True):
+            if isinstance(kind, Constant):
+                constants[name], arguments[name] = kind, kind.value
+            elif isinstance(kind.element, Format):
+                buffers[name] = ops.weight(name, (kind.shape[0], kind.shape[1]), kind.element)
+                arguments[name] = TracedWeight(trace, buffers[name])
+            else:
+                strides = tuple(map(lift, kind.strides)) or None
+                buffers[name] = replace(array(name, kind.element, *kind.shape), strides=strides)
+                arguments[name] = Traced(trace, buffers[name], is_condition=kind.element == boolean)
+        call = self._signature.bind_partial()
+        call.arguments.update(arguments)
+        with trace.active():
+            returned = self._body(*call.args, **call.kwargs)
+        is_tuple = isinstance(returned, tuple | list)
+        if not all(isinstance(result, Traced) for result in (returned if is_tuple else [returned])):
+            raise BitlatheError(
+                f"{self._name} returned {returned!r:.60}. Return an array that it made, or a tuple of them."
+            )
+        results = tuple(map(trace.result, returned if is_tuple else [returned]))
+        captured = trace.captured()
+        return trace, Interface(
+            self._name,
+            self._signature,
+            buffers,
+            constants,
+            captured=captured,
+            results=results,
+            returns_tuple=is_tuple,
+            types=WITHOUT_F64,
+        )
+
+
+def _kinds(values: Mapping[str, Any], has_strides: bool) -> Kinds:
+    def kind(name: str, value: Any) -> Signature | Constant:
+        if isinstance(value, Weight):
+            return Signature(value.shape, (), value.format)
+        if isinstance(value, ArrayType):
+            if variables(*value.shape):
+                raise BitlatheError(f"{name} has a symbolic size, which only a kernel can take. Give its extents.")
+            return Signature(tuple(map(static, value.shape)), (), value.dtype)
+        if isinstance(value, np.ndarray | DeviceArray):
+            return Signature(value.shape, (has_strides and strides_of(value)) or (), ELEMENTS[value.dtype.name])
+        return Constant.of(name, value)
+
+    return tuple(kind(name, value) for name, value in values.items())

@@ -1,0 +1,160 @@
+"""`@kernel`: Python's loops, branches and assignments, compiled."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import lru_cache, update_wrapper
+from numbers import Integral
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from bitlathe.api.placement import Placement
+from bitlathe.api.trace import StandIn
+from bitlathe.api.weight import Weight
+from bitlathe.dsl.builder import counter, nested
+from bitlathe.dsl.front.checks import check
+from bitlathe.dsl.front.reader import read
+from bitlathe.dsl.front.syntax import syntax_of
+from bitlathe.dsl.front.tile import Tile
+from bitlathe.dsl.front.types import ELEMENTS, ArrayType, Type, as_dtype
+from bitlathe.dsl.front.values import Values, scope_over
+from bitlathe.dsl.front.writer import Writer, is_writing
+from bitlathe.errors import BitlatheError, KernelError
+from bitlathe.formats.format import Format
+from bitlathe.ir.expr import Buffer, Expr, Size, lift
+from bitlathe.ir.stmt import LoopKind, Source
+from bitlathe.ir.types import DType, f32
+from bitlathe.ir.walk import variables
+from bitlathe.lang.calls import REMEMBERED, Constant, is_array, where_it_lies
+from bitlathe.lang.interface import Interface, bound_arguments
+from bitlathe.lang.procedures import Procedure
+
+
+def kernel(function: Callable[..., Any]) -> "Kernel":
+    """Compile a function that writes to some of its arrays, once for each set of shapes, types and constants."""
+    if not isinstance(function, FunctionType):
+        raise BitlatheError(f"a {type(function).__name__} cannot be a kernel. Put @lang.kernel directly over a `def`.")
+    syntax_of(function.__code__)
+    return Kernel(_Definition(function), ())
+
+
+class Kernel:
+    """Inside another kernel, a call is written out in place, and may return a value."""
+
+    def __init__(self, definition: "_Definition", grid: tuple[int, ...]) -> None:
+        self._definition, self._grid = definition, grid
+        update_wrapper(self, definition.function)
+
+    def __getitem__(self, grid: Any) -> "Kernel":
+        """The kernel as a grid of programs, each of which finds its place with `program_id`."""
+        extents = grid if isinstance(grid, tuple | list) else (grid,)
+        if not all(isinstance(extent, Integral) and 0 <= int(extent) < 1 << 31 for extent in extents):
+            raise BitlatheError(f"the grid is {grid!r:.60}. Give a count of programs for each axis, below 2**31.")
+        return Kernel(self._definition, tuple(map(int, extents)))
+
+    def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
+        if is_writing() and not self._grid:
+            return read(self._definition.function, self._definition.bound(args, kwargs))
+        return self.procedure(*args, **kwargs)(*args, target=target, **kwargs)
+
+    def interpret(self, *args: Any, **kwargs: Any) -> None:
+        """Run it slowly, with `print` working and every access checked."""
+        self.procedure(*args, **kwargs).interpret(*args, **kwargs)
+
+    def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
+        """Its loops, for such arguments. A type such as `f32[64, 64]` will do for an array, as will an annotation."""
+        return self._definition.procedure(self._definition.bound(args, kwargs, may_omit=True), self._grid)
+
+
+class _Array(NamedTuple):
+    element: DType | Format
+    shape: tuple[Expr, ...]
+    same_as: str | None = None
+    is_number: bool = False
+
+
+class _Definition:
+    def __init__(self, function: FunctionType) -> None:
+        self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
+        self.annotations = _annotations(function)
+        self._built = lru_cache(REMEMBERED)(self._build)
+
+    def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], may_omit: bool = False) -> dict[str, Any]:
+        left_out = [*self.signature.parameters][len(args) :] if may_omit else []
+        annotated = {name: self.annotations[name] for name in left_out if name in self.annotations}
+        return bound_arguments(self.name, self.signature, args, {**annotated, **kwargs})
+
+    def procedure(self, given: Mapping[str, Any], grid: tuple[int, ...]) -> Procedure:
+        arrays = {name: value for name, value in given.items() if is_array(value)}
+        place, owners, kinds = (
+            Placement(arrays, next(iter(arrays.values()), None), None) if arrays else None,
+            dict[Hashable, str](),
+            list[_Array | Constant](),
+        )
+        for name, value in given.items():
+            value = place.read(value, name, ELEMENTS) if place and name in arrays else value
+            kind = self._kind(name, value)
+            if isinstance(kind, _Array) and (name in arrays or isinstance(value, StandIn)):
+                owner = owners.setdefault(
+                    (id(value) if isinstance(value, StandIn) else where_it_lies(value), kind), name
+                )
+                kind = kind._replace(same_as=owner if owner != name else None)
+            kinds.append(kind)
+        if not any(isinstance(kind, _Array) and variables(*kind.shape) for kind in kinds):
+            return self._built(tuple(kinds), grid)
+        return self._built(tuple(kinds), (None,) * len(grid))._on_grid(grid)
+
+    def _kind(self, name: str, value: Any) -> "_Array | Constant":
+        annotation = self.annotations.get(name)
+        if isinstance(annotation, Type):
+            return _Array(as_dtype(annotation), (), is_number=True)
+        if isinstance(value, Weight):
+            return _Array(value.format, tuple(map(lift, value.shape)))
+        if isinstance(declared := annotation or value, ArrayType):
+            return _Array(declared.dtype, declared.shape)
+        if (hasattr(value, "strides") and not isinstance(value, np.generic)) or isinstance(value, StandIn):
+            return _Array(ELEMENTS[value.dtype.name], tuple(map(lift, value.shape)))
+        return Constant.of(name, value)
+
+    def _build(self, kinds: tuple["_Array | Constant", ...], grid: tuple[int | None, ...]) -> Procedure:
+        w, buffers, constants, arguments = Writer(), dict[str, Buffer](), {}, dict[str, Any]()
+        code, extents = self.function.__code__, tuple(Size("programs") if n is None else lift(n) for n in grid)
+        w.source = source = Source(code.co_filename, code.co_firstlineno)
+        w.programs = tuple(counter(f"program{axis}", extent) for axis, extent in enumerate(extents))
+        with w.active():
+            for name, kind in zip(self.signature.parameters, kinds, strict=True):
+                if isinstance(kind, Constant):
+                    constants[name], arguments[name] = kind, kind.value
+                    continue
+                dtype, format = (f32, kind.element) if isinstance(kind.element, Format) else (kind.element, None)
+                buffer = buffers[name] = (
+                    buffers[kind.same_as] if kind.same_as else Buffer(name, dtype, kind.shape, format=format)
+                )
+                arguments[name] = Tile(Values(buffer[()]) if kind.is_number else Values.of(buffer))
+                w.settled.update([buffer] * kind.is_number)
+            with w.within(scope_over(w.programs, extents)) as statements:
+                if read(self.function, arguments) is not None:
+                    raise KernelError(f"{self.name} returns a value. Store it to one of its arrays instead.", source)
+        body = nested(zip(w.programs, extents, strict=True), LoopKind.PARALLEL, tuple(statements), source)
+        check(body)
+        shapes = [extent for buffer in buffers.values() for extent in buffer.shape]
+        for size in variables(*body, *shapes) - {*shapes, *extents}:
+            if isinstance(size, Size):
+                raise KernelError(
+                    f"no array has {size.name} alone as an extent, so it is unknown. Annotate one.", source
+                )
+        numbers = frozenset(name for name in buffers if isinstance(self.annotations.get(name), Type))
+        counts = dict.fromkeys((extent for extent in extents if isinstance(extent, Size)), 0)
+        return Procedure._of(Interface(self.name, self.signature, buffers, constants, numbers, counts), body)
+
+
+def _annotations(function: FunctionType) -> dict[str, Type | ArrayType]:
+    """Any others are for the reader."""
+    found = {}
+    for name, annotation in inspect.get_annotations(function).items():
+        if isinstance(annotation, str):
+            with suppress(NameError, SyntaxError, AttributeError):
+                annotation = eval(annotation, function.__globals__, dict(inspect.getclosurevars(function).nonlocals))
+        if isinstance(annotation, Type | ArrayType):
+            found[name] = annotation
+    return found

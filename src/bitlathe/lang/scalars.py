@@ -1,0 +1,56 @@
+"""Types of elements, and functions of them. Each function takes numbers and tiles, and broadcasts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final
+
+from bitlathe.dsl.front import numbers
+from bitlathe.dsl.front.tile import Tile, applying
+from bitlathe.dsl.front.types import ELEMENTS, Type
+from bitlathe.dsl.front.values import Values, chosen
+from bitlathe.errors import KernelError
+from bitlathe.ir import functions
+from bitlathe.ir.expr import Expr, Op, Size
+
+f16, bf16, f32, f64 = (Type(ELEMENTS[name]) for name in ("float16", "bfloat16", "float32", "float64"))
+i8, i16, i32, i64 = (Type(ELEMENTS[f"int{bits}"]) for bits in (8, 16, 32, 64))
+u8, u16, u32 = (Type(ELEMENTS[f"uint{bits}"]) for bits in (8, 16, 32))
+boolean: Final = Type(ELEMENTS["bool"])
+
+
+def size(name: str) -> Tile:
+    """An extent for annotations such as `x: f32[n, 64]`. One compiled kernel serves all its values."""
+    if not isinstance(name, str):
+        raise KernelError(f"a size's name is {name!r}. Use a string.")
+    return Tile(Values(Size(name)))
+
+
+def _of_floats(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
+    return partial(applying, lambda x: numbers.in_hardware(function(numbers.as_float(x))))
+
+
+exp, log, sqrt, tanh, erf = map(
+    _of_floats, (functions.exp, functions.log, functions.sqrt, functions.tanh, functions.erf)
+)
+sin, cos = map(_of_floats, (functions.sin, functions.cos))
+floor, ceil, round = map(_of_floats, (functions.floor, functions.ceil, functions.round_even))
+
+
+def maximum(a: Any, b: Any) -> Tile:
+    """NaN if either is."""
+    return applying(partial(numbers.arithmetic, Op.NAN_MAX), a, b)
+
+
+def minimum(a: Any, b: Any) -> Tile:
+    """NaN if either is."""
+    return applying(partial(numbers.arithmetic, Op.NAN_MIN), a, b)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Tile:
+    """The side that is not chosen may be out of bounds."""
+    return applying(chosen, condition, if_true, if_false)
+
+
+def ceil_div(extent: Any, divisor: Any) -> Any:
+    """How many parts of `divisor` elements cover `extent`. It takes Python's integers too."""
+    return (extent + (divisor - 1)) // divisor
