@@ -233,9 +233,9 @@ def in_place(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.sin, "np.sin cannot be exported. Use"),
-        (np.sort, "np.sort cannot be exported"),
-        (torch.relu, "PyTorch's relu .* cannot be exported"),
+        (np.sin, "np.sin cannot be traced. Use"),
+        (np.sort, "np.sort cannot be traced"),
+        (torch.relu, "PyTorch's relu .* cannot be traced"),
         (lambda x: x if x.sum() > 0 else -x, "needs the values of an array"),
         (lambda x: x[[0, 1]], "indexing by an array"),
         (lambda x: x.var(ddof=1), "var with ddof cannot"),

@@ -2,16 +2,17 @@
 
 import ctypes
 import math
+from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
 
 from bitlathe.errors import BitlatheError
-from bitlathe.ir.types import bf16, f16, f32
+from bitlathe.ir.types import DType, Kind
 from bitlathe.runtime.device import DeviceArray, Stream
 
 _ON_A_GPU: Final = (2, 13)  # DLPack's kinds of device: CUDA's memory, and its managed memory.
-_TYPES: Final = {(2, 32, 1): f32, (2, 16, 1): f16, (4, 16, 1): bf16}  # By DLPack's code, bits and lanes.
+_CODES: Final = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BFLOAT: 4, Kind.BOOL: 6}
 _DEFAULT_STREAM: Final = 1  # DLPack's number for the one that the driver calls 0.
 SAME_STREAM: Final = -1  # For an array that is used on the stream where its library is working, and needs no event.
 
@@ -46,14 +47,15 @@ def gpu_of(value: Any) -> int | None:
     return int(number) if kind in _ON_A_GPU else None
 
 
-def on_gpu(value: Any, name: str, stream: Stream) -> DeviceArray:
+def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType]) -> DeviceArray:
     """Its owner makes it ready on `stream`. The capsule is only borrowed, so it still frees what it holds."""
     try:
         capsule = value.__dlpack__(stream=stream or _DEFAULT_STREAM)
     except (BufferError, RuntimeError, TypeError) as error:
         raise BitlatheError(f"{name} cannot be read through DLPack: {error}") from error
     tensor = _opened(capsule, b"dltensor").contents
-    if not (dtype := _TYPES.get((tensor.code, tensor.bits, tensor.lanes))):
+    known = {(_CODES[dtype.kind], 8 * dtype.nbytes, 1): dtype for dtype in types.values()}
+    if not (dtype := known.get((tensor.code, tensor.bits, tensor.lanes))):
         raise BitlatheError(f"{name} holds {value.dtype}. On a GPU, convert it to float32, float16 or bfloat16.")
     shape = tuple(tensor.shape[: tensor.ndim])
     steps = (

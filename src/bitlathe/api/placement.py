@@ -12,12 +12,13 @@ from bitlathe.api.weight import Weight, planes_of
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import Buffer
-from bitlathe.ir.types import f32
+from bitlathe.ir.expr import Buffer, Expr
+from bitlathe.ir.types import DType, f32
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.runtime.gpu_program import GpuProgram
 from bitlathe.runtime.pool import thread_count
 from bitlathe.runtime.program import Program
+from bitlathe.runtime.sizes import NO_SIZES
 from bitlathe.targets.host import find_target
 
 
@@ -33,12 +34,12 @@ class Placement:
         self._example, self._library = example, _library_of(example)
         self.stream = 0 if self.gpu is None else self._current_stream()
 
-    def read(self, value: Any, name: str) -> Array | DeviceArray:
-        """With any strides, and copied only if native code could not read its elements."""
+    def read(self, value: Any, name: str, types: Mapping[str, DType] = NATIVE_TYPES) -> Array | DeviceArray:
+        """With any strides, and copied only if native code could not read its elements as one of the `types`."""
         if self.gpu is not None:
-            return self._on_gpu(value, name)
+            return self._on_gpu(value, name, types)
         values = as_numpy(value, name)
-        dtype = NATIVE_TYPES.get(values.dtype.name, f32).numpy
+        dtype = types.get(values.dtype.name, f32).numpy
         return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> Any:
@@ -69,25 +70,26 @@ class Placement:
         arrays: Mapping[Buffer, Any],
         weights: Mapping[Decoder, Weight],
         threads: int | None = None,
+        sizes: Mapping[Expr, int] = NO_SIZES,
     ) -> None:
         given = dict(arrays)
         for decoder, weight in weights.items():
             given |= planes_of(weight, decoder, self.target, self.stream)
         if isinstance(program, Program):
-            return program(given, thread_count(threads))
-        program(given, stream=self.stream)
+            return program(given, thread_count(threads), sizes)
+        program(given, stream=self.stream, sizes=sizes)
         if self.gpu is not None and not self._library:  # Its own streams are unknown.
             with program.device.current(self.stream):
                 program.device.wait(self.stream)
         return None
 
-    def _on_gpu(self, value: Any, name: str) -> DeviceArray:
+    def _on_gpu(self, value: Any, name: str, types: Mapping[str, DType]) -> DeviceArray:
         library = _library_of(value)
         stream = SAME_STREAM if library and library == self._library else self.stream
         if library != "torch":
-            return on_gpu(value, name, stream)
+            return on_gpu(value, name, stream, types)
         with sys.modules["torch"].cuda.device(self.gpu):  # It exports only from its current device.
-            return on_gpu(value.detach().resolve_neg(), name, stream)
+            return on_gpu(value.detach().resolve_neg(), name, stream, types)
 
     def _current_stream(self) -> int:
         if self._library == "torch":

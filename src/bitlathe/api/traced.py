@@ -1,4 +1,4 @@
-"""The stand-in that an exported function gets for each array. It follows NumPy, as far as it goes."""
+"""The stand-in that a traced function gets for each array. It follows NumPy, as far as it goes."""
 
 import inspect
 import math
@@ -15,10 +15,13 @@ from bitlathe.api.einsum import einsum
 from bitlathe.api.trace import StandIn, Trace
 from bitlathe.api.ufuncs import ARITHMETIC, CONDITIONS, LOGICAL, power
 from bitlathe.api.weight import Weight
+from bitlathe.dsl.front.tile import Tile
+from bitlathe.dsl.front.values import Values
+from bitlathe.dsl.front.writer import is_writing
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.graph import arrays
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, boolean, f32
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
@@ -27,7 +30,7 @@ Axes = int | tuple[int, ...] | None
 def _refuse(what: str) -> NoReturn:
     known = sorted({ufunc.__name__ for ufunc in ARITHMETIC} | {function.__name__ for function in _FUNCTIONS})
     raise BitlatheError(
-        f"{what} cannot be exported. Use bitlathe.linear, bitlathe.einsum, operators, comparisons, slices, "
+        f"{what} cannot be traced. Use lang.compute, bitlathe.linear, bitlathe.einsum, operators, comparisons, slices, "
         f"and NumPy's {', '.join(known)}."
     )
 
@@ -49,13 +52,13 @@ def _taking_only_its_own(function: Method, name: str = "") -> Method:
 class Traced(StandIn, NDArrayOperatorsMixin):
     def __init__(self, trace: Trace, buffer: Buffer, is_condition: bool = False) -> None:
         super().__init__(trace, buffer)
-        self.is_condition = is_condition
+        self.is_condition = is_condition or buffer.dtype == boolean
         self.shape, self.ndim, self.size = buffer.extents, len(buffer.shape), math.prod(buffer.extents)
         self.dtype = np.dtype(bool) if is_condition else buffer.dtype.numpy
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if "out" in options:  # Views of the array would not see the change.
-            raise BitlatheError("an update in place cannot be exported. Write `x = x + y` for `x += y`.")
+            raise BitlatheError("an update in place cannot be traced. Write `x = x + y` for `x += y`.")
         if method != "__call__" or options:
             _refuse(f"np.{ufunc.__name__} with {', '.join(options) or method}")
         are_conditions = _are_conditions(operands)
@@ -83,19 +86,21 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise BitlatheError(
-            "the function needs the values of an array, which are unknown while it is exported. "
+            "the function needs the values of an array, which are unknown while it is traced. "
             "Keep it an array, and choose with np.where."
         )
 
     __bool__ = __float__ = __int__ = __array__
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"an array that is being exported has no {name!r}. Use one of NumPy's functions.")
+        raise AttributeError(f"an array that is being traced has no {name!r}. Use one of NumPy's functions.")
 
     def __len__(self) -> int:
         return len(self._shape_alone())
 
-    def __getitem__(self, key: Any) -> "Traced":
+    def __getitem__(self, key: Any) -> Any:
+        if is_writing():  # An element, for a compute.
+            return self._as_tile()[key]
         items = key if isinstance(key, tuple) else (key,)
         plain = int | np.integer | slice | None | type(...)
         if any(not isinstance(item, plain) or isinstance(item, bool) for item in items):
@@ -179,6 +184,10 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             at: self.trace.buffer(x) for at, x in enumerate(operands) if not isinstance(x, int | float | np.number)
         }
 
+        has_floats = any(x.dtype.is_float for x in inputs.values()) or any(isinstance(x, float) for x in operands)
+        if name != "cast" and not has_floats and any(x.dtype.is_integer for x in inputs.values()):
+            _refuse(f"{name} of integers alone")
+
         def rounded(number: Any) -> float:
             return float(np.array(number, float).astype(_common_type(operands).numpy))
 
@@ -193,6 +202,10 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             shapes = " and ".join(str(buffer.extents) for buffer in inputs.values())
             raise ShapeError(f"{name} cannot broadcast the shapes {shapes}. Reshape one of them.") from None
         return arrays.broadcast(self.trace.graph, name, shape, element, *inputs.values())
+
+    def _as_tile(self) -> Tile:
+        whole = Tile(Values.of(self.trace.buffer(self)))
+        return whole != 0 if self.is_condition and self.buffer.dtype != boolean else whole
 
     def _view(self, buffer: Buffer) -> "Traced":
         return Traced(self.trace, buffer, self.is_condition)

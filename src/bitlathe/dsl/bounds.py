@@ -71,19 +71,16 @@ def guarded(tree: Tree, found: Sequence[Access], outer: Scope) -> tuple[Tree, li
     checks: list[tuple[Check, Expr]] = []
     changes: list[dict[Load, Load]] = []
 
-    def changed(part: Tree) -> Tree:
-        return reduce(substitute, changes, part)
-
     for access in {access.place: access for access in found if not is_inside(access.place, access.scope)}.values():
-        place = changed(access.place)  # Its own indices may have been masked.
+        place = reduce(substitute, changes, access.place)  # Its own indices may have been masked.
         strays = _strays(place).cast(i32)
         strays = Fold(Op.MAX, _padded(strays)) if strays.lanes > 1 else strays
         for var, extent in reversed(access.scope.loops[len(outer.loops) :]):
             if var in variables(strays) or not (isinstance(extent, Const) and extent.value > 0):
-                strays = Reduce(Op.MAX, var, changed(extent), strays)
+                strays = Reduce(Op.MAX, var, reduce(substitute, changes, extent), strays)
         checks.append((Check(array("strayed", i32), show(access.place), access.statement.source), strays))
         changes.append({place: with_mask(place, inside(place))})
-    return changed(tree), checks
+    return reduce(substitute, changes, tree), checks
 
 
 def with_checks(block: Block, scope: Scope, checks: list[Check]) -> Block:

@@ -17,7 +17,7 @@ from bitlathe.checkpoints.locate import locate
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import Compute, scatter
-from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.errors import BitlatheError, KernelError, ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.graph import ops
@@ -72,7 +72,11 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
         inputs[name] = array(name, NATIVE_TYPES.get(values.dtype.name, f32), *values.shape)
         arguments.append(Traced(trace, inputs[name]))
 
-    returned = function(*arguments)
+    with trace.active():
+        returned = function(*arguments)
+    for check in trace.checks:
+        reason = f"{check.text} is not proved to be in bounds, and an export cannot report that. Clamp its indices."
+        raise KernelError(reason, check.source)
     results = returned if isinstance(returned, tuple | list) else (returned,)
     if not results or not all(isinstance(result, Traced) and not result.is_condition for result in results):
         raise BitlatheError(

@@ -11,6 +11,7 @@ from bitlathe.graph.find_attention import find_attention
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
+from bitlathe.graph.kernel_calls import group_around_calls
 from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
 from bitlathe.graph.reductions import hoist_reductions, spread_reductions
@@ -48,12 +49,14 @@ def fuse(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Graph:
     return find_attention(graph, target) if isinstance(target, Cpu) else graph
 
 
-def group_fused(graph: Graph, target: Cpu | Gpu) -> Grouped:
+def group_fused(graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder] | None = None) -> Grouped:
     """One group for each kernel, of a graph that `fuse` has been through."""
-    return fuse_rows(spread_reductions(form_groups(graph, target), target), graph, target)
+    return fuse_rows(spread_reductions(form_groups(graph, target, weights), target), graph, target)
 
 
 def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:
+    if graph.calls:
+        return group_around_calls(graph, target, partial(fuse, dump=dump, target=target), group_fused)
     return group_fused(fuse(graph, dump, target), target)
 
 

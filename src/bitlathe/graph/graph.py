@@ -8,10 +8,31 @@ from typing import TypeAlias
 from bitlathe.dsl.compute import Compute, compute
 from bitlathe.ir.expr import Buffer, Expr, Index, Load
 from bitlathe.ir.printer import Printer
-from bitlathe.ir.walk import loads, rewrite
+from bitlathe.ir.stmt import Block
+from bitlathe.ir.walk import loads, rewrite, written
 from bitlathe.kernels.attention import Attention
 
 Operation: TypeAlias = Compute | Attention
+
+
+@dataclass(frozen=True, slots=True)
+class KernelCall:
+    """A user's own loops, which run before the operation at `position`."""
+
+    position: int
+    name: str
+    body: Block
+    copies: tuple[Compute, ...] = ()  # These first fill the buffers that it updates.
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*written(*self.body), *(copy.output for copy in self.copies)]
+
+    @property
+    def touches(self) -> set[Buffer]:
+        return {
+            load.buffer for load in loads(*self.body, *(x for copy in self.copies for x in (copy.place, copy.value)))
+        }
 
 
 @dataclass(slots=True)
@@ -20,6 +41,7 @@ class Graph:
 
     operations: list[Operation] = field(default_factory=list)
     temporaries: set[Buffer] = field(default_factory=set)  # The compiler may fuse these away, or share their memory.
+    calls: list[KernelCall] = field(default_factory=list)
 
     def compute(self, name: str, shape: Sequence[Index], element: Callable[..., Expr]) -> Buffer:
         return self.create(compute(name, shape, element))

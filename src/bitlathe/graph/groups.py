@@ -23,6 +23,7 @@ from bitlathe.ir.types import bf16, f16
 from bitlathe.ir.walk import Tree, rewrite, substitute
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.encode import Encode
 from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.product import Epilogue, View
@@ -30,7 +31,7 @@ from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
-Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused
+Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused | Custom
 
 _WIDEST_FUSED_GROUP: Final = 128  # Tasks any wider would be too few to share out evenly.
 
@@ -53,8 +54,15 @@ class _Host:
     border: Compute | None  # What is left of a reader that pads.
 
 
-def form_groups(graph: Graph, target: Cpu | Gpu) -> Grouped:
-    return _Grouper(graph, target, {}).run(share_tiles(graph, target) if isinstance(target, Cpu) else ())
+def form_groups(graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder] | None = None) -> Grouped:
+    """It adds to `weights`, which other parts of the graph may have begun."""
+    return _Grouper(graph, target, {} if weights is None else weights).run(
+        share_tiles(graph, target) if isinstance(target, Cpu) else ()
+    )
+
+
+def decoded(tree: Tree, weights: dict[Buffer, Decoder], target: Cpu | Gpu) -> Tree:
+    return _Grouper(Graph(), target, weights).decoded(tree)
 
 
 class _Grouper:
@@ -95,7 +103,7 @@ class _Grouper:
 
     def fused(self, block: Blocked) -> Fused:
         groups = _Grouper(block.body, self.target, self.result.weights).run().groups
-        members = tuple(group for group in groups if not isinstance(group, Attention | Fused))
+        members = tuple(group for group in groups if isinstance(group, ByRule | Encode | Contraction))
         return Fused(block.rows, block.block, block.start, members)
 
     def match(self, operation: Operation) -> Match | None:

@@ -13,10 +13,11 @@ from typing import Final
 from bitlathe.dsl.accesses import Scope, accesses
 from bitlathe.dsl.bounds import with_mask
 from bitlathe.dsl.compute import Compute
+from bitlathe.dsl.schedule.replace import Unspelled
 from bitlathe.graph.graph import Graph, KernelCall, Operation, reads, writes
-from bitlathe.graph.groups import Grouped, decoded, form_groups
+from bitlathe.graph.groups import Grouped, decoded
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Buffer, Expr, Load, lift, maximum, minimum, select
+from bitlathe.ir.expr import Buffer, Call, Expr, Load, Var, lift, maximum, minimum, select
 from bitlathe.ir.stmt import Stmt, Store
 from bitlathe.ir.walk import Tree, loads, rewrite, substitute
 from bitlathe.kernels.custom import launches
@@ -28,31 +29,39 @@ from bitlathe.targets.nvidia import Gpu
 _CHEAP_OPERATIONS: Final = 4  # A prologue of no more than these is worth repeating for each load.
 
 
-def group_around_calls(graph: Graph, target: Cpu | Gpu, fuse: Callable[[Graph], Graph]) -> Grouped:
+def stretches_of(graph: Graph, fuse: Callable[[Graph], Graph]) -> list[Graph]:
+    """The operations before each call and after the last. Each has as its temporaries only what no other part uses."""
     ends = pairwise([0, *(call.position for call in graph.calls), len(graph.operations)])
     parts = [graph.operations[start:end] for start, end in ends]
     users = Counter(buffer for part in parts for buffer in {b for op in part for b in (*reads(op), *writes(op))})
     crossing = {b for b, count in users.items() if count > 1}.union(*(call.touches for call in graph.calls))
-    stretches = [fuse(Graph(part, graph.temporaries - crossing)) for part in parts]
+    return [fuse(Graph(part, graph.temporaries - crossing)) for part in parts]
+
+
+def group_around_calls(
+    graph: Graph, target: Cpu | Gpu, fuse: Callable[[Graph], Graph], group: Callable[..., Grouped]
+) -> Grouped:
+    stretches = stretches_of(graph, fuse)
     fuser = _Fuser(stretches, list(graph.calls), graph.temporaries)
     for number in range(len(graph.calls)):
         fuser.take_epilogues(number)
         fuser.take_prologues(number)
 
-    result = Grouped([], graph.temporaries & crossing, {})
+    result = Grouped([], set(graph.temporaries), {})
     for stretch, call in zip(stretches, [*fuser.calls, None], strict=True):
-        grouped = form_groups(stretch, target, result.weights)
+        grouped = group(stretch, target, result.weights)
         result.groups.extend(grouped.groups)
         result.temporaries.update(grouped.temporaries)
         if call:
-            own, between = launches(call.name, decoded(rewrite(call.body, _unmasked), result.weights, target))
+            body = rewrite(call.body, lambda expr: _spelled(_unmasked(expr), target))
+            own, between = launches(call.name, decoded(body, result.weights, target))
             result.groups.extend([*map(ByRule, call.copies), *own])
             result.temporaries.update(between)
     return result
 
 
 class _Fuser:
-    """Stretch n comes before call n. Nothing is written twice, so a value can be computed later than it was asked for."""
+    """Stretch n comes before call n. Nothing is written twice, so a value can be computed later."""
 
     def __init__(self, stretches: list[Graph], calls: list[KernelCall], temporaries: set[Buffer]) -> None:
         self.stretches, self.calls, self.temporaries = [each.operations for each in stretches], calls, temporaries
@@ -143,4 +152,10 @@ def _unmasked(expr: Expr) -> Expr:
     if isinstance(expr, Load) and expr.buffer.format and expr.mask is not None:
         nearest = tuple(maximum(minimum(i, n - 1), 0) for i, n in zip(expr.indices, expr.buffer.shape, strict=True))
         return select(expr.mask, expr.buffer[nearest], 0)
+    return expr
+
+
+def _spelled(expr: Expr, target: Cpu | Gpu) -> Expr:
+    if isinstance(expr, Call) and isinstance(expr.intrinsic, Unspelled):
+        return expr.intrinsic.spelling(target)(*expr.operands)
     return expr

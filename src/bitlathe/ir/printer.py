@@ -126,6 +126,8 @@ class Printer:
                 return self.name(expr)
             case e.Iota(count):
                 return f"iota({count})"
+            case e.Binary(Op.ADD, a, e.Const(int(b))) if b < 0:
+                return f"{render(a, _PRECEDENCE[Op.ADD])} - {-b}"
             case e.Binary(op, a, b) if op in _PRECEDENCE:
                 return f"{render(a, _PRECEDENCE[op] + op.compares)} {op.value} {render(b, _PRECEDENCE[op] + 1)}"
             case e.Binary(op, a, b):

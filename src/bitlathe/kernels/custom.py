@@ -153,10 +153,10 @@ def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:
 
 
 def _sweep(definition: Compute, core: Cpu) -> Block:
-    group: ByRule | Contraction = ByRule(definition)
-    if (found := matrix_product(definition)) and definition.value.dtype == f32:
-        (total, x, w), result = found, Var("total", f32)
-        axes = (*zip(definition.axes, definition.shape, strict=True), (total.axis, total.extent))
-        rows, columns, depth = (Loops((var,), (extent,)) for var, extent in axes)
-        group = Contraction(View(Loops(), rows, columns, depth, x, w, Epilogue(result, definition.place, result)))
-    return group.build(core).body
+    if not (found := matrix_product(definition)) or definition.value.dtype != f32:
+        return ByRule(definition).as_one_task(core).body
+    (total, x, w), result = found, Var("total", f32)
+    axes = (*zip(definition.axes, definition.shape, strict=True), (total.axis, total.extent))
+    rows, columns, depth = (Loops((var,), (extent,)) for var, extent in axes)
+    view = View(Loops(), rows, columns, depth, x, w, Epilogue(result, definition.place, result))
+    return Contraction(view).build(core).body

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Final
 
@@ -13,6 +13,7 @@ from bitlathe.api.arrays import as_numpy, is_torch
 from bitlathe.api.placement import Placement
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.bounds import Check
+from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.graph.compile import Compiled
@@ -20,20 +21,31 @@ from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
 
 REMEMBERED: Final = 64  # Compiled forms of one function.
+WITHOUT_F64: Final = {name: dtype for name, dtype in ELEMENTS.items() if name != "float64"}
 
 
 def is_array(value: Any) -> bool:
     """NumPy's scalars are numbers."""
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic | type)
 
 
-def constant_key(name: str, value: Any) -> Hashable:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if isinstance(value, tuple):
-        return tuple(constant_key(name, item) for item in value)
-    if is_array(value) or not isinstance(value, Hashable):
-        raise BitlatheError(f"{name} holds a {type(value).__name__}. Pass an array by itself, or a tuple of constants.")
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """An argument that becomes part of the code."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+    @staticmethod
+    def of(name: str, value: Any) -> "Constant":
+        """It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+        if isinstance(value, tuple):
+            return Constant(tuple(Constant.of(name, item) for item in value), value)
+        if is_array(value) or not isinstance(value, Hashable):
+            raise BitlatheError(
+                f"{name} holds a {type(value).__name__}. Pass an array by itself, or a tuple of constants."
+            )
+        return Constant((type(value), repr(value) if isinstance(value, float | np.floating) else value), value)
 
 
 def wants_interpreter() -> bool:
@@ -61,9 +73,9 @@ def check_writable(
     """The analyses take different arrays, and different elements of one, to be different memory."""
     for name in written:
         array = arrays[name]
-        if isinstance(array, np.ndarray) and array.size:
-            if not array.flags.writeable or not np.may_share_memory(array, as_numpy(originals[name], name)):
-                raise BitlatheError(f"the kernel writes {name}, which is read-only or unaligned. Pass a plain array.")
+        is_copy = isinstance(array, np.ndarray) and not np.may_share_memory(array, as_numpy(originals[name], name))
+        if isinstance(array, np.ndarray) and array.size and (is_copy or not array.flags.writeable):
+            raise BitlatheError(f"the kernel writes {name}, which is read-only or unaligned. Pass a plain array.")
         reach = array.dtype.itemsize
         for stride, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
             if stride < reach and 0 not in array.shape:
@@ -90,7 +102,7 @@ class Runnable:
         flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
         arrays = {buffer: value for buffer, value in arguments.items() if not isinstance(value, Weight)}
         weights = {decoders[buffer]: value for buffer, value in arguments.items() if buffer in decoders}
-        place.run(self.compiled.program, arrays | flags, weights, sizes)
+        place.run(self.compiled.program, arrays | flags, weights, sizes=sizes)
         for check in self.checks:
             if flags[check.flag] > 0:
                 raise check.error()

@@ -45,7 +45,7 @@ def compute(shape: Any, element: Callable[..., Any], name: str | None = None) ->
     place = Buffer(name or "computed", value.dtype, extents)[axes]
     nest = nested(zip(axes, extents, strict=True), LoopKind.INDEPENDENT, (Store(place, value, source=source),))
     refuse_strays(nest)
-    value, checks = guarded(value, accesses(nest, Scope()), Scope())
+    value, checks = guarded(value, accesses(nest, Scope()) if trace.is_guarded else (), Scope())
     for check, strays in checks:
         trace.graph.update(Compute((), (), check.flag[()], strays))
         trace.checks.append(check)

@@ -7,46 +7,59 @@ from typing import Any
 
 from bitlathe.api.arrays import as_numpy
 from bitlathe.api.placement import Placement
-from bitlathe.api.trace import StandIn, Trace, stand_in_among
+from bitlathe.api.trace import StandIn, Trace, current_trace, is_tracing
 from bitlathe.api.weight import Weight
+from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.accesses import Scope
 from bitlathe.dsl.bounds import Check, with_checks
 from bitlathe.dsl.compute import compute
 from bitlathe.dsl.front.types import ELEMENTS
+from bitlathe.dsl.front.writer import is_writing
+from bitlathe.dsl.schedule.edit import copied
 from bitlathe.errors import BitlatheError
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.compile import compile_graph, group_graph
 from bitlathe.graph.graph import Graph, KernelCall
-from bitlathe.ir.expr import Buffer, Call, Expr, Intrinsic, Size, lift
+from bitlathe.graph.listing import generating, listing
+from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.stmt import Block, Kernel
-from bitlathe.ir.walk import allocated, relocated, rewrite, substitute, variables, written
-from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, note_writes, strides_of, where_it_lies
+from bitlathe.ir.stmt import Block, Kernel, Parameter
+from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
+from bitlathe.kernels.custom import Custom
+from bitlathe.kernels.gpu.custom import custom_launch
+from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, note_writes, strides_of, where_it_lies
 from bitlathe.lang.computes import Made
 from bitlathe.lang.interface import Interface, as_number
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import describe_target
 from bitlathe.targets.nvidia import Gpu
 
-Spelling = Callable[[Cpu | Gpu], Callable[..., Expr]]
 Strides = tuple[tuple[int | None, ...] | None, ...]  # For each buffer, unless it is row-major. None is any stride.
 
 
 class Execution:
-    def __init__(self, interface: Interface, body: Block, spellings: Mapping[Intrinsic, Spelling]) -> None:
-        self.interface, self.body, self.spellings = interface, body, spellings
+    def __init__(self, interface: Interface, body: Block) -> None:
+        self.interface, self.body = interface, body
         self._writes = [name for name, buffer in interface.buffers.items() if buffer in written(*body)]
         self._compiled = lru_cache(REMEMBERED)(self._compile)
 
-    def graph(self, body: Block, target: Cpu | Gpu) -> tuple[Graph, list[Check]]:
-        checks: list[Check] = []
-        body = rewrite(with_checks(body, Scope(), checks), lambda expr: self._spelled(expr, target))
-        return Graph(calls=[KernelCall(0, self.interface.name, body)]), checks
+    def listing(self, stage: str, name: str | None) -> str:
+        target = generating(describe_target(name), stage)
+        groups = group_graph(self._graph(self.body)[0], Dump(self.interface.name), target).groups
+        kernels = (
+            custom_launch(group, target).kernel if isinstance(target, Gpu) else group.build(target)
+            for group in groups
+            if isinstance(group, Custom)
+        )
+        return listing(((self.interface.name, kernel) for kernel in kernels), target, stage)
 
-    def run(self, given: Mapping[str, Any], target: str | None, is_interpreted: bool) -> Any:
+    def run(self, given: Mapping[str, Any], grid: Mapping[Expr, int], target: str | None, is_interpreted: bool) -> Any:
         interface = self.interface
         interface.check_constants(given)
-        if stand_in := stand_in_among(given.values()):
-            return self._record(stand_in.trace, given)
+        if is_writing():
+            raise BitlatheError(f"{interface.name} cannot be launched from inside a kernel. Call it from a function.")
+        if is_tracing():
+            return self._record(current_trace(), given, grid)
         arrays = {
             name: given[name]
             for name in interface.buffers.keys() - interface.numbers
@@ -57,7 +70,7 @@ class Execution:
         if is_interpreted and place.gpu is not None:
             raise BitlatheError("the interpreter runs on this machine's own memory. Move the arrays to the CPU.")
         values = self._values(given, lambda value, name: place.read(value, name, interface.types))
-        sizes = interface.sizes(values)
+        sizes = interface.sizes(values, grid)
         distinct = {name: values[name] for name in {interface.buffers[name]: name for name in arrays}.values()}
         for name in arrays:
             if all(where_it_lies(values[name]) != where_it_lies(each) for each in distinct.values()):
@@ -66,9 +79,7 @@ class Execution:
                 )
         check_writable(distinct, given, [name for name in self._writes if name in distinct])
 
-        results = [place.new(buffer.extents, buffer.dtype.numpy) for buffer in interface.results]
-        arguments = {buffer: values[name] for name, buffer in interface.buffers.items()} | dict(interface.captured)
-        arguments |= {b: place.read(x, "a result", ELEMENTS) for b, x in zip(interface.results, results, strict=True)}
+        arguments, results = interface.arguments(values, place)
         try:
             if is_interpreted:
                 self._interpret(arguments, sizes)
@@ -77,43 +88,43 @@ class Execution:
                 runnable.run(place, dict(zip(strided, arguments.values(), strict=True)), sizes)
         finally:
             note_writes([given[name] for name in self._writes])
-        returned = tuple(map(place.returned, results))
-        return returned if interface.returns_tuple else next(iter(returned), None)
+        return interface.returned([*map(place.returned, results)])
 
     def _values(self, given: Mapping[str, Any], read: Callable[[Any, str], Any]) -> dict[str, Any]:
         def value(name: str, buffer: Buffer) -> Any:
             if name in self.interface.numbers:
                 return as_number(name, given[name], buffer)
+            if not (isinstance(given[name], Weight | StandIn) or is_array(given[name])):
+                raise BitlatheError(f"{name} is a {type(given[name]).__name__}. Pass an array of NumPy's or PyTorch's.")
             return given[name] if isinstance(given[name], Weight | StandIn) else read(given[name], name)
 
         return {name: value(name, buffer) for name, buffer in self.interface.buffers.items()}
 
     def _interpret(self, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
         arrays = {b: as_numpy(x.dequantize(), b.name) if isinstance(x, Weight) else x for b, x in arguments.items()}
-        parameters = (*arrays, *(size for size in sizes if isinstance(size, Size)))
-        interpret(Kernel(self.interface.name, parameters, self.body), {**arrays, **sizes})
+        parameters: list[Parameter] = [*arrays, *(size for size in sizes if isinstance(size, Size))]
+        interpret(Kernel(self.interface.name, tuple(parameters), self.body), {**arrays, **sizes})
 
     def _compile(self, target: Cpu | Gpu, strides: Strides) -> tuple[Runnable, list[Buffer]]:
         interface = self.interface
-        buffers = [*dict.fromkeys([*interface.buffers.values(), *interface.captured, *interface.results])]
+        buffers = interface.parameters
         strided = {
             buffer: replace(buffer, strides=tuple(Size("stride") if step is None else lift(step) for step in steps))
             for buffer, steps in zip(buffers, strides, strict=True)
             if steps is not None
         }
-        graph, checks = self.graph(relocated(self.body, strided), target)
+        graph, checks = self._graph(relocated(self.body, strided))
         return Runnable(compile_graph(graph, interface.name, target), checks), [strided.get(b, b) for b in buffers]
 
-    def _spelled(self, expr: Expr, target: Cpu | Gpu) -> Expr:
-        if isinstance(expr, Call) and expr.intrinsic in self.spellings:
-            return self.spellings[expr.intrinsic](target)(*expr.operands)
-        return expr
+    def _graph(self, body: Block) -> tuple[Graph, list[Check]]:
+        checks: list[Check] = []
+        return Graph(calls=[KernelCall(0, self.interface.name, with_checks(body, Scope(), checks))]), checks
 
-    def _record(self, trace: Trace, given: Mapping[str, Any]) -> Any:
+    def _record(self, trace: Trace, given: Mapping[str, Any], grid: Mapping[Expr, int]) -> Any:
         """What the kernel writes gets a new buffer, so that the graph's values never change."""
         interface = self.interface
         values = self._values(given, as_numpy)
-        sizes, copies = interface.sizes(values), []
+        sizes, copies = interface.sizes(values, grid), []
         buffers = {buffer: trace.buffer(values[name], name, ELEMENTS) for name, buffer in interface.buffers.items()}
         buffers |= {buffer: trace.buffer(value, types=ELEMENTS) for buffer, value in interface.captured.items()}
         for name in {interface.buffers[name]: name for name in self._writes}.values():
@@ -135,12 +146,12 @@ class Execution:
         trace.graph.temporaries.update(buffers[buffer] for buffer in written(*self.body) if buffer in buffers)
 
         constants = {size: lift(value) for size, value in sizes.items()}
-        buffers |= {b: replace(b, shape=simplify(substitute(b.shape, constants))) for b in allocated(*self.body)}
-        graph, checks = self.graph(simplify(substitute(relocated(self.body, buffers), constants)), trace.target)
-        trace.graph.calls.append(replace(graph.calls[0], position=len(trace.graph.operations), copies=tuple(copies)))
-        trace.checks += checks
-        returned = tuple(Made(trace, buffers[buffer]) for buffer in interface.results)
-        return returned if interface.returns_tuple else next(iter(returned), None)
+        sized = (buffer for buffer in allocated(*self.body) if variables(*buffer.shape))
+        buffers |= {buffer: replace(buffer, shape=simplify(substitute(buffer.shape, constants))) for buffer in sized}
+        body = copied(substitute(relocated(self.body, buffers), constants))
+        body = with_checks(body, Scope(), trace.checks) if trace.is_guarded else body
+        trace.graph.calls.append(KernelCall(len(trace.graph.operations), interface.name, body, tuple(copies)))
+        return interface.returned([Made(trace, buffers[buffer]) for buffer in interface.results])
 
 
 def _strides(buffer: Buffer, value: Any) -> tuple[int | None, ...] | None:

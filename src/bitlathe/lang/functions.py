@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import lru_cache, update_wrapper
 from typing import Any
 
+import numpy as np
+
 from bitlathe.api.einsum import Signature
 from bitlathe.api.placement import Placement
-from bitlathe.api.trace import Trace, is_tracing
-from bitlathe.api.traced import Traced, TracedWeight
+from bitlathe.api.trace import Trace, WeightStandIn, is_tracing
+from bitlathe.api.traced import Traced
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.front.types import ELEMENTS, ArrayType
@@ -20,9 +22,11 @@ from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.plain_loops import plain_loops
 from bitlathe.ir.expr import Buffer, lift, static
 from bitlathe.ir.types import boolean
+from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import REMEMBERED, WITHOUT_F64, Constant, Runnable, is_array, strides_of, wants_interpreter
 from bitlathe.lang.interface import Interface, bound_arguments
-from bitlathe.lang.procedures import Procedure
+from bitlathe.lang.procedures import Procedure, procedure_of
+from bitlathe.runtime.device import DeviceArray
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -52,9 +56,7 @@ class Function:
             return self.interpret(*args, **kwargs)
         place, values = self._read(args, kwargs, target)
         runnable, interface = self._compiled(_kinds(values, has_strides=True), place.target)
-        results = [place.new(buffer.extents, buffer.dtype.numpy) for buffer in interface.results]
-        arguments = {buffer: values[name] for name, buffer in interface.buffers.items()} | dict(interface.captured)
-        arguments |= {b: place.read(x, "a result", ELEMENTS) for b, x in zip(interface.results, results, strict=True)}
+        arguments, results = interface.arguments(values, place)
         runnable.run(place, arguments, {})
         return interface.returned([*map(place.returned, results)])
 
@@ -75,12 +77,12 @@ class Function:
         return place, given | {name: place.read(value, name, WITHOUT_F64) for name, value in arrays.items()}
 
     def _compile(self, kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
-        trace, interface = self._traced(kinds, Trace(target))
+        trace, interface = self._traced(kinds, Trace())
         return Runnable(compile_graph(trace.graph, self._name, target), trace.checks), interface
 
     def _procedure(self, kinds: Kinds) -> Procedure:
-        trace, interface = self._traced(kinds, Trace(None))
-        return Procedure._of(interface, plain_loops(trace.graph), trace.spellings)
+        trace, interface = self._traced(kinds, Trace(is_guarded=False))
+        return procedure_of(interface, plain_loops(trace.graph))
 
     def _traced(self, kinds: Kinds, trace: Trace) -> tuple[Trace, Interface]:
         buffers, constants, arguments = dict[str, Buffer](), {}, dict[str, Any]()
@@ -89,11 +91,11 @@ class Function:
                 constants[name], arguments[name] = kind, kind.value
             elif isinstance(kind.element, Format):
                 buffers[name] = ops.weight(name, (kind.shape[0], kind.shape[1]), kind.element)
-                arguments[name] = TracedWeight(trace, buffers[name])
+                arguments[name] = WeightStandIn(trace, buffers[name])
             else:
                 strides = tuple(map(lift, kind.strides)) or None
                 buffers[name] = replace(array(name, kind.element, *kind.shape), strides=strides)
-                arguments[name] = Traced(trace, buffers[name], is_condition=kind.element == boolean)
+                arguments[name] = Traced(trace, buffers[name])
         call = self._signature.bind_partial()
         call.arguments.update(arguments)
         with trace.active():
@@ -103,8 +105,8 @@ class Function:
             raise BitlatheError(
                 f"{self._name} returned {returned!r:.60}. Return an array that it made, or a tuple of them."
             )
-        results = tuple(map(trace.result, returned if is_tuple else [returned]))
-        captured = trace.captured()
+        results = tuple(map(_result, returned if is_tuple else [returned]))
+        captured = trace.captured
         return trace, Interface(
             self._name,
             self._signature,
@@ -115,6 +117,15 @@ class Function:
             returns_tuple=is_tuple,
             types=WITHOUT_F64,
         )
+
+
+def _result(array: Traced) -> Buffer:
+    """An argument, or an array that is returned twice, is copied."""
+    g, buffer = array.trace.graph, array.buffer
+    dtype = boolean if array.is_condition else buffer.dtype
+    if buffer not in g.temporaries or buffer.dtype != dtype:
+        buffer = ops.elementwise(g, "result", lambda value: value.cast(dtype), buffer)
+    return g.output(buffer)
 
 
 def _kinds(values: Mapping[str, Any], has_strides: bool) -> Kinds:

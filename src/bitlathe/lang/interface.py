@@ -1,21 +1,22 @@
 """How a procedure is called: what each of its Python parameters stands for."""
 
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from bitlathe.api.placement import Placement
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.ir.expr import Buffer, Expr, Size
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import boolean
+from bitlathe.ir.types import DType, boolean
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import constant_key
+from bitlathe.lang.calls import Constant
 from bitlathe.runtime.sizes import evaluate
 
 
@@ -24,23 +25,38 @@ class Interface:
     name: str
     signature: inspect.Signature
     buffers: Mapping[str, Buffer]  # Two names share one if they were given the same array.
-    constants: Mapping[str, Hashable]
+    constants: Mapping[str, Constant]
     numbers: frozenset[str] = frozenset()  # Buffers that hold one of Python's numbers.
-    grid: Mapping[Expr, int] = field(default_factory=dict)
+    grid: tuple[Expr, ...] = ()  # Its extents, where they are symbolic.
     captured: Mapping[Buffer, Any] = field(default_factory=dict)  # Arrays and weights that a function uses unasked.
     results: tuple[Buffer, ...] = ()
     returns_tuple: bool = False
+    types: Mapping[str, DType] = field(default_factory=lambda: ELEMENTS)  # An array of any other is converted to f32.
+
+    @property
+    def parameters(self) -> list[Buffer]:
+        return [*dict.fromkeys([*self.buffers.values(), *self.captured, *self.results])]
+
+    def arguments(self, values: Mapping[str, Any], place: Placement) -> tuple[dict[Buffer, Any], Any]:
+        """For each parameter, with new arrays for the results. Also returns those."""
+        results = [place.new(buffer.extents, buffer.dtype.numpy) for buffer in self.results]
+        arguments = {buffer: values[name] for name, buffer in self.buffers.items()} | dict(self.captured)
+        arguments |= {b: place.read(x, "a result", ELEMENTS) for b, x in zip(self.results, results, strict=True)}
+        return arguments, results
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        return tuple(results) if self.returns_tuple else next(iter(results), None)
 
     def check_constants(self, given: Mapping[str, Any]) -> None:
         for name, key in self.constants.items():
-            if constant_key(name, given[name]) != key:
+            if Constant.of(name, given[name]) != key:
                 raise BitlatheError(
                     f"this procedure was made for another {name} than {given[name]!r:.40}. Make one for it."
                 )
 
-    def sizes(self, values: Mapping[str, Any]) -> dict[Expr, int]:
+    def sizes(self, values: Mapping[str, Any], grid: Mapping[Expr, int]) -> dict[Expr, int]:
         """Of arrays and weights, which must be those that it was made for."""
-        sizes = dict(self.grid)
+        sizes = dict(grid)
         for name, buffer in self.buffers.items():
             for extent, length in zip(buffer.shape, values[name].shape, strict=False):
                 if isinstance(extent, Size):

@@ -8,8 +8,11 @@ from numbers import Integral
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn
+from bitlathe.api.traced import Traced
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.front.checks import check
@@ -27,7 +30,8 @@ from bitlathe.ir.types import DType, f32
 from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import REMEMBERED, Constant, is_array, where_it_lies
 from bitlathe.lang.interface import Interface, bound_arguments
-from bitlathe.lang.procedures import Procedure
+from bitlathe.lang.procedures import Procedure, on_grid, procedure_of
+from bitlathe.runtime.device import DeviceArray
 
 
 def kernel(function: Callable[..., Any]) -> "Kernel":
@@ -86,13 +90,10 @@ class _Definition:
 
     def procedure(self, given: Mapping[str, Any], grid: tuple[int, ...]) -> Procedure:
         arrays = {name: value for name, value in given.items() if is_array(value)}
-        place, owners, kinds = (
-            Placement(arrays, next(iter(arrays.values()), None), None) if arrays else None,
-            dict[Hashable, str](),
-            list[_Array | Constant](),
-        )
+        place = Placement(arrays, next(iter(arrays.values()), None), None)
+        owners, kinds = dict[Hashable, str](), list[_Array | Constant]()
         for name, value in given.items():
-            value = place.read(value, name, ELEMENTS) if place and name in arrays else value
+            value = place.read(value, name, ELEMENTS) if name in arrays else value
             kind = self._kind(name, value)
             if isinstance(kind, _Array) and (name in arrays or isinstance(value, StandIn)):
                 owner = owners.setdefault(
@@ -102,7 +103,7 @@ class _Definition:
             kinds.append(kind)
         if not any(isinstance(kind, _Array) and variables(*kind.shape) for kind in kinds):
             return self._built(tuple(kinds), grid)
-        return self._built(tuple(kinds), (None,) * len(grid))._on_grid(grid)
+        return on_grid(self._built(tuple(kinds), (None,) * len(grid)), grid)
 
     def _kind(self, name: str, value: Any) -> "_Array | Constant":
         annotation = self.annotations.get(name)
@@ -112,8 +113,11 @@ class _Definition:
             return _Array(value.format, tuple(map(lift, value.shape)))
         if isinstance(declared := annotation or value, ArrayType):
             return _Array(declared.dtype, declared.shape)
-        if (hasattr(value, "strides") and not isinstance(value, np.generic)) or isinstance(value, StandIn):
-            return _Array(ELEMENTS[value.dtype.name], tuple(map(lift, value.shape)))
+        if isinstance(value, np.ndarray | DeviceArray | Traced):
+            return _Array(
+                value.buffer.dtype if isinstance(value, Traced) else ELEMENTS[value.dtype.name],
+                tuple(map(lift, value.shape)),
+            )
         return Constant.of(name, value)
 
     def _build(self, kinds: tuple["_Array | Constant", ...], grid: tuple[int | None, ...]) -> Procedure:
@@ -144,8 +148,8 @@ class _Definition:
                     f"no array has {size.name} alone as an extent, so it is unknown. Annotate one.", source
                 )
         numbers = frozenset(name for name in buffers if isinstance(self.annotations.get(name), Type))
-        counts = dict.fromkeys((extent for extent in extents if isinstance(extent, Size)), 0)
-        return Procedure._of(Interface(self.name, self.signature, buffers, constants, numbers, counts), body)
+        symbolic = tuple(extent for extent in extents if isinstance(extent, Size))
+        return procedure_of(Interface(self.name, self.signature, buffers, constants, numbers, symbolic), body)
 
 
 def _annotations(function: FunctionType) -> dict[str, Type | ArrayType]:

@@ -46,7 +46,7 @@ def with_distinct_names(kernel: Kernel, before: Kernel | None = None) -> Kernel:
     return relocated(kernel, changed)
 
 
-def _renamed(items: Iterable[Any], old: set[Var | Buffer]) -> dict[Any, str]:
+def _renamed(items: Iterable[Any], old: set[Any]) -> dict[Any, str]:
     ordered = sorted(dict.fromkeys(items), key=lambda item: item not in old)
     taken, seen, result = {item.name for item in ordered}, set[str](), {}
     for item in ordered:

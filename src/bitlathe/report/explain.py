@@ -4,19 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from numbers import Integral
-from typing import Any, Final
+from typing import Any
 
-from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.formats.format import Format
 from bitlathe.graph.compile import build_kernel, group_graph
 from bitlathe.graph.groups import Group
+from bitlathe.graph.listing import generating, listing
 from bitlathe.graph.statements import is_expression
+from bitlathe.ir import stmt
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
-from bitlathe.ir.printer import show
 from bitlathe.kernels.nests import Sizes
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.progress import Progress, silent
@@ -33,8 +32,6 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target, host
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.target import Level, Target
-
-STAGES: Final = ("ir", "llvm", "asm")
 
 
 class Explanation:
@@ -67,21 +64,14 @@ class Explanation:
 
     def emit(self, stage: str) -> str:
         """Every kernel's code: "ir" as the template or the rules built it, "llvm" or "asm"."""
-        target = self._target
-        if stage not in STAGES:
-            raise BitlatheError(f"cannot emit {stage!r:.40}. Use one of {', '.join(STAGES)}.")
-        if not isinstance(target, Cpu | Gpu):
-            raise TargetError(f"no code is generated for {target.name}: it is only scheduled and simulated. Use a CPU.")
-        parts, comment = [], ";" if stage == "llvm" else "//" if isinstance(target, Gpu) and stage == "asm" else "#"
-        for group in self._groups:
+        target = generating(self._target, stage)
+
+        def built(group: Group) -> list[stmt.Kernel]:
             if isinstance(target, Gpu):
-                built = [launch.kernel for launch in launches_at(group, self._findings.sizes, target)]
-            else:
-                built = [build_kernel(group, fingerprint(group).parameters, target)]
-            for kernel in built:
-                text = show(kernel) if stage == "ir" else llvm_module(kernel, target, Dump(kernel.name))[0]
-                parts.append(f"{comment} {group.name}\n{machine.assembly(text, target) if stage == 'asm' else text}")
-        return "\n\n".join(parts)
+                return [launch.kernel for launch in launches_at(group, self._findings.sizes, target)]
+            return [build_kernel(group, fingerprint(group).parameters, target)]
+
+        return listing(((group.name, kernel) for group in self._groups for kernel in built(group)), target, stage)
 
 
 def explain(

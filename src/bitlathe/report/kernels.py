@@ -7,6 +7,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.graph.groups import Group
+from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.nests import Sizes, Summary, at_sizes, plain_name
 from bitlathe.report.findings import Boundary, Kernel, Proof
@@ -27,6 +28,7 @@ _TEMPLATES: Final = ("contraction", "attention")  # The kinds that are built aro
 
 def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[Kernel]:
     """A fused kernel is given as its members, each as one core sees it for one block, as if nothing were cached."""
+    assert not isinstance(group, Custom), "nothing that `explain` takes can call a user's kernel"
     if not isinstance(group, Fused):
         return [_on_cpu(group.name, calls, group.summary(sizes, cpu), cpu)]
     core, calls = cpu.one_core(), calls * math.ceil(at_sizes(group.tasks, sizes) / cpu.cores)

@@ -61,7 +61,7 @@ def load_kernels(
         missing = {}
         for digest, key in keys.items():
             if key not in _loaded and (binary := _read(key)):
-                _loaded[key] = _link(key, binary)
+                _loaded[key] = link(key, binary)
             elif key not in _loaded:
                 missing[key] = partial(_compile, key, builders[digest], target)
         with _side_by_side(len(missing)) as each:
@@ -69,7 +69,7 @@ def load_kernels(
             for done, key in enumerate(missing):
                 progress("Compiling", done, len(missing))
                 _write(key, binary := next(binaries))
-                _loaded[key] = _link(key, binary)
+                _loaded[key] = link(key, binary)
         return {digest: _loaded[key] for digest, key in keys.items()}
 
 
@@ -113,7 +113,7 @@ def _write(key: str, binary: Binary) -> None:
     disk.save(key, len(entry), lambda content: np.copyto(content, entry))
 
 
-def _link(name: str, binary: Binary) -> NativeKernel:
+def link(name: str, binary: Binary) -> NativeKernel:
     builder = llvm.JITLibraryBuilder().add_object_img(binary.code).add_current_process()
     library = builder.export_symbol(RUN).export_symbol(TASKS).link(_jit(), name)
     return NativeKernel(library[RUN], library[TASKS], binary.scratch_bytes, library)

@@ -60,14 +60,26 @@ class Plan:
 @lru_cache(maxsize=64)
 def plan(nest: Nest, target: Target) -> Plan:
     """The best of boxes in the nest's own loops, in loops with filters split, and in skewed loops."""
+    others = (form for form in (split_filters(nest), skew(nest)) if form and not _too_small(form.nest, target))
+    plans = [plan_as_given(nest, target), *(_solved(form, target) for form in others)]
+    return min(plans, key=lambda found: found.traffic(1) if _is_one_memory(target) else found.cycles)
+
+
+def plan_as_given(nest: Nest, target: Target) -> Plan:
+    """With boxes in the nest's own loops."""
     if complaint := _too_small(nest, target):
         raise TargetError(complaint)
-    own = Reindexing(nest, identity(len(nest.loops)), (0,) * len(nest.loops))
-    forms = [own, *(form for form in (split_filters(nest), skew(nest)) if form and not _too_small(form.nest, target))]
-    if len(target.levels) == 2 and target.copies(-1) == 1:
-        return min((_enumerated(form, target) for form in forms), key=lambda found: found.traffic(1))
-    plans = (Plan(target, form, solve_mip(form.nest, target) or _unit_stages(form.nest, target)) for form in forms)
-    return min(plans, key=lambda found: found.cycles)
+    return _solved(Reindexing(nest, identity(len(nest.loops)), (0,) * len(nest.loops)), target)
+
+
+def _is_one_memory(target: Target) -> bool:
+    return len(target.levels) == 2 and target.copies(-1) == 1
+
+
+def _solved(loops: Reindexing, target: Target) -> Plan:
+    if _is_one_memory(target):
+        return _enumerated(loops, target)
+    return Plan(target, loops, solve_mip(loops.nest, target) or _unit_stages(loops.nest, target))
 
 
 def _enumerated(loops: Reindexing, target: Target) -> Plan:

@@ -91,6 +91,14 @@ def find_cpu(name: str | Target | None) -> Cpu:
     return target
 
 
+def can_run(target: Cpu | Gpu) -> bool:
+    return (
+        not _lacks(target.machine.family)
+        if isinstance(target, Cpu)
+        else target.is_emulated or target.device is not None
+    )
+
+
 def runnable_targets() -> list[str]:
     return [_GENERIC, *(name for name, (family, _) in CPUS.items() if not _lacks(family))]
 

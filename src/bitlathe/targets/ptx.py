@@ -15,7 +15,7 @@ WARP_GROUP: Final = 4 * WARP
 SWIZZLE_BYTES: Final = 128  # The row of a swizzled tile, whose pieces of 16 bytes are permuted by the row's number.
 
 
-def _assembly(
+def inline(
     text: str,
     *operands: DType,
     result: DType | None = None,
@@ -75,7 +75,7 @@ def _spelling(callee: str, operands: Sequence[DType], result: DType | None) -> s
     return "\n".join(lines)
 
 
-_ptx: Final = cache(_assembly)
+_ptx: Final = cache(inline)
 
 
 def _shared(place: Load) -> Expr:

@@ -43,7 +43,7 @@ def _choose(test: Any, if_true: Delayed, if_false: Delayed) -> Any:
         with w.within(w.scope.given(holds)) as last:
             assign(result, item)
         needed += last
-    w.add(If(w.scalar(condition), *(tuple(needed) for *_, needed in sides)))
+    w.add(If(w.scalar(condition), tuple(sides[0][2]), tuple(sides[1][2])))
     return Tile(Values(result.expr, result.axes, result.shape))
 
 

@@ -24,7 +24,7 @@ from bitlathe.dsl.front.values import (
 )
 from bitlathe.dsl.front.writer import Point, writer
 from bitlathe.errors import KernelError
-from bitlathe.ir.expr import Const, Expr, Load, Memory, lift, maximum, select, static
+from bitlathe.ir.expr import Const, Expr, Load, Memory, Var, lift, maximum, select, static
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i64
@@ -42,7 +42,7 @@ def subscripted(values: Values, key: Sequence[Any]) -> Values:
     gather_axes = axes_for(gathered)
     is_view = values.is_view and not blocks and len(integers) < len(items)
 
-    axes, shape, indices, exists = [], [], [], list[Expr]()
+    axes, shape, indices, exists = list[Var](), list[Expr](), list[Expr](), list[Expr]()
     extents = iter(values.shape)
     for position, item in enumerate(items):
         if item is None or isinstance(item, slice):

@@ -25,9 +25,19 @@ _MOST_REPEATS: Final = 4096  # Of a loop over Python's own values.
 _UPDATES: Final[dict[type[ast.operator], Callable[[Any, Any], Any]]] = {
     getattr(ast, node): getattr(operator, f"i{name}")
     for node, name in {
-        "Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv", "FloorDiv": "floordiv",
-        "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift",
-        "BitOr": "or", "BitXor": "xor", "BitAnd": "and",
+        "Add": "add",
+        "Sub": "sub",
+        "Mult": "mul",
+        "MatMult": "matmul",
+        "Div": "truediv",
+        "FloorDiv": "floordiv",
+        "Mod": "mod",
+        "Pow": "pow",
+        "LShift": "lshift",
+        "RShift": "rshift",
+        "BitOr": "or",
+        "BitXor": "xor",
+        "BitAnd": "and",
     }.items()
 }
 
@@ -77,7 +87,9 @@ class _Reader:
     def statement(self, stmt: ast.stmt) -> None:
         match stmt:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                self.assign(target, self.value(value))
+                self.w.naming = target.id if isinstance(target, ast.Name) else None
+                result, self.w.naming = self.value(value), None
+                self.assign(target, result)
             case ast.Assign(targets, value):
                 result = held(self.value(value), "value")
                 for target in targets:
@@ -198,7 +210,7 @@ class _Reader:
             known = [item for item in items if item is not None]
             if name not in before and len(known) == len(arms) and (room := Room.for_all(*known)):
                 raise Outgrown(name, room)
-        self.w.add(If(condition, *arms))
+        self.w.add(If(condition, arms[0], arms[1]))
 
     def with_variables(self, stmt: ast.stmt, run: Callable[[], None]) -> None:
         """`run` reads a statement that the kernel decides how often to run."""

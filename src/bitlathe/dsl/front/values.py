@@ -18,8 +18,6 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import DType, i64
 from bitlathe.ir.walk import Tree, applied, loads, walk
 
-Item: TypeAlias = "Values | Number"
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Values:
@@ -60,6 +58,9 @@ class Values:
         expr, exists = applied((self.expr, self.exists), self.axes, indices)
         place = None if self.place is None else applied(self.place, self.axes, indices)
         return Values(expr, axes, shape, place, self.is_view, exists)
+
+
+Item: TypeAlias = Values | Number
 
 
 def axes_for(shape: Point) -> tuple[Var, ...]:

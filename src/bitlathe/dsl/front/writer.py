@@ -40,8 +40,8 @@ def writer() -> "Writer":
     return found
 
 
-def is_in_compute() -> bool:
-    return (found := _current.get(None)) is not None and found.is_pure
+def is_writing() -> bool:
+    return _current.get(None) is not None
 
 
 class Writer(Builder):
@@ -51,6 +51,7 @@ class Writer(Builder):
         super().__init__()
         self.is_pure, self.scope = is_pure, Scope()
         self.source: Source | None = None
+        self.naming: str | None = None  # What the value of the line is about to be called.
         self.team: Team | None = None
         self.programs: tuple[Var, ...] = ()
         self.allocations: list[Buffer] = []
@@ -70,7 +71,7 @@ class Writer(Builder):
     def within(self, scope: Scope) -> Iterator[list[Stmt]]:
         """Gives the statements that are added meanwhile, which go nowhere else."""
         outer, self.scope = self.scope, scope
-        self._blocks.append(added := [])
+        self._blocks.append(added := list[Stmt]())
         try:
             yield added
         finally:

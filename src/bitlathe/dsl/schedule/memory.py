@@ -34,8 +34,8 @@ def stage(
 
     The copy is the least box around that part. With an `order`, it has an axis for each of those loops instead.
     """
-    edit = Edit(kernel, f"stage {buffer.name}{f' at {at.name}' if at else ''}")
-    loop = edit.loop(at) if at else None
+    edit = Edit(kernel, f"stage {buffer.name}{'' if at is None else f' at {at.name}'}")
+    loop = None if at is None else edit.loop(at)
     body, scope = (loop.body, edit.scope(loop).over(loop.var, loop.extent)) if loop else (kernel.body, Scope())
     users = [place for place, stmt in enumerate(body) if any(load.buffer is buffer for load in loads(stmt))]
     if not users or buffer in allocated(*body[users[0] :]) or buffer.dtype.lanes > 1:

@@ -4,10 +4,10 @@ Both are run on symbols, so it matters only what they leave in memory, and not h
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Final, NoReturn
+from typing import Final, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,20 @@ from bitlathe.ir.printer import show
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Stmt, Store
 from bitlathe.ir.walk import allocated, loads, rewrite, substitute, written
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
 
 _MOST_STORES: Final = 4096
+
+
+Spelling: TypeAlias = Callable[[Cpu | Gpu], Callable[..., Expr]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unspelled(Intrinsic):
+    """It gives way to a target's own spelling, once the target is known."""
+
+    spelling: Spelling = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +42,7 @@ class Meaning:
     name: str
     operands: tuple[Buffer, ...]
     body: Block
+    spelling: Spelling
 
     @cached_property
     def results(self) -> dict[Load, Expr]:
@@ -58,9 +71,8 @@ class Meaning:
 
     @cached_property
     def intrinsic(self) -> Intrinsic:
-        """It has no spelling. One is put in its place once the target is known."""
         types = [buffer.dtype.vector(math.prod(buffer.extents)) for buffer in (*self.inputs, self.output)]
-        return Intrinsic(self.name, tuple(types[:-1]), types[-1], "", self.of)
+        return Unspelled(self.name, tuple(types[:-1]), types[-1], "", self.of, spelling=self.spelling)
 
     def of(self, *vectors: Expr) -> Expr:
         lanes = {
@@ -146,7 +158,9 @@ def _as_vector(shape: tuple[int, ...], elements: Sequence[Load]) -> Load | None:
     if None in offsets:
         return None
     table = np.array(offsets, int).reshape(*shape, len(first.indices))
-    steps = [table[tuple(min(axis == at, extent - 1) for at, extent in enumerate(shape))] for axis in range(len(shape))]
+    steps = [
+        table[tuple(min(int(axis == at), extent - 1) for at, extent in enumerate(shape))] for axis in range(len(shape))
+    ]
     if any(np.any(table[point] != sum(map(np.multiply, point, steps))) for point in np.ndindex(shape)):
         return None
     lanes = unflatten(iota(len(elements)), tuple(map(lift, shape)))

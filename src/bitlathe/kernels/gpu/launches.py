@@ -6,10 +6,12 @@ from collections.abc import Callable
 from bitlathe.dsl.compute import Compute
 from bitlathe.ir.expr import Expr, lift
 from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.encode import Encode
 from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.gpu.attention import attention_launches
 from bitlathe.kernels.gpu.contraction import contraction
+from bitlathe.kernels.gpu.custom import custom_launch
 from bitlathe.kernels.gpu.encode import encoding_steps
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.kernels.gpu.product import Product
@@ -31,6 +33,9 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
             return ruled(definition)
         case Fused(rows):
             return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
+        case Custom():
+            launch = custom_launch(group, gpu)
+            return [launch] if size(launch.kernel.body[0].extent) else []  # type: ignore[attr-defined]
         case Encode():
             return ruled(*encoding_steps(group))
         case Contraction(view) if size(view.rows.size) and size(view.columns.size):
