@@ -31,7 +31,7 @@ from bitlathe.ir.stmt import Allocate, Block, For, Kernel, Let, LoopKind, Stmt, 
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, relocated, rewrite, variables, walk, written
 from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.edges import specialise_whole_tiles, trim_loops
+from bitlathe.kernels.edges import blend_local_masks, specialise_whole_tiles, trim_loops
 from bitlathe.kernels.product import Epilogue, Loops, View
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
@@ -55,7 +55,7 @@ class Custom(Composite):
         loops, body = directly_nested(self.body, LoopKind.PARALLEL)
         body = specialise_whole_tiles(simplify(trim_loops(simplify(body))), [loop.var for loop in loops])
         body = rewrite(relocated(body, _cpu_memories(body)), statement=contracted)
-        body = with_sweeps(body, lambda sweep: _sweep(definition_of(sweep), cpu.one_core()))
+        body = with_sweeps(blend_local_masks(body), lambda sweep: _sweep(definition_of(sweep), cpu.one_core()))
         task, count, numbering = numbered(loops)
         body = (For(task, count, LoopKind.PARALLEL, numbering + rewrite(body, statement=_in_turn)),)
         return Kernel("custom", free_parameters(body), body)

@@ -5,11 +5,29 @@ import operator
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import reduce
+from typing import TypeGuard
 
 from bitlathe.dsl.accesses import Scope, statements
-from bitlathe.dsl.bounds import TRUE
-from bitlathe.ir.affine import Sum, bounds, may_wrap
-from bitlathe.ir.expr import Binary, Const, Expr, Op, Size, Var, minimum
+from bitlathe.dsl.bounds import TRUE, inside
+from bitlathe.ir.affine import Sum, bounds, lane_stride, may_wrap
+from bitlathe.ir.expr import (
+    Binary,
+    Call,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Memory,
+    Node,
+    Op,
+    Pick,
+    Size,
+    Var,
+    binary,
+    lift,
+    minimum,
+    select,
+)
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, While
 from bitlathe.ir.types import i64
@@ -23,7 +41,7 @@ def trim_loops(block: Block) -> Block:
 
 def specialise_whole_tiles(block: Block, bound: Collection[Var] = ()) -> Block:
     """As soon as the loops decide that a tile is whole, it takes a copy of the code without the tests."""
-    sweeps = {n for each in walk(*block) if isinstance(each, For) and each.kind is LoopKind.BLOCK for n in walk(each)}
+    sweeps = _in_sweeps(block)
     plain = [stmt for stmt, _, _ in statements(block, Scope()) if stmt not in sweeps]
     inner = {stmt.var for stmt in plain if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED}
     edges = [edge for stmt in plain if isinstance(stmt, If | Store) for edge in _edges(stmt)]
@@ -32,14 +50,46 @@ def specialise_whole_tiles(block: Block, bound: Collection[Var] = ()) -> Block:
     return tuple(_inside(stmt, bound) for stmt in block)
 
 
+def blend_local_masks(block: Block) -> Block:
+    """A task's own memory can be read and written whole, which is far quicker, and lets registers stay registers."""
+
+    def is_whole(expr: Expr) -> TypeGuard[Load]:
+        is_local = isinstance(expr, Load) and expr.buffer.memory is not Memory.GLOBAL and expr.lanes > 1
+        return is_local and isinstance(expr, Load) and expr.mask is not None and inside(expr) is TRUE
+
+    def blended(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, Store) or stmt in sweeps:
+            return stmt
+        place, value = stmt.place, stmt.value
+        # Lanes that the store leaves out need not be zero, unless they move.
+        unused = None if any(isinstance(node, Fold | Pick | Call) for node in walk(value)) else place.mask
+
+        def read(expr: Expr) -> Expr:
+            if not is_whole(expr) or expr.mask is None:
+                return expr
+            whole = expr.buffer[expr.indices].broadcast(expr.lanes)
+            return whole if expr.mask is unused else select(expr.mask, whole, lift(0, expr.dtype))
+
+        value = rewrite(value, read)
+        is_run = lane_stride(simplify(place.buffer.offset(place.indices)))  # Lanes that it leaves out are its own.
+        if not is_whole(place) or place.mask is None or not is_run or is_run[1] != 1:
+            return replace(stmt, value=value)
+        whole = place.buffer[place.indices]
+        value = value if stmt.combine is None else binary(stmt.combine, whole, value)
+        return Store(whole, select(place.mask, value, whole), source=stmt.source)
+
+    sweeps = _in_sweeps(block)
+    return rewrite(block, statement=blended)
+
+
+def _in_sweeps(block: Block) -> set[Node]:
+    """The rules see to the edges of these."""
+    return {n for each in walk(*block) if isinstance(each, For) and each.kind is LoopKind.BLOCK for n in walk(each)}
+
+
 def _inside(stmt: Stmt, bound: Collection[Var]) -> Stmt:
     match stmt:
-        case For(kind=LoopKind.BLOCK):
-            axes = {node.var for node in walk(stmt) if isinstance(node, For)}
-            (store,) = (node for node in walk(stmt) if isinstance(node, Store))
-            whole = _whole([*_edges(store)], axes, bound)
-            return If(whole[0], simplify(substitute((stmt,), whole[1])), (stmt,)) if whole else stmt
-        case For(var, kind=kind, body=body) if kind is not LoopKind.UNROLLED:
+        case For(var, kind=kind, body=body) if kind not in (LoopKind.UNROLLED, LoopKind.BLOCK):
             return replace(stmt, body=specialise_whole_tiles(body, {*bound, var}))
         case While(body=body):
             return replace(stmt, body=specialise_whole_tiles(body, bound))
@@ -67,48 +117,41 @@ def _whole(edges: list[Binary], inner: Collection[Var], bound: Collection[Var]) 
 
 def _trimmed(loop: For) -> Stmt:
     own, inner = allocated(loop), {node.var for node in walk(*loop.body) if isinstance(node, For | Let)}
-    found = [(s, scope) for s, scope, _ in statements(loop.body, Scope()) if isinstance(s, Store)]
-    guards = [
-        {edge for test in (*scope.conditions, store.place.mask) if test is not None for edge in _conjuncts(test)}
-        for store, scope in found
-        if store.place.buffer not in own
+
+    def limit(edge: Binary, everywhere: bool) -> Expr | None:
+        """The first step in which the edge does not hold at every inner point, or holds at none."""
+        slack = _without(_slack(edge), inner, is_worst=everywhere)
+        weight = slack.terms.get(loop.var, 0) if slack else 0
+        if not slack or weight >= 0 or loop.var in variables(rest := (slack + Sum({loop.var: -weight})).expression()):
+            return None
+        return simplify(rest // -weight + 1)
+
+    found = [(stmt, scope) for stmt, scope, _ in statements(loop.body, Scope()) if isinstance(stmt, If | Store)]
+    limits = [
+        [limit(edge, False) for test in (*scope.conditions, stmt.place.mask) for edge in _conjuncts(test)]
+        for stmt, scope in found
+        if isinstance(stmt, Store) and stmt.place.buffer not in own
     ]
-    limits = [{edge: _limit(edge, loop.var, inner) for edge in some} for some in guards]
-    common = [
-        limit
-        for limit in (limits[0].values() if limits else ())
-        if limit is not None and all(limit in each.values() for each in limits)
-    ]
-    met = {edge: TRUE for each in limits for edge, limit in each.items() if limit in common and _is_scalar(edge, inner)}
-    return (
-        replace(loop, extent=reduce(minimum, common, loop.extent), body=substitute(loop.body, met)) if common else loop
-    )
-
-
-def _limit(edge: Binary, var: Var, inner: Collection[Var]) -> Expr | None:
-    """The least value of a variable from which the edge holds at no inner point."""
-    best = _without(_slack(edge), inner, is_worst=False)
-    weight = best.terms.get(var, 0) if best else 0
-    if not best or weight >= 0 or var in variables(rest := (best + Sum({var: -weight})).expression()):
-        return None
-    return simplify(rest // -weight + 1)
-
-
-def _is_scalar(edge: Binary, inner: Collection[Var]) -> bool:
-    return edge.lanes == 1 and variables(edge).isdisjoint(inner)
+    common = [end for some in limits[:1] for end in some if end is not None and all(end in each for each in limits)]
+    if not common:
+        return loop
+    met = {
+        edge: TRUE.broadcast(edge.lanes) for stmt, _ in found for edge in _edges(stmt) if limit(edge, True) in common
+    }
+    return replace(loop, extent=reduce(minimum, dict.fromkeys(common), loop.extent), body=substitute(loop.body, met))
 
 
 def _edges(stmt: If | Store) -> Iterator[Binary]:
     tests = [stmt.condition] if isinstance(stmt, If) else [load.mask for load in loads(stmt)]
-    return (edge for test in tests if test is not None for edge in _conjuncts(test))
+    return (edge for test in tests for edge in _conjuncts(test))
 
 
-def _conjuncts(test: Expr) -> Iterator[Binary]:
+def _conjuncts(test: Expr | None) -> Iterator[Binary]:
     """Those that compare indices."""
     match test:
         case Binary(Op.AND, a, b):
             yield from (*_conjuncts(a), *_conjuncts(b))
-        case Binary(Op.LT | Op.LE, a, b) if a.dtype.scalar == i64 and not loads(test) and not may_wrap(a - b):
+        case Binary(Op.LT | Op.LE, a, b) if a.dtype.scalar == i64 and not loads(a, b) and not may_wrap(a - b):
             yield test
 
 

@@ -1,7 +1,7 @@
 """A user's own kernel on a GPU. A program is a block of threads.
 
-What stands outside the loops over threads is run by all of them alike, or by the first if it stores to memory. A barrier
-goes wherever a statement may touch what another thread has used since the last one.
+What stands outside the loops over threads is run by all of them alike, or by the first if it stores to memory. A
+barrier goes wherever a statement may touch what another thread has used since the last one.
 """
 
 import math
@@ -19,6 +19,7 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Stmt, While
 from bitlathe.ir.walk import allocated, loads, relocated, rewrite, substitute, walk, written
 from bitlathe.kernels.custom import Custom, contracted, directly_nested, numbered
+from bitlathe.kernels.edges import trim_loops
 from bitlathe.kernels.gpu.blocks import deal_blocks
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.targets import ptx
@@ -26,7 +27,7 @@ from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu
 
 _BLOCK_THREADS: Final = 128  # For a kernel that leaves the layouts to the compiler.
 _MOST_THREADS: Final = 1024
-_MOST_LOCAL_BYTES: Final = 1 << 18  # Of one thread. What is not in registers goes to its stack.
+_MOST_LOCAL_BYTES: Final = 1 << 19  # Of one thread. What is not in registers goes to its stack.
 _TILE_BYTES: Final = 1024  # An array as large as this is aligned to it.
 
 
@@ -34,7 +35,7 @@ _TILE_BYTES: Final = 1024  # An array as large as this is aligned to it.
 def custom_launch(custom: Custom, gpu: Gpu) -> Launch:
     programs, body = directly_nested(custom.body, LoopKind.PARALLEL)
     threads = _thread_count(body)
-    body, instructions = deal_blocks(rewrite(simplify(body), statement=contracted), threads, gpu)
+    body, instructions = deal_blocks(rewrite(simplify(trim_loops(simplify(body))), statement=contracted), threads, gpu)
     body = _placed(_by_one_thread(body, _uniform(body)))
     shared, body = _hoisted(body, gpu)
     body = _Barriers(body).block(body, Scope(), [])[0] if threads > 1 else body
@@ -116,7 +117,7 @@ def _placed(body: Block) -> Block:
 
 
 def _hoisted(body: Block, gpu: Gpu) -> tuple[Block, Block]:
-    """The allocations of shared memory, the largest first, and the rest. None overlaps another, so none needs a barrier."""
+    """The allocations of shared memory, the largest first, and the rest. None reuses space, for want of a barrier."""
     allocations = sorted((n for n in walk(*body) if isinstance(n, Allocate)), key=lambda n: -static(n.buffer.nbytes))
     shared, local = (
         [each for each in allocations if (each.buffer.memory is Memory.SHARED) == is_shared]
