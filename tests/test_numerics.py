@@ -16,7 +16,9 @@ from bitlathe.dsl.compute import reduce
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir import functions as fn
-from bitlathe.ir.expr import Op, Size, maximum, select
+from bitlathe.ir.expr import Op, Size, binary, iota, lift, maximum, select
+from bitlathe.ir.interpret import evaluate
+from bitlathe.ir.printer import show
 from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 
@@ -167,6 +169,42 @@ def test_integers_wrap_and_never_trap(dtype, anywhere):
         np.testing.assert_array_equal(row, expected(a, b))
 
 
+INTEGERS = [i8, u8, i16, i32, u32, i64, i64, i64, u64]
+INTEGER_OPS = [op for op in Op if op is not Op.DIV]
+
+
+def random_integer(rng, dtype, leaves, depth):
+    def operand(dtype=dtype):
+        return random_integer(rng, dtype, leaves, depth - 1)
+
+    match rng.integers(2) if depth == 0 else rng.integers(10):
+        case 0:
+            return lift(int(rng.choice(integers(dtype))), dtype)
+        case 1:
+            return leaves[rng.integers(len(leaves))].cast(dtype)
+        case 2:
+            return operand(INTEGERS[rng.integers(len(INTEGERS))]).cast(dtype)
+        case 3:
+            return select(operand() < operand(), operand(), operand())
+    return binary(INTEGER_OPS[rng.integers(len(INTEGER_OPS))], operand(), operand()).cast(dtype)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_integer_expressions_agree_with_the_interpreter(seed, anywhere):
+    """They mix data with a position, of which the simplifier knows the bounds."""
+    rng, (a, b) = np.random.default_rng(seed), pairs(integers(i64))
+    g, x, y = Graph(), array("x", i64, len(a)), array("y", i64, len(a))
+
+    def element(i):
+        return random_integer(rng, INTEGERS[rng.integers(len(INTEGERS))], [x[i], y[i], i, i * 8 - 40], 4).cast(i64)
+
+    outputs = [g.output(g.compute("z", x.shape, element)) for _ in range(4)]
+    results = run_graph(g, {x: a, y: b}, anywhere)
+    for definition, z in zip(g.operations, outputs, strict=True):
+        expected = evaluate(definition.at(iota(len(a)))[1], {x: a, y: b})
+        np.testing.assert_array_equal(results[z], np.broadcast_to(expected, len(a)), show(definition.value))
+
+
 def test_a_hash_of_a_position_wraps():
     def hashed(i):
         return (i * 6364136223846793005 + 1) * 6364136223846793005 // 5 % 1000
@@ -190,7 +228,7 @@ def test_every_cast(to, anywhere):
 
 def test_a_cast_that_does_not_fit_spoils_nothing_else(anywhere):
     def with_constant(x):
-        return (fn.lift(np.inf, f32).cast(i32) | x.cast(i32) | 1) & 1
+        return (lift(np.inf, f32).cast(i32) | x.cast(i32) | 1) & 1
 
     np.testing.assert_array_equal(mapped(with_constant, SPECIAL, target=anywhere), 1)
 
