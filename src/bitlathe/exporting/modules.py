@@ -75,5 +75,5 @@ def _stored(tensor: torch.Tensor) -> Array:
 
 def _viewed(buffer: Buffer, run: Array) -> Array:
     dtype = buffer.dtype.numpy
-    strides = buffer.strides and [static(stride) * dtype.itemsize for stride in buffer.strides]
+    strides = [static(stride) * dtype.itemsize for stride in buffer.strides] if buffer.strides else None
     return np.ndarray(buffer.extents, dtype, run, strides=strides)

@@ -4,7 +4,7 @@ Whatever lies between the two products is written out as one expression, so view
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Final
@@ -54,12 +54,24 @@ class _Softmax:
 
 def find_attention(graph: Graph, cpu: Cpu) -> Graph:
     """Only where nothing else reads the scores, or anything that is made of them."""
-    for first in [operation for operation in graph.operations if _products(operation)]:
-        if parts := _parts(graph, first):
+    if not any(map(_finds_peaks, graph.operations)):
+        return graph
+    read = _reads_by_id(graph)
+    for first in filter(_products, graph.operations):
+        if parts := _parts(graph, first, read):
             merged, last = write_through(graph, parts[-1])
-            if (found := _attention(parts, last, cpu)) and _can_wait(graph, first, found):
+            if (found := _attention(parts, last, cpu)) and _can_wait(graph, first, found, read):
                 graph = prune(Graph([found if op is last else op for op in merged.operations], merged.temporaries))
+                read = _reads_by_id(graph)
     return graph
+
+
+def _reads_by_id(graph: Graph) -> dict[int, list[Buffer]]:
+    return {id(operation): reads(operation) for operation in graph.operations}
+
+
+def _finds_peaks(operation: Operation) -> bool:
+    return any(isinstance(node, Reduce) and node.op in _PEAKS for node in walk(operation.value))
 
 
 def _products(operation: Operation) -> list[Reduce]:
@@ -71,13 +83,13 @@ def _products_in(expr: Expr) -> list[Reduce]:
     return [each for each in sums if isinstance(each.body, Binary) and each.body.op is Op.MUL]
 
 
-def _parts(graph: Graph, first: Operation) -> list[Compute]:
+def _parts(graph: Graph, first: Operation, read: Mapping[int, list[Buffer]]) -> list[Compute]:
     """`first` and all that follows from it, as far as another product, if nothing else needs any but that."""
     parts: list[Compute] = []
     made: set[Buffer] = set()
     is_whole = False
     for operation in graph.operations:
-        if operation is first or (made and not made.isdisjoint(reads(operation))):
+        if operation is first or not made.isdisjoint(read[id(operation)]):
             if is_whole or len(parts) == _MOST_PARTS or not isinstance(operation, Compute):
                 return []
             parts.append(operation)
@@ -86,16 +98,15 @@ def _parts(graph: Graph, first: Operation) -> list[Compute]:
                 if operation.output not in graph.temporaries or operation.place.indices != operation.axes:
                     return []
                 made.add(operation.output)
-    is_softmax = any(isinstance(node, Reduce) and node.op in _PEAKS for part in parts for node in walk(part.value))
-    return parts if is_whole and is_softmax and not any(part.output.format for part in parts) else []
+    return parts if is_whole and any(map(_finds_peaks, parts)) and not any(p.output.format for p in parts) else []
 
 
-def _can_wait(graph: Graph, first: Operation, attention: DenseAttention) -> bool:
+def _can_wait(graph: Graph, first: Operation, attention: DenseAttention, read: Mapping[int, list[Buffer]]) -> bool:
     """Whether nothing that it reads is overwritten once the parts have begun to read it."""
-    needed, read = set(reads(attention)), set[Buffer]()
+    needed, begun = set(reads(attention)), set[Buffer]()
     for operation in dropwhile(lambda operation: operation is not first, graph.operations):
-        read.update(needed.intersection(reads(operation)))
-        if operation.output in read:
+        begun.update(needed.intersection(read[id(operation)]))
+        if operation.output in begun:
             return False
     return True
 

@@ -20,7 +20,7 @@ from bitlathe.graph.arrays import reshape
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.quantized import quantized_convolution
 from bitlathe.graph.staged import compile_staged
-from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.expr import Buffer, Index, Size
 from bitlathe.ir.types import DType, f32
 from bitlathe.targets.host import find_target
 from bitlathe.torch.operators.products import check_factors
@@ -207,7 +207,8 @@ def _convolving(
     """With no `shape`, for any number of images of any size."""
     g, spec = Graph(), Spec.of(text)
     (filters, *taps, channels), groups = spec.shape, settings[-1]
-    x = array("x", dtypes[0], *(shape or (Size("batch"), channels * groups, *(Size("length") for _ in taps))))
+    any_shape: tuple[Index, ...] = (Size("batch"), channels * groups, *(Size("length") for _ in taps))
+    x = array("x", dtypes[0], *(any_shape if shape is None else shape))
     bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
     y = _convolve(g, spec, ops.weight("weight", spec.matrix, spec.format), x, bias, *settings)
     return _Alone(g, [x, bias, y] if bias else [x, y], device)
