@@ -82,8 +82,8 @@ def bitlathe(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 
-def save_llama(folder, dtype="float32", shard=None, **overrides):
-    """A random Llama with awkward sizes, written by transformers, and a byte-level tokenizer."""
+def save_llama(folder, dtype="float32", shard=None, model_type="llama", **overrides):
+    """A random Llama, or another architecture, with awkward sizes, written by transformers, and a byte-level tokenizer."""
     import tokenizers
     import torch
     import transformers
@@ -100,7 +100,8 @@ def save_llama(folder, dtype="float32", shard=None, **overrides):
         "eos_token_id": 257,
     }
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
+    config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Gains start as ones and biases as zeros, which would hide their misuse.
             parameter.data += 0.2 * torch.randn_like(parameter)

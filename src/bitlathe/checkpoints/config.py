@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's settings: a JSON file, or a GGUF file's metadata."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -58,6 +58,15 @@ class Config:
     def section(self, key: str) -> "Config":
         values = self._checked(key, {}, lambda value: isinstance(value, dict), "an object")
         return Config(self.source, values, lambda inner: f"{self.spell(key)}.{inner}")
+
+    def under(self, prefix: str) -> "Config":
+        """The keys that start with `prefix`, without it."""
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Config(self.source, values, lambda key: self.spell(prefix + key))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """For keys that are absent. One that is null stays so, as it may mean something else, such as no window."""
+        return replace(self, values={**defaults, **self.values})
 
     def require(self, key: str, *implemented: Any) -> Any:
         """Refuse a setting that would change the result. The first of `implemented` is the default."""

@@ -5,7 +5,8 @@ from functools import cached_property, partial
 from typing import Final
 
 from bitlathe.checkpoints import layout
-from bitlathe.checkpoints.checkpoint import CONFIG, Checkpoint
+from bitlathe.checkpoints.byte_pairs import MERGES, byte_pair_tokenizer, has_byte_pairs
+from bitlathe.checkpoints.checkpoint import CONFIG, TOKENIZER, Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.files import read_text
 from bitlathe.checkpoints.methods import QUANTIZATION_KEYS, Method, read_method
@@ -20,17 +21,23 @@ GPTQ_CONFIG: Final = "quantize_config.json"
 _IGNORED: Final = {"inv_freq", "input_global_scale"} | {
     f"{subject}_{part}" for subject in ("input", "output", "q", "k", "v", "kv") for part in ("scale", "zero_point")
 }
+_CAUSAL_MASKS: Final = (".attn.bias", ".attn.masked_bias")  # Old checkpoints of GPT-2 store these constants.
+# GPT-2's Conv1D layers hold [inputs, outputs]. Whatever quantises one turns it round, as GGUF's converter does.
+_CONV1D: Final = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
 class Folder(Checkpoint):
     def has(self, file: str) -> bool:
-        return (self.path / file).exists()
+        return (self.path / file).exists() or self._is_derived(file)
 
     def text(self, file: str) -> str:
-        return read_text(self.path / file)
+        return json.dumps(byte_pair_tokenizer(self)) if self._is_derived(file) else read_text(self.path / file)
 
     def origin(self, file: str) -> str:
-        return str(self.path / file)
+        return str(self.path / (MERGES if self._is_derived(file) else file))
+
+    def _is_derived(self, file: str) -> bool:
+        return file == TOKENIZER and not (self.path / file).exists() and has_byte_pairs(self)
 
     def method(self) -> Method | None:
         """How another tool quantised the weights, if one did. This reads none of them."""
@@ -47,16 +54,20 @@ class Folder(Checkpoint):
 
     def _open_tensors(self) -> Tensors:
         method, shards = self.method(), Shards(self.path)
-        openers = layout.openers(shards) if layout.VERSION_KEY in shards.metadata else _openers(shards, method)
+        if layout.VERSION_KEY in shards.metadata:
+            openers = layout.openers(shards)
+        else:
+            openers = _openers(shards, method, _CONV1D if self.config.values.get("model_type") == "gpt2" else ())
         identity = json.dumps([shards.stamps, self._quantization.values], sort_keys=True)
         return Tensors(openers, identity, str(self), self.origin(CONFIG))
 
 
-def _openers(shards: Shards, method: Method | None) -> Openers:
-    """The tensors of a quantised layer make one weight. Any other tensor is plain."""
+def _openers(shards: Shards, method: Method | None, transposed: tuple[str, ...]) -> Openers:
+    """The tensors of a quantised layer make one weight. Any other is plain, and `transposed` by its name's end."""
 
     def plain(name: str) -> Stored:
-        return shards.get(name, WIDE_FLOATS).floats()
+        raw = shards.get(name, WIDE_FLOATS)
+        return raw.transposed() if name.endswith(transposed) else raw.floats()
 
     floats, quantised = {}, {}
     for name in shards.tensors:
@@ -64,6 +75,6 @@ def _openers(shards: Shards, method: Method | None) -> Openers:
         if method and part:
             layer = name.removesuffix(f".{part}")
             quantised[f"{layer}.weight"] = partial(method.weight, shards, layer)
-        elif name.rpartition(".")[2] not in _IGNORED:
+        elif name.rpartition(".")[2] not in _IGNORED and not name.endswith(_CAUSAL_MASKS):
             floats[name] = partial(plain, name)
     return floats | quantised

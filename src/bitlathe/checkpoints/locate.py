@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from bitlathe.checkpoints import hub
+from bitlathe.checkpoints.byte_pairs import ADDED_TOKENS, MERGES, VOCABULARY
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from bitlathe.checkpoints.folder import GPTQ_CONFIG, Folder
 from bitlathe.checkpoints.gguf.checkpoint import Gguf
@@ -57,7 +58,8 @@ def _in_folder(folder: Path) -> Checkpoint:
 
 def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     progress(f"Finding {name}", 0, 0)
-    path = hub.downloaded(name, [CONFIG, TOKENIZER, TOKENIZER_CONFIG])
+    described = [CONFIG, TOKENIZER_CONFIG]
+    path = hub.downloaded(name, [*described, TOKENIZER]) or hub.downloaded(name, [*described, VOCABULARY, MERGES])
     if path and all(file.exists() for file in weight_files(path)):
         return Folder(path)
     folder = Folder(hub.download(name, [*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE], progress))
@@ -65,7 +67,8 @@ def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: 
         raise ModelError(f"{name} has no {CONFIG}. If it holds GGUF files, name one, as in {name}/file.gguf.")
     accept(folder)
     folder.method()
-    return Folder(hub.download(name, [file.name for file in weight_files(folder.path)], progress))
+    old_tokenizer = [] if (folder.path / TOKENIZER).exists() else [VOCABULARY, MERGES, ADDED_TOKENS]
+    return Folder(hub.download(name, [*old_tokenizer, *(file.name for file in weight_files(folder.path))], progress))
 
 
 def _gguf_on_hub(name: str, file: str, progress: Progress) -> Checkpoint:

@@ -45,12 +45,42 @@ def take_columns(g: Graph, x: Buffer, columns: Buffer) -> Buffer:
     return g.compute("columns", (x.shape[0], columns.shape[0]), lambda i, j: x[i, columns[j]])
 
 
+def split(g: Graph, x: Buffer, count: int) -> list[Buffer]:
+    """A matrix's columns, in so many equal runs."""
+    width = static(x.shape[1]) // count
+
+    def run(first: int) -> Buffer:
+        return g.compute(x.name, (x.shape[0], width), lambda i, j: x[i, first + j])
+
+    return [run(number * width) for number in range(count)]
+
+
 def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
-    rows, width = x.shape[0], static(x.shape[1])
-    inverse = g.compute(
-        "inverse_rms", (rows,), lambda i: 1 / sqrt(reduce(Op.ADD, width, lambda j: x[i, j] * x[i, j]) / width + epsilon)
-    )
-    return g.compute("normed", x.shape, lambda i, j: x[i, j] * inverse[i] * gain[j])
+    """Along the last axis."""
+    inverse = _inverse_rms(g, x, lambda *i: x[i], epsilon)
+    return g.compute("normed", x.shape, lambda *i: x[i] * inverse[i[:-1]] * gain[i[-1]])
+
+
+def layer_norm(g: Graph, x: Buffer, gain: Buffer, bias: Buffer, epsilon: float) -> Buffer:
+    """Along the last axis. The variance is taken about the mean, so a large mean cancels nothing."""
+    width = static(x.shape[-1])
+    mean = g.compute("mean", x.shape[:-1], lambda *row: reduce(Op.ADD, width, lambda j: x[*row, j]) / width)
+
+    def centred(*i: Expr) -> Expr:
+        return x[i] - mean[i[:-1]]
+
+    inverse = _inverse_rms(g, x, centred, epsilon)
+    return g.compute("normed", x.shape, lambda *i: centred(*i) * inverse[i[:-1]] * gain[i[-1]] + bias[i[-1]])
+
+
+def _inverse_rms(g: Graph, x: Buffer, element: Callable[..., Expr], epsilon: float) -> Buffer:
+    """Of `element` along each row of x."""
+    width = static(x.shape[-1])
+
+    def inverse(*row: Expr) -> Expr:
+        return 1 / sqrt(reduce(Op.ADD, width, lambda j: element(*row, j) * element(*row, j)) / width + epsilon)
+
+    return g.compute("inverse_rms", x.shape[:-1], inverse)
 
 
 def convert(g: Graph, x: Buffer, format: Format) -> Buffer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,8 @@ from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
+WIDEST_HEAD: Final = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
@@ -30,7 +33,7 @@ class Geometry:
 
     vocabulary: int
     context: int
-    frequencies: NDArray[np.float32]
+    frequencies: NDArray[np.float32]  # RoPE's. There are none if positions are learned.
 
 
 class Network:
@@ -79,11 +82,21 @@ class Network:
         stored = [candidate for candidate in (name, head_name) if candidate in self.tensors]
         names = stored if is_tied and len(stored) == 1 else [name, head_name]
         matrices = [self.matrix(each, self.geometry.vocabulary, width, is_head=True) for each in names]
-        if self.matrices[matrices[0]].order:
+        return self._gathered(matrices[0]), matrices[-1]
+
+    def table(self, name: str, rows: int, columns: int) -> Buffer:
+        """A token reads one row of it, so fewer bits would gain no speed. It stays as stored unless it is named."""
+        stored = self.tensors.find(name, (rows, columns))
+        table = ops.weight(name, (rows, columns), self.precision.named(name) or stored.format)
+        self.matrices[table] = stored
+        return self._gathered(table)
+
+    def _gathered(self, matrix: Buffer) -> Buffer:
+        if self.matrices[matrix].order:
             raise ModelError(
-                f"{names[0]} is an embedding in act-order, which is not implemented. Leave it unquantised."
+                f"{matrix.name} is an embedding in act-order, which is not implemented. Leave it unquantised."
             )
-        return matrices[0], matrices[-1]
+        return matrix
 
     def vector(self, name: str, length: int) -> Buffer:
         vector = array(name, f32, length)
@@ -108,18 +121,21 @@ class Network:
         return self.project(x, weight, self.vector(f"{name}.bias", outputs) if has_bias else None)
 
     def rms_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
-        return ops.rms_norm(self.graph, x, self.vector(f"{name}.weight", static(x.shape[1])), epsilon)
+        return ops.rms_norm(self.graph, x, self.vector(f"{name}.weight", static(x.shape[-1])), epsilon)
 
-    def rotary_attention(self, queries: Buffer, keys: Buffer, values: Buffer) -> Buffer:
-        """Each of the three is [tokens, heads * head size], and so is the result."""
-        g, size, width = self.graph, static(self.turns.shape[1]), static(queries.shape[1])
-        queries, keys, values = (
-            ops.reshape_rows(g, x, static(x.shape[1]) // size, size) for x in (queries, keys, values)
-        )
-        queries, keys = (ops.rotate(g, x, self.positions, self.turns) for x in (queries, keys))
-        heads = static(keys.shape[1])
+    def layer_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
+        gain, bias = (self.vector(f"{name}.{part}", static(x.shape[-1])) for part in ("weight", "bias"))
+        return ops.layer_norm(self.graph, x, gain, bias, epsilon)
+
+    def rotate(self, x: Buffer) -> Buffer:
+        return ops.rotate(self.graph, x, self.positions, self.turns)
+
+    def attention(self, queries: Buffer, keys: Buffer, values: Buffer, window: int | None = None) -> Buffer:
+        """From three of [tokens, heads, head size] to [tokens, heads * head size]."""
+        g, (heads, size) = self.graph, map(static, keys.shape[1:])
+        width = static(queries.shape[1]) * size
         cache = PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
         self.caches.append(cache)
         append_to_cache(g, cache, self.slots, keys, values)
         may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
-        return ops.reshape_rows(g, attention(g, queries, cache, self.batch, may_round), width)
+        return ops.reshape_rows(g, attention(g, queries, cache, self.batch, may_round, window), width)

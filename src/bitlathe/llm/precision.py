@@ -50,9 +50,12 @@ class Precision:
             None if cache is None else parse_format(cache),
         )
 
+    def named(self, name: str) -> Format | None:
+        return next((format for pattern, format in self.patterns if _matches(pattern, name)), None)
+
     def of_weight(self, name: str, stored: Format, is_head: bool) -> Format:
         """The embedding and the output head lose the most from few bits, so they keep 8 unless they are named."""
-        named = next((format for pattern, format in self.patterns if _matches(pattern, name)), None)
+        named = self.named(name)
         if not is_head:
             return named or self.weights or stored
         if self.weights and self.weights.element.bits < 8:

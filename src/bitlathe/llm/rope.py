@@ -34,9 +34,13 @@ def rope_frequencies(config: Config, head_size: int) -> Frequencies:
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     for section in (config, rope):
         section.require("partial_rotary_factor", 1)
+    for layer_type in ("full_attention", "sliding_attention"):  # Settings that differ between layers.
+        rope.require(layer_type, None)
     kind = rope.require("rope_type" if "rope_type" in rope else "type", *_SCALINGS)
     if kind == "llama3":
-        config.require("original_max_position_embeddings", rope.count("original_max_position_embeddings"))
+        original = "original_max_position_embeddings"
+        rope = rope.with_defaults({original: config.values.get(original) or config.values["max_position_embeddings"]})
+        config.require(original, rope.count(original))
     theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10000)))
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     return _SCALINGS[kind](rope, np.reciprocal((np.float64(theta) ** exponents).astype(np.float32)))

@@ -15,13 +15,12 @@ from bitlathe.checkpoints.checkpoint import (
     Checkpoint,
 )
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.gguf.llama import Llama
 from bitlathe.checkpoints.gguf.parts import read_model
 from bitlathe.checkpoints.gguf.tokenizer import Vocabulary
+from bitlathe.checkpoints.gguf.translation import Translation
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 
-_ARCHITECTURES: Final = {"llama": Llama}
 _TEMPLATE_KEY: Final = "tokenizer.chat_template"
 
 
@@ -29,9 +28,9 @@ class Gguf(Checkpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         file = read_model(path)
-        metadata, vocabulary = file.metadata, Vocabulary.of(file.metadata)
+        metadata, vocabulary = file.metadata, Vocabulary(file.metadata.under("tokenizer.ggml."))
         metadata.require("general.type", "model")  # Not an adapter, or the encoder of a model's images.
-        self._architecture = metadata.choose("general.architecture", _ARCHITECTURES)(file)
+        self._translation = Translation(file)
         self._files: dict[str, Callable[[], str]] = {CONFIG: lambda: json.dumps(self.config.values, indent=2)}
         if vocabulary.exists:
             self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()})
@@ -53,7 +52,7 @@ class Gguf(Checkpoint):
 
     @cached_property
     def config(self) -> Config:
-        return self._architecture.config()
+        return self._translation.config()
 
     def _open_tensors(self) -> Tensors:
-        return self._architecture.tensors()
+        return self._translation.tensors()

@@ -19,7 +19,7 @@ _STOP_ROLES: Final = ("eos", "eot", "eom")
 _STOP_TEXTS: Final = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
 
 
-class _Kind(IntEnum):
+class Kind(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -31,12 +31,6 @@ class _Kind(IntEnum):
 class Vocabulary:
     settings: Config  # The keys under `tokenizer.ggml`.
 
-    @staticmethod
-    def of(metadata: Config) -> "Vocabulary":
-        prefix = "tokenizer.ggml."
-        values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-        return Vocabulary(Config(metadata.source, values, lambda key: prefix + key))
-
     @property
     def exists(self) -> bool:
         return "tokens" in self.settings
@@ -46,7 +40,7 @@ class Vocabulary:
 
     def stop_tokens(self) -> list[int]:
         named = (token for role in _STOP_ROLES if (token := self._role(role)) is not None)
-        return sorted({*named, *(token for text, token in self._ids(_Kind.CONTROL).items() if text in _STOP_TEXTS)})
+        return sorted({*named, *(token for text, token in self._ids(Kind.CONTROL).items() if text in _STOP_TEXTS)})
 
     def tokenizer(self) -> Json:
         self.settings.require("remove_extra_whitespaces", False)
@@ -54,8 +48,8 @@ class Vocabulary:
         models: dict[str, Callable[[], Json]] = {"gpt2": self._byte_level, "llama": self._sentence_piece}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
-            {"id": token, "content": text, "special": self._kinds[token] != _Kind.USER_DEFINED, **flags}
-            for text, token in self._ids(_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED).items()
+            {"id": token, "content": text, "special": self._kinds[token] != Kind.USER_DEFINED, **flags}
+            for text, token in self._ids(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED).items()
         ]
         return {"version": "1.0", "added_tokens": added, **self.settings.choose("model", models)()}
 
@@ -75,7 +69,7 @@ class Vocabulary:
 
     def _sentence_piece(self) -> Json:
         """It joins the neighbours that make the best-scoring piece: BPE, with a merge for each cut of each piece."""
-        scores, pieces = self.settings.items("scores", float, len(self._tokens)), self._ids(_Kind.NORMAL)
+        scores, pieces = self.settings.items("scores", float, len(self._tokens)), self._ids(Kind.NORMAL)
         cuts = [
             (-scores[token], -at, piece[:at], piece[at:])  # A tie goes to the left, which then grows first.
             for piece, token in pieces.items()
@@ -91,13 +85,13 @@ class Vocabulary:
             decode.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": encode},
-            "model": self._bpe(merges, byte_fallback=True, unk_token=next(iter(self._ids(_Kind.UNKNOWN)), None)),
+            "model": self._bpe(merges, byte_fallback=True, unk_token=next(iter(self._ids(Kind.UNKNOWN)), None)),
             "post_processor": self._ends(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decode},
         }
 
     def _bpe(self, merges: list[Any], **options: Any) -> Json:
-        used = {text: token for token, text in enumerate(self._tokens) if self._kinds[token] != _Kind.UNUSED}
+        used = {text: token for token, text in enumerate(self._tokens) if self._kinds[token] != Kind.UNUSED}
         return {"type": "BPE", "vocab": used, "merges": merges, **options}
 
     def _ends(self, adds_bos: bool) -> Json:
@@ -121,7 +115,7 @@ class Vocabulary:
         key = f"{role}_token_id"
         return self.settings.index(key, len(self._tokens)) if key in self.settings else None
 
-    def _ids(self, *kinds: _Kind) -> dict[str, int]:
+    def _ids(self, *kinds: Kind) -> dict[str, int]:
         return {self._tokens[token]: token for token, kind in enumerate(self._kinds) if kind in kinds}
 
     @cached_property
@@ -131,6 +125,4 @@ class Vocabulary:
     @cached_property
     def _kinds(self) -> list[int]:
         count = len(self._tokens)
-        return (
-            self.settings.items("token_type", int, count) if "token_type" in self.settings else [_Kind.NORMAL] * count
-        )
+        return self.settings.items("token_type", int, count) if "token_type" in self.settings else [Kind.NORMAL] * count

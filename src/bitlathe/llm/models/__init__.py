@@ -8,7 +8,11 @@ from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.ir.expr import Buffer, Size
+from bitlathe.llm.models.gpt2 import Gpt2
 from bitlathe.llm.models.llama import Llama
+from bitlathe.llm.models.mistral import Mistral
+from bitlathe.llm.models.qwen2 import Qwen2
+from bitlathe.llm.models.qwen3 import Qwen3
 from bitlathe.llm.network import Geometry, Network
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.cpu import Cpu
@@ -22,11 +26,21 @@ class Architecture(Protocol):
         """Add one step to the network's graph, and return the logits of its picked tokens."""
 
 
-ARCHITECTURES: Final[dict[str, Callable[[Config], Architecture]]] = {"llama": Llama}
+ARCHITECTURES: Final[dict[str, Callable[[Config], Architecture]]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gpt2": Gpt2,
+}
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
-    return checkpoint.config.choose("model_type", ARCHITECTURES)(checkpoint.config)
+    config = checkpoint.config
+    architecture = config.choose("model_type", ARCHITECTURES)
+    config.require("is_causal", True)  # transformers honours these two in any model.
+    config.require("per_layer_config", None, {})
+    return architecture(config)
 
 
 def build_network(

@@ -1,0 +1,229 @@
+"""Every architecture against transformers, on tiny random models, and wherever a model can go."""
+
+import json
+import shutil
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from gpus import GPU_TARGETS
+from reading import opened
+from safetensors.torch import load_file, save_file
+from support import edit_json, save_llama
+from test_checkpoints import gptq, shuffled
+from test_export import CALLER, GENERATOR
+from test_gguf import TEXTS, write
+from test_llm import reference, reference_logits
+from test_quantize import TEXT, command
+from toolchains import toolchain
+
+import bitlathe as bl
+from bitlathe.errors import ModelError
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.models import read_architecture
+from bitlathe.llm.precision import Precision
+from bitlathe.llm.tokenizer import Tokenizer
+from bitlathe.targets.host import host
+
+TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+SLIDING = {"use_sliding_window": True, "sliding_window": 37}
+GPT2 = {"model_type": "gpt2", "n_inner": 64, "bos_token_id": 257, "layer_norm_epsilon": 0.01}
+MODELS = {
+    "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    "mistral": {"model_type": "mistral", "sliding_window": 37, "num_key_value_heads": 1},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen2 sliding": {"model_type": "qwen2", "max_window_layers": 1, **SLIDING},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "rms_norm_eps": 0.01, "attention_bias": True},
+    "gpt2": GPT2,
+    "gpt2 rescaled": GPT2
+    | {"activation_function": "gelu", "tie_word_embeddings": False}
+    | {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda name: save_llama(tmp_path_factory.mktemp("model"), **SIZES | MODELS[name]))
+
+
+@pytest.fixture
+def copied(saved, tmp_path):
+    return lambda name: shutil.copytree(saved(name), tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_transformers(name, saved):
+    expected = reference_logits(reference(saved(name)), TOKENS)
+    np.testing.assert_allclose(bl.LLM(saved(name)).logits(TOKENS), expected, atol=2e-4)
+
+
+def described(folder, **settings):
+    """What Bitlathe and transformers each make of a config that has little but its sizes."""
+    sizes = {"vocab_size": 8, "hidden_size": 512, "intermediate_size": 8, "num_attention_heads": 64}
+    (folder / "config.json").write_text(json.dumps(sizes | {"num_hidden_layers": 30} | settings))
+    return read_architecture(opened(folder)), lambda: transformers.AutoConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"model_type": name} for name in ("llama", "mistral", "qwen2", "qwen3")),
+        {"model_type": "llama", "rope_theta": 77.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"model_type": "llama", "rope_theta": 77.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", **dict([*LLAMA3.items()][:3])}},
+        {"model_type": "mistral", "sliding_window": None, "head_dim": None, "rope_theta": 1e6},
+        {"model_type": "mistral", "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"] * 15},
+        {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0, "num_key_value_heads": None},
+        {"model_type": "qwen2", "use_sliding_window": True},
+        {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": None},
+        {"model_type": "qwen3", "max_window_layers": 0, **SLIDING},
+        {"model_type": "qwen3", "layer_types": ["sliding_attention", "full_attention"] * 15, **SLIDING},
+    ],
+)
+def test_defaults_and_spellings_are_those_of_transformers(settings, tmp_path):
+    ours, config = described(tmp_path, **settings)
+    theirs = config()
+    size = getattr(theirs, "head_dim", None) or 8
+    assert (ours.key_heads, ours.head_size, ours.epsilon) == (theirs.num_key_value_heads, size, theirs.rms_norm_eps)
+    assert (ours.geometry.context, ours.is_tied) == (theirs.max_position_embeddings, theirs.tie_word_embeddings)
+    types, window = getattr(theirs, "layer_types", ["sliding_attention"] * 30), getattr(theirs, "sliding_window", None)
+    assert list(map(ours.windows.of, range(30))) == [window if each == "sliding_attention" else None for each in types]
+    expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(theirs).inv_freq
+    np.testing.assert_allclose(ours.geometry.frequencies, expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("llama", {"is_causal": False}, "is_causal to False"),
+        ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("mistral", {"layer_types": ["chunked_attention"] * 30}, "layer_types is .*chunked_attention"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 30}, "no sliding window is in use"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types .* a list of 30"),
+        ("qwen2", {"max_window_layers": -1, **SLIDING}, "max_window_layers is -1"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_scaling.rope_type to 'yarn'"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters.full_attention"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function to 'mish'"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention to True"),
+        ("gpt2", {"num_attention_heads": 5}, "num_attention_heads is 5"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(model_type, settings, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        described(tmp_path, model_type=model_type, **settings)
+
+
+def test_an_old_gpt2_has_no_prefix_and_stores_its_masks(saved, copied):
+    path = copied("gpt2") / "model.safetensors"
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
+    masks = {"h.0.attn.bias": torch.ones(1, 1, 9, 9).tril().bool(), "h.0.attn.masked_bias": torch.tensor(-1e4)}
+    save_file(tensors | masks, path)
+    np.testing.assert_array_equal(bl.LLM(path.parent).logits(TOKENS), bl.LLM(saved("gpt2")).logits(TOKENS))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt2"])
+def test_a_gguf_file_gives_the_logits_of_its_source(name, saved, tmp_path):
+    config, architecture = reference(saved(name)).config, gguf.MODEL_ARCH[name.upper()]
+    keys = {"block_count": 2, "context_length": 400, "embedding_length": 64, "feed_forward_length": 64}
+    keys["attention.head_count"] = 4
+    if name == "gpt2":
+        keys["attention.layer_norm_epsilon"] = config.layer_norm_epsilon
+    else:
+        keys |= {"attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": config.rms_norm_eps}
+        keys["attention.key_length"] = getattr(config, "head_dim", None)
+    names, tensors = gguf.get_tensor_name_map(architecture, 2), {}
+    for key, tensor in load_file(saved(name) / "model.safetensors").items():
+        data = (tensor.T.contiguous() if ".c_" in key and tensor.ndim == 2 else tensor).numpy()
+        tensors[names.get_name(key, (".weight", ".bias"))] = data, gguf.GGMLQuantizationType.F32
+    path = write(tmp_path / "m.gguf", {f"{name}.{key}": value for key, value in keys.items()}, tensors, name)
+    expected = bl.LLM(saved(name)).logits(TOKENS)
+    np.testing.assert_array_equal(bl.LLM(path).logits(TOKENS), expected)
+    command("quantize", path, "--output", tmp_path / "saved")
+    np.testing.assert_array_equal(bl.LLM(tmp_path / "saved").logits(TOKENS), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_a_quantised_model_keeps_its_bits_when_decoded_saved_or_exported(name, saved, tmp_path):
+    expected = bl.LLM(saved(name), "int4_g32").logits(TOKENS)
+    command("quantize", saved(name), "--weights", "int4_g32", "--output", tmp_path / "saved")
+    runner = Engine(tmp_path / "saved", Precision(), threads=1).load()
+    np.testing.assert_array_equal([runner.last_logits([token], at) for at, token in enumerate(TOKENS)], expected)
+
+    command("export", tmp_path / "saved", "--output", tmp_path / "net", "--sizes", "context=100")
+    (tmp_path / "input").write_bytes(np.array(TOKENS).tobytes())
+    tools = toolchain(host().name)
+    tools.build(tmp_path, CALLER % GENERATOR, "net.o")
+    result = tools.run(tmp_path, "net.weights", 2)
+    np.testing.assert_array_equal(np.frombuffer(result.stdout, np.float32).reshape(4, -1), expected[76:80])
+    assert ("c_attn" if name == "gpt2" else "q_proj") in str(bl.explain(tmp_path / "saved"))
+
+
+def test_calibration_brings_gpt2_closer(saved, tmp_path):
+    folder, tokens = saved("gpt2"), Tokenizer(opened(saved("gpt2"))).encode(TEXT)[:150]
+    (tmp_path / "text").write_text(TEXT)
+    command("quantize", folder, "--weights", "int4_g32", "--calibrate", tmp_path / "text", "--output", tmp_path / "out")
+    exact, plain, fitted = (
+        bl.LLM(*each).logits(tokens) for each in ([folder], [folder, "int4_g32"], [tmp_path / "out"])
+    )
+    assert np.square(fitted - exact).mean() < 0.7 * np.square(plain - exact).mean()
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
+def test_gptq_turns_round_only_the_conv1d_layers_that_it_quantises(copied):
+    folder = copied("gpt2")
+    model, tensors = reference(folder), load_file(folder / "model.safetensors")
+    for name, parameter in model.named_parameters():
+        if name.endswith("c_proj.weight"):  # These are square, so no shape would show a mistake.
+            settings, parts, expected = gptq(tensors.pop(name).T.contiguous(), groups=shuffled([32, 32]))
+            parameter.copy_(expected.T)
+            tensors |= {name.removesuffix("weight") + part: parts[part].contiguous() for part in parts}
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=settings)
+    logits = bl.LLM(folder, activations="f32").logits(TOKENS)
+    np.testing.assert_allclose(logits, reference_logits(model, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2"])
+def test_a_gpu_matches_transformers(name, saved):
+    tokens = TOKENS[: 40 if name == "mistral" else 5]
+    logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(tokens)
+    np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), tokens), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+def test_a_vocabulary_and_its_merges_stand_for_a_tokenizer(name, copied):
+    folder, trained = copied(name), tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([json.__doc__, *TEXTS], 600, 1, False, ["<|endoftext|>"])
+    trained.save_model(str(folder))
+    (folder / "tokenizer.json").unlink()
+    added = {"600": {"content": "<|go|>", "special": True}, "601": {"content": "<think>", "special": False}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    ours, theirs = Tokenizer(opened(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    for text in (*TEXTS, "cafe\N{COMBINING ACUTE ACCENT}<|go|> a<think>b <|endoftext|>"):
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids and ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    edit_json(folder / "tokenizer_config.json", add_prefix_space=True)
+    with pytest.raises(ModelError, match="add_prefix_space to True"):
+        Tokenizer(opened(folder)).encode("Hi")
+
+
+def test_distilgpt2_matches_transformers():
+    name, prompt = "distilbert/distilgpt2", "The first compiler was written in 1952, and"
+    llm, folder = bl.LLM(name), opened(name)
+    model, tokenizer = reference(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(prompt)
+    answer = llm.generate(prompt, max_tokens=32)
+    expected = reference_logits(model, ids + answer.tokens)
+    assert np.abs(llm.logits(ids + answer.tokens) - expected).max() < 2e-3
+    assert answer.tokens == expected[len(ids) - 1 : -1].argmax(axis=1).tolist() and len(answer.tokens) == 32
+    assert answer.text == tokenizer.decode(answer.tokens)
