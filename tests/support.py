@@ -83,7 +83,7 @@ def bitlathe(*arguments, **environment):
 
 
 def save_llama(folder, dtype="float32", shard=None, model_type="llama", **overrides):
-    """A random Llama, or another architecture, with awkward sizes, written by transformers, and a byte-level tokenizer."""
+    """A random Llama or other model with awkward sizes, written by transformers, and a byte-level tokenizer."""
     import tokenizers
     import torch
     import transformers

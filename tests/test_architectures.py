@@ -24,6 +24,7 @@ from toolchains import toolchain
 import bitlathe as bl
 from bitlathe.errors import ModelError
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.tokenizer import Tokenizer
@@ -155,8 +156,8 @@ def test_a_gguf_file_gives_the_logits_of_its_source(name, saved, tmp_path):
 def test_a_quantised_model_keeps_its_bits_when_decoded_saved_or_exported(name, saved, tmp_path):
     expected = bl.LLM(saved(name), "int4_g32").logits(TOKENS)
     command("quantize", saved(name), "--weights", "int4_g32", "--output", tmp_path / "saved")
-    runner = Engine(tmp_path / "saved", Precision(), threads=1).load()
-    np.testing.assert_array_equal([runner.last_logits([token], at) for at, token in enumerate(TOKENS)], expected)
+    decoding = Engine(tmp_path / "saved", Precision(), threads=1, limits=Limits(step_tokens=1))
+    np.testing.assert_array_equal(decoding.logits(TOKENS), expected)
 
     command("export", tmp_path / "saved", "--output", tmp_path / "net", "--sizes", "context=100")
     (tmp_path / "input").write_bytes(np.array(TOKENS).tobytes())

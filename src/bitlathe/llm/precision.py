@@ -9,7 +9,7 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.encoder import Method, checked_method
 from bitlathe.formats.format import F16, F32, Format
-from bitlathe.formats.names import activation_format, parse_format, weight_format
+from bitlathe.formats.names import activation_format, cache_format, weight_format
 
 WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 
@@ -47,7 +47,7 @@ class Precision:
             None if activations is None else activation_format(activations),
             tuple(patterns.items()),
             checked_method(method),
-            None if cache is None else parse_format(cache),
+            None if cache is None else cache_format(cache),
         )
 
     def named(self, name: str) -> Format | None:
