@@ -266,6 +266,27 @@ def test_only_a_reader_that_takes_each_element_once_is_inverted(shape, indices, 
         assert indices(*(evaluate(i, dict(zip(producer.axes, element, strict=True))) for i in point)) == element
 
 
+@pytest.mark.parametrize("target", [None, GPU_TARGETS[0]])
+def test_a_weight_of_one_row(target):
+    m, values, w = Model(), normal(3, 16), normal(1, 16, seed=1)
+    y = m.g.output(relu(m.g, m.product(m.input(values), m.constant(w))))
+    np.testing.assert_allclose(m.run(y, target=target), np.maximum(values @ w.T, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("updated", ["operand", "result", "operand, by the reader"])
+def test_a_product_does_not_wait_for_its_reader_past_an_update(updated):
+    m, values, w = Model(), normal(4, 64), normal(64, 64, seed=1)
+    x, expected = m.input(values), values @ w.T
+    product = m.product(x, m.constant(w))
+    if updated == "operand, by the reader":
+        m.g.update(scatter(x.shape, lambda *i: x[i], lambda *i: product[i]))
+        product = x
+    else:
+        m.g.update(scatter((64,), lambda j: (x if updated == "operand" else product)[0, j], lambda j: j.cast(f32)))
+        expected[0] = expected[0] if updated == "operand" else np.arange(64)
+    np.testing.assert_allclose(m.run(m.g.output(relu(m.g, product))), np.maximum(expected, 0), atol=1e-4)
+
+
 def test_constants_are_folded_but_never_broadcast_into_memory():
     m, row, values = Model(), normal(400), normal(400, 400)
     c = ops.elementwise(m.g, "exponential", exp, m.constant(row))

@@ -4,14 +4,13 @@ from collections import Counter
 from functools import cache
 
 from bitlathe.dsl.compute import Compute
-from bitlathe.graph.graph import Graph, Operation, readers_of, reads, with_loads, writes
+from bitlathe.graph.graph import Graph, Operation, readers_of, reads, with_loads, writers_of, writes
 from bitlathe.ir.expr import Buffer, Expr, Load, Reduce, Var
 from bitlathe.ir.walk import substitute, walk
 
 
 def share_common(graph: Graph) -> Graph:
-    readers, versions = readers_of(graph), Counter[Buffer]()
-    writers = Counter(buffer for operation in graph.operations for buffer in writes(operation))
+    readers, writers, versions = readers_of(graph), writers_of(graph), Counter[Buffer]()
     firsts: dict[object, Buffer] = {}
     twins: dict[Buffer, Buffer] = {}
 
@@ -23,7 +22,7 @@ def share_common(graph: Graph) -> Graph:
         if isinstance(operation, Compute):
             output = operation.output
             operation = with_loads(operation, renamed) if twins.keys() & reads(operation) else operation
-            if output in graph.temporaries and writers[output] == 1:
+            if output in graph.temporaries and len(writers[output]) == 1:
                 first = firsts.setdefault((*_meaning(operation), *(versions[b] for b in reads(operation))), output)
                 if first is not output and all(isinstance(reader, Compute) for reader in readers[output]):
                     twins[output] = first

@@ -1,13 +1,12 @@
 """Move the work that depends only on constants to a stage of its own, which runs when they change."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
 from bitlathe.dsl.compute import Compute
-from bitlathe.graph.graph import Graph, reads, with_loads, writes
+from bitlathe.graph.graph import Graph, reads, with_loads, writers_of
 from bitlathe.graph.prune import prune
 from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Load, Size, static
 from bitlathe.ir.walk import loads, walk
@@ -35,7 +34,7 @@ class Stages:
 
 def fold_constants(graph: Graph, constants: Collection[Buffer]) -> Stages:
     """A view of a constant is never stored: its readers, in either stage, read through it."""
-    writers = Counter(buffer for operation in graph.operations for buffer in writes(operation))
+    writers = writers_of(graph)
     given = {buffer for buffer in constants if is_static(buffer) and not writers[buffer]}
     stages, views = Stages(Graph(), Graph(), given), dict[Buffer, Compute]()
 
@@ -47,7 +46,9 @@ def fold_constants(graph: Graph, constants: Collection[Buffer]) -> Stages:
         if isinstance(operation, Compute):
             operation = with_loads(operation, through_views) if views.keys() & reads(operation) else operation
             output = operation.output
-            is_plain = output in graph.temporaries and writers[output] == 1 and not (output.format or output.strides)
+            is_plain = (
+                output in graph.temporaries and len(writers[output]) == 1 and not (output.format or output.strides)
+            )
             if is_plain and operation.place is output[operation.axes] and stages.is_constant(operation.value):
                 if _is_view(operation.value):
                     views[output] = operation

@@ -137,3 +137,13 @@ def as_epilogue(reader: Compute, product: Compute) -> Epilogue | None:
     total = Var("total", f32)
     place, value = simplify(replace(reader, value=substitute(reader.value, {accesses[0]: total})).at(*point))
     return Epilogue(total, place, value)
+
+
+def with_lanes(epilogue: Epilogue, found: Match) -> Epilogue:
+    """A weight of one row still has its columns in the lanes, so the place must move with them."""
+    if found.columns.size is not lift(1):
+        return epilogue
+    *outer, last = epilogue.place.indices
+    return replace(
+        epilogue, place=Load(epilogue.place.buffer, (*outer, last + found.columns.position), epilogue.place.mask)
+    )

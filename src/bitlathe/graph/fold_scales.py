@@ -1,6 +1,6 @@
 """Fold a constant scale of each of a product's columns into its constant factor, and the shifts into one bias.
 
-    (sum(x * w) - mean) * gain + bias   becomes   sum(x * (w * gain)) + (bias - mean * gain)
+(sum(x * w) - mean) * gain + bias   becomes   sum(x * (w * gain)) + (bias - mean * gain)
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Final
 from bitlathe.dsl.compute import Compute, compute
 from bitlathe.graph.constants import Stages
 from bitlathe.graph.contractions import Match
-from bitlathe.graph.graph import readers_of
+from bitlathe.graph.graph import readers_of, writers_of
 from bitlathe.graph.pack_weights import match_layer
 from bitlathe.graph.renaming import inverse
 from bitlathe.ir.expr import Binary, Expr, Load, Op, lift
@@ -18,18 +18,17 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import applied, loads, substitute, variables, walk
 
-
 _ONE: Final = lift(1, f32)
 _ZERO: Final = lift(0, f32)
 
 
 def fold_scales(stages: Stages) -> None:
-    operations, readers = stages.late.operations, readers_of(stages.late)
+    operations, readers, writers = stages.late.operations, readers_of(stages.late), writers_of(stages.late)
     positions = {id(operation): at for at, operation in enumerate(operations)}
     for at, operation in enumerate(operations):
-        if (layer := match_layer(operation, stages)) and layer.definition.output in stages.late.temporaries:
-            match readers[layer.definition.output]:
-                case [Compute() as only]:
+        if (layer := match_layer(operation, stages)) and operation.output in stages.late.temporaries:
+            match readers[operation.output]:
+                case [Compute() as only] if writers[operation.output] == [at]:
                     reader = operations[positions[id(only)]]  # Another product may have changed it.
                     assert isinstance(reader, Compute)
                     if folded := _folded(layer, reader, stages):
@@ -58,9 +57,13 @@ def _folded(layer: Match, reader: Compute, stages: Stages) -> tuple[Compute, Com
     if not loads(scale) or access in loads(substitute(reader.value, {whole: _ZERO})):
         return None
     positions = [product.axes.index(axis) for axis in channels]
-    bias = stages.hoist(compute("bias", [product.shape[at] for at in positions], lambda *i: applied(shift, channels, i)))
+    bias = stages.hoist(
+        compute("bias", [product.shape[at] for at in positions], lambda *i: applied(shift, channels, i))
+    )
     shifted = access + Load(bias, tuple(access.indices[at] for at in positions), access.mask)
-    return replace(layer, w=layer.w * scale).rebuilt(), replace(reader, value=substitute(reader.value, {whole: shifted}))
+    return replace(layer, w=layer.w * scale).rebuilt(), replace(
+        reader, value=substitute(reader.value, {whole: shifted})
+    )
 
 
 def _as_line(expr: Expr, total: Load, constant: Callable[[Expr], Expr | None]) -> tuple[Expr, Expr] | None:

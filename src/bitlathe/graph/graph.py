@@ -85,6 +85,15 @@ def writes(operation: Operation) -> list[Buffer]:
     return [operation.output]
 
 
+def writers_of(graph: Graph) -> defaultdict[Buffer, list[int]]:
+    """The positions of the operations that write each buffer."""
+    writers = defaultdict[Buffer, list[int]](list)
+    for position, operation in enumerate(graph.operations):
+        for buffer in writes(operation):
+            writers[buffer].append(position)
+    return writers
+
+
 def readers_of(graph: Graph) -> defaultdict[Buffer, list[Operation]]:
     readers = defaultdict[Buffer, list[Operation]](list)
     for operation in graph.operations:

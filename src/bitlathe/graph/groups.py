@@ -12,8 +12,15 @@ from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
 from bitlathe.formats.format import F32
 from bitlathe.formats.names import parse_format
-from bitlathe.graph.contractions import Match, as_epilogue, match_contraction, plain_epilogue, runs_along_batch
-from bitlathe.graph.graph import Graph, Operation, readers_of
+from bitlathe.graph.contractions import (
+    Match,
+    as_epilogue,
+    match_contraction,
+    plain_epilogue,
+    runs_along_batch,
+    with_lanes,
+)
+from bitlathe.graph.graph import Graph, Operation, readers_of, reads, writers_of
 from bitlathe.graph.halos import match_padding
 from bitlathe.graph.share_tiles import Blocked, share_tiles
 from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
@@ -68,6 +75,7 @@ def decoded(tree: Tree, weights: dict[Buffer, Decoder], target: Cpu | Gpu) -> Tr
 class _Grouper:
     def __init__(self, graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder]) -> None:
         self.graph, self.target, self.readers = graph, target, readers_of(graph)
+        self.writers, self.positions = writers_of(graph), {id(op): at for at, op in enumerate(graph.operations)}
         self.result = Grouped([], set(graph.temporaries), weights)
         computes = [operation for operation in graph.operations if isinstance(operation, Compute)]
         casts = ((op.output, op.value.source.dtype) for op in computes if isinstance(op.value, Cast))
@@ -107,23 +115,31 @@ class _Grouper:
         return Fused(block.rows, block.block, block.start, members)
 
     def match(self, operation: Operation) -> Match | None:
-        """On a GPU only the rows may be symbolic, and only converted activations meet a weight as it is packed."""
+        """On a GPU only the rows may be symbolic, and only a converted matrix meets a weight as it is packed."""
         found = match_contraction(operation, self.graph)
-        if not found or isinstance(self.target, Cpu) or found.converted is not None:
+        if not found or isinstance(self.target, Cpu):
             return found
+        if found.converted is not None:
+            return found if found.converted.indices == (found.rows + found.depth).variables else None
         is_static = found.batch.is_static and found.columns.is_static and found.depth.is_static
         return replace(found, weight=None) if is_static else None
 
     def host(self, found: Match) -> _Host | None:
         product = found.definition
         match self.readers[product.output]:
-            case [Compute() as reader] if product.output in self.graph.temporaries:
+            case [Compute() as reader] if reader.place.indices and self.can_wait(product, reader):
                 padding = match_padding(reader) if reader.output.format is None else None
                 epilogue = as_epilogue(padding.interior, product) if padding else None
                 border = padding.border() if padding and epilogue else None
                 if (epilogue := epilogue or as_epilogue(reader, product)) and self.can_convert(found, epilogue.place):
-                    return _Host(found, reader, epilogue, border)
+                    return _Host(found, reader, with_lanes(epilogue, found), border)
         return None
+
+    def can_wait(self, product: Compute, reader: Compute) -> bool:
+        """Whether nothing else writes its result, and nothing overwrites its operands until the reader has ended."""
+        start, end = self.positions[id(product)], self.positions[id(reader)]
+        is_private = product.output in self.graph.temporaries and self.writers[product.output] == [start]
+        return is_private and not any(start < at <= end for buffer in reads(product) for at in self.writers[buffer])
 
     def can_convert(self, found: Match, place: Load) -> bool:
         """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""

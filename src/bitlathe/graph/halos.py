@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.compute import Compute, axes_of, scatter
-from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writes
+from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writers_of, writes
 from bitlathe.ir.affine import Sum, conjuncts, is_size
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Op, Select, lift, maximum, minimum, select, unflatten
 from bitlathe.ir.simplify import simplify
@@ -76,12 +76,13 @@ def match_padding(operation: Operation) -> Padding | None:
 
 def share_halos(graph: Graph) -> Graph:
     """The other readers of an array that is padded read inside the padded one, so that only that one is stored."""
-    readers, homes = readers_of(graph), dict[Buffer, Padding]()
+    readers, writers, homes = readers_of(graph), writers_of(graph), dict[Buffer, Padding]()
     for padding in filter(None, map(match_padding, graph.operations)):
         copy, padded = padding.interior, padding.whole.output
         if isinstance(copy.value, Load) and (x := copy.value.buffer) in graph.temporaries and x.format is None:
             is_copy = copy.value is x[simplify(copy.axes)] and copy.shape == x.shape and padded in graph.temporaries
-            if is_copy and len(readers[x]) > 1 and all(isinstance(reader, Compute) for reader in readers[x]):
+            is_shared = len(readers[x]) > 1 and len(writers[x]) == len(writers[padded]) == 1
+            if is_copy and is_shared and all(isinstance(reader, Compute) for reader in readers[x]):
                 homes.setdefault(x, padding)
 
     def inside(load: Load) -> Expr:

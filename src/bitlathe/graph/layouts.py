@@ -4,14 +4,13 @@ A product with a weight writes along its columns, and reads along the last loop 
 along the axis that is innermost in what it reads, or else in what it writes.
 """
 
-from collections import Counter
 from dataclasses import replace
 from typing import Final, TypeVar
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.graph.contractions import match_contraction
-from bitlathe.graph.graph import Graph, reads, with_loads, writes
-from bitlathe.ir.expr import Buffer, Const, Expr, Load, Var
+from bitlathe.graph.graph import Graph, reads, with_loads, writers_of
+from bitlathe.ir.expr import Buffer, Const, Load, Var
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.walk import loads, variables
 from bitlathe.targets.cpu import Cpu
@@ -76,9 +75,9 @@ def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
 
 def _movable(graph: Graph) -> set[Buffer]:
     """Plain temporaries that one definition fills, and that nothing but definitions read."""
-    writers = Counter(buffer for operation in graph.operations for buffer in writes(operation))
+    writers = writers_of(graph)
     filled = (op.output for op in graph.operations if isinstance(op, Compute) and op.place.indices == op.axes)
-    plain = {b for b in filled if b in graph.temporaries and writers[b] == 1 and not b.format and b.strides is None}
+    plain = {b for b in filled if b in graph.temporaries and len(writers[b]) == 1 and not (b.format or b.strides)}
     return plain.difference(*(reads(op) for op in graph.operations if not isinstance(op, Compute)))
 
 

@@ -23,9 +23,12 @@ def plan_waves(kernels: Sequence[Footprint], widest: int) -> list[list[int]]:
     waves: list[list[int]] = []
     written: dict[Buffer, int] = {}
     touched: dict[Buffer, int] = {}
+    first_open = 0
     for index, kernel in enumerate(kernels):
         hazards = [*(written.get(b, -1) for b in kernel.touches), *(touched.get(b, -1) for b in kernel.writes)]
-        wave = max(hazards, default=-1) + 1
+        while first_open < len(waves) and len(waves[first_open]) == widest:
+            first_open += 1
+        wave = max(max(hazards, default=-1) + 1, first_open)
         while wave < len(waves) and len(waves[wave]) == widest:
             wave += 1
         if wave == len(waves):
