@@ -1,4 +1,4 @@
-"""Tokens per second of the whole engine, measured as llama-bench does: random tokens, and nothing found in the cache."""
+"""Tokens per second of the engine, measured as llama-bench does: random tokens, and nothing found in the cache."""
 
 import time
 
