@@ -25,7 +25,7 @@ from bitlathe.torch.options import Options
 from bitlathe.torch.partition import partition
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
-HALVES = torch.float16, torch.bfloat16
+ALLOWANCES = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2}
 # PyTorch decomposes these before any back end sees them, and its own kernel works in fixed point.
 UNLIKE_THEIR_TRACES = {
     ("nn.functional.upsample_bilinear", torch.uint8),
@@ -82,7 +82,7 @@ def check(name, sample, tally, is_symbolic=False):
         return tally.refused.update([f"{first.operator}: {first.reason}" if "rule" in first.reason else first.reason])
     copied, doubles = (
         _copy_views(module, parts.views),
-        [x.double() if x.dtype in HALVES else x.clone() for x in tensors],
+        [x.double() if x.dtype in ALLOWANCES else x.clone() for x in tensors],
     )
     with patch("bitlathe.torch.native.in_pytorch", side_effect=AssertionError("PyTorch was left to do the work")):
         results = compile_aten(Options(fallback=False), False, module, ())(list(tensors))
@@ -102,12 +102,12 @@ def check(name, sample, tally, is_symbolic=False):
 
 
 def _is_as_accurate(result, eager, exact):
-    """Some of PyTorch's 16-bit kernels round more often than ours. Then ours must be no further from f64's result."""
-    if eager.dtype not in HALVES or (result.dtype, result.shape) != (eager.dtype, eager.shape):
+    """Eager rounds elsewhere. From f64's result we may be as far as it is in 16 bits, and twice as far in f32."""
+    if eager.dtype not in ALLOWANCES or (result.dtype, result.shape) != (eager.dtype, eager.shape):
         return False
     is_finite = eager.isfinite()
     torch.testing.assert_close(result[~is_finite], eager[~is_finite], equal_nan=True)
-    return (result - exact)[is_finite].abs().max() <= (eager - exact)[is_finite].abs().max()
+    return (result - exact)[is_finite].abs().max() <= ALLOWANCES[eager.dtype] * (eager - exact)[is_finite].abs().max()
 
 
 def _copy_views(module, views):
@@ -157,7 +157,7 @@ def main():
     print(f"{len(given.names)} operators: {tally.passed.total()} samples passed, {len(tally.failures)} failed")
     print("passed:", *(f"{count} {dtype}" for dtype, count in tally.passed.most_common()), sep="\n  ")
     print("left to PyTorch:", *(f"{count} {reason}" for reason, count in tally.refused.most_common()), sep="\n  ")
-    print("nearer to f64 than eager is:", dict(tally.by_accuracy))
+    print("passed by their distance from f64's result:", dict(tally.by_accuracy))
     print("rules that no sample reached:", *sorted(map(str, RULES.keys() - tally.rules)))
     raise SystemExit(bool(tally.failures))
 

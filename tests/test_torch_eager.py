@@ -232,6 +232,11 @@ def test_half_precision_intermediates_are_rounded(dtype):
     follows_eager(function, (torch.randn(512) * 3).to(dtype), (torch.randn(512) * 20).to(dtype))
 
 
+def test_roots_at_zero_and_infinity():
+    x = torch.tensor([-INF, -0.0, 0, 4, INF])
+    follows_eager(lambda x, h: (x**0.5, x**-0.5, h**0.5, h**-0.5), x, x.half())
+
+
 def test_subnormals_are_kept():
     def function(x, h):
         return x * 0.5, x + x, x / 3, x.sqrt(), x > 0, x.amax(), x.bfloat16().float(), h.float(), h * 0.5, x * 1e30

@@ -10,7 +10,7 @@ import torch
 
 from bitlathe.ir import functions as f
 from bitlathe.ir.expr import Buffer, Expr, Op, binary, lift, select, sqrt
-from bitlathe.ir.types import DType, bf16, boolean, f64, i64
+from bitlathe.ir.types import DType, bf16, boolean, f16, f64, i64
 from bitlathe.torch.operators import scalars as s
 from bitlathe.torch.operators.scalars import Number, fitting, number, single
 from bitlathe.torch.operators.table import Operand, Site, aten, rule
@@ -251,9 +251,9 @@ def _constant_power(site: Site, base: Buffer, exponent: Number) -> Buffer:
             return site.map(lambda x: f.pow(x, exponent), base)
         case int() if site.dtype.is_integer and exponent >= 0:
             return site.map(lambda x: f.pow(x, exponent), base)
-        case 0.5:
+        case 0.5 if site.dtype != f16:  # There PyTorch takes no root, which shows at -0.0 and minus infinity.
             return site.map(sqrt, base)
-        case -0.5:
+        case -0.5 if site.dtype != f16:
             return site.map(f.rsqrt, base)
     return _power(site, base, exponent)
 
