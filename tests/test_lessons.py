@@ -1,0 +1,21 @@
+import runpy
+from pathlib import Path
+
+import pytest
+from gpus import ON_A_CARD
+
+ROOT = Path(__file__).parent.parent
+LESSONS = sorted(ROOT.glob("examples/lesson_*.py"))
+
+
+@pytest.mark.parametrize("target", [None, "emulate:sm_80", *ON_A_CARD])
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+def test_a_lesson_passes_its_own_checks(lesson, target):
+    assert "np.testing.assert" in lesson.read_text()
+    runpy.run_path(str(lesson))["main"](target)
+
+
+def test_the_manual_walks_through_every_lesson():
+    manual = (ROOT / "docs/language.md").read_text()
+    assert len(LESSONS) >= 10
+    assert [lesson.name for lesson in LESSONS if lesson.name not in manual] == []
