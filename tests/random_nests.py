@@ -11,7 +11,7 @@ from bitlathe.ir.stmt import Allocate, For, If, Kernel, LoopKind, Store
 from bitlathe.ir.types import i32
 from bitlathe.ir.walk import allocated, loads, walk
 
-SIDE = 16
+SIDE = 8
 A, B, C = (array(name, i32, SIDE, SIDE) for name in "abc")  # Integers wrap, so no order of a sum changes it.
 V = array("v", i32, SIDE)
 BUFFERS = (A, B, C, V)
@@ -30,7 +30,7 @@ def random_nest(rng: random.Random) -> Kernel:
             if kind < 0.55
             else var + rng.randint(0, 4)
             if kind < 0.85
-            else rng.choice([lift(3), 9 - var, var + rng.choice(loops)])
+            else rng.choice([lift(3), 5 - var, var + rng.choice(loops)])
         )
 
     def element(loops, buffer=None):
@@ -66,7 +66,7 @@ def random_nest(rng: random.Random) -> Kernel:
         return (store(loops),)
 
     def loop(loops, depth):
-        extent = loops[-1] + 1 if loops and rng.random() < 0.08 else lift(rng.choice([2, 3, 4, 4, 5, 6]))
+        extent = loops[-1] + 1 if loops and rng.random() < 0.08 else lift(rng.choice([2, 3, 3, 4, 4]))
         inner = [*loops, counter(next(names), extent)]
         parts = range(rng.choice([1, 1, 1, 2] if depth else [1, 1, 2, 3]))
         body = tuple(

@@ -221,7 +221,7 @@ def test_arguments_are_checked_before_any_is_written():
             copy(*arguments)
     with pytest.raises(bl.BitlatheError, match="made for another step"):
         copy.procedure(x, x.copy())(x, x.copy(), step=2)
-    with pytest.raises(bl.BitlatheError, match="made with x as one of its other arrays"):
+    with pytest.raises(bl.BitlatheError, match="made with out as one of its other arrays"):
         copy.procedure(x, x)(x, x.copy())
     with pytest.raises(bl.BitlatheError, match=r"must be a whole array from lang\.empty"):
         lang.function(lambda a: copy(a + 1, a))(x)

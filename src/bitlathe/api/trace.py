@@ -20,6 +20,7 @@ from bitlathe.formats.format import Format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer
+from bitlathe.ir.stmt import Source
 from bitlathe.ir.types import DType, f32
 
 _current: Final = ContextVar["Trace"]("trace")
@@ -66,6 +67,7 @@ class Trace:
     def __init__(self, is_guarded: bool = True) -> None:
         self.graph, self.is_guarded = Graph(), is_guarded
         self.checks: list[Check] = []
+        self.sources: dict[Buffer, Source | None] = {}  # Where computes were written.
         self._constants: dict[Buffer, Array | Weight] = {}
 
     @contextmanager

@@ -1,5 +1,6 @@
 """A whole graph as plain loops, for its author to schedule."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from bitlathe.dsl.builder import Builder, nested
@@ -11,18 +12,20 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.inline import inline
 from bitlathe.graph.kernel_calls import stretches_of
 from bitlathe.graph.prune import prune
-from bitlathe.ir.expr import Reduce
+from bitlathe.ir.expr import Buffer, Reduce
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.stmt import Allocate, Block, LoopKind
-from bitlathe.ir.walk import relocated, written
+from bitlathe.ir.stmt import Allocate, Block, LoopKind, Source
+from bitlathe.ir.walk import relocated, rewrite, written
 
 
-def plain_loops(graph: Graph) -> Block:
+def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
     body: Block = ()
     for stretch, call in zip(stretches_of(graph, lambda part: inline(prune(part))), [*graph.calls, None], strict=True):
         definitions = [*stretch.operations, *(call.copies if call else ())]
-        body += tuple(stmt for each in definitions if isinstance(each, Compute) for stmt in _nest(each))
+        body += tuple(
+            stmt for each in definitions if isinstance(each, Compute) for stmt in _nest(each, sources.get(each.output))
+        )
         body += copied(call.body) if call else ()
     temporaries = [buffer for buffer in written(*body) if buffer in graph.temporaries]
     if rounded := [buffer.format for buffer in temporaries if buffer.format not in (None, F32)]:
@@ -31,7 +34,7 @@ def plain_loops(graph: Graph) -> Block:
     return simplify(relocated((*map(Allocate, temporaries), *body), plain))
 
 
-def _nest(definition: Compute) -> Block:
+def _nest(definition: Compute, source: Source | None) -> Block:
     """Where the value is a reduction and no more, it gathers in its own place."""
     k, place, value, loops = Builder(), definition.place, definition.value, []
     if isinstance(value, Reduce):
@@ -45,4 +48,5 @@ def _nest(definition: Compute) -> Block:
     else:
         k.store(place, without_reductions(k, value))
         body = k.block()
-    return copied(nested(zip(definition.axes, definition.shape, strict=True), LoopKind.SERIAL, body))
+    nest = copied(nested(zip(definition.axes, definition.shape, strict=True), LoopKind.SERIAL, body))
+    return rewrite(nest, statement=lambda stmt: replace(stmt, source=source))  # type: ignore[type-var]

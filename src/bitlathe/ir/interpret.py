@@ -215,24 +215,27 @@ class _Machine:
         where, active = self.elements(place, is_write=True)
         if not active.any():
             return
-        elements = np.broadcast_to(value, len(active) * place.buffer.dtype.lanes).reshape(len(active), -1)[active]
+        elements = np.empty(len(active) * place.buffer.dtype.lanes, value.dtype)
+        elements[:] = value
+        elements = elements.reshape(len(active), -1)[active]
         array = self.values[place.buffer]
         array[where] = elements.reshape(array[where].shape)
         if place.buffer in self.written:
             is_whole = place.buffer.dtype.lanes > 1 or not where
             self.written[place.buffer][where] = (
-                np.all(defined) if is_whole else np.broadcast_to(defined, len(active))[active]
+                np.all(defined) if is_whole or np.size(defined) == 1 else defined[active]
             )
 
     def elements(self, place: e.Load, is_write: bool) -> tuple[tuple[Array, ...], Array]:
         """NumPy's index of the elements that an access touches, and which of its lanes touch any."""
         mask = np.ones(1, bool) if place.mask is None else self.value(place.mask)
-        active, *indices = np.broadcast_arrays(mask, *map(self.value, place.indices))
+        parts = [mask, *map(self.value, place.indices)]
+        active, *indices = parts if len(set(map(len, parts))) == 1 else np.broadcast_arrays(*parts)
         where, shape = tuple(index[active] for index in indices), self.values[place.buffer].shape
         for index, extent in zip(where, shape, strict=False):
-            if (outside := index[(index < 0) | (index >= extent)]).size:
+            if outside := [at for at in index.tolist() if not 0 <= at < extent]:
                 raise InvalidIRError(f"{show(place)} is out of bounds: index {outside[0]} in an extent of {extent}")
-        for races in self.races if active.any() else ():
+        for races in self.races if self.races and active.any() else ():
             races.record(place, shape, where, is_write)
         return where, active
 

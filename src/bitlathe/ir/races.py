@@ -25,8 +25,8 @@ class Races:
         if place.buffer not in self._shared:
             return
         for wrote in (True, False) if is_write else (True,):
-            others = np.setdiff1d(self._earliest(place.buffer, wrote, shape)[where], (_NONE, self.iteration))
-            if others.size:
+            earlier = self._earliest(place.buffer, wrote, shape)[where].ravel().tolist()
+            if others := [iteration for iteration in earlier if iteration not in (_NONE, self.iteration)]:
                 raise InvalidIRError(
                     f"{show(place)} is {'written' if is_write else 'read'} at {self._name}={self.iteration} and "
                     f"{'written' if wrote else 'read'} at {self._name}={others[0]}, which run side by side"

@@ -49,6 +49,7 @@ def compute(shape: Any, element: Callable[..., Any], name: str | None = None) ->
     for check, strays in checks:
         trace.graph.update(Compute((), (), check.flag[()], strays))
         trace.checks.append(check)
+    trace.sources[place.buffer] = source
     return Made(trace, trace.graph.create(Compute(axes, extents, place, value)))
 
 

@@ -40,7 +40,8 @@ Strides = tuple[tuple[int | None, ...] | None, ...]  # For each buffer, unless i
 class Execution:
     def __init__(self, interface: Interface, body: Block) -> None:
         self.interface, self.body = interface, body
-        self._writes = [name for name, buffer in interface.buffers.items() if buffer in written(*body)]
+        self._names = {buffer: name for name, buffer in reversed([*interface.buffers.items()])}  # The first of each.
+        self._writes = [self._names[buffer] for buffer in written(*body) if buffer in self._names]
         self._compiled = lru_cache(REMEMBERED)(self._compile)
 
     def listing(self, stage: str, name: str | None) -> str:
@@ -71,13 +72,13 @@ class Execution:
             raise BitlatheError("the interpreter runs on this machine's own memory. Move the arrays to the CPU.")
         values = self._values(given, lambda value, name: place.read(value, name, interface.types))
         sizes = interface.sizes(values, grid)
-        distinct = {name: values[name] for name in {interface.buffers[name]: name for name in arrays}.values()}
+        distinct = {name: values[name] for name in self._names.values() if name in arrays}
         for name in arrays:
-            if all(where_it_lies(values[name]) != where_it_lies(each) for each in distinct.values()):
+            if where_it_lies(values[name]) != where_it_lies(values[self._names[interface.buffers[name]]]):
                 raise BitlatheError(
                     f"this procedure was made with {name} as one of its other arrays. Pass it so again."
                 )
-        check_writable(distinct, given, [name for name in self._writes if name in distinct])
+        check_writable(distinct, given, self._writes)
 
         arguments, results = interface.arguments(values, place)
         try:
@@ -127,7 +128,7 @@ class Execution:
         sizes, copies = interface.sizes(values, grid), []
         buffers = {buffer: trace.buffer(values[name], name, ELEMENTS) for name, buffer in interface.buffers.items()}
         buffers |= {buffer: trace.buffer(value, types=ELEMENTS) for buffer, value in interface.captured.items()}
-        for name in {interface.buffers[name]: name for name in self._writes}.values():
+        for name in self._writes:
             array = given[name]
             if not isinstance(array, Made) or array.has_views:
                 raise BitlatheError(

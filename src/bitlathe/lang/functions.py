@@ -82,7 +82,7 @@ class Function:
 
     def _procedure(self, kinds: Kinds) -> Procedure:
         trace, interface = self._traced(kinds, Trace(is_guarded=False))
-        return procedure_of(interface, plain_loops(trace.graph))
+        return procedure_of(interface, plain_loops(trace.graph, trace.sources))
 
     def _traced(self, kinds: Kinds, trace: Trace) -> tuple[Trace, Interface]:
         buffers, constants, arguments = dict[str, Buffer](), {}, dict[str, Any]()
