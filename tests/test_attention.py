@@ -44,7 +44,8 @@ def put(pages, arrays, where, rows, first=0):
     encoded = encode(rows.reshape(-1, rows.shape[-1]), pages.format, "nearest")
     codes, scales = by_slot(pages, arrays)
     where = tuple(index[first:] for index in where)
-    codes[where] = encoded.codes.reshape(rows.shape)[first:]
+    stored = encoded.codes.astype(int) - 128 if codes.dtype == np.int8 else encoded.codes
+    codes[where] = stored.reshape(rows.shape)[first:]
     if encoded.scale:
         scales[where] = decode(encoded.scale).reshape(*rows.shape[:2], -1)[first:]
     return decode(encoded).reshape(rows.shape)

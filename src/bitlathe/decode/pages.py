@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from bitlathe.decode.lanewise import level_of, unit_of, value_of
+from bitlathe.decode.lanewise import level_of, nearest_code, nearest_integer, unit_of
 from bitlathe.dsl.builder import array
+from bitlathe.formats.elements import Int
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Buffer, Expr, Index, Load, ceil_div, static
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.types import f32, float_type, u8, u32
+from bitlathe.ir.types import f32, float_type, i8, u8, u32
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +16,7 @@ class Pages(Composite):
     """Each slot of a page holds a token's row for every head. A row has its own scales, so it is encoded only once."""
 
     format: Format
-    codes: Buffer  # [pages, heads, slots, elements], or if it is transposed, with the last two exchanged.
+    codes: Buffer  # [pages, heads, slots, elements], or with the last two exchanged. An Int is stored as itself.
     scales: Buffer | None  # [pages, heads, groups, slots]
     is_transposed: bool
 
@@ -24,7 +25,8 @@ class Pages(Composite):
         name: str, pages: Index, heads: int, shape: tuple[int, int], format: Format, is_transposed: bool
     ) -> "Pages":
         """`shape` is the slots of a page, and the elements of a row."""
-        dtype, groups = u8 if format.is_scaled else float_type(format.element), format.part_shape(shape)[1]
+        dtype = float_type(format.element) if not format.is_scaled else i8 if isinstance(format.element, Int) else u8
+        groups = format.part_shape(shape)[1]
         codes = array(name, dtype, pages, heads, *(shape[::-1] if is_transposed else shape))
         scales = array(f"{name}.scales", f32, pages, heads, groups, shape[0]) if format.is_scaled else None
         return Pages(format, codes, scales, is_transposed)
@@ -64,18 +66,22 @@ class Pages(Composite):
     def level(self, page: Expr, head: Expr, slot: Expr, element: Expr) -> Expr:
         """An element as f32, but for its row's factor."""
         code = self.code(page, head, slot, element)
-        if not self.format.is_scaled:
-            return code.cast(f32)
-        if self.has_factors:
-            return level_of(code.cast(u32), self.format.element)
-        return value_of(code.cast(u32), self.format.element) * self.scale(page, head, slot, element // self.group)
+        level = level_of(code.cast(u32), self.format.element) if code.dtype.scalar == u8 else code.cast(f32)
+        if self.format.is_scaled and not self.has_factors:
+            return level * self._step(page, head, slot, element // self.group)
+        return level
 
     def factored(self, page: Expr, head: Expr, slot: Expr, x: Expr) -> Expr:
         """`x` times a row's factor."""
-        if not self.has_factors:
-            return x
-        scale, unit = self.scale(page, head, slot, 0), unit_of(self.format.element)
-        return x * (scale if unit == 1 else scale * unit)
+        return x * self._step(page, head, slot, 0) if self.has_factors else x
+
+    def _step(self, page: Expr, head: Expr, slot: Expr, group: Index) -> Expr:
+        scale, unit = self.scale(page, head, slot, group), unit_of(self.format.element)
+        return scale if unit == 1 else scale * unit
+
+    def rounded(self, ratio: Expr) -> Expr:
+        """What to store for a value over its scale."""
+        return (nearest_integer if self.codes.dtype == i8 else nearest_code)(ratio, self.format.element)
 
     @property
     def description(self) -> str:

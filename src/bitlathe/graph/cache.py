@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from bitlathe.decode.lanewise import nearest_code
 from bitlathe.decode.pages import Pages
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import axes_of, reduce, scatter
@@ -63,24 +62,24 @@ def _append(g: Graph, pages: Pages, slots: Buffer, rows: Buffer) -> None:
 
     codes = rows
     if pages.format.is_scaled:
-        scales, codes = _encoded(g, rows, pages.format, pages.group)
+        scales, codes = _encoded(g, rows, pages)
         g.update(scatter(scales.shape, lambda t, h, group: pages.scale(*home(t, h), group), lambda *i: scales[i]))
     g.update(scatter(rows.shape, lambda t, h, element: pages.code(*home(t, h), element), lambda *i: codes[i]))
 
 
-def _encoded(g: Graph, rows: Buffer, format: Format, group: int) -> tuple[Buffer, Buffer]:
+def _encoded(g: Graph, rows: Buffer, pages: Pages) -> tuple[Buffer, Buffer]:
     """The scales and the codes of [tokens, heads, size]. A short last group repeats its last element."""
-    size = static(rows.shape[2])
+    size, group = pages.size, pages.group
 
     def scale(token: Expr, head: Expr, index: Expr) -> Expr:
         def magnitude(i: Expr) -> Expr:
             element = index * group + i
             return magnitude_bits(rows[token, head, minimum(element, size - 1) if size % group else element])
 
-        return scale_for(reduce(Op.MAX, group, magnitude), format)
+        return scale_for(reduce(Op.MAX, group, magnitude), pages.format)
 
     def code(token: Expr, head: Expr, i: Expr) -> Expr:
-        return nearest_code(ratio_to(scales[token, head, i // group], rows[token, head, i]), format.element)
+        return pages.rounded(ratio_to(scales[token, head, i // group], rows[token, head, i]))
 
     scales = g.compute("scales", (*rows.shape[:2], ceil_div(size, group)), scale)
     return scales, g.compute("codes", rows.shape, code)

@@ -16,6 +16,7 @@ from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
 from bitlathe.graph.reductions import hoist_reductions, spread_reductions
 from bitlathe.graph.rows import fuse_rows
+from bitlathe.graph.segments import spread_segments
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.stmt import Kernel, Parameter
@@ -51,7 +52,8 @@ def fuse(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Graph:
 
 def group_fused(graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder] | None = None) -> Grouped:
     """One group for each kernel, of a graph that `fuse` has been through."""
-    return fuse_rows(spread_reductions(form_groups(graph, target, weights), target), graph, target)
+    grouped = fuse_rows(spread_reductions(form_groups(graph, target, weights), target), graph, target)
+    return spread_segments(grouped, target)
 
 
 def group_graph(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Grouped:

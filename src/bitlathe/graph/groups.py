@@ -33,12 +33,13 @@ from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.encode import Encode
 from bitlathe.kernels.fused import Fused
+from bitlathe.kernels.merge import Merge
 from bitlathe.kernels.product import Epilogue, View
 from bitlathe.kernels.rules import ByRule
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
-Group: TypeAlias = ByRule | Encode | Contraction | Attention | Fused | Custom
+Group: TypeAlias = ByRule | Encode | Contraction | Attention | Merge | Fused | Custom
 
 _WIDEST_FUSED_GROUP: Final = 128  # Tasks any wider would be too few to share out evenly.
 

@@ -1,8 +1,8 @@
 """The attention template: grouped-query, with an online softmax.
 
 A task takes one key head and a few tokens. Its rows are those tokens' query heads. Every row visits the positions in
-order, a page at a time, and what it cannot see leaves it exactly as it was. So its bits depend on nothing but its own
-query, keys and values.
+order, a page at a time, and what it cannot see leaves it exactly as it was. Segments start at fixed positions, and
+are merged in order, here or by another kernel. So a row's bits depend on nothing but its own query, keys and values.
 
 Where those come from is left to the kinds of `Attention`, which give them as expressions.
 """
@@ -10,10 +10,8 @@ Where those come from is left to the kinds of `Attention`, which give them as ex
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Final
-
-import numpy as np
 
 from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import (
@@ -23,7 +21,6 @@ from bitlathe.ir.expr import (
     Op,
     Var,
     ceil_div,
-    fma,
     iota,
     lift,
     maximum,
@@ -33,27 +30,31 @@ from bitlathe.ir.expr import (
     select,
 )
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import SHIFTER, f32, i32
+from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import applied, masked
 from bitlathe.kernels.nests import Sizes, Summary, needed_once
-from bitlathe.kernels.staging import Matrix, Stager
-from bitlathe.kernels.tiling import register_tiles, vectors
+from bitlathe.kernels.ragged_product import RaggedProduct, Steps
+from bitlathe.kernels.softmax import ABREAST, LOWEST, Record, Sums, columns, weight
+from bitlathe.kernels.staging import Page, Stager
+from bitlathe.kernels.tiling import vectors
 from bitlathe.solver.attention import AttentionSchedule, Heads, Step, attention_candidates, solve_attention
 from bitlathe.targets.cpu import Cpu
 
-_LOWEST: Final = float(np.finfo(np.float32).min)  # A peak stays finite, since a row may see nothing on a page.
-_ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to hide the latency of their long chains.
-_POWER_OF_TWO: Final = (
-    1.0,
-    0.693146978,
-    0.24022242,
-    0.0555073377,
-    0.00967151753,
-    0.00132647352,
-)  # Minimax, from -1/2 to 1/2.
+
+def first_seen(end: Expr, window: int | None) -> Expr:
+    """The first position in the window of the token just before `end`."""
+    return maximum(end - window, 0) if window else lift(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A task may take only one of the segments that its token sees, and leave its sums for another kernel."""
+
+    is_so: Expr
+    index: Expr  # Among those segments.
+    record: Callable[[Expr], Record]  # By head.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,37 +66,15 @@ class Task:
     position: Expr | None  # The first token's, if a token sees no further than its own.
     positions: Expr
     window: int | None = None  # The most positions that a token sees.
+    part: Part | None = None
 
     def first_seen(self, later: Expr) -> Expr:
         """The first position that is seen by the token so many after the first."""
-        return lift(0) if self.window is None else maximum(self.end(later) - self.window, 0)
+        return first_seen(self.end(later), self.window)
 
     def end(self, later: Expr) -> Expr:
         """The position after the last that it sees."""
         return self.positions if self.position is None else minimum(self.position + later + 1, self.positions)
-
-
-@dataclass(frozen=True, slots=True)
-class Page:
-    """One key head's f32 matrices for a run of positions, which are its slots."""
-
-    keys: Matrix  # [size, slots]
-    values: Matrix  # [slots, value size]
-    # From a slot and its product, or its weight, the same times any factor that its key, or its value, still lacks.
-    with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
-    with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
-
-
-@dataclass(frozen=True, slots=True)
-class _Range:
-    """The steps of a sum that each row takes. Neither bound falls from one row to the next."""
-
-    first: Callable[[Expr], Expr]
-    end: Callable[[Expr], Expr]
-
-    def holds(self, row: Expr, step: Expr) -> Expr:
-        is_before_end = step < self.end(row)
-        return is_before_end if self.first(row) is lift(0) else is_before_end & (step >= self.first(row))
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +101,11 @@ class Attention(Composite, ABC):
     @property
     @abstractmethod
     def heads(self) -> Heads: ...
+
+    @property
+    def segment_pages(self) -> int | None:
+        """If the sums start afresh every so many pages, so that tasks can share a context."""
+        return None
 
     @property
     def stored_as(self) -> str:
@@ -191,7 +175,7 @@ class _Rows:
         self.heads, self.count = heads, self.task.tokens * heads.group
         self.stager, self.run = (
             Stager(k, heads, self.schedule, self.target),
-            math.gcd(heads.page_size, _ABREAST * self.lanes),
+            math.gcd(heads.page_size, ABREAST * self.lanes),
         )
         rows = round_up(self.schedule.tokens * heads.group, self.lanes)
         self.queries = k.scratch("queries", f32, rows, heads.size)
@@ -207,31 +191,57 @@ class _Rows:
         return self.task.token + row // group, self.task.key_head * group + row % group
 
     def attend(self) -> None:
-        k, a, heads = self.k, self.a, self.heads
+        k, a, heads, task = self.k, self.a, self.heads, self.task
+        first = k.let("first", task.first_seen(lift(0)) // heads.page_size)
+        end = k.let("end", ceil_div(task.end(task.tokens - 1), heads.page_size))
+        with k.when(first < end):
+            if not task.part:
+                self.stager.prefetch(a.page(k, task, first))
+            else:
+                with k.when(task.part.index.equals(0)):
+                    self.stager.prefetch(a.page(k, task, first))
+        for row in k.serial(self.count, "row"):
+            for column in columns(k, heads.size, self.lanes):
+                k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
+        sums = self.in_segments(first, end, a.segment_pages) if a.segment_pages else self.gather(first, end, end)
+        if task.part:
+            with k.when(task.part.is_so):
+                for row in k.serial(self.count, "row"):
+                    task.part.record(self.point(row)[1]).set(k, sums(row), self.lanes)
+        with k.otherwise() if task.part else nullcontext():
+            for row in k.serial(self.count, "row"):
+                norm = k.let("norm", sums(row).norm)
+                for column in columns(k, heads.value_size, self.lanes):
+                    a.store(k, (*self.point(row), column), sums(row).totals(column), norm)
+
+    def in_segments(self, first: Expr, end: Expr, pages: int) -> Callable[[Expr], Sums]:
+        k, size, part = self.k, self.heads.value_size, self.task.part
+        merged = k.scratch("merged", f32, self.totals.extents[0], Record.length(size))
+        earliest, count = first // pages, ceil_div(end, pages) - first // pages
+        if part:
+            earliest, count = earliest + part.index, select(part.is_so, 1, count)
+        for index in k.serial(count, "segment"):
+            start = k.let("start", (earliest + index) * pages)
+            sums = self.gather(k.let("first", maximum(start, first)), minimum(start + pages, end), end)
+            for row in k.serial(self.count, "row"):
+                Record(merged, (row,), size).absorb(k, sums(row), index.equals(0), self.lanes)
+        return lambda row: Record(merged, (row,), size).sums
+
+    def gather(self, first: Expr, end: Expr, pages: Expr) -> Callable[[Expr], Sums]:
+        """Each row's sums over a run of the sequence's `pages`."""
+        k = self.k
         for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
-            k.store(self.peaks[rows], _LOWEST)
-            k.store(self.old_peaks[rows], _LOWEST)
+            k.store(self.peaks[rows], LOWEST)
+            k.store(self.old_peaks[rows], LOWEST)
         for row in k.serial(self.count, "row"):
             k.store(self.norms[row], 0)
-            for column in self.columns(heads.size):
-                k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
-            for column in self.columns(self.totals.extents[1]):
+            for column in columns(k, self.totals.extents[1], self.lanes):
                 k.store(self.totals[row, column], 0)
-
-        pages = k.let("pages", ceil_div(self.task.end(self.task.tokens - 1), heads.page_size))
-        skipped = k.let("skipped", self.task.first_seen(lift(0)) // heads.page_size)
-        for step in k.serial(pages - skipped, "page"):
-            index = skipped + step
-            page, following = (a.page(k, self.task, at) for at in (index, minimum(index + 1, pages - 1)))
-            self.visit(index * heads.page_size, page, following)
-
-        for row in k.serial(self.count, "row"):
-            norm = k.let("norm", Fold(Op.ADD, self.norms[row]))
-            for column in self.columns(heads.value_size):
-                a.store(k, (*self.point(row), column), self.totals[row, column], norm)
-
-    def columns(self, size: int) -> Iterator[Expr]:
-        return vectors(self.k, size, math.gcd(size, _ABREAST * self.lanes))
+        for step in k.serial(end - first, "page"):
+            index = first + step
+            page, following = (self.a.page(k, self.task, at) for at in (index, minimum(index + 1, pages - 1)))
+            self.visit(index * self.heads.page_size, page, following)
+        return lambda row: Sums(self.peaks[row], Fold(Op.ADD, self.norms[row]), lambda i: self.totals[row, i])
 
     def visit(self, start: Expr, page: Page, following: Page) -> None:
         k, heads, size = self.k, self.heads, self.heads.page_size
@@ -239,29 +249,30 @@ class _Rows:
         def slot(position: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
             return lambda row: simplify(maximum(minimum(position(row // heads.group) - start, size), 0))
 
-        seen = _Range(slot(self.task.first_seen) if self.task.window else lambda row: lift(0), slot(self.task.end))
+        seen = Steps(slot(self.task.first_seen) if self.task.window else lambda row: lift(0), slot(self.task.end))
         slots = k.let("slots", seen.end(self.count - 1))
-        self.product(
+        first_half, second_half = self.stager.prefetchers(following)
+        RaggedProduct(
             self.scores,
             self.queries,
             page.keys if heads.is_paged else self.stager.keys(page.keys, slots),
             initial=lambda row, column: lift(0, f32),
-            steps=_Range(lambda row: lift(0), lambda row: lift(heads.size)),
+            steps=Steps(lambda row: lift(0), lambda row: lift(heads.size)),
             width=lambda row: round_up(seen.end(row), self.run),
-            meanwhile=self.stager.prefetcher(page.values, size, heads.value_size),
-        )
+            meanwhile=first_half,
+        ).write(k, self.count, self.schedule, self.target)
         self.weigh(start, page, seen)
-        self.product(
+        RaggedProduct(
             self.totals,
             self.scores,
             self.stager.values(page.values, slots) if self.schedule.stages_values else page.values,
             initial=lambda row, column: self.totals[row, column] * self.decays[row],
             steps=seen,
             width=lambda row: self.totals.shape[1],
-            meanwhile=self.stager.prefetcher(following.keys, heads.size, size),
-        )
+            meanwhile=second_half,
+        ).write(k, self.count, self.schedule, self.target)
 
-    def weigh(self, start: Expr, page: Page, seen: _Range) -> None:
+    def weigh(self, start: Expr, page: Page, seen: Steps) -> None:
         """Turn the products into weights, and bring the peaks and the norms up to date."""
         k, run = self.k, self.run
         for row in k.serial(self.count, "row"):
@@ -276,77 +287,16 @@ class _Rows:
                 k.store(highest, maximum(score, highest))
             k.store(self.peaks[row], Fold(Op.MAX, highest))
         for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
-            k.store(self.decays[rows], _weight(self.old_peaks[rows] - self.peaks[rows]))
+            k.store(self.decays[rows], weight(self.old_peaks[rows] - self.peaks[rows]))
             k.store(self.old_peaks[rows], self.peaks[rows])
         for row in k.serial(self.count, "row"):
             peak, norm = k.let("peak", self.peaks[row]), k.variable("norm", self.norms[row] * self.decays[row])
             for slots in vectors(k, round_up(seen.end(row), run), run):
-                weights = k.let("weights", _weight(self.scores[row, slots] - peak))
+                weights = k.let("weights", weight(self.scores[row, slots] - peak))
                 k.store(self.scores[row, slots], page.with_value_factor(slots, weights))
                 for first in range(0, run, norm.lanes):
                     k.store(norm, pick(weights, range(first, first + norm.lanes)), Op.ADD)
             k.store(self.norms[row], norm)
-
-    def product(
-        self,
-        result: Buffer,
-        left: Buffer,
-        right: Matrix,
-        initial: Matrix,
-        steps: _Range,
-        width: Callable[[Expr], Expr],
-        meanwhile: Callable[[Expr, int], None],
-    ) -> None:
-        """`result = initial + left @ right`, each row over its own `steps`, and to at least its own `width`."""
-        k, s, columns = self.k, self.schedule, result.extents[1]
-        lanes = math.gcd(columns, self.lanes)
-
-        def tile(first: Expr, count: int, origin: Expr, across: int) -> None:
-            mapping, last = repeat(count, across).spatial(1, lanes), first + count - 1
-            sums = k.registers("sums", f32.vector(lanes), count * across)
-
-            def ragged(start: Expr, end: Expr) -> None:
-                """Steps that only some rows take. A zero weight would not do, since a value may be infinite."""
-                for offset in k.serial(end - start, "extra"):
-                    for register, (m, n) in k.tasks(mapping):
-                        row, step = first + m, start + offset
-                        factor = left[row, minimum(step, maximum(steps.end(row) - 1, 0))]
-                        total = fma(factor, right(step, origin + n), sums[register])
-                        k.store(sums[register], select(steps.holds(row, step), total, sums[register]))
-
-            start = k.let("start", steps.first(last))
-            end = k.let("end", steps.end(first) if start is lift(0) else maximum(steps.end(first), start))
-            for register, (m, n) in k.tasks(mapping):
-                k.store(sums[register], initial(first + m, origin + n))
-            if steps.first(first) is not steps.first(last):
-                ragged(steps.first(first), start)
-            for offset in k.serial(end - start, "step"):
-                step = start + offset
-                meanwhile(origin * left.extents[1] + step * across * lanes, across * lanes)
-                for register, (m, n) in k.tasks(mapping):
-                    k.store(sums[register], fma(left[first + m, step], right(step, origin + n), sums[register]))
-            if steps.end(first) is not steps.end(last):
-                ragged(end, steps.end(last))
-            for register, (m, n) in k.tasks(mapping):
-                k.store(result[first + m, origin + n], sums[register])
-
-        for first, count in register_tiles(k, self.count, s.rows, s.unit):
-            across = min(columns // lanes, s.vectors_beside(count, self.target))
-            blocks, rest = divmod(columns // lanes, across)
-            for block in k.serial(minimum(ceil_div(width(first + count - 1), across * lanes), blocks), "block"):
-                tile(first, count, block * across * lanes, across)
-            if rest:
-                tile(first, count, lift(columns - rest * lanes), rest)
-
-
-def _weight(x: Expr) -> Expr:
-    """`exp(x)` for x <= 0, to 2e-7, in two thirds of the operations: only its error beside 1 matters to a softmax."""
-    x, shifter = maximum(-88.0, x), SHIFTER + 127  # There the exponent's bits are zero. A NaN passes through.
-    shifted = fma(x, math.log2(math.e), shifter)
-    fraction, series = fma(x, math.log2(math.e), shifter - shifted), lift(_POWER_OF_TWO[-1], f32)
-    for coefficient in _POWER_OF_TWO[-2::-1]:
-        series = fma(series, fraction, coefficient)
-    return series * (shifted.bitcast(i32) << 23).bitcast(f32)
 
 
 def _runs(k: Builder, first: Expr, end: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:

@@ -8,9 +8,11 @@ from bitlathe.ir.expr import Buffer, Const, Expr, Load, Size, Var, ceil_div, lif
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import applied, loads, variables
-from bitlathe.kernels.attention import Attention, Page, Task
+from bitlathe.kernels.attention import Attention, Task
 from bitlathe.kernels.nests import Sizes, at_sizes
 from bitlathe.kernels.product import Epilogue
+from bitlathe.kernels.softmax import mean
+from bitlathe.kernels.staging import Page
 from bitlathe.solver.attention import Heads, Step
 from bitlathe.solver.policy import SAMPLED_ROWS
 
@@ -74,6 +76,6 @@ class DenseAttention(Attention):
 
     def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
         is_zero = norm.equals(0) if self.hidden_rows_are_zero else self.shape[2].equals(0)
-        mean = total * (1 / select(is_zero, 1, norm))
+        result = mean(total, select(is_zero, 1, norm))
         written: tuple[Load, Expr] = self.epilogue.place, self.epilogue.value
-        k.store(*applied(written, (self.epilogue.total, *self.axes[:2], self.column), (mean, *point)))
+        k.store(*applied(written, (self.epilogue.total, *self.axes[:2], self.column), (result, *point)))

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from bitlathe.decode.pages import Pages
-from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, lift, maximum, minimum, select, static
+from bitlathe.dsl.builder import Builder, array
+from bitlathe.dsl.compute import Compute, reduce, scatter
+from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.kernels.attention import Attention, Page, Task
+from bitlathe.ir.types import f32, i64
+from bitlathe.kernels.attention import Attention, Part, Task, first_seen
 from bitlathe.kernels.nests import Sizes, at_sizes
-from bitlathe.solver.attention import Heads, Step
+from bitlathe.kernels.softmax import Record, mean
+from bitlathe.kernels.staging import Page
+from bitlathe.solver.attention import SEGMENT_PAGES, Heads, Step
 from bitlathe.solver.policy import SAMPLED_ROWS
 
 
@@ -23,20 +27,64 @@ class Batch(Composite):
     block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
 
     def blocks(self, tokens: Expr, length: int) -> Expr:
-        """Sequence s starts at block starts[s] // length + s, which leaves room for each one's ragged end."""
+        """With room for each sequence's ragged end."""
         return tokens // length + self.lengths.shape[0]
+
+    def first_block(self, sequence: Expr, length: int) -> Expr:
+        return self.starts[sequence] // length + sequence
 
     def block(self, k: Builder, number: Expr, length: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Unless it is empty: its sequence, its first token, that one's position, and how many tokens it has."""
         found = k.variable("found", 0)
         for later in k.serial(self.lengths.shape[0] - 1, "later"):
-            k.store(found, select(self.starts[later + 1] // length + later < number, later + 1, found))
+            k.store(found, select(self.first_block(later + 1, length) <= number, later + 1, found))
         sequence = k.let("sequence", found)
         start, end = self.starts[sequence], self.starts[sequence + 1]
-        token = k.let("token", start + (number - start // length - sequence) * length)
+        token = k.let("token", start + (number - self.first_block(sequence, length)) * length)
         with k.when(token < end):
             position = k.let("position", self.lengths[sequence] - (end - token))
             yield sequence, token, position, k.let("tokens", minimum(end - token, length))
+
+
+@dataclass(frozen=True, slots=True)
+class Split(Composite):
+    """A sequence with one token in the step has an extra task for each segment that it sees, but the last."""
+
+    batch: Batch
+    window: int | None
+    page_size: int
+    total: Buffer  # Of the extra tasks, for each key head.
+
+    @staticmethod
+    def of(batch: Batch, window: int | None, page_size: int) -> "Split":
+        return Split(batch, window, page_size, array("extra_tasks", i64))
+
+    def counting(self) -> Compute:
+        return scatter((), lambda: self.total[()], lambda: reduce(Op.ADD, self.batch.lengths.shape[0], self.extra))
+
+    def records(self, heads: Expr, size: Expr) -> Buffer:
+        """[segments, sequences, heads, a record]: in this order, short contexts touch little of it."""
+        sequences, pages = self.batch.block_table.shape
+        return array("segments", f32, ceil_div(pages, SEGMENT_PAGES), sequences, heads, Record.length(static(size)))
+
+    def extra(self, sequence: Expr) -> Expr:
+        tokens = self.batch.starts[sequence + 1] - self.batch.starts[sequence]
+        return select(tokens.equals(1), self.extra_at(self.batch.lengths[sequence]), 0)
+
+    def extra_at(self, end: Expr) -> Expr:
+        length = SEGMENT_PAGES * self.page_size
+        return (end - 1) // length - first_seen(end, self.window) // length
+
+    def locate(self, k: Builder, number: Expr, length: int) -> tuple[Expr, Expr]:
+        """The extra tasks come before the blocks. A task's block, and the latest of its segments that it may take."""
+        block, left = k.variable("block", number - self.total[()]), k.variable("left", number)
+        with k.when(block < 0):
+            sequence = k.variable("sequence", 0)
+            with k.while_(left >= self.extra(sequence)):
+                k.store(left, left - self.extra(sequence))
+                k.store(sequence, 1, Op.ADD)
+            k.store(block, self.batch.first_block(sequence, length))
+        return k.let("block", block), left
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +96,12 @@ class PagedAttention(Attention):
     batch: Batch
     may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
     window: int | None = None  # The most positions that a token sees.
+    split: Split | None = None
+    records: Buffer | None = None  # Where the tasks of a split sequence leave their sums, for `Merge`.
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.output, self.records) if self.records else (self.output,)
 
     @property
     def sources(self) -> tuple[Buffer, ...]:
@@ -70,8 +124,12 @@ class PagedAttention(Attention):
     def samples(self) -> tuple[Step, ...]:
         return tuple(Step(self.key_heads, tokens, SAMPLED_ROWS[0], SAMPLED_ROWS[0] - tokens) for tokens in SAMPLED_ROWS)
 
+    @property
+    def segment_pages(self) -> int:
+        return SEGMENT_PAGES
+
     def first_seen(self, position: Expr) -> Expr:
-        return maximum(position + 1 - self.window, 0) if self.window else lift(0)
+        return first_seen(position + 1, self.window)
 
     def sees(self, end: Expr, position: Expr) -> Expr:
         """For the token just before `end`. Both may be counted from anywhere."""
@@ -85,11 +143,21 @@ class PagedAttention(Attention):
         return Step(self.key_heads, tokens, positions, positions - tokens)
 
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
-        blocks = self.batch.blocks(self.output.shape[0], length)
-        for task in k.parallel(blocks * self.key_heads):
-            for sequence, token, position, tokens in self.batch.block(k, k.let("block", task % blocks), length):
-                key_head = k.let("key_head", task // blocks)
-                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.window)
+        split = self.split
+        count = self.batch.blocks(self.output.shape[0], length) + (split.total[()] if split else 0)
+        for task in k.parallel(count * self.key_heads):
+            key_head, number = k.let("key_head", task // count), k.let("number", task % count)
+            block, latest = split.locate(k, number, length) if split else (number, lift(0))
+            for sequence, token, position, tokens in self.batch.block(k, block, length):
+                part = self._part(k, sequence, latest)
+                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.window, part)
+
+    def _part(self, k: Builder, sequence: Expr, latest: Expr) -> Part | None:
+        if not (self.split and (records := self.records)):
+            return None
+        extra = k.let("extra", self.split.extra(sequence))
+        index = k.let("index", minimum(latest, extra))
+        return Part(extra > 0, index, lambda head: Record(records, (index, sequence, head), self.values.size))
 
     def page(self, k: Builder, task: Task, index: Expr) -> Page:
         place = k.let("page", self.batch.block_table[task.sequence, index]), task.key_head
@@ -104,4 +172,4 @@ class PagedAttention(Attention):
         return product
 
     def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
-        k.store(self.output[point], total * (1 / norm))
+        k.store(self.output[point], mean(total, norm))

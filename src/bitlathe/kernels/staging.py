@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
+from typing import Final, TypeAlias
 
 from bitlathe.dsl.builder import Builder, loop_variable
-from bitlathe.ir.expr import Expr, Load, ceil_div, iota, minimum, round_up
+from bitlathe.ir.expr import Expr, Load, ceil_div, iota, lift, minimum, round_up
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, masked
 from bitlathe.kernels.nests import gathers
@@ -14,6 +15,23 @@ from bitlathe.solver.attention import AttentionSchedule, Heads
 from bitlathe.targets.cpu import Cpu
 
 Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
+Fetch: TypeAlias = Callable[[Expr, int, int], None]  # Prefetches a share: from where, how much, and out of how much.
+
+_STREAMS: Final = (
+    2  # In each matrix. With one, a core's own prefetcher stays too near to use all of memory's bandwidth.
+)
+_ROUNDS: Final = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """One key head's f32 matrices for a run of positions, which are its slots."""
+
+    keys: Matrix  # [size, slots]
+    values: Matrix  # [slots, value size]
+    # From a slot and its product, or its weight, the same times any factor that its key, or its value, still lacks.
+    with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
+    with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,23 +71,45 @@ class Stager:
                 k.store(staged(slot, column), masked(values(slot, column), column < size))
         return staged
 
-    def prefetcher(self, matrix: Matrix, rows: int, columns: int) -> Callable[[Expr, int], None]:
-        """It fetches so many elements from a place in the matrix, counted in the order of memory."""
-        is_transposed = self._is_transposed(matrix, rows, columns)
-        per_line = self.cpu.family.line_bytes // self.heads.dtype.nbytes
+    def prefetch(self, page: Page) -> None:
+        """All of it, now."""
+        if not self.schedule.stages_values:
+            self._fetch_factors(page)
+            for done in self.k.serial(_ROUNDS, "round"):
+                self._fetch_share(page, done, 1, _ROUNDS)
 
-        def fetch(first: Expr, count: int) -> None:
-            for line in self.k.unrolled(ceil_div(count, per_line)):
-                place = first + line * per_line
-                point = (place % rows, place // rows) if is_transposed else (place // columns, place % columns)
-                for load in loads(matrix(*point)):
-                    if not loads(
-                        *load.indices
-                    ):  # An index in memory would be read, and the place may be out of bounds.
-                        self.k.prefetch(Load(load.buffer, load.indices, None), level=1)
+    def prefetchers(self, page: Page) -> tuple[Fetch, Fetch] | tuple[None, None]:
+        """For each half of it. With many rows, a page's wait is soon repaid, and every tile would ask again."""
 
-        # With many rows, a page's wait is soon repaid, and every tile would ask again.
-        return (lambda first, count: None) if self.schedule.stages_values else fetch
+        def fetch(half: int, first: Expr, count: int, whole: int) -> None:
+            self._fetch_share(page, half * whole + first, count, 2 * whole)
+
+        if self.schedule.stages_values:
+            return None, None
+        self._fetch_factors(page)
+        return partial(fetch, 0), partial(fetch, 1)
+
+    def _fetch_share(self, page: Page, first: Expr, count: int, whole: int) -> None:
+        """The same share of every stream. Each is a part of a matrix, in the order of memory."""
+        heads, per_line = self.heads, self.cpu.family.line_bytes // self.heads.dtype.nbytes
+        shapes = (heads.size, heads.page_size), (heads.page_size, heads.value_size)
+        for matrix, (rows, columns) in zip((page.keys, page.values), shapes, strict=True):
+            length, is_transposed = rows * columns // _STREAMS, self._is_transposed(matrix, rows, columns)
+            start = self.k.let("start", first * length // whole)
+            for line in self.k.unrolled(ceil_div(count * length, whole * per_line), "line"):
+                for stream in self.k.unrolled(_STREAMS, "stream"):
+                    at = stream * length + start + line * per_line
+                    self._fetch(matrix(at % rows, at // rows) if is_transposed else matrix(at // columns, at % columns))
+
+    def _fetch_factors(self, page: Page) -> None:
+        per_line, one = self.cpu.family.line_bytes // f32.nbytes, lift(1, f32)
+        for slot in map(lift, range(0, self.heads.page_size, per_line)):
+            self._fetch(page.with_key_factor(slot, one), page.with_value_factor(slot, one))
+
+    def _fetch(self, *values: Expr) -> None:
+        for load in loads(*values):
+            if not loads(*load.indices):  # An index in memory would be read, and the place may be out of bounds.
+                self.k.prefetch(Load(load.buffer, load.indices, None), level=0)
 
     def _panels(self, name: str, rows: int, columns: int) -> Callable[[Expr, Expr], Load]:
         width = min(columns, self.schedule.vectors * self.cpu.lanes)

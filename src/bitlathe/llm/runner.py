@@ -52,7 +52,8 @@ class Runner:
         self.step_tokens = _GPU_STEP_TOKENS
         if isinstance(self._program, Program) and isinstance(net.target, Cpu):
             products = sum(math.prod(matrix.extents) for matrix in net.matrices)
-            token_bytes = self._program.temporary_bytes(net.page_size) / net.page_size
+            rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
+            token_bytes = self._program.temporary_bytes(rows) / net.page_size
             self.step_tokens = rows_per_call(products, token_bytes, self.weight_bytes, net.target)
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:

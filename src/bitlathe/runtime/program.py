@@ -98,9 +98,9 @@ class Program:
             self._arguments[:] = self._slots[self._sources]
             shared_pool(threads).run(self._table, self._scratch_bytes)
 
-    def temporary_bytes(self, size: int) -> int:
-        """When every symbolic size has this value."""
-        return sum(self._lengths(defaultdict(lambda: size)))
+    def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
+        """Any other symbolic size is taken at 1."""
+        return sum(self._lengths(defaultdict(lambda: 1, sizes)))
 
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
         return [round_up(evaluate(nbytes, sizes), ALIGNMENT) for nbytes, _ in self._regions]

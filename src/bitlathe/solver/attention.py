@@ -19,6 +19,7 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import WARP
 
+SEGMENT_PAGES: Final = 4  # Enough to pay for a task and a merge, and few enough to share out evenly.
 _STAGING_CYCLES: Final = 3  # To copy a vector of keys or values to scratch, transposed if need be.
 
 
@@ -57,9 +58,11 @@ class AttentionSchedule:
     stages_values: bool = False  # Whether they are copied to scratch, or read where they are.
 
     def vectors_beside(self, rows: int, cpu: Cpu) -> int:
-        """A tile of fewer rows is wider, up to as many sums as can be under way at once."""
-        under_way = int(cpu.fma.latency * cpu.fma.per_cycle)
-        return max(self.vectors, 1 << (under_way // rows).bit_length() >> 1)
+        """A tile of fewer rows is wider, until it has as many sums as can be under way at once, if they fit."""
+        vectors, under_way = self.vectors, cpu.fma.latency * cpu.fma.per_cycle
+        while rows * vectors < under_way and rows * (2 * vectors + 1) + cpu.fma.temporaries < cpu.family.registers:
+            vectors *= 2
+        return vectors
 
 
 def page_size(target: Cpu | Gpu) -> int:
