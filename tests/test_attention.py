@@ -94,13 +94,13 @@ def attend(target, *arguments, threads=2):
     "shape", [(6, 2, 64, 64, F16), (2, 2, 6, 32, F32), (7, 1, 80, 64, BF16), (32, 1, 16, 64, F32)], ids=str
 )
 def test_a_mixed_batch_over_shuffled_pages_matches_pytorch(shape, target):
-    attend(target, [(1, 1), (131, 131), (64, 1), (9, 0), (65, 1), (200, 37)], *shape)
+    attend(target, [(1, 1), (131, 131), (64, 1), (9, 0), (65, 1), (200, 37), (257, 1), (530, 9), (800, 1)], *shape)
 
 
 def test_a_token_gets_the_same_bits_in_a_prompt_and_alone(target):
     shape = 6, 2, 64, 64, F16
-    whole = attend(target, [(150, 150)], *shape)
-    for length, new in ((1, 1), (64, 1), (65, 1), (150, 1), (70, 9)):
+    whole = attend(target, [(600, 600)], *shape)
+    for length, new in ((1, 1), (64, 1), (65, 1), (70, 9), (256, 1), (257, 1), (600, 1), (520, 11)):
         np.testing.assert_array_equal(attend(target, [(length, new)], *shape, threads=1), whole[length - new : length])
 
 

@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Load, fma, join, lift, maximum, pick, round_up
+from bitlathe.ir.expr import Buffer, Expr, Load, fma, iota, lift, maximum, pick, round_up, select
 from bitlathe.ir.types import SHIFTER, f32, i32
 from bitlathe.kernels.tiling import vectors
 
@@ -55,7 +55,7 @@ class Record:
         with k.otherwise():
             own = self.sums
             peak = k.let("peak", maximum(own.peak, later.peak))
-            factors = k.let("factors", weight(join([own.peak, later.peak]) - peak))
+            factors = k.let("factors", weight(select(iota(2) < 1, own.peak, later.peak) - peak))
 
             def merged(earlier: Expr, added: Expr) -> Expr:
                 return fma(added, pick(factors, [1]), earlier * pick(factors, [0]))
