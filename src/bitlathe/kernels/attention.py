@@ -126,6 +126,10 @@ class Attention(Composite, ABC):
     @abstractmethod
     def page(self, k: Builder, task: Task, index: Expr) -> Page: ...
 
+    def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
+        """The one that this thread is likely to want next. It is only prefetched."""
+        return self.page(k, task, minimum(index + 1, pages - 1))
+
     @abstractmethod
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr: ...
 
@@ -194,12 +198,6 @@ class _Rows:
         k, a, heads, task = self.k, self.a, self.heads, self.task
         first = k.let("first", task.first_seen(lift(0)) // heads.page_size)
         end = k.let("end", ceil_div(task.end(task.tokens - 1), heads.page_size))
-        with k.when(first < end):
-            if not task.part:
-                self.stager.prefetch(a.page(k, task, first))
-            else:
-                with k.when(task.part.index.equals(0)):
-                    self.stager.prefetch(a.page(k, task, first))
         for row in k.serial(self.count, "row"):
             for column in columns(k, heads.size, self.lanes):
                 k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
@@ -239,7 +237,7 @@ class _Rows:
                 k.store(self.totals[row, column], 0)
         for step in k.serial(end - first, "page"):
             index = first + step
-            page, following = (self.a.page(k, self.task, at) for at in (index, minimum(index + 1, pages - 1)))
+            page, following = self.a.page(k, self.task, index), self.a.page_after(k, self.task, index, pages)
             self.visit(index * self.heads.page_size, page, following)
         return lambda row: Sums(self.peaks[row], Fold(Op.ADD, self.norms[row]), lambda i: self.totals[row, i])
 

@@ -39,8 +39,12 @@ class Batch(Composite):
         for later in k.serial(self.lengths.shape[0] - 1, "later"):
             k.store(found, select(self.first_block(later + 1, length) <= number, later + 1, found))
         sequence = k.let("sequence", found)
-        start, end = self.starts[sequence], self.starts[sequence + 1]
-        token = k.let("token", start + (number - self.first_block(sequence, length)) * length)
+        return self.own_block(k, sequence, number - self.first_block(sequence, length), length)
+
+    def own_block(
+        self, k: Builder, sequence: Expr, index: Expr, length: int
+    ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        token, end = k.let("token", self.starts[sequence] + index * length), self.starts[sequence + 1]
         with k.when(token < end):
             position = k.let("position", self.lengths[sequence] - (end - token))
             yield sequence, token, position, k.let("tokens", minimum(end - token, length))
@@ -74,17 +78,6 @@ class Split(Composite):
     def extra_at(self, end: Expr) -> Expr:
         length = SEGMENT_PAGES * self.page_size
         return (end - 1) // length - first_seen(end, self.window) // length
-
-    def locate(self, k: Builder, number: Expr, length: int) -> tuple[Expr, Expr]:
-        """The extra tasks come before the blocks. A task's block, and the latest of its segments that it may take."""
-        block, left = k.variable("block", number - self.total[()]), k.variable("left", number)
-        with k.when(block < 0):
-            sequence = k.variable("sequence", 0)
-            with k.while_(left >= self.extra(sequence)):
-                k.store(left, left - self.extra(sequence))
-                k.store(sequence, 1, Op.ADD)
-            k.store(block, self.batch.first_block(sequence, length))
-        return k.let("block", block), left
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,29 +136,55 @@ class PagedAttention(Attention):
         return Step(self.key_heads, tokens, positions, positions - tokens)
 
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
-        split = self.split
-        count = self.batch.blocks(self.output.shape[0], length) + (split.total[()] if split else 0)
-        for task in k.parallel(count * self.key_heads):
-            key_head, number = k.let("key_head", task // count), k.let("number", task % count)
-            block, latest = split.locate(k, number, length) if split else (number, lift(0))
-            for sequence, token, position, tokens in self.batch.block(k, block, length):
-                part = self._part(k, sequence, latest)
+        """By key head, and then by sequence. One that is split has its extra tasks before its block."""
+        batch, split = self.batch, self.split
+
+        def extra(sequence: Expr) -> Expr:
+            return split.extra(sequence) if split else lift(0)
+
+        def own(sequence: Expr) -> Expr:
+            return extra(sequence) + batch.first_block(sequence + 1, length) - batch.first_block(sequence, length)
+
+        count = batch.blocks(self.output.shape[0], length) + (split.total[()] if split else 0)
+        for number in k.parallel(count * self.key_heads):
+            key_head, found, left = (
+                k.let("key_head", number // count),
+                k.variable("found", 0),
+                k.variable("left", number % count),
+            )
+            with k.while_(left >= own(found)):
+                k.store(left, left - own(found))
+                k.store(found, 1, Op.ADD)
+            sequence = k.let("sequence", found)
+            segment = k.let("segment", minimum(left, extra(sequence)))
+            for _, token, position, tokens in batch.own_block(k, sequence, left - segment, length):
+                part = self._part(k, sequence, segment)
                 yield Task(sequence, key_head, token, tokens, position, position + tokens, self.window, part)
 
-    def _part(self, k: Builder, sequence: Expr, latest: Expr) -> Part | None:
+    def _part(self, k: Builder, sequence: Expr, index: Expr) -> Part | None:
         if not (self.split and (records := self.records)):
             return None
-        extra = k.let("extra", self.split.extra(sequence))
-        index = k.let("index", minimum(latest, extra))
-        return Part(extra > 0, index, lambda head: Record(records, (index, sequence, head), self.values.size))
+        is_split = k.let("is_split", self.split.extra(sequence) > 0)
+        return Part(is_split, index, lambda head: Record(records, (index, sequence, head), self.values.size))
 
     def page(self, k: Builder, task: Task, index: Expr) -> Page:
-        place = k.let("page", self.batch.block_table[task.sequence, index]), task.key_head
+        return self._page(k.let("page", self.batch.block_table[task.sequence, index]), task.key_head)
+
+    def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
+        """After a sequence's last comes the first of the next, or of the next head."""
+        lengths, goes_on = self.batch.lengths, index + 1 < pages
+        wraps = ~goes_on & (task.sequence + 1).equals(lengths.shape[0])
+        sequence = k.let("sequence", select(goes_on, task.sequence, select(wraps, 0, task.sequence + 1)))
+        index = select(goes_on, index + 1, first_seen(lengths[sequence], self.window) // self.keys.slots)
+        head = k.let("head", minimum(task.key_head + wraps.cast(i64), self.key_heads - 1))
+        return self._page(k.let("page", self.batch.block_table[sequence, index]), head)
+
+    def _page(self, page: Expr, head: Expr) -> Page:
         return Page(
-            lambda element, slot: self.keys.level(*place, slot, element),
-            partial(self.values.level, *place),
-            partial(self.keys.factored, *place),
-            partial(self.values.factored, *place),
+            lambda element, slot: self.keys.level(page, head, slot, element),
+            partial(self.values.level, page, head),
+            partial(self.keys.factored, page, head),
+            partial(self.values.factored, page, head),
         )
 
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:

@@ -10,11 +10,12 @@ from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, lift, maximum, minimum
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.types import f32
 from bitlathe.kernels.staging import Fetch, Matrix
-from bitlathe.kernels.tiling import register_tiles
+from bitlathe.kernels.tiling import is_multiple, register_tiles
 from bitlathe.solver.attention import AttentionSchedule
 from bitlathe.targets.cpu import Cpu
 
-_STRETCH: Final = 16  # Steps from one round of prefetches to the next.
+# Steps to a round of prefetches. More would bunch them, which stalls a core, and fewer would take its load ports.
+_ROUND: Final = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +59,9 @@ class RaggedProduct:
         mapping, steps, last = order.spatial(1, lanes), self.steps, first + count - 1
         sums, depth = k.registers("sums", f32.vector(lanes), count * across), self.left.extents[1]
 
-        def shared(start: Expr, length: Expr) -> None:
-            for offset in k.serial(length, "step"):
-                for register, (m, n) in k.tasks(mapping):
-                    factors = self.left[first + m, start + offset], self.right(start + offset, origin + n)
-                    k.store(sums[register], fma(*factors, sums[register]))
+        def shared(step: Expr) -> None:
+            for register, (m, n) in k.tasks(mapping):
+                k.store(sums[register], fma(self.left[first + m, step], self.right(step, origin + n), sums[register]))
 
         def ragged(start: Expr, end: Expr) -> None:
             """Steps that only some rows take. A zero weight would not do, since a value may be infinite."""
@@ -79,13 +78,16 @@ class RaggedProduct:
             k.store(sums[register], self.initial(first + m, origin + n))
         if steps.first(first) is not steps.first(last):
             ragged(steps.first(first), start)
-        if self.meanwhile:
-            for stretch in k.serial(ceil_div(end - start, _STRETCH), "stretch"):
-                step, width = k.let("step", start + stretch * _STRETCH), across * lanes
-                self.meanwhile(origin * depth + step * width, _STRETCH * width, depth * self.result.extents[1])
-                shared(step, minimum(end - step, _STRETCH))
-        else:
-            shared(start, end - start)
+        together, width = _ROUND if self.meanwhile else 1, across * lanes
+        for trip in k.serial((end - start) // together, "trip"):
+            step = start + trip * together
+            if self.meanwhile:
+                self.meanwhile(origin * depth + step * width, together * width, depth * self.result.extents[1])
+            for later in k.unrolled(together, "step"):
+                shared(step + later)
+        if not is_multiple(end - start, together):
+            for later in k.serial((end - start) % together, "step"):
+                shared(end - (end - start) % together + later)
         if steps.end(first) is not steps.end(last):
             ragged(end, steps.end(last))
         for register, (m, n) in k.tasks(mapping):

@@ -20,7 +20,6 @@ Fetch: TypeAlias = Callable[[Expr, int, int], None]  # Prefetches a share: from 
 _STREAMS: Final = (
     2  # In each matrix. With one, a core's own prefetcher stays too near to use all of memory's bandwidth.
 )
-_ROUNDS: Final = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +69,6 @@ class Stager:
                 column = vector * lanes + iota(lanes)
                 k.store(staged(slot, column), masked(values(slot, column), column < size))
         return staged
-
-    def prefetch(self, page: Page) -> None:
-        """All of it, now."""
-        if not self.schedule.stages_values:
-            self._fetch_factors(page)
-            for done in self.k.serial(_ROUNDS, "round"):
-                self._fetch_share(page, done, 1, _ROUNDS)
 
     def prefetchers(self, page: Page) -> tuple[Fetch, Fetch] | tuple[None, None]:
         """For each half of it. With many rows, a page's wait is soon repaid, and every tile would ask again."""
