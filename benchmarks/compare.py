@@ -8,7 +8,7 @@ from pathlib import Path
 from limits import probes
 from matmul import compare_matmuls
 from method import in_turn, rate_of
-from models import compare_model
+from models import compare_context, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
 
@@ -18,7 +18,7 @@ from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
-PARTS = ("limits", "model", "matmul", "startup", "networks", "compiling")
+PARTS = ("limits", "model", "context", "matmul", "startup", "networks", "compiling")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -58,6 +58,13 @@ def main() -> None:
         engine = Engine(arguments.model, Precision.parse(arguments.weights, None, None), arguments.target)
         results |= compare_model(engine, dict(arguments.llama_bench), arguments.gguf, rounds)
         results["packed weights, MB"] = {"Bitlathe": engine.load().runner.weight_bytes / 1e6}
+    if "context" in arguments.only:
+        engine = Engine(
+            arguments.gguf or arguments.model,
+            Precision.parse(None if arguments.gguf else arguments.weights, None, None),
+            arguments.target,
+        )
+        results |= compare_context(engine, dict(arguments.llama_bench), arguments.gguf, rounds)
     if "matmul" in arguments.only:
         results |= compare_matmuls(arguments.target, threads, rounds)
     if "startup" in arguments.only:

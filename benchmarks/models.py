@@ -13,6 +13,7 @@ from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128
+DEPTH, DEEP_TOKENS = 4096, 32
 
 
 def compare_model(
@@ -30,6 +31,19 @@ def compare_model(
         sides |= {peer: partial(_llama_bench, [*shlex.split(command), *flags]) for peer, command in peers.items()}
         results[f"{name}, tokens/s"] = in_turn(sides, rounds)
     return results
+
+
+def compare_context(
+    engine: Engine, peers: Mapping[str, str], gguf: str | None, rounds: int
+) -> dict[str, dict[str, float]]:
+    """Decoding after a long prompt. Each peer runs with flash attention off, and on."""
+    check_answer(engine)
+    flags = ["-m", str(gguf), "-t", str(engine.threads), "-p", "0", "-n", str(DEEP_TOKENS), "-d", str(DEPTH)]
+    sides: dict[str, Rate] = {"Bitlathe": partial(decode_rate, engine.load(), DEEP_TOKENS, DEPTH)}
+    for peer, command in peers.items():
+        for flash in "01":
+            sides[f"{peer} -fa {flash}"] = partial(_llama_bench, [*shlex.split(command), *flags, "-fa", flash])
+    return {f"decode of {DEEP_TOKENS} after {DEPTH}, tokens/s": in_turn(sides, rounds)}
 
 
 def _llama_bench(command: list[str]) -> float:

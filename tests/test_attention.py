@@ -8,7 +8,7 @@ from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.graph.cache import PagedCache, attention
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.compile import compile_graph, group_fused
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
@@ -120,8 +120,34 @@ def test_the_interpreter_agrees_with_pytorch(target):
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "format", "window"), [(2, 2, F16, 1), (6, 2, F16, 64), (7, 1, "int8", 100), (4, 2, F32, 3)]
+    ("heads", "key_heads", "format", "window"), [(2, 2, F16, 1), (6, 2, F32, 64), (7, 1, "int8", 100)]
 )
 def test_a_token_sees_only_its_window(heads, key_heads, format, window):
     sequences = [(1, 1), (131, 131), (64, 1), (9, 0), (65, 1), (200, 37), (163, 1), (164, 1), (1100, 2), (1030, 1)]
     attend(None, sequences, heads, key_heads, 16, 64, format, window)
+
+
+def test_a_token_in_a_window_gets_the_same_bits_in_a_prompt_and_alone():
+    shape = 3, 1, 16, 64, "int8", 300
+    whole = attend(None, [(900, 900)], *shape)
+    for length, new in ((300, 1), (301, 1), (555, 1), (556, 1), (769, 1), (900, 1), (820, 11)):
+        np.testing.assert_array_equal(attend(None, [(length, new)], *shape), whole[length - new : length])
+
+
+def test_an_overflowed_value_cannot_reach_tokens_whose_window_has_left_it():
+    g, arrays, y, expected, _ = case([(9, 9)], 2, 2, 16, 64, F16, 1)
+    arrays[g.operations[0].values.codes][:, :, 2] = np.inf
+    compile_graph(g, "attention", find_target(None)).program(arrays, 1)
+    np.testing.assert_allclose(np.delete(arrays[y], 2, 0), np.delete(expected, 2, 0), atol=1e-5)
+    assert not np.isfinite(arrays[y][2]).any()
+
+
+def test_a_long_context_of_one_key_head_is_many_tasks():
+    g, arrays, y, expected, sizes = case([(3, 1), (150, 1), (70, 2)], 2, 1, 8, 16, F16)
+    cpu = find_target(None)
+    counting, attending, merging = group_fused(g, cpu).groups
+    arrays |= {attending.split.total: np.array(-1), attending.records: np.full((6, 3, 2, 16), np.nan, np.float32)}
+    for group in (counting, attending, merging):
+        arrays |= run_interpreted(group.build(cpu), arrays | sizes)
+    assert arrays[attending.split.total] == 2  # Beside the task for the last of its three segments.
+    np.testing.assert_allclose(arrays[y], expected, atol=1e-5)

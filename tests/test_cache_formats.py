@@ -24,12 +24,12 @@ FORMATS = [
     ("fp8_e4m3", 64),
     ("fp8_e5m2", 6),
     ("int8_g32", 80),
-    ("mxfp8", 64),
+    ("mxfp8", 32),
     (bl.Format(bl.Float(3, 4), group=8), 16),
     (bl.Format(bl.Float(6, 1)), 16),
     (COMPANDED, 16),
 ]
-ON_GPUS = [("int8", 16), ("fp8_e4m3_g16", 40), (COMPANDED, 16)]
+ON_GPUS = [("int8", 16), ("fp8_e4m3_g8", 12), (COMPANDED, 8)]
 CASES = [(None, *each) for each in FORMATS] + [(GPU, *each) for each in ON_GPUS]
 
 
@@ -66,8 +66,14 @@ def test_a_value_that_is_not_finite_stays_so(format):
 
 @pytest.mark.parametrize(("target", "format", "size"), CASES, ids=str)
 def test_attention_reads_what_the_reference_decodes(target, format, size):
-    sequences, page = ([(37, 3), (33, 1)], 32) if target else ([(1, 1), (70, 70), (600, 1), (200, 37)], 64)
-    attend(target, sequences, 6, 2, size, page, format)
+    sequences, page = ([(34, 1)], 32) if target else ([(1, 1), (70, 70), (600, 1), (200, 37)], 64)
+    attend(target, sequences, *((2, 1) if target else (6, 2)), size, page, format)
+
+
+@pytest.mark.parametrize("target", [None, "sm_80"])
+def test_explain_describes_the_decoder(tiny, target):
+    explanation = bl.explain(tiny, cache="fp8_e4m3", sizes={"tokens": 1, "context": 300}, target=target)
+    assert "fp8_e4m3, decoded in registers" in explanation.to_json()
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def test_a_norm_takes_any_number_of_rows():
         ([(100, 3)], (2, 2, 6, 32, F32), 3),
         ([(65, 1), (1, 1), (32, 1)], (7, 1, 80, 32, BF16), 2),
         ([(40, 1)], (20, 1, 16, 32, F16), 1),
+        ([(70, 9), (3, 3)], (2, 1, 8, 32, F16, 5), 1),
+        ([(130, 1)], (2, 1, 8, 32, "int8", 70), 2),
     ],
 )
 def test_attention_over_shuffled_pages_matches_pytorch(sequences, shape, most_parts, monkeypatch):
@@ -83,6 +85,13 @@ def test_attention_on_tensor_cores_matches_pytorch(shape):
     compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
     error = np.abs(arrays[y] - expected).max()
     assert 1e-5 < error < (3e-3 if shape[-1] is F16 else 3e-2)  # A smaller one would mean that it ran in f32.
+
+
+def test_a_window_on_tensor_cores_matches_pytorch():
+    g, arrays, y, expected, _ = test_attention.case([(110, 40)], 2, 1, 16, 32, F16, 20)
+    g.operations[0] = replace(g.operations[0], may_round=True)
+    compile_graph(g, "attention", find_target("emulate:sm_80")).program(arrays)
+    assert 1e-5 < np.abs(arrays[y] - expected).max() < 3e-3
 
 
 def test_an_overflowed_value_cannot_reach_earlier_tokens(monkeypatch):

@@ -10,6 +10,7 @@ import typer
 
 from bitlathe.cli.options import (
     Activations,
+    Cache,
     Formats,
     Head,
     Weights,
@@ -40,6 +41,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts.")] = None,
     emit: Annotated[str | None, typer.Option(metavar="ir|llvm|asm", help="Print the kernels' code.")] = None,
+    cache: Cache = None,
 ) -> None:
     """Show each kernel's schedule, and its traffic beside the least possible."""
     from bitlathe.report.explain import explained  # The other commands start faster without it.
@@ -51,7 +53,7 @@ def explain(
             subject,
             parse_sizes(sizes),
             formats_of(formats),
-            precision_of(weights, head, activations),
+            precision_of(weights, head, activations, cache=cache),
             target,
             None if memory is None else parse_bytes(memory),
             status,

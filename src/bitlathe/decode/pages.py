@@ -87,5 +87,5 @@ class Pages(Composite):
     def description(self) -> str:
         if not self.format.is_scaled:
             return str(self.format)
-        how = "each token's scale goes on its score and its weight" if self.has_factors else "scaled one by one"
-        return f"{self.format} (bytes widened to f32 in registers; {how})"
+        how = "each token's scale goes on its score or its weight" if self.has_factors else "each times its scale"
+        return f"{self.format}, {'converted' if self.codes.dtype == i8 else 'decoded'} in registers; {how}"

@@ -145,7 +145,7 @@ def of_model(
         return scatter(buffer.shape, lambda i: buffer[i], element)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        angles, pages = turns(geometry.frequencies, range(geometry.context)), np.arange(net.pages)
+        angles, pages = turns(geometry.frequencies, range(geometry.context)), np.arange(static(net.pages))
         return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles, batch.block_table: pages}
 
     return Subject(
@@ -161,7 +161,7 @@ def of_model(
         sizes=(position, tokens),
         conditions=(tokens > 0, position + tokens <= geometry.context),
         limits={net.tokens: static(logits.shape[1])},
-        fixed_sizes={net.picks.shape[0]: 1, batch.lengths.shape[0]: 1, batch.block_table.shape[1]: net.pages},
+        fixed_sizes={net.picks.shape[0]: 1, batch.lengths.shape[0]: 1, batch.block_table.shape[1]: static(net.pages)},
         prelude=(
             filled(net.positions, lambda i: position + i),
             filled(net.slots, lambda i: position + i),

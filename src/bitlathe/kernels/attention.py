@@ -153,7 +153,7 @@ class Attention(Composite, ABC):
         return Summary(
             "attention",
             target.fma,
-            f"{self.stored_as} {', '.join(reading)}",
+            f"{', '.join(reading)}, in {self.stored_as}",
             {
                 "registers": {"row": s.rows, "position": s.vectors * target.lanes},
                 "task": {"row": min(s.tokens, step.tokens) * heads.group, "position": heads.page_size},

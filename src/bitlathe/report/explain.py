@@ -84,6 +84,7 @@ def explain(
     weights: WeightFormats = None,
     head: str | Format | None = None,
     activations: str | Format | None = None,
+    cache: str | Format | None = None,
     target: str | Target | None = None,
     memory: int | None = None,
 ) -> Explanation:
@@ -97,15 +98,16 @@ def explain(
     once, in PyTorch.
     """
     if callable(subject):
-        if example_inputs is None or any(other is not None for other in (sizes, formats, head, memory)):
+        if example_inputs is None or any(other is not None for other in (sizes, formats, head, cache, memory)):
             raise BitlatheError(
-                "a module takes example_inputs, and no sizes, formats, head or memory. Give those alone."
+                "a module takes example_inputs, and no sizes, formats, head, cache or memory. Give those alone."
             )
         keywords = {"weights": weights, "activations": activations, "target": target}
         return _of_module(subject, example_inputs, options, keywords)
     if example_inputs is not None or options is not None:
         raise BitlatheError("example_inputs and options are a PyTorch module's. Give an expression or a model sizes.")
-    return explained(subject, sizes, formats, Precision.parse(weights, head, activations), target, memory, silent)
+    precision = Precision.parse(weights, head, activations, cache=cache)
+    return explained(subject, sizes, formats, precision, target, memory, silent)
 
 
 def explained(

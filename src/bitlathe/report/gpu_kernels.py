@@ -35,6 +35,8 @@ def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> Kernel:
     bounds = [lower_bound(nest, capacity, 1) for capacity in (held, held + 8 * gpu.capacity(1))]
     traffic, cycles = [bound.bits for bound in bounds], bounds[1].bits / 8 / gpu.levels[-1].bandwidth
     choices, decoder, rate = {"launches": str(len(launches))}, "read through its index map", gpu.fma.per_cycle
+    if isinstance(group, Attention):
+        decoder = f"keys and values in {group.stored_as}"
     if isinstance(group, Contraction):
         product = Product.of(group.view, gpu)
         problem, rate = product.problem(at_sizes(product.view.rows.size, sizes)), product.instruction.per_cycle
