@@ -184,7 +184,7 @@ def _subject(
             raise BitlatheError(f"{argument} is {given!r:.40}. Pass a dict, by name.")
     if is_expression(name):
         if precision != Precision():
-            raise BitlatheError("weights, head and activations are a model's. Give an expression's arrays formats.")
+            raise BitlatheError("weights, head, activations and cache are a model's. Give an expression formats.")
         return of_expression(os.fspath(name), sizes or {}, formats or {})
     if formats:
         raise BitlatheError("formats are an expression's. Give a model weights, head or activations.")
