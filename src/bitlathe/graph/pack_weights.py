@@ -44,9 +44,8 @@ def pack_weights(stages: Stages, target: Cpu | Gpu, weights: Format | None, acti
 
 def packing_kernel(source: Compute, decoder: Decoder) -> Compute:
     """What writes a weight of floats into its plane, a strip at a time. Rows past the last repeat it."""
-    (plane,), packing, (batch, row, *depth), (batches, rows, *extents) = (
-        decoder.planes, decoder.packing, source.axes, source.shape,
-    )  # fmt: skip
+    (plane,), packing = decoder.planes, decoder.packing
+    (batch, row, *depth), (batches, rows, *extents) = source.axes, source.shape
     strips, lanes = ceil_div(rows, packing.lanes), packing.lanes
     strip, lane = loop_variable("strip", strips), loop_variable("lane", lanes)
     n, k = substitute(source.place.indices, {row: strip * lanes + lane})
@@ -71,14 +70,12 @@ class _Packer:
         format = self.weights or {f16: F16, bf16: BF16}.get(_stored_type(layer.w), F32)
         if isinstance(self.target, Gpu):
             return self.as_linear(layer, format) if is_linear else self.with_weight(layer, layer, format).rebuilt()
-        is_native = isinstance(layer.x, Cast) and derive_recipe(
-            format, self.target
-        ).instruction.activations.element == _stored_type(layer.x)
+        operand = derive_recipe(format, self.target).instruction.activations.element
+        is_native = isinstance(layer.x, Cast) and _stored_type(layer.x) == operand
         # A convolution reads each pixel many times, so what it computes of one is stored.
         converts = self.activations != F32 or is_native or (not is_linear and is_computed(layer.x))
-        return self.with_weight(
-            (converts and with_converted(self.g, layer, self.activations)) or layer, layer, format
-        ).rebuilt()
+        converted = with_converted(self.g, layer, self.activations) if converts else None
+        return self.with_weight(converted or layer, layer, format).rebuilt()
 
     def laid_out(self, layer: Match) -> Match:
         """Its constant as a plain array, with the result's axes last."""
