@@ -61,6 +61,7 @@ def _command(stage: str) -> list[str]:
     if stage != "tests":
         return ["benchmarks/gpu_times.py", stage]
     files = [*sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_gpu_*.py")), "tests/test_cuda.py"]
+    files += ["tests/test_language.py", "tests/test_lessons.py"]
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     # Whatever other plugins the machine has are no part of these tests.
     plugins = "--disable-plugin-autoload", "-p", "xdist.plugin", "-p", "gpu_outcomes", "-p", "no:cacheprovider"

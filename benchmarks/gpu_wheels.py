@@ -14,7 +14,7 @@ from typing import Final
 from gpu_stages import ROOT
 
 FOLDER: Final = ROOT / "build/gpu-wheels"
-CARRIED: Final = ("llvmlite", "ml_dtypes", "platformdirs", "hypothesis", "pytest", "pytest-xdist")
+CARRIED: Final = ("islpy", "llvmlite", "ml_dtypes", "platformdirs", "hypothesis", "pytest", "pytest-xdist")
 # Too large to carry unasked, and usual beside PyTorch. Each with the module that shows that it is there.
 EXPECTED: Final = {
     "cuda-bindings": "cuda.bindings",

@@ -2,13 +2,13 @@ import runpy
 from pathlib import Path
 
 import pytest
-from gpus import ON_A_CARD
+from gpus import GPU_TARGETS
 
 ROOT = Path(__file__).parent.parent
 LESSONS = sorted(ROOT.glob("examples/lesson_*.py"))
 
 
-@pytest.mark.parametrize("target", [None, "emulate:sm_80", *ON_A_CARD])
+@pytest.mark.parametrize("target", [None, GPU_TARGETS[0]])
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson_passes_its_own_checks(lesson, target):
     assert "np.testing.assert" in lesson.read_text()

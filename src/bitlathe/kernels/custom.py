@@ -31,9 +31,9 @@ from bitlathe.ir.stmt import Allocate, Block, For, Kernel, Let, LoopKind, Stmt, 
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, relocated, rewrite, variables, walk, written
 from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.edges import blend_local_masks, specialise_whole_tiles, trim_loops
 from bitlathe.kernels.product import Epilogue, Loops, View
 from bitlathe.kernels.rules import ByRule
+from bitlathe.kernels.whole_tiles import blend_local_masks, specialise_whole_tiles, trim_loops
 from bitlathe.targets.cpu import Cpu
 
 _MOST_STACK_BYTES: Final = 4096  # For one array. A larger one could not stay in registers anyway.

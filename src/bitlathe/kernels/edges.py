@@ -1,171 +1,53 @@
-"""A guard or a mask at an array's edge should cost nothing in the tiles that are whole."""
+"""Conditions that keep an index inside an edge, and how much room they leave."""
 
 import math
-import operator
 from collections.abc import Collection, Iterator
-from dataclasses import replace
-from functools import reduce
-from typing import TypeGuard
 
-from bitlathe.dsl.accesses import Scope, statements
-from bitlathe.dsl.bounds import TRUE, inside
-from bitlathe.ir.affine import Sum, bounds, lane_stride, may_wrap
+from bitlathe.ir.affine import Sum, bounds, conjuncts, may_wrap
 from bitlathe.ir.expr import (
     Binary,
-    Call,
-    Const,
     Expr,
-    Fold,
-    Load,
-    Memory,
-    Node,
     Op,
-    Pick,
-    Size,
     Var,
-    binary,
-    lift,
-    minimum,
-    select,
 )
-from bitlathe.ir.simplify import simplify
-from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, While
+from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
-from bitlathe.ir.walk import allocated, loads, rewrite, substitute, variables, walk
+from bitlathe.ir.walk import loads, variables
 
 
-def trim_loops(block: Block) -> Block:
-    """A loop ends where a guard would skip all the rest of it."""
-    return rewrite(block, statement=lambda s: _trimmed(s) if isinstance(s, For) and s.kind is LoopKind.SERIAL else s)
+def edges_in(*tests: Expr | None) -> Iterator[Binary]:
+    """The parts of some conditions that compare indices."""
+    for part in (part for test in tests if test is not None for part in conjuncts(test)):
+        match part:
+            case Binary(Op.LT | Op.LE, a, b) if a.dtype.scalar == i64 and not loads(a, b):
+                yield from () if any(map(may_wrap, (a, b, _slack(part).expression()))) else (part,)
 
 
-def specialise_whole_tiles(block: Block, bound: Collection[Var] = ()) -> Block:
-    """As soon as the loops decide that a tile is whole, it takes a copy of the code without the tests."""
-    sweeps = _in_sweeps(block)
-    plain = [stmt for stmt, _, _ in statements(block, Scope()) if stmt not in sweeps]
-    inner = {stmt.var for stmt in plain if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED}
-    edges = [edge for stmt in plain if isinstance(stmt, If | Store) for edge in _edges(stmt)]
-    if whole := _whole(edges, inner, bound):
-        return (If(whole[0], specialise_whole_tiles(simplify(substitute(block, whole[1])), bound), block),)
-    return tuple(_inside(stmt, bound) for stmt in block)
+def slack(
+    edge: Binary, inner: Collection[Var], along: Var | None = None, everywhere: bool = True
+) -> tuple[int, Expr] | None:
+    """`weight` and `rest`. If `weight * along + rest >= 0`, the edge holds in all lanes, whatever the inner variables.
 
-
-def blend_local_masks(block: Block) -> Block:
-    """A task's own memory can be read and written whole, which is far quicker, and lets registers stay registers."""
-
-    def is_whole(expr: Expr) -> TypeGuard[Load]:
-        is_local = isinstance(expr, Load) and expr.buffer.memory is not Memory.GLOBAL and expr.lanes > 1
-        return is_local and isinstance(expr, Load) and expr.mask is not None and inside(expr) is TRUE
-
-    def blended(stmt: Stmt) -> Stmt:
-        if not isinstance(stmt, Store) or stmt in sweeps:
-            return stmt
-        place, value = stmt.place, stmt.value
-        # Lanes that the store leaves out need not be zero, unless they move.
-        unused = None if any(isinstance(node, Fold | Pick | Call) for node in walk(value)) else place.mask
-
-        def read(expr: Expr) -> Expr:
-            if not is_whole(expr) or expr.mask is None:
-                return expr
-            whole = expr.buffer[expr.indices].broadcast(expr.lanes)
-            return whole if expr.mask is unused else select(expr.mask, whole, lift(0, expr.dtype))
-
-        value = rewrite(value, read)
-        is_run = lane_stride(simplify(place.buffer.offset(place.indices)))  # Lanes that it leaves out are its own.
-        if not is_whole(place) or place.mask is None or not is_run or is_run[1] != 1:
-            return replace(stmt, value=value)
-        whole = place.buffer[place.indices]
-        value = value if stmt.combine is None else binary(stmt.combine, whole, value)
-        return Store(whole, select(place.mask, value, whole), source=stmt.source)
-
-    sweeps = _in_sweeps(block)
-    return rewrite(block, statement=blended)
-
-
-def _in_sweeps(block: Block) -> set[Node]:
-    """The rules see to the edges of these."""
-    return {n for each in walk(*block) if isinstance(each, For) and each.kind is LoopKind.BLOCK for n in walk(each)}
-
-
-def _inside(stmt: Stmt, bound: Collection[Var]) -> Stmt:
-    match stmt:
-        case For(var, kind=kind, body=body) if kind not in (LoopKind.UNROLLED, LoopKind.BLOCK):
-            return replace(stmt, body=specialise_whole_tiles(body, {*bound, var}))
-        case While(body=body):
-            return replace(stmt, body=specialise_whole_tiles(body, bound))
-        case If(_, then, otherwise):
-            then, otherwise = (tuple(_inside(each, bound) for each in arm) for arm in (then, otherwise))
-            return replace(stmt, then=then, otherwise=otherwise)
-    return stmt
-
-
-def _whole(edges: list[Binary], inner: Collection[Var], bound: Collection[Var]) -> tuple[Expr, dict[Expr, Expr]] | None:
-    """The condition that some edges hold at every inner point, and what they then are."""
-    worst = {edge: _without(_slack(edge), inner, is_worst=True) for edge in edges}
-    decided = {
-        edge: simplify(slack.expression() >= 0)
-        for edge, slack in worst.items()
-        if slack and slack != _slack(edge) and all(v in bound or isinstance(v, Size) for v in variables(*slack.terms))
-    }
-    decided = {edge: holds for edge, holds in decided.items() if not isinstance(holds, Const)}
-    if not decided:
-        return None
-    return reduce(operator.and_, dict.fromkeys(decided.values())), {
-        edge: TRUE.broadcast(edge.lanes) for edge in decided
-    }
-
-
-def _trimmed(loop: For) -> Stmt:
-    own, inner = allocated(loop), {node.var for node in walk(*loop.body) if isinstance(node, For | Let)}
-
-    def limit(edge: Binary, everywhere: bool) -> Expr | None:
-        """The first step in which the edge does not hold at every inner point, or holds at none."""
-        slack = _without(_slack(edge), inner, is_worst=everywhere)
-        weight = slack.terms.get(loop.var, 0) if slack else 0
-        if not slack or weight >= 0 or loop.var in variables(rest := (slack + Sum({loop.var: -weight})).expression()):
+    Unless `everywhere`, that is false only where the edge holds for none of them. None if there is no such form.
+    """
+    room, moving = _slack(edge), {*inner, along}
+    weight, rest = 0, Sum({}, room.constant)
+    for term, factor in room.terms.items():
+        if term is along:
+            weight = factor
+        elif term.lanes == 1 and variables(term).isdisjoint(moving):
+            rest += Sum({term: factor})
+        elif math.isinf(end := bounds(term)[(factor > 0) != everywhere]):
             return None
-        return simplify(rest // -weight + 1)
-
-    found = [(stmt, scope) for stmt, scope, _ in statements(loop.body, Scope()) if isinstance(stmt, If | Store)]
-    limits = [
-        [limit(edge, False) for test in (*scope.conditions, stmt.place.mask) for edge in _conjuncts(test)]
-        for stmt, scope in found
-        if isinstance(stmt, Store) and stmt.place.buffer not in own
-    ]
-    common = [end for some in limits[:1] for end in some if end is not None and all(end in each for each in limits)]
-    if not common:
-        return loop
-    met = {
-        edge: TRUE.broadcast(edge.lanes) for stmt, _ in found for edge in _edges(stmt) if limit(edge, True) in common
-    }
-    return replace(loop, extent=reduce(minimum, dict.fromkeys(common), loop.extent), body=substitute(loop.body, met))
+        else:
+            rest += Sum({}, factor * int(end))
+    return weight, rest.expression()
 
 
-def _edges(stmt: If | Store) -> Iterator[Binary]:
-    tests = [stmt.condition] if isinstance(stmt, If) else [load.mask for load in loads(stmt)]
-    return (edge for test in tests for edge in _conjuncts(test))
-
-
-def _conjuncts(test: Expr | None) -> Iterator[Binary]:
-    """Those that compare indices."""
-    match test:
-        case Binary(Op.AND, a, b):
-            yield from (*_conjuncts(a), *_conjuncts(b))
-        case Binary(Op.LT | Op.LE, a, b) if a.dtype.scalar == i64 and not loads(a, b) and not may_wrap(a - b):
-            yield test
+def is_exact(edge: Binary, inner: Collection[Var], along: Var | None = None) -> bool:
+    """Whether the lanes and the inner variables make no difference to it."""
+    return slack(edge, inner, along) == slack(edge, inner, along, everywhere=False)
 
 
 def _slack(edge: Binary) -> Sum:
-    """The edge holds where this is not negative."""
-    return Sum.of(edge.b - edge.a - int(edge.op is Op.LT))
-
-
-def _without(slack: Sum, inner: Collection[Var], is_worst: bool) -> Sum | None:
-    """At the end of each term's range over the inner variables and the lanes. None if one has no end."""
-    for term, weight in slack.terms.items():
-        if term.lanes > 1 or not variables(term).isdisjoint(inner):
-            end = bounds(term)[(weight > 0) != is_worst]
-            if math.isinf(end):
-                return None
-            slack = slack + Sum({term: -weight}, weight * int(end))
-    return slack
+    return Sum.of(simplify(recombined(edge.b - edge.a - int(edge.op is Op.LT))))

@@ -6,17 +6,16 @@ for i in range(n):                     for i in range(first, end):
                                            y[i] = x[i - 1] where i >= 1
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.ir.affine import Sum, bounds, conjuncts, may_wrap
-from bitlathe.ir.expr import Binary, Expr, Op, ceil_div, lift, maximum, minimum, select
+from bitlathe.ir.expr import Binary, Expr, Var, ceil_div, lift, maximum, minimum, select
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Store
-from bitlathe.ir.types import boolean, i64
-from bitlathe.ir.walk import loads, substitute, variables, walk
+from bitlathe.ir.types import boolean
+from bitlathe.ir.walk import loads, substitute, walk
+from bitlathe.kernels.edges import edges_in, is_exact, slack
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +38,8 @@ def partition(loop: For) -> Block:
 def _trimmed(loop: For) -> For:
     """A loop stops where a guard around its whole body does."""
     match loop.body:
-        case (If(condition, then, ()),):
-            form = _as_negative(condition, loop, exactly=True)
+        case (If(Binary() as edge, then, ()),) if edge in edges_in(edge) and is_exact(edge, _inner(loop), loop.var):
+            form = _as_negative(edge, loop)
             if form and form.weight >= 0:
                 return _trimmed(replace(loop, extent=_steps(loop, [form])[1], body=then))
     return loop
@@ -48,8 +47,7 @@ def _trimmed(loop: For) -> For:
 
 def _divided(loop: For, masks: Iterable[Expr | None]) -> tuple[For, Block]:
     """The loop over the steps where the masks hold, and one over the others if there are any."""
-    conditions = dict.fromkeys(part for mask in masks if mask is not None for part in conjuncts(mask))
-    found = ((condition, _as_negative(condition, loop)) for condition in conditions)
+    found = ((edge, _as_negative(edge, loop)) for edge in dict.fromkeys(edges_in(*masks)))
     # Only independent steps may be put off until after later ones.
     forms = {c: form for c, form in found if form and (form.weight >= 0 or loop.kind is LoopKind.INDEPENDENT)}
     if not forms:
@@ -64,20 +62,13 @@ def _divided(loop: For, masks: Iterable[Expr | None]) -> tuple[For, Block]:
     return For(step, inside, loop.kind, (Let(loop.var, first + step), *body)), (edges,)
 
 
-def _as_negative(condition: Expr, loop: For, exactly: bool = False) -> _Negative | None:
-    if not (isinstance(condition, Binary) and condition.op in (Op.LT, Op.LE) and condition.a.dtype.scalar == i64):
-        return None
-    difference = simplify(recombined(condition.a - condition.b - int(condition.op is Op.LE)))
-    if may_wrap(condition.a) or may_wrap(condition.b) or may_wrap(difference) or loads(difference):
-        return None
-    total, inner = Sum.of(difference), {node.var for node in walk(loop) if isinstance(node, For | Let)}
-    weight = total.terms.get(loop.var, 0)
-    total += Sum({loop.var: -weight})
-    varying = {term: w for term, w in total.terms.items() if term.lanes > 1 or not inner.isdisjoint(variables(term))}
-    worst = bounds(Sum(varying).expression()).high
-    if math.isinf(worst) or (varying and exactly):
-        return None
-    return _Negative(weight, (total + Sum(varying) * -1).expression() + int(worst))
+def _as_negative(edge: Binary, loop: For) -> _Negative | None:
+    form = slack(edge, _inner(loop), loop.var)
+    return _Negative(-form[0], simplify(-1 - form[1])) if form else None
+
+
+def _inner(loop: For) -> set[Var]:
+    return {node.var for node in walk(*loop.body) if isinstance(node, For | Let)}
 
 
 def _steps(loop: For, forms: Iterable[_Negative]) -> tuple[Expr, Expr]:

@@ -19,9 +19,9 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Stmt, While
 from bitlathe.ir.walk import allocated, loads, relocated, rewrite, substitute, walk, written
 from bitlathe.kernels.custom import Custom, contracted, directly_nested, numbered
-from bitlathe.kernels.edges import trim_loops
 from bitlathe.kernels.gpu.blocks import deal_blocks
 from bitlathe.kernels.gpu.launch import Launch
+from bitlathe.kernels.whole_tiles import trim_loops
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu
 
