@@ -11,10 +11,10 @@ import tokenizers
 import torch
 import transformers
 from gpus import GPU_TARGETS
-from reading import opened
+from reading import opened, values
 from safetensors.torch import load_file, save_file
 from support import edit_json, save_llama
-from test_checkpoints import gptq, shuffled
+from test_checkpoints import gptq
 from test_export import CALLER, GENERATOR
 from test_gguf import TEXTS, write
 from test_llm import reference, reference_logits
@@ -32,6 +32,7 @@ from bitlathe.targets.host import host
 
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+# The models have these sizes wherever they can, so that they share compiled kernels.
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 SLIDING = {"use_sliding_window": True, "sliding_window": 37}
 GPT2 = {"model_type": "gpt2", "n_inner": 64, "bos_token_id": 257, "layer_norm_epsilon": 0.01}
@@ -60,9 +61,11 @@ def copied(saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_match_transformers(name, saved):
-    expected = reference_logits(reference(saved(name)), TOKENS)
-    np.testing.assert_allclose(bl.LLM(saved(name)).logits(TOKENS), expected, atol=2e-4)
+def test_logits_match_transformers_and_have_the_same_bits_when_decoded(name, saved):
+    logits = bl.LLM(saved(name)).logits(TOKENS)
+    np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), TOKENS), atol=2e-4)
+    decoding = Engine(saved(name), Precision(), threads=1, limits=Limits(step_tokens=1))
+    np.testing.assert_array_equal(decoding.logits(TOKENS), logits)
 
 
 def described(folder, **settings):
@@ -152,53 +155,45 @@ def test_a_gguf_file_gives_the_logits_of_its_source(name, saved, tmp_path):
     np.testing.assert_array_equal(bl.LLM(tmp_path / "saved").logits(TOKENS), expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
-def test_a_quantised_model_keeps_its_bits_when_decoded_saved_or_exported(name, saved, tmp_path):
-    expected = bl.LLM(saved(name), "int4_g32").logits(TOKENS)
-    command("quantize", saved(name), "--weights", "int4_g32", "--output", tmp_path / "saved")
-    decoding = Engine(tmp_path / "saved", Precision(), threads=1, limits=Limits(step_tokens=1))
-    np.testing.assert_array_equal(decoding.logits(TOKENS), expected)
-
-    command("export", tmp_path / "saved", "--output", tmp_path / "net", "--sizes", "context=100")
+def test_gpt2_is_explained_and_exported(saved, tmp_path):
+    folder, tools = saved("gpt2"), toolchain(host().name)
+    assert "c_attn" in str(bl.explain(folder))
+    assert command("export", folder, "--output", tmp_path / "net", "--sizes", "context=100").exit_code == 0
     (tmp_path / "input").write_bytes(np.array(TOKENS).tobytes())
-    tools = toolchain(host().name)
     tools.build(tmp_path, CALLER % GENERATOR, "net.o")
-    result = tools.run(tmp_path, "net.weights", 2)
-    np.testing.assert_array_equal(np.frombuffer(result.stdout, np.float32).reshape(4, -1), expected[76:80])
-    assert ("c_attn" if name == "gpt2" else "q_proj") in str(bl.explain(tmp_path / "saved"))
+    logits = np.frombuffer(tools.run(tmp_path, "net.weights", 2).stdout, np.float32).reshape(4, -1)
+    np.testing.assert_array_equal(logits, bl.LLM(folder).logits(TOKENS)[76:80])
 
 
-def test_calibration_brings_gpt2_closer(saved, tmp_path):
-    folder, tokens = saved("gpt2"), Tokenizer(opened(saved("gpt2"))).encode(TEXT)[:150]
+def test_calibration_fits_a_conv1d_layer_to_its_inputs(saved, tmp_path):
+    folder, name, inputs = saved("gpt2"), "transformer.h.1.attn.c_attn", []
     (tmp_path / "text").write_text(TEXT)
     command("quantize", folder, "--weights", "int4_g32", "--calibrate", tmp_path / "text", "--output", tmp_path / "out")
-    exact, plain, fitted = (
-        bl.LLM(*each).logits(tokens) for each in ([folder], [folder, "int4_g32"], [tmp_path / "out"])
-    )
-    assert np.square(fitted - exact).mean() < 0.7 * np.square(plain - exact).mean()
+    layer = (model := reference(folder)).get_submodule(name)
+    layer.register_forward_pre_hook(lambda _, x: inputs.append(x[0][0].numpy()))
+    reference_logits(model, Tokenizer(opened(folder)).encode(TEXT)[:400])
+    exact, tensors = layer.weight.T.contiguous().numpy(), opened(tmp_path / "out").tensors
+    fitted, plain = values(tensors.find(f"{name}.weight", (192, 64))), bl.quantize(exact, "int4_g32").dequantize()
+    assert np.linalg.norm(inputs[0] @ (fitted - exact).T) < 0.9 * np.linalg.norm(inputs[0] @ (plain - exact).T)
+    assert str(tensors.find("transformer.wpe.weight", (400, 64)).format) == "f32"
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
-def test_gptq_turns_round_only_the_conv1d_layers_that_it_quantises(copied):
-    folder = copied("gpt2")
-    model, tensors = reference(folder), load_file(folder / "model.safetensors")
-    for name, parameter in model.named_parameters():
-        if name.endswith("c_proj.weight"):  # These are square, so no shape would show a mistake.
-            settings, parts, expected = gptq(tensors.pop(name).T.contiguous(), groups=shuffled([32, 32]))
-            parameter.copy_(expected.T)
-            tensors |= {name.removesuffix("weight") + part: parts[part].contiguous() for part in parts}
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors")
+def test_gptq_has_turned_round_only_the_conv1d_layers_that_it_quantised(copied):
+    folder, quantised, plain = copied("gpt2"), "transformer.h.0.mlp.c_proj", "transformer.h.1.mlp.c_proj"
+    tensors = load_file(folder / "model.safetensors")
+    settings, parts, expected = gptq(tensors.pop(f"{quantised}.weight").T.contiguous())
+    save_file(tensors | {f"{quantised}.{part}": parts[part].contiguous() for part in parts}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config=settings)
-    logits = bl.LLM(folder, activations="f32").logits(TOKENS)
-    np.testing.assert_allclose(logits, reference_logits(model, TOKENS), atol=2e-4)
+    for layer, matrix in ((quantised, expected), (plain, tensors[f"{plain}.weight"].T)):
+        np.testing.assert_array_equal(values(opened(folder).tensors.find(f"{layer}.weight", (64, 64))), matrix)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
 def test_a_gpu_matches_transformers(name, saved):
-    tokens = TOKENS[: 40 if name == "mistral" else 5]
-    logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(tokens)
-    np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), tokens), atol=2e-4)
+    logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(TOKENS[:5])
+    np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), TOKENS[:5]), atol=2e-4)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen2"])

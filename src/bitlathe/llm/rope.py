@@ -29,7 +29,7 @@ _SCALINGS: Final[dict[str, Callable[[Config, Frequencies], Frequencies]]] = {
 }
 
 
-def rope_frequencies(config: Config, head_size: int) -> Frequencies:
+def rope_frequencies(config: Config, head_size: int, context: int) -> Frequencies:
     """Radians per position, for each pair of a head's elements. The rounding follows transformers' f32."""
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     for section in (config, rope):
@@ -39,7 +39,7 @@ def rope_frequencies(config: Config, head_size: int) -> Frequencies:
     kind = rope.require("rope_type" if "rope_type" in rope else "type", *_SCALINGS)
     if kind == "llama3":
         original = "original_max_position_embeddings"
-        rope = rope.with_defaults({original: config.values.get(original) or config.values["max_position_embeddings"]})
+        rope = rope.with_defaults({original: config.values.get(original) or context})
         config.require(original, rope.count(original))
     theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10000)))
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)

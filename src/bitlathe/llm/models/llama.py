@@ -34,11 +34,8 @@ class Llama:
             raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {self.heads}")
         if self.head_size % 2 or self.head_size > WIDEST_HEAD:
             raise config.invalid("head_dim", f"even, and at most {WIDEST_HEAD}")
-        self.geometry = Geometry(
-            vocabulary=config.count("vocab_size"),
-            context=config.count("max_position_embeddings", self.defaults["max_position_embeddings"]),
-            frequencies=rope_frequencies(config, self.head_size),
-        )
+        context = config.count("max_position_embeddings", self.defaults["max_position_embeddings"])
+        self.geometry = Geometry(config.count("vocab_size"), context, rope_frequencies(config, self.head_size, context))
 
     def read_biased(self, config: Config) -> Container[str]:
         """The projections that have a bias."""
