@@ -165,6 +165,17 @@ def test_gpt2_is_explained_and_exported(saved, tmp_path):
     np.testing.assert_array_equal(logits, bl.LLM(folder).logits(TOKENS)[76:80])
 
 
+def test_a_saved_gpt2_matches_transformers_on_the_same_rounded_weights(saved, tmp_path):
+    folder, model = saved("gpt2"), reference(saved("gpt2"))
+    for name, parameter in model.named_parameters():
+        if ".c_" in name and parameter.ndim == 2:
+            parameter.copy_(bl.quantize(parameter.T.contiguous(), "int4_g32").dequantize().T)
+    command("quantize", folder, "--weights", "c_*=int4_g32", "--output", tmp_path / "out")
+    logits, expected = bl.LLM(tmp_path / "out", cache="f32").logits(TOKENS), reference_logits(model, TOKENS)
+    assert np.abs(logits - expected).mean() < 0.02 * expected.std()  # The activations are int8.
+    np.testing.assert_array_equal(bl.LLM(folder, {"c_*": "int4_g32"}, cache="f32").logits(TOKENS), logits)
+
+
 def test_calibration_fits_a_conv1d_layer_to_its_inputs(saved, tmp_path):
     folder, name, inputs = saved("gpt2"), "transformer.h.1.attn.c_attn", []
     (tmp_path / "text").write_text(TEXT)
