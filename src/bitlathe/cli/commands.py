@@ -11,6 +11,7 @@ from bitlathe.cli.export import export
 from bitlathe.cli.options import Activations, Cache, Head, Method, Model, TargetName, Threads, Weights, precision_of
 from bitlathe.cli.quantize import evaluate, quantize
 from bitlathe.cli.run import run
+from bitlathe.cli.serve import serve
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.names import KNOWN_NAMES
@@ -31,6 +32,7 @@ app = typer.Typer(
 
 
 app.command()(run)
+app.command()(serve)
 
 
 @app.command()

@@ -1,0 +1,144 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import json
+import os
+import time
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Final
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from bitlathe.llm.server.answers import Answer, Json
+from bitlathe.llm.server.orders import Order, read_order
+from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.service import Service
+
+_HEADERS: Final[dict[int, dict[str, str]]] = {
+    HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"retry-after": "1"},
+}
+
+
+def create_app(service: Service, api_key: str | None, body_bytes: int) -> FastAPI:
+    async def authorise(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(api_key or ""))
+        if api_key is not None and not (is_right and scheme.lower() == "bearer"):
+            message = "the API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
+            raise Refusal(message, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
+
+    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "bitlathe"}
+
+    @app.get("/health")
+    async def health() -> Response:
+        return _json(service.health())
+
+    @v1.get("/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card]})
+
+    @v1.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return _json(card)
+
+    @v1.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return _Completion(service, read_order(await _body(request, body_bytes), is_chat=True))
+
+    @v1.post("/completions")
+    async def complete(request: Request) -> Response:
+        return _Completion(service, read_order(await _body(request, body_bytes), is_chat=False))
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            message = f"there is no route {request.method} {request.scope['path']:.80}. Try POST /v1/chat/completions."
+            return _json(Refusal(message, "unknown_route").body, error.status_code, dict(error.headers or {}))
+        return _refused(Refusal.of(error))
+
+    for kind in (Refusal, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.include_router(v1)
+    return app
+
+
+class _Completion(Response):
+    """Its work starts as it is sent, and is cancelled as soon as the client leaves, whether or not it streams."""
+
+    def __init__(self, service: Service, order: Order) -> None:
+        super().__init__()
+        self._service, self._order, self._has_begun = service, order, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async with asyncio.TaskGroup() as group:
+            answering, leaving = map(group.create_task, (self._answer(scope, receive, send), client_leaves()))
+            answering.add_done_callback(lambda _: leaving.cancel())
+            leaving.add_done_callback(lambda _: answering.cancel())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, order = self._service, self._order
+        try:
+            with service.admitting(order):
+                replies = await service.replies(order)
+                answer = Answer(order, replies, service.name, service.engine.tokenizer)
+                async with aclosing(service.pieces(replies)) as pieces:
+                    if order.streams:
+                        await self._send_events(send, *answer.opening())
+                        async for piece in pieces:
+                            await self._send_events(send, *answer.chunks(piece))
+                    else:
+                        whole = answer.whole([piece async for piece in pieces])
+            # Its place in the queue is free by now, so a client's next request never finds this one in its way.
+            if order.streams:
+                await self._send_events(send, *answer.closing(), is_last=True)
+            else:
+                await _json(whole)(scope, receive, send)
+        except Exception as error:
+            if self._has_begun:
+                await self._send_events(send, Refusal.of(error).body, is_last=True)
+            else:
+                await _refused(Refusal.of(error))(scope, receive, send)
+
+    async def _send_events(self, send: Send, *events: Json, is_last: bool = False) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if body := "".join(f"data: {text}\n\n" for text in (*map(json.dumps, events), *["[DONE]"] * is_last)):
+            await send({"type": "http.response.body", "body": body.encode(), "more_body": not is_last})
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    """No more than the limit is ever held, whatever length was declared."""
+    message = f"the body has more than {limit} bytes. Shorten it, or start the server with a larger --body-bytes."
+    too_large, body = Refusal(message, "body_too_large", HTTPStatus.REQUEST_ENTITY_TOO_LARGE), bytearray()
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async for part in request.stream():
+            if len(body) + len(part) > limit:
+                raise too_large
+            body += part
+    except ClientDisconnect:
+        raise Refusal("the body was cut off.", "invalid_json") from None
+    return bytes(body)
+
+
+def _refused(refusal: Refusal) -> Response:
+    return _json(refusal.body, refusal.status, _HEADERS.get(refusal.status))
+
+
+def _json(body: Json, status: int = HTTPStatus.OK, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since a message may quote a client's lone surrogate, which UTF-8 cannot hold."""
+    return Response(json.dumps(body), status, headers, "application/json")

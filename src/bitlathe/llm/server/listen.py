@@ -1,0 +1,37 @@
+"""A port, and uvicorn on it."""
+
+import errno
+import socket
+from typing import Final
+
+import uvicorn
+
+from bitlathe.errors import BitlatheError
+from bitlathe.llm.server.app import create_app
+from bitlathe.llm.server.service import Service
+
+_GRACE_SECONDS: Final = 1  # For clients that are not reading, when the server stops.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Connections wait in its backlog until a server takes it."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # A name that cannot be encoded is a TypeError.
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise BitlatheError(f"port {port} of {host} is in use. Choose another with --port.") from error
+        raise BitlatheError(f"cannot listen on {host}, port {port}: {error}. Check --host and --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it. Tokens are small writes.
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, api_key: str | None, body_bytes: int) -> None:
+        app, self._service = create_app(service, api_key, body_bytes), service
+        options = {"log_level": "warning", "lifespan": "off", "ws": "none", "timeout_graceful_shutdown": _GRACE_SECONDS}
+        super().__init__(uvicorn.Config(app, **options))  # type: ignore[arg-type]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.close()  # Or else uvicorn would wait for every answer.
+        await super().shutdown(sockets)

@@ -1,0 +1,115 @@
+"""The engine, as an event loop sees it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from bitlathe.errors import ModelError
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.replies import Generation, Reply
+from bitlathe.llm.server.orders import Order
+from bitlathe.llm.server.refusal import Refusal
+
+
+class Service:
+    """Steps run on a thread of their own. After each, every request reads its own sequences: no queue lies between."""
+
+    def __init__(self, engine: Engine, name: str, queue: int) -> None:
+        self.engine, self.name, self._batcher = engine, name, engine.load()
+        self._capacity, self._admitted = self._batcher.scheduler.most_running + queue, 0
+        self._thread = ThreadPoolExecutor(1, "bitlathe-steps")
+        self._driver: asyncio.Task[None] | None = None
+        self._stepped = asyncio.Event()
+        self._failure: Refusal | None = None  # The latest. It ends the requests that began before it.
+        self._is_closed = False
+
+    def health(self) -> dict[str, str | int]:
+        scheduler = self._batcher.scheduler
+        running = len(scheduler.running)
+        return {
+            "status": "ok",
+            "running": running,
+            "waiting": max(self._admitted - running, 0),
+            "blocks": scheduler.blocks.total,
+            "free_blocks": scheduler.blocks.free,
+            "preemptions": scheduler.preemptions,
+        }
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            message = f"there is no model {name!r:.80} here. Use {self.name!r}."
+            raise Refusal(message, "model_not_found", HTTPStatus.NOT_FOUND, "model")
+
+    @contextmanager
+    def admitting(self, order: Order) -> Iterator[None]:
+        self.check_model(order.model)
+        count = len(order.prompts)
+        if self._is_closed:
+            raise _closing()
+        if count > self._capacity:
+            message = f"there are {count} prompts, but the server holds {self._capacity}. Send fewer at a time."
+            raise Refusal(message, "invalid_value", parameter="prompt")
+        if self._admitted + count > self._capacity:
+            raise Refusal("the queue is full. Try again shortly.", "queue_full", HTTPStatus.TOO_MANY_REQUESTS)
+        self._admitted += count
+        try:
+            yield
+        finally:
+            self._admitted -= count
+
+    async def replies(self, order: Order) -> list[Reply]:
+        def checked() -> list[Reply]:
+            prompts = [*map(self.engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
+            return self.engine.replies(prompts, order.sampling)
+
+        return await asyncio.to_thread(checked)  # A long text must not hold up the streams.
+
+    async def pieces(self, replies: Sequence[Reply]) -> AsyncGenerator[Generation, None]:
+        """Closing it frees the replies' blocks, at the next step."""
+        earlier_failure = self._failure
+        with self._batcher.serving(reply.sequence for reply in replies):
+            if self._driver is None or self._driver.done():
+                self._driver = asyncio.create_task(self._drive())
+            while True:
+                stepped = self._stepped  # Taken first, since steps go on while a slow client takes its pieces.
+                try:
+                    news = [piece for reply in replies for piece in reply.news()]
+                except ModelError as error:
+                    raise Refusal.failure(error) from error
+                for piece in news:
+                    yield piece
+                if all(reply.is_finished for reply in replies):
+                    return
+                if self._is_closed:
+                    raise _closing()
+                if self._failure and self._failure is not earlier_failure:
+                    raise self._failure
+                await stepped.wait()
+
+    def close(self) -> None:
+        """End every request now."""
+        self._is_closed = True
+        self._wake()
+
+    async def _drive(self) -> None:
+        sequences = self._batcher.scheduler.sequences
+        while sequences and not self._is_closed:
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._batcher.step)
+            except (
+                Exception
+            ) as error:  # Such as no memory for a step. The server outlives the requests that were in it.
+                self._failure = Refusal.failure(error)
+                for sequence in sequences:
+                    sequence.is_cancelled = True
+            self._wake()
+
+    def _wake(self) -> None:
+        self._stepped.set()
+        self._stepped = asyncio.Event()
+
+
+def _closing() -> Refusal:
+    return Refusal("the server is stopping.", "server_stopping", HTTPStatus.SERVICE_UNAVAILABLE)

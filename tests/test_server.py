@@ -1,0 +1,304 @@
+"""The official client, and plain HTTP, against servers that these tests start on loopback."""
+
+import gc
+import http.client
+import json
+import random
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import openai
+import pytest
+from typer.testing import CliRunner
+
+import bitlathe as bl
+from bitlathe.cli.commands import app
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.limits import Limits
+from bitlathe.llm.precision import Precision
+from bitlathe.llm.runner import Runner
+from bitlathe.llm.server.listen import Server, listen
+from bitlathe.llm.server.service import Service
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
+KEY, BODY_BYTES, SEQUENCES, QUEUE = "sesame", 20_000, 12, 28
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return bl.LLM(tiny, "int4_g32", threads=1)
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    limits = Limits(cache_bytes=200_000, step_tokens=96, sequences=SEQUENCES)  # About 1,000 tokens.
+    engine = Engine(tiny, Precision.parse("int4_g32"), threads=1, limits=limits)
+    with listen("127.0.0.1", 0) as listener:
+        server, port = Server(Service(engine, "my/tiny", QUEUE), KEY, BODY_BYTES), listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120) as client:
+            yield SimpleNamespace(port=port, client=client)
+        server.should_exit = True
+        thread.join()
+
+
+def send(port, path, body=None, key=KEY, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {key}"} | headers)
+    return connection
+
+
+def call(port, path, body=None, **options):
+    with closing(send(port, path, body, **options)) as connection:
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def await_health(port, **wanted):
+    deadline = time.monotonic() + 120
+    while not wanted.items() <= (health := call(port, "/health", key="")[1]).items():
+        assert time.monotonic() < deadline, health
+        time.sleep(0.01)
+    return health
+
+
+def await_idle(port):
+    return await_health(port, running=0, waiting=0, free_blocks=await_health(port)["blocks"])
+
+
+@contextmanager
+def held_steps(port):
+    """Meanwhile each step waits to be let through."""
+    await_idle(port)
+    gate, step = threading.Semaphore(0), Runner.step
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runner, "step", lambda self, chunks: gate.acquire(timeout=120) and step(self, chunks))
+        try:
+            yield gate
+        finally:
+            gate.release(1000)
+
+
+def test_a_chat_is_what_the_library_generates(server, llm):
+    messages = [{"role": "system", "content": "Be brief. " * 15}, {"role": "user", "content": "Hi\n<|end|>"}]
+    expected = llm.chat(messages, max_tokens=30, temperature=1, top_p=0.9, seed=7, logprobs=2)
+    parts = [{"type": "text", "text": text} for text in ("Hi", "<|end|>")]
+    request = {
+        "model": "my/tiny",
+        "messages": [messages[0] | {"role": "developer"}, {"role": "user", "content": parts}],
+        "max_completion_tokens": 30,
+        "top_p": 0.9,
+        "seed": 7,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    usual = {"n": 1, "presence_penalty": 0.0, "frequency_penalty": 0, "user": "me", "tools": [], "stop": None}
+    whole = server.client.chat.completions.create(**request, **usual)
+    type(whole).model_validate(whole.to_dict())
+    (choice,), prompt = whole.choices, len(llm._engine.tokenizer.encode_chat(messages))
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (prompt, prompt + len(expected.tokens))
+    entries = choice.logprobs.content
+    assert bytes(b for entry in entries for b in entry.bytes).decode(errors="replace") == expected.text
+    for entry, token, listed in zip(entries, expected.tokens, expected.logprobs, strict=True):
+        assert [entry.logprob, *(top.logprob for top in entry.top_logprobs)] == [listed[token], *listed.values()][:3]
+
+    with server.client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert streamed.choices[0].message.content == expected.text and streamed.choices[0].logprobs.content == entries
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    assert whole.usage.prompt_tokens_details.cached_tokens == 0 < streamed.usage.prompt_tokens_details.cached_tokens
+    again = server.client.chat.completions.create(model="my/tiny", messages=[*HI, choice.message, *HI], seed=-1)
+    assert again.usage.completion_tokens > 16
+
+
+def test_completions_take_lists_and_stop_strings(server, llm):
+    prompts = ["Once", "upon"]
+    stop = llm.generate("Once", max_tokens=16).text[5:7]
+    expected = llm.generate(prompts, max_tokens=16, stop=stop, logprobs=1)
+    assert [out.finish_reason for out in expected] == ["stop", "length"]
+    request = {"model": "my/tiny", "temperature": 0, "stop": [stop], "logprobs": 1}
+    whole = server.client.completions.create(prompt=prompts, **request)
+    type(whole).model_validate(whole.to_dict())
+    assert whole.usage.completion_tokens == sum(len(out.tokens) for out in expected)
+    ids = [llm._engine.tokenizer.encode(prompt) for prompt in prompts]
+    chunks = [chunk.choices[0] for chunk in server.client.completions.create(prompt=ids, stream=True, **request)]
+    for choice, out in zip(whole.choices, expected, strict=True):
+        assert (choice.text, choice.finish_reason) == (out.text, out.finish_reason)
+        assert choice.logprobs.token_logprobs == [max(listed.values()) for listed in out.logprobs]
+        own = [chunk for chunk in chunks if chunk.index == choice.index]
+        assert "".join(chunk.text for chunk in own) == out.text and own[-1].finish_reason == out.finish_reason
+
+
+def test_models_and_keys(server):
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("my/tiny").id]
+    with pytest.raises(openai.NotFoundError, match="no model 'other'"):
+        server.client.models.retrieve("other")
+    with pytest.raises(openai.AuthenticationError, match="API key is wrong"):
+        server.client.with_options(api_key="wrong").chat.completions.create(model="my/tiny", messages=HI)
+    assert [call(server.port, "/v1/models", key=key)[0] for key in ("", "sésame", KEY[:-1], KEY)] == [401] * 3 + [200]
+
+
+def message(**changes):
+    return {"messages": [HI[0] | changes]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "code", "parameter"),
+    [
+        (CHAT, b'{"messages": ', 400, "invalid_json", None),
+        (CHAT, b"\xff\xfe\xfd", 400, "invalid_json", None),
+        pytest.param(CHAT, b"[" * 10_000, 400, "invalid_json", None, id="deep"),
+        (CHAT, b"[]", 400, "invalid_type", None),
+        (CHAT, {}, 400, "invalid_value", "messages"),
+        (CHAT, message(role="tool"), 400, "invalid_value", "messages[0].role"),
+        (CHAT, message(content=None), 400, "invalid_value", "messages[0].content"),
+        (CHAT, message(content=[{"type": "image_url"}]), 400, "invalid_value", "messages[0].content[0].type"),
+        (CHAT, message(content="\ud800"), 400, "invalid_request", None),
+        (CHAT, message(content="a" * 400), 400, "context_length_exceeded", None),
+        (CHAT, message() | {"tools": [{"type": "function"}]}, 400, "unsupported_parameter", "tools"),
+        (CHAT, message() | {"n": 2}, 400, "unsupported_parameter", "n"),
+        (CHAT, message() | {"top_logprobs": 2}, 400, "invalid_value", "top_logprobs"),
+        (CHAT, message() | {"model": "gpt"}, 404, "model_not_found", "model"),
+        (TEXT, {"prompt": "a", "temprature": 0}, 400, "unsupported_parameter", "temprature"),
+        (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "invalid_value", "temperature"),
+        (TEXT, {"prompt": "a", "max_tokens": -1}, 400, "invalid_value", "max_tokens"),
+        (TEXT, {"prompt": "a", "stop": [1]}, 400, "invalid_value", "stop"),
+        (TEXT, {"prompt": "a", "stream": "yes"}, 400, "invalid_value", "stream"),
+        (TEXT, {"prompt": [1, "a"]}, 400, "invalid_value", "prompt"),
+        (TEXT, {"prompt": ["a"] * 41}, 400, "invalid_value", "prompt"),
+        (TEXT, {"prompt": ""}, 400, "invalid_request", None),
+        (TEXT, {"prompt": [258]}, 400, "invalid_request", None),
+        (TEXT, {"prompt": [10**30]}, 400, "invalid_request", None),
+        (TEXT, {"prompt": [1] * 401, "stream": True}, 400, "context_length_exceeded", None),
+        (TEXT, {"prompt": "a" * 100 * BODY_BYTES}, 413, "body_too_large", None),
+        pytest.param(TEXT, [b" " * 1000] * 100, 413, "body_too_large", None, id="with no length"),
+        (TEXT, None, 405, "unknown_route", None),
+        ("/v1/embeddings", {}, 404, "unknown_route", None),
+    ],
+)
+def test_a_bad_request_gets_an_error_and_the_server_carries_on(path, body, status, code, parameter, server):
+    found, answer = call(server.port, path, body)
+    error = answer["error"]
+    assert (found, error["code"], error["param"], error["type"]) == (status, code, parameter, "invalid_request_error")
+    assert error["message"].endswith(".") and call(server.port, TEXT, {"prompt": "a", "max_tokens": 1})[0] == 200
+
+
+def test_a_full_queue_is_refused_without_waiting_for_a_step(server):
+    with held_steps(server.port):
+        first = send(server.port, TEXT, {"prompt": "a", "max_tokens": 1})
+        await_health(server.port, running=1)
+        others = send(server.port, TEXT, {"prompt": ["a"] * (SEQUENCES + QUEUE - 1), "max_tokens": 1})
+        await_health(server.port, waiting=SEQUENCES + QUEUE - 1)
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
+            server.client.chat.completions.create(model="my/tiny", messages=HI)
+    with closing(first), closing(others):
+        assert [each.getresponse().status for each in (first, others)] == [200, 200]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_blocks(stream, server):
+    with held_steps(server.port) as gate:
+        connection = send(server.port, TEXT, {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "stream": stream})
+        await_health(server.port, running=1)
+        connection.close()
+        for _ in range(100):  # Far fewer steps than it asked for.
+            gate.release()
+            time.sleep(0.02)
+            if not await_health(server.port)["running"]:
+                break
+        await_idle(server.port)
+
+
+@pytest.mark.parametrize("outcome", [MemoryError("no room"), [np.full((1, 258), np.nan, np.float32)]])
+def test_a_step_that_fails_ends_only_its_own_requests(outcome, server, monkeypatch):
+    def fail(self, chunks):
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "step", fail)
+        with pytest.raises(openai.InternalServerError, match=r"no room|not finite"):
+            server.client.completions.create(model="my/tiny", prompt="a")
+        with pytest.raises(openai.APIError, match=r"no room|not finite"):
+            list(server.client.completions.create(model="my/tiny", prompt="a", stream=True))
+    assert server.client.completions.create(model="my/tiny", prompt="a").choices[0].text
+    await_idle(server.port)
+
+
+def test_500_mixed_requests_from_32_clients(server, llm):
+    rng, cases = random.Random(0), []
+    for number in range(25):
+        text = rng.choice(["", "All of these begin alike. " * 5]) + "x" * rng.randrange(1, 130)
+        options = {"max_tokens": rng.randrange(1, 30), "temperature": number % 3 / 2, "seed": number}
+        if number % 2:
+            cases.append((CHAT, message(content=text) | options, llm.chat(**message(content=text), **options).text))
+        else:
+            cases.append((TEXT, {"prompt": text} | options, llm.generate(text, **options).text))
+
+    def client(number):
+        (path, body, expected), leaves, streams = cases[number * 7 % 25], number % 10 == 0, number % 4 < 2
+        body = body | ({"stream": True, "max_tokens": 300, "ignore_eos": True} if leaves else {"stream": streams})
+        with closing(send(server.port, path, body)) as connection, connection.getresponse() as response:
+            assert response.status == 200
+            if leaves:
+                assert [response.readline()[:6] for _ in range(3)] == [b"data: ", b"\n", b"data: "]
+                return
+            answer = response.read().decode()
+        *events, end = re.findall("data: (.*)\n\n", answer) if streams else (answer, "[DONE]")
+        choices = [json.loads(event)["choices"][0] for event in events]
+        texts = (c["text"] if path == TEXT else c["delta" if streams else "message"]["content"] for c in choices)
+        assert ("".join(texts), end) == (expected, "[DONE]")
+
+    def objects_after(numbers):
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(client, numbers))
+        await_idle(server.port)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    warm = objects_after(range(150))
+    assert objects_after(range(150, 500)) - warm < 700  # A request that was kept would hold dozens.
+    assert await_idle(server.port)["preemptions"] > 0
+
+
+def test_the_command_serves_on_loopback_until_it_is_interrupted(tiny, monkeypatch):
+    monkeypatch.setenv("BITLATHE_API_KEY", KEY)
+    command = [sys.executable, "-m", "bitlathe", "serve", tiny, "--weights", "int4_g32", "--port", "0"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen([*command, "--sequences", "1"], stderr=subprocess.PIPE, text=True, preexec_fn=restore) as run:
+        try:
+            line = next(line for line in run.stderr if "..." not in line)
+            port = int(re.fullmatch(r"serving .* at http://127\.0\.0\.1:(\d+)/v1\n", line)[1])
+            assert call(port, "/v1/models", key="")[0] == 401
+            assert call(port, "/v1/models")[1]["data"][0]["id"] == str(tiny)
+            with pytest.raises(bl.BitlatheError, match=f"port {port} .* is in use"):
+                CliRunner().invoke(app, ["serve", str(tiny), "--port", str(port)], catch_exceptions=False)
+            body = {"prompt": ["a"] * 200, "max_tokens": 399, "ignore_eos": True, "stream": True}
+            with closing(send(port, TEXT, body)) as connection, connection.getresponse() as response:
+                response.readline()
+                run.send_signal(signal.SIGINT)
+                assert b"server_stopping" in response.read()
+            assert (run.wait(60), run.stderr.read()) == (130, "")
+        finally:
+            run.kill()
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "bitlathe.llm.server.listen")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    with pytest.raises(bl.BitlatheError, match=r"needs uvicorn.*bitlathe\[serve\]"):
+        CliRunner().invoke(app, ["serve", "model"], catch_exceptions=False)
