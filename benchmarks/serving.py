@@ -61,8 +61,8 @@ def peer_rate(arguments: argparse.Namespace, threads: int) -> float:
     return float(json.loads(lines[0])["speed_tg"])
 
 
-def python_share(engine: Engine, sampling: Sampling, sequences: int) -> float:
-    """All of a streamed step but the model's own native call. So the sampler's compiled softmax counts as Python."""
+def shares(engine: Engine, sampling: Sampling, sequences: int) -> str:
+    """All of a streamed step that is outside compiled graphs, NumPy included; and the sampler's compiled softmax."""
     pool, calls = shared_pool(engine.threads), list[tuple[int, float]]()
     run = pool.run
 
@@ -78,7 +78,8 @@ def python_share(engine: Engine, sampling: Sampling, sequences: int) -> float:
         list(pieces)
         total = time.perf_counter() - start
     model_kernels = max(kernels for kernels, _ in calls)
-    return 1 - sum(seconds for kernels, seconds in calls if kernels == model_kernels) / total
+    softmax = sum(seconds for kernels, seconds in calls if kernels < model_kernels)
+    return f"Python {1 - sum(seconds for _, seconds in calls) / total:.1%}, softmax {softmax / total:.1%}"
 
 
 def delays(batcher: Batcher, sequences: int, length: int) -> dict[str, float]:
@@ -118,7 +119,7 @@ def main() -> None:
             print(f"{name}: {rate:.1f} tokens/s in all ({rates['Bitlathe'] / rate:.2f}x)")
     for name, options in SAMPLINGS.items() if "python" in arguments.only else ():
         sampling = Sampling(arguments.steps, seed=0, ignore_eos=True, **options)
-        print(f"Python's share, {name}: {python_share(engine, sampling, sequences):.1%}")
+        print(f"{name}: {shares(engine, sampling, sequences)}")
     if "delay" in arguments.only:
         for name, seconds in delays(batcher, sequences, arguments.long_prompt).items():
             print(f"{name}: {1000 * seconds:.0f} ms")
