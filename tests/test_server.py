@@ -167,7 +167,7 @@ def message(**changes):
         (CHAT, message(content=None), 400, "invalid_value", "messages[0].content"),
         (CHAT, message(content=[{"type": "image_url"}]), 400, "invalid_value", "messages[0].content[0].type"),
         (CHAT, message(content="\ud800"), 400, "invalid_request", None),
-        (CHAT, message(content="a" * 400), 400, "context_length_exceeded", None),
+        (CHAT, message(content="a" * 15_000), 400, "context_length_exceeded", None),
         (CHAT, message() | {"tools": [{"type": "function"}]}, 400, "unsupported_parameter", "tools"),
         (CHAT, message() | {"n": 2}, 400, "unsupported_parameter", "n"),
         (CHAT, message() | {"top_logprobs": 2}, 400, "invalid_value", "top_logprobs"),

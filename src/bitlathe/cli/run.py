@@ -57,12 +57,19 @@ def run(
         sys.stdout.reconfigure(errors="replace")
     with Status() as status:
         precision, limits = precision_of(weights, head, activations, method, cache), Limits(cache_bytes_of(cache_bytes))
-        chat = _Chat(engine := Engine(model, precision, target, threads, status, limits), sampling, raw)
-        reply = None if prompt is None else chat.reply(prompt)
-        engine.load()
-        if reply:
-            chat.show(reply, status)
+        engine = Engine(model, precision, target, threads, status, limits)
+        chat = _Chat(engine, sampling, raw)
+        if prompt is not None:
+            chat.show(chat.reply(prompt), status)
             return
+        engine.load()
+    _converse(chat)
+
+
+def _converse(chat: "_Chat") -> None:
+    """At a terminal, a mistake or an interrupt ends only its own turn."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
     is_terminal = sys.stdin is not None and sys.stdin.isatty()
     for line in _typed_lines() if is_terminal else sys.stdin or ():
         if not line.strip():

@@ -12,6 +12,7 @@ from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
 
+_LONG_TEXT: Final = 10_000  # Characters, which take a few milliseconds.
 _INVALID: Final = "\N{REPLACEMENT CHARACTER}"
 # A byte-level vocabulary spells a printable byte as itself, and the others, in order, as the letters after 255.
 _UNPRINTABLE: Final = (*range(33), *range(127, 161), 173)
@@ -131,4 +132,7 @@ def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
     except UnicodeEncodeError as error:
         found = text[error.start]
         raise BitlatheError(f"the prompt is not valid Unicode: it holds {found!a}. Pass it as UTF-8.") from error
-    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    if len(text) < _LONG_TEXT:
+        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    # This form lets other Python threads run meanwhile, but it starts threads of its own.
+    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
