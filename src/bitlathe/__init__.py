@@ -1,6 +1,6 @@
 """Bitlathe: a hardware-aware tensor compiler for low-precision deep learning.
 
-The names in `__all__` are public. Every submodule but `sim.ptx` is internal.
+The names in `__all__` are public. Every submodule but `lang`, `torch` and `sim.ptx` is internal.
 """
 
 import importlib as _importlib
