@@ -6,7 +6,7 @@ from bitlathe.decode.lanewise import level_of, nearest_code, nearest_integer, un
 from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Int
 from bitlathe.formats.format import Format
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, ceil_div, static
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import f32, float_type, i8, u8, u32
 
@@ -54,7 +54,7 @@ class Pages(Composite):
     @property
     def has_factors(self) -> bool:
         """Whether a row has one scale, which can wait until the row has been multiplied."""
-        return self.format.is_scaled and ceil_div(self.size, self.group) == 1
+        return self.format.is_scaled and self.group == self.size
 
     def code(self, page: Expr, head: Expr, slot: Expr, element: Expr) -> Load:
         return self.codes[page, head, *((element, slot) if self.is_transposed else (slot, element))]
@@ -76,6 +76,7 @@ class Pages(Composite):
         return x * self._step(page, head, slot, 0) if self.has_factors else x
 
     def _step(self, page: Expr, head: Expr, slot: Expr, group: Index) -> Expr:
+        """What a level of 1 is worth."""
         scale, unit = self.scale(page, head, slot, group), unit_of(self.format.element)
         return scale if unit == 1 else scale * unit
 

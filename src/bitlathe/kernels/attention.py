@@ -52,7 +52,7 @@ def first_seen(end: Expr, window: int | None) -> Expr:
 class Part:
     """A task may take only one of the segments that its token sees, and leave its sums for another kernel."""
 
-    is_so: Expr
+    is_split: Expr  # If not, it takes them all.
     index: Expr  # Among those segments.
     record: Callable[[Expr], Record]  # By head.
 
@@ -177,10 +177,8 @@ class _Rows:
     def __post_init__(self) -> None:
         k, heads, self.lanes = self.k, self.a.heads, self.target.lanes
         self.heads, self.count = heads, self.task.tokens * heads.group
-        self.stager, self.run = (
-            Stager(k, heads, self.schedule, self.target),
-            math.gcd(heads.page_size, ABREAST * self.lanes),
-        )
+        self.stager = Stager(k, heads, self.schedule, self.target)
+        self.run = math.gcd(heads.page_size, ABREAST * self.lanes)
         rows = round_up(self.schedule.tokens * heads.group, self.lanes)
         self.queries = k.scratch("queries", f32, rows, heads.size)
         self.scores = k.scratch("scores", f32, rows, heads.page_size)
@@ -203,7 +201,7 @@ class _Rows:
                 k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
         sums = self.in_segments(first, end, a.segment_pages) if a.segment_pages else self.gather(first, end, end)
         if task.part:
-            with k.when(task.part.is_so):
+            with k.when(task.part.is_split):
                 for row in k.serial(self.count, "row"):
                     task.part.record(self.point(row)[1]).set(k, sums(row), self.lanes)
         with k.otherwise() if task.part else nullcontext():
@@ -217,7 +215,7 @@ class _Rows:
         merged = k.scratch("merged", f32, self.totals.extents[0], Record.length(size))
         earliest, count = first // pages, ceil_div(end, pages) - first // pages
         if part:
-            earliest, count = earliest + part.index, select(part.is_so, 1, count)
+            earliest, count = earliest + part.index, select(part.is_split, 1, count)
         for index in k.serial(count, "segment"):
             start = k.let("start", (earliest + index) * pages)
             sums = self.gather(k.let("first", maximum(start, first)), minimum(start + pages, end), end)

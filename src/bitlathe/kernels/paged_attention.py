@@ -133,7 +133,8 @@ class PagedAttention(Attention):
         tokens = at_sizes(self.output.shape[0], sizes)
         positions = max(sizes.get("context", 0), tokens)
         positions = min(positions, tokens + self.window - 1) if self.window else positions
-        return Step(self.key_heads, tokens, positions, positions - tokens)
+        segment = SEGMENT_PAGES * self.keys.slots if self.split and tokens == 1 else None
+        return Step(self.key_heads, tokens, positions, positions - tokens, segment)
 
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
         """By key head, and then by sequence. One that is split has its extra tasks before its block."""
@@ -147,15 +148,11 @@ class PagedAttention(Attention):
 
         count = batch.blocks(self.output.shape[0], length) + (split.total[()] if split else 0)
         for number in k.parallel(count * self.key_heads):
-            key_head, found, left = (
-                k.let("key_head", number // count),
-                k.variable("found", 0),
-                k.variable("left", number % count),
-            )
+            found, left = k.variable("found", 0), k.variable("left", number % count)
             with k.while_(left >= own(found)):
                 k.store(left, left - own(found))
                 k.store(found, 1, Op.ADD)
-            sequence = k.let("sequence", found)
+            key_head, sequence = k.let("key_head", number // count), k.let("sequence", found)
             segment = k.let("segment", minimum(left, extra(sequence)))
             for _, token, position, tokens in batch.own_block(k, sequence, left - segment, length):
                 part = self._part(k, sequence, segment)

@@ -14,7 +14,14 @@ from bitlathe.kernels.tiling import vectors
 
 LOWEST: Final = float(np.finfo(np.float32).min)  # A peak stays finite, since a row may see nothing of a piece.
 ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to hide the latency of their long chains.
-_POWER_OF_TWO: Final = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)  # Minimax, to ±1/2.
+_POWER_OF_TWO: Final = (
+    1.0,
+    0.693146978,
+    0.24022242,
+    0.0555073377,
+    0.00967151753,
+    0.00132647352,
+)  # Minimax, within 1/2.
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,7 @@ class Step:
     tokens: int
     positions: int
     position: int | None  # The first token's, if a token sees no further than its own.
+    segment: int | None = None  # The positions of a task, if tasks share a context.
 
     def seen(self, task_tokens: Numbers) -> Numbers:
         """The positions that a task visits, on average. It goes on as far as its last token sees."""
@@ -115,9 +116,10 @@ def attention_candidates(
     rows = step.tokens * heads.group
     visited = step.key_heads * step.seen(task_tokens) * (heads.size + heads.value_size) / cpu.lanes
     copying = (not heads.is_paged) * _STAGING_CYCLES * np.ceil(step.tokens / task_tokens)
+    segments = [Cut((2,), step.segment)] if step.segment else []
     return Candidates(
         attention_nest(heads, step),
-        task_cuts=(Cut((0,), 1), Cut((1,), task_tokens * heads.group)),
+        task_cuts=(Cut((0,), 1), Cut((1,), task_tokens * heads.group), *segments),
         inner_cuts=(Cut((2,), heads.page_size), Cut((1,), tile.rows)),
         compute=visited * (rows * _product_cycles(heads, tile, min(tile.rows, rows), cpu) + copying),
         stagings={0: Staging(1, 32), 1: Staging(1, 32 * (1 + heads.page_size / heads.size))},  # With the scores.
