@@ -168,13 +168,16 @@ class PagedAttention(Attention):
         return self._page(k.let("page", self.batch.block_table[task.sequence, index]), task.key_head)
 
     def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
-        """After a sequence's last comes the first of the next, or of the next head."""
-        lengths, goes_on = self.batch.lengths, index + 1 < pages
-        wraps = ~goes_on & (task.sequence + 1).equals(lengths.shape[0])
-        sequence = k.let("sequence", select(goes_on, task.sequence, select(wraps, 0, task.sequence + 1)))
-        index = select(goes_on, index + 1, first_seen(lengths[sequence], self.window) // self.keys.slots)
-        head = k.let("head", minimum(task.key_head + wraps.cast(i64), self.key_heads - 1))
-        return self._page(k.let("page", self.batch.block_table[sequence, index]), head)
+        """After a sequence's last comes the first of the next, or of the next head, unless that is partly empty."""
+        lengths, slots = self.batch.lengths, self.keys.slots
+        wraps = (task.sequence + 1).equals(lengths.shape[0])
+        later = k.let("later", select(wraps, 0, task.sequence + 1))
+        moves_on = k.let("moves_on", (index + 1 >= pages) & (lengths[later] >= slots))
+        index = select(moves_on, first_seen(lengths[later], self.window) // slots, minimum(index + 1, pages - 1))
+        page = k.let("page", self.batch.block_table[select(moves_on, later, task.sequence), index])
+        return self._page(
+            page, k.let("head", minimum(task.key_head + (moves_on & wraps).cast(i64), self.key_heads - 1))
+        )
 
     def _page(self, page: Expr, head: Expr) -> Page:
         return Page(

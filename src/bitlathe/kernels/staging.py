@@ -99,9 +99,12 @@ class Stager:
             self._fetch(page.with_key_factor(slot, one), page.with_value_factor(slot, one))
 
     def _fetch(self, *values: Expr) -> None:
+        heads = self.heads
+        two_pages = 2 * heads.page_size * (heads.size + heads.value_size) * heads.dtype.nbytes
+        level = int(two_pages > self.cpu.capacity(0))  # The next must not evict the one in use.
         for load in loads(*values):
             if not loads(*load.indices):  # An index in memory would be read, and the place may be out of bounds.
-                self.k.prefetch(Load(load.buffer, load.indices, None), level=0)
+                self.k.prefetch(Load(load.buffer, load.indices, None), level)
 
     def _panels(self, name: str, rows: int, columns: int) -> Callable[[Expr, Expr], Load]:
         width = min(columns, self.schedule.vectors * self.cpu.lanes)
