@@ -3,6 +3,7 @@
 import io
 import math
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -319,6 +320,85 @@ def test_a_layout_deals_every_element_once_and_draws_itself():
     Console(file=(terminal := io.StringIO()), force_terminal=True, color_system="truecolor").print(columns)
     assert terminal.getvalue().count("48;2;") >= columns.workers
     assert len(str(repeat(9999, 9999)).splitlines()) == 65
+
+
+def values_in_containers(x):
+    kept = {"first": x[0]}
+    for value in (x[1], x[0]):
+        x[0] = x[2] + value
+    x[1] = kept["first"]
+
+
+def an_integer_or_a_half(x):
+    for i in range(4):
+        value = i32(x[i]) * 70000 if isinstance(x, lang.Tile) else x[i] * 70000
+        if i == 3:
+            value = lang.f16(x[i]) if isinstance(x, lang.Tile) else x[i]
+        x[i] = value
+
+
+def a_long_chain_of_integers(x):
+    state = int(x[0])
+    for term in tuple(range(300)):
+        state = (state * 3 + term) % 1001
+    x[0] = state
+
+
+def an_empty_product(x):
+    square = x.reshape(-1, 2)
+    square[:] = square[:, :0] @ square[:0] + len(x)
+
+
+@pytest.mark.parametrize(
+    "function", [values_in_containers, an_integer_or_a_half, a_long_chain_of_integers, an_empty_product]
+)
+def test_a_kernel_does_what_python_does(function):
+    expected, x = np.tile(np.arange(1, 5, dtype=np.float32), (2, 1))
+    function(expected)
+    lang.kernel(function)(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_len_gives_a_symbolic_size():
+    @lang.kernel
+    def count(x: f32[lang.size("n")]):
+        x[:] = len(x)
+
+    count(x := whole(5))
+    np.testing.assert_array_equal(x, [5] * 5)
+
+
+def test_a_kernel_in_a_function_takes_a_comparison():
+    @lang.kernel
+    def negate(holds, out):
+        out[:] = ~holds
+
+    @lang.function
+    def not_positive(x):
+        negate(x > 0, out := lang.empty(x.shape))
+        return out
+
+    np.testing.assert_array_equal(not_positive(whole(9)), whole(9) <= 0)
+
+
+@pytest.mark.parametrize(
+    ("limited", "is_proved"),
+    [
+        (lambda at: lang.minimum(lang.maximum(at, 0), 3), True),
+        (lambda at: lang.where((at >= 0) & (at < 4), lang.i64(at), 0), True),
+        (lambda at: at % 4, True),
+        (lambda at: at & 3, True),
+        (lambda at: lang.minimum(at, 3), False),
+        (lambda at: at % 5, False),
+        (lambda at: at & -4, False),
+    ],
+)
+def test_an_export_takes_narrow_indices_that_are_kept_inside(limited, is_proved, tmp_path):
+    def gather(x):
+        return lang.compute(4, lambda i: x[limited(i32(x[i]))])
+
+    with nullcontext() if is_proved else pytest.raises(bl.BitlatheError, match="not proved to be in bounds"):
+        assert bl.export(gather, [whole(4)], tmp_path / "gather").object.exists()
 
 
 def test_the_public_surface_of_the_language():

@@ -55,10 +55,53 @@ def a_list_of_sums(x):
 
 @mistake("from inside a loop or a branch that has ended")
 def an_escape(x):
-    seen = []
+    seen = {"rows": []}
     for i in range(8):
-        seen.append(i)
-    x[0, 0] = seen[0]  # here
+        seen["rows"].append(i)
+    x[0, 0] = seen["rows"][0]  # here
+
+
+@mistake("parts is a list, which cannot change")
+def a_list_that_grows(x):
+    parts = [1.0]
+    if x[0, 0] > 5:  # here
+        parts.append(2.0)
+    x[0, 0] = sum(parts)
+
+
+def swap(x):
+    first = x[0, 0]
+    x[0, 0] = x[0, 1]
+    x[0, 1] = first
+
+
+@mistake("read from x, which has been written since")
+def a_plain_function_that_keeps_a_value(x):
+    swap(x)  # here
+
+
+@mistake("read from x, which has been written since")
+def a_kept_value_in_the_next_trip(x):
+    kept = []
+    kept.append(x[0, 0])
+    for i in range(8):
+        x[1, i] = kept[0]  # here
+        x[0, 0] = i
+
+
+@mistake("read from total, which has been written since")
+def a_kept_variable(x):
+    total = 0.0
+    for i in range(8):
+        kept = []
+        kept.append(total)
+        total += x[0, i]
+        x[1, i] = kept[0]  # here
+
+
+@mistake("nest too deeply")
+def an_endless_expression(x):
+    x[0, 0] = sum(x[1, i % 8] * i for i in range(2000))  # here
 
 
 @mistake("last has no one value here")
@@ -226,6 +269,31 @@ def test_arguments_are_checked_before_any_is_written():
     with pytest.raises(bl.BitlatheError, match=r"must be a whole array from lang\.empty"):
         lang.function(lambda a: copy(a + 1, a))(x)
     np.testing.assert_array_equal(x, np.arange(8))
+
+
+def test_a_procedure_made_for_one_array_twice_takes_no_two_in_a_function():
+    @lang.kernel
+    def difference(x, target, out):
+        out[:] = x - target
+
+    x = np.ones(4, np.float32)
+    procedure = difference.procedure(x, x, x.copy())
+    with pytest.raises(bl.BitlatheError, match="made with target as one of its other arrays"):
+        lang.function(lambda a: procedure(a, a * 2, lang.empty(4)))(x)
+    with pytest.raises(bl.BitlatheError, match="Give its own target by position"):
+        difference(x, target=x, out=x.copy())
+
+
+def test_a_loaded_index_into_a_computed_array_is_checked_in_plain_loops():
+    @lang.function
+    def evens(at):
+        table = lang.compute(6, lambda i: 2 * i)
+        return lang.compute(2, lambda i: table[at[i]])
+
+    at = np.array([0, 9])
+    for run in (evens.interpret, evens.procedure(at)):
+        with pytest.raises(bl.BitlatheError, match="out of bounds"):
+            run(at)
 
 
 def test_a_kernel_with_no_source_says_so():

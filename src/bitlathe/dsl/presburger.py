@@ -63,7 +63,11 @@ def _exact_form(expr: Expr) -> Expr | None:
         case Binary(op, a, _) if a.dtype == boolean:
             return expr if op in (Op.AND, Op.OR, Op.EQ, Op.NE) else None
         case Binary(op, a, _) if op.compares:
-            return expr if a.dtype == i64 else None
+            return expr if a.dtype == i64 else _widened(expr) if _is_narrow(a) else None
+        case Cast(Binary(Op.MIN | Op.MAX) as source) if expr.dtype == i64 and _is_narrow(source):
+            return _widened(source)
+        case Cast(Binary(Op.MOD | Op.AND, _, Const()) as source) if expr.dtype == i64 and _is_narrow(source):
+            return _exact_form(_widened(source))
         case Binary(Op.FLOOR_DIV | Op.MOD, _, Const(divisor)) if divisor > 0:
             return expr
         case Binary(Op.SHR, a, Const(int(count))) if 0 < count < 63:
@@ -77,6 +81,15 @@ def _exact_form(expr: Expr) -> Expr | None:
         case Binary(Op.SHL, a, Const(int(count))) if 0 < count < 63:
             return a * (1 << count)
     return None
+
+
+def _is_narrow(expr: Expr) -> bool:
+    return expr.dtype.is_integer and expr.dtype.bits < 64 and expr.lanes == 1
+
+
+def _widened(expr: Binary) -> Expr:
+    """Of an operation that cannot wrap."""
+    return Binary(expr.op, *simplify((expr.a.cast(i64), expr.b.cast(i64))))
 
 
 def _range_of(term: Expr) -> Interval:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bitlathe.dsl.accesses import Scope, accesses
+from bitlathe.dsl.bounds import is_inside
 from bitlathe.dsl.builder import Builder, nested
 from bitlathe.dsl.compute import Compute, without_reductions
 from bitlathe.dsl.schedule.edit import copied
@@ -21,7 +23,7 @@ from bitlathe.ir.walk import relocated, rewrite, written
 
 def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
     body: Block = ()
-    for stretch, call in zip(stretches_of(graph, lambda part: inline(prune(part))), [*graph.calls, None], strict=True):
+    for stretch, call in zip(stretches_of(graph, _inlined), [*graph.calls, None], strict=True):
         definitions = [*stretch.operations, *(call.copies if call else ())]
         body += tuple(
             stmt for each in definitions if isinstance(each, Compute) for stmt in _nest(each, sources.get(each.output))
@@ -32,6 +34,14 @@ def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
         raise ScheduleError(f"activations that are rounded to {rounded[0]} have no plain loops. Leave them as f32.")
     plain = {buffer: replace(buffer, format=None) for buffer in temporaries}
     return simplify(relocated((*map(Allocate, temporaries), *body), plain))
+
+
+def _inlined(graph: Graph) -> Graph:
+    """An array that may be read out of bounds stays an array, so that such a read can be caught."""
+    nests = (stmt for each in graph.operations if isinstance(each, Compute) for stmt in _nest(each, None))
+    found = (access for access in accesses(tuple(nests), Scope()) if access.place.buffer in graph.temporaries)
+    checked = {access.place.buffer for access in found if not is_inside(access.place, access.scope)}
+    return inline(prune(replace(graph, temporaries=graph.temporaries - checked)))
 
 
 def _nest(definition: Compute, source: Source | None) -> Block:

@@ -149,7 +149,13 @@ def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:
     """With something in the place of each store to a block."""
     sweeps = [node for node in walk(*block) if isinstance(node, For) and node.kind is LoopKind.BLOCK]
     outermost = set(sweeps).difference(inner for sweep in sweeps for inner in sweep.body)
-    return rewrite(block, statement=lambda stmt: lower(stmt) if stmt in outermost and isinstance(stmt, For) else stmt)
+
+    def lowered(stmt: Stmt) -> Stmt | Block:
+        if not (stmt in outermost and isinstance(stmt, For)):
+            return stmt
+        return lower(stmt) if written(stmt) else ()  # Nothing is left of a store to an empty block.
+
+    return rewrite(block, statement=lowered)
 
 
 def _sweep(definition: Compute, core: Cpu) -> Block:

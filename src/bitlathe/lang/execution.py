@@ -1,9 +1,11 @@
 """Running the loops of a procedure: natively, in the interpreter, or as a part of the function that is being traced."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from bitlathe.api.arrays import as_numpy
 from bitlathe.api.placement import Placement
@@ -17,6 +19,7 @@ from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.dsl.front.writer import is_writing
 from bitlathe.dsl.schedule.edit import copied
 from bitlathe.errors import BitlatheError
+from bitlathe.graph import ops
 from bitlathe.graph.compile import compile_graph, group_graph
 from bitlathe.graph.graph import Graph, KernelCall
 from bitlathe.graph.listing import generating, listing
@@ -24,6 +27,7 @@ from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, Kernel, Parameter
+from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
 from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.gpu.custom import custom_launch
@@ -73,11 +77,7 @@ class Execution:
         values = self._values(given, lambda value, name: place.read(value, name, interface.types))
         sizes = interface.sizes(values, grid)
         distinct = {name: values[name] for name in self._names.values() if name in arrays}
-        for name in arrays:
-            if where_it_lies(values[name]) != where_it_lies(values[self._names[interface.buffers[name]]]):
-                raise BitlatheError(
-                    f"this procedure was made with {name} as one of its other arrays. Pass it so again."
-                )
+        self._check_aliases({name: where_it_lies(values[name]) for name in arrays})
         check_writable(distinct, given, self._writes)
 
         arguments, results = interface.arguments(values, place)
@@ -100,6 +100,13 @@ class Execution:
             return given[name] if isinstance(given[name], Weight | StandIn) else read(given[name], name)
 
         return {name: value(name, buffer) for name, buffer in self.interface.buffers.items()}
+
+    def _check_aliases(self, places: Mapping[str, Hashable]) -> None:
+        for name, place in places.items():
+            if place != places[self._names[self.interface.buffers[name]]]:
+                raise BitlatheError(
+                    f"this procedure was made with {name} as one of its other arrays. Pass it so again."
+                )
 
     def _interpret(self, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
         arrays = {b: as_numpy(x.dequantize(), b.name) if isinstance(x, Weight) else x for b, x in arguments.items()}
@@ -125,8 +132,16 @@ class Execution:
         """What the kernel writes gets a new buffer, so that the graph's values never change."""
         interface = self.interface
         values = self._values(given, as_numpy)
+        self._check_aliases(
+            {name: where_it_lies(x) if isinstance(x, np.ndarray) else id(x) for name, x in values.items()}
+        )
         sizes, copies = interface.sizes(values, grid), []
         buffers = {buffer: trace.buffer(values[name], name, ELEMENTS) for name, buffer in interface.buffers.items()}
+        buffers |= {  # A trace keeps a comparison as numbers.
+            own: ops.elementwise(trace.graph, "condition", lambda x: x.cast(boolean), buffer)
+            for own, buffer in buffers.items()
+            if own.dtype == boolean != buffer.dtype
+        }
         buffers |= {buffer: trace.buffer(value, types=ELEMENTS) for buffer, value in interface.captured.items()}
         for name in self._writes:
             array = given[name]

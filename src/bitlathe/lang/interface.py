@@ -85,7 +85,8 @@ def bound_arguments(
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise BitlatheError(f"{name} takes ({', '.join(signature.parameters)}): {error}.") from None
+        hint = " Give its own target by position, since target= names a device." * ("'target'" in str(error))
+        raise BitlatheError(f"{name} takes ({', '.join(signature.parameters)}): {error}.{hint}") from None
     bound.apply_defaults()
     return dict(bound.arguments)
 

@@ -114,10 +114,7 @@ class _Definition:
         if isinstance(declared := annotation or value, ArrayType):
             return _Array(declared.dtype, declared.shape)
         if isinstance(value, np.ndarray | DeviceArray | Traced):
-            return _Array(
-                value.buffer.dtype if isinstance(value, Traced) else ELEMENTS[value.dtype.name],
-                tuple(map(lift, value.shape)),
-            )
+            return _Array(ELEMENTS[value.dtype.name], tuple(map(lift, value.shape)))
         return Constant.of(name, value)
 
     def _build(self, kinds: tuple["_Array | Constant", ...], grid: tuple[int | None, ...]) -> Procedure:

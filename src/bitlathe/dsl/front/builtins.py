@@ -112,5 +112,6 @@ BUILTINS: Final = vars(builtins) | {
     "int": _conversion(int, i64),
     "float": _conversion(float, f32),
     "bool": _conversion(bool, boolean),
+    "len": lambda sized: sized.shape[0] if isinstance(sized, Tile) and sized.shape else len(sized),
     "print": _print,
 }

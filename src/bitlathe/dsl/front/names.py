@@ -61,7 +61,12 @@ class Names:
     def declare(self, name: str, room: Room) -> None:
         variable = fresh(name, room.dtype, room.shape, layout=room.layout)
         assign(variable, as_item(self.bound.get(name, 0)))
-        self.variables[name], self.bound[name] = variable, Tile(replace(variable, place=None, is_view=False))
+        self.variables[name] = variable
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Each variable's name stands for what it holds now."""
+        self.bound |= {name: Tile(replace(each, place=None, is_view=False)) for name, each in self.variables.items()}
 
     def forget(self, name: str) -> None:
         self.bound.pop(name, None)
@@ -79,5 +84,8 @@ def held(value: Any, name: str) -> Any:
     if type(value) in (tuple, list):
         items = [held(item, name) for item in value]
         return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+    if type(value) is dict:
+        values = [*value.values()]
+        return value if (items := held(values, name)) is values else dict(zip(value, items, strict=True))
     item = holdable(value)
     return Tile(settled(item, name)) if isinstance(item, Values) and not is_settled(item) else value

@@ -1,7 +1,7 @@
 """Arithmetic on operands of mixed types, by NumPy's rules.
 
 There are two exceptions. Floats of 16 bits are only for storage, so arithmetic widens them to f32. And an integer
-beside a float takes that float's type, or f32.
+beside a float takes that float's type, and at least f32.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,8 @@ def common_type(*operands: Operand) -> DType:
     strong = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     weak = [type_of(operand) for operand in operands if not isinstance(operand, Expr)]
     if floats := {dtype for dtype in strong if dtype.is_float}:
-        return floats.pop() if len(floats) == 1 else f64 if f64 in floats else f32
+        widest = floats.pop() if len(floats) == 1 else f64 if f64 in floats else f32
+        return widened(widest) if any(dtype.is_integer for dtype in strong) else widest
     if f32 in weak:
         return f32
     integers = [dtype for dtype in strong if dtype != boolean] or [dtype for dtype in weak if dtype != boolean]

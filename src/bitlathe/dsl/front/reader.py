@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from types import FunctionType
 from typing import Any, Final
 
@@ -80,8 +80,11 @@ class _Reader:
         if isinstance(error, NameError) and error.name in self.names.lost:
             return (
                 f"{error.name} has no one value here, since a loop or a branch of the kernel sets it. "
-                "Before that statement, give it a number or a block of the shape that it will have."
+                "Before that statement, give it a number or a block of the shape that it will have. "
+                "A slice is only a view, so multiply it by 1."
             )
+        if isinstance(error, RecursionError):
+            return "calls or expressions nest too deeply here. Loop over a range, and keep the result in a variable."
         return str(error) if isinstance(error, BitlatheError) else f"{type(error).__name__}: {error}"
 
     def statement(self, stmt: ast.stmt) -> None:
@@ -114,11 +117,13 @@ class _Reader:
             case ast.For(_, values):
                 self.loop(stmt, self.value(values))
             case ast.While():
-                self.with_variables(stmt, lambda: self.repeat(stmt))
+                with self.w.reads.repeating():
+                    self.with_variables(stmt, lambda: self.repeat(stmt))
 
     def value(self, node: ast.expr, may_store: bool = True) -> Any:
         """Memory is read only when the whole expression is used, so no part of it may write any."""
         known = len(self.w.allocations)
+        self.names.refresh()
         with self.w.within(self.w.scope) as needed:
             result = eval(compile(ast.Expression(node), self.syntax.file, "eval"), self.names.bound)
         stores = (buffer not in self.w.allocations[known:] for buffer in written(*needed))
@@ -166,20 +171,21 @@ class _Reader:
         if isinstance(values, range):
             values = counting(LoopKind.SERIAL, values.start, values.stop, values.step)
         if not isinstance(values, Loop):
-            return self.iterate(stmt, values)
+            return self.iterate(stmt, held(values, "item"))
 
         def run() -> None:
             with closing(values.open(stmt.target.id if isinstance(stmt.target, ast.Name) else "i")) as opened:
-                self.iterate(stmt, opened)
+                self.iterate(stmt, opened, is_kernels_own=True)
 
         return self.with_variables(stmt, run)
 
-    def iterate(self, stmt: ast.For, values: Iterable[Any]) -> None:
+    def iterate(self, stmt: ast.For, values: Iterable[Any], is_kernels_own: bool = False) -> None:
         for count, value in enumerate(values):
             if count == _MOST_REPEATS:
                 raise KernelError(f"this would be written out more than {_MOST_REPEATS:,} times. Loop over a range.")
             self.assign(stmt.target, value)
-            self.block(stmt.body)
+            with self.w.reads.repeating() if is_kernels_own else nullcontext():
+                self.block(stmt.body)
 
     def repeat(self, stmt: ast.While) -> None:
         with self.w.within(self.w.scope) as needed:
@@ -224,6 +230,8 @@ class _Reader:
         rooms = {name: Room.for_all(item) for name in changed if (item := holdable(names.bound.get(name))) is not None}
         rooms |= dict.fromkeys(counters)
         bound, variables, source = dict(names.bound), dict(names.variables), w.source
+        stored = dict(w.reads.stored)
+        lists = [(name, x, len(x)) for name in _names_in(stmt) if isinstance(x := bound.get(name), list | dict | set)]
         while True:
             self.depth += 1
             try:
@@ -234,18 +242,26 @@ class _Reader:
                         elif not isinstance(stmt, ast.If):
                             names.forget(name)
                     run()
+                names.refresh()
                 break
             except Outgrown as outgrown:
                 if outgrown.name not in changed:
                     raise
                 if outgrown.name in rooms and rooms[outgrown.name] is None:
                     raise KernelError(f"{outgrown.name} cannot be one variable here. Use another name.") from None
-                rooms[outgrown.name], w.source = outgrown.room, source
+                rooms[outgrown.name], w.source, w.reads.stored = outgrown.room, source, dict(stored)
                 names.bound.clear()
                 names.bound |= bound
             finally:
                 self.depth -= 1
                 declared, names.variables = names.variables, dict(variables)
+        for name, kept, length in lists:
+            if len(kept) != length:
+                raise KernelError(
+                    f"{name} is a {type(kept).__name__}, which cannot change as the kernel runs. "
+                    "Use lang.registers, or loop over a tuple.",
+                    source,
+                )
         for name in changed:
             if name in declared:
                 w.settled.update(load.buffer for load in loads(declared[name].expr))
@@ -259,5 +275,5 @@ def _is_memory(value: Any) -> bool:
     return isinstance(value, Tile) and holdable(value) is None
 
 
-def _names_in(target: ast.expr) -> Iterator[str]:
-    return (node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+def _names_in(tree: ast.AST) -> Iterator[str]:
+    return (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))

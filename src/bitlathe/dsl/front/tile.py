@@ -1,7 +1,9 @@
 """`Tile`: what every number, block and array is to the author of a kernel."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from numbers import Integral
 from typing import Any, Final, NoReturn
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitlathe.dsl.front import moves, numbers
 from bitlathe.dsl.front.layouts import Layout, unwrapped
+from bitlathe.dsl.front.reads import now
 from bitlathe.dsl.front.types import Type, as_dtype
 from bitlathe.dsl.front.values import (
     Item,
@@ -22,10 +25,10 @@ from bitlathe.dsl.front.values import (
     product,
     reduced,
 )
-from bitlathe.dsl.front.writer import Point, writer
+from bitlathe.dsl.front.writer import Point, is_writing, writer
 from bitlathe.errors import KernelError
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Const, Expr, Op, flatten, lift, static, unflatten
+from bitlathe.ir.expr import Const, Expr, Op, flatten, lift, maximum, static, unflatten
 from bitlathe.ir.functions import fabs
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import DType, boolean
@@ -48,7 +51,7 @@ class Tile:
     __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours.
 
     def __init__(self, values: Values) -> None:
-        self._values = values
+        self._unread, self._made = values, now()
 
     @property
     def shape(self) -> tuple["int | Tile", ...]:
@@ -56,7 +59,7 @@ class Tile:
 
     @property
     def dtype(self) -> Type:
-        return Type(self._values.dtype)
+        return Type(self._unread.dtype)
 
     @property
     def T(self) -> "Tile":
@@ -64,7 +67,13 @@ class Tile:
         return Tile(values.reindexed(values.axes[::-1], values.shape[::-1], values.axes))
 
     def reshape(self, *shape: Any) -> "Tile":
-        new = as_shape(shape[0] if len(shape) == 1 else shape)
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        rest = [n for n in given if not (isinstance(n, Integral) and n == -1)]
+        if len(rest) == len(given) - 1:
+            size, known = (math.prod(each, start=lift(1)) for each in (self._shape, as_shape(rest)))
+            free = Tile(Values(size // maximum(known, 1)))
+            given = [free if isinstance(n, Integral) and n == -1 else n for n in given]
+        new = as_shape(given)
         sizes = (simplify(flatten(tuple(n - 1 for n in each), each)) for each in (new, self._shape))
         if next(sizes) is not next(sizes):
             raise KernelError(f"cannot reshape {describe(self._values)} to {shape}. Keep the number of its elements.")
@@ -162,11 +171,17 @@ class Tile:
         return f"{MARK}{len(formatted) - 1}{MARK}"
 
     def __repr__(self) -> str:
-        return f"Tile({describe(self._values)})"
+        return f"Tile({describe(self._unread)})"
 
     @property
     def _shape(self) -> Point:
-        return self._values.shape
+        return self._unread.shape
+
+    @property
+    def _values(self) -> Values:
+        if is_writing() and not self._unread.is_view:
+            writer().reads.use(self._unread.expr, self._made, writer().source)
+        return self._unread
 
     def _reduced(self, op: Op, axis: Axes, keepdims: bool) -> "Tile":
         rank = len(self._shape)

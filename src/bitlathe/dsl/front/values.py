@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from bitlathe.dsl.accesses import Scope
 from bitlathe.dsl.bounds import TRUE, only_if
@@ -17,6 +17,8 @@ from bitlathe.ir.printer import show
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import DType, i64
 from bitlathe.ir.walk import Tree, applied, loads, walk
+
+_MOST_LEVELS: Final = 64  # Of an expression that a name stands for. The passes recurse through it.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -177,11 +179,18 @@ def settled(values: Values, name: str) -> Values:
 def is_settled(values: Values) -> bool:
     """Whether a name can stand for the expression itself: it can never change, and is indices or a plain read."""
     read, is_plain = loads(values.expr), isinstance(values.expr, Load)
-    if any(isinstance(node, Reduce) for node in walk(values.expr)):
+    if _is_deep(values.expr) or any(isinstance(node, Reduce) for node in walk(values.expr)):
         return False
     if not writer().settled.issuperset(load.buffer for load in read):
         return False
     return not read or is_plain or (not values.dtype.is_float and not any(load.indices for load in read))
+
+
+def _is_deep(expr: Expr) -> bool:
+    level = {expr}
+    for _ in range(_MOST_LEVELS):
+        level = {child for node in level for child in node.children if isinstance(child, Expr)}
+    return bool(level)
 
 
 def reduced(op: Op, values: Values, axes: Sequence[int], keeps_axes: bool) -> Values:

@@ -10,6 +10,7 @@ from typing import Final, TypeAlias
 from bitlathe.dsl.accesses import Scope
 from bitlathe.dsl.builder import Builder, counter, loop_variable
 from bitlathe.dsl.compute import without_reductions
+from bitlathe.dsl.front.reads import Reads, now
 from bitlathe.errors import KernelError
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Memory, Op, Value, Var, lift
 from bitlathe.ir.layout import Axis, Layout
@@ -36,7 +37,7 @@ class Team:
 
 def writer() -> "Writer":
     if (found := _current.get(None)) is None:
-        raise KernelError("this works only inside a function that is marked with @lang.kernel or @lang.function.")
+        raise KernelError("this works only inside a @lang.kernel, or on the elements of a lang.compute.")
     return found
 
 
@@ -57,6 +58,7 @@ class Writer(Builder):
         self.allocations: list[Buffer] = []
         self.layouts: dict[Buffer, Layout] = {}  # Of tiles that are dealt to threads. Each is [thread, step].
         self.settled: set[Buffer] = set()  # What holds a value, and is never written again.
+        self.reads = Reads()
         self.formatted: list[tuple[object, str]] = []  # What f-strings hold, for `print`.
 
     @contextmanager
@@ -120,14 +122,14 @@ class Writer(Builder):
                 self.store(*sides(point))
         else:
             for point in self._points(shape, LoopKind.BLOCK):
-                self.add(_store(*sides(point)))
+                self._add_store(_store(*sides(point)))
 
     def store(self, place: Load, value: Value, combine: Op | None = None) -> None:
         indices, mask = tuple(map(self.scalar, place.indices)), place.mask
         own = self._owned(Load(place.buffer, indices, None if mask is None else self.scalar(mask)))
         assert isinstance(own, Load)
         result = self.scalar(lift(value, place.dtype))
-        self.add(Store(own, result, combine) if combine else _store(own, result))
+        self._add_store(Store(own, result, combine) if combine else _store(own, result))
 
     def looping(self, name: str, extent: Expr, kind: LoopKind) -> Iterator[Var]:
         var, source = counter(name, extent), self.source
@@ -170,6 +172,10 @@ class Writer(Builder):
                 yield simplify(tuple(map(lift, layout.coordinates({Axis.THREAD: worker, Axis.STEP: step}))))
         for stmt in body if self.scope.proves(is_worker) else [If(is_worker, tuple(body), source=source)]:
             self.add(stmt)
+
+    def _add_store(self, store: Store) -> None:
+        self.add(store)
+        self.reads.stored[store.place.buffer] = now()
 
     def _points(self, shape: Point, kind: LoopKind, point: Point = ()) -> Iterator[Point]:
         if len(point) == len(shape):
