@@ -352,7 +352,7 @@ def an_empty_product(x):
 @pytest.mark.parametrize(
     "function", [values_in_containers, an_integer_or_a_half, a_long_chain_of_integers, an_empty_product]
 )
-def test_a_kernel_does_what_python_does(function):
+def test_a_kernel_keeps_values_as_numpy_does(function):
     expected, x = np.tile(np.arange(1, 5, dtype=np.float32), (2, 1))
     function(expected)
     lang.kernel(function)(x)

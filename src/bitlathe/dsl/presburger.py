@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any, Final
 
 from bitlathe.ir.affine import bounds, may_wrap
-from bitlathe.ir.expr import Binary, Cast, Const, Expr, Interval, Op, Select, Size, Var, node
+from bitlathe.ir.expr import Binary, Cast, Const, Expr, Interval, Op, Select, Size, Var, lift, node
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import boolean, i64
 
@@ -89,7 +89,7 @@ def _is_narrow(expr: Expr) -> bool:
 
 def _widened(expr: Binary) -> Expr:
     """Of an operation that cannot wrap."""
-    return Binary(expr.op, *simplify((expr.a.cast(i64), expr.b.cast(i64))))
+    return Binary(expr.op, *(lift(int(x.value)) if isinstance(x, Const) else x.cast(i64) for x in (expr.a, expr.b)))
 
 
 def _range_of(term: Expr) -> Interval:

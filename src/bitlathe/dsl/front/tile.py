@@ -81,7 +81,7 @@ class Tile:
         return Tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
 
     def pad(self, *shape: Any, fill: Any = 0) -> "Tile":
-        """Past the edges of what it was cut from, and out to a larger `shape`, it reads as `fill` and takes no stores."""
+        """Past the edges of what it was cut from, and out to a larger `shape`, it is `fill` and takes no stores."""
         return Tile(moves.padded(self._values, as_shape(shape[0] if len(shape) == 1 else shape), as_item(fill)))
 
     def map(self, layout: Layout) -> "Tile":
