@@ -1,12 +1,15 @@
 """A compiled model with its weights and its KV cache: token ids in, logits out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.formats.codec import Array
 from bitlathe.graph.compile import compile_graph
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.llm.limits import Limits
@@ -23,6 +26,14 @@ from bitlathe.solver.chunks import rows_per_call
 from bitlathe.targets.cpu import Cpu
 
 _GPU_STEP_TOKENS: Final = 2048  # More would only take more memory.
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    sizes: tuple[int, ...]
+    inputs: list[NDArray[np.int64]]
+    outputs: list[NDArray[np.float32]]
+    run: Callable[[], None]
 
 
 class Runner:
@@ -48,6 +59,7 @@ class Runner:
         self._turns, self._turns_known = allocate(net.turns.extents, np.float32), 0
         self._program.bind(weights)
         self._program.reserve(state, sizes={net.pages: self.pages})
+        self._call: _Call | None = None
 
         self.step_tokens = _GPU_STEP_TOKENS
         if isinstance(self._program, Program) and isinstance(net.target, Cpu):
@@ -57,35 +69,48 @@ class Runner:
             self.step_tokens = rows_per_call(products, token_bytes, self.weight_bytes, net.target)
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
-        """One native call. Each output gets a row for every picked token, in the order of the chunks."""
-        net, size = self.net, self.net.page_size
-        tokens = np.array([token for c in chunks for token in c.sequence.tokens[c.start : c.end]], np.int64)
-        counts, ends = np.array([c.end - c.start for c in chunks]), np.array([c.end for c in chunks])
-        starts, owners = np.array([0, *counts.cumsum()]), np.repeat(np.arange(len(chunks)), counts)
-        to_end = starts[1:][owners] - np.arange(len(tokens))  # 1 for a chunk's last token.
-        positions = ends[owners] - to_end
-        picks = np.flatnonzero(to_end <= np.array([c.picked for c in chunks])[owners])
-        last = int(ends.max()) - 1
-        table = np.zeros((len(chunks), 1 << (last // size).bit_length()), np.int64)  # A GPU prepares each new width.
-        for row, chunk in zip(table, chunks, strict=True):
-            blocks = chunk.sequence.blocks[: len(row)]
-            row[: len(blocks)] = blocks
+        """One native call. Each output gets a row for every picked token, which lasts until the next step."""
+        size, end = self.net.page_size, max(chunk.end for chunk in chunks)
+        width = 1 << ((end - 1) // size).bit_length()  # It seldom changes, since a GPU prepares each new one.
+        tokens, positions, slots, picks, table, starts = (list[int]() for _ in range(6))
+        for chunk in chunks:
+            blocks, span = chunk.sequence.blocks[:width], range(chunk.start, chunk.end)
+            starts.append(len(tokens))
+            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+            positions += span
+            slots += (blocks[position // size] * size + position % size for position in span)
+            picks += range(len(tokens) - chunk.picked, len(tokens))
+            table += blocks + [0] * (width - len(blocks))
         # These become addresses.
-        assert last < self.geometry.context and table.max() < self.pages
-        assert tokens.min() >= 0 and tokens.max() < self.geometry.vocabulary
-        self._know_turns(last + 1)
-        results = [np.empty((len(picks), width), np.float32) for width in self.widths]
-        arrays = {
-            net.tokens: tokens,
-            net.positions: positions,
-            net.slots: table[owners, positions // size] * size + positions % size,
-            net.picks: picks,
-            net.batch.starts: starts,
-            net.batch.lengths: ends,
-            net.batch.block_table: table,
+        assert end <= self.geometry.context and max(table) < self.pages
+        assert min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
+        self._know_turns(end)
+        call = self._call_for(len(tokens), len(picks), len(chunks), width)
+        lengths = [chunk.end for chunk in chunks]
+        inputs = tokens, positions, slots, picks, [*starts, len(tokens)], lengths, table
+        for flat, values in zip(call.inputs, inputs, strict=True):
+            flat[:] = values
+        call.run()
+        return call.outputs
+
+    def _call_for(self, tokens: int, picks: int, sequences: int, width: int) -> _Call:
+        """Decode steps are alike, so the last one's arrays, which were checked and are resident, usually serve."""
+        if self._call and self._call.sizes == (tokens, picks, sequences, width):
+            return self._call
+        net, batch, program = self.net, self.net.batch, self._program
+        shapes: dict[Buffer, tuple[int, ...]] = {
+            **dict.fromkeys((net.tokens, net.positions, net.slots), (tokens,)),
+            net.picks: (picks,),
+            batch.starts: (sequences + 1,),
+            batch.lengths: (sequences,),
+            batch.block_table: (sequences, width),
         }
-        self._program(arrays | dict(zip(self._outputs, results, strict=True)), self.threads)
-        return results
+        inputs = {buffer: np.empty(shape, np.int64) for buffer, shape in shapes.items()}
+        outputs = [np.empty((picks, columns), np.float32) for columns in self.widths]
+        arrays: dict[Buffer, Array] = {**inputs, **dict(zip(self._outputs, outputs, strict=True))}
+        run = program.prepared(arrays, self.threads) if isinstance(program, Program) else partial(program, arrays)
+        self._call = _Call((tokens, picks, sequences, width), [a.reshape(-1) for a in inputs.values()], outputs, run)
+        return self._call
 
     def _know_turns(self, end: int) -> None:
         if end > self._turns_known:

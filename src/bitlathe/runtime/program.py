@@ -2,8 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -84,10 +85,16 @@ class Program:
 
     def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
+        self.prepared(arrays, threads, sizes)()
+
+    def prepared(
+        self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> Callable[[], None]:
+        """A call that is checked once, and may be repeated for as long as the caller keeps the arrays."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
         sizes = sizes_of(arrays, {**self._bound_sizes, **sizes})
-        self.run_at({buffer: address(array) for buffer, array in arrays.items()}, threads, sizes)
+        return partial(self.run_at, {buffer: address(array) for buffer, array in arrays.items()}, threads, sizes)
 
     def run_at(self, addresses: Mapping[Buffer, int], threads: int, sizes: Mapping[Expr, int]) -> None:
         """For a caller that has itself checked what lies at these addresses, and knows every size."""
