@@ -92,7 +92,7 @@ def test_logprobs_are_those_of_the_logits(llm):
     assert {len(own) for own in out.logprobs} == {3, 4} and llm.generate("Hi", max_tokens=1).logprobs is None
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (40, 1), (1500, 1), (None, 0.9), (40, 0.7)])
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (40, 1), (1500, 1), (40, 0.7)])
 def test_a_draw_from_a_large_vocabulary_inverts_its_distribution(top_k, top_p):
     logits, uniforms = np.round(3 * normal(5000), 1), np.random.default_rng(0).random(200)  # With many ties.
     order = np.argsort(-logits, kind="stable")[:top_k]
@@ -101,6 +101,18 @@ def test_a_draw_from_a_large_vocabulary_inverts_its_distribution(top_k, top_p):
     expected = order[np.searchsorted(ends, uniforms * ends[min(np.searchsorted(ends, top_p), len(ends) - 1)])]
     draws = [Draw(1, Sampling(1, 0.8, top_k, top_p), uniform) for uniform in uniforms]
     assert [choice.token for choice in choose(np.stack([-logits, logits]), draws, 2)] == expected.tolist()
+
+
+@pytest.mark.parametrize("spread", [1, 3])  # A nucleus of thousands, and one of dozens.
+def test_top_p_draws_from_the_whole_nucleus_and_from_nothing_else(spread):
+    logits = spread * normal(5000)
+    order = np.argsort(-logits)
+    ends = np.cumsum(scipy.special.softmax(logits[order].astype(float)))
+    ends = ends[: np.searchsorted(ends, 0.7) + 1]
+    draws = [Draw(0, Sampling(1, 1, top_p=0.7), uniform) for uniform in np.random.default_rng(0).random(4000)]
+    counts = np.bincount([choice.token for choice in choose(logits[None], draws, 1)], minlength=5000)[order]
+    assert not counts[len(ends) :].any()
+    np.testing.assert_allclose(counts[: len(ends)].cumsum() / 4000, ends / ends[-1], atol=0.025)
 
 
 def test_extreme_temperatures_and_logits():

@@ -106,37 +106,39 @@ _scales: Final = cache(_Scales)
 def _sample(row: _Weighed, draw: Draw) -> int:
     top_k, top_p = draw.sampling.top_k, draw.sampling.top_p
     if top_k and top_k < len(row.logits):
-        tokens = np.sort(_likeliest(row, top_k, _LEAST_WEIGHT))
-        if top_p == 1:
-            return int(tokens[_place(row.weights[tokens], draw.uniform)[0]])
-        mass = top_p * row.weights[tokens].sum(dtype=float)
-    elif top_p == 1:
-        run, uniform = _place(row.sums, draw.uniform)
-        return run * _RUN + _place(row.weights[run * _RUN : (run + 1) * _RUN], uniform)[0]
-    else:
-        total, tops = row.sums.sum(dtype=float), row.tops[::-1]
-        enough = tops.astype(float).cumsum().searchsorted(mass := top_p * total)
-        # If the tops fall short: together, the tokens below this weight cannot reach into the nucleus.
-        least = tops[enough] if enough < _RUN else np.float32((1 - top_p) * total / len(row.logits) / 2)
-        (tokens,) = (row.weights >= least).nonzero()
-    return int(tokens[_in_nucleus(row.weights[tokens], mass, draw.uniform)])
+        tokens = _likeliest(row, top_k, _LEAST_WEIGHT)
+        tokens = np.sort(tokens) if top_p == 1 else _nucleus(row, tokens, top_p * row.weights[tokens].sum(dtype=float))
+        return int(tokens[_place(row.weights[tokens], draw.uniform)[0]])
+    run, uniform = _place(row.sums, draw.uniform)
+    column, uniform = _place(row.weights[run * _RUN : (run + 1) * _RUN], uniform)
+    token = run * _RUN + column
+    return token if top_p == 1 else _kept_or_redrawn(row, token, top_p, uniform)
+
+
+def _kept_or_redrawn(row: _Weighed, token: int, top_p: float, uniform: float) -> int:
+    """A token drawn from all is kept if it is in the nucleus. Usually the tops alone show that, and nothing is sorted."""
+    total, weight = float(row.sums.sum()), row.weights[token]
+    if weight + row.tops[: row.tops.searchsorted(weight)].sum() > (1 - top_p) * total:
+        return token
+    tops = row.tops[::-1]
+    enough = tops.astype(float).cumsum().searchsorted(top_p * total)
+    # If the tops fall short: together, the tokens below this weight cannot reach into the nucleus.
+    least = tops.item(enough) if enough < _RUN else (1 - top_p) * total / len(row.logits) / 2
+    (tokens,) = (row.weights >= least).nonzero()
+    nucleus = _nucleus(row, tokens[(-row.weights[tokens]).argsort(kind="stable")], top_p * total)
+    return token if token in nucleus else int(nucleus[_place(row.weights[nucleus], uniform)[0]])
+
+
+def _nucleus(row: _Weighed, ranked: NDArray[np.intp], mass: float) -> NDArray[np.intp]:
+    return ranked[: row.weights[ranked].astype(float).cumsum().searchsorted(mass) + 1]
 
 
 def _place(weights: Floats, uniform: float) -> tuple[int, float]:
-    """Lay the weights end to end: the one that is `uniform` of the way along, and how far into it that is."""
+    """Of weights laid end to end, the one that is `uniform` of the way along, and how far into it, which is uniform too."""
     ends = weights.astype(float).cumsum()
     point = min(uniform * ends.item(-1), math.nextafter(ends.item(-1), 0))
     index = int(ends.searchsorted(point, side="right"))
     return index, (point - (ends.item(index - 1) if index else 0)) / weights.item(index)
-
-
-def _in_nucleus(weights: Floats, mass: float, uniform: float) -> int:
-    """Sorting values is much quicker than sorting indices, so the one that is drawn is found again by its value."""
-    ranked = np.sort(weights)[::-1]
-    ends = ranked.astype(float).cumsum()
-    rank = int(ends.searchsorted(uniform * ends.item(min(int(ends.searchsorted(mass)), len(ends) - 1))))
-    (equals,) = (weights == ranked[rank]).nonzero()
-    return int(equals[rank - np.count_nonzero(weights > ranked[rank]) if len(equals) > 1 else 0])
 
 
 def _likeliest(row: _Weighed, count: int, least: float = 0) -> NDArray[np.intp]:
