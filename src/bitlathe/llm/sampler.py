@@ -116,7 +116,7 @@ def _sample(row: _Weighed, draw: Draw) -> int:
 
 
 def _kept_or_redrawn(row: _Weighed, token: int, top_p: float, uniform: float) -> int:
-    """A token drawn from all is kept if it is in the nucleus. Usually the tops alone show that, and nothing is sorted."""
+    """A token drawn from all is kept if it is in the nucleus. Usually the tops show that, with no sorting."""
     total, weight = float(row.sums.sum()), row.weights[token]
     if weight + row.tops[: row.tops.searchsorted(weight)].sum() > (1 - top_p) * total:
         return token
@@ -134,7 +134,7 @@ def _nucleus(row: _Weighed, ranked: NDArray[np.intp], mass: float) -> NDArray[np
 
 
 def _place(weights: Floats, uniform: float) -> tuple[int, float]:
-    """Of weights laid end to end, the one that is `uniform` of the way along, and how far into it, which is uniform too."""
+    """Of weights laid end to end, the one `uniform` of the way along; and how far into it, which is uniform too."""
     ends = weights.astype(float).cumsum()
     point = min(uniform * ends.item(-1), math.nextafter(ends.item(-1), 0))
     index = int(ends.searchsorted(point, side="right"))
