@@ -120,8 +120,10 @@ def test_a_chat_is_what_the_library_generates(server, llm):
     assert streamed.choices[0].message.content == expected.text and streamed.choices[0].logprobs.content == entries
     assert streamed.usage.total_tokens == whole.usage.total_tokens
     assert whole.usage.prompt_tokens_details.cached_tokens == 0 < streamed.usage.prompt_tokens_details.cached_tokens
-    again = server.client.chat.completions.create(model="my/tiny", messages=[*HI, choice.message, *HI], seed=-1)
-    assert again.usage.completion_tokens > 16
+    again = server.client.chat.completions.create(
+        model="my/tiny", messages=[*HI, choice.message, *HI], seed=-1, extra_body={"ignore_eos": True}
+    )
+    assert (again.usage.total_tokens, again.choices[0].finish_reason) == (401, "length"), "only the context limits it"
 
 
 def test_completions_take_lists_and_stop_strings(server, llm):
