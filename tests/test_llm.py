@@ -90,7 +90,7 @@ def test_a_tokens_bits_are_the_same_decoded_or_in_a_prompt_on_any_threads(weight
 def test_a_new_prompt_length_compiles_nothing(llm, monkeypatch):
     llm.logits([1])
     monkeypatch.setattr(loader, "compile_kernel", None)
-    monkeypatch.setattr(loader, "_link", None)
+    monkeypatch.setattr(loader, "link", None)
     assert [llm.logits(TOKENS[:length]).shape for length in (0, 2, 17, 299)] == [
         (0, 258),
         (2, 258),
