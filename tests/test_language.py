@@ -3,6 +3,7 @@
 import io
 import math
 import runpy
+from collections import namedtuple
 from contextlib import nullcontext
 from pathlib import Path
 from xml.etree import ElementTree
@@ -322,11 +323,14 @@ def test_a_layout_deals_every_element_once_and_draws_itself():
     assert len(str(repeat(9999, 9999)).splitlines()) == 65
 
 
+Pair = namedtuple("Pair", "first second")
+
+
 def values_in_containers(x):
-    kept = {"first": x[0]}
+    kept = {"pair": Pair(x[0], x[1])}
     for value in (x[1], x[0]):
         x[0] = x[2] + value
-    x[1] = kept["first"]
+    x[1] = kept["pair"].first
 
 
 def an_integer_or_a_half(x):
@@ -359,13 +363,47 @@ def test_a_kernel_keeps_values_as_numpy_does(function):
     np.testing.assert_array_equal(x, expected)
 
 
-def test_len_gives_a_symbolic_size():
+def test_a_symbolic_size_can_be_taken_and_asserted_on():
     @lang.kernel
     def count(x: f32[lang.size("n")]):
+        assert x.shape == x[:].shape and len(x) >= 0
         x[:] = len(x)
 
     count(x := whole(5))
     np.testing.assert_array_equal(x, [5] * 5)
+
+
+@EVERYWHERE
+def test_a_thread_can_reduce_a_tile_inside_an_expression(where):
+    @lang.kernel
+    def add_total(x, out):
+        for thread in lang.threads(8):
+            out[thread] = x[thread] + x.sum()
+
+    run(add_total, where, x := whole(8), out := np.empty(8, np.float32))
+    np.testing.assert_array_equal(out, x + x.sum())
+
+
+@EVERYWHERE
+def test_a_transposed_tile_can_be_mapped_again(where):
+    @lang.kernel
+    def transposed(x, out, bias: f32[4] = None):
+        doubled = x.map(spatial(4, 4)) * 2
+        out[:] = doubled.T.map(repeat(2, 1).spatial(2, 4)) + (0 if bias is None else bias)
+
+    run(transposed, where, x := whole(4, 4), out := np.empty((4, 4), np.float32))
+    np.testing.assert_array_equal(out, 2 * x.T)
+
+
+def test_symbolic_sizes_can_be_flattened_and_reversed():
+    m, n = lang.size("m"), lang.size("n")
+
+    @lang.kernel
+    def backwards(x: f32[m, n], out: f32[m * n]):
+        out[:] = x[::-1].reshape(-1)
+
+    backwards(x := whole(3, 5), out := np.empty(15, np.float32))
+    np.testing.assert_array_equal(out, x[::-1].ravel())
 
 
 def test_a_kernel_in_a_function_takes_a_comparison():

@@ -84,8 +84,9 @@ class _Definition:
         self._built = lru_cache(REMEMBERED)(self._build)
 
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], may_omit: bool = False) -> dict[str, Any]:
-        left_out = [*self.signature.parameters][len(args) :] if may_omit else []
-        annotated = {name: self.annotations[name] for name in left_out if name in self.annotations}
+        left_out = [*self.signature.parameters.values()][len(args) :] if may_omit else []
+        names = (each.name for each in left_out if each.default is not None)
+        annotated = {name: self.annotations[name] for name in names if name in self.annotations}
         return bound_arguments(self.name, self.signature, args, {**annotated, **kwargs})
 
     def procedure(self, given: Mapping[str, Any], grid: tuple[int, ...]) -> Procedure:
@@ -106,7 +107,7 @@ class _Definition:
         return on_grid(self._built(tuple(kinds), (None,) * len(grid)), grid)
 
     def _kind(self, name: str, value: Any) -> "_Array | Constant":
-        annotation = self.annotations.get(name)
+        annotation = None if value is None else self.annotations.get(name)
         if isinstance(annotation, Type):
             return _Array(as_dtype(annotation), (), is_number=True)
         if isinstance(value, Weight):

@@ -24,7 +24,7 @@ from bitlathe.dsl.front.values import (
 )
 from bitlathe.dsl.front.writer import Point, writer
 from bitlathe.errors import KernelError
-from bitlathe.ir.expr import Const, Expr, Load, Memory, Var, lift, maximum, select, static
+from bitlathe.ir.expr import Const, Expr, Load, Memory, Var, ceil_div, lift, maximum, select, static
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i64
@@ -100,7 +100,8 @@ def mapped(values: Values, layout: Layout) -> Values:
     """Elements that other threads hold come by way of shared memory."""
     require_cover(layout, values.shape)
     w = writer()
-    if values.layout not in (None, layout) and any(load.buffer in w.layouts for load in loads(values.expr)):
+    is_elsewhere = values.layout != layout if values.layout else not w.team
+    if is_elsewhere and any(load.buffer in w.layouts for load in loads(values.expr)):
         exchange = fresh("exchange", values.dtype, values.shape, Memory.SHARED)
         meet = [Barrier()] if w.team else []
         assign(exchange, values)
@@ -157,8 +158,12 @@ def _slice(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
     if isinstance(extent, Const) and all(isinstance(end, int | None) for end in (item.start, item.stop)):
         taken = range(static(extent))[item]
         return lift(taken.start), step, lift(len(taken))
+    if step < 0 and item.start is None and item.stop is None:
+        return extent - 1, step, simplify(ceil_div(extent, -step))
     if step < 0:
-        raise KernelError("a slice can run backwards only between constants. Index with a block such as i - arange(n).")
+        raise KernelError(
+            "a slice can run backwards only between constants, or from end to end. Index with i - arange(n)."
+        )
 
     def end(given: Any, default: Expr) -> Expr:
         if isinstance(given, int) and given < 0:

@@ -81,9 +81,9 @@ def holdable(value: Any) -> Item | None:
 
 def held(value: Any, name: str) -> Any:
     """With the values that it has now."""
-    if type(value) in (tuple, list):
-        items = [held(item, name) for item in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items, make = [held(item, name) for item in value], getattr(value, "_make", type(value))
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else make(items)
     if type(value) is dict:
         values = [*value.values()]
         return value if (items := held(values, name)) is values else dict(zip(value, items, strict=True))

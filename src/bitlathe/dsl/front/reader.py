@@ -19,7 +19,7 @@ from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.ir.expr import Expr
 from bitlathe.ir.stmt import If, LoopKind, Source, While
 from bitlathe.ir.types import boolean
-from bitlathe.ir.walk import loads, written
+from bitlathe.ir.walk import allocated, loads, written
 
 _MOST_REPEATS: Final = 4096  # Of a loop over Python's own values.
 _UPDATES: Final[dict[type[ast.operator], Callable[[Any, Any], Any]]] = {
@@ -102,11 +102,12 @@ class _Reader:
             case ast.Expr(value):
                 self.value(value)
             case ast.Assert(test, message):
-                if isinstance(holds := self.value(test), Tile):
+                holds = self.value(test)
+                if isinstance(holds, Tile) and not self.w.scope.proves(condition_of(holds)):
                     raise KernelError(
-                        "`assert` in a kernel takes only shapes and constants. Check data before the call."
+                        "`assert` in a kernel takes only what is known as it compiles. Check this before the call."
                     )
-                if not holds:
+                if not (isinstance(holds, Tile) or holds):
                     raise KernelError(str(self.value(message)) if message else "this assertion does not hold.")
             case ast.If(test, then, otherwise):
                 if isinstance(condition := self.value(test), Tile):
@@ -126,8 +127,8 @@ class _Reader:
         self.names.refresh()
         with self.w.within(self.w.scope) as needed:
             result = eval(compile(ast.Expression(node), self.syntax.file, "eval"), self.names.bound)
-        stores = (buffer not in self.w.allocations[known:] for buffer in written(*needed))
-        if not (may_store and isinstance(node, ast.Call)) and any(stores):
+        stores = set(written(*needed)).difference(self.w.allocations[known:], allocated(*needed))
+        if stores and not (may_store and isinstance(node, ast.Call)):
             raise KernelError("a call that stores to memory is only part of this statement. Give it a line of its own.")
         for stmt in needed:
             self.w.add(stmt)

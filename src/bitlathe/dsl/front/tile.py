@@ -68,14 +68,11 @@ class Tile:
 
     def reshape(self, *shape: Any) -> "Tile":
         given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-        rest = [n for n in given if not (isinstance(n, Integral) and n == -1)]
+        rest, size = [n for n in given if not _is_free(n)], _size(self._shape)
         if len(rest) == len(given) - 1:
-            size, known = (math.prod(each, start=lift(1)) for each in (self._shape, as_shape(rest)))
-            free = Tile(Values(size // maximum(known, 1)))
-            given = [free if isinstance(n, Integral) and n == -1 else n for n in given]
-        new = as_shape(given)
-        sizes = (simplify(flatten(tuple(n - 1 for n in each), each)) for each in (new, self._shape))
-        if next(sizes) is not next(sizes):
+            free = Tile(Values(size // simplify(maximum(_size(as_shape(rest)), 1))))
+            given = [free if _is_free(n) else n for n in given]
+        if _size(new := as_shape(given)) is not size:
             raise KernelError(f"cannot reshape {describe(self._values)} to {shape}. Keep the number of its elements.")
         axes = axes_for(new)
         return Tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
@@ -151,7 +148,9 @@ class Tile:
     def __invert__(self) -> "Tile":
         return applying(lambda x: ~x if x.dtype == boolean else numbers.arithmetic(Op.XOR, x, lift(-1, x.dtype)), self)
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if is_writing() and not self._shape and writer().scope.proves(numbers.as_condition(self._values.expr)):
+            return True  # So tuples of symbolic sizes can be equal.
         raise KernelError("this value is known only at run time. Use lang.where, or `if` in a @lang.kernel.")
 
     def __index__(self) -> NoReturn:
@@ -208,6 +207,14 @@ def applying(function: Callable[..., Expr], *operands: Any) -> Tile:
 
 def converted(value: Any, dtype: DType) -> Tile:
     return applying(lambda x: numbers.converted(x, dtype), value)
+
+
+def _size(shape: Point) -> Expr:
+    return simplify(math.prod(shape, start=lift(1)))
+
+
+def _is_free(extent: Any) -> bool:
+    return isinstance(extent, Integral) and int(extent) == -1
 
 
 def as_shape(shape: Any) -> Point:
