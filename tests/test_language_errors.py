@@ -154,6 +154,13 @@ def one_too_far(x):
 
 
 @mistake("is outside its shape")
+def past_a_slice(x):
+    left = x[0, :4]
+    for i in range(5):
+        left[i] = 0  # here
+
+
+@mistake("is outside its shape")
 def a_missing_mask(x):
     for start in lang.parallel(0, 8, 3):
         x[0, start + lang.arange(3)] = 1  # here

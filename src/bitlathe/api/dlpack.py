@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from bitlathe.api.arrays import NATIVE_TYPES
 from bitlathe.errors import BitlatheError
 from bitlathe.ir.types import DType, Kind
 from bitlathe.runtime.device import DeviceArray, Stream
@@ -47,7 +48,7 @@ def gpu_of(value: Any) -> int | None:
     return int(number) if kind in _ON_A_GPU else None
 
 
-def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType]) -> DeviceArray:
+def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType] = NATIVE_TYPES) -> DeviceArray:
     """Its owner makes it ready on `stream`. The capsule is only borrowed, so it still frees what it holds."""
     try:
         capsule = value.__dlpack__(stream=stream or _DEFAULT_STREAM)

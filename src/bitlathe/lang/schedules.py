@@ -26,7 +26,7 @@ class Primitives(ABC):
     def _then(self, step: Step) -> Self: ...
 
     def split(self, loop: str, factor: int, *, names: Sequence[str] | None = None, tail: str = "guard") -> Self:
-        """Into `io` and `ii` for `i`. A `tail` is kept out by a "guard", "cut" off as `i_tail`, or "perfect"ly absent."""
+        """Into `io` and `ii` for `i`. The `tail` has a "guard", is "cut" off as `i_tail`, or is "perfect"."""
         if names is not None and len(_names(names)) != 2:
             raise ScheduleError(f"names is {names!r:.40}. Give one for the outer loop and one for the inner.")
         tail = _choice(tail, "tail", ("guard", "cut", "perfect"))
@@ -47,7 +47,7 @@ class Primitives(ABC):
         return self._step("reorder", loops=_names(loops))
 
     def fission(self, loop: str, *, after: int = 1) -> Self:
-        """Cut a loop in two after so many statements, with the loops that it holds alone. The second keeps the names."""
+        """Cut a loop in two after so many statements, with those that it holds alone. The second keeps the names."""
         return self._step("fission", loop=_name(loop), after=_count(after))
 
     def unroll(self, *loops: str) -> Self:
@@ -75,10 +75,10 @@ class Primitives(ABC):
         name: str | None = None,
         order: Sequence[str] = (),
     ) -> Self:
-        """In each iteration of `at`, work on a copy of what it touches of a buffer, in "register", "scratch" or "shared".
+        """In each iteration of `at`, work on a copy of what it touches, in "register", "scratch" or "shared".
 
-        The copy is `a_tile` for `a`. It is a box, or with an `order` it has an axis for each of those loops. The loops that
-        fill it are `a_tile_in0`, `a_tile_in1` and so on, and those that write it back are `a_tile_out0` and so on.
+        The copy is `a_tile` for `a`. It is a box, or with an `order` it has an axis for each of those loops. The loops
+        `a_tile_in0`, `a_tile_in1` and so on fill it, and `a_tile_out0` and so on write it back.
         """
         where = {"at": at and _name(at), "memory": _choice(memory, "memory", MEMORIES)}
         return self._step("stage", buffer=_name(buffer), **where, name=name and _name(name), order=_names(order))
@@ -92,7 +92,7 @@ class Primitives(ABC):
         return self._step("pipeline", loop=_name(loop), buffers=_names(buffers), stages=_count(stages))
 
     def replace(self, loop: str, instruction: Instruction | str, *, target: str | None = None) -> Self:
-        """Put an instruction in the place of a loop that computes what it means: your own, or one of a CPU's by name."""
+        """Put your own instruction, or a CPU's by name, in the place of a loop that computes what it means."""
         own = instruction if isinstance(instruction, Instruction) else _name(instruction)
         return self._step("replace", loop=_name(loop), instruction=own, target=target and _name(target))
 

@@ -17,15 +17,20 @@ from bitlathe.targets.host import can_run, describe_cpu
 
 _SECONDS: Final = 60
 _MOST_LINES: Final = 4
+_CHILD: Final = """
+import json, sys
+sys.path[:], *job = json.load(sys.stdin)
+from bitlathe.runtime.probe import attempt
+attempt(*job)
+"""
 
 
 def failure_of(text: str, target: Cpu, buffer_bytes: Sequence[int]) -> str | None:
     """Why a kernel's module does not compile, or crashes on buffers of zeros."""
-    child = "import json, sys; path, *job = json.load(sys.stdin); sys.path[:] = path; import bitlathe.runtime.probe as p; p.attempt(*job)"
     job = json.dumps([[*map(str, sys.path)], text, target.name, [*buffer_bytes]])
     try:
         result = subprocess.run(
-            [sys.executable, "-c", child], input=job, capture_output=True, text=True, timeout=_SECONDS
+            [sys.executable, "-c", _CHILD], input=job, capture_output=True, text=True, timeout=_SECONDS
         )
     except subprocess.TimeoutExpired:
         return f"it did not finish in {_SECONDS} seconds."

@@ -1,10 +1,12 @@
 """The moves on a tile that keep its values: slicing and other subscripts, padding, and mapping to a layout."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
-from bitlathe.dsl.bounds import only_if, with_mask
+from bitlathe.dsl.bounds import inside, only_if, with_mask
 from bitlathe.dsl.front import numbers
 from bitlathe.dsl.front.barriers import Barrier
 from bitlathe.dsl.front.values import (
@@ -19,6 +21,7 @@ from bitlathe.dsl.front.values import (
     fresh,
     is_settled,
     require_cover,
+    scope_over,
     settled,
     spelled,
 )
@@ -62,8 +65,22 @@ def subscripted(values: Values, key: Sequence[Any]) -> Values:
     result = values.reindexed(tuple(axes), tuple(shape), tuple(indices))
     for side in exists:
         result = replace(result, exists=simplify(result.exists & side))
+    if isinstance(values.expr, Load) and values.expr.indices != values.axes:
+        result = _confined(result, exists)
     is_whole = result.shape == values.shape and all(isinstance(item, slice) and item == slice(None) for item in items)
     return replace(result, is_view=is_view, layout=values.layout if is_whole else None)
+
+
+def _confined(part: Values, sides: Sequence[Expr]) -> Values:
+    """An index past the end of a slice is sent out of the whole array, where the checks of bounds will find it."""
+    if not isinstance(place := part.expr, Load) or not place.indices or place.buffer in writer().layouts:
+        return part
+    scope = scope_over(part.axes, part.shape).given(inside(place))
+    if not (unproved := [side for side in sides if not scope.proves(side)]):
+        return part
+    first, *others = place.indices
+    place = Load(place.buffer, (select(reduce(operator.and_, unproved), first, -1), *others), place.mask)
+    return replace(part, expr=place, place=None if part.place is None else place)
 
 
 def padded(values: Values, shape: Point, fill: Item) -> Values:

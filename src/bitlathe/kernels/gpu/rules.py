@@ -55,7 +55,10 @@ def _kernel(definition: Compute, team: int) -> Kernel:
 
     def element(index: Expr) -> tuple[Load, Expr]:
         below = int(total.value) if isinstance(total, Const) else None
-        return definition.at(*unflatten(k.let("index", index, below), definition.shape))
+        point = unflatten(k.let("index", index, below), definition.shape)
+        if below is None and isinstance(first := definition.shape[0], Const):  # No quotient of sizes has a bound.
+            point = (k.let("outermost", point[0], int(first.value)), *point[1:])
+        return definition.at(*point)
 
     for block, thread in k.grid(ceil_div(total, each * teams), threads):
         results, first = k.registers("results", definition.value.dtype, each), block * each * teams + thread // team
