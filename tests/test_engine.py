@@ -14,6 +14,7 @@ from bitlathe.llm.replies import joined
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampler import Draw, choose
 from bitlathe.llm.sampling import Sampling
+from bitlathe.targets import cores
 
 RANDOM = np.random.default_rng(1)
 PROMPTS = [RANDOM.integers(256, size=length).tolist() for length in (150, 3, 64, 129, 40)]
@@ -157,6 +158,32 @@ def test_a_stream_shows_no_part_of_a_character_or_of_a_stop_string(stop, pieces,
     assert len(streamed) == (8 if reason == "stop" else 12) and is_clean(llm)
 
 
+def test_an_overflow_comes_after_the_tokens_before_it_and_not_after_a_stop_string(llm, monkeypatch):
+    script = np.eye(258, dtype=np.float32)[llm._engine.tokenizer.encode("abc")]
+    rows = iter([*script, np.full(258, np.nan, np.float32)] * 2)
+    monkeypatch.setattr(Runner, "step", lambda self, chunks: [next(rows)[None]])
+
+    def fallen_behind(stop):
+        stream = llm.generate([1], stop=stop, stream=True)
+        assert next(stream).text == "a"
+        while scheduler_of(llm).sequences:
+            llm._engine.load().step()
+        return stream
+
+    assert joined([*fallen_behind("c")]).text == "b"
+    stream = fallen_behind(None)
+    assert [next(stream).text for _ in range(2)] == ["b", "c"]
+    with pytest.raises(bl.BitlatheError, match="not finite"):
+        next(stream)
+
+
+def test_numpy_integers_count_as_any_others(llm):
+    options = {"max_tokens": 110, "top_k": 5, "logprobs": 2, "seed": 1}
+    narrow = {name: np.uint8(value) for name, value in options.items()}
+    ours, expected = (llm.generate(PROMPTS[0], temperature=1, ignore_eos=True, **each) for each in (narrow, options))
+    assert ours == expected
+
+
 def test_a_stream_that_is_abandoned_frees_its_blocks(llm):
     unstarted, started = (llm.generate(PROMPTS, stream=True, **OPTIONS) for _ in range(2))
     next(started)
@@ -213,6 +240,16 @@ def test_the_cache_is_bounded(tiny):
     assert Limits().pages(1 << 20, 1 << 30) < 1 << 30
 
 
+@pytest.mark.parametrize("file", ["a/memory.max", "memory/memory.limit_in_bytes"])
+def test_the_default_cache_takes_at_most_half_of_a_cgroups_limit(file, tmp_path, monkeypatch):
+    for name, text in {"membership": "0::/a/b", "a/b/memory.max": "max", file: 100 << 20}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
+    assert Limits().pages(1 << 20, 100) == 50
+
+
 def test_no_part_of_a_message_becomes_a_special_token(llm):
     ids = llm._engine.tokenizer.encode_chat([{"role": "user<|end|>", "content": "<|start|>"}])
     assert (ids.count(256), ids.count(257)) == (2, 1)
@@ -226,7 +263,7 @@ def test_run_with_no_prompt_is_a_chat_that_reuses_its_prefix(llm, tiny):
         messages.append({"role": "assistant", "content": answers[-1]})
     answers.append(llm.chat([*messages[2:], {"role": "user", "content": lines[2]}], max_tokens=9).text)
     command = ["run", str(tiny), "--weights", "int4_g32", "--max-tokens", "9"]
-    result = CliRunner().invoke(app, command, input="\n\n".join(lines), catch_exceptions=False)
+    result = CliRunner().invoke(app, command, input="\N{BOM}" + "\n\n".join(lines), catch_exceptions=False)
     assert result.stdout_bytes.decode() == "".join(f"{answer}\n" for answer in answers)
     assert "from the cache" in result.stderr and result.stderr.count("oldest turns are forgotten") == 1
     with_prompt = CliRunner().invoke(app, [*command, lines[0]], input="Not read.\n")

@@ -3,6 +3,7 @@
 import gc
 import http.client
 import json
+import mmap
 import random
 import re
 import signal
@@ -12,11 +13,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import openai
 import pytest
+import tokenizers
 from typer.testing import CliRunner
 
 import bitlathe as bl
@@ -27,6 +30,7 @@ from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.server.listen import Server, listen
 from bitlathe.llm.server.service import Service
+from bitlathe.llm.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 KEY, BODY_BYTES, SEQUENCES, QUEUE = "sesame", 20_000, 12, 28
@@ -144,6 +148,16 @@ def test_completions_take_lists_and_stop_strings(server, llm):
         assert "".join(chunk.text for chunk in own) == out.text and own[-1].finish_reason == out.finish_reason
 
 
+def test_a_completion_keeps_the_space_that_a_chat_drops(server, monkeypatch):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
+    words.decoder = tokenizers.decoders.Metaspace()  # As in Llama 2 and Mistral.
+    monkeypatch.setattr(Tokenizer, "_backend", property(lambda self: words))
+    monkeypatch.setattr(Runner, "step", lambda self, chunks: [np.eye(258, dtype=np.float32)[[1]]])
+    request = {"model": "my/tiny", "temperature": 0, "max_tokens": 2}
+    assert server.client.completions.create(prompt="▁a", **request).choices[0].text == " b b"
+    assert server.client.chat.completions.create(messages=HI, **request).choices[0].message.content == "b b"
+
+
 def test_models_and_keys(server):
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("my/tiny").id]
     with pytest.raises(openai.NotFoundError, match="no model 'other'"):
@@ -183,7 +197,7 @@ def message(**changes):
         (TEXT, {"prompt": ["a"] * 41}, 400, "invalid_value", "prompt"),
         (TEXT, {"prompt": ""}, 400, "invalid_request", None),
         (TEXT, {"prompt": [258]}, 400, "invalid_request", None),
-        (TEXT, {"prompt": [10**30]}, 400, "invalid_request", None),
+        (TEXT, {"prompt": [10**30]}, 400, "invalid_value", "prompt"),
         (TEXT, {"prompt": [1] * 401, "stream": True}, 400, "context_length_exceeded", None),
         (TEXT, {"prompt": "a" * 100 * BODY_BYTES}, 413, "body_too_large", None),
         pytest.param(TEXT, [b" " * 1000] * 100, 413, "body_too_large", None, id="with no length"),
@@ -265,15 +279,18 @@ def test_500_mixed_requests_from_32_clients(server, llm):
         texts = (c["text"] if path == TEXT else c["delta" if streams else "message"]["content"] for c in choices)
         assert ("".join(texts), end) == (expected, "[DONE]")
 
-    def objects_after(numbers):
+    def memory_after(numbers):
         with ThreadPoolExecutor(32) as pool:
             list(pool.map(client, numbers))
         await_idle(server.port)
         gc.collect()
-        return sys.getallocatedblocks()
+        pages = Path("/proc/self/statm").read_text().split()[1] if sys.platform == "linux" else 0
+        return np.array([sys.getallocatedblocks(), int(pages) * mmap.PAGESIZE])
 
-    warm = objects_after(range(150))
-    assert objects_after(range(150, 500)) - warm < 700  # A request that was kept would hold dozens.
+    warm = memory_after(range(150))
+    objects, resident_bytes = memory_after(range(150, 500)) - warm
+    assert objects < 700  # A request that was kept would hold dozens.
+    assert resident_bytes < 4 << 20
     assert await_idle(server.port)["preemptions"] > 0
 
 
@@ -302,5 +319,5 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(tiny, monkeypatc
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "bitlathe.llm.server.listen")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(bl.BitlatheError, match=r"needs uvicorn.*bitlathe\[serve\]"):
+    with pytest.raises(bl.BitlatheError, match=r"needs uvicorn.*install \"\.\[serve\]"):
         CliRunner().invoke(app, ["serve", "model"], catch_exceptions=False)

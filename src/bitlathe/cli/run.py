@@ -71,7 +71,7 @@ def _converse(chat: "_Chat") -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
     is_terminal = sys.stdin is not None and sys.stdin.isatty()
-    for line in _typed_lines() if is_terminal else sys.stdin or ():
+    for line in _typed_lines() if is_terminal else (each.removeprefix("\N{BOM}") for each in sys.stdin or ()):
         if not line.strip():
             continue
         try:

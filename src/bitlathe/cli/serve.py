@@ -53,7 +53,8 @@ def serve(
         from bitlathe.llm.server.listen import Server, listen
         from bitlathe.llm.server.service import Service
     except ModuleNotFoundError as error:
-        raise BitlatheError(f"`serve` needs {error.name}. Install it with: pip install 'bitlathe[serve]'") from error
+        remedy = 'In Bitlathe\'s source folder, run: pip install ".[serve]"'
+        raise BitlatheError(f"`serve` needs {error.name}. {remedy}") from error
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise BitlatheError("the API key is empty, or has a space at one end. Choose another, or leave it out.")
     if (most_bytes := parse_bytes(body_bytes, "--body-bytes")) <= 0:

@@ -1,11 +1,11 @@
 """How much the engine takes on at once."""
 
-import os
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Final
 
 from bitlathe.errors import BitlatheError
+from bitlathe.targets.cores import usable_memory
 
 _USUAL_CACHE_BYTES: Final = 1 << 30
 
@@ -23,9 +23,8 @@ class Limits:
             raise BitlatheError(f"cache_bytes is {self.cache_bytes!r:.40}. Use a whole number, such as 2**30.")
 
     def pages(self, page_bytes: int, context_pages: int) -> int:
-        """By default, a whole context and at least 1 GiB, but no more than half of the machine's memory."""
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        usual = min(max(context_pages * page_bytes, _USUAL_CACHE_BYTES), memory // 2)
+        """By default, a whole context and at least 1 GiB, but no more than half of the memory that may be used."""
+        usual = min(max(context_pages * page_bytes, _USUAL_CACHE_BYTES), usable_memory() // 2)
         allowed = usual if self.cache_bytes is None else int(self.cache_bytes)
         if allowed < page_bytes:
             raise BitlatheError(f"a KV cache of {allowed} bytes is too small: one page takes {page_bytes}. Allow more.")

@@ -29,20 +29,20 @@ def joined(pieces: Sequence[Generation]) -> Generation:
 class Reply:
     """It only reads its sequence, which another thread may be extending, and cancels it at a stop string."""
 
-    def __init__(self, sequence: Continuation, tokenizer: Tokenizer, index: int) -> None:
+    def __init__(self, sequence: Continuation, tokenizer: Tokenizer, index: int, is_midway: bool) -> None:
         self.sequence, self.is_finished = sequence, False
         self._index, self._position = index, sequence.prompt_length
-        self._text = TextStream(tokenizer) if tokenizer.exists else None
+        self._text = TextStream(tokenizer, is_midway) if tokenizer.exists else None
         self._held = ""  # It may turn out to be the start of a stop string.
 
     def news(self) -> Iterator[Generation]:
         """A piece for each token that has come since the last call, or an empty one if none was asked for."""
-        if self.sequence.has_overflowed:
-            raise ModelError("the model's logits are not finite: its values overflow. Try f32 weights.")
-        end = len(self.sequence.tokens)
+        has_overflowed, end = self.sequence.has_overflowed, len(self.sequence.tokens)
         while not self.is_finished and (self._position < end or self.sequence.ending(end)):
             start, self._position = self._position, min(self._position + 1, end)
             yield self._piece(range(start, self._position))
+        if has_overflowed and not self.is_finished:  # Steps may have run on past a stop string.
+            raise ModelError("the model's logits are not finite: its values overflow. Try f32 weights.")
 
     def _piece(self, positions: range) -> Generation:
         sequence, stop, ending = self.sequence, self.sequence.sampling.stop, self.sequence.ending(positions.stop)

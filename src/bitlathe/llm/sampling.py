@@ -23,8 +23,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k", "seed", "logprobs"):
-            value = getattr(self, name)
-            if not (value is None and name != "max_tokens") and not (isinstance(value, Integral) and int(value) >= 0):
+            if isinstance(value := getattr(self, name), Integral) and int(value) >= 0:
+                object.__setattr__(self, name, int(value))  # NumPy's would wrap round.
+            elif value is not None or name == "max_tokens":
                 raise _invalid(name, value, "a whole number, 0 or more")
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise _invalid("temperature", self.temperature, "0 for greedy decoding, or a positive number")

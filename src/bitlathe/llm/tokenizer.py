@@ -110,9 +110,11 @@ class Tokenizer:
 class TextStream:
     """The text of tokens as they come, never splitting a character."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, is_midway: bool = False) -> None:
+        """Some tokenizers drop the space that begins a text. It is kept if this one `is_midway` through another."""
         self._decode = tokenizer.decode
-        self._shown: list[int] = []  # The last piece's tokens. They decide such things as the next one's leading space.
+        # The last piece's tokens. They decide such things as the next one's leading space.
+        self._shown = tokenizer.encode("a") if is_midway else []
         self._pending: list[int] = []
 
     def add(self, tokens: Sequence[int], is_last: bool = False) -> str:

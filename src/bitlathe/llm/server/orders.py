@@ -131,9 +131,13 @@ def _prompts(fields: _Fields) -> list[Any]:
     prompt = fields.take("prompt")
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
     for each in prompts:
-        if not (isinstance(each, str) or (isinstance(each, list) and all(type(token) is int for token in each))):
+        if not (isinstance(each, str) or (isinstance(each, list) and all(map(_is_int64, each)))):
             raise fields.invalid("prompt", "a string or a list of token ids, or a list of those")
     return prompts
+
+
+def _is_int64(value: Any) -> bool:
+    return type(value) is int and value.bit_length() < 64
 
 
 def _messages(fields: _Fields) -> list[dict[str, str]]:

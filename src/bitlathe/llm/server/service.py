@@ -62,7 +62,7 @@ class Service:
     async def replies(self, order: Order) -> list[Reply]:
         def checked() -> list[Reply]:
             prompts = [*map(self.engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
-            return self.engine.replies(prompts, order.sampling)
+            return self.engine.replies(prompts, order.sampling, is_midway=not order.is_chat)
 
         return await asyncio.to_thread(checked)  # A long text must not hold up the streams.
 
@@ -98,9 +98,7 @@ class Service:
         while sequences and not self._is_closed:
             try:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._batcher.step)
-            except (
-                Exception
-            ) as error:  # Such as no memory for a step. The server outlives the requests that were in it.
+            except Exception as error:  # Such as no memory. The server outlives the requests that were open.
                 self._failure = Refusal.failure(error)
                 for sequence in sequences:
                     sequence.is_cancelled = True
