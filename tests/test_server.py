@@ -306,12 +306,14 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(tiny, monkeypatc
             assert call(port, "/v1/models")[1]["data"][0]["id"] == str(tiny)
             with pytest.raises(bl.BitlatheError, match=f"port {port} .* is in use"):
                 CliRunner().invoke(app, ["serve", str(tiny), "--port", str(port)], catch_exceptions=False)
+            stalled = send(port, TEXT, b"{", **{"Content-Length": "2"})
             body = {"prompt": ["a"] * 200, "max_tokens": 399, "ignore_eos": True, "stream": True}
             with closing(send(port, TEXT, body)) as connection, connection.getresponse() as response:
                 response.readline()
                 run.send_signal(signal.SIGINT)
                 assert b"server_stopping" in response.read()
-            assert (run.wait(60), run.stderr.read()) == (130, "")
+            with closing(stalled):
+                assert (run.wait(60), run.stderr.read()) == (130, "")
         finally:
             run.kill()
 

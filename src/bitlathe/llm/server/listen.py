@@ -1,5 +1,6 @@
 """A port, and uvicorn on it."""
 
+import asyncio
 import errno
 import socket
 from typing import Final
@@ -10,7 +11,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.llm.server.app import create_app
 from bitlathe.llm.server.service import Service
 
-_GRACE_SECONDS: Final = 1  # For clients that are not reading, when the server stops.
+_GRACE_SECONDS: Final = 1  # For clients that have stalled, when the server stops.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,9 +30,14 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(self, service: Service, api_key: str | None, body_bytes: int) -> None:
         app, self._service = create_app(service, api_key, body_bytes), service
-        options = {"log_level": "warning", "lifespan": "off", "ws": "none", "timeout_graceful_shutdown": _GRACE_SECONDS}
-        super().__init__(uvicorn.Config(app, **options))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.close()  # Or else uvicorn would wait for every answer.
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """Each request ends as if its client had left. Uvicorn's own timeout would log a traceback for it."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
