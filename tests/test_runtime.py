@@ -149,3 +149,18 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path):
     (tmp_path / "file").touch()
     result = python(LINEAR, BITLATHE_CACHE=str(tmp_path / "file" / "cache"))
     assert result.returncode == 0, result.stderr
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
+    script = """
+import threading
+from bitlathe.dsl.builder import Builder
+from bitlathe.runtime.loader import load_kernels
+from bitlathe.targets.host import host
+def work():
+    threading.main_thread().join()
+    print(len(load_kernels({name: lambda: Builder().kernel("idle") for name in "abcd"}, host())))
+threading.Thread(target=work).start()
+"""
+    result = python(script, BITLATHE_CACHE=str(tmp_path))
+    assert result.stdout == "4\n", result.stderr

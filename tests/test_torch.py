@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import os
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -346,3 +347,57 @@ def test_attention_at_any_length_has_constant_head_sizes(monkeypatch):
         q, k, v = (torch.randn(2, 3, length, size) for _ in range(3))
         assert_same(run(q, k, v, is_causal=True), F.scaled_dot_product_attention(q, k, v, is_causal=True), 1e-5)
     assert [static(graph.operations[-1].output.shape[-1]) for graph in graphs] == [16, 8]
+
+
+@torch.no_grad()
+def test_an_infinite_scale_is_not_folded_into_a_sum():
+    first, layer, x, spread = nn.Linear(32, 8), nn.Linear(8, 4, bias=False), torch.randn(3, 32), torch.ones(4)
+    bitlathe.torch.quantize(first, "int8").register_buffer("spread", spread)
+    run = compiled(function := lambda y: layer(first(y)) / first.spread)
+    for divisor in (2, 0, 3):
+        spread[1] = divisor
+        assert_same(run(x), function(x), 1e-5)
+
+
+@torch.inference_mode()
+def test_a_buffer_without_a_version_is_not_a_constant():
+    model = nn.Module()
+    model.register_buffer("cache", torch.zeros(4, 32))
+    run, x = compiled(lambda y: y @ model.cache.T), torch.randn(3, 32)
+    for row in range(4):
+        model.cache[row] = 1
+        assert_same(run(x), x @ model.cache.T, 1e-5)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_pytorchs_fused_transformer_layers_run_natively(norm_first):
+    activation, x = "gelu" if norm_first else "relu", torch.randn(2, 5, 16)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True, norm_first=norm_first).eval()
+    for parameter in layer.parameters():
+        parameter.normal_(std=0.3)
+    padding, future = torch.arange(5) >= torch.tensor([[3], [0]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(y):
+        if norm_first:
+            return layer(y, future), layer.self_attn(y, y, y, need_weights=False)[0]
+        return layer(y, src_key_padding_mask=padding), layer.self_attn(y, y, y, attn_mask=future)
+
+    follows_eager(function, x, tolerance=1e-5)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    run, x, before = compiled(torch.sin), torch.randn(1 << 20), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        expected = run(x).numpy()
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(10)
+                os._exit(int((run(x).numpy() != expected).any()))
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        torch.set_num_threads(before)

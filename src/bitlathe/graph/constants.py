@@ -21,6 +21,7 @@ class Stages:
     late: Graph
     constants: set[Buffer]  # Those that are given, and the early graph's results.
     weights: dict[Buffer, Compute] = field(default_factory=dict)  # What is packed for each weight of the late graph.
+    biases: list[Buffer] = field(default_factory=list)  # One is not finite if the scale folded beside it is not.
 
     def is_constant(self, expr: Expr) -> bool:
         """Whether it is known early, given its loops."""

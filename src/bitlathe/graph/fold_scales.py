@@ -60,6 +60,7 @@ def _folded(layer: Match, reader: Compute, stages: Stages) -> tuple[Compute, Com
     bias = stages.hoist(
         compute("bias", [product.shape[at] for at in positions], lambda *i: applied(shift, channels, i))
     )
+    stages.biases.append(bias)
     shifted = access + Load(bias, tuple(access.indices[at] for at in positions), access.mask)
     return replace(layer, w=layer.w * scale).rebuilt(), replace(
         reader, value=substitute(reader.value, {whole: shifted})

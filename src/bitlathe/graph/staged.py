@@ -1,9 +1,10 @@
 """A graph in two stages: what depends on its constants alone, and the rest."""
 
 import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -62,23 +63,36 @@ class Preparation:
     program: Program | GpuProgram
     held: list[Buffer]  # What it writes.
     quantized: list[_Quantized]
+    biases: list[Buffer]  # Of the held buffers, those that `fold_scales` made.
 
     def run(self, constants: Arrays, threads: int, stream: Stream = 0) -> dict[Buffer, Array]:
         """With an array for each held buffer too. It returns the planes of the weights that it quantises."""
+        self.fill(constants, threads, stream)
+        return self.planes(constants, threads, stream)
+
+    def fill(self, constants: Arrays, threads: int, stream: Stream) -> None:
         _run(self.program, _taken(self.program, constants), threads, stream)
+
+    def planes(self, constants: Arrays, threads: int, stream: Stream) -> dict[Buffer, Array]:
         return {b: plane for weight in self.quantized for b, plane in weight.planes(constants, threads, stream).items()}
 
 
 class Staged:
-    def __init__(self, early: Preparation, late: Program | GpuProgram, decoders: Mapping[Buffer, Decoder]) -> None:
+    def __init__(
+        self,
+        early: Preparation,
+        late: Program | GpuProgram,
+        decoders: Mapping[Buffer, Decoder],
+        unfolded: Callable[[], "Staged"],
+    ) -> None:
         """The `decoders` are of the graph's own weights, whose planes count as constants."""
-        self._early, self._late, self.decoders = early, late, decoders
+        self._early, self._late, self.decoders, self._unfolded = early, late, decoders, unfolded
         self._results: Arrays | None = None
         self._unbound: Arrays = {}
 
     def fork(self) -> "Staged":
         """The same code, for another set of constants."""
-        return Staged(self._early, self._late.fork(), self.decoders)
+        return Staged(self._early, self._late.fork(), self.decoders, self._unfolded)
 
     def prepare(self, arrays: Arrays, threads: int = 1, stream: Stream = 0) -> None:
         """Take an array for each constant, for all later calls. Those may go on reading some of them."""
@@ -86,7 +100,14 @@ class Staged:
             self._results = self._late.reserve(self._early.held, huge_pages=True)
         given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
         self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
-        planes = self._early.run({**given, **self._results}, threads, stream)
+        self._early.fill(constants := {**given, **self._results}, threads, stream)
+        biases = (constants[bias] for bias in self._early.biases)
+        if not all(np.isfinite(bias).all() for bias in biases if isinstance(bias, np.ndarray)):
+            other = self._unfolded()  # An infinite scale inside a sum would make NaN of an infinite result.
+            self._results, self._early, self._late = None, other._early, other._late.fork()
+            self.prepare(arrays, threads, stream)
+            return
+        planes = self._early.planes(constants, threads, stream)
         self._late.bind(_taken(self._late, {**given, **planes}))  # type: ignore[arg-type]
 
     def __call__(self, arrays: Arrays, threads: int, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
@@ -106,12 +127,14 @@ def stage(
     target: Cpu | Gpu,
     weights: Format | None = None,
     activations: Format | None = None,
+    folds_scales: bool = True,
 ) -> Stages:
     """The late graph is then ready to form groups."""
     graph = with_exact_pixels(graph) if isinstance(target, Gpu) else graph
     stages = fold_constants(share_halos(share_common(prune(graph))), constants)
     stages.late = fuse(stages.late, dump, target)
-    fold_scales(stages)
+    if folds_scales:
+        fold_scales(stages)
     pack_weights(stages, target, weights, activations)
     if any(buffer.format for buffer in stages.late.temporaries):  # Layers with one input share its conversion.
         stages.late = inline(share_common(stages.late))
@@ -133,7 +156,6 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
 def compile_staged(
     graph: Graph,
     constants: Collection[Buffer],
@@ -143,10 +165,16 @@ def compile_staged(
     activations: Format | None = None,
 ) -> Staged:
     """Linear and convolution layers round their constants to `weights`, and their inputs to `activations`."""
-    stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations)
-    late = compile_groups(group_fused(stages.late, target), dump, target)
-    given = {weight: decoder for weight, decoder in late.weights.items() if weight not in stages.weights}
-    return Staged(compile_preparation(stages, late.weights, name, target), late.program, given)
+
+    @_without_collections()
+    def compiled(decoders: Mapping[Buffer, Decoder], folds_scales: bool) -> Staged:
+        stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations, folds_scales)
+        late = compile_groups(group_fused(stages.late, target, dict(decoders)), dump, target)
+        given = {weight: decoder for weight, decoder in late.weights.items() if weight not in stages.weights}
+        unfolded = cache(partial(compiled, given, folds_scales=False))
+        return Staged(compile_preparation(stages, late.weights, name, target), late.program, given, unfolded)
+
+    return compiled({}, folds_scales=True)
 
 
 def compile_preparation(
@@ -166,7 +194,8 @@ def compile_preparation(
             planes += decoder.planes
     held = [*dict.fromkeys(buffer for reader in readers for buffer in reads(reader) if buffer in early.temporaries)]
     early.temporaries.difference_update(held)
-    return Preparation(_compile_early(early, f"{name}-constants", target), held + planes, quantized)
+    biases = [bias for bias in stages.biases if bias in held]
+    return Preparation(_compile_early(early, f"{name}-constants", target), held + planes, quantized, biases)
 
 
 def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantized:

@@ -4,9 +4,9 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Final
@@ -64,8 +64,7 @@ def load_kernels(
                 _loaded[key] = link(key, binary)
             elif key not in _loaded:
                 missing[key] = partial(_compile, key, builders[digest], target)
-        with _side_by_side(len(missing)) as each:
-            binaries = each(operator.call, missing.values())
+        with _side_by_side(missing.values()) as binaries:
             for done, key in enumerate(missing):
                 progress("Compiling", done, len(missing))
                 _write(key, binary := next(binaries))
@@ -74,18 +73,18 @@ def load_kernels(
 
 
 @contextmanager
-def _side_by_side(count: int) -> Iterator[Callable[..., Iterator[Binary]]]:
-    """A `map`. Python runs one thread at a time and so does llvmlite, but each can run while the other does."""
-    if count < _WORTH_THREADS or host().cores < 2:
-        yield map
-        return
-    executor, turn = ThreadPoolExecutor(2), sys.getswitchinterval()
-    sys.setswitchinterval(min(turn, _TURN_SECONDS))
-    try:
-        yield executor.map
-    finally:
-        sys.setswitchinterval(turn)
-        executor.shutdown(cancel_futures=True)
+def _side_by_side(jobs: Collection[Callable[[], Binary]]) -> Iterator[Iterator[Binary]]:
+    """Their results. Python runs one thread at a time and so does llvmlite, but each can run while the other does."""
+    results: Iterator[Binary] = map(operator.call, jobs)
+    with ExitStack() as ending:
+        if len(jobs) >= _WORTH_THREADS and host().cores > 1:
+            executor, turn = ThreadPoolExecutor(2), sys.getswitchinterval()
+            ending.callback(executor.shutdown, cancel_futures=True)
+            ending.callback(sys.setswitchinterval, turn)
+            sys.setswitchinterval(min(turn, _TURN_SECONDS))
+            with suppress(RuntimeError):  # An executor takes no work once the main thread has ended.
+                results = executor.map(operator.call, jobs)
+        yield results
 
 
 def ptx_of(kernel: Kernel, target: Gpu) -> Binary:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
@@ -37,7 +38,7 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
 
     def forward(graph: GraphModule, _: Any) -> Any:
         fix_head_sizes(graph.graph)
-        return compiler(graph, [*_literals(graph), *(_weights(graph) if has_weights else ())])
+        return compiler(graph, [*_literals(graph), *(_weights(graph, inputs) if has_weights else ())])
 
     return aot_autograd(
         fw_compiler=forward,
@@ -72,8 +73,15 @@ def _literals(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op == "get_attr"]
 
 
-def _weights(module: GraphModule) -> list[Node]:
+def _weights(module: GraphModule, inputs: Sequence[Any]) -> list[Node]:
     """The parameters and buffers whose shapes are fixed, and that the graph itself does not change."""
     metadata, arguments = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     kept = (arguments[at] for at in metadata.static_input_indices if at not in metadata.mutated_inp_runtime_indices)
-    return [node for node in kept if not has_free_symbols(node.meta["val"])]
+    return [node for node in kept if not has_free_symbols(node.meta["val"]) and not _hides_writes(node, inputs)]
+
+
+def _hides_writes(argument: Node, inputs: Sequence[Any]) -> bool:
+    """A buffer that was made in inference mode has no version, and may be state that another graph writes."""
+    origin = argument.meta.get("desc")
+    tensor = inputs[origin.idx] if isinstance(origin, PlainAOTInput) else None
+    return isinstance(tensor, torch.Tensor) and tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)

@@ -38,7 +38,7 @@ def refresh() -> None:
     """Have every compiled model prepare its weights again, at its next call.
 
     Call it after changing part of a weight in a way that PyTorch does not count: through `.data`, through NumPy, or in
-    a tensor that was made in inference mode.
+    a parameter that was made in inference mode.
     """
     _era.token = None
 

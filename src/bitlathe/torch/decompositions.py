@@ -8,6 +8,7 @@ import torch
 from torch._decomp import get_decompositions
 
 from bitlathe.torch.operators import RULES
+from bitlathe.torch.transformer import FUSED_LAYERS
 
 _DECOMPOSED: Final = """
     _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _reshape_alias _weight_norm_interface addcdiv addcmul addmv
@@ -26,4 +27,4 @@ _DECOMPOSED: Final = """
 @cache
 def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
     table = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
-    return {operator: function for operator, function in table.items() if operator not in RULES}
+    return {operator: function for operator, function in table.items() if operator not in RULES} | FUSED_LAYERS

@@ -1,18 +1,22 @@
 """Running on PyTorch's own threads."""
 
 import ctypes
+import os
 from functools import cache
+from typing import Final
 
 import torch
 
 from bitlathe.runtime.pool import MOST_THREADS, OpenMp, lender
+
+_PROCESS: Final = os.getpid()  # In a forked child, OpenMP would wait for ever for its parent's threads.
 
 
 class pytorch_threads:
     """Within this, programs run on the threads that PyTorch's kernels use. It gives their number."""
 
     def __enter__(self) -> int:
-        self._previous = lender.set(_open_mp())
+        self._previous = lender.set(_open_mp() if os.getpid() == _PROCESS else None)
         return int(min(torch.get_num_threads(), MOST_THREADS))
 
     def __exit__(self, *_: object) -> None:
