@@ -75,6 +75,19 @@ def test_an_interrupt_ends_a_run_quietly(stage, smollm, tmp_path):
     assert process.returncode == 130 and "Traceback" not in errors
 
 
+def test_an_interrupt_inside_a_finaliser_is_not_lost():
+    result = python(
+        "import signal, time, weakref, bitlathe.cli.commands, bitlathe.cli.main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "def app(prog_name):\n"
+        "    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)\n"
+        "    time.sleep(20)\n"
+        "bitlathe.cli.commands.app = app\n"
+        "bitlathe.cli.main.main()"
+    )
+    assert (result.returncode, result.stderr) == (130, "")
+
+
 def test_only_slow_work_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr("bitlathe.cli.status._QUIET_SECONDS", 60)
     with Status() as status:

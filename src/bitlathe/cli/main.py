@@ -2,14 +2,26 @@
 
 import io
 import os
+import signal
 import sys
+import threading
 
 from bitlathe.errors import BitlatheError
 
 _INTERRUPTED = 130
+_RETRY_SECONDS = 0.01
+
+
+def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that arrives inside a finaliser, and compiling runs thousands of those."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        threading.Timer(_RETRY_SECONDS, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def main() -> None:
+    sys.unraisablehook = _keep_interrupts
     sys.stderr = sys.stderr or io.StringIO()  # If it is closed, `print` would put progress among the answer.
     try:
         from bitlathe.cli.commands import app  # Slow enough to be interrupted.

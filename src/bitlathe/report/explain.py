@@ -140,7 +140,9 @@ def _of_module(
     try:
         from bitlathe.report.modules import of_module  # Nothing else needs PyTorch.
     except ModuleNotFoundError as error:
-        raise BitlatheError(f"explaining a function needs {error.name}. Install bitlathe[torch].") from error
+        raise BitlatheError(
+            f"explaining a function needs {error.name}. Install Bitlathe with its [torch] extra."
+        ) from error
     divided = of_module(module, examples, options, keywords)
     found, groups = _compiled(divided.groups, {}, target := divided.target, silent)
     findings = _findings(divided.name, {}, target, found, Fusion([], [], []), has_speeds=True)

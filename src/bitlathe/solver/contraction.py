@@ -132,8 +132,9 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
     holdings = {not product.segment} | (set() if instruction.tiles else {True})
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
         for staged, holds in ((s, h) for s in stagings for h in holdings):
-            fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu)
-            if most := min(ceil_div(m, height), fitting // height // (2 if holds and product.segment else 1)) * height:
+            is_doubled = bool(holds and product.segment)  # Totals beside the sums, and room to scale those.
+            fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu, 2 * is_doubled)
+            if most := min(ceil_div(m, height), fitting // height // (1 + is_doubled)) * height:
                 for rows in {most, most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))}:
                     tile = Schedule(
                         rows,
@@ -187,9 +188,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute = np.array([_tile_cycles(product, schedule_at(table, first, 0), cpu) for first in firsts])[kinds]
     entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
-    operand = (
-        instruction.weights.vector.nbytes
-    )  # Those of a panel that overflows the first cache are written out of it.
+    operand = instruction.weights.vector.nbytes  # Those that overflow the first cache are written out of it.
     spilled = (depth / instruction.depth * vectors * operand > cpu.capacity(0)) * operand / cpu.levels[1].bandwidth
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * (product.stage_cycles + spilled)
     compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles

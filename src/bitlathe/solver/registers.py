@@ -9,7 +9,7 @@ from bitlathe.targets.instruction import Instruction
 _SLACK: Final = 1.1  # With just enough sums to cover an instruction's latency, no delay is ever made up.
 
 
-def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu) -> int:
+def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu, reserved: int = 0) -> int:
     """The rows whose sums fit beside all else that the inner loop holds."""
     if unit := instruction.tiles:
         return unit.side * instruction.height * (vectors <= unit.side)
@@ -17,7 +17,7 @@ def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu
     operands = weights + instruction.activations.vectors
     helpers = instruction.temporaries + (instruction.widen is not None)  # Widening holds a constant.
     decoder = weights + 1 if decodes else 0  # The packed words, and a mask.
-    spare = max(target.family.registers - operands - helpers - decoder, 0)
+    spare = max(target.family.registers - operands - helpers - decoder - reserved, 0)
     return spare // (vectors * instruction.sums.vectors) * instruction.height
 
 
