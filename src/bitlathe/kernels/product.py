@@ -11,7 +11,7 @@ from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.ir.expr import Const, Expr, Load, Var, ceil_div, flatten, iota, lift, minimum, static, unflatten
+from bitlathe.ir.expr import Const, Expr, Load, Var, ceil_div, flatten, iota, lift, maximum, minimum, static, unflatten
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import Tree, loads, substitute, variables
@@ -177,10 +177,12 @@ class View(Composite):
         return self.x.feed.instruction if isinstance(self.x, Activations) else cpu.fma
 
     def strips(self, cpu: Cpu) -> Expr:
-        return ceil_div(self.columns.size, cpu.lanes)
+        strips = ceil_div(self.columns.size, cpu.lanes)
+        return maximum(strips, 1) if isinstance(self.w, Decoder) else strips  # An empty weight is packed as one.
 
     def has_partial_strips(self, cpu: Cpu) -> bool:
-        return bool(self.columns.padding) or not is_multiple(self.columns.size, cpu.lanes)
+        size = self.columns.size
+        return bool(self.columns.padding) or size is lift(0) or not is_multiple(size, cpu.lanes)
 
     @property
     def length(self) -> Expr:
