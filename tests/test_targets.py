@@ -102,7 +102,7 @@ def test_no_schedule_of_a_tall_instruction_changes_a_bit(subject, m, data):
 @given(st.sampled_from(TALL), st.data())
 def test_a_band_that_lacks_rows_reads_nothing_out_of_bounds(name, data):
     cpu = describe_target(name)
-    case = contraction_case(5, 11, 43, "uint4_g32", "int8_g32", cpu)
+    case = contraction_case(5, 19, 43, "uint4_g32", "int8_g32", cpu)
     encoded = run_interpreted(case.encode.build(cpu), case.arrays)
     result = run_interpreted(tall_kernel(case, cpu, data.draw), encoded)[case.y]
     np.testing.assert_allclose(result, case.expected, atol=1e-4)
