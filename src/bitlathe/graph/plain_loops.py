@@ -59,4 +59,4 @@ def _nest(definition: Compute, source: Source | None) -> Block:
         k.store(place, without_reductions(k, value))
         body = k.block()
     nest = copied(nested(zip(definition.axes, definition.shape, strict=True), LoopKind.SERIAL, body))
-    return rewrite(nest, statement=lambda stmt: replace(stmt, source=source))  # type: ignore[type-var]
+    return rewrite(nest, statement=lambda stmt: stmt.written_at(source))

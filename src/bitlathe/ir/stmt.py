@@ -34,6 +34,9 @@ class Stmt(Node):
 
     source: Source | None
 
+    def written_at(self, source: Source | None) -> "Stmt":
+        return type(self)(*self.fields[:-1], source)  # type: ignore[call-arg]
+
 
 Block: TypeAlias = tuple[Stmt, ...]
 

@@ -84,6 +84,13 @@ def directly_nested(body: Block, kind: LoopKind) -> tuple[list[For], Block]:
     return loops, body
 
 
+def outermost(body: Block, kind: LoopKind) -> list[For]:
+    """The first loop of each nest of that kind."""
+    loops = [node for node in walk(*body) if isinstance(node, For) and node.kind is kind]
+    inner = {stmt for loop in loops for stmt in loop.body}
+    return [loop for loop in loops if loop not in inner]
+
+
 def numbered(loops: list[For]) -> tuple[Var, Expr, Block]:
     """Directly nested loops as one: its variable, its extent, and what gives theirs their values."""
     shape = tuple(simplify(maximum(loop.extent, 0)) for loop in loops)
@@ -147,11 +154,10 @@ def _in_turn(stmt: Stmt) -> Stmt:
 
 def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:
     """With something in the place of each store to a block."""
-    sweeps = [node for node in walk(*block) if isinstance(node, For) and node.kind is LoopKind.BLOCK]
-    outermost = set(sweeps).difference(inner for sweep in sweeps for inner in sweep.body)
+    sweeps = set(outermost(block, LoopKind.BLOCK))
 
     def lowered(stmt: Stmt) -> Stmt | Block:
-        if not (stmt in outermost and isinstance(stmt, For)):
+        if not (stmt in sweeps and isinstance(stmt, For)):
             return stmt
         return lower(stmt) if written(stmt) else ()  # Nothing is left of a store to an empty block.
 

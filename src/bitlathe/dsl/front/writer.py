@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Final, TypeAlias
 
 from bitlathe.dsl.accesses import Scope
@@ -12,7 +12,7 @@ from bitlathe.dsl.builder import Builder, counter, loop_variable
 from bitlathe.dsl.compute import without_reductions
 from bitlathe.dsl.front.reads import Reads, now
 from bitlathe.errors import KernelError
-from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Memory, Op, Value, Var, lift
+from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Memory, Op, Value, Var, lift, static
 from bitlathe.ir.layout import Axis, Layout
 from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.simplify import simplify
@@ -83,7 +83,7 @@ class Writer(Builder):
     def add(self, stmt: Stmt) -> None:
         if self.is_pure:
             raise KernelError("a compute gives one element from others. Blocks and stores belong in a @lang.kernel.")
-        super().add(replace(stmt, source=stmt.source or self.source))  # type: ignore[type-var]
+        super().add(stmt.written_at(stmt.source or self.source))
 
     def scalar(self, expr: Expr) -> Expr:
         """Ready for a statement that runs once, here."""
@@ -117,7 +117,8 @@ class Writer(Builder):
             for point in self.tasks_of(layout):
                 self.store(*sides(point))
         elif self.team or not shape:
-            is_small = all(isinstance(n, Const) for n in shape) and math.prod(n.value for n in shape) <= _MOST_UNROLLED  # type: ignore[attr-defined]
+            size = math.prod(shape, start=lift(1))
+            is_small = all(isinstance(extent, Const) for extent in shape) and static(size) <= _MOST_UNROLLED
             for point in self._points(shape, LoopKind.UNROLLED if is_small else LoopKind.SERIAL):
                 self.store(*sides(point))
         else:

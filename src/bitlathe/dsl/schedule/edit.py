@@ -70,7 +70,9 @@ def copied(block: Block) -> Block:
     """With its own variables and allocations, and statements that are none of the original's."""
     declared = [n.axis if isinstance(n, Reduce) else n.var for n in walk(*block) if isinstance(n, For | Let | Reduce)]
     block = relocated(block, {buffer: replace(buffer) for buffer in allocated(*block)})
-    return rewrite(substitute(block, {var: twin(var) for var in declared}), statement=lambda stmt: replace(stmt))  # type: ignore[type-var]
+    return rewrite(
+        substitute(block, {var: twin(var) for var in declared}), statement=lambda stmt: stmt.written_at(stmt.source)
+    )
 
 
 def under(condition: Expr, body: Block) -> Block:

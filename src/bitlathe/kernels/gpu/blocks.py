@@ -33,7 +33,7 @@ from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Block, For, LoopKind
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import allocated, loads, relocated, substitute, walk
-from bitlathe.kernels.custom import definition_of, matrix_product, with_sweeps
+from bitlathe.kernels.custom import definition_of, matrix_product, outermost, with_sweeps
 from bitlathe.kernels.gpu.rules import across_warp
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import Operand
@@ -46,8 +46,7 @@ _MOST_STEPS: Final = 128  # That are unrolled, and so the most elements of one b
 
 def deal_blocks(body: Block, threads: int, gpu: Gpu) -> tuple[Block, list[str]]:
     """Also returns the names of the tensor cores' instructions that it uses."""
-    sweeps: dict[For, Compute] = {}
-    with_sweeps(body, lambda sweep: sweeps.setdefault(sweep, definition_of(sweep)) and ())  # type: ignore[arg-type, return-value]
+    sweeps = {sweep: definition_of(sweep) for sweep in outermost(body, LoopKind.BLOCK)}
     products = {sweep: found for sweep, each in sweeps.items() if (found := _tensor_core(each, gpu))}
     cores = {sweeps[sweep].shape: instruction for sweep, instruction in products.items()}
 
@@ -78,7 +77,7 @@ def deal_blocks(body: Block, threads: int, gpu: Gpu) -> tuple[Block, list[str]]:
                 own.reduce(teams[sweep])
             else:
                 own.sweep()
-        return tuple(replace(stmt, source=sweep.source) for stmt in k.block())  # type: ignore[type-var]
+        return tuple(stmt.written_at(sweep.source) for stmt in k.block())
 
     return relocated(with_sweeps(body, dealt), held), [*dict.fromkeys(each.name for each in products.values())]
 

@@ -18,7 +18,7 @@ from bitlathe.ir.expr import Buffer, Memory, Var, lift, round_up, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Stmt, While
 from bitlathe.ir.walk import allocated, loads, relocated, rewrite, substitute, walk, written
-from bitlathe.kernels.custom import Custom, contracted, directly_nested, numbered
+from bitlathe.kernels.custom import Custom, contracted, directly_nested, numbered, outermost
 from bitlathe.kernels.gpu.blocks import deal_blocks
 from bitlathe.kernels.gpu.launch import Launch
 from bitlathe.kernels.whole_tiles import trim_loops
@@ -58,9 +58,7 @@ def custom_launch(custom: Custom, gpu: Gpu) -> Launch:
 
 
 def _teams(body: Block) -> list[For]:
-    """The outermost loops over threads."""
-    loops = [node for node in walk(*body) if isinstance(node, For) and node.kind is LoopKind.THREADS]
-    return [loop for loop in loops if not any(loop in other.body for other in loops)]
+    return outermost(body, LoopKind.THREADS)
 
 
 def _thread_count(body: Block) -> int:

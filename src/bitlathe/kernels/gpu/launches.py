@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from bitlathe.dsl.compute import Compute
 from bitlathe.ir.expr import Expr, lift
+from bitlathe.ir.stmt import LoopKind
 from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.custom import Custom
+from bitlathe.kernels.custom import Custom, directly_nested, numbered
 from bitlathe.kernels.encode import Encode
 from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.gpu.attention import attention_launches
@@ -34,8 +35,8 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
         case Fused(rows):
             return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
         case Custom():
-            launch = custom_launch(group, gpu)
-            return [launch] if size(launch.kernel.body[0].extent) else []  # type: ignore[attr-defined]
+            _, programs, _ = numbered(directly_nested(group.body, LoopKind.PARALLEL)[0])
+            return [custom_launch(group, gpu)] if size(programs) else []
         case Encode():
             return ruled(*encoding_steps(group))
         case Contraction(view) if size(view.rows.size) and size(view.columns.size):
