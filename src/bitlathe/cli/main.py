@@ -1,5 +1,6 @@
 """The entry point: a user's mistake ends in one line, and never in a traceback."""
 
+import gc
 import io
 import os
 import signal
@@ -10,6 +11,7 @@ from bitlathe.errors import BitlatheError
 
 _INTERRUPTED = 130
 _RETRY_SECONDS = 0.01
+_YOUNG_OBJECTS = 50_000  # Between collections. At the default, they take a tenth of a warm start.
 
 
 def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
@@ -22,6 +24,7 @@ def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
 
 def main() -> None:
     sys.unraisablehook = _keep_interrupts
+    gc.set_threshold(_YOUNG_OBJECTS)
     sys.stderr = sys.stderr or io.StringIO()  # If it is closed, `print` would put progress among the answer.
     try:
         from bitlathe.cli.commands import app  # Slow enough to be interrupted.
