@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bitlathe.checkpoints.assemble import assemble
-from bitlathe.checkpoints.files import map_file, parse_json, read_text
+from bitlathe.checkpoints.files import Mapped, map_file, parse_json, read_text
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
@@ -62,6 +62,7 @@ class Shards:
         self.tensors: dict[str, Raw] = {}
         self.metadata: dict[str, str] = {}
         self.stamps: list[str] = []
+        self.files: list[Mapped] = []
         for path in weight_files(folder):
             self._add(path)
 
@@ -90,6 +91,7 @@ class Shards:
         for name, entry in header.items():
             self.tensors[name] = Raw(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
         self.stamps.append(file.stamp)
+        self.files.append(file)
 
 
 def weight_files(folder: Path) -> list[Path]:
