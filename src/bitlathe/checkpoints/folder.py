@@ -58,8 +58,8 @@ class Folder(Checkpoint):
             openers = layout.openers(shards)
         else:
             openers = _openers(shards, method, _CONV1D if self.config.values.get("model_type") == "gpt2" else ())
-        identity = json.dumps([shards.stamps, self._quantization.values], sort_keys=True)
-        return Tensors(openers, identity, str(self), self.origin(CONFIG))
+        identity = json.dumps([[file.stamp for file in shards.files], self._quantization.values], sort_keys=True)
+        return Tensors(openers, identity, str(self), self.origin(CONFIG), files=shards.files)
 
 
 def _openers(shards: Shards, method: Method | None, transposed: tuple[str, ...]) -> Openers:

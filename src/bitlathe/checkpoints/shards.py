@@ -61,7 +61,6 @@ class Shards:
         self.folder = folder
         self.tensors: dict[str, Raw] = {}
         self.metadata: dict[str, str] = {}
-        self.stamps: list[str] = []
         self.files: list[Mapped] = []
         for path in weight_files(folder):
             self._add(path)
@@ -90,7 +89,6 @@ class Shards:
         self.metadata |= header.pop("__metadata__", None) or {}
         for name, entry in header.items():
             self.tensors[name] = Raw(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
-        self.stamps.append(file.stamp)
         self.files.append(file)
 
 

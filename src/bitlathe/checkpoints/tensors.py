@@ -32,7 +32,7 @@ class Tensors:
         config: str,
         spell: Callable[[str], str] = str,
         *,
-        files: Sequence[Mapped] = (),
+        files: Sequence[Mapped],
     ) -> None:
         self._openers, self._identity, self._residence = openers, identity, _Residence(files)
         self._source, self._config, self._spell = source, config, spell

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 import numpy as np
 
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.files import map_file
+from bitlathe.checkpoints.files import Mapped, map_file
 from bitlathe.checkpoints.gguf.blocks import BLOCK_TYPES, OTHER_TYPES, BlockType
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
@@ -42,7 +42,7 @@ class Tensor:
 class File:
     metadata: Config
     tensors: dict[str, Tensor]
-    stamp: str
+    parts: tuple[Mapped, ...]
 
 
 def is_gguf(path: Path) -> bool:
@@ -67,7 +67,7 @@ def read_file(path: Path) -> File:
     records = header.named(tensor_count, "tensor", header.record)
     start = header.position + -header.position % metadata.count("general.alignment", 32)
     data = np.frombuffer(file.content, np.uint8)[start:]
-    return File(metadata, {name: _tensor(path, name, data, *record) for name, record in records.items()}, file.stamp)
+    return File(metadata, {name: _tensor(path, name, data, *record) for name, record in records.items()}, (file,))
 
 
 def _tensor(path: Path, name: str, data: Array, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:

@@ -36,4 +36,4 @@ def read_model(path: Path) -> File:
     tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
     if not len(tensors) == sum(len(file.tensors) for file in files) == files[0].metadata.count("split.tensors.count"):
         raise ModelError(f"the parts of {path} do not hold each tensor once. Download them all again, from one place.")
-    return File(files[0].metadata, tensors, " ".join(file.stamp for file in files))
+    return File(files[0].metadata, tensors, tuple(part for file in files for part in file.parts))

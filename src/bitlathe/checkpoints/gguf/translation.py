@@ -72,7 +72,8 @@ class Translation:
             if not translated or (name == "output.bias" and "output.weight" not in self._file.tensors):
                 raise ModelError(f"{source} has the tensor {name}, which is not implemented. Use a model without it.")
             openers[translated] = partial(self._stored, name, tensor)
-        return Tensors(openers, self._file.stamp, source, f"the metadata of {source}", self._spelling)
+        identity = " ".join(part.stamp for part in self._file.parts)
+        return Tensors(openers, identity, source, f"the metadata of {source}", self._spelling, files=self._file.parts)
 
     def _spelling(self, name: str) -> str:
         tables = self._architecture.modules, self._architecture.layer_modules
