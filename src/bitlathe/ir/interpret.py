@@ -20,7 +20,7 @@ from bitlathe.ir.races import Races
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.walk import walk
 
-_BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
+BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
     Op.ADD: np.add,
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,
@@ -41,7 +41,7 @@ _BINARY: Final[dict[Op, Callable[[Array, Array], Any]]] = {
     Op.EQ: np.equal,
     Op.NE: np.not_equal,
 }
-_MATH: Final[dict[MathOp, Callable[..., Any]]] = {
+MATH: Final[dict[MathOp, Callable[..., Any]]] = {
     MathOp.SQRT: np.sqrt,
     MathOp.FMA: lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
     MathOp.ROUND: np.rint,
@@ -70,16 +70,16 @@ _MATH: Final[dict[MathOp, Callable[..., Any]]] = {
 def interpret(kernel: s.Kernel, arguments: Mapping[Any, Array | int]) -> None:
     """Run `kernel`, with an array for each buffer, shaped as the buffer is, and a number for each size."""
     with np.errstate(all="ignore"):
-        _Machine({parameter: arguments[parameter] for parameter in kernel.parameters}).run(kernel.body)
+        Machine({parameter: arguments[parameter] for parameter in kernel.parameters}).run(kernel.body)
 
 
 def evaluate(expr: Expr, arguments: Mapping[Any, Array | int]) -> Array:
     """The lanes of `expr`."""
     with np.errstate(all="ignore"):
-        return _Machine(arguments).value(expr)
+        return Machine(arguments).value(expr)
 
 
-class _Machine:
+class Machine:
     def __init__(self, arguments: Mapping[Any, Array | int]) -> None:
         self.values: dict[Expr | Buffer, Array] = {
             item: np.asarray(value) if isinstance(item, Buffer) else np.array(value, item.dtype.numpy, ndmin=1)
@@ -112,7 +112,7 @@ class _Machine:
                 self.store(place, self.load(origin, is_used=False), self.defined(origin))  # A copy is not yet a use.
             case s.Store(place, value, combine):
                 result = self.value(value)
-                self.store(place, result if combine is None else _BINARY[combine](self.value(place), result))
+                self.store(place, result if combine is None else BINARY[combine](self.value(place), result))
             case s.Print(template, values, shapes):
                 arrays = (np.resize(self.value(value), shape)[()] for value, shape in zip(values, shapes, strict=True))
                 print(template.format(*arrays))
@@ -150,7 +150,7 @@ class _Machine:
         outside = self.known
         for index in range(self.value(reduction.extent).item()):
             self.values[reduction.axis], self.known = np.array([index]), {}
-            total = _BINARY[reduction.op](total, self.value(reduction.body))
+            total = BINARY[reduction.op](total, self.value(reduction.body))
         self.known = outside
         return total
 
@@ -168,9 +168,9 @@ class _Machine:
             case e.Iota(count):
                 return np.arange(count)
             case e.Binary(op, a, b):
-                return _BINARY[op](self.value(a), self.value(b))
+                return BINARY[op](self.value(a), self.value(b))
             case e.Math(function, operands):
-                return _MATH[function](*map(self.value, operands))
+                return MATH[function](*map(self.value, operands))
             case e.Select(condition, if_true, if_false):
                 return np.where(self.value(condition), self.value(if_true), self.value(if_false))
             case e.Cast(source, to):
@@ -184,7 +184,7 @@ class _Machine:
             case e.Fold(op, source):
                 lanes = self.value(source)
                 while len(lanes) > 1:
-                    lanes = _BINARY[op](*np.split(lanes, 2))
+                    lanes = BINARY[op](*np.split(lanes, 2))
                 return lanes
             case e.Load():
                 return self.load(expr)
@@ -194,7 +194,7 @@ class _Machine:
                 return expr.entries[self.value(index)]
             case e.Call(intrinsic, operands) if intrinsic.meaning is not None:
                 parameters, meaning = intrinsic.definition
-                return _Machine(dict(zip(parameters, map(self.value, operands), strict=True))).value(meaning)
+                return Machine(dict(zip(parameters, map(self.value, operands), strict=True))).value(meaning)
         raise InvalidIRError(f"{show(expr)} has no meaning outside native code")
 
     def load(self, place: e.Load, is_used: bool = True) -> Array:
@@ -233,7 +233,7 @@ class _Machine:
         active, *indices = parts if len(set(map(len, parts))) == 1 else np.broadcast_arrays(*parts)
         where, shape = tuple(index[active] for index in indices), self.values[place.buffer].shape
         for index, extent in zip(where, shape, strict=False):
-            if outside := [at for at in index.tolist() if not 0 <= at < extent]:
+            if len(outside := index[index.astype(np.uint64) >= extent]):
                 raise InvalidIRError(f"{show(place)} is out of bounds: index {outside[0]} in an extent of {extent}")
         for races in self.races if self.races and active.any() else ():
             races.record(place, shape, where, is_write)

@@ -1,0 +1,182 @@
+"""One case: a graph, its inputs, a target and a way to compile. Its seed decides all of it."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from random import Random
+
+import numpy as np
+
+from bitlathe.dsl.builder import array
+from bitlathe.formats.format import Format
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph import ops
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.expr import Const, Size, lift
+from bitlathe.ir.printer import show
+from bitlathe.ir.types import boolean, f32
+from bitlathe.runtime.sizes import evaluate, shape_of
+from bitlathe.targets.cpu import Caches, Cpu
+from bitlathe.targets.host import CPUS, find_target
+from bitlathe.targets.nvidia import Gpu
+
+_FAMILIES = [*{family.name: name for name, (family, _) in CPUS.items()}.values()]
+_SMALL_CACHES = Caches((4, 16, 64))  # So that small arrays are cut into tiles, as large ones are.
+_SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9)
+_LARGE = (12, 15, 16, 16, 17, 23, 24, 31, 32, 32, 33, 40, 48, 63, 64, 64, 65, 96, 100, 128, 130, 257, 300, 520, 2100)
+# The most that quantising can move a value, as a share of its array's peak.
+_WEIGHT_STEPS = {"int8": 1 / 200, "q8_0": 1 / 200, "uint8_g16": 1 / 100, "f16": 2**-11, "bf16": 2**-8, "q5_1": 1 / 12}
+_ACTIVATION_STEPS = {"f32": 0, "int8": 1 / 250, "int8_g32": 1 / 250, "bf16": 2**-8}
+
+
+@dataclass(frozen=True)
+class Input:
+    """How to make one. Indices are below a `limit`, and if `are_distinct` none comes twice."""
+
+    is_constant: bool = False
+    scale: float = 1
+    limit: object = None
+    are_distinct: bool = False
+    layout: tuple | None = None  # For each axis from the innermost in memory: which it is, its step, and a gap after.
+    multiplies: Format | None = None  # Of a weight: the activations that it meets.
+
+
+class Case:
+    def __init__(self, seed):
+        self.seed, self.random = seed, Random(seed)
+        self.graph, self.inputs, self.values, self.steps = Graph(), {}, [], []
+        self.target, self.target_name = self._target()
+        self.threads = self.random.choice([1, 1, 2, 2, 3])
+        self.guard = self.random.choices(["end", "start", None], [6, 3, 1])[0]
+        self.is_staged, self.is_symbolic = self.chance(0.4), self.chance(0.3)
+        self.calls = [{} for _ in range(3 if self.is_symbolic else 1)]  # The value of each symbol in each call.
+        self.weights = self.activations = None  # What a staged graph's layers are rounded to.
+        self.coarse = {}  # For each such layer's constant: how far it may move, and how far its activations may.
+        if self.is_staged and self.chance(0.3):
+            self.weights = self.random.choice([*_WEIGHT_STEPS])
+            self.activations = self.random.choice([*_ACTIVATION_STEPS])
+
+    def _target(self):
+        emulated, gpu = f"emulate:{self.random.choice(_FAMILIES)}", self.random.choice(["sm_80", "sm_90a"])
+        name = self.random.choices(["native", "generic", emulated, f"emulate:{gpu}"], [46, 18, 28, 8])[0]
+        target, cores, is_small = find_target(name), self.random.choice([1, 2, 2, 8]), self.chance(0.3)
+        if isinstance(target, Gpu):
+            return target, name
+        if is_small:
+            target = replace(target, levels=Cpu.of(name, target.triple, target.family, _SMALL_CACHES, 1).levels)
+        return target.with_cores(cores), f"{name} ({target.family.name}, {cores} cores{', small caches' * is_small})"
+
+    @property
+    def on_gpu(self):
+        return isinstance(self.target, Gpu)
+
+    @property
+    def formats(self):
+        return (weight_format(self.weights), activation_format(self.activations)) if self.weights else (None, None)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def number(self, most, least=0):
+        """Tiny, ragged or round, and now and then zero."""
+        if not least and self.chance(0.01):
+            return 0
+        choices = [n for n in (_LARGE if most >= _LARGE[0] and self.chance(0.6) else _SMALL) if least <= n <= most]
+        return self.random.choice(choices or [max(least, 1)])
+
+    def extent(self, most, least=0):
+        if not (self.is_symbolic and self.chance(0.4)):
+            return lift(self.number(most, least))
+        symbol = Size(f"n{len(self.calls[0])}")
+        for sizes in self.calls:
+            sizes[symbol] = least if self.chance(0.08) else self.number(most, least)
+        return symbol
+
+    def most(self, *extents):
+        return max(prod(evaluate(lift(extent), sizes) for extent in extents) for sizes in self.calls)
+
+    def least(self, *extents):
+        return min(prod(evaluate(lift(extent), sizes) for extent in extents) for sizes in self.calls)
+
+    def input(self, shape, dtype=f32, may_be_constant=True, may_be_strided=True, **how):
+        buffer = array(f"x{len(self.inputs)}", dtype, *shape)
+        is_constant = how.pop(
+            "is_constant", may_be_constant and self.is_staged and not self.weights and self.chance(0.6)
+        )
+        layout = self._layout(len(shape)) if may_be_strided and shape and self.chance(0.25) else None
+        if layout:
+            strides = _strides(layout, buffer.shape)
+            is_hidden = self.is_symbolic and self.chance(0.4)
+            buffer = replace(buffer, strides=tuple(self._stride(stride, is_hidden) for stride in strides))
+        self.inputs[buffer] = Input(is_constant, layout=layout, **how)
+        return buffer
+
+    def _layout(self, rank):
+        order = self.random.sample(range(rank), rank) if self.chance(0.6) else reversed(range(rank))
+        steps = [1] * 8 + [2, 0] + [-1] * (not self.on_gpu)
+        return tuple((axis, self.random.choice(steps), self.random.choice([0, 0, 1, 5])) for axis in order)
+
+    def _stride(self, stride, is_hidden):
+        """As a symbol of its own, unless it is a number that the compiler may know."""
+        values = [evaluate(stride, sizes) for sizes in self.calls]
+        if min(values) < 0 or (isinstance(stride, Const) and not is_hidden):
+            return stride
+        symbol = Size(f"s{len(self.calls[0])}")
+        for sizes, value in zip(self.calls, values, strict=True):
+            sizes[symbol] = value
+        return symbol
+
+    def factor(self, shape, dtype, depth):
+        """What a layer multiplies its input by."""
+        how = {"is_constant": True} if self.weights else {}
+        buffer = self.input(shape, dtype, scale=max(self.most(depth), 1) ** -0.5, **how)
+        if self.weights:
+            self.coarse[buffer] = _WEIGHT_STEPS[self.weights] + 2**-8 * self.on_gpu, _ACTIVATION_STEPS[self.activations]
+        return buffer
+
+    def weight(self, shape, format, activations):
+        buffer = ops.weight(f"w{len(self.inputs)}", shape, format)
+        self.inputs[buffer] = Input(True, multiplies=activations)
+        return buffer
+
+    def array_for(self, buffer, sizes, numbers):
+        how, shape = self.inputs[buffer], shape_of(buffer, sizes)
+        if how.limit is not None:
+            values = numbers.choice(evaluate(how.limit, sizes), shape, not how.are_distinct) if prod(shape) else 0
+        elif buffer.dtype.is_float:
+            values = numbers.standard_normal(shape) * how.scale
+        elif buffer.dtype == boolean:
+            values = numbers.random(shape) < 0.7
+        else:
+            extremes = numbers.integers(-(2**63), 2**63, shape) * (numbers.random(shape) < numbers.choice([0, 0, 0.2]))
+            values = numbers.integers(-9, 10, shape) + extremes
+        values = np.broadcast_to(values, shape).astype(buffer.dtype.numpy, order="C")
+        if not how.layout:
+            return values
+        strides = [evaluate(stride, sizes) * values.itemsize for stride in buffer.strides]
+        reach = sum(abs(stride) * extent for stride, extent in zip(strides, shape, strict=True)) + values.itemsize
+        strided = np.ndarray(shape, values.dtype, np.zeros(2 * reach, np.uint8), reach, strides)
+        strided[...] = values
+        return strided
+
+    def __str__(self):
+        way = f"compile_staged({self.weights}, {self.activations})" if self.is_staged else "compile_graph"
+        calls = "; ".join(" ".join(f"{size.name}={n}" for size, n in sizes.items()) for sizes in self.calls)
+        lines = [f"seed {self.seed}: {way} for {self.target_name}, {self.threads} threads, guards at {self.guard}"]
+        lines += [f"steps: {', '.join(self.steps)}", *[f"calls: {calls}"] * self.is_symbolic]
+        for buffer, how in self.inputs.items():
+            strides = f", strides {_listed(buffer.strides)}" if buffer.strides else ""
+            role = "constant" if how.is_constant else "input"
+            lines.append(f"{role} {buffer.name}: {buffer.format or buffer.dtype}{_listed(buffer.shape)}{strides}")
+        return "\n".join([*lines, str(self.graph)])
+
+
+def _strides(layout, shape):
+    strides, span = [None] * len(shape), lift(1)
+    for axis, step, gap in layout:
+        strides[axis] = span * step if step else lift(0)
+        span = span * (shape[axis] * abs(step) + gap) if step else span
+    return strides
+
+
+def _listed(extents):
+    return f"[{', '.join(map(show, extents))}]"

@@ -1,0 +1,76 @@
+"""Random formats, named and invented, and weights in them."""
+
+import numpy as np
+
+import bitlathe as bl
+from bitlathe.errors import FormatError
+from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.elements import E8M0, code_values
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32
+from bitlathe.formats.names import activation_format, weight_format
+from fuzzing.oracle import Bounded
+
+_NAMES = (*BUILT_IN, "f32", "f16", "bf16", "bf16", "int8", "int4_g32", "int4_g128", "uint4_g64", "fp8_e4m3", "ternary")
+_GROUPS = (32, 32, 8, 16, 24, 64, 128, None, "tensor", (4, 32), (16, 16), (3, 8))
+_ACTIVATIONS = (
+    *("f32", "f32", "f32", "int8_g32", "int8_g32", "int8_g32", "int8", "int8", "bf16", "bf16", "f16", "tf32"),
+    *("int8_g8", "int8_g24", "int8_g64", "int8_g256", "fp8_e4m3", "fp8_e5m2_g16", "mxfp8", "mxfp6", "mxfp4", "mxint8"),
+)
+
+
+def random_activations(random):
+    return activation_format(random.choice(_ACTIVATIONS))
+
+
+def random_format(random):
+    if random.random() < 0.55:
+        return weight_format(random.choice(_NAMES))
+    element = _element(random)
+    scale = random.choice([F16, F16, BF16, F32, _nested(random), bl.Format(E8M0), bl.Format(bl.Float(4, 3))])
+    zeros = [{"zero": bl.Format(element)}, {"zero": F16}] if isinstance(element, bl.Int) else []
+    offset = random.choice([{}, {}, {"minimum": random.choice([F16, F32, _nested(random)])}, *zeros])
+    return weight_format(bl.Format(element, random.choice(_GROUPS), scale, **offset))
+
+
+def _element(random):
+    kind, bits = random.choice(["int", "int", "float", "table"]), random.randint(3, 8)
+    if kind == "int":
+        return bl.Int(random.randint(1, 8), signed=random.random() < 0.5)
+    if kind == "float":
+        exponent = random.randint(1, min(bits - 1, 5))
+        specials = random.choice(["none", "fn", "fnuz", *["ieee"] * (exponent > 1)])
+        return bl.Float(exponent, bits - 1 - exponent, specials=specials)
+    count = random.choice([2, 3, 5, 8, 13, 16, 27, 64, 200])
+    reals, integers = [random.gauss(0, 1) for _ in range(count)], random.sample(range(-count, count), count)
+    return bl.Table(random.choice([reals, integers, np.arange(count) - random.randint(-3, count)]))
+
+
+def _nested(random):
+    element = random.choice([bl.Int(random.randint(3, 8), signed=random.random() < 0.5), bl.Float(4, 3)])
+    return bl.Format(element, random.choice([None, 2, 3, 8, (4, 2), "tensor"]), random.choice([F16, F32]))
+
+
+def random_weight(format, shape, numbers):
+    """Its rows differ in size, so that one row's scale cannot pass for another's."""
+    values = numbers.standard_normal(shape) * numbers.uniform(0.3, 2, (shape[0], 1)) / max(shape[1], 1) ** 0.5
+    try:
+        return encode(values.astype(np.float32), format, "nearest")
+    except FormatError:  # Its scales are too narrow for these values.
+        return encode(np.zeros(shape, np.float32), format, "nearest")
+
+
+def as_multiplied(encoded, activations, on_gpu):
+    """Its values, and what docs/formats.md and docs/gpu.md allow a product to make of them."""
+    values, element = decode(encoded), encoded.format.element
+    errors = 2.0**-22 * np.abs(values).astype(float)
+    if encoded.scale:
+        codes = np.full_like(encoded.codes, np.abs(np.nan_to_num(code_values(element), posinf=0, neginf=0)).argmax())
+        plain = bl.Format(element, encoded.format.group, encoded.format.scale)
+        peaks = np.abs(decode(Encoded(plain, codes, scale=encoded.scale)))
+        errors += 6e-6 * (peaks + np.abs(values)) * bool(encoded.zero or encoded.minimum)  # Offsets are summed apart.
+        is_rounded = isinstance(element, bl.Table) and not element.step and len(element.values) <= 16
+        errors += peaks / 254 * (is_rounded and activations.element.bits == 8)
+    if on_gpu and activations != F32:
+        errors += np.abs(values) * (2**-8 if activations == BF16 else 2**-10) + 2**-25 * (activations != TF32)
+    return Bounded(values, errors)

@@ -1,0 +1,55 @@
+"""From a seed to a case: a step that matters most, with a few others before and after it."""
+
+from bitlathe.graph import ops
+from bitlathe.graph.graph import reads, writes
+from bitlathe.ir.types import bf16, f16, f32
+from fuzzing.case import Case
+from fuzzing.layers import LAYERS
+from fuzzing.steps import ELEMENTWISE, REDUCTIONS, TYPES, VIEWS, Unfit, need
+
+_MOST_ELEMENTS = 30_000
+_PLAIN_SHAPES = ((2100,), (130, 130), (5, 2100), (520, 9), (17, 33, 40), (5, 9, 17, 17), ())
+_LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *REDUCTIONS)
+
+
+def generate(seed):
+    c = Case(seed)
+    random = c.random
+    if c.chance(0.55):
+        (main, limits), types = random.choice(LAYERS), (f32, f32, f32, f32, f16, bf16)
+        before = random.choices((*ELEMENTWISE, *_LIGHT), k=random.choice([0, 0, 1, 1, 2]))
+    else:
+        main, limits, types = random.choice(VIEWS + REDUCTIONS * 2), random.choice(_PLAIN_SHAPES), TYPES
+        before = random.choices(_LIGHT, k=random.randint(0, 2))
+    after = [random.choice(LAYERS)[0] if c.chance(0.12) else random.choice(_LIGHT) for _ in range(random.randint(0, 3))]
+
+    x = c.input(
+        [c.extent(most // (3 if c.on_gpu and most > 64 else 1)) for most in limits], random.choice(types), False
+    )
+    c.values.append(x)
+    for step in (*before, main, *after):
+        x = _attempt(c, step, x)
+    if x not in c.graph.temporaries:
+        x = ops.elementwise(c.graph, "copy", lambda value: value, x)
+    for value in dict.fromkeys([x, *(value for value in c.values if c.chance(0.1))]):
+        if value in c.graph.temporaries:
+            c.graph.output(value)
+    used = {buffer for operation in c.graph.operations for buffer in (*reads(operation), *writes(operation))}
+    c.inputs = {buffer: how for buffer, how in c.inputs.items() if buffer in used}
+    return c
+
+
+def _attempt(c, step, x):
+    """A step that does not fit, or makes too large an array, is taken back."""
+    operations = c.graph.operations
+    count = len(operations)
+    try:
+        y = step(c, x)
+        need(all(c.most(*op.shape) <= _MOST_ELEMENTS // (4 if c.on_gpu else 1) for op in operations[count:]))
+    except Unfit:
+        c.graph.temporaries -= {operation.output for operation in operations[count:]}
+        del operations[count:]
+        return x
+    c.steps.append(step.__name__)
+    c.values.append(y)
+    return y

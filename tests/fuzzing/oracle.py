@@ -1,0 +1,236 @@
+"""What a graph computes, by the interpreter, from its definitions as they were written.
+
+Beside each value is a bound on how far a correct compiler's may lie from it. Each float operation may round, and a sum
+may take its terms in any order. Integers are exact. A bound is infinite where anything may result, as when the two
+sides of a comparison are too close to call.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from bitlathe.formats.codec import decode, spread
+from bitlathe.formats.elements import E8M0, code_values
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import F32, TF32
+from bitlathe.formats.rounding import levels_of
+from bitlathe.ir import expr as e
+from bitlathe.ir.expr import MathOp, Op
+from bitlathe.ir.interpret import BINARY, MATH, Machine, evaluate
+from bitlathe.ir.reductions import identity
+from bitlathe.ir.types import f32
+from bitlathe.ir.walk import loads
+
+ULP = 2.0**-23  # Two roundings: the interpreter's and the compiler's.
+_FLUSHED = 2.0**-124
+_FUNCTION_ULPS = 8  # The worst in the table of docs/architecture.md, and NumPy's own.
+_EXACT_FUNCTIONS = (MathOp.ROUND, MathOp.FLOOR, MathOp.CEIL, MathOp.TRUNC)
+_CHOICES = {Op.MAX: np.maximum, Op.MIN: np.minimum, Op.NAN_MAX: np.maximum, Op.NAN_MIN: np.minimum}
+
+
+@dataclass
+class Bounded:
+    values: np.ndarray
+    errors: np.ndarray
+
+    @staticmethod
+    def exact(values):
+        return Bounded(np.array(values), np.zeros(values.shape))
+
+    def wrong(self, found):
+        """Where `found` is not allowed."""
+        if self.values.dtype.kind in "iub":
+            return (found != self.values) & (self.errors == 0)
+        return _distance(found, self.values) > self.errors
+
+    @property
+    def is_sharp(self):
+        """Whether most of it is pinned down to a hundredth of its typical size."""
+        sizes = np.abs(np.nan_to_num(self.values.astype(float), posinf=0, neginf=0))
+        return not sizes.size or np.mean(self.errors <= 0.01 * sizes.mean()) > 0.5
+
+
+def expected(graph, given, sizes, coarse):
+    """Every buffer after the graph has run. A product with a `coarse` weight may round its other factor so much."""
+    known = dict(given)
+    with np.errstate(all="ignore"):
+        for definition in graph.operations:
+            output, box = definition.output, _extents(definition.shape, sizes)
+            if output not in known:
+                known[output] = Bounded.exact(np.zeros(_extents(output.shape, sizes), output.dtype.numpy))
+            if count := int(np.prod(box)):
+                points = dict(zip(definition.axes, np.indices(box).reshape(len(box), count), strict=True))
+                machine = _Bounding(_loosened(known, definition, coarse), sizes | points, count)
+                where, _ = machine.elements(definition.place, is_write=True)
+                values, errors = machine.bounded(definition.value)
+                known[output] = result = Bounded(known[output].values.copy(), known[output].errors.copy())
+                result.values[where], result.errors[where] = (values, errors) if where else (values[0], errors[0])
+            if output.format:
+                known[output] = _rounded(known[output], output.format)
+    return known
+
+
+def _extents(shape, sizes):
+    return tuple(evaluate(extent, sizes).item() for extent in shape)
+
+
+def _loosened(known, definition, coarse):
+    read = {load.buffer for load in loads(definition.value)}
+    if not (step := max((coarse.get(buffer, 0) for buffer in read), default=0)):
+        return known
+
+    def loose(x):
+        return Bounded(x.values, x.errors + step * _finite(np.abs(x.values.astype(float)) + x.errors).max(initial=0))
+
+    return known | {buffer: loose(known[buffer]) for buffer in read - coarse.keys()}
+
+
+class _Bounding(Machine):
+    """Each lane is one point of an operation's box."""
+
+    def __init__(self, known, variables, count):
+        super().__init__({buffer: each.values for buffer, each in known.items()} | variables)
+        self.arrays, self.variables, self.count, self.errors = known, variables, count, {}
+
+    def bounded(self, expr):
+        return np.broadcast_to(self.value(expr), self.count), np.broadcast_to(self.error(expr), self.count)
+
+    def error(self, expr):
+        if expr not in self.errors:
+            self.errors[expr] = _finite(self.bound(expr))
+        return self.errors[expr]
+
+    def bound(self, expr):
+        value = self.value(expr)
+        match expr:
+            case e.Const() | e.Var():
+                return np.zeros(1)
+            case e.Reduce():
+                return self.errors[expr]
+            case e.Load(buffer):
+                where, active = self.elements(expr, is_write=False)
+                errors = np.zeros(len(active))
+                errors[active] = self.arrays[buffer].errors[where]
+                return errors
+            case e.Select(condition, a, b):
+                return self.error(condition) + np.where(self.value(condition), self.error(a), self.error(b))
+            case e.Bitcast(e.Binary(Op.AND, e.Bitcast(x), e.Const())):  # Its magnitude.
+                return self.error(x)
+            case e.Cast(source, to) if source.dtype.is_float:
+                moved = self.moved(lambda x: x.astype(source.dtype.numpy).astype(to.numpy), source)
+                if to.is_float:
+                    return moved
+                fits = np.abs(self.value(source).astype(float)) < (2**31 if to.is_integer else np.inf)
+                crosses = (np.abs(self.value(source).astype(float)) <= self.error(source)) & (self.error(source) > 0)
+                return _unless(fits & ~crosses & (moved == 0))
+            case e.Binary(op, a, b) if a.dtype.is_float:
+                return self.of_floats(op, a, b, value)
+            case e.Math(MathOp.SIN | MathOp.COS, (x,)):
+                return self.error(x) + _FUNCTION_ULPS * _rounding(value)
+            case e.Math(function, (x,)):
+                moved = self.moved(MATH[function], x)
+                return moved if function in _EXACT_FUNCTIONS else moved + _FUNCTION_ULPS * _rounding(value, moved)
+        return _unless(sum(map(self.error, expr.children)) == 0)
+
+    def of_floats(self, op, a, b, value):
+        x, y, slack = self.value(a).astype(float), self.value(b).astype(float), self.error(a) + self.error(b)
+        if op.compares:
+            return _unless(((slack == 0) | ~(np.abs(x - y) <= slack)) & np.isfinite(slack))
+        moved = self.moved(BINARY[op], a, b)
+        if op in (Op.ADD, Op.SUB):  # By the terms, since a shift may be added to another first.
+            return moved + _rounding(x, moved) + _rounding(y)
+        if op is Op.DIV:
+            moved = moved + _unless(np.abs(y) > self.error(b))  # Even the sign of a zero would show.
+        return moved if op in _CHOICES else moved + 2 * _rounding(value, moved)
+
+    def moved(self, function, *operands):
+        """How far the operands' errors can move a function that is monotonic in each."""
+        pairs = [(self.value(x).astype(float), self.error(x)) for x in operands]
+        middle = function(*(value for value, _ in pairs))
+        worst = _unless(np.isfinite(sum(error for _, error in pairs)))
+        for corner in product(*((value - error, value + error) if error.any() else (value,) for value, error in pairs)):
+            worst = np.maximum(worst, _distance(function(*corner), middle))
+        return worst
+
+    def reduced(self, reduction):
+        """All its terms at once, as further lanes."""
+        counts = np.maximum(np.broadcast_to(self.value(reduction.extent), self.count), 0)
+        owners = np.repeat(np.arange(self.count), counts)
+        total = np.repeat(self.value(identity(reduction.op, reduction.dtype)), self.count)
+        if not len(owners):
+            self.errors[reduction] = np.zeros(1)
+            return total
+        variables = {var: at[owners] if np.size(at) > 1 else at for var, at in self.variables.items()}
+        variables[reduction.axis] = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        terms, errors = _Bounding(self.arrays, variables, len(owners)).bounded(reduction.body)
+
+        def summed(x):
+            return np.bincount(owners, x, self.count)
+
+        if not reduction.dtype.is_float:
+            _CHOICES.get(reduction.op, BINARY[reduction.op]).at(total, owners, terms)
+            bound = _unless(summed(errors) == 0)
+        elif reduction.op is Op.ADD:
+            total = summed(terms).astype(total.dtype)
+            bound = summed(errors) + (counts + 4) * ULP * summed(np.abs(terms) + errors)
+        else:
+            _CHOICES[reduction.op].at(total, owners, terms)
+            np.maximum.at(bound := np.zeros(self.count), owners, errors)
+            bound += _unless(~np.isnan(total)) if reduction.op in (Op.MAX, Op.MIN) else 0  # The order then matters.
+        self.errors[reduction] = _finite(bound)
+        return total
+
+
+def _rounded(x, format):
+    """Activations in a format. One that is nearly halfway between two codes may get either."""
+    if format in (F32, TF32) or not x.values.size:
+        return Bounded(x.values, x.errors + (format == TF32) * 2**-10 * np.abs(np.nan_to_num(x.values)))
+    if not format.is_scaled:
+        low, middle, high = (
+            (x.values + side * x.errors).astype(f32.numpy).astype(format.element.numpy) for side in (-1, 0, 1)
+        )
+        errors = np.maximum(_distance(low, middle), _distance(high, middle)) + _unless(np.isfinite(x.errors))
+        return Bounded(x.values.astype(format.element.numpy).astype(f32.numpy), errors)
+
+    is_usable = (np.abs(x.values) + x.errors < 1e20).all(axis=1, keepdims=True)
+    values, errors = np.where(is_usable, x.values, 0), np.where(is_usable, x.errors, 0)
+    encoded, starts = encode(values, format, "nearest"), np.arange(0, values.shape[1], format.block(values.shape)[1])
+    scales = spread(decode(encoded.scale), format, values.shape).astype(float)
+    least, most = (
+        spread(np.maximum.reduceat(np.abs(values) + side * errors, starts, axis=1), format, values.shape)
+        for side in (-1, 1)
+    )
+    drift = np.nan_to_num((most - least) / least)  # Of the scale.
+    if format.scale.element == E8M0:
+        drift = _unless(np.frexp(least)[1] == np.frexp(most)[1])
+    levels, limits = code_values(format.element), levels_of(format.element)
+    levels = np.unique(levels[(levels >= limits.lowest) & (levels <= limits.highest)]).astype(float)
+    reach = errors + (np.abs(values) + errors) * (drift + 4 * ULP)
+    low, high = (
+        levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, (values + side * reach) / scales)] for side in (-1, 1)
+    )
+    bound = scales * (high - low + np.maximum(-low, high) * (drift + 4 * ULP))
+    bound = np.where(most < 1e-30, 2 * most, bound + _unless((least > 0) & (drift < 0.1)))
+    return Bounded(decode(encoded), _finite(bound) + _unless(is_usable))
+
+
+def _rounding(value, error=0):
+    size = np.abs(value.astype(float))
+    return np.where(np.isfinite(size), ULP * (size + error) + _FLUSHED, 0) + _unless(~(size > 1e36) | np.isinf(size))
+
+
+def _distance(a, b):
+    """Zero between NaNs, and between equal infinities."""
+    with np.errstate(invalid="ignore"):
+        a, b = a.astype(float), b.astype(float)
+        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, _finite(np.abs(a - b)))
+
+
+def _unless(is_known):
+    return np.where(is_known, 0, np.inf)
+
+
+def _finite(errors):
+    """NaN as no bound at all."""
+    return np.where(np.isnan(errors), np.inf, errors)
