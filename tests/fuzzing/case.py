@@ -43,7 +43,8 @@ class Input:
 class Case:
     def __init__(self, seed):
         self.seed, self.random = seed, Random(seed)
-        self.graph, self.inputs, self.values, self.steps = Graph(), {}, [], []
+        self.graph, self.inputs, self.steps = Graph(), {}, []
+        self.values, self.results = [], []  # What later steps may read, and what must be an output.
         self.target, self.target_name = self._target()
         self.threads = self.random.choice([1, 1, 2, 2, 3])
         self.guard = self.random.choices(["end", "start", None], [6, 3, 1])[0]
@@ -80,6 +81,8 @@ class Case:
         """Tiny, ragged or round, and now and then zero."""
         if not least and self.chance(0.01):
             return 0
+        if most > _LARGE[-1] and self.chance(0.7):
+            return self.random.randint(most * 9 // 10, most)
         choices = [n for n in (_LARGE if most >= _LARGE[0] and self.chance(0.6) else _SMALL) if least <= n <= most]
         return self.random.choice(choices or [max(least, 1)])
 

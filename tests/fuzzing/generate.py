@@ -5,11 +5,22 @@ from bitlathe.graph.graph import reads, writes
 from bitlathe.ir.types import bf16, f16, f32
 from fuzzing.case import Case
 from fuzzing.layers import LAYERS
-from fuzzing.steps import ELEMENTWISE, REDUCTIONS, TYPES, VIEWS, Unfit, need
+from fuzzing.steps import ELEMENTWISE, REDUCTIONS, TYPES, UPDATES, VIEWS, Unfit, need
 
-_MOST_ELEMENTS = 30_000
-_PLAIN_SHAPES = ((2100,), (130, 130), (5, 2100), (520, 9), (17, 33, 40), (5, 9, 17, 17), ())
-_LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *REDUCTIONS)
+_MOST_ELEMENTS = 100_000
+_PLAIN_SHAPES = (
+    (2100,),
+    (70_000,),
+    (130, 130),
+    (9, 5000),
+    (2100, 40),
+    (5, 2100),
+    (520, 9),
+    (17, 33, 40),
+    (5, 9, 17, 17),
+    (),
+)
+_LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *UPDATES, *REDUCTIONS)
 
 
 def generate(seed):
@@ -19,7 +30,7 @@ def generate(seed):
         (main, limits), types = random.choice(LAYERS), (f32, f32, f32, f32, f16, bf16)
         before = random.choices((*ELEMENTWISE, *_LIGHT), k=random.choice([0, 0, 1, 1, 2]))
     else:
-        main, limits, types = random.choice(VIEWS + REDUCTIONS * 2), random.choice(_PLAIN_SHAPES), TYPES
+        main, limits, types = random.choice(VIEWS + REDUCTIONS), random.choice(_PLAIN_SHAPES), TYPES
         before = random.choices(_LIGHT, k=random.randint(0, 2))
     after = [random.choice(LAYERS)[0] if c.chance(0.12) else random.choice(_LIGHT) for _ in range(random.randint(0, 3))]
 
@@ -28,15 +39,25 @@ def generate(seed):
     )
     c.values.append(x)
     for step in (*before, main, *after):
-        x = _attempt(c, step, x)
+        y = _attempt(c, step, x)
+        x = _branched(c, step, x, y) if c.chance(0.12) else y
     if x not in c.graph.temporaries:
         x = ops.elementwise(c.graph, "copy", lambda value: value, x)
-    for value in dict.fromkeys([x, *(value for value in c.values if c.chance(0.1))]):
+    for value in dict.fromkeys([x, *c.results, *(value for value in c.values if c.chance(0.1))]):
         if value in c.graph.temporaries:
             c.graph.output(value)
     used = {buffer for operation in c.graph.operations for buffer in (*reads(operation), *writes(operation))}
     c.inputs = {buffer: how for buffer, how in c.inputs.items() if buffer in used}
     return c
+
+
+def _branched(c, step, x, y):
+    """Something else reads x, and the two meet again if they can."""
+    z = _attempt(c, c.random.choice([step, *_LIGHT]), x)
+    if z.shape != y.shape:
+        c.results.append(z)
+        return y
+    return ops.elementwise(c.graph, "met", lambda a, b: a.cast(f32) - 2 * b.cast(f32), y, z)
 
 
 def _attempt(c, step, x):
@@ -45,7 +66,7 @@ def _attempt(c, step, x):
     count = len(operations)
     try:
         y = step(c, x)
-        need(all(c.most(*op.shape) <= _MOST_ELEMENTS // (4 if c.on_gpu else 1) for op in operations[count:]))
+        need(all(c.most(*op.shape) <= _MOST_ELEMENTS // (12 if c.on_gpu else 1) for op in operations[count:]))
     except Unfit:
         c.graph.temporaries -= {operation.output for operation in operations[count:]}
         del operations[count:]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 
 from bitlathe.errors import BitlatheError
+from bitlathe.formats.elements import bfloat16
 from fuzzing.check import check
 from fuzzing.generate import generate
 
@@ -43,6 +44,7 @@ def outcome_of(seed):
 
 
 def outcomes(seeds):
+    bfloat16()  # Slow to import, so no child should.
     pending = list(seeds)
     while pending:
         for outcome in _in_a_child(pending[:_CASES_PER_CHILD]):

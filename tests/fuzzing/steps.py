@@ -4,6 +4,7 @@ Products and attention are in `layers.py`.
 """
 
 import operator
+from functools import reduce as fold
 from math import prod
 
 from bitlathe.dsl.compute import reduce, scatter
@@ -114,6 +115,53 @@ def triangle(c, x):
     return c.graph.compute("triangle", x.shape, element)
 
 
+def band(c, x):
+    """A constant outside a box, which may be empty or reach past the ends."""
+    limits = {_axis(c, x): (c.random.randint(-1, 6), c.random.randint(-1, 4)) for _ in range(c.random.randint(1, 2))}
+    is_from_end, fill = c.chance(0.6), c.random.choice([0, 1])
+
+    def element(*i):
+        ends = {axis: x.shape[axis] - last if is_from_end else 4 * last for axis, (_, last) in limits.items()}
+        tests = [(i[axis] >= first) & (i[axis] < ends[axis]) for axis, (first, _) in limits.items()]
+        return select(fold(operator.and_, tests), x[i], fill)
+
+    return c.graph.compute("band", x.shape, element)
+
+
+def _index(c, variables, depth=3):
+    """Any arithmetic of some indices."""
+    if not depth or c.chance(0.2):
+        return c.random.choice(variables)
+    a, n, kind = _index(c, variables, depth - 1), c.random.choice([1, 2, 3, 4, 5, 8, 16, 32]), c.random.randrange(9)
+    if kind < 6:
+        return (a * n, a + n, n - a, a // n, a % n, c.random.choice([minimum, maximum])(a, n))[kind]
+    b = _index(c, variables, depth - 1)
+    return (a + b, a * n - b, select(a < b, a, b + n))[kind - 6]
+
+
+def count(c, x):
+    """Adds something made of its indices alone."""
+    need(x.shape and x.dtype != boolean)
+
+    def element(*i):
+        return (_computable(x[i]) + (_index(c, i) % 7).cast(_computable(x[i]).dtype)).cast(x.dtype)
+
+    return c.graph.compute("counted", x.shape, element)
+
+
+def scramble(c, x):
+    """An index that is wrapped, clamped or masked into bounds."""
+    axis, way = _axis(c, x), c.random.randrange(3)
+    need(c.least(x.shape[axis]))
+
+    def element(*i):
+        index, n = _index(c, [i[axis], *i]), x.shape[axis]
+        point = arrays.replaced(i, axis, (index % n, minimum(maximum(index, 0), n - 1), index)[way])
+        return arrays.within(x, point, [axis], lift(0, x.dtype)) if way == 2 else x[point]
+
+    return c.graph.compute("scrambled", x.shape, element)
+
+
 def rescale(c, x):
     """As batch norm does."""
     shape = [x.shape[axis := _axis(c, x)], *[1] * (len(x.shape) - 1 - axis)]
@@ -131,6 +179,23 @@ def reduction(c, x):
     if c.chance(0.6):
         return y
     return c.graph.compute("spread", x.shape, lambda *i: maximum(_computable(x[i]), y[arrays.without(i, axes)]))
+
+
+def statistics(c, x):
+    """Reductions inside one definition: side by side, nested, and repeated by the loops around them."""
+    axis, other, is_nested = _axis(c, x), _axis(c, x), c.chance(0.4)
+    need(c.most(*x.shape, x.shape[axis], x.shape[other] if is_nested else 1) < 200_000)
+
+    def along(op, axis, i, term=lambda i: x[i].cast(f32)):
+        return reduce(op, x.shape[axis], lambda r: term(arrays.replaced(i, axis, r)))
+
+    def centred(i):
+        return x[i].cast(f32) - (along(Op.NAN_MAX, other, i) if is_nested else 1)
+
+    def element(*i):
+        return x[i].cast(f32) * along(Op.NAN_MIN, axis, i) + along(Op.ADD, axis, i, lambda i: centred(i) * centred(i))
+
+    return c.graph.compute("statistics", x.shape, element)
 
 
 def running_sum(c, x):
@@ -258,12 +323,12 @@ def gather(c, x):
 
 
 def embed(c, x):
-    """Rows of a packed weight, added to x."""
+    """Rows of a packed weight."""
     x = with_rank(c, x, 2)
     need(is_static(x.shape[1]))
     table = c.weight((c.number(70, 1), static(x.shape[1])), random_format(c.random), F32)
     rows = ops.take_rows(c.graph, table, c.input(x.shape[:1], i64, False, limit=table.shape[0]))
-    return ops.add(c.graph, rows, x)
+    return ops.add(c.graph, rows, x) if c.chance(0.5) else rows
 
 
 def update(c, x):
@@ -281,6 +346,17 @@ def update(c, x):
     return ops.elementwise(c.graph, "after", lambda a, b: _computable(a) * _computable(b), state, before)
 
 
-ELEMENTWISE = (unary, unary, unary, cast, pairwise, pairwise, pairwise, choose, triangle, rescale)
-VIEWS = (reshape, reshape, permute, permute, cut, reorder, expand, pad, pad, concatenate, gather, embed, update)
-REDUCTIONS = (reduction, reduction, reduction, reduction, running_sum, softmax, norm, pool)
+def overwrite(c, x):
+    """An input changes, after earlier steps have read it."""
+    state = c.values[0]
+    need(c.inputs[state].layout is None and state.shape and c.least(state.shape[0]))
+    source = c.random.choice([value for value in c.values if value.shape == state.shape])
+    shape = arrays.replaced(state.shape, 0, 1) if c.chance(0.3) else state.shape
+    c.graph.update(scatter(shape, lambda *i: state[i], lambda *i: source[i].cast(f32) * 0.5))
+    return pairwise(c, x)
+
+
+ELEMENTWISE = (unary, unary, unary, cast, pairwise, pairwise, pairwise, choose, triangle, band, count, rescale)
+VIEWS = (reshape, reshape, permute, permute, cut, reorder, scramble, expand, pad, pad, concatenate, gather, embed)
+UPDATES = (update, overwrite)
+REDUCTIONS = (reduction, reduction, reduction, reduction, statistics, running_sum, softmax, norm, pool)
