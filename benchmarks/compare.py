@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 from limits import probes
-from matmul import compare_matmuls
-from method import in_turn, rate_of
-from models import compare_context, compare_model
+from matmul import compare_f32, compare_int4
+from method import OURS, Results, in_turn, rate_of
+from models import compare_contention, compare_context, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
 
@@ -18,7 +18,8 @@ from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
-PARTS = ("limits", "model", "context", "matmul", "startup", "networks", "compiling")
+OF_MODELS = {"model": compare_model, "context": compare_context, "contention": compare_contention}
+PARTS = ("limits", *OF_MODELS, "int4", "f32", "startup", "networks", "compiling")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -26,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--weights", default="int4_g32")
-    parser.add_argument("--gguf", help="the same model in the same kind of format, for llama-bench")
+    parser.add_argument("--gguf", nargs="+", help="files that every side runs as they are, in the place of --model")
     parser.add_argument(
         "--llama-bench",
         nargs=2,
@@ -50,23 +51,18 @@ def main() -> None:
     arguments = parse_arguments()
     target, threads, rounds = find_cpu(arguments.target), thread_count(arguments.threads), arguments.rounds
     os.environ["BITLATHE_THREADS"] = str(threads)
-    results: dict[str, dict[str, float]] = {}
+    results: Results = {}
     if "limits" in arguments.only:
         rates = in_turn({probe.name: rate_of(probe.run, probe.work) for probe in probes(target, threads)}, rounds)
-        results |= {name: {"Bitlathe": rate} for name, rate in rates.items()}
-    if "model" in arguments.only:
-        engine = Engine(arguments.model, Precision.parse(arguments.weights, None, None), arguments.target)
-        results |= compare_model(engine, dict(arguments.llama_bench), arguments.gguf, rounds)
-        results["packed weights, MB"] = {"Bitlathe": engine.load().runner.weight_bytes / 1e6}
-    if "context" in arguments.only:
-        engine = Engine(
-            arguments.gguf or arguments.model,
-            Precision.parse(None if arguments.gguf else arguments.weights, None, None),
-            arguments.target,
-        )
-        results |= compare_context(engine, dict(arguments.llama_bench), arguments.gguf, rounds)
-    if "matmul" in arguments.only:
-        results |= compare_matmuls(arguments.target, threads, rounds)
+        results |= {name: {OURS: rate} for name, rate in rates.items()}
+    for compare in (compare for part, compare in OF_MODELS.items() if part in arguments.only):
+        for model in arguments.gguf or [arguments.model]:
+            engine = Engine(model, Precision.parse(None if arguments.gguf else arguments.weights), arguments.target)
+            results |= compare(engine, model, dict(arguments.llama_bench), rounds)
+    if "int4" in arguments.only:
+        results |= compare_int4(arguments.target, threads, rounds)
+    if "f32" in arguments.only:
+        results |= compare_f32(arguments.target, threads, rounds)
     if "startup" in arguments.only:
         command = [arguments.model, "What is the capital of France?", "--weights", arguments.weights]
         results |= measure_startup([*command, "--target", target.name], rounds)
@@ -78,8 +74,8 @@ def main() -> None:
     print(f"{target.name}, {threads} threads, median of {rounds}\n")
     print("| Work | Bitlathe | Peers (our ratio) |\n|---|---|---|")
     for name, sides in results.items():
-        ours = sides["Bitlathe"]
-        peers = (f"{peer} {rate:.4g} ({ours / rate:.2f}x)" for peer, rate in sides.items() if peer != "Bitlathe")
+        ours = sides[OURS]
+        peers = (f"{peer} {rate:.4g} ({ours / rate:.2f}x)" for peer, rate in sides.items() if peer != OURS)
         print(f"| {name} | {ours:.4g} | {', '.join(peers)} |")
     if arguments.json:
         arguments.json.write_text(json.dumps({"target": target.name, "threads": threads, "results": results}, indent=2))

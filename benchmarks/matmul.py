@@ -1,67 +1,90 @@
-"""One matrix product, beside ONNX Runtime, OpenBLAS and PyTorch. Every result is checked before it is timed."""
+"""One matrix product, beside ONNX Runtime and OpenBLAS. Every result is checked before it is timed."""
 
-import importlib.util
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from statistics import geometric_mean
+from typing import Any, Final, TypeAlias
 
 import numpy as np
-from method import in_turn, rate_of
+from method import OURS, Results, in_turn, rate_of
 
 import bitlathe as bl
 from bitlathe.formats.codec import Array
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import weight_format
 
-# M, N and K. The first has far more weights than any last-level cache holds.
-SHAPES = ((1, 28672, 8192), (16, 14336, 4096), (512, 4096, 4096), (1021, 1021, 1021))
-_GROUP = 32
+Shape: TypeAlias = tuple[int, int, int]  # M, N and K.
+
+# Those with one row have far more weights than any last-level cache holds.
+INT4_SHAPES: Final = ((1, 28672, 8192), (16, 14336, 4096), (512, 4096, 4096))
+F32_SHAPES: Final = (
+    *((1, 28672, 8192), (4, 4096, 4096), (16, 14336, 4096), (4096, 16, 4096), (2048, 2048, 32)),  # Thin.
+    *((97, 1531, 389), (1021, 1021, 1021), (3001, 67, 515)),  # Odd.
+    *((256, 256, 256), (128, 3072, 768), (512, 4096, 4096), (2048, 2048, 2048)),
+)
+_GROUP: Final = 32
 _INT4, _INT8 = f"int4_g{_GROUP}", f"int8_g{_GROUP}"
 
 
-def compare_matmuls(target: str | None, threads: int, rounds: int) -> dict[str, dict[str, float]]:
-    from threadpoolctl import threadpool_limits
-
+def compare_int4(target: str | None, threads: int, rounds: int) -> Results:
+    """Both sides round the activations inside the timed call."""
     results = {}
-    for m, n, k in SHAPES:
-        random = np.random.default_rng(0)
-        x, w = random.standard_normal((m, k), np.float32), random.standard_normal((n, k), np.float32)
+    for shape in INT4_SHAPES:
+        x, w = _operands(shape)
         narrow = bl.quantize(w, _INT4)
-        # Both sides round the activations inside the timed call.
-        int4: dict[str, Callable[[], Any]] = {
-            "Bitlathe": partial(bl.linear, x, narrow, activations=_INT8, target=target)
+        sides = {
+            OURS: partial(bl.linear, x, narrow, activations=_INT8, target=target),
+            "ONNX Runtime": _matmul_n_bits(x, w, threads),
         }
-        if k % _GROUP == 0:
-            int4["ONNX Runtime"] = _matmul_n_bits(x, w, threads)
-        f32: dict[str, Callable[[], Any]] = {
-            "Bitlathe": partial(bl.linear, x, bl.quantize(w, "f32"), target=target),
-            "OpenBLAS": partial(np.matmul, x, w.T),
-        }
-        if importlib.util.find_spec("torch"):
-            f32["PyTorch"] = _torch_linear(x, w, threads)
-        # Nothing is packed beforehand, on either side.
-        einsum: dict[str, Callable[[], Any]] = {
-            "Bitlathe": partial(bl.einsum, "ik,kj", x, by_columns := np.ascontiguousarray(w.T), target=target),
-            "OpenBLAS": partial(np.matmul, x, by_columns),
-        }
-        cases = [("f32 linear", f32, w, 1e-5), ("f32 einsum", einsum, w, 1e-5)]
-        cases += [("int4 linear", int4, narrow.dequantize(), 1e-2)] if len(int4) > 1 else []
-        with threadpool_limits(threads):
-            for name, sides, exact, tolerance in cases:
-                expected = x @ exact.T
-                for side, run in sides.items():
-                    if not np.linalg.norm(np.asarray(run()) - expected) < tolerance * np.linalg.norm(expected):
-                        raise SystemExit(f"{side} is wrong for {name} at {m} x {n} x {k}")
-                rates = {side: rate_of(run, 2 * m * n * k) for side, run in sides.items()}
-                results[f"{name} {m} x {n} x {k}, GOP/s"] = in_turn(rates, rounds)
+        results[f"int4 {_label(shape)}"] = _rates(sides, x @ narrow.dequantize().T, 1e-2, shape, rounds)
     return results
 
 
-def _torch_linear(x: Array, w: Array, threads: int) -> Callable[[], Any]:
-    import torch
+def compare_f32(target: str | None, threads: int, rounds: int) -> Results:
+    """`einsum` packs nothing beforehand, like OpenBLAS, which is timed on both orders of the weight."""
+    from threadpoolctl import threadpool_limits
 
-    torch.set_num_threads(threads)
-    return partial(torch.nn.functional.linear, torch.from_numpy(x), torch.from_numpy(w))
+    einsum, linear = {}, {}
+    for shape in F32_SHAPES:
+        x, w = _operands(shape)
+        by_columns = np.ascontiguousarray(w.T)
+        sides: dict[str, Callable[[], Any]] = {
+            "einsum": partial(bl.einsum, "ik,kj", x, by_columns, target=target),
+            "linear": partial(bl.linear, x, bl.quantize(w, "f32"), target=target),
+            "OpenBLAS": partial(np.matmul, x, by_columns),
+            "OpenBLAS, transposed": partial(np.matmul, x, w.T),
+        }
+        with threadpool_limits(threads):
+            rates = _rates(sides, x.astype(float) @ w.T, 1e-5, shape, rounds)
+        best = max(rates["OpenBLAS"], rates["OpenBLAS, transposed"])
+        einsum[f"f32 einsum {_label(shape)}"] = {OURS: rates["einsum"], "OpenBLAS": rates["OpenBLAS"]}
+        linear[f"f32 linear {_label(shape)}"] = {OURS: rates["linear"], "OpenBLAS": best}
+    return (
+        einsum | {"f32 einsum, geometric mean": _mean(einsum)} | linear | {"f32 linear, geometric mean": _mean(linear)}
+    )
+
+
+def _operands(shape: Shape) -> tuple[Array, Array]:
+    (m, n, k), random = shape, np.random.default_rng(0)
+    return random.standard_normal((m, k), np.float32), random.standard_normal((n, k), np.float32)
+
+
+def _label(shape: Shape) -> str:
+    return f"{' x '.join(map(str, shape))}, GOP/s"
+
+
+def _rates(
+    sides: Mapping[str, Callable[[], Any]], expected: Array, tolerance: float, shape: Shape, rounds: int
+) -> dict[str, float]:
+    for side, run in sides.items():
+        if not np.linalg.norm(run() - expected) < tolerance * np.linalg.norm(expected):
+            raise SystemExit(f"{side} is wrong at {shape}")
+    return in_turn({side: rate_of(run, 2 * math.prod(shape), 0.3) for side, run in sides.items()}, rounds)
+
+
+def _mean(results: Results) -> dict[str, float]:
+    return {side: geometric_mean(rates[side] for rates in results.values()) for side in (OURS, "OpenBLAS")}
 
 
 def _matmul_n_bits(x: Array, w: Array, threads: int) -> Callable[[], Any]:

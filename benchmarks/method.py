@@ -4,10 +4,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 Rate: TypeAlias = Callable[[], float]
+Results: TypeAlias = dict[str, dict[str, float]]  # By the work, and then by the side.
 
+OURS: Final = "Bitlathe"
 _SETTLE_SECONDS = 0.3  # Lets the last side's spinning threads fall asleep.
 
 

@@ -3,47 +3,72 @@
 import json
 import shlex
 import subprocess
+import sys
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
-from method import Rate, in_turn
+from limits import read_probe
+from method import OURS, Rate, Results, in_turn, rate_of
 
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, prompt_rate
+from bitlathe.targets.cpu import Cpu
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128
 DEPTH, DEEP_TOKENS = 4096, 32
+_LIMIT = "weights at the read bandwidth"
 
 
-def compare_model(
-    engine: Engine, peers: Mapping[str, str], gguf: str | None, rounds: int
-) -> dict[str, dict[str, float]]:
-    """`peers` maps a name to a `llama-bench` command, with any flags of its own."""
+def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
+    """`peers` maps a name to a `llama-bench` command, with any flags of its own. They run the same file."""
     check_answer(engine)
-    results = {}
-    for name, ours, prompt, decode in (
-        (f"prompt of {PROMPT_TOKENS}", partial(prompt_rate, engine.load(), PROMPT_TOKENS), PROMPT_TOKENS, 0),
-        (f"decode of {DECODE_TOKENS}", partial(decode_rate, engine.load(), DECODE_TOKENS), 0, DECODE_TOKENS),
-    ):
-        flags = ["-m", str(gguf), "-t", str(engine.threads), "-p", str(prompt), "-n", str(decode)]
-        sides: dict[str, Rate] = {"Bitlathe": ours}
-        sides |= {peer: partial(_llama_bench, [*shlex.split(command), *flags]) for peer, command in peers.items()}
-        results[f"{name}, tokens/s"] = in_turn(sides, rounds)
-    return results
+    assert isinstance(engine.target, Cpu)
+    batcher, probe = engine.load(), read_probe(engine.target, engine.threads)
+    prompt = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
+    decode = {
+        OURS: partial(decode_rate, batcher, DECODE_TOKENS),
+        _LIMIT: rate_of(probe.run, 1e9 * probe.work / batcher.runner.weight_bytes, 0.3),
+    }
+    sides = {
+        f"prompt of {PROMPT_TOKENS}": prompt | _peers(peers, model, engine, f"-p {PROMPT_TOKENS} -n 0"),
+        f"decode of {DECODE_TOKENS}": decode | _peers(peers, model, engine, f"-p 0 -n {DECODE_TOKENS}"),
+    }
+    return {f"{Path(model).name}, {work}, tokens/s": in_turn(each, rounds) for work, each in sides.items()}
 
 
-def compare_context(
-    engine: Engine, peers: Mapping[str, str], gguf: str | None, rounds: int
-) -> dict[str, dict[str, float]]:
-    """Decoding after a long prompt. Each peer runs with flash attention off, and on."""
+def compare_context(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
+    """Decoding after a long prompt."""
     check_answer(engine)
-    flags = ["-m", str(gguf), "-t", str(engine.threads), "-p", "0", "-n", str(DEEP_TOKENS), "-d", str(DEPTH)]
-    sides: dict[str, Rate] = {"Bitlathe": partial(decode_rate, engine.load(), DEEP_TOKENS, DEPTH)}
-    for peer, command in peers.items():
-        for flash in "01":
-            sides[f"{peer} -fa {flash}"] = partial(_llama_bench, [*shlex.split(command), *flags, "-fa", flash])
-    return {f"decode of {DEEP_TOKENS} after {DEPTH}, tokens/s": in_turn(sides, rounds)}
+    sides: dict[str, Rate] = {OURS: partial(decode_rate, engine.load(), DEEP_TOKENS, DEPTH)}
+    sides |= _peers(peers, model, engine, f"-p 0 -n {DEEP_TOKENS} -d {DEPTH}")
+    return {f"{Path(model).name}, decode of {DEEP_TOKENS} after {DEPTH}, tokens/s": in_turn(sides, rounds)}
+
+
+def compare_contention(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
+    """Decoding while another process spins, beside the same without it."""
+    check_answer(engine)
+    sides: dict[str, Rate] = {OURS: partial(decode_rate, engine.load(), DECODE_TOKENS)}
+    sides |= _peers(peers, model, engine, f"-p 0 -n {DECODE_TOKENS // 8}")
+    sides = {name: partial(_beside_a_busy_process, side) for name, side in sides.items()} | {"alone": sides[OURS]}
+    return {f"{Path(model).name}, decode with one core taken, tokens/s": in_turn(sides, rounds)}
+
+
+def _beside_a_busy_process(rate: Rate) -> float:
+    with subprocess.Popen(
+        [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+    ) as busy:
+        try:
+            assert busy.stdout and busy.stdout.readline()
+            return rate()
+        finally:
+            busy.kill()
+
+
+def _peers(peers: Mapping[str, str], model: str, engine: Engine, work: str) -> dict[str, Rate]:
+    flags = ["-m", model, "-t", str(engine.threads), *work.split()]
+    return {peer: partial(_llama_bench, [*shlex.split(command), *flags]) for peer, command in peers.items()}
 
 
 def _llama_bench(command: list[str]) -> float:
