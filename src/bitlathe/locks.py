@@ -1,8 +1,9 @@
-"""Locks that survive `fork`."""
+"""Locks that survive `fork`, and a cached property that needs none."""
 
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 _all: WeakSet[Any] = WeakSet()
@@ -22,3 +23,18 @@ def _release_all() -> None:
 
 
 os.register_at_fork(after_in_child=_release_all)
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+
+    class cached_property:
+        """Python 3.11's has one lock for all instances, which a child may inherit held. Here the first result wins."""
+
+        def __init__(self, function: Callable[[Any], Any]) -> None:
+            self._function, self.__doc__ = function, function.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self._function.__name__, self._function(instance))

@@ -1,13 +1,13 @@
 """A model in any container, seen as a Hugging Face folder."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from pathlib import Path
 from typing import Final
 
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.files import parse_json
 from bitlathe.checkpoints.tensors import Tensors
+from bitlathe.locks import cached_property
 
 CONFIG: Final = "config.json"
 GENERATION_CONFIG: Final = "generation_config.json"

@@ -1,7 +1,7 @@
 """A Hugging Face folder: plain, quantised by another tool, or saved by Bitlathe."""
 
 import json
-from functools import cached_property, partial
+from functools import partial
 from typing import Final
 
 from bitlathe.checkpoints import layout
@@ -13,6 +13,7 @@ from bitlathe.checkpoints.methods import QUANTIZATION_KEYS, Method, read_method
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Openers, Tensors
+from bitlathe.locks import cached_property
 
 GPTQ_CONFIG: Final = "quantize_config.json"
 

@@ -14,7 +14,7 @@ Each is packed in the same way into a *plane* of its own, with a lane for each r
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Final
 
 import numpy as np
@@ -28,6 +28,7 @@ from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind
+from bitlathe.locks import cached_property
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES

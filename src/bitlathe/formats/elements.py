@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Any, Final, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.errors import FormatError
+from bitlathe.locks import cached_property
 
 Specials: TypeAlias = Literal["ieee", "fn", "fnuz", "none"]
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
@@ -19,7 +19,7 @@ import numpy as np
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.ir.types import DType, boolean, f32, i64, u8
-from bitlathe.locks import fork_safe_lock
+from bitlathe.locks import cached_property, fork_safe_lock
 
 T = TypeVar("T")
 Value: TypeAlias = "Expr | int | float"

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Final
 
 import numpy as np
 
 from bitlathe.formats.elements import Element, bfloat16
+from bitlathe.locks import cached_property
 
 
 class Kind(Enum):

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,6 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.locks import cached_property
 
 
 def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:

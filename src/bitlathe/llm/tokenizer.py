@@ -3,7 +3,6 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Final
 
 import tokenizers
@@ -11,6 +10,7 @@ import tokenizers
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
+from bitlathe.locks import cached_property
 
 _LONG_TEXT: Final = 10_000  # Characters, which take a few milliseconds.
 _INVALID: Final = "\N{REPLACEMENT CHARACTER}"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 from typing import Any, Final
 
 import llvmlite.binding as llvm
@@ -43,7 +44,11 @@ class NativeKernel:
 
 _loaded: dict[str, NativeKernel] = {}
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_library_numbers = count()
+
+# A fork waits for these, since LLVM's state is whole only between its calls. The last is taken first.
+for _held in (llvm.ffi.lib._lock._lock, _lock):
+    os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 
 
 def load_kernel(digest: str, build: Callable[[], Kernel], target: Cpu) -> NativeKernel:
@@ -61,14 +66,14 @@ def load_kernels(
         missing = {}
         for digest, key in keys.items():
             if key not in _loaded and (binary := _read(key)):
-                _loaded[key] = link(key, binary)
+                _loaded[key] = link(binary)
             elif key not in _loaded:
                 missing[key] = partial(_compile, key, builders[digest], target)
         with _side_by_side(missing.values()) as binaries:
             for done, key in enumerate(missing):
                 progress("Compiling", done, len(missing))
                 _write(key, binary := next(binaries))
-                _loaded[key] = link(key, binary)
+                _loaded[key] = link(binary)
         return {digest: _loaded[key] for digest, key in keys.items()}
 
 
@@ -112,7 +117,8 @@ def _write(key: str, binary: Binary) -> None:
     disk.save(key, len(entry), lambda content: np.copyto(content, entry))
 
 
-def link(name: str, binary: Binary) -> NativeKernel:
+def link(binary: Binary) -> NativeKernel:
+    name = f"library{next(_library_numbers)}"  # A name is never free again, even if an interrupt drops the result.
     builder = llvm.JITLibraryBuilder().add_object_img(binary.code).add_current_process()
     library = builder.export_symbol(RUN).export_symbol(TASKS).link(_jit(), name)
     return NativeKernel(library[RUN], library[TASKS], binary.scratch_bytes, library)

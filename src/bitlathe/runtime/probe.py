@@ -47,7 +47,7 @@ def attempt(text: str, name: str, buffer_bytes: Sequence[int]) -> None:
     target = describe_cpu(name)
     try:
         code = object_code(text, target)
-        kernel = link("probe", Binary(code, 0)) if can_run(target) else None
+        kernel = link(Binary(code, 0)) if can_run(target) else None
     except RuntimeError as error:
         sys.exit(str(error))
     if kernel:

@@ -6,12 +6,12 @@ use then never leaves the memory, but it takes room there, which leaves less for
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from typing import Final, TypeAlias
 
 import numpy as np
 
+from bitlathe.locks import cached_property
 from bitlathe.solver.boxes import grid, useful_sides
 from bitlathe.solver.footprint import Numbers, footprint, touched
 from bitlathe.solver.nest import Access, Nest

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
+from bitlathe.locks import cached_property
 from bitlathe.solver.subspaces import Matrix, Vector, dot
 
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 import torch
 from torch.fx import Node
@@ -10,7 +9,7 @@ from torch.fx import Node
 from bitlathe.api.weight import planes_of
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.graph.staged import Staged, compile_staged
-from bitlathe.locks import fork_safe_lock
+from bitlathe.locks import cached_property, fork_safe_lock
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import Gpu

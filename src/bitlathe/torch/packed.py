@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Final
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.format import TF32, Format, Shape
 from bitlathe.ir.expr import Buffer
+from bitlathe.locks import cached_property
 from bitlathe.targets.host import host
 from bitlathe.torch.tensors import Form
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Final
 
@@ -20,6 +19,7 @@ from bitlathe.checkpoints.gguf.tokenizer import Vocabulary
 from bitlathe.checkpoints.gguf.translation import Translation
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
+from bitlathe.locks import cached_property
 
 _TEMPLATE_KEY: Final = "tokenizer.chat_template"
 

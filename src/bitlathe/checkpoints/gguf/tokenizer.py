@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, Final, TypeAlias
 
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.gguf.splitters import SPLITTERS
+from bitlathe.locks import cached_property
 
 Json: TypeAlias = dict[str, Any]
 

@@ -6,7 +6,6 @@ Both are run on symbols, so it matters only what they leave in memory, and not h
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Final, NoReturn, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from bitlathe.ir.printer import show
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Stmt, Store
 from bitlathe.ir.walk import allocated, loads, rewrite, substitute, written
+from bitlathe.locks import cached_property
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 

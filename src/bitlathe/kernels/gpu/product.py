@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Final
 
 from bitlathe.decode.activations import Activations, Feed
@@ -15,6 +14,7 @@ from bitlathe.ir.expr import Cast, Expr, Size, ceil_div, lift, maximum, minimum,
 from bitlathe.ir.types import bf16, f16
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS
 from bitlathe.kernels.product import View
+from bitlathe.locks import cached_property
 from bitlathe.solver.gpu import Problem, Tiling
 from bitlathe.targets.nvidia import STRIP, Gpu, WarpInstruction
 from bitlathe.targets.ptx import SWIZZLE_BYTES
