@@ -1,6 +1,7 @@
 """Arrays in through NumPy or DLPack, and out as the kind that came in."""
 
 import sys
+from functools import lru_cache
 from typing import Any, Final
 
 import numpy as np
@@ -11,6 +12,12 @@ from bitlathe.formats.elements import bfloat16
 from bitlathe.ir.types import bf16, f16, f32
 
 NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}  # Any other is converted to f32.
+
+
+@lru_cache(maxsize=64)
+def type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out afresh each time, which takes as long as a small product."""
+    return dtype.name
 
 
 def as_numpy(value: Any, name: str) -> Array:
@@ -33,7 +40,7 @@ def as_numpy(value: Any, name: str) -> Array:
 def like(original: Any, result: Array) -> Any:
     if is_torch(original):
         torch = sys.modules["torch"]
-        if result.dtype.name == "bfloat16":
+        if type_name(result.dtype) == "bfloat16":
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
     if hasattr(original, "__array_namespace__") and not isinstance(original, np.ndarray):

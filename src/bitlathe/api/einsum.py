@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES
+from bitlathe.api.arrays import NATIVE_TYPES, type_name
 from bitlathe.api.placement import Placement
 from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
 from bitlathe.api.trace import StandIn, stand_in_among
@@ -68,7 +68,7 @@ def signature(value: Strided | Weight) -> Signature:
     strides = (
         stride // value.dtype.itemsize * (extent > 1) for stride, extent in zip(value.strides, value.shape, strict=True)
     )
-    return Signature(value.shape, tuple(strides), NATIVE_TYPES[value.dtype.name])
+    return Signature(value.shape, tuple(strides), NATIVE_TYPES[type_name(value.dtype)])
 
 
 def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple[Graph, list[Buffer], Buffer]:

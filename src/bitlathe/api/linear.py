@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES
+from bitlathe.api.arrays import NATIVE_TYPES, type_name
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn, stand_in_among
 from bitlathe.api.weight import Weight
@@ -58,7 +58,7 @@ def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: s
         offsets = None if offsets is None else np.require(offsets, np.float32, "C")
     else:
         rows = inputs if len(inputs.shape) == 2 else place.read(x.reshape(shape), "x")
-    types = NATIVE_TYPES[rows.dtype.name], None if offsets is None else NATIVE_TYPES[offsets.dtype.name]
+    types = NATIVE_TYPES[type_name(rows.dtype)], None if offsets is None else NATIVE_TYPES[type_name(offsets.dtype)]
     layer = _compile(weight.shape, weight.format, *types, activations, place.target)
     result = place.new((shape[0], weight.shape[0]), rows.dtype)
     arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, is_torch, like
+from bitlathe.api.arrays import NATIVE_TYPES, as_numpy, is_torch, like, type_name
 from bitlathe.api.dlpack import SAME_STREAM, gpu_of, on_gpu
 from bitlathe.api.weight import Weight, planes_of
 from bitlathe.decode.decoder import Decoder
@@ -39,7 +39,7 @@ class Placement:
         if self.gpu is not None:
             return self._on_gpu(value, name, types)
         values = as_numpy(value, name)
-        dtype = types.get(values.dtype.name, f32).numpy
+        dtype = types.get(type_name(values.dtype), f32).numpy
         return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> Any:

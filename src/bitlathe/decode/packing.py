@@ -90,6 +90,9 @@ class Storage:
 class Packing(Storage):
     recipe: Recipe
 
+    def __hash__(self) -> int:
+        return hash(self.shape)  # Every call looks a weight's planes up by it, and hashing all of it takes long.
+
     @property
     def group(self) -> int:
         return self.sharing[1]

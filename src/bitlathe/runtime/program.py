@@ -55,6 +55,7 @@ class Program:
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
         self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
         self._bound_sizes: dict[Expr, int] = {}
+        self._checked: tuple[object, dict[Expr, int]] | None = None  # All that the last check read, and its sizes.
         self._arena = _Arena()
         self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the arena that the slots are for.
 
@@ -93,8 +94,11 @@ class Program:
         """A call that is checked once, and may be repeated for as long as the caller keeps the arrays."""
         if missing := self._unbound - arrays.keys():
             raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
-        sizes = sizes_of(arrays, {**self._bound_sizes, **sizes})
-        return partial(self.run_at, {buffer: address(array) for buffer, array in arrays.items()}, threads, sizes)
+        known, checked = {**self._bound_sizes, **sizes}, self._checked
+        forms = [(buffer, a.dtype, a.shape, a.strides, a.flags.aligned) for buffer, a in arrays.items()], known
+        if checked is None or checked[0] != forms:
+            checked = self._checked = forms, sizes_of(arrays, known)
+        return partial(self.run_at, {buffer: address(array) for buffer, array in arrays.items()}, threads, checked[1])
 
     def run_at(self, addresses: Mapping[Buffer, int], threads: int, sizes: Mapping[Expr, int]) -> None:
         """For a caller that has itself checked what lies at these addresses, and knows every size."""

@@ -1,6 +1,7 @@
 """What the compiler knows of a CPU: its instructions, its registers and its caches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Final
 
 from bitlathe.ir.expr import Intrinsic
@@ -60,7 +61,7 @@ class Cpu(Target):
     """A target that code is generated for. Its name is LLVM's, and steers only the order of instructions."""
 
     triple: str
-    family: Family
+    family: Family = field(hash=False)  # A target is hashed in every call, and its name says enough.
     emulator: "Cpu | None" = None  # What runs its code, with each instruction replaced by its meaning.
 
     @staticmethod
@@ -92,7 +93,7 @@ class Cpu(Target):
         """The one that LLVM compiles for."""
         return self.emulator or self
 
-    @property
+    @cached_property
     def cores(self) -> int:
         return self.copies(0)
 
