@@ -144,11 +144,11 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     @_taking_only_its_own
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        return self._reduced(Op.ADD, lambda x: x, axis, keepdims).astype(self.buffer.dtype.numpy)
+        return self._reduced(Op.ADD, axis, keepdims).astype(self.buffer.dtype.numpy)
 
     @_taking_only_its_own
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        total = self._reduced(Op.ADD, lambda x: x, axis, keepdims)
+        total = self._reduced(Op.ADD, axis, keepdims)
         return (total / (self.size // total.size)).astype(self.buffer.dtype.numpy)  # type: ignore[no-any-return]
 
     @_taking_only_its_own
@@ -158,20 +158,17 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     @_taking_only_its_own
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        nan = self._reduced(Op.ADD, lambda x: select(x.differs(x), x, 0), axis, keepdims)  # A maximum may drop one.
-        largest: Traced = self._reduced(Op.MAX, lambda x: x, axis, keepdims) + nan
-        return self._view(largest.astype(self.buffer.dtype.numpy).buffer)
+        return self._view(self._reduced(Op.NAN_MAX, axis, keepdims).astype(self.buffer.dtype.numpy).buffer)
 
     @_taking_only_its_own
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        negated: Traced = -(-self.astype(self.buffer.dtype.numpy)).max(axis, keepdims=keepdims)
-        return self._view(negated.buffer)
+        return self._view(self._reduced(Op.NAN_MIN, axis, keepdims).astype(self.buffer.dtype.numpy).buffer)
 
-    def _reduced(self, op: Op, term: Callable[[Expr], Expr], axis: Axes, keepdims: bool) -> "Traced":
+    def _reduced(self, op: Op, axis: Axes, keepdims: bool) -> "Traced":
         axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
         x = self.buffer
         total = arrays.reduce_axes(
-            self.trace.graph, op.name.lower(), op, x.shape, axes, lambda *i: term(x[i].cast(f32))
+            self.trace.graph, op.name.lower().removeprefix("nan_"), op, x.shape, axes, lambda *i: x[i].cast(f32)
         )
         kept = [1 if place in axes else extent for place, extent in enumerate(self.shape)]
         return Traced(self.trace, total).reshape(kept if keepdims else total.extents)

@@ -13,6 +13,7 @@ from typing import Final
 from bitlathe.codegen.emit_values import ValueEmitter
 from bitlathe.codegen.llvm_text import FunctionText, llvm_type
 from bitlathe.ir import stmt as s
+from bitlathe.ir.affine import first_lane
 from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
 from bitlathe.ir.types import i64
 from bitlathe.targets.cpu import Cpu
@@ -96,7 +97,7 @@ class Emitter:
             case s.Store(place, value, combine):
                 values.memory.store(place, value if combine is None else binary(combine, place, value))
             case s.Prefetch(place, level):
-                address = values.memory.address(place.buffer, place.indices[0])
+                address = values.memory.address(place.buffer, first_lane(place.indices[0]))
                 self.out.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {3 - level}, i32 1)")
             case s.For(var, extent, s.LoopKind.UNROLLED, body):
                 for index in range(static(extent)):

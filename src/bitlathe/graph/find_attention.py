@@ -130,9 +130,10 @@ def _attention(parts: Sequence[Compute], last: Compute, cpu: Cpu) -> DenseAttent
     ones = {axis: lift(0) for axis in last.axes if axis not in extents}
     place, value = simplify(substitute((last.place, _written_out(parts, last)), ones))
     made = {part.output for part in parts[:-1]}
-    if any(load.buffer.format or load.buffer in made for load in loads(value)) or loads(*place.indices):
+    is_opaque = any(load.buffer.format or load.buffer in made for load in loads(value)) or loads(*place.indices)
+    if is_opaque or not (products := _products_in(value)):  # Simplifying may have shown that it is never chosen.
         return None
-    outer, total, product = _products_in(value)[0], Var("total", f32), Var("product", f32)
+    outer, total, product = products[0], Var("total", f32), Var("product", f32)
     for weight, cell in _factors(outer):
         if not (softmax := _softmax(_unrounded(weight, cell), outer)):
             continue

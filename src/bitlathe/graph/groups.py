@@ -23,10 +23,10 @@ from bitlathe.graph.contractions import (
 from bitlathe.graph.graph import Graph, Operation, readers_of, reads, writers_of
 from bitlathe.graph.halos import match_padding
 from bitlathe.graph.share_tiles import Blocked, share_tiles
-from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
+from bitlathe.ir.expr import Buffer, Cast, Expr, Load, lift, maximum, minimum, select, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Parameter
-from bitlathe.ir.types import bf16, f16
+from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.ir.walk import Tree, rewrite, substitute
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
@@ -217,8 +217,15 @@ class _Grouper:
         """Reads of a weight outside a contraction, such as an embedding's, go to the same packed planes."""
 
         def decode(expr: Expr) -> Expr:
-            if isinstance(expr, Load) and expr.buffer.format is not None:
-                return self.decoder(expr.buffer).element(*expr.indices)
-            return expr
+            if not isinstance(expr, Load) or expr.buffer.format is None:
+                return expr
+            decoder, shape = self.decoder(expr.buffer), expr.buffer.shape
+            if expr.mask is None:
+                return decoder.element(*expr.indices)
+            # A decoder takes no mask, so it reads the nearest element that there is.
+            nearest = (
+                maximum(minimum(index, extent - 1), 0) for index, extent in zip(expr.indices, shape, strict=True)
+            )
+            return select(expr.mask, lift(0, f32) if lift(0) in shape else decoder.element(*nearest), 0)
 
         return rewrite(tree, decode)

@@ -17,7 +17,7 @@ from bitlathe.dsl.schedule.replace import Unspelled
 from bitlathe.graph.graph import Graph, KernelCall, Operation, reads, writes
 from bitlathe.graph.groups import Grouped, decoded
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.expr import Buffer, Call, Expr, Load, Var, lift, maximum, minimum, select
+from bitlathe.ir.expr import Buffer, Call, Expr, Load, Var, lift, select
 from bitlathe.ir.stmt import Stmt, Store
 from bitlathe.ir.walk import Tree, loads, rewrite, substitute
 from bitlathe.kernels.custom import launches
@@ -53,7 +53,7 @@ def group_around_calls(
         result.groups.extend(grouped.groups)
         result.temporaries.update(grouped.temporaries)
         if call:
-            body = rewrite(call.body, lambda expr: _spelled(_unmasked(expr), target))
+            body = rewrite(call.body, lambda expr: _spelled(expr, target))
             own, between = launches(call.name, decoded(body, result.weights, target))
             result.groups.extend([*map(ByRule, call.copies), *own])
             result.temporaries.update(between)
@@ -145,14 +145,6 @@ def _masked(value: Expr, mask: Expr | None) -> Expr:
     if mask is None:
         return value
     return rewrite(value, lambda expr: with_mask(expr, mask) if isinstance(expr, Load) and expr.indices else expr)
-
-
-def _unmasked(expr: Expr) -> Expr:
-    """A decoder takes no mask, so it reads the nearest element that there is."""
-    if isinstance(expr, Load) and expr.buffer.format and expr.mask is not None:
-        nearest = tuple(maximum(minimum(i, n - 1), 0) for i, n in zip(expr.indices, expr.buffer.shape, strict=True))
-        return select(expr.mask, expr.buffer[nearest], 0)
-    return expr
 
 
 def _spelled(expr: Expr, target: Cpu | Gpu) -> Expr:

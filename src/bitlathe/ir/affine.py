@@ -8,7 +8,7 @@ from typing import Final
 
 from bitlathe.ir.expr import Binary, Broadcast, Cast, Const, Expr, Interval, Iota, Op, Select, Size, Var, lift
 from bitlathe.ir.types import i64
-from bitlathe.ir.walk import loads, variables
+from bitlathe.ir.walk import loads, rewrite, variables
 
 _WRAPS_AT: Final = 1 << 63
 _NOMINAL_INDEX: Final = 1 << 31  # Stands for a variable that has no bounds.
@@ -165,6 +165,13 @@ class Sum:
         for term, weight in sorted(self.terms.items(), key=lambda item: item[0].lanes):  # Scalar work comes first.
             total += term if weight == 1 else term * weight
         return total + self.constant if self.constant else total
+
+
+def first_lane(index: Expr) -> Expr:
+    def scalar(expr: Expr) -> Expr:
+        return expr.source if isinstance(expr, Broadcast) else lift(0) if isinstance(expr, Iota) else expr
+
+    return index if index.lanes == 1 else rewrite(index, scalar)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -68,7 +68,7 @@ class Store(Stmt):
 
 @node
 class Prefetch(Stmt):
-    """A hint that `place` will be read, into the cache of that level (0 is the nearest). It may be out of bounds."""
+    """Fetches the first lane of `place` into the cache of that level (0 is the nearest). It may be out of bounds."""
 
     place: Load
     level: int

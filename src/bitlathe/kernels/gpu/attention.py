@@ -61,7 +61,7 @@ class Rows:
     parts: int  # That its pages are dealt into.
 
 
-def solve_rows(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
+def _solve_rows(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
     heads = attention.heads
     most = max(min(_MOST_SUMS // ceil_div(heads.size, WARP), _MOST_ROWS), 1)
     together = max(divisor for divisor in divisors(heads.group) if divisor <= most)
@@ -75,7 +75,7 @@ def attention_launches(attention: PagedAttention, tokens: int, sequences: int, p
         length = ROWS // attention.heads.group
         return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
     pages = min(pages, ceil_div(attention.window, WARP) + 1) if attention.window else pages
-    rows = solve_rows(attention, tokens, sequences, pages, gpu)
+    rows = _solve_rows(attention, tokens, sequences, pages, gpu)
     heads, size = map(static, attention.output.shape[1:])
     sizes = {PARTS: rows.parts, PARTIALS.shape[0]: (rows.parts > 1) * tokens * heads * rows.parts * (size + 2)}
     tiles = {"block": {"token": rows.tokens, "head": rows.heads}, "blocks that share a sequence": {"page": rows.parts}}

@@ -11,8 +11,10 @@ for each piece:
 
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.warp_feeds import source_column
-from bitlathe.ir.expr import Expr, lift, minimum, select, static
+from bitlathe.ir.affine import bounds
+from bitlathe.ir.expr import Expr, lift, minimum
 from bitlathe.kernels.gpu.finish import Finisher
+from bitlathe.kernels.gpu.launch import MOST_BLOCKS
 from bitlathe.kernels.gpu.multiply import MmaMultiplier, Multiplier, PlainMultiplier, Step
 from bitlathe.kernels.gpu.product import Work
 from bitlathe.kernels.gpu.stages import Stages
@@ -66,11 +68,11 @@ def _copy_rows(multiplier: Multiplier, x: Activations, thread: Expr, step: Step)
 
 def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: Step) -> None:
     """Through their index map, so that a convolution needs no matrix of patches."""
-    k, work, view, piece = multiplier.k, multiplier.work, multiplier.work.view, multiplier.piece
+    k, work, piece = multiplier.k, multiplier.work, multiplier.piece
+    most_rows = int(min(bounds(work.m).high, MOST_BLOCKS))
     for place in shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
         row, slot = place // work.tiling.depth, place % work.tiling.depth
         column = step.number * work.tiling.depth + source_column(slot, work.instruction)
-        own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=static(work.m))
-        inside = k.let("column", minimum(column, view.steps - 1), below=view.steps)
-        value = select(column < view.steps, view.bind(x, piece.batch, own_row, lift(0), inside), 0)
+        own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=most_rows)
+        value = work.gathered(x, piece, own_row, lift(0), column)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))

@@ -73,8 +73,7 @@ class Multiplier(ABC):
         view = self.work.view
         assert isinstance(view.w, Expr)
         rows = minimum(self.strip * STRIP + self.lane // 4 * 4 + iota(4), view.columns.size - 1)
-        inside = self.k.let("column", minimum(column, view.steps - 1), below=view.steps)
-        return select(column < view.steps, view.bind(view.w, self.piece.batch, lift(0), rows, inside), 0).broadcast(4)
+        return self.work.gathered(view.w, self.piece, lift(0), rows, column).broadcast(4)
 
 
 class PlainMultiplier(Multiplier):

@@ -10,7 +10,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.warp_feeds import tensor_cores_for
 from bitlathe.dsl.builder import Builder
 from bitlathe.formats.format import BF16, F16
-from bitlathe.ir.expr import Cast, Expr, Size, ceil_div, lift, maximum, minimum, round_up, static
+from bitlathe.ir.expr import Cast, Expr, Size, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.types import bf16, f16
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS
 from bitlathe.kernels.product import View
@@ -119,6 +119,11 @@ class Work:
     def small(self, name: str, value: Expr) -> Expr:
         """An index that is known to be small, so that its divisions take 32 bits."""
         return self.k.let(name, value, below=MOST_BLOCKS)
+
+    def gathered(self, factor: Expr, piece: Piece, row: Expr, columns: Expr, step: Expr) -> Expr:
+        """A plain factor, through its index map. It is zero past the end of the sum."""
+        inside = self.k.let("step", minimum(step, self.view.steps - 1), below=self.view.steps)
+        return select(step < self.view.steps, self.view.bind(factor, piece.batch, row, columns, inside), 0)
 
     def strip(self, piece: Piece, warp: Expr) -> Expr:
         """A warp past the last strip repeats it, and stores nothing."""
