@@ -21,11 +21,11 @@ def listing(seed):
         return "The case cannot be built."
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser("python -m fuzzing", description="Compare compiled graphs with the interpreter.")
     parser.add_argument("seeds", nargs="+", type=seeds_in, help="such as 7 or 0-999")
     parser.add_argument("--verbose", action="store_true", help="give every case's outcome and time")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     os.environ["BITLATHE_CACHE_GB"] = "0"  # Random kernels would only push useful ones out.
     seeds, counts = [seed for some in arguments.seeds for seed in some], Counter()
     for outcome in outcomes(seeds):

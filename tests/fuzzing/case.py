@@ -1,5 +1,6 @@
 """One case: a graph, its inputs, a target and a way to compile. Its seed decides all of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from random import Random
@@ -23,6 +24,7 @@ _FAMILIES = [*{family.name: name for name, (family, _) in CPUS.items()}.values()
 _SMALL_CACHES = Caches((4, 16, 64))  # So that small arrays are cut into tiles, as large ones are.
 _SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9)
 _LARGE = (12, 15, 16, 16, 17, 23, 24, 31, 32, 32, 33, 40, 48, 63, 64, 64, 65, 96, 100, 128, 130, 257, 300, 520, 2100)
+_SPECIALS = (np.inf, -np.inf, np.nan, 0.0, -0.0, 1e-40)
 # The most that quantising can move a value, as a share of its array's peak.
 _WEIGHT_STEPS = {"int8": 1 / 200, "q8_0": 1 / 200, "uint8_g16": 1 / 100, "f16": 2**-11, "bf16": 2**-8, "q5_1": 1 / 12}
 _ACTIVATION_STEPS = {"f32": 0, "int8": 1 / 250, "int8_g32": 1 / 250, "bf16": 2**-8}
@@ -37,6 +39,7 @@ class Input:
     limit: object = None
     are_distinct: bool = False
     layout: tuple | None = None  # For each axis from the innermost in memory: which it is, its step, and a gap after.
+    make: Callable | None = None  # Its values, from its shape, the sizes and a generator of numbers.
     multiplies: Format | None = None  # Of a weight: the activations that it meets.
 
 
@@ -45,10 +48,11 @@ class Case:
         self.seed, self.random = seed, Random(seed)
         self.graph, self.inputs, self.steps = Graph(), {}, []
         self.values, self.results = [], []  # What later steps may read, and what must be an output.
+        self.meanings = {}  # Definitions for each result that has none in the graph. The last gives it.
         self.target, self.target_name = self._target()
         self.threads = self.random.choice([1, 1, 2, 2, 3])
         self.guard = self.random.choices(["end", "start", None], [6, 3, 1])[0]
-        self.is_staged, self.is_symbolic = self.chance(0.4), self.chance(0.3)
+        self.is_staged, self.is_symbolic, self.has_specials = self.chance(0.4), self.chance(0.35), self.chance(0.1)
         self.calls = [{} for _ in range(3 if self.is_symbolic else 1)]  # The value of each symbol in each call.
         self.weights = self.activations = None  # What a staged graph's layers are rounded to.
         self.coarse = {}  # For each such layer's constant: how far it may move, and how far its activations may.
@@ -69,6 +73,13 @@ class Case:
     @property
     def on_gpu(self):
         return isinstance(self.target, Gpu)
+
+    @property
+    def definitions(self):
+        for operation in self.graph.operations:
+            *steps, last = self.meanings.get(operation.output, [operation])
+            yield from steps
+            yield last if last is operation else replace(last, place=operation.output[last.axes])
 
     @property
     def formats(self):
@@ -113,6 +124,9 @@ class Case:
         self.inputs[buffer] = Input(is_constant, layout=layout, **how)
         return buffer
 
+    def adopt(self, buffer, **how):
+        self.inputs[buffer] = Input(**how)
+
     def _layout(self, rank):
         order = self.random.sample(range(rank), rank) if self.chance(0.6) else reversed(range(rank))
         steps = [1] * 8 + [2, 0] + [-1] * (not self.on_gpu)
@@ -143,10 +157,14 @@ class Case:
 
     def array_for(self, buffer, sizes, numbers):
         how, shape = self.inputs[buffer], shape_of(buffer, sizes)
-        if how.limit is not None:
-            values = numbers.choice(evaluate(how.limit, sizes), shape, not how.are_distinct) if prod(shape) else 0
+        if how.make:
+            values = how.make(shape, sizes, numbers)
+        elif how.limit is not None:
+            values = numbers.choice(evaluate(lift(how.limit), sizes), shape, not how.are_distinct) if prod(shape) else 0
         elif buffer.dtype.is_float:
-            values = numbers.standard_normal(shape) * how.scale
+            values = np.array(numbers.standard_normal(shape) * how.scale)
+            if self.has_specials and not how.is_constant and values.size and numbers.random() < 0.5:
+                values.flat[numbers.integers(values.size, size=2)] = numbers.choice(_SPECIALS, 2)
         elif buffer.dtype == boolean:
             values = numbers.random(shape) < 0.7
         else:

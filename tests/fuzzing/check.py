@@ -30,7 +30,7 @@ def check(case):
         for sizes in case.calls:
             arrays = {b: guards.copy(case.array_for(b, sizes, numbers)) for b in case.inputs if not b.format}
             given |= {b: _as_given(array, case.coarse.get(b, (0,))[0]) for b, array in arrays.items()}
-            wanted = expected(case.graph, given, sizes, coarse)
+            wanted = expected(case.definitions, given, sizes, coarse)
             arrays |= {b: guards.empty(shape_of(b, sizes), b.dtype.numpy) for b in outputs}
             call(arrays, sizes)
             for buffer, array in arrays.items():

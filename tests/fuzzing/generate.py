@@ -66,7 +66,7 @@ def _attempt(c, step, x):
     count = len(operations)
     try:
         y = step(c, x)
-        need(all(c.most(*op.shape) <= _MOST_ELEMENTS // (12 if c.on_gpu else 1) for op in operations[count:]))
+        need(all(c.most(*op.output.shape) <= _MOST_ELEMENTS // (12 if c.on_gpu else 1) for op in operations[count:]))
     except Unfit:
         c.graph.temporaries -= {operation.output for operation in operations[count:]}
         del operations[count:]

@@ -10,6 +10,7 @@ from bitlathe.graph.quantized import quantized_convolution
 from bitlathe.ir.expr import Op, lift, static
 from bitlathe.ir.types import bf16, boolean, f16, f32
 from fuzzing.formats import random_activations, random_format
+from fuzzing.paged import paged_attention
 from fuzzing.steps import is_static, need, with_rank
 
 _MOST_TERMS = 200_000
@@ -127,4 +128,5 @@ LAYERS = (
     (convolution, (2, 5, 17, 17)),
     (attention, (2, 4, 40, 33)),
     (attention, (1, 6, 9, 64)),
+    (paged_attention, (9, 6, 64)),
 )

@@ -51,11 +51,11 @@ class Bounded:
         return not sizes.size or np.mean(self.errors <= 0.01 * sizes.mean()) > 0.5
 
 
-def expected(graph, given, sizes, coarse):
-    """Every buffer after the graph has run. A product with a `coarse` weight may round its other factor so much."""
+def expected(definitions, given, sizes, coarse):
+    """Every buffer after they have run. A product with a `coarse` weight may round its other factor so much."""
     known = dict(given)
     with np.errstate(all="ignore"):
-        for definition in graph.operations:
+        for definition in definitions:
             output, box = definition.output, _extents(definition.shape, sizes)
             if output not in known:
                 known[output] = Bounded.exact(np.zeros(_extents(output.shape, sizes), output.dtype.numpy))

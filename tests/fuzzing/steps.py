@@ -291,7 +291,7 @@ def expand(c, x):
 
 
 def pad(c, x):
-    margins = {_axis(c, x): (c.random.randint(0, 3), c.random.choice([0, 1, 2, 17])) for _ in range(2)}
+    margins = {_axis(c, x): c.random.choices([0, 0, 1, 1, 2, 3, 17, 150], k=2) for _ in range(2)}
     shape = [simplify(extent + sum(margins.get(axis, ()))) for axis, extent in enumerate(x.shape)]
     fill = lift(c.random.choice([0, 0, 1]), x.dtype)
 
