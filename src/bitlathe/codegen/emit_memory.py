@@ -78,7 +78,8 @@ class MemoryEmitter:
     def address(self, buffer: Buffer, index: Expr) -> str:
         """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
         total, pointer, element = Sum.of(index), self.pointers[buffer], llvm_type(buffer.dtype)
-        displacement, offsets = total.constant, dict[int, str]()
+        displacement = total.constant
+        offsets: dict[int, str] = {}
         for term, weight in total.terms.items():
             value = self._values.value(term)
             if isinstance(value, int):

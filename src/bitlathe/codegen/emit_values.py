@@ -64,15 +64,17 @@ class ValueEmitter:
         self._known = {}
 
     def value(self, expr: Expr) -> Operand:
-        if expr not in self._known:
-            self._known[expr] = self._compute(expr)
-        return self._known[expr]
+        value = self._known.get(expr)
+        if value is None:
+            value = self._known[expr] = self.variables[expr] if isinstance(expr, e.Var) else self._compute(expr)
+        return value
 
     def text(self, expr: Expr, lanes: int | None = None) -> str:
         """The value of `expr`, broadcast to `lanes` if it is a scalar."""
-        value, dtype = self.value(expr), expr.dtype.vector(lanes or expr.lanes)
+        dtype = expr.dtype.vector(lanes) if lanes and lanes != expr.lanes else expr.dtype
         if isinstance(expr, e.Const):
             return literal(expr.value, dtype)
+        value = self.value(expr)
         if isinstance(value, int):
             return literal(value, dtype)
         if dtype.lanes == expr.lanes:
@@ -90,26 +92,17 @@ class ValueEmitter:
 
     def _compute(self, expr: Expr) -> Operand:
         dtype, lanes = expr.dtype, expr.lanes
-        match expr:
+        match expr:  # The commonest come first.
+            case e.Load():
+                return self._load(expr)
+            case e.Binary():
+                return self._arithmetic(expr)
             case e.Const(value):
                 return value if isinstance(value, int) else literal(value, dtype)
-            case e.Var():
-                return self.variables[expr]
+            case e.Call(intrinsic, operands):
+                return self._call(intrinsic, operands)
             case e.Iota(count):
                 return index_vector(range(count), "i64")
-            case e.Binary(op, a, b):
-                x, y = self.value(a), self.value(b)
-                if isinstance(x, int) and isinstance(y, int) and op in _FOLDED:
-                    folded = _FOLDED[op](x, y)
-                    if op.compares or dtype.holds(folded, folded):
-                        return folded
-                if op in (Op.FLOOR_DIV, Op.MOD):
-                    return self._division(op, a, b)
-                if op in (Op.SHL, Op.SHR) and not self._is_between(b, 0, dtype.bits - 1):
-                    return self._long_shift(op, a, b)
-                if op in (Op.NAN_MIN, Op.NAN_MAX) and isinstance(b, e.Const) and b.value == b.value:
-                    op, a, b = Op.MIN if op is Op.NAN_MIN else Op.MAX, b, a  # These pass a NaN on their right.
-                return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
             case e.Math(function, operands) if function in self._functions:
                 arguments = ", ".join(self.typed(operand, lanes) for operand in operands)
                 name = f"@llvm.{self._functions[function]}.{mangled(dtype)}"
@@ -122,9 +115,8 @@ class ValueEmitter:
             case e.Cast(source):
                 return self._cast(source, dtype)
             case e.Bitcast(e.Load(_, (index,), None) as place) if lanes == 1 and run_start(index) is not None:
-                return self.memory.load(
-                    place, dtype
-                )  # Some back ends would widen its few lanes, and narrow them again.
+                # Some back ends would widen its few lanes, and narrow them again.
+                return self.memory.load(place, dtype)
             case e.Bitcast(source):
                 return self.out.pure(f"bitcast {self.typed(source, source.lanes)} to {llvm_type(dtype)}")
             case e.Broadcast(source, count):
@@ -133,19 +125,34 @@ class ValueEmitter:
                 return self._pick(sources, positions)
             case e.Fold(op, source):
                 return self._fold(op, source)
-            case e.Load(buffer, (e.Broadcast(index),), None):
-                return self.text(buffer[index], lanes)
-            case e.Load(buffer, (index,), Expr() as mask) if index.lanes < mask.lanes and lanes.bit_count() == 1:
-                return self.value(e.select(mask, e.Load(buffer, (index,), e.Fold(Op.OR, mask)), 0))
-            case e.Load():
-                return self.memory.load(expr, dtype)
             case e.Lookup():
                 return self._lookup(expr)
             case e.Address(element):
                 return self.memory.integer_address(element)
-            case e.Call(intrinsic, operands):
-                return self._call(intrinsic, operands)
         raise InvalidIRError(f"{show(expr)} was not lowered")
+
+    def _load(self, place: e.Load) -> Operand:
+        buffer, (index,), mask = place.buffer, place.indices, place.mask
+        if mask is None and isinstance(index, e.Broadcast):
+            return self.text(buffer[index.source], place.lanes)
+        if mask is not None and index.lanes < mask.lanes and place.lanes.bit_count() == 1:
+            return self.value(e.select(mask, e.Load(buffer, (index,), e.Fold(Op.OR, mask)), 0))
+        return self.memory.load(place, place.dtype)
+
+    def _arithmetic(self, expr: e.Binary) -> Operand:
+        op, a, b, dtype, lanes = expr.op, expr.a, expr.b, expr.dtype, expr.lanes
+        x, y = self.value(a), self.value(b)
+        if isinstance(x, int) and isinstance(y, int) and op in _FOLDED:
+            folded = _FOLDED[op](x, y)
+            if op.compares or dtype.holds(folded, folded):
+                return folded
+        if op in (Op.FLOOR_DIV, Op.MOD):
+            return self._division(op, a, b)
+        if op in (Op.SHL, Op.SHR) and not self._is_between(b, 0, dtype.bits - 1):
+            return self._long_shift(op, a, b)
+        if op in (Op.NAN_MIN, Op.NAN_MAX) and isinstance(b, e.Const) and b.value == b.value:
+            op, a, b = Op.MIN if op is Op.NAN_MIN else Op.MAX, b, a  # These pass a NaN on their right.
+        return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
 
     def _binary(self, op: Op, dtype: DType, a: str, b: str) -> str:
         type, mask = llvm_type(dtype), llvm_type(boolean.vector(dtype.lanes))

@@ -56,7 +56,7 @@ class _Region:
     """Code that may not run, so that what it computes cannot be used after it."""
 
     preheader: list[str] | None = None  # For a loop: lines that run just before it.
-    computed: dict[str, str] = field(default_factory=dict)
+    computed: list[str] = field(default_factory=list)
 
 
 class FunctionText:
@@ -65,6 +65,7 @@ class FunctionText:
         self._runs: list[list[str]] = [[]]  # A loop ends a run of lines, which can still be added to.
         self._regions = [_Region()]
         self._depths: dict[str, int] = {}
+        self._computed: dict[str, str] = {}  # In the regions that are open.
 
     def fresh(self, prefix: str) -> str:
         name = f"%{prefix}{len(self._depths)}"
@@ -73,7 +74,7 @@ class FunctionText:
 
     def depth(self, text: str) -> int:
         """How many regions enclose the innermost of the values that `text` names."""
-        return max((self._depths.get(name, 0) for name in _NAME.findall(text)), default=0)
+        return max([0, *filter(None, map(self._depths.get, _NAME.findall(text)))])
 
     def line(self, text: str) -> None:
         self._runs[-1].append(f"  {text}")
@@ -83,7 +84,7 @@ class FunctionText:
 
     def define(self, instruction: str) -> str:
         name = self.fresh("v")
-        self.line(f"{name} = {instruction}")
+        self._runs[-1].append(f"  {name} = {instruction}")
         return name
 
     def pure(self, instruction: str, hoist: bool = False) -> str:
@@ -91,22 +92,19 @@ class FunctionText:
 
         With `hoist`, it leaves every loop that its operands do not depend on. It must then be safe to run in any case.
         """
-        for region in self._regions:
-            if name := region.computed.get(instruction):
-                return name
+        if name := self._computed.get(instruction):
+            return name
         for depth in range(self.depth(instruction), len(self._regions) - 1) if hoist else ():
             if (preheader := self._regions[depth + 1].preheader) is not None:
-                name = self._regions[depth].computed[instruction] = self.fresh("v")
+                name = self._remember(instruction, self.fresh("v"), depth)
                 self._depths[name] = depth
                 preheader.append(f"  {name} = {instruction}")
                 return name
-        name = self._regions[-1].computed[instruction] = self.define(instruction)
-        return name
+        return self._remember(instruction, self.define(instruction))
 
     def once(self, key: str, write: Callable[[], str]) -> str:
         """Like `pure`, for a value that takes several lines to `write`."""
-        known = next((region.computed[key] for region in self._regions if key in region.computed), None)
-        return known or self._regions[-1].computed.setdefault(key, write())
+        return self._computed.get(key) or self._remember(key, write())
 
     def stack_slot(self, type: str) -> str:
         name = self.fresh("slot")
@@ -117,7 +115,7 @@ class FunctionText:
     def branch(self) -> Iterator[None]:
         self._regions.append(_Region())
         yield
-        self._regions.pop()
+        self._close_region()
 
     @contextmanager
     def loop(self, entry: str) -> Iterator[None]:
@@ -125,7 +123,16 @@ class FunctionText:
         self._regions.append(_Region(preheader=self._runs[-1]))
         self._runs.append([f"  {entry}"])
         yield
-        self._regions.pop()
+        self._close_region()
 
     def text(self, signature: str) -> str:
         return "\n".join([f"define {signature} {{", *self._entry, *chain.from_iterable(self._runs), "}"])
+
+    def _remember(self, key: str, name: str, depth: int = -1) -> str:
+        self._regions[depth].computed.append(key)
+        self._computed[key] = name
+        return name
+
+    def _close_region(self) -> None:
+        for key in self._regions.pop().computed:
+            del self._computed[key]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Final, NamedTuple, Self, TypeAlias, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -51,7 +51,7 @@ class Op(Enum):
     EQ = "=="
     NE = "!="
 
-    @property
+    @cached_property
     def compares(self) -> bool:
         return self in (Op.LT, Op.LE, Op.EQ, Op.NE)
 
@@ -87,6 +87,8 @@ class MathOp(Enum):
 
 
 class Memory(Enum):
+    __hash__ = object.__hash__
+
     GLOBAL = "global"
     SCRATCH = "scratch"  # Private to one task; sized to stay in its core's caches.
     SHARED = "shared"  # Of one block of a GPU's threads.
@@ -158,26 +160,9 @@ class Buffer:
         return tuple(static(extent) for extent in self.shape)
 
 
-class _Interning(type):
-    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
-    _lock = fork_safe_lock()
-
-    def __call__(cls, *fields: Any) -> Any:
-        if issubclass(cls, Var):  # Two variables are distinct, whatever their names.
-            return super().__call__(*fields)
-        key = (
-            (fields[0].hex(), fields[1]) if cls is Const and type(fields[0]) is float else (cls, fields)
-        )  # -0.0 == 0.0
-        node = _Interning._nodes.get(key)
-        if node is None:
-            with _Interning._lock:  # Two threads must not make twins.
-                node = _Interning._nodes.setdefault(key, super().__call__(*fields))
-        return node
-
-
 @dataclass_transform(frozen_default=True, eq_default=False)
 def node(cls: type[T]) -> type[T]:
-    return dataclass(frozen=True, eq=False)(cls)
+    return dataclass(frozen=True, eq=False, init=cls.__new__ is not Expr.__new__)(cls)
 
 
 def _operator(op: Op, reflected: bool = False) -> Callable[[Expr, Value], Expr]:
@@ -188,25 +173,48 @@ class Node:
     """An expression or a statement: a dataclass whose fields hold its children, singly or in tuples."""
 
     __match_args__: ClassVar[tuple[str, ...]]
+    fields: tuple[Any, ...]
+    children: tuple[Node, ...]
 
-    @cached_property
-    def fields(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self.__match_args__])
+    def __post_init__(self) -> None:
+        self._derive(tuple([getattr(self, name) for name in self.__match_args__]))
 
-    @cached_property
-    def children(self) -> tuple[Node, ...]:
-        items = [item for part in self.fields for item in (part if type(part) is tuple else (part,))]
-        return tuple([item for item in items if isinstance(item, Node)])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields
+
+    def _derive(self, fields: tuple[Any, ...]) -> None:
+        """Every pass reads these of every node, so they are plain attributes."""
+        children = [
+            item for part in fields for item in (part if type(part) is tuple else (part,)) if isinstance(item, Node)
+        ]
+        vars(self).update(fields=fields, children=tuple(children))
 
 
-class Expr(Node, metaclass=_Interning):
-    @cached_property
-    def dtype(self) -> DType:
-        return _infer_type(self)
+_interned: Final[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+_interning: Final = fork_safe_lock()
 
-    @property
-    def lanes(self) -> int:
-        return self.dtype.lanes
+
+class Expr(Node):
+    children: tuple[Expr, ...]
+    dtype: DType
+    lanes: int
+
+    def __new__(cls, *fields: Any) -> Self:  # A metaclass would slow down every `match` and `isinstance`.
+        is_float = cls is Const and type(fields[0]) is float
+        key = (fields[0].hex(), fields[1]) if is_float else (cls, fields)  # -0.0 == 0.0
+        expr: Self | None = _interned.get(key)
+        if expr is not None:
+            return expr
+        expr = object.__new__(cls)
+        vars(expr).update(zip(cls.__match_args__, fields, strict=True))
+        expr._derive(fields)
+        with _interning:  # Two threads must not make twins.
+            return cast("Self", _interned.setdefault(key, expr))
+
+    def _derive(self, fields: tuple[Any, ...]) -> None:
+        super()._derive(fields)
+        dtype = _infer_type(self)
+        vars(self).update(dtype=dtype, lanes=dtype.lanes)
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
     __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
@@ -253,6 +261,9 @@ class Var(Expr):
     name: str
     type: DType = i64
     bounds: Interval = Interval()
+
+    def __new__(cls, *fields: Any) -> Self:
+        return object.__new__(cls)  # Two variables are distinct, whatever their names.
 
 
 @node
@@ -380,20 +391,19 @@ class Reduce(Expr):
 
 
 def _infer_type(expr: Expr) -> DType:
-    def widened(dtype: DType, *operands: Expr | None) -> DType:
-        return dtype.vector(max([dtype.lanes] + [operand.dtype.lanes for operand in operands if operand is not None]))
-
     match expr:
+        case Binary(op, a):
+            return _widened(boolean if op.compares else a.dtype, expr)
+        case Load(buffer):
+            return _widened(buffer.dtype, expr)
         case Const(_, dtype) | Var(_, dtype):
             return dtype
         case Iota(count):
             return i64.vector(count)
-        case Binary(op, a, b):
-            return widened(boolean if op.compares else a.dtype, a, b)
         case Math(_, operands):
-            return widened(operands[0].dtype, *operands)
-        case Select(condition, if_true, if_false):
-            return widened(if_true.dtype, condition, if_false)
+            return _widened(operands[0].dtype, expr)
+        case Select(_, if_true):
+            return _widened(if_true.dtype, expr)
         case Cast(source, to):
             return to.vector(source.lanes)
         case Bitcast(source, to):
@@ -404,8 +414,6 @@ def _infer_type(expr: Expr) -> DType:
             return sources[0].dtype.vector(len(positions))
         case Fold(_, source):
             return source.dtype.scalar
-        case Load(buffer, indices, mask):
-            return widened(buffer.dtype, mask, *indices)
         case Lookup(_, dtype, index):
             return dtype.vector(index.lanes)
         case Address():
@@ -415,6 +423,13 @@ def _infer_type(expr: Expr) -> DType:
         case Reduce(body=body):
             return body.dtype
     raise AssertionError(f"{type(expr).__name__} has no type rule")
+
+
+def _widened(dtype: DType, expr: Expr) -> DType:
+    for operand in expr.children:
+        if operand.lanes > dtype.lanes:
+            dtype = dtype.vector(operand.lanes)
+    return dtype
 
 
 def lift(value: Value, dtype: DType = i64) -> Expr:
@@ -466,16 +481,16 @@ INDEX_ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
 
 def binary(op: Op, left: Value, right: Value) -> Expr:
     """Build `left op right`, folding what is trivial so that static extents stay constants."""
-    a = lift(left, right.dtype if isinstance(right, Expr) else i64)
-    b = lift(right, a.dtype)
-    if not (a.dtype.is_integer and a.dtype.scalar is b.dtype.scalar and Const in (type(a), type(b))):
+    a = left if isinstance(left, Expr) else lift(left, right.dtype if isinstance(right, Expr) else i64)
+    b = right if isinstance(right, Expr) else lift(right, a.dtype)
+    if not (Const in (type(a), type(b)) and a.dtype.is_integer and a.dtype.scalar is b.dtype.scalar):
         return Binary(op, a, b)
-    match op, a, b:
-        case _, Const(int(x)), Const(int(y)) if a.dtype == i64 and op in INDEX_ARITHMETIC:
+    match op, a.value if type(a) is Const else None, b.value if type(b) is Const else None:
+        case _, int(x), int(y) if a.dtype == i64 and op in INDEX_ARITHMETIC:
             return lift(INDEX_ARITHMETIC[op](x, y))
-        case (Op.ADD | Op.SUB | Op.SHL | Op.SHR, _, Const(0)) | (Op.MUL | Op.FLOOR_DIV, _, Const(1)):
+        case (Op.ADD | Op.SUB | Op.SHL | Op.SHR, _, 0) | (Op.MUL | Op.FLOOR_DIV, _, 1):
             return a
-        case (Op.ADD, Const(0), _) | (Op.MUL, Const(1), _):
+        case (Op.ADD, 0, _) | (Op.MUL, 1, _):
             return b
     return Binary(op, a, b)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from typing import Any, Final
 
 import numpy as np
@@ -12,6 +11,8 @@ from bitlathe.locks import cached_property
 
 
 class Kind(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
     BOOL = "bool"
     INT = "i"
     UINT = "u"
@@ -23,11 +24,11 @@ class _Interning(type):
     """Equal types are one object, as they are compared at every step of every pass."""
 
     def __call__(cls, kind: Kind, bits: int, lanes: int = 1) -> Any:
-        key = kind.value, bits, lanes
+        key = kind, bits, lanes
         return _TYPES.get(key) or _TYPES.setdefault(key, super().__call__(kind, bits, lanes))
 
 
-_TYPES: Final[dict[tuple[str, int, int], "DType"]] = {}
+_TYPES: Final[dict[tuple[Kind, int, int], "DType"]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class DType(metaclass=_Interning):
     lanes: int = 1
 
     def vector(self, lanes: int) -> "DType":
-        return self if lanes == self.lanes else DType(self.kind, self.bits, lanes)
+        return _TYPES.get((self.kind, self.bits, lanes)) or DType(self.kind, self.bits, lanes)
 
     @cached_property
     def scalar(self) -> "DType":
@@ -51,13 +52,15 @@ class DType(metaclass=_Interning):
     def is_integer(self) -> bool:
         return self.kind in (Kind.INT, Kind.UINT)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return max(self.bits // 8, 1) * self.lanes  # A truth value takes a byte.
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return _numpy_type(self.kind, self.bits)
+        if self.kind is Kind.BOOL:
+            return np.dtype(np.bool_)
+        return bfloat16() if self.kind is Kind.BFLOAT else np.dtype(f"{self.kind.value}{self.bits // 8}")
 
     def holds(self, lowest: int, highest: int) -> bool:
         """Whether every integer in the closed range is a value of this integer type."""
@@ -75,13 +78,6 @@ class DType(metaclass=_Interning):
     def __str__(self) -> str:
         name = "bool" if self.kind is Kind.BOOL else f"{self.kind.value}{self.bits}"
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
-
-
-@cache
-def _numpy_type(kind: Kind, bits: int) -> np.dtype[Any]:
-    if kind is Kind.BOOL:
-        return np.dtype(np.bool_)
-    return bfloat16() if kind is Kind.BFLOAT else np.dtype(f"{kind.value}{bits // 8}")
 
 
 boolean: Final = DType(Kind.BOOL, 1)

@@ -1,5 +1,7 @@
 """The rules that every kernel obeys, before and after every pass."""
 
+from functools import lru_cache
+
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir import expr as e
 from bitlathe.ir import stmt as s
@@ -7,17 +9,15 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Memory, Op
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i64
-from bitlathe.ir.walk import walk
 
-_Scope = set[Expr | Buffer]
+_Scope = set[e.Var | Buffer]
+_Names = frozenset[e.Var | Buffer]
 _INTEGER_OPS = (Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+_NUMBER_OPS = (Op.SUB, Op.DIV, Op.FLOOR_DIV, Op.MOD, Op.SHL, Op.SHR)
 
 
 def verify(kernel: s.Kernel) -> s.Kernel:
     """Return `kernel`, or raise an error that shows the first statement to break a rule."""
-    for node in walk(*kernel.body):
-        if isinstance(node, s.For) and node.kind is s.LoopKind.PARALLEL and kernel.body != (node,):
-            raise InvalidIRError(f"kernel {kernel.name}: a parallel loop must be the whole of the kernel's body")
     _block(kernel, kernel.body, set(kernel.parameters))
     return kernel
 
@@ -25,10 +25,9 @@ def verify(kernel: s.Kernel) -> s.Kernel:
 def _block(kernel: s.Kernel, block: s.Block, outer: _Scope) -> None:
     scope = set(outer)
     for stmt in block:
-        declared = stmt.var if isinstance(stmt, s.Let | s.For) else None
-        used = [child for child in stmt.children if isinstance(child, Expr) and child is not declared]
-        problems = (_expression_problem(node, scope) for node in walk(*used) if isinstance(node, Expr))
-        if problem := next(filter(None, problems), None) or _statement_problem(stmt, scope):
+        if isinstance(stmt, s.For) and stmt.kind is s.LoopKind.PARALLEL and kernel.body != (stmt,):
+            raise InvalidIRError(f"kernel {kernel.name}: a parallel loop must be the whole of the kernel's body")
+        if problem := _use_problem(stmt, scope) or _statement_problem(stmt, scope):
             raise InvalidIRError(f"kernel {kernel.name}: {problem}, in\n{show((stmt,))}")
         match stmt:
             case s.Let(declaration) | s.Allocate(declaration):
@@ -40,6 +39,28 @@ def _block(kernel: s.Kernel, block: s.Block, outer: _Scope) -> None:
             case s.If(_, then, otherwise):
                 _block(kernel, then, scope)
                 _block(kernel, otherwise, scope)
+
+
+def _use_problem(stmt: s.Stmt, scope: _Scope) -> str | None:
+    declared = stmt.var if isinstance(stmt, s.Let | s.For) else None
+    for used in stmt.children:
+        if isinstance(used, Expr) and used is not declared:
+            problem, names = _examined(used)
+            if not names <= scope:
+                return f"{min(item.name for item in names - scope)} is not in scope"
+            if problem:
+                return problem
+    return None
+
+
+@lru_cache(maxsize=1 << 14)  # A pass leaves most expressions as they were.
+def _examined(expr: Expr) -> tuple[str | None, _Names]:
+    """The first problem with it in any scope, and what it needs to have in scope."""
+    problem = _expression_problem(expr)
+    names: _Names = frozenset([expr] if isinstance(expr, e.Var) else [expr.buffer] if isinstance(expr, e.Load) else [])
+    for inner_problem, inner_names in map(_examined, expr.children):
+        problem, names = problem or inner_problem, names | inner_names
+    return problem, names - {expr.axis} if isinstance(expr, e.Reduce) else names
 
 
 def _statement_problem(stmt: s.Stmt, scope: _Scope) -> str | None:
@@ -65,20 +86,16 @@ def _statement_problem(stmt: s.Stmt, scope: _Scope) -> str | None:
     return None
 
 
-def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
+def _expression_problem(expr: Expr) -> str | None:
     match expr:
-        case e.Var(name) if expr not in scope:
-            return f"{name} is not in scope"
+        case e.Binary():
+            return _binary_problem(expr)
+        case e.Load():
+            return _access_problem(expr)
         case e.Reduce():
             return "a reduction has not been made a loop"
-        case e.Binary(op, a, _) if (op in _INTEGER_OPS and a.dtype.is_float) or (op is Op.DIV and not a.dtype.is_float):
-            return f"{op.value} is applied to {a.dtype}"
-        case e.Binary(op, a, _) if a.dtype.scalar == boolean and op in (Op.SUB, Op.FLOOR_DIV, Op.MOD, Op.SHL, Op.SHR):
-            return f"{op.value} is applied to {a.dtype}"
-        case e.Binary(_, a, _) | e.Fold(_, a) | e.Math(_, (a, *_)) if a.dtype.is_float and a.dtype.bits < 32:
-            return f"{a.dtype.scalar} is for storage, and must be cast to f32 first"
-        case e.Binary(_, a, b):
-            return _operands_problem(expr, a, b)
+        case e.Fold(_, a) | e.Math(_, (a, *_)) if problem := _storage_problem(a.dtype):
+            return problem
         case e.Math(function) if expr.dtype.scalar not in ((f32, f64) if function.is_basic else (f32,)):
             return f"{function.value} is applied to {expr.dtype}, which must be cast to f32 first"
         case e.Math(_, operands):
@@ -101,9 +118,20 @@ def _expression_problem(expr: Expr, scope: _Scope) -> str | None:
             return f"{intrinsic.name} takes {', '.join(map(str, intrinsic.operands))}"
         case e.Lookup(_, dtype, index) if index.dtype.scalar != DType(Kind.UINT, dtype.bits):
             return f"a table of {dtype} is indexed by {index.dtype.scalar}"
-        case e.Load():
-            return _access_problem(expr, scope)
     return None
+
+
+def _binary_problem(expr: e.Binary) -> str | None:
+    op, dtype = expr.op, expr.a.dtype
+    unfit = _INTEGER_OPS if dtype.is_float else _NUMBER_OPS if dtype.scalar == boolean else (Op.DIV,)
+    if op in unfit:
+        return f"{op.value} is applied to {dtype}"
+    return _storage_problem(dtype) or _operands_problem(expr, expr.a, expr.b)
+
+
+def _storage_problem(dtype: DType) -> str | None:
+    is_narrow = dtype.is_float and dtype.bits < 32
+    return f"{dtype.scalar} is for storage, and must be cast to f32 first" if is_narrow else None
 
 
 def _operands_problem(result: Expr, *operands: Expr) -> str | None:
@@ -116,10 +144,8 @@ def _mask_problem(result: Expr, mask: Expr) -> str | None:
     return None if mask.dtype in (boolean, boolean.vector(result.lanes)) else f"{mask.dtype} is used as a mask"
 
 
-def _access_problem(access: e.Load, scope: _Scope) -> str | None:
+def _access_problem(access: e.Load) -> str | None:
     buffer = access.buffer
-    if buffer not in scope:
-        return f"{buffer.name} is not in scope"
     if buffer.format is not None:
         return f"{buffer.name} is accessed without a decoder"
     if len(access.indices) != len(buffer.shape):

@@ -46,11 +46,12 @@ def rewrite(
     """Rebuild `tree` from the leaves up. A statement may be replaced by a block, which is spliced in its place."""
     done: dict[Expr, Expr] = {}
 
-    def rebuilt(node: Node) -> Any:
-        if not node.children:
-            return node
-        new = tuple(map(visit, node.fields))
-        return node if new == node.fields else type(node)(*new)
+    def new_expr(expr: Expr) -> Expr:
+        new = done.get(expr)
+        if new is None:
+            is_same = not expr.children or tuple(map(new_expr, expr.children)) == expr.children
+            new = done[expr] = expression(expr if is_same else type(expr)(*map(visit, expr.fields)))
+        return new
 
     def spliced(items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
@@ -59,16 +60,16 @@ def rewrite(
 
     def visit(item: Any) -> Any:
         if isinstance(item, Expr):
-            if item not in done:
-                done[item] = expression(rebuilt(item))
-            return done[item]
+            return new_expr(item)
+        if isinstance(item, tuple):
+            return tuple(spliced(item))
         if isinstance(item, Stmt):
-            return statement(rebuilt(item))
-        if isinstance(item, Kernel):
-            return replace(item, body=visit(item.body))
-        return tuple(spliced(item)) if isinstance(item, tuple) else item
+            fields = tuple(map(visit, item.fields)) if item.children else item.fields
+            return statement(item if fields == item.fields else type(item)(*fields))
+        return replace(item, body=visit(item.body)) if isinstance(item, Kernel) else item
 
     result: Tree = visit(tree)
+    done.clear()  # These functions refer to each other, so it would wait for the collector.
     return result
 
 
