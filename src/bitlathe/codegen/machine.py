@@ -32,10 +32,11 @@ def target_machine(target: Cpu | Gpu) -> Any:
     llvm.initialize_native_asmparser()
     if isinstance(target, Gpu):
         return llvm.Target.from_triple(GPU_TRIPLE).create_target_machine(target.architecture, "+ptx84", opt=2)
+    level = 0 if target.emulator else 2  # Emulated code is for checking results, and so compiles four times faster.
     target = target.machine
     features = ",".join(f"+{feature}" for feature in target.family.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.family.architecture.baseline, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.family.architecture.baseline, features=features, opt=level, reloc="pic", codemodel="small"
     )
 
 
