@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,17 +11,25 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-gc.set_threshold(50_000)  # With PyTorch loaded, each full collection walks a million objects.
+gc.set_threshold(50_000)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def pytest_configure(config):
+    """The workers and every subprocess inherit this environment, and so share one cache, which starts empty."""
+    if hasattr(config, "workerinput"):
+        return
     for name in [name for name in os.environ if name.startswith("BITLATHE_")]:
         del os.environ[name]
-    folder = tmp_path_factory.mktemp("cache")
-    os.environ["BITLATHE_CACHE"] = str(folder)
-    yield
-    shutil.rmtree(folder)
+    cache = tempfile.TemporaryDirectory(prefix="bitlathe-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["BITLATHE_CACHE"] = cache.name
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each subprocess would spend a second on our source.
+    # Idle threads of one worker would spin on the core that the other needs.
+    os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # With PyTorch loaded, each full collection would walk a million objects.
 
 
 @pytest.fixture(params=TARGETS)

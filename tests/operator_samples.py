@@ -57,8 +57,12 @@ def dtypes_of(name):
 
 
 def samples_of(name, dtype):
-    torch.manual_seed(0)
-    return list(database()[name].sample_inputs("cpu", dtype))
+    with (  # PyTorch's own two walk the stack, for longer than a sample takes to compile.
+        patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None),
+        patch("torch.manual_seed", torch.default_generator.manual_seed),
+    ):
+        torch.manual_seed(0)
+        return list(database()[name].sample_inputs("cpu", dtype))
 
 
 def check(name, sample, tally, is_symbolic=False):
