@@ -7,7 +7,7 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
@@ -18,15 +18,15 @@ _EXCHANGE: Final = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder beside `folder`, which lasts until the block ends. Those of killed writers are removed."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{folder.name:.40}."
-    for abandoned in folder.parent.glob(f"{glob.escape(prefix)}*{_PARTIAL}"):
+def staging(destination: Path) -> Iterator[Path]:
+    """An empty folder beside `destination`, which lasts until the block ends. Those of killed writers are removed."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{destination.name:.40}."
+    for abandoned in destination.parent.glob(f"{glob.escape(prefix)}*{_PARTIAL}"):
         with suppress(OSError), _opened(abandoned) as handle:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(abandoned)
-    path = folder.with_name(f"{prefix}{uuid.uuid4().hex[:12]}{_PARTIAL}")
+    path = destination.with_name(f"{prefix}{uuid.uuid4().hex[:12]}{_PARTIAL}")
     path.mkdir()
     try:
         with _opened(path) as handle:
@@ -52,6 +52,27 @@ def publish(staged: Path, folder: Path, owned: Collection[str]) -> None:
         _sync(staged)
         _exchange(staged, folder)
     _sync(folder.parent)
+
+
+def replace_files(staged: Path, files: Sequence[Path]) -> None:
+    """Put the files of `staged` in the place of their namesakes, in a folder that is not ours to swap.
+
+    That takes a rename for each. An error between them is undone, and a kill leaves all the old ones in `staged/old`.
+    """
+    (old := staged / "old").mkdir()
+    for file in files:
+        _sync(staged / file.name)
+        if file.exists():
+            _link(str(file), str(old / file.name))
+    try:
+        for file in files:
+            (staged / file.name).replace(file)
+    except BaseException:
+        for file in files:
+            with suppress(FileNotFoundError):
+                (old / file.name).replace(file)
+        raise
+    _sync(staged.parent)
 
 
 def _carry_over(folder: Path, staged: Path, owned: Collection[str]) -> None:

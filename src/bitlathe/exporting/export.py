@@ -2,12 +2,12 @@
 
 import os
 import sys
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bitlathe.checkpoints.atomic import replace_files, staging
 from bitlathe.errors import BitlatheError
 from bitlathe.exporting import header, weights_file
 from bitlathe.exporting.image import build_image
@@ -73,7 +73,6 @@ def write_export(subject: Subject, path: str | os.PathLike[str], cpu: Cpu, progr
 
 @contextmanager
 def _replacing(files: Files) -> Iterator[Files]:
-    partial = Files(*(file.with_name(f".{uuid.uuid4().hex[:12]}.bitlathe-partial") for file in files))
     try:
         for file, mark in zip(files, ("", header.MARK, weights_file.MARK), strict=True):
             with suppress(FileNotFoundError), file.open("rb") as existing:
@@ -81,16 +80,10 @@ def _replacing(files: Files) -> Iterator[Files]:
                     raise BitlatheError(f"{file} exists, and is not from an export. Move it, or choose another name.")
         if files.object.exists() and not files.header.exists():
             raise BitlatheError(f"{files.object} exists, and is not from an export. Move it, or choose another name.")
-        files.object.parent.mkdir(parents=True, exist_ok=True)
-        partial.object.touch()  # So that a folder that cannot be written is found before the slow work.
-        yield partial
-        for new, file in zip(partial[::-1], files[::-1], strict=True):  # An object is known by its header.
-            new.replace(file)
+        with staging(files.object) as staged:
+            yield Files(*(staged / file.name for file in files))
+            replace_files(staged, files[::-1])  # An object is known by its header, so it comes last.
     except OSError as error:
         raise BitlatheError(
             f"cannot write {files.object} and its files: {error.strerror}. Choose another path."
         ) from error
-    finally:
-        for new in partial:
-            with suppress(OSError):
-                new.unlink()

@@ -1,13 +1,13 @@
 """The disk cache, for code and for packed weights. It is disposable: whatever is wrong with it, work goes on.
 
-An entry is a file named by its key. It is written under another name and renamed, so it is whole or absent.
+An entry is a file named by its key. It is written under another name and renamed, so it is whole or absent. What a
+killed writer leaves counts as an entry that nobody uses.
 """
 
 import hashlib
 import mmap
 import os
 import tempfile
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,10 +25,8 @@ from bitlathe.runtime.memory import advise_pages, allocate
 
 DEFAULT_LIMIT_GB: Final = 20.0
 _SUFFIX: Final = ".bitlathe"  # Eviction touches no other files, whatever folder the user has pointed it at.
-_PARTIAL: Final = ".bitlathe-partial"
-_ABANDONED_SECONDS: Final = 24 * 3600
 _CHECK_BYTES: Final = 8
-_CHECK_BLOCK: Final = 1 << 16  # In words.
+_CHECK_BLOCK: Final = 512  # In words: a disk's block, so that one in another's place is seen.
 _UNCOUNTED_BYTES: Final = 16 << 20  # By how much each process may overfill a cache that others are filling too.
 
 _room: dict[tuple[Path, int], int] = {}  # By the folder and its limit.
@@ -48,7 +46,7 @@ def cache_limit() -> int:
 
 
 def cache_usage() -> int:
-    return sum(status.st_size for _, status in _files(_SUFFIX))
+    return sum(status.st_size for _, status in _entries())
 
 
 def cache_key(*parts: str) -> str:
@@ -70,7 +68,7 @@ def load(key: str) -> Array | None:
     if raw[-_CHECK_BYTES:].tobytes() != _checksum(key, content):
         return None
     with suppress(OSError):
-        path.touch()  # Eviction goes by last use.
+        os.utime(path)  # Eviction goes by last use.
     return content
 
 
@@ -89,7 +87,7 @@ def save(key: str, size: int, fill: Callable[[Array], None]) -> Array:
 def _write(key: str, content: Array) -> None:
     folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # It holds code that will be run.
-    handle, name = tempfile.mkstemp(_PARTIAL, dir=folder)
+    handle, name = tempfile.mkstemp(_SUFFIX, "partial-", folder)
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(content.data)
@@ -108,10 +106,7 @@ def _make_room(incoming: int) -> None:
 
 def _evict(incoming: int) -> int:
     """It returns the bytes that will then be spare."""
-    for path, status in _files(_PARTIAL):
-        if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-            path.unlink(missing_ok=True)
-    entries = sorted(_files(_SUFFIX), key=lambda entry: entry[1].st_mtime)
+    entries = sorted(_entries(), key=lambda entry: entry[1].st_mtime)
     excess = sum(status.st_size for _, status in entries) + incoming - cache_limit()
     for path, status in entries:
         if excess <= 0:
@@ -121,10 +116,10 @@ def _evict(incoming: int) -> int:
     return -excess
 
 
-def _files(suffix: str) -> list[tuple[Path, os.stat_result]]:
+def _entries() -> list[tuple[Path, os.stat_result]]:
     found = []
     with suppress(OSError):
-        for path in cache_folder().glob(f"*{suffix}"):
+        for path in cache_folder().glob(f"*{_SUFFIX}"):
             with suppress(FileNotFoundError):  # Another process has just removed it.
                 found.append((path, path.stat()))
     return found

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.nvidia import Gpu
 
 Stream: TypeAlias = int  # The driver's handle. Zero is its default stream.
+
+_REMEMBERED: Final = 2048  # Kernels. Their code stays loaded, since a caller's graph may hold it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +62,31 @@ class Device(ABC):
             binary = ptx_of(kernel, self.gpu)
             if binary.code not in self._modules:
                 self._modules[binary.code] = self.load(binary.code, kernel.name, binary.scratch_bytes)
+            if len(self._functions) == _REMEMBERED:
+                del self._functions[next(iter(self._functions))]
             self._functions[id(kernel)] = kernel, Function(self._modules[binary.code], binary.scratch_bytes)
         return self._functions[id(kernel)][1]
 
-    def upload(self, values: Array, stream: Stream, reused: object = None) -> DeviceArray:
+    def empty_like(self, values: Array, reused: object = None) -> DeviceArray:
         """With its strides as they are. It takes the `reused` allocation if that is large enough."""
-        low, high = np.lib.array_utils.byte_bounds(values) if values.size else (values.ctypes.data,) * 2
-        memory = (
-            reused if isinstance(reused, Allocation) and reused.nbytes >= high - low else Allocation(self, high - low)
-        )
-        if values.size:
-            self.write(memory.address, low, high - low, stream)
-        return DeviceArray(
-            memory.address + values.ctypes.data - low, values.shape, values.strides, values.dtype, memory
-        )
+        before, nbytes = _span(values)
+        memory = reused if isinstance(reused, Allocation) and reused.nbytes >= nbytes else Allocation(self, nbytes)
+        return DeviceArray(memory.address + before, values.shape, values.strides, values.dtype, memory)
+
+    def upload(self, values: Array, stream: Stream, reused: object = None) -> DeviceArray:
+        copy, (before, nbytes) = self.empty_like(values, reused), _span(values)
+        if nbytes:
+            self.write(copy.address - before, values.ctypes.data - before, nbytes, stream)
+        return copy
+
+    def download(self, address: int, values: Array, stream: Stream) -> None:
+        """From a copy that has the same strides. What lies between the elements of `values` is not touched."""
+        if not values.flags.c_contiguous:
+            before, nbytes = _span(values)
+            self.read(address - before, run := np.empty(nbytes, np.uint8), stream)
+            values[...] = np.ndarray(values.shape, values.dtype, run, before, values.strides)
+        elif values.size:
+            self.read(address, values, stream)
 
     @abstractmethod
     def current(self, stream: Stream) -> AbstractContextManager[bool]:
@@ -94,7 +107,7 @@ class Device(ABC):
 
     @abstractmethod
     def read(self, address: int, destination: Array, stream: Stream) -> None:
-        """After all that the stream holds."""
+        """Into a row-major array, after all that the stream holds."""
 
     @abstractmethod
     def wait(self, stream: Stream) -> None: ...
@@ -121,3 +134,9 @@ class Device(ABC):
 
     def finish(self, stream: Stream) -> None:  # noqa: B027
         """Mark the end of what a stream was given."""
+
+
+def _span(values: Array) -> tuple[int, int]:
+    """Of the bytes from its lowest element to its highest: how many come before its first, and how many there are."""
+    low, high = np.lib.array_utils.byte_bounds(values) if values.size else (values.ctypes.data,) * 2
+    return values.ctypes.data - low, high - low

@@ -52,9 +52,16 @@ class GpuProgram:
     """An array of the host's is copied for each call. A call with an earlier one's sizes and places is replayed."""
 
     def __init__(
-        self, steps: Sequence[Step], regions: Sequence[Sequence[Buffer]], written: Collection[Buffer], gpu: Gpu
+        self,
+        steps: Sequence[Step],
+        regions: Sequence[Sequence[Buffer]],
+        written: Collection[Buffer],
+        gpu: Gpu,
+        overwritten: Collection[Buffer] = (),
     ) -> None:
-        self.device, self._steps, self._regions, self._written = device_of(gpu), steps, regions, written
+        """What the `overwritten` buffers hold before a call plays no part in it."""
+        self.device, self._steps, self._regions = device_of(gpu), steps, regions
+        self._written, self._overwritten = written, overwritten
         self._taken = {p for step in steps for p in step.arguments if isinstance(p, Buffer)}.difference(*regions)
         self._unbound = set(self._taken)
         self._bound: dict[Buffer, DeviceArray] = {}
@@ -65,7 +72,7 @@ class GpuProgram:
 
     def fork(self) -> "GpuProgram":
         """The same steps, with nothing bound."""
-        return GpuProgram(self._steps, self._regions, self._written, self.device.gpu)
+        return GpuProgram(self._steps, self._regions, self._written, self.device.gpu, self._overwritten)
 
     def takes(self, buffer: Buffer) -> bool:
         return buffer in self._taken
@@ -108,8 +115,8 @@ class GpuProgram:
             finally:
                 device.finish(stream)  # After a failure too, since what was queued before it still runs.
             for buffer, array in arrays.items():
-                if isinstance(array, np.ndarray) and buffer in self._written and array.size:
-                    device.read(addresses[buffer], array, stream)
+                if isinstance(array, np.ndarray) and buffer in self._written:
+                    device.download(addresses[buffer], array, stream)
 
     def _launcher(
         self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream, is_captured: bool
@@ -142,7 +149,9 @@ class GpuProgram:
 
     def _placed(self, buffer: Buffer, array: Array | DeviceArray, stream: Stream) -> int:
         if isinstance(array, np.ndarray):
-            array = self.device.upload(array, stream, self._copies.get(buffer))
+            device, reused = self.device, self._copies.get(buffer)
+            is_read = buffer not in self._overwritten
+            array = device.upload(array, stream, reused) if is_read else device.empty_like(array, reused)
             self._copies[buffer] = array.owner
         elif array.address % (16 if buffer.strides is None else array.dtype.itemsize):
             raise ShapeError(f"{buffer.name} is unaligned. Pass a copy.")
