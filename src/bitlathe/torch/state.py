@@ -17,7 +17,7 @@ from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import check_codes
 from bitlathe.torch.packed import weight_in
 
-_METADATA: Final = ".metadata"  # After the weight's own key. Neither safetensors n`weights_only`.
+_METADATA: Final = ".metadata"  # After the weight's own key. It is text as a tensor, since safetensors holds no other.
 
 _NAME: Final = "weight"  # In the metadata, so that a key may be renamed.
 _DTYPES: Final = {"U8": torch.uint8, "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}

@@ -1,13 +1,28 @@
 """The rules from ATen's operators to operations of a graph. Importing a file enters its rules in the table."""
 
-from bitlathe.torch.operators import attention, elementwise, indexing, norms, products, reductions, shapes, windows
+from bitlathe.torch.operators import (
+    activations,
+    arithmetic,
+    attention,
+    elementwise,
+    fills,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    windows,
+)
 from bitlathe.torch.operators.table import RULES, Site
 
 __all__ = [
     "RULES",
     "Site",
+    "activations",
+    "arithmetic",
     "attention",
     "elementwise",
+    "fills",
     "indexing",
     "norms",
     "products",

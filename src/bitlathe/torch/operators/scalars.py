@@ -1,6 +1,7 @@
 """PyTorch's conversions of single elements and of Python's numbers."""
 
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -60,3 +61,7 @@ def single(x: Expr) -> Expr:
     if x.dtype == f64:
         raise Unsupported("this function is implemented up to float32")
     return x
+
+
+def of_singles(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *operands: function(*map(single, operands))

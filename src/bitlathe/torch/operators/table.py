@@ -85,6 +85,15 @@ class Site:
         return self.results[0]
 
 
+def overloads(name: str, *kinds: str) -> list[torch._ops.OpOverload]:
+    return [getattr(getattr(aten, name), kind) for kind in kinds or ("Tensor", "Scalar")]
+
+
+def mapping(function: Callable[..., Expr], dtype: DType | None = None) -> Callable[..., Buffer]:
+    """The rule that applies a function to operands of `dtype`, or of the result's type."""
+    return lambda site, *operands: site.map(function, *operands, dtype=dtype)
+
+
 def axis_of(dim: int, x: Buffer) -> int:
     return dim % max(len(x.shape), 1)
 
