@@ -7,6 +7,7 @@ import mmap
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -323,3 +324,24 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(bl.BitlatheError, match=r"needs uvicorn.*install \"\.\[serve\]"):
         CliRunner().invoke(app, ["serve", "model"], catch_exceptions=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the timeout")
+def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch, caplog):
+    monkeypatch.setattr("bitlathe.llm.server.listen._UNREAD_SECONDS", 1)
+    engine = Engine(tiny, Precision.parse("int4_g32"), threads=1)
+    with listen("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # So that the answer overfills the buffers.
+        server, port = Server(Service(engine, "tiny", QUEUE), KEY, BODY_BYTES), listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        body = {"prompt": ["a"] * 4, "max_tokens": 399, "ignore_eos": True, "logprobs": 20, "stream": True}
+        try:
+            with closing(send(port, TEXT, body)) as connection, connection.getresponse() as response:
+                await_idle(port)
+                with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+                    response.read()
+        finally:
+            server.should_exit = True
+            thread.join()
+    assert not caplog.records

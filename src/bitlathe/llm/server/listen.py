@@ -12,6 +12,7 @@ from bitlathe.llm.server.app import create_app
 from bitlathe.llm.server.service import Service
 
 _GRACE_SECONDS: Final = 1  # For clients that have stalled, when the server stops.
+_UNREAD_SECONDS: Final = 60  # A client that takes nothing of its answer for so long loses its place in the queue.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,6 +25,8 @@ def listen(host: str, port: int) -> socket.socket:
             raise BitlatheError(f"port {port} of {host} is in use. Choose another with --port.") from error
         raise BitlatheError(f"cannot listen on {host}, port {port}: {error}. Check --host and --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it. Tokens are small writes.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Only Linux has it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     return listener
 
 
