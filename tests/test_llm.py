@@ -251,3 +251,12 @@ def test_a_bad_request_is_refused_and_harms_nothing(call, message, llm):
     with pytest.raises(bl.BitlatheError, match=message):
         call(llm)
     assert llm.generate("Hi", max_tokens=4) == before
+
+
+def test_a_continuation_keeps_the_space_that_an_answer_drops(llm, monkeypatch):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
+    words.decoder = tokenizers.decoders.Metaspace()  # As in Llama 2 and Mistral.
+    monkeypatch.setattr(Tokenizer, "_backend", property(lambda self: words))
+    monkeypatch.setattr("bitlathe.llm.runner.Runner.step", lambda self, chunks: [np.eye(258, dtype=np.float32)[[1]]])
+    assert llm.generate("▁a", max_tokens=2).text == llm.generate([0], max_tokens=2).text == " b b"
+    assert llm.chat([{"role": "user", "content": "Hi"}], max_tokens=2).text == "b b"

@@ -20,7 +20,7 @@ from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation, Reply
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.tokenizer import Tokenizer
+from bitlathe.llm.tokenizer import ChatPrompt, Tokenizer
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
@@ -81,7 +81,7 @@ class Engine:
         ids = self.checked_tokens(tokens)
         return self.load().outputs(ids)[0]
 
-    def replies(self, prompts: Sequence[Any], sampling: Sampling, is_midway: bool = False) -> list[Reply]:
+    def replies(self, prompts: Sequence[Any], sampling: Sampling) -> list[Reply]:
         """For texts or lists of token ids, which are all checked. Nothing runs until the batcher serves them."""
         if sampling.stop and not self.tokenizer.exists:
             raise BitlatheError("stop strings need a tokenizer, and this model has none. Leave `stop` out.")
@@ -89,7 +89,10 @@ class Engine:
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
         sequences = (self.load().continuation(ids, sampling, self.stop_tokens) for ids in checked)
-        return [Reply(sequence, self.tokenizer, index, is_midway) for index, sequence in enumerate(sequences)]
+        return [
+            Reply(sequence, self.tokenizer, index, is_midway=not isinstance(prompts[index], ChatPrompt))
+            for index, sequence in enumerate(sequences)
+        ]
 
     def stream(self, replies: Sequence[Reply], progress: Progress = silent) -> Generator[Generation, None, None]:
         """Each reply's pieces in order, among those of the others. Closing it cancels what is left."""

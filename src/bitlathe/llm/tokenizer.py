@@ -19,6 +19,10 @@ _UNPRINTABLE: Final = (*range(33), *range(127, 161), 173)
 _BYTES: Final = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): bytes([b]) for b in range(256)}
 
 
+class ChatPrompt(list[int]):
+    """Token ids after which an answer starts a text of its own. Any other prompt's text is continued."""
+
+
 class Tokenizer:
     """Its files are read when they are first needed, so a model without them still takes token ids."""
 
@@ -42,7 +46,7 @@ class Tokenizer:
         probe = self._backend.encode("a", add_special_tokens=True)
         return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), _ids(self._literal, text, False)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
         """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
         special, pattern = self._special
         mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
@@ -59,8 +63,8 @@ class Tokenizer:
 
         text = self.template.render(marked(checked_messages(messages)))
         if mark not in text:
-            return _ids(self._backend, text, add_special_tokens=False)
-        ids: list[int] = []
+            return ChatPrompt(_ids(self._backend, text, add_special_tokens=False))
+        ids = ChatPrompt()
         for piece in pattern.split(text):
             ids += [special[piece]] if piece in special else _ids(self._literal, piece.replace(mark, ""), False)
         return ids

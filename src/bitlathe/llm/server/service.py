@@ -62,7 +62,7 @@ class Service:
     async def replies(self, order: Order) -> list[Reply]:
         def checked() -> list[Reply]:
             prompts = [*map(self.engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
-            return self.engine.replies(prompts, order.sampling, is_midway=not order.is_chat)
+            return self.engine.replies(prompts, order.sampling)
 
         return await asyncio.to_thread(checked)  # A long text must not hold up the streams.
 
