@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.formats.codec import Array, Encoded, decode, spread
+from bitlathe.formats.codec import Array, Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import Method, choose_parts, rescaled, unscaled, usual_method
 from bitlathe.formats.format import Format
@@ -43,10 +43,11 @@ class Compensation:
         """Rows are independent, so any that share no scale with the others can be given alone."""
         rows, columns = shape = len(values), values.shape[1]
         parts = choose_parts(values, format, method or usual_method(format), name, self.importance)
-        shared = {role: spread(decode(part), format, shape) for role, part in parts.items()}
+        decoded, (height, width) = {role: decode(part) for role, part in parts.items()}, format.block(shape)
         codes, step = np.empty(shape, np.uint8), max(_CHUNK_ELEMENTS // columns, 1)
         for chunk in (slice(start, start + step) for start in range(0, rows, step)):
-            by_column = {role: part[chunk].T[self.order] for role, part in shared.items()}
+            blocks = np.ix_(self.order // width, np.arange(rows)[chunk] // height)
+            by_column = {role: part.T[blocks] for role, part in decoded.items()}
             codes[chunk, self.order] = self._round(values[chunk].T[self.order].astype(np.float32), by_column, format).T
         return Encoded(format, codes, **parts)
 

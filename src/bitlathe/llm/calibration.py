@@ -45,7 +45,8 @@ def calibrated_tensors(
             compensation, done = Compensation(moments.pop(0)), done + 1
             for matrix in matrices:
                 name, stored = matrix.name, net.matrices[matrix]
-                values = decode(check_codes(stored.read(0, stored.shape[0]), name))
+                source = check_codes(stored.read(0, stored.shape[0]), name)
+                values = decode(source) if source.format.is_scaled else source.codes  # A head in f32 takes gigabytes.
                 encoded = compensation.encode(values, tensors[name].format, precision.method, name)
                 tensors[name] = replace(tensors[name], read=encoded.rows)
     return tensors
