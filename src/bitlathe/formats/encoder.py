@@ -15,7 +15,7 @@ from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
 
 Method: TypeAlias = Literal["nearest", "search"]
 
-_CHUNK_ELEMENTS: Final = 1 << 17  # The working arrays stay in cache.
+_CHUNK_ELEMENTS: Final = 1 << 18  # The working arrays stay in cache, and threads seldom wait for Python's lock.
 # How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, ever does.
 _WIDE_SHORTFALL: Final = 2**-7
 _NARROW_SHORTFALL: Final = 2**-3

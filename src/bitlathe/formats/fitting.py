@@ -68,29 +68,39 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
     weighted, count = weights * x, weights.sum(axis=0)
     sum_x, energy = weighted.sum(axis=0), _dot(weighted, x)
 
-    best, best_gain = Fit(np.ones_like(unit), centre - middle), None
-    for stretch in (1, *_stretches(format, len(x))):
-        shift = _nearest_zero(middle - centre * stretch, format.zero) if format.zero else np.float32(middle)
-        q = nearest_values(x * np.float32(stretch) + shift if has_shift else x * np.float32(stretch), format.element)
+    # From here on, an array has a row for each stretch. Only the sums take passes over the blocks.
+    stretches = np.array([1, *_stretches(format, len(x))])[:, None]
+    shifts = np.full(stretches.shape, middle, np.float32)
+    if format.zero:
+        shifts = _nearest_zero(middle - centre * stretches, format.zero)
+    (xq, qq, sum_q), q = np.empty((3, len(stretches), len(unit)), x.dtype), np.empty_like(x)
+    for row, (stretch, shift) in enumerate(zip(stretches.astype(np.float32), shifts, strict=True)):
+        np.multiply(x, stretch, out=q)
+        if has_shift:
+            q += shift
+        q = nearest_values(q, format.element, may_overwrite=True)
         if has_shift:
             q -= shift
-        weighted_q = weights * q
-        xq, qq = _dot(weighted, q), _dot(weighted_q, q)
-        if best_gain is None:
-            error = _dot(weights * (x - q), x - q)
-            best_gain = np.where(error > _NOISE * energy, energy - error, np.inf)
-        slope, intercept = xq / qq, 0
+        xq[row], qq[row] = _dot(weighted, q), _dot(weights, q, q)
         if format.minimum:
-            sum_q = weighted_q.sum(axis=0)
-            slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
-            intercept = (sum_x - slope * sum_q) / count
-        gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shift
-        better = (gain > best_gain) & (slope * stretch > 0) & (start.scale != 0)
-        if format.minimum and not _is_signed(format.minimum):
-            better &= origin <= 0
-        best = Fit(np.where(better, slope, best.scale), np.where(better, origin, best.origin))
-        best_gain = np.where(better, gain, best_gain)
-    return Fit(best.scale * start.scale, best.origin * unit)
+            sum_q[row] = (weights * q).sum(axis=0)
+        if row == 0:
+            error = _dot(weights, misses := x - q, misses)
+
+    slope, intercept = xq / qq, 0
+    if format.minimum:
+        slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
+        intercept = (sum_x - slope * sum_q) / count
+    gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shifts
+    to_beat = np.where((error > _NOISE * energy) & (start.scale != 0), energy - error, np.inf)
+    better = (gain > to_beat) & (slope * stretches > 0)
+    if format.minimum and not _is_signed(format.minimum):
+        better &= origin <= 0
+    best = np.where(better, gain, -np.inf).argmax(axis=0), np.arange(len(unit))
+    is_found = better[best]
+    return Fit(
+        np.where(is_found, slope[best], 1) * start.scale, np.where(is_found, origin[best], centre - middle) * unit
+    )
 
 
 def _stretches(format: Format, size: int) -> list[float]:
@@ -121,5 +131,6 @@ def _binade(values: Array) -> Array:
     return np.where(values == 0, -1000, np.frexp(values)[1] - 1)
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->j", a, b))
+def _dot(*factors: Array) -> Array:
+    """The sum of their product down each column, in one pass."""
+    return np.asarray(np.einsum(",".join(["ij"] * len(factors)) + "->j", *factors))

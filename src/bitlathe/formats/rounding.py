@@ -54,14 +54,15 @@ def nearest_codes(values: Array, element: Element) -> Array:
     return np.asarray(levels.codes.take(_ranks(values, levels)))
 
 
-def nearest_values(values: Array, element: Element) -> Array:
+def nearest_values(values: Array, element: Element, may_overwrite: bool = False) -> Array:
     levels = levels_of(element)
     if isinstance(element, Float) and element.signed:
         shifted, shifter = _shifted(values, element)
         return np.asarray(np.copysign(shifted - shifter, values))
     if not levels.step or levels.lowest % levels.step:
         return np.asarray(levels.values.take(_ranks(values, levels)))
-    clipped, step = values.clip(levels.lowest, levels.highest), np.float32(levels.step)
+    clipped = values.clip(levels.lowest, levels.highest, out=values if may_overwrite else None)
+    step = np.float32(levels.step)
     return np.asarray(np.rint(clipped, out=clipped) if step == 1 else np.rint(clipped / step) * step)
 
 
