@@ -10,10 +10,12 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -24,16 +26,14 @@ from method import Rate, in_turn, rate_of
 from random_llama import LLAMA_3_8B, write_llama
 
 from bitlathe.cli.commands import app
-from bitlathe.codegen.dump import Dump
 from bitlathe.errors import BitlatheError
-from bitlathe.graph.compile import compile_groups, group_graph
+from bitlathe.graph.compile import compile_graph
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.llm import LLM
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation
 from bitlathe.llm.timing import decode_rate
-from bitlathe.runtime import loader
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
@@ -81,14 +81,13 @@ def generate(model: str | Path, weights: str | None, prompt_tokens: int = 8) -> 
     return LLM(model, weights).generate(prompt, max_tokens=_NEW_TOKENS, ignore_eos=True, logprobs=1)
 
 
-def compile_model(model: Path) -> tuple[float, float, int]:
-    """The seconds from the config to groups, and from those to loaded code; and the number of kernels."""
-    start, dump, engine = time.perf_counter(), Dump("graph-model"), Engine(model, Precision.parse(WEIGHTS))
-    net, logits = engine.network(Precision.parse(WEIGHTS))
+def compile_model(model: Path) -> tuple[float, int]:
+    """The seconds from the config to loaded code, and the number of kernels that were not in the cache."""
+    start, precision, totals = time.perf_counter(), Precision.parse(WEIGHTS), [0]
+    net, logits = Engine(model, precision).network(precision)
     net.graph.output(logits)
-    grouped, middle = group_graph(net.graph, dump, net.target), time.perf_counter()
-    compile_groups(grouped, dump, net.target)
-    return middle - start, time.perf_counter() - middle, len(loader._loaded)
+    compile_graph(net.graph, "model", net.target, lambda activity, done, total: totals.append(total))
+    return time.perf_counter() - start, max(totals)
 
 
 def report_memory(folder: Path, layers: int) -> None:
@@ -138,21 +137,19 @@ def report_rates(folder: Path, rounds: int) -> None:
 
 
 def report_compiling(folder: Path, rounds: int) -> None:
-    rows = []
+    seconds, kernels = defaultdict[tuple[int, str], list[float]](list), dict[tuple[int, str], int]()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        models = {layers: Path(scratch, str(layers)) for layers in LAYER_COUNTS}
-        for layers, model in models.items():
-            write_llama(model, LLAMA_3_8B | {"num_hidden_layers": layers}, is_hollow=True)
-        runs = [
-            {n: in_child(model / f"cache{round_}", partial(compile_model, model)).result for n, model in models.items()}
-            for round_ in range(rounds)
-        ]
-    for layers in LAYER_COUNTS:
-        graph, code, kernels = (
-            statistics.median(column) for column in zip(*(run[layers] for run in runs), strict=True)
-        )
-        rows.append([str(layers), f"{kernels:.0f}", f"{graph:.2f}", f"{code:.2f}", f"{graph + code:.2f}"])
-    print_table(["Layers", "Kernels", "Graph passes, s", "Plan and kernels, s", "In all, s"], rows)
+        for layers in LAYER_COUNTS:
+            write_llama(Path(scratch, str(layers)), LLAMA_3_8B | {"num_hidden_layers": layers}, is_hollow=True)
+        for round_, layers, state in product(range(rounds), LAYER_COUNTS, ("empty", "warm")):
+            model = Path(scratch, str(layers))
+            taken, kernels[layers, state] = in_child(model / f"cache{round_}", partial(compile_model, model)).result
+            seconds[layers, state].append(taken)
+    medians = {key: f"{statistics.median(values):.2f}" for key, values in seconds.items()}
+    print_table(
+        ["Layers", "Kernels", "Seconds to compile, empty cache", "Warm cache"],
+        [[str(n), str(kernels[n, "empty"]), medians[n, "empty"], medians[n, "warm"]] for n in LAYER_COUNTS],
+    )
 
 
 def report_context(folder: Path) -> None:
