@@ -1,6 +1,6 @@
 """The whole path: graph, fusion, groups, kernels, native code."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.find_attention import find_attention
-from bitlathe.graph.graph import Graph
+from bitlathe.graph.graph import Graph, overwritten
 from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
 from bitlathe.graph.kernel_calls import group_around_calls
@@ -83,15 +83,19 @@ def plan_groups(grouped: Grouped, dump: Dump) -> Plan:
 
 def compile_graph(graph: Graph, name: str, target: Cpu | Gpu, progress: Progress = silent) -> Compiled:
     dump = Dump(f"graph-{name}")
-    return compile_groups(group_graph(graph, dump, target), dump, target, progress)
+    results = overwritten(graph) if isinstance(target, Gpu) else ()
+    return compile_groups(group_graph(graph, dump, target), dump, target, progress, results)
 
 
-def compile_groups(grouped: Grouped, dump: Dump, target: Cpu | Gpu, progress: Progress = silent) -> Compiled:
+def compile_groups(
+    grouped: Grouped, dump: Dump, target: Cpu | Gpu, progress: Progress = silent, results: Collection[Buffer] = ()
+) -> Compiled:
+    """A GPU needs no copy of what its `results` hold before a call."""
     plan = plan_groups(grouped, dump)
     if isinstance(target, Gpu):  # Its kernels are compiled as the sizes of calls come to need them.
         steps = [Step(*plan.groups[step.digest], step.parameters) for wave in plan.waves for step in wave]
         written = {buffer for group in grouped.groups for buffer in group.writes}
-        return Compiled(GpuProgram(steps, plan.regions, written, target), grouped.weights)
+        return Compiled(GpuProgram(steps, plan.regions, written, target, results), grouped.weights)
     builders = {digest: partial(build_kernel, *group, target) for digest, group in plan.groups.items()}
     kernels = load_kernels(builders, target, progress)
     launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]

@@ -102,6 +102,19 @@ def readers_of(graph: Graph) -> defaultdict[Buffer, list[Operation]]:
     return readers
 
 
+def overwritten(graph: Graph) -> set[Buffer]:
+    """The caller's buffers that are written in full before anything reads them."""
+    seen, result = {buffer for call in graph.calls for buffer in call.touches}, set()
+    for each in graph.operations:
+        seen.update(reads(each))
+        is_whole = (
+            isinstance(each, Compute) and each.place is each.output[each.axes] and each.shape == each.output.shape
+        )
+        if is_whole and each.output not in seen:
+            result.add(each.output)
+    return result - graph.temporaries
+
+
 def with_loads(definition: Compute, function: Callable[[Load], Expr]) -> Compute:
     """With all that it reads replaced, for its value or for its place."""
     parts = definition.value, *definition.place.indices
