@@ -1,6 +1,7 @@
 """The tensors of a folder of safetensors files, just as they lie there."""
 
 import math
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -107,7 +108,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_metadata(path: Path) -> Mapping[str, str]:
     """The library checks the whole header against the file. It cannot hand NumPy every type, so we map the data."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # Unlike Path's method, it takes a name that is too long.
         raise ModelError(f"{path} is missing. Download the whole model; its weights must be in safetensors or GGUF.")
     try:
         with safe_open(path, framework="np") as file:

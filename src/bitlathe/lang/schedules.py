@@ -27,10 +27,10 @@ class Primitives(ABC):
 
     def split(self, loop: str, factor: int, *, names: Sequence[str] | None = None, tail: str = "guard") -> Self:
         """Into `io` and `ii` for `i`. The `tail` has a "guard", is "cut" off as `i_tail`, or is "perfect"."""
-        if names is not None and len(_names(names)) != 2:
+        if (pair := None if names is None else _names(names)) is not None and len(pair) != 2:
             raise ScheduleError(f"names is {names!r:.40}. Give one for the outer loop and one for the inner.")
         tail = _choice(tail, "tail", ("guard", "cut", "perfect"))
-        return self._step("split", loop=_name(loop), factor=_count(factor), names=names and _names(names), tail=tail)
+        return self._step("split", loop=_name(loop), factor=_count(factor), names=pair, tail=tail)
 
     def tile(self, sides: Mapping[str, int], *, order: Sequence[str] = ()) -> Self:
         """Split each loop by its side, and put all the outer parts before the inner ones, or else in `order`."""
@@ -40,7 +40,7 @@ class Primitives(ABC):
 
     def fuse(self, first: str, second: str, *, name: str | None = None) -> Self:
         """Make one loop of two, of which the first holds the second or is followed by it."""
-        return self._step("fuse", first=_name(first), second=_name(second), name=name and _name(name))
+        return self._step("fuse", first=_name(first), second=_name(second), name=_optional(name))
 
     def reorder(self, *loops: str) -> Self:
         """Put directly nested loops in this order, outermost first."""
@@ -80,8 +80,8 @@ class Primitives(ABC):
         The copy is `a_tile` for `a`. It is a box, or with an `order` it has an axis for each of those loops. The loops
         `a_tile_in0`, `a_tile_in1` and so on fill it, and `a_tile_out0` and so on write it back.
         """
-        where = {"at": at and _name(at), "memory": _choice(memory, "memory", MEMORIES)}
-        return self._step("stage", buffer=_name(buffer), **where, name=name and _name(name), order=_names(order))
+        where = {"at": _optional(at), "memory": _choice(memory, "memory", MEMORIES)}
+        return self._step("stage", buffer=_name(buffer), **where, name=_optional(name), order=_names(order))
 
     def lift(self, buffer: str, out_of: str, *, expand: bool = False) -> Self:
         """Allocate a buffer before a loop. With `expand`, it gets an axis for each loop that it leaves."""
@@ -94,7 +94,7 @@ class Primitives(ABC):
     def replace(self, loop: str, instruction: Instruction | str, *, target: str | None = None) -> Self:
         """Put your own instruction, or a CPU's by name, in the place of a loop that computes what it means."""
         own = instruction if isinstance(instruction, Instruction) else _name(instruction)
-        return self._step("replace", loop=_name(loop), instruction=own, target=target and _name(target))
+        return self._step("replace", loop=_name(loop), instruction=own, target=_optional(target))
 
     def _step(self, kind: str, /, **arguments: Any) -> Self:
         return self._then(Step(kind, tuple(arguments.items())))
@@ -243,6 +243,10 @@ def _name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise ScheduleError(f"{name!r:.40} is no name. Give a string, as the printed procedure has it.")
     return name
+
+
+def _optional(name: object) -> str | None:
+    return None if name in (None, "") else _name(name)
 
 
 def _names(names: object) -> tuple[str, ...]:

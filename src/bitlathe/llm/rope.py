@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.checkpoints.config import Config
+from bitlathe.errors import ModelError
 
 Frequencies: TypeAlias = NDArray[np.float32]
 
@@ -43,7 +44,11 @@ def rope_frequencies(config: Config, head_size: int, context: int) -> Frequencie
         config.require(original, rope.count(original))
     theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10000)))
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    return _SCALINGS[kind](rope, np.reciprocal((np.float64(theta) ** exponents).astype(np.float32)))
+    with np.errstate(all="ignore"):
+        frequencies = _SCALINGS[kind](rope, np.reciprocal((np.float64(theta) ** exponents).astype(np.float32)))
+        if not np.isfinite(frequencies * context).all():
+            raise ModelError(f"RoPE's angles overflow with the base and factors in {config.source}. Mend them.")
+    return frequencies
 
 
 def turns(frequencies: Frequencies, positions: range) -> NDArray[np.float32]:

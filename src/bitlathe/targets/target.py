@@ -94,6 +94,6 @@ def _count(value: object, field: str, owner: str) -> int:
 
 
 def _rate(value: object, field: str, owner: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 1e-6 <= float(value) <= 1e12:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 1e-6 or not value <= 1e12:
         raise TargetError(f"{field} is {value!r:.40} in {owner}. Use a positive number, from 1e-6 to 1e12.")
     return float(value)

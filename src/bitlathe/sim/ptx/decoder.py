@@ -162,7 +162,7 @@ class Decoder:
         register = self.register(found[1])
         type_name = "u32" if register and register[1].itemsize == 4 else "s64"
         base = self.source(type_name, found[1])
-        offset = np.array(literal(found[2] or "0")).astype(ELEMENTS[type_name])
+        offset = np.array(literal_bits(found[2] or "0", "u64"), np.uint64).astype(ELEMENTS[type_name])
         return lambda registers: (base(registers) + offset).astype(np.int64, copy=False)
 
     def lanewise(self, function: Callable[..., Array], result: str, *sources: str) -> Run:

@@ -29,6 +29,8 @@ _VARIABLE: Final = re.compile(
 )
 _REGISTERS: Final = re.compile(r"\.reg\s*\.(\w+)\s+(.*)")
 _INSTRUCTION: Final = re.compile(rf"(?:@\s*(!?\s*{_NAME})\s+)?([a-z][\w.:]*)(.*)")
+_LONG_NUMBER: Final = re.compile(r"\d{400}")
+_DEEPEST: Final = 100  # Braces. Looking up a name recurses through them.
 _OPERAND: Final = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
 
 
@@ -115,7 +117,7 @@ def literal(text: str) -> int | float:
 
 def literal_bits(text: str, type_name: str) -> int:
     size = size_of(type_name)
-    if text[:2].lower() == {4: "0f", 8: "0d"}.get(size) and re.fullmatch(r"[0-9a-fA-F]+", text[2:]):
+    if text[:2].lower() == {4: "0f", 8: "0d"}.get(size) and re.fullmatch(f"[0-9a-fA-F]{{1,{2 * size}}}", text[2:]):
         return int(text[2:], 16)  # By way of a float, a NaN would lose its payload.
     value = literal(text)
     if isinstance(value, float) != (type_name in ("f32", "f64")):
@@ -147,6 +149,8 @@ class _Reader:
             self.line += self.text.count("\n", self.start, found.start("item"))
             self.start, self.end = found.span("item")
             self.item = " ".join(found["item"].split())
+            if _LONG_NUMBER.search(self.item):
+                raise refusal("this number has too many digits.")
         return found
 
     def module(self) -> tuple[Target, list[Entry]]:
@@ -176,6 +180,8 @@ class _Reader:
             found = self.next(_IN_BODY)
             if found is None:
                 raise refusal(f"the body of {head['entry']} does not end.")
+            if len(scopes) > _DEEPEST:
+                raise refusal(f"braces are nested over {_DEEPEST} deep.")
             if self.item == "{":
                 scopes.append(Scope(scopes[-1]))
             elif self.item == "}":
