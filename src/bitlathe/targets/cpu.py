@@ -1,11 +1,11 @@
 """What the compiler knows of a CPU: its instructions, its registers and its caches."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Final
 
 from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.types import DType
+from bitlathe.locks import cached_property
 from bitlathe.targets.instruction import Instruction, Shuffle
 from bitlathe.targets.target import Level, Target
 
