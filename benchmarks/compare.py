@@ -7,7 +7,7 @@ from pathlib import Path
 
 from limits import probes
 from matmul import compare_f32, compare_int4
-from method import OURS, Results, in_turn, rate_of
+from method import OURS, Results, in_turn, print_table, rate_of
 from models import compare_contention, compare_context, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
@@ -47,6 +47,11 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def row(name: str, sides: dict[str, float]) -> list[str]:
+    peers = (f"{peer} {rate:.4g} ({sides[OURS] / rate:.2f}x)" for peer, rate in sides.items() if peer != OURS)
+    return [name, f"{sides[OURS]:.4g}", ", ".join(peers)]
+
+
 def main() -> None:
     arguments = parse_arguments()
     target, threads, rounds = find_cpu(arguments.target), thread_count(arguments.threads), arguments.rounds
@@ -72,11 +77,7 @@ def main() -> None:
         results |= compare_compiling(arguments.networks, threads)
 
     print(f"{target.name}, {threads} threads, median of {rounds}\n")
-    print("| Work | Bitlathe | Peers (our ratio) |\n|---|---|---|")
-    for name, sides in results.items():
-        ours = sides[OURS]
-        peers = (f"{peer} {rate:.4g} ({ours / rate:.2f}x)" for peer, rate in sides.items() if peer != OURS)
-        print(f"| {name} | {ours:.4g} | {', '.join(peers)} |")
+    print_table(["Work", OURS, "Peers (our ratio)"], [row(name, sides) for name, sides in results.items()])
     if arguments.json:
         arguments.json.write_text(json.dumps({"target": target.name, "threads": threads, "results": results}, indent=2))
 

@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final, TypeAlias
 
 Rate: TypeAlias = Callable[[], float]
@@ -36,3 +36,7 @@ def rate_of(run: Callable[[], object], work: float, seconds: float = 0.5) -> Rat
         return work * runs / elapsed / 1e9
 
     return measure
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(*(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)), "", sep="\n", flush=True)

@@ -11,7 +11,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 from limits import read_probe
-from method import Rate, in_turn, rate_of
+from method import Rate, in_turn, print_table, rate_of
 from random_llama import LLAMA_3_8B, write_llama
 
 from bitlathe.cli.commands import app
@@ -160,10 +160,6 @@ def report_context(folder: Path) -> None:
         [f"Context of {SMALL_MODELS[0]}", "Peak memory, MB"],
         [[str(tokens), f"{peak / 1e6:.0f}"] for tokens, peak in zip(CONTEXTS, peaks, strict=True)],
     )
-
-
-def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(*(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)), "", sep="\n", flush=True)
 
 
 def main() -> None:

@@ -34,10 +34,10 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import applied, masked
+from bitlathe.kernels.attention_pages import Page, Stager
 from bitlathe.kernels.nests import Sizes, Summary, needed_once
 from bitlathe.kernels.ragged_product import RaggedProduct, Steps
 from bitlathe.kernels.softmax import ABREAST, LOWEST, Record, Sums, columns, weight
-from bitlathe.kernels.staging import Page, Stager
 from bitlathe.kernels.tiling import vectors
 from bitlathe.solver.attention import AttentionSchedule, Heads, Step, attention_candidates, solve_attention
 from bitlathe.targets.cpu import Cpu

@@ -9,10 +9,10 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import applied, loads, variables
 from bitlathe.kernels.attention import Attention, Task
+from bitlathe.kernels.attention_pages import Page
 from bitlathe.kernels.nests import Sizes, at_sizes
 from bitlathe.kernels.product import Epilogue
 from bitlathe.kernels.softmax import mean
-from bitlathe.kernels.staging import Page
 from bitlathe.solver.attention import Heads, Step
 from bitlathe.solver.policy import SAMPLED_ROWS
 

@@ -4,12 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 
 from bitlathe.ir.affine import Sum, bounds, conjuncts, may_wrap
-from bitlathe.ir.expr import (
-    Binary,
-    Expr,
-    Op,
-    Var,
-)
+from bitlathe.ir.expr import Binary, Expr, Op, Var
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, variables

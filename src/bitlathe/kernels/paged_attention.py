@@ -11,9 +11,9 @@ from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, minimum, select, 
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import f32, i64
 from bitlathe.kernels.attention import Attention, Part, Task, first_seen
+from bitlathe.kernels.attention_pages import Page
 from bitlathe.kernels.nests import Sizes, at_sizes
 from bitlathe.kernels.softmax import Record, mean
-from bitlathe.kernels.staging import Page
 from bitlathe.solver.attention import SEGMENT_PAGES, Heads, Step
 from bitlathe.solver.policy import SAMPLED_ROWS
 

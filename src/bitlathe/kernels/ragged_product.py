@@ -9,7 +9,7 @@ from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, lift, maximum, minimum, select
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.types import f32
-from bitlathe.kernels.staging import Fetch, Matrix
+from bitlathe.kernels.attention_pages import Fetch, Matrix
 from bitlathe.kernels.tiling import is_multiple, register_tiles
 from bitlathe.solver.attention import AttentionSchedule
 from bitlathe.targets.cpu import Cpu

@@ -17,9 +17,8 @@ from bitlathe.targets.cpu import Cpu
 Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 Fetch: TypeAlias = Callable[[Expr, int, int], None]  # Prefetches a share: from where, how much, and out of how much.
 
-_STREAMS: Final = (
-    2  # In each matrix. With one, a core's own prefetcher stays too near to use all of memory's bandwidth.
-)
+# In each matrix. With one, a core's own prefetcher stays too near to use all of memory's bandwidth.
+_STREAMS: Final = 2
 
 
 @dataclass(frozen=True, slots=True)
