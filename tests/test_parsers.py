@@ -340,7 +340,7 @@ def request_bodies(folder):
     def read(case):
         order = read_order(*case)
         prompts = [*map(engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
-        replies = engine.replies(prompts, order.sampling, is_midway=not order.is_chat)
+        replies = engine.replies(prompts, order.sampling)
         json.dumps(Answer(order, replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False)
 
     return make, read
