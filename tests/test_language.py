@@ -106,6 +106,25 @@ def test_types_mix_as_in_numpy(types):
 
 
 @lang.kernel
+def applied(function, x, out):
+    out[:] = function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (lambda x: -x, np.array([True, False]), [-1, 0]),
+        (lambda x: lang.ceil_div(x, 16), np.array([0, 240, 241, 255], np.uint8), [0, 15, 16, 16]),
+        (lambda x: lang.ceil_div(x, 2), np.array([-3, 2**31 - 1], np.int32), [-1, 2**30]),
+        *((each, np.array([2**24 + 1, -3], np.int32), [2**24 + 1, -3]) for each in (lang.floor, lang.ceil, lang.round)),
+    ],
+)
+def test_functions_of_integers_are_exact(function, x, expected):
+    applied(function, x, out := np.zeros(len(x)))
+    assert out.tolist() == expected
+
+
+@lang.kernel
 def scale(x, out, factor: f32, offset=0):
     out[...] = x * factor + offset
 
@@ -361,6 +380,16 @@ def test_a_kernel_keeps_values_as_numpy_does(function):
     function(expected)
     lang.kernel(function)(x)
     np.testing.assert_array_equal(x, expected)
+
+
+def test_named_tuples_with_equal_items_are_different_constants():
+    @lang.kernel
+    def first(out, pair):
+        out[0] = pair.first
+
+    for pair in (Pair(1, 2), namedtuple("Swapped", "second first")(1, 2)):
+        first(out := np.zeros(1), pair)
+        assert out[0] == pair.first
 
 
 def test_a_symbolic_size_can_be_taken_and_asserted_on():

@@ -279,6 +279,12 @@ def test_floats_to_integers_saturate(mode, whole):
     assert_same(assembled(f"cvt.{mode}.s32.f32 %r0, %r1", x).view(np.int32), expected)
 
 
+@pytest.mark.parametrize("result", ["s32", "u32"])
+def test_a_double_nan_becomes_the_highest_bit(result):
+    code = f"{{ .reg .f64 %wide; cvt.f64.f32 %wide, %r1; cvt.rzi.{result}.f64 %r0, %wide; }}"
+    assert assembled(code, np.array([np.nan, 2.5], np.float32)).tolist() == [1 << 31, 2]
+
+
 @pytest.mark.parametrize("mode", ["rz", "rm", "rp"])
 def test_directed_rounding(mode):
     x = samples("float", 0)

@@ -38,9 +38,9 @@ class Constant:
 
     @staticmethod
     def of(name: str, value: Any) -> "Constant":
-        """It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+        """It tells 1 from 1.0 and True, 0.0 from -0.0, and one class of named tuple from another."""
         if isinstance(value, tuple):
-            return Constant(tuple(Constant.of(name, item) for item in value), value)
+            return Constant((type(value), *(Constant.of(name, item) for item in value)), value)
         if is_array(value) or not isinstance(value, Hashable):
             raise BitlatheError(
                 f"{name} holds a {type(value).__name__}. Pass an array by itself, or a tuple of constants."

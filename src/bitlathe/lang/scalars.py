@@ -29,11 +29,21 @@ def _of_floats(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
     return partial(applying, lambda x: numbers.in_hardware(function(numbers.as_float(x))))
 
 
+def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
+    """An integer stays as it is, since an f32 may not hold it."""
+
+    def rounded(x: numbers.Operand) -> Expr:
+        dtype = numbers.type_of(x)
+        return numbers.converted(x, dtype) if dtype.is_integer else function(numbers.as_float(x))
+
+    return partial(applying, rounded)
+
+
 exp, log, sqrt, tanh, erf = map(
     _of_floats, (functions.exp, functions.log, functions.sqrt, functions.tanh, functions.erf)
 )
 sin, cos = map(_of_floats, (functions.sin, functions.cos))
-floor, ceil, round = map(_of_floats, (functions.floor, functions.ceil, functions.round_even))
+floor, ceil, round = map(_rounding, (functions.floor, functions.ceil, functions.round_even))
 
 
 def maximum(a: Any, b: Any) -> Tile:
@@ -53,4 +63,6 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Tile:
 
 def ceil_div(extent: Any, divisor: Any) -> Any:
     """How many parts of `divisor` elements cover `extent`. It takes Python's integers too."""
+    if any(isinstance(operand, Tile) and operand.dtype != i64 for operand in (extent, divisor)):
+        return extent // divisor + (extent % divisor != 0)  # The sum below could wrap.
     return (extent + (divisor - 1)) // divisor

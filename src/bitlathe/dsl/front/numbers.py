@@ -78,6 +78,10 @@ def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
     return in_hardware(_OF_FLOATS[op](x, y)) if op in _OF_FLOATS else binary(op, x, y)
 
 
+def negated(operand: Expr) -> Expr:
+    return -operand.cast(i32 if operand.dtype == boolean else widened(operand.dtype))
+
+
 def power(base: Operand, exponent: Operand) -> Expr:
     dtype = widened(common_type(base, exponent))
     if not dtype.is_float and isinstance(exponent, int) and exponent >= 0:

@@ -137,7 +137,7 @@ class Tile:
     __pow__, __rpow__ = _operator(numbers.power), _operator(numbers.power, is_reflected=True)
 
     def __neg__(self) -> "Tile":
-        return applying(lambda x: -numbers.as_term(Op.MUL, x if x.dtype != boolean else x * 1)[1], self)
+        return applying(numbers.negated, self)
 
     def __pos__(self) -> "Tile":
         return self

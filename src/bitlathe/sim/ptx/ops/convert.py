@@ -57,15 +57,16 @@ def _convert(d: Decoder) -> Run:
 def _to_integer(d: Decoder, result: str, source: str) -> list[_Step]:
     dtype, saturates = ELEMENTS[result], d.flag("sat")
     if source not in _INTEGERS:
-        return [_widen, TO_INTEGER[d.choice(*_WHOLE_MODES)[:-1]], lambda x: _clamp_whole(x, dtype)]
+        return [_widen, TO_INTEGER[d.choice(*_WHOLE_MODES)[:-1]], lambda x: _clamp_whole(x, dtype, source)]
     limits, given = np.iinfo(dtype), np.iinfo(ELEMENTS[source])
     low, high = max(limits.min, given.min), min(limits.max, given.max)
     return [lambda x: (x.clip(low, high) if saturates else x).astype(dtype)]
 
 
-def _clamp_whole(x: Array, dtype: DType) -> Array:
+def _clamp_whole(x: Array, dtype: DType, source: str) -> Array:
+    """NaN gives zero, or just the highest bit if either type has 64 bits."""
     limits = np.iinfo(dtype)
-    of_nan = np.array(1 << 63 if dtype.itemsize == 8 else 0, np.uint64).astype(dtype)
+    of_nan = np.array(1 << limits.bits - 1 if limits.bits == 64 or source == "f64" else 0, np.uint64).astype(dtype)
     inside = np.where(np.isnan(x), of_nan, np.maximum(x, limits.min).astype(dtype))
     return np.where(x >= float(limits.max), dtype.type(limits.max), inside)  # As a float, the limit may round up.
 
