@@ -1,1 +1,1 @@
-"""The kernel language: builds and rewrites IR."""
+"""Building IR, from our own Python or from a user's, and rewriting it."""

@@ -25,9 +25,8 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.stmt import Block, For, If, Let, Print, Stmt, Store, While
 from bitlathe.ir.types import boolean, i64
 
-Time: TypeAlias = tuple[
-    Expr | int, ...
-]  # Places in blocks and loops' variables, outermost first. They sort as it runs.
+# An access's places in blocks and its loops' variables, outermost first. Times sort in the order of execution.
+Time: TypeAlias = tuple[Expr | int, ...]
 
 _ANY_WORD: Final = Interval(-(1 << 63), (1 << 63) - 1)
 

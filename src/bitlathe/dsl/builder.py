@@ -1,4 +1,4 @@
-"""The kernel language: Python runs once, and each line that it passes adds IR.
+"""How Bitlathe's own kernels are written: Python runs once, and each line that it passes adds IR.
 
 k = Builder()
 for i in k.parallel(rows):

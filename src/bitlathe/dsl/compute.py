@@ -78,7 +78,7 @@ def serial_reduction(k: Builder, reduction: Reduce) -> Expr:
 
 def without_reductions(k: Builder, expr: Expr, lower: Callable[[Builder, Reduce], Expr] = serial_reduction) -> Expr:
     """`lower` writes the loops of each outermost one."""
-    while reductions := [node for node in walk(expr) if isinstance(node, Reduce)]:
+    while reductions := reductions_in(expr):
         expr = substitute(expr, {reductions[0]: lower(k, reductions[0])})
     return expr
 

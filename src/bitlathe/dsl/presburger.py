@@ -47,10 +47,6 @@ def example(*conditions: Expr) -> Example | None:
         return Example({}, is_real=False)
 
 
-def proves(facts: Sequence[Expr], claim: Expr) -> bool:
-    return example(*facts, ~claim) is None
-
-
 def _exact_form(expr: Expr) -> Expr | None:
     """It, or an equal, if isl can take its outermost operation."""
     if isinstance(expr, Const):

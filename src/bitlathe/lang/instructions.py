@@ -25,6 +25,7 @@ from bitlathe.targets.host import describe_cpu
 from bitlathe.targets.nvidia import Gpu
 
 _RESULT: Final = "result"
+_PLACEHOLDER: Final = re.compile(r"\{(\w+)\}")
 
 
 def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[[Callable[..., Any]], "Instruction"]:
@@ -102,14 +103,13 @@ class Instruction:
 
     def _numbered(self, text: str, form: str, result: str) -> str:
         names = {buffer.name: str(number) for number, buffer in enumerate(self._meaning.inputs)} | {_RESULT: result}
-        if unknown := set(re.findall(r"\{(\w+)\}", text)) - names.keys() or {_RESULT} - set(
-            re.findall(r"\{(\w+)\}", text)
-        ):
+        used = set(_PLACEHOLDER.findall(text))
+        if wrong := used - names.keys() or {_RESULT} - used:
             raise BitlatheError(
-                f"the spelling of {self} is wrong about {{{min(unknown)}}}. It must define {{{_RESULT}}}, "
+                f"the spelling of {self} is wrong about {{{min(wrong)}}}. It must define {{{_RESULT}}}, "
                 f"and can use what the meaning reads: {', '.join(buffer.name for buffer in self._meaning.inputs)}."
             )
-        return re.sub(r"\{(\w+)\}", lambda found: form.format(names[found[1]]), text)
+        return _PLACEHOLDER.sub(lambda found: form.format(names[found[1]]), text)
 
     def _in_registers(self, dtype: DType) -> DType:
         if dtype.nbytes % 4 or dtype.bits == 1 or (dtype.is_float and dtype.bits == 64):

@@ -26,7 +26,7 @@ def size(name: str) -> Tile:
 
 
 def _of_floats(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
-    return partial(applying, lambda x: numbers.in_hardware(function(numbers.as_float(x))))
+    return partial(applying, lambda x: numbers.implemented(function(numbers.as_float(x))))
 
 
 def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:

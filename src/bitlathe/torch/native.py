@@ -11,10 +11,10 @@ from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.graph.staged import Staged, compile_staged
 from bitlathe.locks import cached_property, fork_safe_lock
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.torch.assembly import Runner, Sizes, in_pytorch
 from bitlathe.torch.constants import Instances
+from bitlathe.torch.devices import current_stream, target_for
 from bitlathe.torch.lowering import lower
 from bitlathe.torch.options import Options
 from bitlathe.torch.packed import weight_for
@@ -39,7 +39,7 @@ class Native:
         self._parts, self._stretch, self._options = parts, stretch, options
         self._compiled: _Compiled | None = None
         self._lock = fork_safe_lock()
-        target = find_target(options.target, stretch.device.index if stretch.device.type == "cuda" else None)
+        target = target_for(stretch.device, options.target)
         try:
             self._compiled = _Compiled(parts, stretch, constants, options, target, is_training)
         except Exception as error:
@@ -106,7 +106,8 @@ class _Compiled:
         if isinstance(self._target, Cpu):
             staged.run_at({buffer: tensor.data_ptr() for buffer, tensor in given.items()}, threads, sizes)
         else:
-            staged({b: forms[b].array(tensor) for b, tensor in given.items()}, threads, self._stream(), sizes)
+            arrays = {buffer: forms[buffer].array(tensor) for buffer, tensor in given.items()}
+            staged(arrays, threads, current_stream(self._device), sizes)
         if self._fault and self._device.type == "cuda":
             torch._assert_async(~results.pop(), "an index is out of range")  # As PyTorch's kernels do, with no wait.
         elif self._fault and results.pop():
@@ -117,11 +118,9 @@ class _Compiled:
         given, forms = dict(zip(self._weights.values(), weights, strict=True)), self._forms.latest
         usable = {buffer: forms[buffer].conformed(weight) for buffer, weight in given.items()}
         arrays = {buffer: forms[buffer].array(weight) for buffer, weight in usable.items() if not buffer.format}
+        stream = current_stream(self._device)
         for buffer, decoder in staged.decoders.items():
-            arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, self._stream())
+            arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, stream)
         with pytorch_threads() as threads:
-            staged.prepare(arrays, threads, self._stream())
+            staged.prepare(arrays, threads, stream)
         return [weight for buffer, weight in usable.items() if weight is not given[buffer]]
-
-    def _stream(self) -> int:
-        return int(torch.cuda.current_stream(self._device).cuda_stream) if self._device.type == "cuda" else 0

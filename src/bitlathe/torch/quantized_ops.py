@@ -22,7 +22,7 @@ from bitlathe.graph.quantized import quantized_convolution
 from bitlathe.graph.staged import compile_staged
 from bitlathe.ir.expr import Buffer, Index, Size
 from bitlathe.ir.types import DType, f32
-from bitlathe.targets.host import find_target
+from bitlathe.torch.devices import current_stream, target_for
 from bitlathe.torch.operators.products import check_factors
 from bitlathe.torch.operators.table import Site, rule
 from bitlathe.torch.packed import Spec, weight_for, weight_in
@@ -175,12 +175,12 @@ class _Alone:
     def __init__(self, g: Graph, buffers: Sequence[Buffer], device: torch.device) -> None:
         """The `buffers` are its inputs, and then its result."""
         g.output(buffers[-1])
-        self._buffers, self._target = buffers, find_target(None, device.index if device.type == "cuda" else None)
+        self._buffers, self._target = buffers, target_for(device)
         self._staged = compile_staged(g, (), "layer", self._target)
         self._staged.prepare({})
 
     def run(self, packed: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        stream = torch.cuda.current_stream(packed.device).cuda_stream if packed.is_cuda else 0
+        stream = current_stream(packed.device)
         ((weight, decoder),) = self._staged.decoders.items()
         arrays = planes_of(weight_for(weight, packed), decoder, self._target, stream)
         usable = [_row_major(tensor).conformed(tensor) for tensor in tensors]

@@ -168,7 +168,7 @@ def _kept(index: Values) -> Values:
 
 
 def _slice(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
-    """Its start, step and length. Constants are clipped to the axis, as in NumPy."""
+    """Its start, step and length. It is clipped, as in NumPy, only if its ends and the extent are constants."""
     step = 1 if item.step is None else item.step
     if not isinstance(step, int) or not step:
         raise KernelError("a slice's step must be a constant, and not zero.")

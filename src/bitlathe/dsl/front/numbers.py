@@ -20,6 +20,7 @@ Operand: TypeAlias = Expr | Number
 
 _BITWISE: Final = (Op.AND, Op.OR, Op.XOR)
 _SHIFTS: Final = (Op.SHL, Op.SHR)
+_OF_INTEGERS: Final = {Op.NAN_MAX: Op.MAX, Op.NAN_MIN: Op.MIN}
 _OF_FLOATS: Final[dict[Op, Callable[[Expr, Expr], Expr]]] = {
     Op.FLOOR_DIV: functions.floor_divide,
     Op.MOD: functions.remainder,
@@ -74,8 +75,8 @@ def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
         dtype = i64
     x, y = converted(a, dtype), converted(b, dtype)
     if not dtype.is_float:
-        return binary({Op.NAN_MAX: Op.MAX, Op.NAN_MIN: Op.MIN}.get(op, op), x, y)
-    return in_hardware(_OF_FLOATS[op](x, y)) if op in _OF_FLOATS else binary(op, x, y)
+        return binary(_OF_INTEGERS.get(op, op), x, y)
+    return implemented(_OF_FLOATS[op](x, y)) if op in _OF_FLOATS else binary(op, x, y)
 
 
 def negated(operand: Expr) -> Expr:
@@ -88,7 +89,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
         return functions.pow(converted(base, i32 if dtype == boolean else dtype), exponent)
     dtype = dtype if dtype.is_float else f32
     own: Any = exponent if isinstance(exponent, int | float) else exponent.cast(dtype)
-    return in_hardware(functions.pow(converted(base, dtype), own))
+    return implemented(functions.pow(converted(base, dtype), own))
 
 
 def as_float(operand: Operand) -> Expr:
@@ -103,10 +104,11 @@ def as_term(op: Op, operand: Operand) -> tuple[Op, Expr]:
     """Of a reduction. A sum of narrow integers is taken in 32 bits."""
     dtype = widened(type_of(operand))
     term = converted(operand, i32 if op is Op.ADD and dtype.bits < 32 else dtype)
-    return op if dtype.is_float else {Op.NAN_MAX: Op.MAX, Op.NAN_MIN: Op.MIN}.get(op, op), term
+    return op if dtype.is_float else _OF_INTEGERS.get(op, op), term
 
 
-def in_hardware(result: Expr) -> Expr:
+def implemented(result: Expr) -> Expr:
+    """It, unless it takes a function in f64 that exists only for f32."""
     for node in walk(result) if result.dtype == f64 else ():
         if isinstance(node, Math) and node.dtype == f64 and not node.op.is_basic:
             raise KernelError(f"{node.op.value} is not implemented for f64. Convert with lang.f32, or pass float32.")

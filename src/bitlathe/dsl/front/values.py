@@ -229,5 +229,6 @@ def product(a: Values, b: Values) -> Values:
 
 def _is_at_hand(values: Values) -> bool:
     expr = values.expr
-    is_plain = isinstance(expr, Load) and expr.mask is None and not loads(*expr.indices)
-    return is_plain and isinstance(expr, Load) and expr.buffer.memory in (Memory.SCRATCH, Memory.SHARED)
+    if not isinstance(expr, Load) or expr.mask is not None or loads(*expr.indices):
+        return False
+    return expr.buffer.memory in (Memory.SCRATCH, Memory.SHARED)

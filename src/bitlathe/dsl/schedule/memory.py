@@ -123,13 +123,8 @@ def _packed(edit: Edit, found: Sequence[Access], scope: Scope, order: Sequence[V
         edit.refuse("an order needs indices that follow from the loops alone, before any vectorize.", first.statement)
     window = _Window(tuple(extents[var] for var in order), lambda _: tuple(order), lambda p: applied(indices, order, p))
     if any(access.is_write for access in found):  # Then no element may have two places in the copy.
-        probe = _copy(
-            "at",
-            window,
-            scope,
-            None,
-            lambda p: (first.place.buffer[window.original(p)], first.place.buffer[window.original(p)]),
-        )
+        buffer = first.place.buffer
+        probe = _copy("at", window, scope, None, lambda p: (buffer[window.original(p)], buffer[window.original(p)]))
         for stmt, inner, _ in statements(probe, scope):
             if isinstance(stmt, For) and next(races(stmt, inner), None):
                 edit.refuse(f"{show(first.place)} is written, and would have two places in the copy.", first.statement)

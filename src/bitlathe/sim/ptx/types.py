@@ -14,6 +14,7 @@ WARP_GROUP: Final = 128
 
 SIGNED: Final = ("s16", "s32", "s64")
 INTEGERS: Final = ("u16", "u32", "u64", *SIGNED)
+WORDS: Final = ("u32", "s32", "u64", "s64")
 BITS: Final = ("b16", "b32", "b64")
 FLOATS: Final = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 STORABLE: Final = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")

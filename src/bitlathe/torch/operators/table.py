@@ -58,9 +58,6 @@ class Site:
     def dtype(self) -> DType:
         return self._first.dtype
 
-    def wants(self, result: int) -> bool:
-        return self.results[result] is not None
-
     def compute(self, element: Callable[..., Expr], shape: Sequence[Index] | None = None) -> Buffer:
         """In the first result's type and, unless another is given, its shape."""
         extents = self.shape if shape is None else shape

@@ -11,9 +11,7 @@ from bitlathe.sim.ptx.faults import EmulationError, Fault
 from bitlathe.sim.ptx.lanes import Lanes
 from bitlathe.sim.ptx.ops.access import SCOPES, skip_cache_hints, state_space
 from bitlathe.sim.ptx.rounding import flush
-from bitlathe.sim.ptx.types import BITS, ELEMENTS, FLOATS, Array, size_of, storage_of
-
-_WORDS: Final = ("u32", "s32", "u64", "s64")
+from bitlathe.sim.ptx.types import BITS, ELEMENTS, FLOATS, WORDS, Array, size_of, storage_of
 
 
 def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
@@ -22,8 +20,8 @@ def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
 
 _UPDATES: Final[dict[str, tuple[Callable[..., Array], tuple[str, ...]]]] = {
     "add": (np.add, ("u32", "s32", "u64", *FLOATS)),
-    "min": (np.minimum, _WORDS),
-    "max": (np.maximum, _WORDS),
+    "min": (np.minimum, WORDS),
+    "max": (np.maximum, WORDS),
     "and": (np.bitwise_and, BITS[1:]),
     "or": (np.bitwise_or, BITS[1:]),
     "xor": (np.bitwise_xor, BITS[1:]),

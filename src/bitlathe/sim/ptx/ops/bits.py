@@ -7,9 +7,8 @@ from typing import Final
 import numpy as np
 
 from bitlathe.sim.ptx.decoder import Decoder, Opcode, Run
-from bitlathe.sim.ptx.types import BITS, INTEGERS, Array, size_of
+from bitlathe.sim.ptx.types import BITS, INTEGERS, WORDS, Array, size_of
 
-_WORDS: Final = ("u32", "s32", "u64", "s64")
 _NIBBLES: Final = np.arange(0, 16, 4, dtype=np.uint32)
 _REVERSED_BYTES: Final = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
@@ -60,7 +59,7 @@ def _extract_field(d: Decoder) -> Run:
             return np.asarray(shifted & mask)
         return np.where((length > 0) & (shifted >> length - 1 & 1 == 1), shifted | ~mask, shifted & mask)
 
-    type_name = d.choice(*_WORDS)
+    type_name = d.choice(*WORDS)
     return d.lanewise(extract, type_name, type_name, "u32", "u32")
 
 
@@ -137,7 +136,7 @@ def _count(function: Callable[[Array], Array], d: Decoder) -> Run:
 
 
 def _find_highest(d: Decoder) -> Run:
-    as_shift, type_name = d.flag("shiftamt"), d.choice(*_WORDS)
+    as_shift, type_name = d.flag("shiftamt"), d.choice(*WORDS)
 
     def find(a: Array) -> Array:
         length = _bit_length(np.where(a < 0, ~a, a))

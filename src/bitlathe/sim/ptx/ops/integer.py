@@ -9,7 +9,7 @@ import numpy as np
 from bitlathe.sim.ptx.block import Block
 from bitlathe.sim.ptx.decoder import Decoder, Opcode, Run
 from bitlathe.sim.ptx.lanes import Lanes
-from bitlathe.sim.ptx.types import ELEMENTS, INTEGERS, SIGNED, Array, size_of
+from bitlathe.sim.ptx.types import ELEMENTS, INTEGERS, SIGNED, WORDS, Array, size_of
 
 _PAIRS: Final = ("u16x2", "s16x2")
 
@@ -34,7 +34,7 @@ def _add_or_subtract(function: Callable[..., Array], d: Decoder) -> Run:
 
 
 def _with_carry(function: Callable[..., Array], d: Decoder) -> Run:
-    type_name = "u" + d.choice("u32", "s32", "u64", "s64")[1:]
+    type_name = "u" + d.choice(*WORDS)[1:]
     takes_carry, gives_carry = d.name.endswith("c"), d.flag("cc")
     write, read_a, read_b = d.destination(type_name), d.source(type_name), d.source(type_name)
 

@@ -1,0 +1,15 @@
+"""PyTorch's devices as our targets, and the stream on which to run there."""
+
+import torch
+
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import Gpu
+
+
+def target_for(device: torch.device, name: str | None = None) -> Cpu | Gpu:
+    return find_target(name, device.index if device.type == "cuda" else None)
+
+
+def current_stream(device: torch.device) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
