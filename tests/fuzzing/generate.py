@@ -1,7 +1,7 @@
 """From a seed to a case: a step that matters most, with a few others before and after it."""
 
 from bitlathe.graph import ops
-from bitlathe.graph.graph import reads, writes
+from bitlathe.graph.graph import reads
 from bitlathe.ir.types import bf16, f16, f32
 from fuzzing.case import Case
 from fuzzing.layers import LAYERS
@@ -46,7 +46,7 @@ def generate(seed):
     for value in dict.fromkeys([x, *c.results, *(value for value in c.values if c.chance(0.1))]):
         if value in c.graph.temporaries:
             c.graph.output(value)
-    used = {buffer for operation in c.graph.operations for buffer in (*reads(operation), *writes(operation))}
+    used = {buffer for operation in c.graph.operations for buffer in (*reads(operation), operation.output)}
     c.inputs = {buffer: how for buffer, how in c.inputs.items() if buffer in used}
     return c
 

@@ -1,7 +1,6 @@
 """Where an array lies on a GPU, read from its DLPack capsule."""
 
 import ctypes
-import math
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -11,6 +10,7 @@ from bitlathe.api.arrays import NATIVE_TYPES
 from bitlathe.errors import BitlatheError
 from bitlathe.ir.types import DType, Kind
 from bitlathe.runtime.device import DeviceArray, Stream
+from bitlathe.runtime.sizes import row_major_strides
 
 _ON_A_GPU: Final = (2, 13)  # DLPack's kinds of device: CUDA's memory, and its managed memory.
 _CODES: Final = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BFLOAT: 4, Kind.BOOL: 6}
@@ -59,9 +59,7 @@ def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType] = N
     if not (dtype := known.get((tensor.code, tensor.bits, tensor.lanes))):
         raise BitlatheError(f"{name} holds {value.dtype}. On a GPU, convert it to float32, float16 or bfloat16.")
     shape = tuple(tensor.shape[: tensor.ndim])
-    steps = (
-        tensor.strides[: tensor.ndim] if tensor.strides else [math.prod(shape[at + 1 :]) for at in range(len(shape))]
-    )
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else row_major_strides(shape)
     # CuPy divides a negative stride as if it had no sign, which wrapping undoes.
     strides = tuple(ctypes.c_int64(step * dtype.nbytes).value for step in steps)
     return DeviceArray(tensor.data + tensor.byte_offset, shape, strides, dtype.numpy, capsule)

@@ -57,9 +57,6 @@ class WeightStandIn(Weight):
     def dequantize(self) -> Any:
         raise BitlatheError("a weight's values are unknown while a function is traced. Index it in a lang.compute.")
 
-    def __repr__(self) -> str:
-        return f"Weight(shape={self.shape}, format={self.format})"
-
 
 class Trace:
     """Unless it `is_guarded`, accesses that may be out of bounds are left for something later to check."""

@@ -39,7 +39,7 @@ class Weight:
         self._hold(packed, packing, like(values, np.empty(0, np.float32)))
 
     def _hold(self, packed: Array, packing: Packing, kind: Any) -> None:
-        self._format, self._packing, self._kind = packing.format, packing, kind
+        self._packing, self._kind = packing, kind
         self._planes = {packing: _planes_in(packed, packing)}
         self._on_devices: dict[Device, tuple[DeviceArray, ...]] = {}
 
@@ -49,12 +49,12 @@ class Weight:
 
     @property
     def format(self) -> Format:
-        return self._format
+        return self._packing.format
 
     @property
     def nbytes(self) -> int:
         """The size of the codes and scales, without the padding that makes whole tiles of them."""
-        return self._format.nbytes(*self.shape)
+        return self.format.nbytes(*self.shape)
 
     def dequantize(self) -> Any:
         """The exact values, in f32, as the kind of array that was quantised."""
@@ -64,7 +64,7 @@ class Weight:
         return self.__dict__ | {"_on_devices": {}}  # A copy makes its own.
 
     def __repr__(self) -> str:
-        return f"Weight(shape={self.shape}, format={self._format})"
+        return f"Weight(shape={self.shape}, format={self.format})"
 
 
 def quantize(weight: Any, format: str | Format, *, method: Method | None = None) -> Weight:

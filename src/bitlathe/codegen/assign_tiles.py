@@ -14,7 +14,7 @@ from functools import cache
 from itertools import pairwise
 
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.affine import Sum, run_start
 from bitlathe.ir.effects import effect
 from bitlathe.ir.expr import Address, Bitcast, Buffer, Call, Const, Expr, Intrinsic, Load, Memory, Pick
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, LoopKind, Stmt, Store
@@ -128,8 +128,8 @@ def _start(value: Expr) -> Load | None:
         case Bitcast(source):
             return _start(source)
         case Load(buffer, (index,), None) if buffer.memory is not Memory.REGISTER:
-            form = lane_stride(index) if index.lanes > 1 else (index, 1)
-            return buffer[form[0]] if form and form[1] == 1 else None
+            first = run_start(index) if index.lanes > 1 else index
+            return None if first is None else buffer[first]
     return None
 
 

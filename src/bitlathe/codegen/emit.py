@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from typing import Final
 
 from bitlathe.codegen.emit_values import ValueEmitter
-from bitlathe.codegen.llvm_text import FunctionText, llvm_type
+from bitlathe.codegen.llvm_text import FunctionText
 from bitlathe.ir import stmt as s
 from bitlathe.ir.affine import first_lane
 from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
-from bitlathe.ir.types import i64
+from bitlathe.ir.types import i64, llvm_type
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import NATIVE
 from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import TILE_ALIGNMENT
 
 TASKS: Final = "tasks"
 RUN: Final = "run"
-TILE_ALIGNMENT: Final = 1024  # In shared memory, a swizzle follows the bits of an address.
 
 
 @dataclass(frozen=True, slots=True)

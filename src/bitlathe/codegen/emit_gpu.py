@@ -2,12 +2,13 @@
 
 from typing import Final
 
-from bitlathe.codegen.emit import TILE_ALIGNMENT, Emitter
+from bitlathe.codegen.emit import Emitter
 from bitlathe.codegen.emit_memory import ADDRESS_SPACES
 from bitlathe.codegen.machine import GPU_TRIPLE
 from bitlathe.ir.expr import Buffer, Memory, static
 from bitlathe.ir.stmt import For, Kernel, LoopKind
 from bitlathe.targets.nvidia import REGISTERS, Gpu
+from bitlathe.targets.ptx import TILE_ALIGNMENT
 
 _MOST_REGISTERS: Final = 255
 

@@ -4,11 +4,11 @@ import math
 from functools import lru_cache
 from typing import TYPE_CHECKING, Final
 
-from bitlathe.codegen.llvm_text import llvm_type, mangled
+from bitlathe.codegen.llvm_text import mangled
 from bitlathe.ir import expr as e
-from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.affine import Sum, lane_stride, run_start
 from bitlathe.ir.expr import Buffer, Expr, Memory
-from bitlathe.ir.types import DType, boolean
+from bitlathe.ir.types import DType, boolean, llvm_type
 
 if TYPE_CHECKING:
     from bitlathe.codegen.emit_values import ValueEmitter
@@ -154,12 +154,6 @@ def _from_whole_vectors(place: e.Load) -> Expr | None:
     starts = [*range(min(wanted), last, lanes), last]
     covered = [start + lane for start in starts for lane in range(lanes)]
     return e.pick([place.buffer[base + start + e.iota(lanes)] for start in starts], map(covered.index, wanted))
-
-
-def run_start(index: Expr) -> Expr | None:
-    """The first lane's, if the others follow it."""
-    form = lane_stride(index)
-    return form[0] if form and form[1] == 1 else None
 
 
 @lru_cache(maxsize=1 << 10)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Final, TypeAlias
 
-from bitlathe.codegen.emit_memory import MemoryEmitter, run_start
-from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, llvm_type, mangled
+from bitlathe.codegen.emit_memory import MemoryEmitter
+from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, mangled
 from bitlathe.codegen.machine import parses_assembly
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir import expr as e
-from bitlathe.ir.affine import bounds
+from bitlathe.ir.affine import bounds, run_start
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Expr, MathOp, Op
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import DType, Kind, bf16, boolean, f16, f32, i32, i64, u32
+from bitlathe.ir.types import DType, Kind, bf16, boolean, f16, f32, i32, i64, llvm_type, u32
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 

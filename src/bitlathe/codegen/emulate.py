@@ -7,8 +7,9 @@ from typing import Final
 
 from bitlathe.codegen.emit_values import ValueEmitter
 from bitlathe.codegen.expand_casts import expand_casts
-from bitlathe.codegen.llvm_text import FunctionText, llvm_type
+from bitlathe.codegen.llvm_text import FunctionText
 from bitlathe.ir.expr import Call, Expr, Intrinsic
+from bitlathe.ir.types import llvm_type
 from bitlathe.ir.walk import Tree, applied, rewrite, walk
 from bitlathe.targets.cpu import Cpu
 

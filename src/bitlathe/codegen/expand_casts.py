@@ -49,7 +49,7 @@ def _widen_f16(bits: Expr) -> Expr:
 
 def _narrow_to_f16(bits: Expr) -> Expr:
     magnitude = bits & _MAGNITUDE
-    normal = _round_away(magnitude - _REBIAS, 13)
+    normal = _round_off(magnitude - _REBIAS, 13)
     subnormal = (magnitude.bitcast(f32) + 0.5).bitcast(u32) & 0x7FF
     finite = select(magnitude < _REBIAS + (1 << 23), subnormal, normal)
     beyond = select(magnitude > _INFINITY, lift(0x7E00, u32), 0x7C00)
@@ -57,9 +57,9 @@ def _narrow_to_f16(bits: Expr) -> Expr:
 
 
 def _narrow_to_bf16(bits: Expr) -> Expr:
-    return select((bits & _MAGNITUDE) > _INFINITY, bits >> 16 | 0x40, _round_away(bits, 16))
+    return select((bits & _MAGNITUDE) > _INFINITY, bits >> 16 | 0x40, _round_off(bits, 16))
 
 
-def _round_away(bits: Expr, count: int) -> Expr:
+def _round_off(bits: Expr, count: int) -> Expr:
     """Drop the low `count` bits, to the nearest, ties to even. A carry runs on into the exponent, as it should."""
     return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count

@@ -5,23 +5,15 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain
 from typing import Final
 
 import numpy as np
 
 from bitlathe.formats.codec import Array
-from bitlathe.ir.types import DType, boolean, f32, f64
+from bitlathe.ir.types import DType, Kind, boolean, f32, f64, llvm_type
 
 _NAME: Final = re.compile(r"%\w+")
-
-
-@cache
-def llvm_type(dtype: DType) -> str:
-    """16-bit floats are held as integers: nothing but a cast ever looks inside them."""
-    scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")
-    return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
 
 
 def mangled(dtype: DType) -> str:
@@ -39,8 +31,7 @@ def literal(value: float, dtype: DType) -> str:
         with np.errstate(over="ignore"):  # A number that is too large is infinite.
             rounded = np.array(value).astype(dtype.numpy)
         return str(rounded.view(np.int16)) if dtype.bits == 16 else "0x" + struct.pack(">d", float(rounded)).hex()
-    half = 1 << dtype.bits - 1
-    return str((int(value) + half) % (2 * half) - half)
+    return str(DType(Kind.INT, dtype.bits).wrapped(int(value)))
 
 
 def constant_vector(entries: Array, dtype: DType, brackets: str = "<>") -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cache
 
 from bitlathe.dsl.compute import Compute
-from bitlathe.graph.graph import Graph, Operation, readers_of, reads, with_loads, writers_of, writes
+from bitlathe.graph.graph import Graph, Operation, readers_of, reads, with_loads, writers_of
 from bitlathe.ir.expr import Buffer, Expr, Load, Reduce, Var
 from bitlathe.ir.walk import substitute, walk
 
@@ -28,7 +28,7 @@ def share_common(graph: Graph) -> Graph:
                     twins[output] = first
                     continue
         operations.append(operation)
-        versions.update(writes(operation))
+        versions[operation.output] += 1
     return Graph(operations, graph.temporaries - twins.keys())
 
 

@@ -99,7 +99,7 @@ def _activations(program: Statements, product: list[Reference], buffers: dict[st
 
 def _factor(program: Statements, reference: Reference, buffers: dict[str, Buffer], is_rounded: bool) -> Factor:
     name, format, box = reference.array, program.formats[reference.array], program.box(reference.array)
-    shape = [high - low + 1 for low, high in box]
+    shape = program.shape(name)
     if name not in buffers:
         if is_rounded or not format.is_scaled:
             buffers[name] = array(name, f32 if is_rounded else float_type(format.element), *shape)

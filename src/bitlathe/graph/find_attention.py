@@ -14,7 +14,7 @@ from bitlathe.dsl.compute import Compute
 from bitlathe.graph.graph import Graph, Operation, reads
 from bitlathe.graph.prune import prune
 from bitlathe.graph.write_through import write_through
-from bitlathe.ir.affine import Sum
+from bitlathe.ir.affine import Sum, is_size
 from bitlathe.ir.expr import (
     Binary,
     Buffer,
@@ -27,7 +27,6 @@ from bitlathe.ir.expr import (
     Op,
     Reduce,
     Select,
-    Size,
     Var,
     lift,
     unflatten,
@@ -204,13 +203,13 @@ class _Found:
     def fits(self) -> bool:
         sizes = [self.inner.extent, *(self.extents[axis] for axis in self.columns)]
         pieces = walk(self.query, self.key, self.cell, self.score, self.epilogue.value)
-        loops = {var for var in variables(self.outer.extent) if not isinstance(var, Size)}
         return (
             len(sizes) == 2
             and all(isinstance(size, Const) and 0 < size.value <= _LARGEST_HEAD for size in sizes)
             and self.outer.axis not in variables(self.query)
             and lift(0) not in (self.outer.extent, *self.extents.values())
-            and not (loops or loads(self.outer.extent) or any(isinstance(node, Reduce) for node in pieces))
+            and is_size(self.outer.extent)
+            and not any(isinstance(node, Reduce) for node in pieces)
         )
 
     def operation(self, hidden_rows_are_zero: bool, cpu: Cpu) -> DenseAttention:
@@ -261,6 +260,6 @@ def _without_causality(score: Expr, token: Var, position: Var) -> tuple[Expr, Ex
     match score:
         case Select(Binary(Op.LE, a, b), seen, Const(least)) if least == -math.inf and a.dtype == i64:
             diagonal = simplify(b - a + position - token)
-            if all(isinstance(var, Size) for var in variables(diagonal)) and not loads(diagonal):
+            if is_size(diagonal):
                 return seen, diagonal
     return score, None

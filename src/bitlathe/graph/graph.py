@@ -81,16 +81,11 @@ def reads(operation: Operation) -> list[Buffer]:
     return list(dict.fromkeys([*(load.buffer for load in loads(operation.value)), *others]))
 
 
-def writes(operation: Operation) -> list[Buffer]:
-    return [operation.output]
-
-
 def writers_of(graph: Graph) -> defaultdict[Buffer, list[int]]:
     """The positions of the operations that write each buffer."""
     writers = defaultdict[Buffer, list[int]](list)
     for position, operation in enumerate(graph.operations):
-        for buffer in writes(operation):
-            writers[buffer].append(position)
+        writers[operation.output].append(position)
     return writers
 
 

@@ -6,7 +6,6 @@ from typing import Final, TypeAlias
 
 from bitlathe.decode.activations import Activations, Feed, derive_feed
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import derive_packing
 from bitlathe.decode.warp_feeds import allocate_for_warps, derive_warp_feed
 from bitlathe.dsl.compute import Compute
 from bitlathe.errors import InvalidIRError
@@ -23,11 +22,12 @@ from bitlathe.graph.contractions import (
 from bitlathe.graph.graph import Graph, Operation, readers_of, reads, writers_of
 from bitlathe.graph.halos import match_padding
 from bitlathe.graph.share_tiles import Blocked, share_tiles
-from bitlathe.ir.expr import Buffer, Cast, Expr, Load, lift, maximum, minimum, select, static
+from bitlathe.graph.weights import Weights
+from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Parameter
-from bitlathe.ir.types import bf16, f16, f32
-from bitlathe.ir.walk import Tree, rewrite, substitute
+from bitlathe.ir.types import bf16, f16
+from bitlathe.ir.walk import substitute
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
 from bitlathe.kernels.custom import Custom
@@ -69,15 +69,12 @@ def form_groups(graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder] 
     )
 
 
-def decoded(tree: Tree, weights: dict[Buffer, Decoder], target: Cpu | Gpu) -> Tree:
-    return _Grouper(Graph(), target, weights).decoded(tree)
-
-
 class _Grouper:
     def __init__(self, graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder]) -> None:
         self.graph, self.target, self.readers = graph, target, readers_of(graph)
         self.writers, self.positions = writers_of(graph), {id(op): at for at, op in enumerate(graph.operations)}
         self.result = Grouped([], set(graph.temporaries), weights)
+        self.weights = Weights(weights, target)
         computes = [operation for operation in graph.operations if isinstance(operation, Compute)]
         casts = ((op.output, op.value.source.dtype) for op in computes if isinstance(op.value, Cast))
         self.widened = {buffer: dtype for buffer, dtype in casts if dtype in (f16, bf16)}
@@ -97,17 +94,17 @@ class _Grouper:
                 if operation is block.operations[-1]:
                     self.result.groups.append(self.fused(block))
             elif isinstance(operation, Attention):
-                self.result.groups.append(replace(operation, value=self.decoded(operation.value)))
+                self.result.groups.append(replace(operation, value=self.weights.decoded(operation.value)))
             elif host := hosts.get(id(operation)):
                 self.add_host(host)
             elif operation.output.format is not None:
-                columns, value = static(operation.shape[1]), self.decoded(operation.value)
+                columns, value = static(operation.shape[1]), self.weights.decoded(operation.value)
                 for encoded in self.allocate_for_readers(operation.output):
                     self.result.groups.append(Encode(operation.axes, columns, value, encoded))
             elif id(operation) in self.products and id(operation) not in deferred:
                 self.add_contraction(self.products[id(operation)], plain_epilogue(operation))
             elif id(operation) not in deferred:
-                self.result.groups.append(ByRule(replace(operation, value=self.decoded(operation.value))))
+                self.result.groups.append(ByRule(replace(operation, value=self.weights.decoded(operation.value))))
         return self.result
 
     def fused(self, block: Blocked) -> Fused:
@@ -182,50 +179,26 @@ class _Grouper:
 
     def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
         if isinstance(self.target, Cpu) and runs_along_batch(found, self.target):
-            value = self.decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
+            value = self.weights.decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
             self.result.groups.append(ByRule(replace(found.definition, place=epilogue.place, value=value)))
             return
-        place, value, x, w = found.fixed((epilogue.place, self.decoded(epilogue.value), found.x, found.w))
+        place, value, x, w = found.fixed((epilogue.place, self.weights.decoded(epilogue.value), found.x, found.w))
         epilogue = replace(epilogue, place=place, value=value)
         if found.weight and found.converted is not None:
             stored, row = self.feeds[found.converted.buffer, self.feed(found)], found.fixed(found.converted.indices[0])
-            view = View(*found.loops, stored, self.decoder(found.weight), epilogue, row)
+            view = View(*found.loops, stored, self.weights.decoder(found.weight), epilogue, row)
         else:
-            w_operand = self.decoder(found.weight) if found.weight else self.decoded(w)
-            view = View(*found.loops, self.decoded(x), w_operand, epilogue)
+            w_operand = self.weights.decoder(found.weight) if found.weight else self.weights.decoded(w)
+            view = View(*found.loops, self.weights.decoded(x), w_operand, epilogue)
         self.result.groups.append(Contraction(view))
 
     def feed(self, found: Match) -> Feed:
         """Activations that are 16-bit floats already stay so, if the target can multiply them as they are."""
         assert found.weight and found.converted is not None
-        target, packing, x = self.target, self.decoder(found.weight).packing, found.converted.buffer
+        target, packing, x = self.target, self.weights.decoder(found.weight).packing, found.converted.buffer
         is_native = isinstance(target, Gpu) or self.widened.get(x) == packing.recipe.instruction.activations.element
         format = parse_format(str(self.widened[x])) if x.format == F32 and x in self.widened and is_native else x.format
         assert format is not None
         if isinstance(target, Gpu):
             return derive_warp_feed(packing, format, target)
         return derive_feed(packing, format, target, static(x.shape[1]) if len(found.depth.variables) > 1 else None)
-
-    def decoder(self, w: Buffer) -> Decoder:
-        if w not in self.result.weights:
-            assert w.format is not None
-            rows, columns = w.extents
-            self.result.weights[w] = Decoder.for_weight(w.name, derive_packing((rows, columns), w.format, self.target))
-        return self.result.weights[w]
-
-    def decoded(self, tree: Tree) -> Tree:
-        """Reads of a weight outside a contraction, such as an embedding's, go to the same packed planes."""
-
-        def decode(expr: Expr) -> Expr:
-            if not isinstance(expr, Load) or expr.buffer.format is None:
-                return expr
-            decoder, shape = self.decoder(expr.buffer), expr.buffer.shape
-            if expr.mask is None:
-                return decoder.element(*expr.indices)
-            # A decoder takes no mask, so it reads the nearest element that there is.
-            nearest = (
-                maximum(minimum(index, extent - 1), 0) for index, extent in zip(expr.indices, shape, strict=True)
-            )
-            return select(expr.mask, lift(0, f32) if lift(0) in shape else decoder.element(*nearest), 0)
-
-        return rewrite(tree, decode)

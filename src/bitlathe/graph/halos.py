@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from bitlathe.dsl.compute import Compute, axes_of, scatter
-from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writers_of, writes
+from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writers_of
 from bitlathe.ir.affine import Sum, conjuncts, is_size
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Op, Select, lift, maximum, minimum, select, unflatten
 from bitlathe.ir.simplify import simplify
@@ -95,5 +95,6 @@ def share_halos(graph: Graph) -> Graph:
     for operation in graph.operations if homes else ():
         if id(operation) not in moved:
             operations.append(with_loads(operation, inside) if isinstance(operation, Compute) else operation)
-        operations += [homes[buffer].whole for buffer in writes(operation) if buffer in homes]
+        if home := homes.get(operation.output):
+            operations.append(home.whole)
     return Graph(operations, graph.temporaries) if homes else graph

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Final
 
 from bitlathe.dsl.compute import Compute
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.graph import Graph, Operation, reads, writers_of
 from bitlathe.graph.prune import prune
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Select, Var, lift
 from bitlathe.ir.functions import where
@@ -22,9 +22,7 @@ _FREE_OPERATIONS: Final = 4  # So few cost no more than a load from memory.
 
 def inline(graph: Graph) -> Graph:
     """From the last operation to the first, so that each is judged by the readers that it will really have."""
-    program, readers, writers = list(graph.operations), defaultdict[Buffer, set[int]](set), defaultdict(list)
-    for position, operation in enumerate(program):
-        writers[operation.output].append(position)
+    program, readers, writers = list(graph.operations), defaultdict[Buffer, set[int]](set), writers_of(graph)
 
     for position, producer in reversed(list(enumerate(program))):
         output, sources = producer.output, reads(producer)

@@ -14,8 +14,9 @@ from bitlathe.dsl.accesses import Scope, accesses
 from bitlathe.dsl.bounds import with_mask
 from bitlathe.dsl.compute import Compute
 from bitlathe.dsl.schedule.replace import Unspelled
-from bitlathe.graph.graph import Graph, KernelCall, Operation, reads, writes
-from bitlathe.graph.groups import Grouped, decoded
+from bitlathe.graph.graph import Graph, KernelCall, Operation, reads
+from bitlathe.graph.groups import Grouped
+from bitlathe.graph.weights import Weights
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Call, Expr, Load, Var, lift, select
 from bitlathe.ir.stmt import Stmt, Store
@@ -33,7 +34,7 @@ def stretches_of(graph: Graph, fuse: Callable[[Graph], Graph]) -> list[Graph]:
     """The operations before each call and after the last. Each has as its temporaries only what no other part uses."""
     ends = pairwise([0, *(call.position for call in graph.calls), len(graph.operations)])
     parts = [graph.operations[start:end] for start, end in ends]
-    users = Counter(buffer for part in parts for buffer in {b for op in part for b in (*reads(op), *writes(op))})
+    users = Counter(buffer for part in parts for buffer in {b for op in part for b in (*reads(op), op.output)})
     crossing = {b for b, count in users.items() if count > 1}.union(*(call.touches for call in graph.calls))
     return [fuse(Graph(part, graph.temporaries - crossing)) for part in parts]
 
@@ -54,7 +55,7 @@ def group_around_calls(
         result.temporaries.update(grouped.temporaries)
         if call:
             body = rewrite(call.body, lambda expr: _spelled(expr, target))
-            own, between = launches(call.name, decoded(body, result.weights, target))
+            own, between = launches(call.name, Weights(result.weights, target).decoded(body))
             result.groups.extend([*map(ByRule, call.copies), *own])
             result.temporaries.update(between)
     return result
@@ -84,7 +85,7 @@ class _Fuser:
         following = self.stretches[number + 1]
         for reader in [op for op in following if isinstance(op, Compute) and self._is_plain(op)]:
             call = self.calls[number]
-            unready = {*call.writes, *(buffer for operation in following for buffer in writes(operation))}
+            unready = {*call.writes, *(operation.output for operation in following)}
             match [access for access in loads(reader.value) if access.buffer in unready]:
                 case [Load(buffer, indices, None) as access] if (
                     (indices, buffer.shape) == (reader.axes, reader.shape)

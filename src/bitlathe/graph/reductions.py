@@ -8,7 +8,7 @@ from typing import Final
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import Compute, compute, reductions_in
 from bitlathe.graph.contractions import match_contraction
-from bitlathe.graph.graph import Graph, Operation, writes
+from bitlathe.graph.graph import Graph, Operation
 from bitlathe.graph.groups import Group, Grouped
 from bitlathe.ir.affine import is_size
 from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, Var, lift
@@ -43,7 +43,7 @@ class _Hoister:
 
     def add(self, operation: Operation) -> None:
         self.graph.operations.append(operation)
-        if any(buffer in key.parameters for key in self.known for buffer in writes(operation)):
+        if any(operation.output in key.parameters for key in self.known):
             self.known.clear()
 
     def hoisted(self, expr: Expr, loops: dict[Var, Expr]) -> Expr:

@@ -44,10 +44,7 @@ class Statements:
         parsed = {array: _format(array, formats.get(array, F32)) for array in arrays}
         result = Statements(text, statements, {loop: int(sizes[loop]) for loop in loops}, parsed)
         for reference in references:
-            elements = 1
-            for low, high in result.box(reference.array):
-                elements *= high - low + 1
-            if elements > _MOST_ELEMENTS:
+            if math.prod(result.shape(reference.array)) > _MOST_ELEMENTS:
                 raise pointing(
                     text, reference.position, f"{reference.array} has over 2**56 elements. Use smaller sizes."
                 )
@@ -71,12 +68,15 @@ class Statements:
         reaches = [self.reach(r) for s in self.statements for r in (s.output, *s.inputs) if r.array == array]
         return [(min(low for low, _ in ends), max(high for _, high in ends)) for ends in zip(*reaches, strict=True)]
 
+    def shape(self, array: str) -> list[int]:
+        return [high - low + 1 for low, high in self.box(array)]
+
     def nest(self, statement: Statement) -> Nest:
         loops = statement.loops
 
         def access(reference: Reference) -> Access:
             rows = tuple(tuple(s.weights.get(loop, 0) for loop in loops) for s in reference.subscripts)
-            *leading, width = [1, *(high - low + 1 for low, high in self.box(reference.array))]
+            *leading, width = [1, *self.shape(reference.array)]
             bits = self.formats[reference.array].bits_per_element((math.prod(leading), width))
             offsets = tuple(subscript.offset for subscript in reference.subscripts)
             return Access(reference.array, rows, bits, reference is statement.output, offsets)

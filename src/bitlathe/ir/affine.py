@@ -107,7 +107,7 @@ def _combine(op: Op, a: Interval, b: Interval) -> Interval:
             return Interval(min(corners), max(corners))
         case Op.FLOOR_DIV if b.low == b.high > 0:
             return Interval(*(end if math.isinf(end) else end // b.low for end in a))
-        case Op.FLOOR_DIV | Op.MOD if a.low >= 0 and b.low == 0:  # A divisor of zero is never reached.
+        case Op.FLOOR_DIV | Op.MOD if a.low >= 0 and b.low == 0:  # A divisor of zero gives zero.
             return Interval(0, a.high)
         case Op.MOD if b.low > 0:
             return Interval(0, b.high - 1)
@@ -183,3 +183,9 @@ def lane_stride(index: Expr) -> tuple[Expr, int] | None:
     if any(term.lanes > 1 for term in terms):
         return None
     return Sum(terms, total.constant).expression(), stride
+
+
+def run_start(index: Expr) -> Expr | None:
+    """The index of the first lane, if the others follow it."""
+    form = lane_stride(index)
+    return form[0] if form and form[1] == 1 else None

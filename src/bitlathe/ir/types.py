@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from typing import Any, Final
 
 import numpy as np
@@ -62,15 +63,18 @@ class DType(metaclass=_Interning):
             return np.dtype(np.bool_)
         return bfloat16() if self.kind is Kind.BFLOAT else np.dtype(f"{self.kind.value}{self.bits // 8}")
 
+    @cached_property
+    def least(self) -> int:
+        """The lowest value of this integer type."""
+        return -(1 << self.bits - 1) if self.kind is Kind.INT else 0
+
     def holds(self, lowest: int, highest: int) -> bool:
         """Whether every integer in the closed range is a value of this integer type."""
-        least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
-        return least <= lowest and highest < least + (1 << self.bits)
+        return self.least <= lowest and highest < self.least + (1 << self.bits)
 
     def wrapped(self, value: int) -> int:
         """The value of this integer type that has the same low bits."""
-        least = -(1 << self.bits - 1) if self.kind is Kind.INT else 0
-        return (value - least) % (1 << self.bits) + least
+        return (value - self.least) % (1 << self.bits) + self.least
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DType, (self.kind, self.bits, self.lanes)
@@ -96,6 +100,13 @@ f64: Final = DType(Kind.FLOAT, 64)
 
 # Around this f32, neighbouring values are 1 apart: its low bits are an integer, for 2**22 either way.
 SHIFTER: Final = 1.5 * 2**23
+
+
+@cache
+def llvm_type(dtype: DType) -> str:
+    """16-bit floats are held as integers: nothing but a cast ever looks inside them."""
+    scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")
+    return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
 
 
 def float_type(element: Element) -> DType:

@@ -1,1 +1,1 @@
-"""Loading code, the disk cache and threads."""
+"""Compiled programs, and what runs them: the loader, the disk cache, threads and GPUs."""

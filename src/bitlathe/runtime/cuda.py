@@ -12,10 +12,9 @@ from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.device import Call, Device, Stream
 from bitlathe.targets.cuda_driver import bindings, call
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES
+from bitlathe.targets.ptx import SWIZZLE_BYTES, TENSOR_MAP_BYTES
 
 _LOG_BYTES: Final = 4096
-_TENSOR_MAP_BYTES: Final = 128
 
 
 class CudaDevice(Device):
@@ -103,7 +102,7 @@ class CudaDevice(Device):
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
     def launch(self, calls: Sequence[Call], stream: Stream) -> None:
         for each in calls:

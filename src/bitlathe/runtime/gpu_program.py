@@ -1,6 +1,5 @@
 """A compiled graph on a GPU: launches in a row on the caller's stream, and the memory between them."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from bitlathe.ir.expr import Buffer, Expr, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.kernels.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
 from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
-from bitlathe.runtime.sizes import NO_SIZES, evaluate, shape_of, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, row_major_strides, shape_of, sizes_of
 from bitlathe.targets.nvidia import Gpu
 
 _ALIGNMENT: Final = 256
@@ -101,8 +100,7 @@ class GpuProgram:
         sizes: Mapping[Expr, int] = NO_SIZES,
     ) -> None:
         """It returns at once, unless it has results to copy to the host. The host's `threads` play no part."""
-        if missing := self._unbound - arrays.keys():
-            raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+        check_given(self._unbound, arrays)
         sizes, device = sizes_of(arrays, {**self._bound_sizes, **sizes}), self.device
         with device.current(stream) as is_captured:
             device.follow(stream)  # Calls share their temporaries.
@@ -212,5 +210,5 @@ class GpuProgram:
 
 def _row_major(buffer: Buffer, sizes: Mapping[Expr, int], memory: Allocation) -> DeviceArray:
     shape = shape_of(buffer, sizes)
-    strides = tuple(math.prod(shape[axis + 1 :]) * buffer.dtype.nbytes for axis in range(len(shape)))
+    strides = tuple(stride * buffer.dtype.nbytes for stride in row_major_strides(shape))
     return DeviceArray(memory.address, shape, strides, buffer.dtype.numpy, memory)

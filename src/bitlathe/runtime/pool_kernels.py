@@ -1,4 +1,4 @@
-"""The thread pool and the loop over a program's steps, written in the kernel language.
+"""The thread pool and the loop over a program's steps, written in the kernel IR.
 
 Steps that do not depend on each other form a *wave*. Its tasks are dealt to the threads as contiguous ranges, so each
 reads memory in order. A thread takes tasks from the front of its own range, then from the back of the others'. The

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
 from bitlathe.ir.stmt import Parameter
@@ -17,7 +16,7 @@ from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.pool_kernels import Step
-from bitlathe.runtime.sizes import NO_SIZES, evaluate, shape_of, sizes_of
+from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, shape_of, sizes_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +91,7 @@ class Program:
         self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES
     ) -> Callable[[], None]:
         """A call that is checked once, and may be repeated for as long as the caller keeps the arrays."""
-        if missing := self._unbound - arrays.keys():
-            raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+        check_given(self._unbound, arrays)
         known, checked = {**self._bound_sizes, **sizes}, self._checked
         forms = [(buffer, a.dtype, a.shape, a.strides, a.flags.aligned) for buffer, a in arrays.items()], known
         if checked is None or checked[0] != forms:

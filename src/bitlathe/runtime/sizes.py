@@ -48,6 +48,16 @@ def shape_of(buffer: Buffer, sizes: Mapping[Expr, int]) -> tuple[int, ...]:
     return tuple(evaluate(extent, sizes) for extent in buffer.shape)
 
 
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def check_given(needed: set[Buffer], arrays: Mapping[Buffer, Strided]) -> None:
+    if missing := needed - arrays.keys():
+        raise ShapeError(f"no array was given for {', '.join(sorted(buffer.name for buffer in missing))}.")
+
+
 def _strides(buffer: Buffer, array: Strided) -> list[tuple[Expr, int]]:
     if buffer.strides is None:
         return []
@@ -61,8 +71,7 @@ def _check(buffer: Buffer, array: Strided, sizes: Mapping[Expr, int]) -> None:
     if isinstance(array, np.ndarray) and buffer.strides is None:
         in_order = array.flags.c_contiguous
     else:
-        row_major = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        wanted = row_major if buffer.strides is None else (evaluate(stride, sizes) for stride in buffer.strides)
+        wanted = row_major_strides(shape) if buffer.strides is None else (evaluate(s, sizes) for s in buffer.strides)
         axes = zip(wanted, array.strides, shape, strict=True)
         in_order = 0 in shape or all(want * array.dtype.itemsize == have or extent == 1 for want, have, extent in axes)
     if not in_order or (isinstance(array, np.ndarray) and not array.flags.aligned):

@@ -8,11 +8,13 @@ from itertools import count
 from typing import Final
 
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, lift
-from bitlathe.ir.types import DType, f32, i32, i64, u32, u64
+from bitlathe.ir.types import DType, f32, i32, i64, llvm_type, u32, u64
 
 WARP: Final = 32
 WARP_GROUP: Final = 4 * WARP
 SWIZZLE_BYTES: Final = 128  # The row of a swizzled tile, whose pieces of 16 bytes are permuted by the row's number.
+TILE_ALIGNMENT: Final = 1024  # Of a shared array this large, since a swizzle follows the bits of an address.
+TENSOR_MAP_BYTES: Final = 128
 
 
 def inline(
@@ -49,28 +51,23 @@ def _letter(dtype: DType) -> str:
     return "f" if dtype.scalar == f32 else "l" if dtype.bits == 64 else "r"
 
 
-def _type(dtype: DType) -> str:
-    scalar = "float" if dtype.scalar == f32 else f"i{dtype.bits}"
-    return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
-
-
 def _spelling(callee: str, operands: Sequence[DType], result: DType | None) -> str:
     """Inline assembly takes and gives scalars."""
     lines, arguments = list[str](), list[str]()
     for n, dtype in enumerate(operands):
         scalars = [f"{{out}}.{n}.{lane}" for lane in range(dtype.lanes)] if dtype.lanes > 1 else []
-        lines += [f"{name} = extractelement {_type(dtype)} {{{n}}}, i32 {lane}" for lane, name in enumerate(scalars)]
-        arguments += [f"{_type(dtype.scalar)} {name}" for name in scalars or [f"{{{n}}}"]]
+        lines += [f"{name} = extractelement {llvm_type(dtype)} {{{n}}}, i32 {at}" for at, name in enumerate(scalars)]
+        arguments += [f"{llvm_type(dtype.scalar)} {name}" for name in scalars or [f"{{{n}}}"]]
     call = f"{callee}({', '.join(arguments)}) convergent"
     if not result or result.lanes == 1:
-        return "\n".join([*lines, f"{{out}} = call {_type(result)} {call}" if result else f"call void {call}"])
-    scalar, vector = _type(result.scalar), "poison"
+        return "\n".join([*lines, f"{{out}} = call {llvm_type(result)} {call}" if result else f"call void {call}"])
+    scalar, vector = llvm_type(result.scalar), "poison"
     struct = f"{{{{{', '.join([scalar] * result.lanes)}}}}}"
     lines.append(f"{{out}}.all = call {struct} {call}")
     for lane in range(result.lanes):
         name = f"{{out}}.with{lane}" if lane < result.lanes - 1 else "{out}"
         lines.append(f"{{out}}.lane{lane} = extractvalue {struct} {{out}}.all, {lane}")
-        lines.append(f"{name} = insertelement {_type(result)} {vector}, {scalar} {{out}}.lane{lane}, i32 {lane}")
+        lines.append(f"{name} = insertelement {llvm_type(result)} {vector}, {scalar} {{out}}.lane{lane}, i32 {lane}")
         vector = name
     return "\n".join(lines)
 

@@ -28,7 +28,6 @@ from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu
 _BLOCK_THREADS: Final = 128  # For a kernel that leaves the layouts to the compiler.
 _MOST_THREADS: Final = 1024
 _MOST_LOCAL_BYTES: Final = 1 << 19  # Of one thread. What is not in registers goes to its stack.
-_TILE_BYTES: Final = 1024  # An array as large as this is aligned to it.
 
 
 @lru_cache(maxsize=256)
@@ -125,9 +124,10 @@ def _hoisted(body: Block, gpu: Gpu) -> tuple[Block, Block]:
         (shared, "shared memory", "program", gpu.capacity(0) - RESERVED_SHARED_BYTES),
         (local, "registers and stack", "thread", _MOST_LOCAL_BYTES),
     )
+    tile, line = ptx.TILE_ALIGNMENT, gpu.levels[0].granule
     for some, memory, owner, limit in limits:
         sizes = [static(each.buffer.nbytes) for each in some]
-        needed = sum(round_up(size, _TILE_BYTES if size >= _TILE_BYTES else gpu.levels[0].granule) for size in sizes)
+        needed = sum(round_up(size, tile if size >= tile else line) for size in sizes)
         if needed > limit:
             raise KernelError(
                 f"each {owner} needs {needed:,} bytes of {memory}, and {gpu.architecture} gives it {limit:,}. "

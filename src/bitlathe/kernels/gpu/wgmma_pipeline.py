@@ -18,7 +18,7 @@ from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import REGISTERS
 from bitlathe.targets.ptx import WARP, WARP_GROUP
 
-ROWS_MAP: Final = array("rows_map", u8, 128, memory=Memory.PARAMETER)
+ROWS_MAP: Final = array("rows_map", u8, ptx.TENSOR_MAP_BYTES, memory=Memory.PARAMETER)
 _PRODUCER_REGISTERS: Final = 40
 _MANY_ROWS: Final = 32  # With this many, a thread needs more than an even share of the registers.
 
