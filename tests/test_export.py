@@ -195,6 +195,7 @@ FUNCTIONS = {
     "keywords": lambda a, b: (np.clip(a, a_min=0, a_max=1), np.concatenate([a, b], axis=None), (b > 0).min() * b),
     "long": lambda a, b: (np.concatenate([b * 2, b] * 100), functools.reduce(lambda x, _: x / 2 + b, range(400), b)),
     "rounded": lambda a, b: np.where(~np.concatenate([(b * 0 + 0.1).astype("f2") == 0.1, b < 0]), 1, b[0]),
+    "choice_of_numbers": lambda a, b: np.where(np.maximum(b, 0).astype("f2"), 0.1, 1e5),
     "halves": lambda a, b: (a.astype(np.float16) * 3 + b.astype(np.float16), a.astype(ml_dtypes.bfloat16) + b),
 }
 

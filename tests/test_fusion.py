@@ -106,6 +106,13 @@ def test_a_product_of_three_is_repeated_along_a_loop_that_none_of_them_has():
     np.testing.assert_allclose(y, np.outer(a * (b @ c), np.ones(9)), atol=1e-5)
 
 
+def test_a_product_may_take_only_the_first_columns_of_a_weight():
+    a, e, w = normal(5, 32), normal(5, 64, seed=1), bl.quantize(normal(16, 64, seed=2), "int8")
+    text = "C[i,j] += A[i,k] * W[j,k]; D[i,j] += E[i,l] * W[j,l]; Y[i,j] = C[i,j] + D[i,j]"
+    _, y = run(text, {"i": 5, "j": 16, "k": 32, "l": 64}, {"A": a, "E": e, "W": w}, None)
+    np.testing.assert_allclose(y, a @ w.dequantize()[:, :32].T + e @ w.dequantize().T, atol=1e-4)
+
+
 def test_a_chain_that_mixes_rows_is_not_run_in_blocks_of_them(target):
     a, b, c = (normal(200, 200, seed=seed) for seed in range(3))
     text, sizes = "H[i,j] += A[i,k] * B[k,j]; Y[i,j] += C[i,k] * H[k,j]", dict.fromkeys("ijk", 200)

@@ -339,3 +339,10 @@ def test_a_chain_of_shrinking_arrays_needs_two_regions():
     chain = [array("t", f32, 100 - step, 3) for step in range(50)]
     waves = [[Footprint((a, b), (b,))] for a, b in pairwise(chain)]
     assert len(plan_memory(waves, {*chain})) == 2
+
+
+@pytest.mark.parametrize("target", [None, GPU_TARGETS[0]])
+def test_an_infinite_scale_is_not_folded_into_a_sum(target):
+    m, x, w, scale = Model(), normal(3, 32), normal(4, 32, seed=1), np.array([2, np.inf, 3, -np.inf])
+    y = ops.elementwise(m.g, "y", lambda a, b: a * b, m.product(m.input(x), m.constant(w)), m.constant(scale))
+    np.testing.assert_allclose(m.run(m.g.output(y), target=target), x @ w.T * scale, atol=1e-4)

@@ -70,6 +70,21 @@ def test_constants_are_folded_and_packed_for_another_cpu(tmp_path):
     assert_close(results_in_c(files, [x], [model(x)], "neoverse-n1"), [model(x)])
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 4, bias=False)
+        self.register_buffer("scale", torch.tensor([2, torch.inf, 3, -torch.inf]))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def test_an_infinite_scale_is_not_folded_into_a_sum(tmp_path):
+    model, x = Scaled(), torch.randn(3, 8)
+    files = bl.export(model, x, tmp_path / "net", target="generic")
+    assert_close(results_in_c(files, [x], [model(x)]), [model(x)])
+
+
 class Calls(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -63,7 +63,8 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             _refuse(f"np.{ufunc.__name__} with {', '.join(options) or method}")
         are_conditions = _are_conditions(operands)
         if meaning := CONDITIONS.get(LOGICAL.get(ufunc, ufunc) if are_conditions else ufunc):
-            return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, f32), is_condition=True)
+            truths = self._mapped(ufunc.__name__, meaning, operands, f32, numbers=_common_type(operands))
+            return Traced(self.trace, truths, is_condition=True)
         if ufunc is np.matmul:
             return _matmul(*operands)
         meaning = ARITHMETIC.get(ufunc)
@@ -173,8 +174,15 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         kept = [1 if place in axes else extent for place, extent in enumerate(self.shape)]
         return Traced(self.trace, total).reshape(kept if keepdims else total.extents)
 
-    def _mapped(self, name: str, meaning: Callable[..., Expr], operands: Sequence[Any], dtype: DType) -> Buffer:
-        """Numbers become part of the code."""
+    def _mapped(
+        self,
+        name: str,
+        meaning: Callable[..., Expr],
+        operands: Sequence[Any],
+        dtype: DType,
+        numbers: DType | None = None,
+    ) -> Buffer:
+        """Numbers become part of the code, rounded to the type of the result unless `numbers` gives another."""
         if any(isinstance(operand, Weight) for operand in operands):
             raise BitlatheError("a quantised weight is no array. Give it to bitlathe.linear or bitlathe.einsum.")
         inputs = {
@@ -186,7 +194,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             _refuse(f"{name} of integers alone")
 
         def rounded(number: Any) -> float:
-            return float(np.array(number, float).astype(_common_type(operands).numpy))
+            return float(np.array(number, float).astype((numbers or dtype).numpy))
 
         def element(*values: Expr) -> Expr:
             read = dict(zip(inputs, values, strict=True))

@@ -13,7 +13,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
 from bitlathe.exporting.subjects import Subject, parameter_names
 from bitlathe.formats.codec import Array
-from bitlathe.graph.staged import compile_preparation, stage
+from bitlathe.graph.staged import compile_preparation, has_finite_biases, stage
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import thread_count
@@ -42,12 +42,15 @@ def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
         call = whole(function, [*tensors.values()])
     plain = {buffer: _stored(tensor) for buffer, tensor in call.constants.items() if not buffer.format}
     packed = {buffer: weight_for(buffer, tensor) for buffer, tensor in call.constants.items() if buffer.format}
-    stages = stage(call.graph, plain, Dump("graph-export"), cpu)
+    views = {buffer: _viewed(buffer, run) for buffer, run in plain.items()}
+    stages = stage(call.graph, plain, dump := Dump("graph-export"), cpu)
+    if stages.biases and not has_finite_biases(stages, views, host()):
+        stages = stage(call.graph, plain, dump, cpu, folds_scales=False)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
         preparation = compile_preparation(stages, decoders, "export", host())
         held = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in preparation.held}
-        preparation.run({buffer: _viewed(buffer, run) for buffer, run in plain.items()} | held, thread_count(None))
+        preparation.fill(views | held, thread_count(None))
         return plain | held | constant_arrays(packed, decoders)
 
     inputs = dict(zip(tensors, call.inputs, strict=True))

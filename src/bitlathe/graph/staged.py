@@ -65,15 +65,12 @@ class Preparation:
     quantized: list[_Quantized]
     biases: list[Buffer]  # Of the held buffers, those that `fold_scales` made.
 
-    def run(self, constants: Arrays, threads: int, stream: Stream = 0) -> dict[Buffer, Array]:
-        """With an array for each held buffer too. It returns the planes of the weights that it quantises."""
-        self.fill(constants, threads, stream)
-        return self.planes(constants, threads, stream)
-
-    def fill(self, constants: Arrays, threads: int, stream: Stream) -> None:
+    def fill(self, constants: Arrays, threads: int, stream: Stream = 0) -> None:
+        """With an array for each held buffer too."""
         _run(self.program, _taken(self.program, constants), threads, stream)
 
     def planes(self, constants: Arrays, threads: int, stream: Stream) -> dict[Buffer, Array]:
+        """Of the weights that it quantises, once it has filled the held buffers."""
         return {b: plane for weight in self.quantized for b, plane in weight.planes(constants, threads, stream).items()}
 
 
@@ -101,8 +98,7 @@ class Staged:
         given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
         self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
         self._early.fill(constants := {**given, **self._results}, threads, stream)
-        biases = (constants[bias] for bias in self._early.biases)
-        if not all(np.isfinite(bias).all() for bias in biases if isinstance(bias, np.ndarray)):
+        if not all(_is_finite(constants[bias], self._late, stream) for bias in self._early.biases):
             other = self._unfolded()  # An infinite scale inside a sum would make NaN of an infinite result.
             self._results, self._early, self._late = None, other._early, other._late.fork()
             self.prepare(arrays, threads, stream)
@@ -196,6 +192,26 @@ def compile_preparation(
     early.temporaries.difference_update(held)
     biases = [bias for bias in stages.biases if bias in held]
     return Preparation(_compile_early(early, f"{name}-constants", target), held + planes, quantized, biases)
+
+
+def has_finite_biases(stages: Stages, constants: Mapping[Buffer, Array], cpu: Cpu) -> bool:
+    """For a caller that must know whether scales may be folded before it compiles the late stage."""
+    graph = Graph(stages.early.operations, stages.early.temporaries.difference(stages.biases))
+    biases = {bias: allocate(bias.extents, bias.dtype.numpy) for bias in stages.biases}
+    program = _compile_early(graph, "biases", cpu)
+    _run(program, _taken(program, {**constants, **biases}), threads=1, stream=0)
+    return all(np.isfinite(bias).all() for bias in biases.values())
+
+
+def _is_finite(array: Array | DeviceArray, program: Program | GpuProgram, stream: Stream) -> bool:
+    if isinstance(array, DeviceArray):
+        assert isinstance(program, GpuProgram)
+        with program.device.current(stream) as is_captured:
+            if is_captured:  # Nothing runs until the caller's graph does, so there is nothing to read.
+                return True
+            address, array = array.address, np.empty(array.shape, array.dtype)
+            program.device.download(address, array, stream)
+    return bool(np.isfinite(array).all())
 
 
 def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantized:
