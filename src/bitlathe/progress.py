@@ -1,4 +1,4 @@
-"""How slow work tells a caller where it stands."""
+"""How slow work tells a caller where it stands, and a pool of threads that does so."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -45,11 +45,7 @@ def select_columns(stored: Stored, columns: Array) -> Stored:
 
 def runnable(stored: Stored) -> Stored:
     """Kernels take groups of whole steps. A tensor with any other group becomes the f32 values that it stands for."""
-    if not stored.format.is_scaled:
-        return stored
-    group = stored.format.group
-    width = group[1] if isinstance(group, tuple) else group
-    if not isinstance(width, int) or width % GROUP_MULTIPLE == 0:
+    if (stored.format.group_width or 0) % GROUP_MULTIPLE == 0:
         return stored
 
     def read(start: int, stop: int) -> Encoded:

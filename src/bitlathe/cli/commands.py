@@ -3,10 +3,11 @@
 import typer
 
 from bitlathe.cli.bench import bench
+from bitlathe.cli.evaluate import evaluate
 from bitlathe.cli.explain import explain
 from bitlathe.cli.export import export
 from bitlathe.cli.info import info
-from bitlathe.cli.quantize import evaluate, quantize
+from bitlathe.cli.quantize import quantize
 from bitlathe.cli.run import run
 from bitlathe.cli.serve import serve
 

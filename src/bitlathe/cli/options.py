@@ -7,10 +7,10 @@ from typing import Annotated, Final
 
 import typer
 
+from bitlathe.checkpoints.files import read_user_text
 from bitlathe.errors import BitlatheError, FormatError
 from bitlathe.formats.declaration import from_json
 from bitlathe.formats.format import Format
-from bitlathe.llm.corpus import read_corpus
 from bitlathe.llm.precision import EVERY_LAYER, Precision
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
@@ -76,7 +76,7 @@ def formats_of(texts: list[str] | None) -> dict[str, str | Format]:
 def named_or_declared(text: str) -> str | Format:
     if not text.lower().endswith(".json"):
         return text
-    declaration = read_corpus(text)
+    declaration = read_user_text(text)
     try:
         return from_json(json.loads(declaration))
     except FormatError as error:

@@ -1,41 +1,29 @@
-"""The `quantize` and `eval` commands."""
+"""The `quantize` command."""
 
-import dataclasses
-import json
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from bitlathe.checkpoints.files import read_user_text
 from bitlathe.checkpoints.saved import check_destination, save_checkpoint
 from bitlathe.cli.options import (
-    Activations,
-    Cache,
     Calibrate,
     Head,
     Method,
     Model,
-    TargetName,
     Threads,
     Weights,
     precision_of,
-    split_weights,
 )
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.calibration import calibrated_tensors
-from bitlathe.llm.corpus import read_corpus, windows_of
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.evaluation import Evaluation
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.progress import Progress
-from bitlathe.report import quality
 
 
 def quantize(
@@ -50,85 +38,22 @@ def quantize(
     """Save a model in other formats, as safetensors that any machine can load."""
     precision = precision_of(weights, head, "f32", method)  # Activations are no part of a saved model.
     check_destination(output)
-    _check_calibration(calibrate, precision)
+    check_calibration(calibrate, precision)
     with Status() as status:
-        size = _save(Engine(model, precision, None, threads, status), precision, calibrate, output, status)
+        size = save_quantised(Engine(model, precision, None, threads, status), precision, calibrate, output, status)
     print(f"wrote {output}: {size / 1e6:.1f} MB of weights", file=sys.stderr)
 
 
-def evaluate(
-    model: Model,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="The text to predict.")],
-    weights: Annotated[list[str] | None, typer.Option(help="One format or a list, such as int4_g32,nf4.")] = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
-    calibrate: Calibrate = None,
-    reference: Annotated[str | None, typer.Option(help="The unquantised model. Default: MODEL as stored.")] = None,
-    windows: Annotated[int, typer.Option(min=1, help="The most windows to score, from the text's start.")] = 8,
-    window_tokens: Annotated[int, typer.Option(min=4, help="The length of a window.")] = 512,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot to a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    target: TargetName = None,
-    threads: Threads = None,
-    cache: Cache = None,
-) -> None:
-    """Measure perplexity and the distance from the unquantised model, beside size and speed."""
-    choices = split_weights(weights) or [[]] * bool(reference or head or activations or cache)
-    precisions = {",".join(items) or model: precision_of(items, head, activations, method, cache) for items in choices}
-    for precision in precisions.values() or [Precision()]:
-        _check_calibration(calibrate, precision)
-    if plot is not None:
-        if not precisions:
-            raise BitlatheError("--plot has nothing to compare. Give --weights or --reference.")
-        quality.check_plot(plot)
-
-    with Status() as status:
-        engine, original = (Engine(each, Precision(), target, threads, status) for each in (model, reference or model))
-        tokens = windows_of(engine, text, window_tokens)[:windows]
-        same_size = original.geometry.vocabulary == engine.geometry.vocabulary
-        if reference and not (same_size and windows_of(original, text, window_tokens)[:windows] == tokens):
-            raise BitlatheError(f"{reference} and {model} differ in their tokens. Name the model's own original.")
-        for precision in precisions.values():
-            engine.network(precision)  # Refuses a pattern that matches nothing, before the slow work.
-        with Evaluation(tokens, status) as evaluation:
-            stored = original.checkpoint.tensors.main_format()
-            as_stored = precision_of(None, None, activations if stored and stored.is_scaled else None)
-            scores = [evaluation.score(f"{stored}, as stored", original.batcher(as_stored))]
-            for name, precision in precisions.items():
-                with _batcher(engine, precision, calibrate, status) as batcher:
-                    scores.append(evaluation.score(name, batcher))
-
-    print(json.dumps([*map(dataclasses.asdict, scores)], indent=2) if as_json else quality.table(scores), flush=True)
-    if stored and stored.is_scaled:
-        print("note: the first row is quantised itself. Name the original with --reference.", file=sys.stderr)
-    if plot is not None:
-        quality.plot(scores, plot)
-        print(f"wrote {plot}", file=sys.stderr)
-
-
-def _check_calibration(text: Path | None, precision: Precision) -> None:
+def check_calibration(text: Path | None, precision: Precision) -> None:
     if text is not None:
         if not (precision.weights or precision.patterns or precision.head):
             raise BitlatheError("--calibrate has nothing to quantise. Give --weights too.")
-        read_corpus(text)
+        read_user_text(text)
 
 
-def _save(engine: Engine, precision: Precision, text: Path | None, folder: str, progress: Progress) -> int:
+def save_quantised(engine: Engine, precision: Precision, text: Path | None, folder: str, progress: Progress) -> int:
     if text is None:
         tensors = wanted_tensors(engine.network(precision)[0])
     else:
         tensors = calibrated_tensors(engine, precision, text, progress)
     return save_checkpoint(folder, engine.checkpoint, tensors, progress, engine.threads)
-
-
-@contextmanager
-def _batcher(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
-    """A calibrated model is saved and loaded again, so that what is scored is what `quantize` would write."""
-    if text is None:
-        yield engine.batcher(precision)
-        return
-    with tempfile.TemporaryDirectory() as parent:
-        _save(engine, precision, text, folder := f"{parent}/model", progress)
-        saved = Precision(activations=precision.activations, cache=precision.cache)
-        yield Engine(folder, saved, engine.target.name, engine.threads, progress).load()

@@ -62,6 +62,12 @@ class Format:
     def is_scaled(self) -> bool:
         return self.scale is not None
 
+    @property
+    def group_width(self) -> int | None:
+        """The columns that share a scale, unless that is all of them."""
+        width = self.group[1] if isinstance(self.group, tuple) else self.group
+        return width if isinstance(width, int) else None
+
     def completed(self, scale: "Format") -> "Format":
         """With every default filled in. `scale` is the default one."""
         if self.element.bits > 8:

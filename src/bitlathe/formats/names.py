@@ -78,8 +78,7 @@ def _for_values(name: str | Format) -> Format:
     format = parse_format(name)
     if format.element == E8M0:
         raise FormatError("e8m0 has no zero and no sign, so it serves only for scales. Use a format such as mxfp8.")
-    width = format.group[1] if isinstance(format.group, tuple) else format.group
-    if isinstance(width, int) and width % GROUP_MULTIPLE:
+    if (width := format.group_width) and width % GROUP_MULTIPLE:
         raise FormatError(f"groups of {width} are not possible. Use a multiple of {GROUP_MULTIPLE}, such as 32.")
     return format
 

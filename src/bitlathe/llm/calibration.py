@@ -21,8 +21,8 @@ from bitlathe.llm.precision import Precision
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.progress import Progress
 
-WINDOW: Final = 512
-MOST_WINDOWS: Final = 64
+_WINDOW_TOKENS: Final = 512
+_MOST_WINDOWS: Final = 64
 _MOMENT_BYTES: Final = 2 << 30  # Held at once. A model with more reads the text once for each share of its layers.
 
 
@@ -30,8 +30,8 @@ def calibrated_tensors(
     engine: Engine, precision: Precision, text: str | os.PathLike[str], progress: Progress
 ) -> dict[str, Stored]:
     net = engine.network(precision)[0]
-    tensors, windows = wanted_tensors(net), windows_of(engine, text, WINDOW)
-    windows = [windows[at] for at in np.linspace(0, len(windows) - 1, min(len(windows), MOST_WINDOWS), dtype=int)]
+    tensors, windows = wanted_tensors(net), windows_of(engine, text, _WINDOW_TOKENS)
+    windows = [windows[at] for at in np.linspace(0, len(windows) - 1, min(len(windows), _MOST_WINDOWS), dtype=int)]
     groups, done = _by_input(net), 0
     if not groups:
         raise ModelError(

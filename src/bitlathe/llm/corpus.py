@@ -1,25 +1,15 @@
 """A text file as windows of tokens, for calibration and evaluation."""
 
 import os
-from pathlib import Path
 
-from bitlathe.checkpoints.files import decode_text
+from bitlathe.checkpoints.files import read_user_text
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
 
 
-def read_corpus(path: str | os.PathLike[str]) -> str:
-    try:
-        return decode_text(Path(os.path.expanduser(path)).read_bytes())
-    except OSError as error:
-        raise BitlatheError(f"cannot read {path}: {error.strerror}. Name a file of plain text.") from error
-    except UnicodeDecodeError as error:
-        raise BitlatheError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-
-
 def windows_of(engine: Engine, path: str | os.PathLike[str], length: int) -> list[list[int]]:
     """As llama-perplexity cuts them: each starts as a prompt would. A text too short for one is a shorter window."""
-    start, tokens = engine.tokenizer.encode_document(read_corpus(path))
+    start, tokens = engine.tokenizer.encode_document(read_user_text(path))
     tokens, length = start + tokens, min(length, engine.geometry.context)
     if min(len(tokens), length) < 4:
         raise BitlatheError(f"{path} gives only {min(len(tokens), length)} tokens to a window. Use a longer text.")

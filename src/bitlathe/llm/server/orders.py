@@ -8,7 +8,8 @@ from typing import Any, Final
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.server.refusal import Refusal
 
-_MOST_STOPS, _MOST_LOGPROBS = 32, 20
+_MOST_STOPS: Final = 32
+_MOST_LOGPROBS: Final = 20
 _ROLES: Final = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _IGNORED: Final = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 # What clients send when they ask for nothing by it. So is null, for every parameter.
