@@ -7,13 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gpus import ON_A_CARD
+from small_models import write_folder
 from support import normal, python
 
 import bitlathe as bl
 from bitlathe.api import einsum, linear
 from bitlathe.api.dlpack import on_gpu
+from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.precision import Precision
+from bitlathe.progress import silent
 from bitlathe.runtime.gpu_program import device_of
 from bitlathe.targets import cuda_driver
 from bitlathe.targets.host import find_target
@@ -181,6 +186,13 @@ def test_a_model_gives_the_cpus_logits_and_replays_its_steps(fake, tiny):
     assert_close(model.logits([5]), reference.logits([5]), 1e-2)
     assert_close(model.logits([9]), reference.logits([9]), 1e-2)
     assert fake.calls.count("cuGraphLaunch") == 1
+
+
+def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_path):
+    (text := tmp_path / "text.txt").write_text("bits")
+    engine = Engine(write_folder(tmp_path / "model"), Precision(), "cuda:1")
+    with batcher_of(engine, Precision.parse("int4_g32"), text, silent) as batcher:
+        assert batcher.runner.net.target.device == 1
 
 
 def test_every_failing_call_is_an_error_and_the_next_call_works(fake, monkeypatch):

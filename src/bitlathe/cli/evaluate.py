@@ -75,7 +75,7 @@ def evaluate(
             as_stored = precision_of(None, None, activations if stored and stored.is_scaled else None)
             scores = [evaluation.score(f"{stored}, as stored", original.batcher(as_stored))]
             for name, precision in precisions.items():
-                with _batcher(engine, precision, calibrate, status) as batcher:
+                with batcher_of(engine, precision, calibrate, status) as batcher:
                     scores.append(evaluation.score(name, batcher))
 
     print(json.dumps([*map(dataclasses.asdict, scores)], indent=2) if as_json else quality.table(scores), flush=True)
@@ -87,7 +87,7 @@ def evaluate(
 
 
 @contextmanager
-def _batcher(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
+def batcher_of(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
     """A calibrated model is saved and loaded again, so that what is scored is what `quantize` would write."""
     if text is None:
         yield engine.batcher(precision)
@@ -95,4 +95,4 @@ def _batcher(engine: Engine, precision: Precision, text: Path | None, progress: 
     with tempfile.TemporaryDirectory() as parent:
         save_quantised(engine, precision, text, folder := f"{parent}/model", progress)
         saved = Precision(activations=precision.activations, cache=precision.cache)
-        yield Engine(folder, saved, engine.target.name, engine.threads, progress).load()
+        yield Engine(folder, saved, engine.target, engine.threads, progress).load()

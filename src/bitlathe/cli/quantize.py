@@ -8,15 +8,7 @@ import typer
 
 from bitlathe.checkpoints.files import read_user_text
 from bitlathe.checkpoints.saved import check_destination, save_checkpoint
-from bitlathe.cli.options import (
-    Calibrate,
-    Head,
-    Method,
-    Model,
-    Threads,
-    Weights,
-    precision_of,
-)
+from bitlathe.cli.options import Calibrate, Head, Method, Model, Threads, Weights, precision_of
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.calibration import calibrated_tensors

@@ -24,6 +24,7 @@ from bitlathe.llm.tokenizer import ChatPrompt, Tokenizer
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
+from bitlathe.targets.target import Target
 
 
 class Engine:
@@ -33,7 +34,7 @@ class Engine:
         self,
         model: str | os.PathLike[str],
         precision: Precision,
-        target: str | None = None,
+        target: str | Target | None = None,
         threads: int | None = None,
         progress: Progress = silent,
         limits: Limits = DEFAULT_LIMITS,
