@@ -179,6 +179,33 @@ def test_a_chat_template_runs_in_the_sandbox(tiny_copy):
         bl.LLM(tiny_copy).chat([{"role": "user", "content": "Hi"}])
 
 
+def assert_same_chat(folder):
+    messages, theirs = [{"role": "user", "content": "<é>"}] * 2, transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert Tokenizer(Folder(folder)).template.render(messages) == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set x = 1 %}{% generation %}\n{% set x = 2 %}{{ messages[0].content }}{% endgeneration %}\n{{ x }}",
+        "{% if documents is not none or tools is not none %}Use these. {% endif %}{{ eos_token }}",
+        "{% for m in messages %}{{ m | tojson(indent=1) }}{% break %}{% endfor %}",
+    ],
+)
+def test_a_chat_template_is_rendered_as_transformers_does(template, tiny_copy):
+    (tiny_copy / "chat_template.jinja").write_text(template)
+    assert_same_chat(tiny_copy)
+
+
+@pytest.mark.parametrize("newer", [{}, {"added_tokens_decoder": {"257": {"content": "<|end|>", "special": True}}}])
+def test_the_map_of_special_tokens_overrides_only_an_old_config(newer, tiny_copy):
+    settings = {"chat_template": "{{ bos_token }}, {{ eos_token }}", "eos_token": "<|end|>"}
+    (tiny_copy / "tokenizer_config.json").write_text(json.dumps(settings | newer))
+    (tiny_copy / "special_tokens_map.json").write_text('{"bos_token": "<|start|>", "eos_token": "<|start|>"}')
+    assert_same_chat(tiny_copy)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_give_the_same_result(encoding, llm, tiny_copy):
     for path in tiny_copy.glob("*.json"):

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from bitlathe.checkpoints.checkpoint import SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
+from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.gguf.tokenizer import Json, Kind, Vocabulary
 from bitlathe.errors import ModelError
@@ -23,8 +23,7 @@ def has_byte_pairs(checkpoint: Checkpoint) -> bool:
 
 
 def byte_pair_tokenizer(checkpoint: Checkpoint) -> Json:
-    settings = checkpoint.settings(TOKENIZER_CONFIG, optional=True)
-    settings = settings.with_defaults(checkpoint.settings(SPECIAL_TOKENS, optional=True).values)
+    settings = checkpoint.tokenizer_settings()
     for key in ("add_prefix_space", "add_bos_token", "add_eos_token"):
         settings.require(key, False)
     usual = {"tokenizer_class": _USUAL_CLASSES[checkpoint.config.text("model_type")]}

@@ -1,6 +1,7 @@
 """A model in any container, seen as a Hugging Face folder."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
@@ -43,6 +44,13 @@ class Checkpoint(ABC):
         """A JSON file. An optional one that is absent has no keys."""
         origin = self.origin(file)
         return Config(origin, {} if optional and not self.has(file) else parse_json(self.text(file), origin))
+
+    def tokenizer_settings(self) -> Config:
+        """As in transformers, the map of special tokens overrides an old config, and a newer one has no use for it."""
+        settings = self.settings(TOKENIZER_CONFIG, optional=True)
+        if "added_tokens_decoder" in settings:
+            return settings
+        return replace(settings, values={**settings.values, **self.settings(SPECIAL_TOKENS, optional=True).values})
 
     @cached_property
     def config(self) -> Config:

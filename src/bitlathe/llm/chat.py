@@ -3,14 +3,18 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
+from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.locks import cached_property
+
+_NOT_GIVEN: Final = {"tools": None, "documents": None}  # To Jinja, a name that is undefined "is not none".
 
 
 def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
@@ -26,7 +30,7 @@ def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = checkpoint.path
-        config = checkpoint.settings(TOKENIZER_CONFIG, optional=True).values
+        config = checkpoint.tokenizer_settings().values
         source = config.get("chat_template")
         if checkpoint.has(CHAT_TEMPLATE):
             source = checkpoint.text(CHAT_TEMPLATE)
@@ -34,10 +38,9 @@ class ChatTemplate:
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next((entry.get("template") for entry in named), None)
         self._source = source if isinstance(source, str) else None
-        tokens = {**checkpoint.settings(SPECIAL_TOKENS, optional=True).values, **config}
         self._tokens = {
             key: value.get("content") if isinstance(value, dict) else value
-            for key, value in tokens.items()
+            for key, value in config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
 
@@ -49,18 +52,27 @@ class ChatTemplate:
         if not self.exists:
             raise ModelError(f"{self._model} has no chat template. Use `generate`, or an instruction-tuned model.")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, **self._tokens)
+            return self._template.render(self._tokens, messages=messages, add_generation_prompt=True, **_NOT_GIVEN)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ModelError(f"the chat template of {self._model} failed on these messages: {error}") from error
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        extensions = loopcontrols, _GenerationTag
+        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         return sandbox.from_string(self._source or "")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and adds nothing to the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _refuse(message: str) -> NoReturn:
