@@ -9,6 +9,17 @@ from hypothesis import strategies as st
 from support import TARGETS, guarded, normal
 
 import bitlathe as bl
+from bitlathe.api.linear import add_layer
+from bitlathe.codegen.dump import Dump
+from bitlathe.dsl.builder import array
+from bitlathe.formats.format import F32
+from bitlathe.graph import ops
+from bitlathe.graph.compile import group_graph
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.types import f32
+from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.encode import Encode
+from bitlathe.targets.host import host
 
 F32_SCALES = bl.Format(bl.Int(4), 32, scale=bl.Format(bl.Float(8, 23)))
 PAIRS = [
@@ -181,3 +192,14 @@ def test_python_threads_can_share_a_weight():
 def test_mistakes_are_named(call, message):
     with pytest.raises(bl.BitlatheError, match=message):
         call(bl.quantize(normal(19, 40), "int8"))
+
+
+@pytest.mark.parametrize("weights", ["f32", "f16", "bf16"])
+def test_a_narrow_weight_of_floats_reads_x_in_place_and_gives_the_same_bits(weights):
+    x, w = guarded(normal(37, 211)), normal(1100, 211)
+    narrow, wide = bl.quantize(w[:21], weights), bl.quantize(w, weights)
+    np.testing.assert_array_equal(bl.linear(x, narrow), bl.linear(x, wide)[:, :21])
+    for weight, kernels in ((narrow, [Contraction]), (wide, [Encode, Contraction])):
+        g = Graph()
+        g.output(add_layer(g, array("x", f32, *x.shape), ops.weight("w", weight.shape, weight.format), None, F32))
+        assert [type(group) for group in group_graph(g, Dump("linear"), host()).groups] == kernels

@@ -12,6 +12,7 @@ from bitlathe.graph.graph import Graph, overwritten
 from bitlathe.graph.groups import Group, Grouped, form_groups
 from bitlathe.graph.inline import inline
 from bitlathe.graph.kernel_calls import group_around_calls
+from bitlathe.graph.needless_copies import skip_needless_copies
 from bitlathe.graph.plan import Footprint, plan_memory, plan_waves
 from bitlathe.graph.prune import prune
 from bitlathe.graph.reductions import hoist_reductions, spread_reductions
@@ -47,7 +48,7 @@ def fuse(graph: Graph, dump: Dump, target: Cpu | Gpu) -> Graph:
     dump.write("built.txt", graph.__str__)
     graph = inline(hoist_reductions(prune(graph)))
     dump.write("inline.txt", graph.__str__)
-    return find_attention(graph, target) if isinstance(target, Cpu) else graph
+    return find_attention(skip_needless_copies(graph), target) if isinstance(target, Cpu) else graph
 
 
 def group_fused(graph: Graph, target: Cpu | Gpu, weights: dict[Buffer, Decoder] | None = None) -> Grouped:
