@@ -33,7 +33,7 @@ def compare_int4(target: str | None, threads: int, rounds: int) -> Results:
     for shape in INT4_SHAPES:
         x, w = _operands(shape)
         narrow = bl.quantize(w, _INT4)
-        sides = {
+        sides: dict[str, Callable[[], Any]] = {
             OURS: partial(bl.linear, x, narrow, activations=_INT8, target=target),
             "ONNX Runtime": _matmul_n_bits(x, w, threads),
         }

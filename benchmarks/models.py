@@ -26,8 +26,8 @@ def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: 
     check_answer(engine)
     assert isinstance(engine.target, Cpu)
     batcher, probe = engine.load(), read_probe(engine.target, engine.threads)
-    prompt = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
-    decode = {
+    prompt: dict[str, Rate] = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
+    decode: dict[str, Rate] = {
         OURS: partial(decode_rate, batcher, DECODE_TOKENS),
         _LIMIT: rate_of(probe.run, 1e9 * probe.work / batcher.runner.weight_bytes, 0.3),
     }

@@ -20,6 +20,7 @@ def test_a_sample_of_every_operator(part):
         dtype = chooser.choice(dtypes_of(name)) if chooser.random() < 1 / 3 else dtypes_of(name)[0]
         run(name, dtype, 1, chooser, tally, varied=True)
     assert not tally.failures
+    assert not [reason for reason in tally.refused if "no rule" in reason]
     assert tally.passed.total() >= 0.8 * len(names), tally.refused
 
 
