@@ -77,7 +77,7 @@ def quantize(source: Path, saved: Path) -> None:
 
 
 def generate(model: str | Path, weights: str | None, prompt_tokens: int = 8) -> Generation:
-    prompt = np.random.default_rng(0).integers(1 << 15, size=prompt_tokens).tolist()
+    prompt: list[int] = np.random.default_rng(0).integers(1 << 15, size=prompt_tokens).tolist()
     return LLM(model, weights).generate(prompt, max_tokens=_NEW_TOKENS, ignore_eos=True, logprobs=1)
 
 

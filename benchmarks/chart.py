@@ -1,0 +1,68 @@
+"""Draw docs/speed.svg from the tables of docs/performance.md, so that the two always agree."""
+
+import argparse
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Final, TypeAlias
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Table: TypeAlias = list[list[str]]  # Its heading, and then its rows.
+
+DOCS: Final = Path(__file__).parents[1] / "docs"
+# For each column of the chart: the first heading of each table in it, and the panel's title.
+PANELS: Final = (
+    {
+        "Prompt of 512": "Prompt, beside the better of llama.cpp and ik_llama.cpp",
+        "Decode of 128": "Decode, beside the same",
+    },
+    {
+        "int4, M x N x K": "int4 product, beside ONNX Runtime",
+        "f32, M x N x K": "f32 product by einsum, beside OpenBLAS",
+    },
+)
+_AHEAD, _BEHIND = "#2b6cb0", "#dd6b20"
+_STYLE: Final = {"svg.fonttype": "none", "svg.hashsalt": "bitlathe", "font.size": 9, "font.family": "sans-serif"}
+
+
+def tables(markdown: str) -> Iterator[Table]:
+    for is_table, lines in groupby(markdown.splitlines(), lambda line: line.startswith("|")):
+        if is_table:
+            heading, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in lines)
+            yield [heading, *rows]
+
+
+def draw(axes: Axes, title: str, table: Table) -> None:
+    """Bars start at 1, which is the peer's speed."""
+    heading, *rows = table
+    ratios = [float(row[heading.index("Ratio")]) for row in rows]
+    colours = [_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios]
+    bars = axes.barh([row[0] for row in rows], [ratio - 1 for ratio in ratios], 0.7, left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(0.4, 3), ylim=(len(rows) - 0.4, -0.6), xticks=[0.5, 1, 1.5, 2, 2.5])
+    axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["left", "top", "right"]].set_visible(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=DOCS / "speed.svg")
+    output = parser.parse_args().output
+    found = {table[0][0]: table for table in tables((DOCS / "performance.md").read_text())}
+    with rc_context(_STYLE):
+        figure = Figure((10.5, 5), layout="constrained")
+        figure.supxlabel("Bitlathe's speed over the peer's, on two Zen 3 cores", fontsize=10)
+        for column, panels in zip(figure.subfigures(1, len(PANELS), squeeze=False).flat, PANELS, strict=True):
+            stack = column.subplots(len(panels), height_ratios=[len(found[name]) for name in panels])
+            for axes, (name, title) in zip(stack, panels.items(), strict=True):
+                draw(axes, title, found[name])
+        figure.savefig(output, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
