@@ -136,15 +136,8 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu, 2 * is_doubled)
             if most := min(ceil_div(m, height), fitting // height // (1 + is_doubled)) * height:
                 for rows in {most, most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))}:
-                    tile = Schedule(
-                        rows,
-                        vectors,
-                        staged,
-                        holds,
-                        rows,
-                        fewest_panels(product.granule, vectors * instruction.rows),
-                        product.unit,
-                    )
+                    panels = fewest_panels(product.granule, vectors * instruction.rows)
+                    tile = Schedule(rows, vectors, staged, holds, rows, panels, product.unit)
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
                     yield tile, _tile_cycles(product, tile, cpu) + staging
 

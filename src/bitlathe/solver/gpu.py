@@ -18,9 +18,8 @@ from bitlathe.targets.ptx import WARP, WARP_GROUP
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
 _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
 _MOST_STAGES: Final = 6
-_LONGEST_STEP: Final = (
-    4096  # Rows times columns that are unrolled for a warp's f32 arithmetic; tensor cores take 8 times.
-)
+# Rows times columns that are unrolled for a warp's f32 arithmetic. Tensor cores take 8 times as many.
+_LONGEST_STEP: Final = 4096
 _ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
 _MEMORY_LATENCY: Final = 1000
 _STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
@@ -117,9 +116,8 @@ def deals(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[Deal]:
     tiles = problem.batches * ceil_div(problem.strips, tiling.warps) * ceil_div(problem.rows, tiling.rows)
     steps, slots = problem.columns // tiling.depth, gpu.multiprocessors * tiling.resident
     yield Deal(tiles, steps, steps)
-    if (
-        tiles < 4 * slots
-    ):  # With more, blocks that run together would no longer find each other's operands in the cache.
+    # With more, blocks that run together would no longer find each other's operands in the cache.
+    if tiles < 4 * slots:
         yield from (Deal(tiles, steps, steps // parts) for parts in (2, 4, 8, 16) if steps % parts == 0)
         yield Deal(tiles, steps, ceil_div(tiles * steps, slots))
 

@@ -83,10 +83,8 @@ def _solved(loops: Reindexing, target: Target) -> Plan:
 
 
 def _enumerated(loops: Reindexing, target: Target) -> Plan:
-    box, ones = (
-        best_box(loops.nest, target.levels[0], unit_tile(loops.nest, target.levels[:1])),
-        (1,) * len(loops.nest.loops),
-    )
+    box = best_box(loops.nest, target.levels[0], unit_tile(loops.nest, target.levels[:1]))
+    ones = (1,) * len(loops.nest.loops)
     return Plan(target, loops, (Stage(box.order, ones, ones), Stage(box.order, box.sides, box.sides)))
 
 

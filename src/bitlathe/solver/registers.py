@@ -49,14 +49,8 @@ def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float
 
 def peak_operations(instruction: Instruction, target: Cpu) -> float:
     """Of one core in a cycle. A multiplication and an addition are two."""
-    return (
-        2
-        * instruction.height
-        * instruction.rows
-        * instruction.depth
-        * target.family.vector_ports
-        / target.occupancy(instruction)
-    )
+    products = instruction.height * instruction.rows * instruction.depth
+    return 2 * products * target.family.vector_ports / target.occupancy(instruction)
 
 
 def row_tiles(rows: int) -> list[int]:
