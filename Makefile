@@ -4,14 +4,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test lint bench gpu-wheels gpu-check
+.PHONY: run test test-sweeps lint bench gpu-wheels gpu-check
 
 run: $(VENV)/.run
 	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) --sweeps sample
+
+test-sweeps: $(VENV)/.test
+	$(PYTEST) --sweeps rest
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 import shutil
 import tempfile
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sweeps",
+        choices=("all", "sample", "rest"),
+        default="all",
+        help="of the cases of each test that is marked `sweep`: all, a fixed quarter, or only the others",
+    )
 
 
 def pytest_configure(config):
@@ -26,6 +37,18 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each subprocess would spend a second on our source.
     # Idle threads of one worker would spin on the core that the other needs.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def pytest_collection_modifyitems(config, items):
+    if (part := config.getoption("--sweeps")) == "all":
+        return
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    rest = {item for cases in sweeps.values() for item in random.Random(0).sample(cases, 3 * len(cases) // 4)}
+    config.hook.pytest_deselected(items=[item for item in items if (item in rest) != (part == "rest")])
+    items[:] = [item for item in items if (item in rest) == (part == "rest")]
 
 
 def pytest_collection_finish():

@@ -31,13 +31,13 @@ def test_a_child_compiles_though_another_thread_was_compiling(tmp_path):
 def export():
     bl.export(abs, whole(5), "net")
 def in_a_property(frame):
-    return called_by("__get__")(frame) and "/ir/" in frame.f_code.co_filename
+    return called_by("__get__")(frame) and frame.f_code.co_name == "planes"
 def in_llvm(frame):
     return called_by("__call__", "llvmlite")(frame) and frame.f_code.co_name == "__exit__"
 
-check_einsum(2), export()  # Python itself cannot fork in the midst of an import.
+check_einsum(2), check_linear(2), export()  # Python itself cannot fork in the midst of an import.
 fork_during(lambda: check_einsum(3), called_by("compile_kernel"), lambda: check_einsum(3))
-fork_during(lambda: check_einsum(4), in_a_property, lambda: check_einsum(5))
+fork_during(lambda: check_linear(4), in_a_property, lambda: check_linear(5))
 fork_during(export, in_llvm, lambda: check_einsum(6))
 """
     run_script(FORK_IN_THE_MIDST + script, tmp_path, BITLATHE_CACHE_GB="0")

@@ -63,6 +63,7 @@ def interpreted(case, target):
     return encoded, run_interpreted(case.contraction.build(target), encoded)[case.y]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("m", "weights", "activations"), [(m, *pair) for m in (1, 19) for pair in PAIRS] + [(2, *pair) for pair in EXOTIC]
 )

@@ -124,6 +124,7 @@ def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, 
     np.testing.assert_array_equal(result[::-1], decode(encoded))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", sorted({str(weight_format(n)) for n in (*BUILT_IN, "uint4_g128", "fp8_e5m2fnuz")}))
 def test_built_in_formats_with_int8_activations(name):
     encoded = random_codes(weight_format(name), (40, 4096), np.random.default_rng(0))

@@ -99,6 +99,7 @@ def contraction_of(subscripts, operands, cpu):
     return contraction, arrays, output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("subscripts", "shapes"),
     [

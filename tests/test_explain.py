@@ -103,6 +103,7 @@ def test_no_level_is_said_to_beat_its_bound(text, sizes, target):
     assert_never_below_the_bound(bl.explain(text, sizes=sizes, target=target))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sizes", [None, {"tokens": 1, "context": 300}])
 @pytest.mark.parametrize("machine", [{}, {"memory": 4096}], ids=str)
 def test_a_whole_model(tiny, sizes, machine):

@@ -85,6 +85,7 @@ def network(target):
     return net
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["znver3", "neoverse-v1", "cortex-a72", "sapphirerapids"])
 def test_a_c_program_gets_pythons_results_from_a_quantised_network(target, tmp_path):
     for actual, expected in exported(network(f"emulate:{target}"), [normal(37, 96, seed=1)], tmp_path, target):
@@ -200,6 +201,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FUNCTIONS)
 @np.errstate(all="ignore")
 def test_traced_functions_follow_numpy(name, tmp_path):
@@ -300,6 +302,7 @@ GENERATOR = r"""
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["znver3", "neoverse-v1", "sapphirerapids"])
 def test_an_exported_language_model_has_pythons_logits(target, tiny, tmp_path):
     tools, ids = toolchain(target), np.random.default_rng(0).integers(258, size=80)

@@ -36,6 +36,7 @@ def assert_assembles_well(launches, gpu, folder, opcode):
     assert re.search(opcode, result.sass)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["int4_g128", "f16"])
 @pytest.mark.parametrize("name", GPUS)
 def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name, weights, tmp_path):
@@ -44,6 +45,7 @@ def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name,
         assert_assembles_well(launches[shape[0] > 1 :], GPUS[name], tmp_path, "HGMMA" if name == "sm_90a" else "HMMA")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "m", "weights", "activations", "opcode"),
     [
@@ -91,6 +93,7 @@ def counted(name, weights, activations, m):
     return counters, w
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "weights", "activations", "m"),
     [

@@ -109,6 +109,7 @@ def llama(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("llama"), **sizes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "weights", "activations", "tolerance"),
     [(GPU_TARGETS[0], None, None, 1e-4), (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3), (NEWEST, "int4_g32", "f16", 2e-2)],

@@ -83,6 +83,7 @@ def weights(format, n=83, k=300):
     return encode(normal(n, k), weight_format(format))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "format", ["f16", "int4_g128", "nf4", "mxfp4", "fp8_e4m3", OWN_3_BITS], ids=lambda f: str(f)[:9]
 )
@@ -92,6 +93,7 @@ def test_every_template_matches_numpy_at_ragged_sizes(target, format):
     assert check(weights(format), "f16", target, rows=[21]) == "mma.f32.f16.f16"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("format", "activations", "instruction"),
     [

@@ -71,6 +71,7 @@ def test_each_real_instruction_does_what_its_record_says(name, tmp_path):
     assert_same_arrays(run_real(kernel, arrays, name, tmp_path), run_interpreted(kernel, arrays))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_each_emulated_instruction_does_what_its_record_says(name):
     cpu = describe_target(name)
@@ -109,6 +110,7 @@ def inner_loops(name, weights, activations):
     return [loop[0] for loop in loops if loop] + [block for block in blocks if "\ttdpb" in block]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "weights", "activations", "opcodes"),
     [
@@ -136,6 +138,7 @@ def test_the_inner_loops_have_the_intended_instructions(name, weights, activatio
         assert all(len(re.findall(spill, loop)) <= allowed for loop in loops if re.search(opcodes[0], loop))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "weights", "activations", "opcode"),
     [

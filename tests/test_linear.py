@@ -60,6 +60,7 @@ def check(x, w, activations="f32", target=None, bias=None):
     assert (np.abs(y - (left @ right.T + offset)) <= 2e-6 * (np.abs(left) @ np.abs(right.T) + np.abs(offset))).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "activations"), PAIRS, ids=str)
 def test_matches_numpy_at_every_number_of_rows(weights, activations, target):
     w = bl.quantize(normal(83, 211), weights)
@@ -79,6 +80,7 @@ def test_matches_numpy_at_any_shape(pair, target, m, n, k):
     check(guarded(normal(m, k, seed=1)), bl.quantize(normal(n, k), pair[0]), pair[1], target)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "activations"), [("f32", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32")])
 def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(weights, activations, target, monkeypatch):
     x, w = normal(300, 5003, seed=1), bl.quantize(normal(200, 5003), weights)  # Deep enough to be blocked.
@@ -89,6 +91,7 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(weights, activa
         np.testing.assert_array_equal(bl.linear(x[rows], w, activations=activations, target=target), whole[rows])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("weights", "activations", "codes"),
     [

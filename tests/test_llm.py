@@ -64,6 +64,7 @@ def test_other_configs_match_transformers(settings, tmp_path):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "head"), [("int4_g32", "int8_g32"), ("int8", "int8"), ("bf16", "bf16")])
 def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights, head, tiny):
     model = reference(tiny)
@@ -78,6 +79,7 @@ def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights
     assert np.abs(default - expected).mean() < 0.04 * expected.std()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["f32", "int4_g32"])
 def test_a_tokens_bits_are_the_same_decoded_or_in_a_prompt_on_any_threads(weights, tiny, target):
     precision = Precision.parse(weights, None, None)

@@ -187,6 +187,7 @@ def test_mma_with_narrow_tiles():
     assert ran(pipelined("f16", 80, tile=(16, 8, 16), warps=1), "ldmatrix.*x2")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
 @pytest.mark.parametrize("name", INPUTS)
 def test_wgmma_with_a_in_registers(name, swizzle):

@@ -178,6 +178,7 @@ def test_channels_that_fill_no_group_are_still_quantised_nearly_right(channels, 
     assert 1e-4 < error < 0.02
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "dtype", "weights", "activations"),
     [

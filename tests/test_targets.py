@@ -34,6 +34,7 @@ PAIRS = [
 TALL = ["sapphirerapids", "neoverse-v1"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "activations"), PAIRS, ids=lambda format: str(format)[:8])
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_emulated_products_match_numpy(name, weights, activations):
@@ -41,6 +42,7 @@ def test_emulated_products_match_numpy(name, weights, activations):
     check_product(encoded, activation_format(activations), find_target(f"emulate:{name}"), rows=(1, 3, 15, 49))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(6, 2, 64, 64, F16), (2, 2, 6, 32, F32), (7, 1, 80, 64, BF16)], ids=str)
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_emulated_attention_matches_pytorch(name, shape):
@@ -108,6 +110,7 @@ def test_a_band_that_lacks_rows_reads_nothing_out_of_bounds(name, data):
     np.testing.assert_allclose(result, case.expected, atol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "activations"), PAIRS[1:5])
 @pytest.mark.parametrize("name", ["alderlake", "znver4", "sapphirerapids", "cortex-a72", "neoverse-n1", "neoverse-v1"])
 def test_real_code_agrees_with_numpy(name, weights, activations, tmp_path):

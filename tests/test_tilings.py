@@ -191,6 +191,7 @@ def test_the_integer_program_matches_brute_force_on_two_levels_and_a_mesh():
         assert traffic.bits <= chosen.traffic(level) and traffic.peak_bits <= 8 * levels[level - 1].capacity
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("text", "sizes"),
     [(MATMUL, (160, 128, 192)), (MATMUL, (157, 131, 191)), (convolution(1), (1, 32, 16, 16, 32, 3, 3))],

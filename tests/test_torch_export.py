@@ -168,6 +168,7 @@ def test_explain_names_mistakes(arguments, message):
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("config", "dtype", "heads"),

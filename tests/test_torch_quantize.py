@@ -56,6 +56,7 @@ def convolutions():
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("make", "shape", "format"), [(mlp, (2, 5, 64), OWN_3_BITS), (convolutions, (2, 3, 11, 9), "uint4_g32")]
 )
@@ -159,6 +160,7 @@ def through_torch(value, **options):
     return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 @pytest.mark.parametrize("format", ["int3_g32", "q4_k", "nvfp4", "bf16"])
 def test_a_state_dict_gives_the_same_bits(format):
