@@ -57,3 +57,21 @@ def test_padding_around_a_packed_weight_reads_nothing_beyond_it():
     pack(planes, encoded, decoder.packing)
     compiled.program({rows: np.array([4, 0]), y: result} | dict(zip(decoder.planes, planes, strict=True)), 1)
     np.testing.assert_array_equal(result, np.pad(decode(encoded)[[4, 0]], ((0, 0), (200, 200))))
+
+
+def test_any_number_of_rows_meets_one_vector_on_a_gpu():
+    g, x, w = Graph(), array("x", f32, Size("rows"), 9), array("w", f32, 9)
+    y = g.output(g.compute("y", x.shape[:1], lambda i: reduce(Op.ADD, 9, lambda k: x[i, k] * w[k])))
+    inputs = {x: normal(37, 9), w: normal(9, seed=1)}
+    np.testing.assert_allclose(run_graph(g, inputs, GPU_TARGETS[0])[y], inputs[x] @ inputs[w], atol=1e-5)
+
+
+def test_products_that_share_a_block_of_rows_may_have_padding_between_them():
+    g, x, w, taps = Graph(), array("x", f32, 4096, 8), array("w", f32, 64, 8), array("taps", f32, 4, 3)
+    hidden = product(g, x, w)
+    padded = g.compute("padded", (4096, 66), lambda i, j: arrays.within(hidden, (i, j - 1), [1], lift(0, f32)))
+    y = g.compute("y", (4096, 4, 64), lambda i, f, j: reduce(Op.ADD, 3, lambda r: padded[i, j + r] * taps[f, r]))
+    inputs = {x: normal(4096, 8), w: normal(64, 8, seed=1), taps: normal(4, 3, seed=2)}
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(inputs[x] @ inputs[w].T, ((0, 0), (1, 1))), 3, 1)
+    g.output(y)
+    np.testing.assert_allclose(run_graph(g, inputs)[y], np.einsum("ijr,fr->ifj", windows, inputs[taps]), atol=1e-4)

@@ -1,11 +1,26 @@
-"""From a seed to a case: a step that matters most, with a few others before and after it."""
+"""From a seed to a case."""
 
 from bitlathe.graph import ops
 from bitlathe.graph.graph import reads
 from bitlathe.ir.types import bf16, f16, f32
 from fuzzing.case import Case
-from fuzzing.layers import LAYERS
-from fuzzing.steps import ELEMENTWISE, REDUCTIONS, TYPES, UPDATES, VIEWS, Unfit, need
+from fuzzing.layers import LAYERS, attention, convolution, einsum, linear, matmul
+from fuzzing.steps import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    TYPES,
+    UPDATES,
+    VIEWS,
+    Unfit,
+    need,
+    norm,
+    pad,
+    pairwise,
+    pool,
+    rescale,
+    softmax,
+    unary,
+)
 
 _MOST_ELEMENTS = 100_000
 _PLAIN_SHAPES = (
@@ -21,10 +36,18 @@ _PLAIN_SHAPES = (
     (),
 )
 _LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *UPDATES, *REDUCTIONS)
+_CHAINS = (  # The layers of one, and the most that each axis of its input may have.
+    ((linear, matmul), (520, 40)),
+    ((linear, matmul, einsum, convolution), (130, 8, 17)),
+    ((convolution,), (33, 9, 17)),
+    ((convolution,), (17, 17, 7, 7)),
+    ((convolution, matmul, attention), (9, 4, 9, 17)),
+)
+_BETWEEN = (unary, unary, pairwise, pairwise, rescale, rescale, pad, pad, norm, softmax, pool, *_LIGHT[::3])
 
 
-def generate(seed):
-    c = Case(seed)
+def _around_one_step(c):
+    """The one that matters most, with a few others before and after it."""
     random = c.random
     if c.chance(0.55):
         (main, limits), types = random.choice(LAYERS), (f32, f32, f32, f32, f16, bf16)
@@ -33,12 +56,25 @@ def generate(seed):
         main, limits, types = random.choice(VIEWS + REDUCTIONS), random.choice(_PLAIN_SHAPES), TYPES
         before = random.choices(_LIGHT, k=random.randint(0, 2))
     after = [random.choice(LAYERS)[0] if c.chance(0.12) else random.choice(_LIGHT) for _ in range(random.randint(0, 3))]
+    return (*before, main, *after), limits, types
 
+
+def _chain(c):
+    """Layers in a row, as in a network. Only these share blocks of rows, layouts and halos."""
+    (layers, limits), steps = c.random.choice(_CHAINS), []
+    for _ in range(c.random.choice([2, 2, 3])):
+        steps += c.random.choice(layers), *c.random.choices(_BETWEEN, k=c.random.choice([0, 1, 1, 2]))
+    return steps, limits, (f32,)
+
+
+def generate(seed):
+    c = Case(seed)
+    steps, limits, types = _chain(c) if seed % 5 == 4 else _around_one_step(c)
     x = c.input(
-        [c.extent(most // (3 if c.on_gpu and most > 64 else 1)) for most in limits], random.choice(types), False
+        [c.extent(most // (3 if c.on_gpu and most > 64 else 1)) for most in limits], c.random.choice(types), False
     )
     c.values.append(x)
-    for step in (*before, main, *after):
+    for step in steps:
         y = _attempt(c, step, x)
         x = _branched(c, step, x, y) if c.chance(0.12) else y
     if x not in c.graph.temporaries:

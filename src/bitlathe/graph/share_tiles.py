@@ -112,14 +112,13 @@ def _blocked(operations: Sequence[Compute], block: int) -> Blocked:
     rows, body, held = static(operations[0].shape[0]), Graph(), dict[Buffer, Buffer]()
     start = Var("start", i64, Interval(0, rows - block))
     for operation in operations:
-        first, row, shape = (
-            operation.axes[0],
-            loop_variable(operation.axes[0].name, block),
-            (lift(block), *operation.shape[1:]),
-        )
+        first, shape = operation.axes[0], (lift(block), *operation.shape[1:])
+        row = loop_variable(first.name, block)
 
         def in_block(expr: Expr, row: Var = row) -> Expr:
-            return held[expr.buffer][row, *expr.indices[1:]] if isinstance(expr, Load) and expr.buffer in held else expr
+            if isinstance(expr, Load) and expr.buffer in held:
+                return Load(held[expr.buffer], (row, *expr.indices[1:]), expr.mask)
+            return expr
 
         value = substitute(rewrite(operation.value, in_block), {first: start + row})
         own = held[operation.output] = replace(operation.output, shape=shape, memory=Memory.SCRATCH, strides=None)

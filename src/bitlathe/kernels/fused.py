@@ -41,10 +41,10 @@ class Fused(Composite):
             # A whole block moves back to end at the last row. Those that it shares get the same bits from both tasks.
             first = task * self.block
             k.add(Let(self.start, first if self.ends_short else minimum(first, self.rows - self.block)))
+            for buffer in dict.fromkeys(buffer for member in self.members for buffer in member.writes):
+                if buffer.memory is not Memory.GLOBAL:
+                    k.add(Allocate(buffer))
             for member in self.members:
-                for buffer in member.writes:
-                    if buffer.memory is not Memory.GLOBAL:
-                        k.add(Allocate(buffer))
                 kernel = member.as_one_task(cpu) if isinstance(member, ByRule) else member.build(cpu.one_core())
                 for stmt in self._fetching_ahead(kernel.body) if member is busiest else kernel.body:
                     k.add(replace(stmt, kind=LoopKind.SERIAL) if isinstance(stmt, For) else stmt)

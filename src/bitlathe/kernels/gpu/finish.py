@@ -4,7 +4,7 @@ Each of those leaves its totals and takes a ticket. Whichever gets the last adds
 So no block waits for another, and a result does not depend on which came last.
 """
 
-from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, lift, minimum, static
+from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, lift, minimum, pick, static
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import masked, substitute
@@ -75,6 +75,8 @@ class Finisher:
             for at in k.unrolled(totals.extents[0]):
                 row, columns = multiplier.row_of(at), first + iota(4)
                 total = totals[at] if factor is lift(1, f32) else totals[at] * factor
+                if not view.columns.variables:  # Its one column is in the first lane, and moves no subscript.
+                    total = pick(total, [0])
                 parts = view.bind(
                     (view.epilogue.place, view.epilogue.value), piece.batch, piece.row + row, columns, lift(0)
                 )
