@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import filterfalse
 from multiprocessing import get_context
 from typing import Any, Final
 from unittest.mock import patch
@@ -33,7 +34,8 @@ from bitlathe.llm.precision import Precision
 from bitlathe.llm.timing import decode_rate, prompt_rate
 from bitlathe.solver.contraction import Schedule, fewest_panels
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import host
+from bitlathe.targets.host import find_cpu
+from bitlathe.targets.instruction import Instruction
 
 _PLAIN_TASK: Final = 32  # Rows, and columns.
 
@@ -78,9 +80,13 @@ def without_derived_layouts() -> None:
     _replace(Recipe, "operations", lambda self, instruction: operations(self, instruction) + instruction.rows)
 
 
-def without_narrow_sums() -> None:
-    wide = tuple(each for each in host().family.instructions if each.sums.element != i16)
-    _replace(engine, "find_target", lambda name: replace(host(), family=replace(host().family, instructions=wide)))
+def without_instructions(is_dropped: Callable[[Instruction], bool]) -> None:
+    def find_target(name: str | None) -> Cpu:
+        cpu = find_cpu(name)
+        kept = tuple(filterfalse(is_dropped, cpu.family.instructions))
+        return replace(cpu, family=replace(cpu.family, instructions=kept))
+
+    _replace(engine, "find_target", find_target)
 
 
 def without_solved_tiles() -> None:
@@ -109,7 +115,8 @@ def without_threads() -> None:
 VARIANTS: Final[dict[str, Callable[[], None]]] = {
     "Nothing": lambda: None,
     "Derived layouts": without_derived_layouts,
-    "Narrow integer sums": without_narrow_sums,
+    "Sums in 16 bits": partial(without_instructions, lambda each: each.sums.element == i16),
+    "All integer sums": partial(without_instructions, lambda each: each.is_integer),
     "Solved tiles": without_solved_tiles,
     "Fusion": without_fusion,
     "Threads": without_threads,
@@ -127,18 +134,21 @@ def _start(variant: str, folder: str) -> None:
 
 
 @cache
-def _engine(model: str, format: str | None) -> engine.Engine:
-    check_answer(loaded := engine.Engine(model, Precision.parse(format)))
+def _engine(model: str, format: str | None, target: str | None) -> engine.Engine:
+    check_answer(loaded := engine.Engine(model, Precision.parse(format), target))
     return loaded
 
 
-def _rate(model: str, format: str | None, is_prompt: bool) -> float:
-    batcher = _engine(model, format).load()
-    return prompt_rate(batcher, PROMPT_TOKENS) if is_prompt else decode_rate(batcher, DECODE_TOKENS)
+def _rate(loaded: engine.Engine, is_prompt: bool) -> float:
+    return prompt_rate(loaded.load(), PROMPT_TOKENS) if is_prompt else decode_rate(loaded.load(), DECODE_TOKENS)
 
 
-def _logits(model: str, format: str | None) -> Array:
-    return _engine(model, format).logits(range(100, 140))
+def _logits(loaded: engine.Engine) -> Array:
+    return loaded.logits(range(100, 140))
+
+
+def _with_engine(arguments: argparse.Namespace, function: Callable[..., Any], *more: object) -> Any:
+    return function(_engine(arguments.model, arguments.weights, arguments.target), *more)
 
 
 def _check(logits: Sequence[Array]) -> None:
@@ -152,6 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="its matrices must have 8 bits or fewer")
     parser.add_argument("--weights")
+    parser.add_argument("--target")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with ExitStack() as stack:
@@ -161,7 +172,7 @@ def main() -> None:
             children[variant] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), start))
 
         def ask(variant: str, function: Callable[..., Any], *more: object) -> Any:
-            return children[variant].submit(function, arguments.model, arguments.weights, *more).result()
+            return children[variant].submit(_with_engine, arguments, function, *more).result()
 
         _check([ask(variant, _logits) for variant in VARIANTS])
         prompt, decode = (

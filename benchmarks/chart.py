@@ -25,7 +25,6 @@ PANELS: Final = (
     },
 )
 _AHEAD, _BEHIND = "#2b6cb0", "#dd6b20"
-_STYLE: Final = {"svg.fonttype": "none", "svg.hashsalt": "bitlathe", "font.size": 9, "font.family": "sans-serif"}
 
 
 def tables(markdown: str) -> Iterator[Table]:
@@ -54,9 +53,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=DOCS / "speed.svg")
     output = parser.parse_args().output
     found = {table[0][0]: table for table in tables((DOCS / "performance.md").read_text())}
-    with rc_context(_STYLE):
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bitlathe", "font.size": 9}):
         figure = Figure((10.5, 5), layout="constrained")
-        figure.supxlabel("Bitlathe's speed over the peer's, on two Zen 3 cores", fontsize=10)
+        figure.supxlabel("Bitlathe's speed over the peer's, on two Ice Lake cores", fontsize=10)
         for column, panels in zip(figure.subfigures(1, len(PANELS), squeeze=False).flat, PANELS, strict=True):
             stack = column.subplots(len(panels), height_ratios=[len(found[name]) for name in panels])
             for axes, (name, title) in zip(stack, panels.items(), strict=True):
