@@ -15,7 +15,7 @@ from bitlathe.api.subscripts import parse_equation
 from bitlathe.graph.groups import form_groups
 from bitlathe.graph.inline import inline
 from bitlathe.solver.contraction import register_tiles, schedule_at, space
-from bitlathe.targets.host import find_target
+from bitlathe.targets.host import describe_cpu, find_target
 
 
 def operands_of(*shapes):
@@ -118,6 +118,15 @@ def test_no_view_or_schedule_changes_a_bit(subscripts, shapes, target):
         for index in draw.sample(range(len(table)), 4):
             kernel = contraction.instantiate((schedule_at(table, index, number),), cpu)
             np.testing.assert_array_equal(run_native(kernel, arrays, target)[output], expected)
+
+
+@pytest.mark.parametrize(("depth", "is_crowded"), [(4096, True), (4000, False)])
+def test_a_register_tile_takes_no_more_rows_than_share_a_cache_set(depth, is_crowded):
+    cpu = describe_cpu("icelake-server")
+    operands = [np.zeros(shape, np.float32) for shape in [(1024, depth), (depth, 16)]]
+    (schedule,) = contraction_of("ik,kj", operands, cpu)[0].schedules(cpu)
+    assert (schedule.vectors, schedule.stages_rows) == (1, False)
+    assert (schedule.rows <= cpu.levels[0].ways) == is_crowded
 
 
 def test_the_interpreter_finds_every_access_in_bounds(target):

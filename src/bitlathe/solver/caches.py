@@ -102,6 +102,13 @@ def usable_bytes(level: Level) -> float:
     return _FIRST_MISS * (level.capacity or math.inf)
 
 
+def lines_held(level: Level, apart: int) -> int:
+    """Of lines that are so many bytes apart. A multiple of a large power of two puts them all in a few sets."""
+    assert level.capacity is not None and level.ways, f"{level.name} is not a cache"
+    way = level.capacity // level.ways
+    return level.capacity // max(math.gcd(apart or 1, way), level.granule)
+
+
 def shared_cache_cycles(nbytes: float, target: Target) -> float:
     """For one core to draw so much from the last cache, while the others do too."""
     return nbytes * target.copies(0) / target.levels[-2].bandwidth

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import Any, Final
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from bitlathe.decode.activations import Feed
 from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.solver.boxes import thinned
-from bitlathe.solver.caches import Staging
+from bitlathe.solver.caches import Staging, lines_held
 from bitlathe.solver.nest import Nest
 from bitlathe.solver.policy import SAMPLED_ROWS, Candidates, choose, task_sides
 from bitlathe.solver.registers import cycles, even_tiles, most_rows, row_tiles, step_cycles
@@ -135,7 +135,8 @@ def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float
             is_doubled = bool(holds and product.segment)  # Totals beside the sums, and room to scale those.
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu, 2 * is_doubled)
             if most := min(ceil_div(m, height), fitting // height // (1 + is_doubled)) * height:
-                for rows in {most, most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))}:
+                even = most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))
+                for rows in {most, even, min(most, _uncrowded_rows(product, cpu))}:
                     panels = fewest_panels(product.granule, vectors * instruction.rows)
                     tile = Schedule(rows, vectors, staged, holds, rows, panels, product.unit)
                     staging = staged * product.stage_cycles * product.strips * _steps(product)
@@ -185,6 +186,8 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     spilled = (depth / instruction.depth * vectors * operand > cpu.capacity(0)) * operand / cpu.levels[1].bandwidth
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * (product.stage_cycles + spilled)
     compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles
+    evicted = np.maximum(1 - _uncrowded_rows(product, cpu) / rows, 0) * (1 - stages_rows)  # Fetched again at each step.
+    compute += evicted * all_panels * m * _steps(product) * cpu.family.line_bytes / cpu.levels[1].bandwidth
     if not product.is_packed:
         lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
         compute += (task_rows > rows) * row_blocks * lines  # Each is prefetched.
@@ -223,6 +226,13 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
 def _is_thin(product: Product, cpu: Cpu) -> bool:
     """Whether memory may set the pace, so that slower arithmetic can still win."""
     return min(product.extent(product.rows), product.extent(product.columns)) <= cpu.family.registers
+
+
+def _uncrowded_rows(product: Product, cpu: Cpu) -> int:
+    """The rows of x, where it lies, of which the first cache can hold a line each."""
+    x = product.nest.accesses[X]
+    apart = abs(x.steps[product.rows[-1]]) * x.bits / 8 if x.steps and product.rows else 0
+    return lines_held(cpu.levels[0], ceil(apart))
 
 
 def _steps(product: Product) -> float:
