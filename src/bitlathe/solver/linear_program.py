@@ -59,7 +59,10 @@ class LinearProgram:
         """A variable that is at least `exp(exponent)`, nearly, wherever that lies between `low` and `high`."""
         value, named = self.continuous(), self.continuous(-math.inf)  # A name keeps the tangents' rows short.
         self._rows.append((named - exponent, 0, 0))
-        for point in np.geomspace(low, high, 2 + int(math.log(max(high / low, 1), _TANGENT_RATIO))):
+        count = 2 + int(math.log(max(high / low, 1), _TANGENT_RATIO))
+        between = np.linspace(math.log10(low), math.log10(high), count)[1:-1]
+        # Not `geomspace`: the last bit of NumPy's powers depends on the CPU, and can break a tie between answers.
+        for point in (low, *(math.pow(10, power) for power in between), high):
             self.tangent(value, named, point)
         return value
 
