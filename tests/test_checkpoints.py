@@ -158,8 +158,9 @@ def four_bit(matrix, **options):
     packed, state = bnb.quantize_4bit(matrix, **options)
     parts = {"weight": packed} | {f"weight.{part}": tensor for part, tensor in state.as_dict(packed=True).items()}
     settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": state.quant_type}
+    state.shape = torch.Size([1, matrix.numel()])  # With AVX-512 it takes the wrong scale where a block crosses rows.
     with torch.compiler.set_stance("force_eager"):  # For some shapes it would compile itself.
-        return settings, parts, bnb.dequantize_4bit(packed, state)
+        return settings, parts, bnb.dequantize_4bit(packed, state).reshape(matrix.shape)
 
 
 @pytest.mark.parametrize("nested", [False, True])
