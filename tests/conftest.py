@@ -15,13 +15,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
 
+BETWEEN = TARGETS[1:-1]  # Neither the baseline nor this machine's best.
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--sweeps",
         choices=("all", "sample", "rest"),
         default="all",
-        help="of the cases of each test that is marked `sweep`: all, a fixed quarter, or only the others",
+        help="the sample has a fixed quarter of the cases of each `sweep`, and of this machine's instruction sets two",
     )
 
 
@@ -47,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("sweep"):
             sweeps[item.function].append(item)
     rest = {item for cases in sweeps.values() for item in random.Random(0).sample(cases, 3 * len(cases) // 4)}
+    # Or the sample would take the longer, the more instruction sets that a machine has.
+    rest |= {item for item in items if hasattr(item, "callspec") and item.callspec.params.get("target") in BETWEEN}
     config.hook.pytest_deselected(items=[item for item in items if (item in rest) != (part == "rest")])
     items[:] = [item for item in items if (item in rest) == (part == "rest")]
 
