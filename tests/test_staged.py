@@ -168,6 +168,24 @@ def test_a_quantised_convolution_rounds_each_pixel_once(weights, activations):
     np.testing.assert_allclose(result, convolved(values, np.moveaxis(w, 3, 1), *window), atol=1e-3)
 
 
+def test_a_weight_that_differs_by_row_is_not_cut_into_blocks_of_rows():
+    m, values, first, each = Model(), normal(16, 48), normal(65, 48, seed=1), normal(16, 65, 65, seed=2)
+    hidden, w = m.product(m.input(values), m.constant(first)), m.constant(each)
+    y = m.g.compute("y", (16, 65), lambda i, j: reduce(Op.ADD, 65, lambda k: w[i, j, k] * hidden[i, k]))
+    expected = np.einsum("ijk,ik->ij", each, values @ first.T)
+    result = m.run(m.g.output(y), weights="int8", activations="int8")
+    assert np.linalg.norm(result - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_fused_rows_may_be_both_empty_and_symbolic():
+    m, values, columns = Model(), normal(6, 1), Size("columns")
+    x, empty = m.input(values), m.input(normal(6, 0, 5), 6, 0, columns)
+    doubled = m.g.compute("doubled", empty.shape, lambda i, j, k: exp(empty[i, j, k]) + x[i, 0])
+    sums = m.g.compute("sums", (6, 0), lambda i, j: reduce(Op.ADD, columns, lambda k: doubled[i, j, k]))
+    y = m.g.compute("y", (6,), lambda i: reduce(Op.ADD, 0, lambda j: sums[i, j] + doubled[i, j, 0]) + x[i, 0])
+    np.testing.assert_array_equal(m.run(m.g.output(y)), values[:, 0])
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (48, 2)])
 def test_channels_that_fill_no_group_are_still_quantised_nearly_right(channels, groups):
     m, values, window = Model(), normal(1, channels, 6, 5), ((1, 1), (1, 1), (1, 1), groups)

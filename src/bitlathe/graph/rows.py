@@ -203,8 +203,7 @@ def _block(chain: _Chain, target: Cpu | Gpu) -> int:
 
 def _fits(row: Sequence[Expr], target: Cpu | Gpu) -> bool:
     """Whether a task can keep it to itself. On a GPU that is one number, which each thread has."""
-    length = _product(row)
-    return isinstance(length, Const) and (length.value == 1 or isinstance(target, Cpu))
+    return all(isinstance(extent, Const) for extent in row) and (_product(row) is lift(1) or isinstance(target, Cpu))
 
 
 def _with_functions_shared(members: list[Compute], block: int, cpu: Cpu) -> list[Compute]:

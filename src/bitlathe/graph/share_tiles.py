@@ -12,7 +12,7 @@ from bitlathe.graph.graph import Graph, Operation, readers_of, reads
 from bitlathe.graph.inline import inline
 from bitlathe.ir.expr import Buffer, Const, Expr, Interval, Load, Memory, Var, lift, static
 from bitlathe.ir.types import i64
-from bitlathe.ir.walk import loads, rewrite, substitute
+from bitlathe.ir.walk import loads, rewrite, substitute, variables
 from bitlathe.kernels.nests import Sizes, array_name
 from bitlathe.kernels.rules import ByRule
 from bitlathe.solver.caches import usable_bytes
@@ -51,11 +51,13 @@ def share_tiles(graph: Graph, cpu: Cpu) -> list[Blocked]:
 
 
 def _rows(operation: Operation, graph: Graph) -> int:
-    """Those that blocks could be cut from. A weight that reads x in place has a tiling of its own."""
+    """Those that blocks could be cut from. A weight has its own tiling if it reads x in place, or differs by row."""
     if not isinstance(operation, Compute) or not _is_static(operation):
         return 0
     found = match_contraction(operation, graph)
-    return 0 if found and found.weight and found.converted is None else static(operation.shape[0])
+    if found and found.weight and (found.converted is None or operation.axes[0] in variables(found.w)):
+        return 0
+    return static(operation.shape[0])
 
 
 def _with_readers(graph: Graph, some: Sequence[Compute], readers: Mapping[Buffer, list[Operation]]) -> Graph:
