@@ -60,6 +60,11 @@ def random_weight(format, shape, numbers):
         return encode(np.zeros(shape, np.float32), format, "nearest")
 
 
+def _counts_from_zero(table):
+    """Any two values are evenly spaced, but they need not be multiples of one unit."""
+    return table.step and all(2 * value % table.step == 0 for value in table.values)
+
+
 def as_multiplied(encoded, activations, on_gpu):
     """Its values, and what docs/formats.md and docs/gpu.md allow a product to make of them."""
     values, element = decode(encoded), encoded.format.element
@@ -69,7 +74,7 @@ def as_multiplied(encoded, activations, on_gpu):
         plain = bl.Format(element, encoded.format.group, encoded.format.scale)
         peaks = np.abs(decode(Encoded(plain, codes, scale=encoded.scale)))
         errors += 6e-6 * (peaks + np.abs(values)) * bool(encoded.zero or encoded.minimum)  # Offsets are summed apart.
-        is_rounded = isinstance(element, bl.Table) and not element.step and len(element.values) <= 16
+        is_rounded = isinstance(element, bl.Table) and len(element.values) <= 16 and not _counts_from_zero(element)
         errors += peaks / 254 * (is_rounded and activations.element.bits == 8)
     if on_gpu and activations != F32:
         errors += np.abs(values) * (2**-8 if activations == BF16 else 2**-10) + 2**-25 * (activations != TF32)
