@@ -27,6 +27,8 @@ from bitlathe.graph.windows import convolution
 from bitlathe.ir.expr import Op, Size, exp, maximum, sqrt
 from bitlathe.ir.types import bf16, f16, f32, u8
 from bitlathe.ir.walk import loads
+from bitlathe.kernels.contraction import Contraction
+from bitlathe.kernels.fused import Fused
 from bitlathe.kernels.nests import gathers
 from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.host import find_target, host
@@ -175,6 +177,17 @@ def test_a_weight_that_differs_by_row_is_not_cut_into_blocks_of_rows():
     expected = np.einsum("ijk,ik->ij", each, values @ first.T)
     result = m.run(m.g.output(y), weights="int8", activations="int8")
     assert np.linalg.norm(result - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_a_product_outside_a_block_of_rows_leaves_a_conversion_inside_it_alone():
+    m, values, sizes = Model(), normal(64, 15), [(100, 15), (12, 100), (12, 100)]
+    weights = [ops.weight("w", shape, weight_format("int4_g32")) for shape in sizes]
+    x = m.input(values)
+    first = m.g.compute("first", (64, 100), lambda i, j: reduce(Op.ADD, 15, lambda k: x[i, k] * weights[0][j, k]))
+    hidden = ops.convert(m.g, first, activation_format("int8_g32"))
+    gate, up = (ops.linear(m.g, hidden, w) for w in weights[1:])
+    m.g.output(ops.elementwise(m.g, "gated", lambda a, b: a * b, gate, up))
+    assert [type(group) for group in m.groups()] == [Contraction, Fused]
 
 
 def test_fused_rows_may_be_both_empty_and_symbolic():

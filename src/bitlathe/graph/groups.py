@@ -85,8 +85,9 @@ class _Grouper:
         blocked = {id(operation): block for block in blocks for operation in block.operations}
         alone = (operation for operation in self.graph.operations if id(operation) not in blocked)
         self.products = {id(op): found for op in alone if (found := self.match(op))}
-        # Of two products with one reader, the later one takes it.
-        hosts = {id(h.reader): h for h in map(self.host, self.products.values()) if h and id(h.reader) not in blocked}
+        read_by_blocks = {buffer for block in blocks for operation in block.operations for buffer in reads(operation)}
+        free = (found for found in self.products.values() if found.definition.output not in read_by_blocks)
+        hosts = {id(h.reader): h for h in map(self.host, free) if h}  # Of two products with one reader, the later wins.
         deferred = {id(host.product.definition) for host in hosts.values()}
 
         for operation in self.graph.operations:
