@@ -231,8 +231,11 @@ def _is_thin(product: Product, cpu: Cpu) -> bool:
 def _uncrowded_rows(product: Product, cpu: Cpu) -> int:
     """The rows of x, where it lies, of which the first cache can hold a line each."""
     x = product.nest.accesses[X]
-    apart = abs(x.steps[product.rows[-1]]) * x.bits / 8 if x.steps and product.rows else 0
-    return lines_held(cpu.levels[0], ceil(apart))
+    if product.feed or not product.rows:  # Encoded rows are an odd number of lines apart.
+        return lines_held(cpu.levels[0], cpu.family.line_bytes)
+    # A stride that only the call will tell is most likely that of a dense matrix.
+    step = abs(x.steps[product.rows[-1]]) if x.steps else product.extent(product.depth)
+    return lines_held(cpu.levels[0], ceil(step * x.bits / 8))
 
 
 def _steps(product: Product) -> float:
