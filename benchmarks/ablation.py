@@ -4,6 +4,7 @@ The compiler has no switches for this. Each variant is a process of its own, in 
 """
 
 import argparse
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -13,11 +14,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import filterfalse
 from multiprocessing import get_context
+from statistics import median
 from typing import Any, Final
 from unittest.mock import patch
 
 import numpy as np
-from method import in_turn, print_table
+from method import each_round, print_table
 from models import DECODE_TOKENS, PROMPT_TOKENS, check_answer
 
 from bitlathe.decode import packing
@@ -158,12 +160,17 @@ def _check(logits: Sequence[Array]) -> None:
             raise SystemExit(f"with {variant.lower()} turned off, the logits are wrong")
 
 
+def _cell(rates: dict[str, list[float]], variant: str) -> str:
+    """Some differences are smaller than a machine's drift, so the ratio is taken within each round."""
+    return f"{median(rates[variant]):.0f} ({median(map(operator.truediv, rates[variant], rates['Nothing'])):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="its matrices must have 8 bits or fewer")
     parser.add_argument("--weights")
     parser.add_argument("--target")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     with ExitStack() as stack:
         children = {}
@@ -176,12 +183,12 @@ def main() -> None:
 
         _check([ask(variant, _logits) for variant in VARIANTS])
         prompt, decode = (
-            in_turn({variant: partial(ask, variant, _rate, is_prompt) for variant in VARIANTS}, arguments.rounds)
+            each_round({variant: partial(ask, variant, _rate, is_prompt) for variant in VARIANTS}, arguments.rounds)
             for is_prompt in (True, False)
         )
     print_table(
         ["Turned off", f"Prompt of {PROMPT_TOKENS}", f"Decode of {DECODE_TOKENS}"],
-        [[v, *(f"{rates[v]:.0f} ({rates[v] / rates['Nothing']:.2f})" for rates in (prompt, decode))] for v in VARIANTS],
+        [[variant, _cell(prompt, variant), _cell(decode, variant)] for variant in VARIANTS],
     )
 
 

@@ -14,6 +14,10 @@ _SETTLE_SECONDS = 0.3  # Lets the last side's spinning threads fall asleep.
 
 
 def in_turn(sides: Mapping[str, Rate], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(rates) for name, rates in each_round(sides, rounds).items()}
+
+
+def each_round(sides: Mapping[str, Rate], rounds: int) -> dict[str, list[float]]:
     """Shared machines drift within minutes, so every round runs every side."""
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for round_ in range(rounds + 1):
@@ -21,7 +25,7 @@ def in_turn(sides: Mapping[str, Rate], rounds: int) -> dict[str, float]:
             time.sleep(_SETTLE_SECONDS)
             rates[name].append(side())
             print(f"  {'warm-up' if round_ == 0 else round_}: {name} {rates[name][-1]:.1f}", file=sys.stderr)
-    return {name: statistics.median(values[1:]) for name, values in rates.items()}
+    return {name: values[1:] for name, values in rates.items()}
 
 
 def rate_of(run: Callable[[], object], work: float, seconds: float = 0.5) -> Rate:
