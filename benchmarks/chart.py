@@ -42,7 +42,7 @@ def draw(axes: Axes, title: str, table: Table) -> None:
     bars = axes.barh([row[0] for row in rows], [ratio - 1 for ratio in ratios], 0.7, left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0.4, 3), ylim=(len(rows) - 0.4, -0.6), xticks=[0.5, 1, 1.5, 2, 2.5])
+    axes.set(xlim=(0.3, 4.7), ylim=(len(rows) - 0.4, -0.6), xticks=[0.5, 1, 2, 3, 4])
     axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
     axes.tick_params(axis="y", length=0)
     axes.spines[["left", "top", "right"]].set_visible(False)
