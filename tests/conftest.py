@@ -6,13 +6,12 @@ import tempfile
 from collections import defaultdict
 
 import pytest
-from hypothesis import HealthCheck, settings
-from support import SMOLLM, TARGETS, save_llama
+from hypothesis import HealthCheck, is_hypothesis_test, settings
+from support import SMOLLM, TARGETS, USUAL_EXAMPLES, save_llama
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("whole", SEEDED, max_examples=USUAL_EXAMPLES)
+settings.register_profile("sample", SEEDED, max_examples=USUAL_EXAMPLES // 4)
 gc.set_threshold(50_000)
 
 BETWEEN = TARGETS[1:-1]  # Neither the baseline nor this machine's best.
@@ -23,12 +22,13 @@ def pytest_addoption(parser):
         "--sweeps",
         choices=("all", "sample", "rest"),
         default="all",
-        help="the sample has a fixed quarter of the cases of each `sweep`, and of this machine's instruction sets two",
+        help="the part that `make test` runs, or that of `make test-sweeps`: see Tests in docs/architecture.md",
     )
 
 
 def pytest_configure(config):
     """The workers and every subprocess inherit this environment, and so share one cache, which starts empty."""
+    settings.load_profile("sample" if config.getoption("--sweeps") == "sample" else "whole")
     if hasattr(config, "workerinput"):
         return
     for name in [name for name in os.environ if name.startswith("BITLATHE_")]:
@@ -51,8 +51,11 @@ def pytest_collection_modifyitems(config, items):
     rest = {item for cases in sweeps.values() for item in random.Random(0).sample(cases, 3 * len(cases) // 4)}
     # Or the sample would take the longer, the more instruction sets that a machine has.
     rest |= {item for item in items if hasattr(item, "callspec") and item.callspec.params.get("target") in BETWEEN}
-    config.hook.pytest_deselected(items=[item for item in items if (item in rest) != (part == "rest")])
-    items[:] = [item for item in items if (item in rest) == (part == "rest")]
+    rest |= {item for item in items if item.get_closest_marker("slow")}
+    shortened = {item for item in items if is_hypothesis_test(item.function)}
+    chosen = set(items) - rest if part == "sample" else rest | shortened
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import mmap
 import os
 import subprocess
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from hypothesis import settings
 
 import bitlathe as bl
 from bitlathe.graph.compile import compile_graph
@@ -26,10 +28,16 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = list({find_target(name).family.name: name for name in [*runnable_targets(), host().name]}.values())
 EVERY_FAMILY = list({family.name: name for name, (family, _) in CPUS.items()}.values())  # Whether or not it runs here.
 OWN_3_BITS = bl.Format(bl.Table([-1, -0.55, -0.27, 0, 0.2, 0.42, 0.68, 1]), group=32)
+USUAL_EXAMPLES = 100
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+
+
+def examples(count):
+    """Those of a Hypothesis test. The sample takes the same share of them as of the usual number."""
+    return settings(max_examples=math.ceil(count * settings().max_examples / USUAL_EXAMPLES))
 
 
 def normal(*shape, seed=0):

@@ -60,6 +60,7 @@ def copied(saved, tmp_path):
     return lambda name: shutil.copytree(saved(name), tmp_path / "model")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers_and_have_the_same_bits_when_decoded(name, saved):
     logits = bl.LLM(saved(name)).logits(TOKENS)

@@ -7,10 +7,11 @@ from fractions import Fraction as F
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from nests import MATMUL, SKEW, WORD, convolution, nest_of, nests, schedules
 from scipy.optimize import linprog
+from support import examples
 
 from bitlathe.sim.memories import through_cache, through_scratchpad
 from bitlathe.sim.replay import replay
@@ -247,7 +248,7 @@ def test_references_to_one_array_count_once():
     assert compulsory_bits(nest_of("C[i,j] += A[i,k] * A[j,k]", (8, 8, 100))) == (64 + 800) * WORD
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.data())
 def test_no_simulated_schedule_moves_less_than_the_bound(data):
     known = [MATMUL, SKEW, MTTKRP, N_BODY, "O[k,x] += I[c,2*x+r] * F[k,c,r]", "C[i,j] += A[i,k] * A[j,k]"]
@@ -260,7 +261,7 @@ def test_no_simulated_schedule_moves_less_than_the_bound(data):
     assert through_cache(trace, cache).bits >= lower_bound(nest, 8 * cache.capacity).bits * (1 - 1e-9)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(st.tuples(*[st.integers(2, 12)] * 3), st.tuples(*[st.integers(1, 4)] * 3), st.data())
 def test_the_busiest_of_several_processors_moves_no_less_than_its_bound(sizes, grid, data):
     nest = nest_of(MATMUL, sizes)

@@ -39,6 +39,7 @@ def test_bench_and_info_report(tiny):
     assert re.search(r"instructions: +fma.*threads: +3\n", bitlathe("info", BITLATHE_THREADS="3").stdout, re.DOTALL)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("prepare", "message"),
     [

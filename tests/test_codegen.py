@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from support import normal, python, run_interpreted, run_native
+from hypothesis import given
+from support import examples, normal, python, run_interpreted, run_native
 from test_ir import FREE, SMALL, indices
 
 from bitlathe.dsl.builder import Builder, array
@@ -50,7 +50,7 @@ def test_the_flushed_exp_is_within_two_units_in_the_last_place(target):
     )
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(indices)
 def test_compiled_indices_agree_with_the_interpreter(index):
     k, y, table = Builder(), array("y", i64, 40, 4, 4), array("table", i64, 37)

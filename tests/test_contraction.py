@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import TARGETS, normal, run_interpreted, run_native
+from support import TARGETS, examples, normal, run_interpreted, run_native
 
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
@@ -83,7 +83,7 @@ def test_lowering_keeps_a_kernels_meaning(target):
     np.testing.assert_array_equal(run_interpreted(lowered, arrays)[flat[case.y]], expected.ravel())
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.sampled_from(TARGETS), st.sampled_from(PAIRS + EXOTIC), st.integers(1, 40), st.data())
 def test_no_schedule_changes_a_bit(name, pair, m, data):
     target = find_target(name)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from strategies import formats, random_codes, small_floats
-from support import TARGETS, guarded, normal
+from support import TARGETS, examples, guarded, normal
 
 import bitlathe as bl
 from bitlathe.decode.activations import derive_feed
@@ -81,7 +81,7 @@ def check_product(encoded, format, target, rows=(1, 3, 40)):
         assert (np.abs(multiply(x) - rounded @ exact.T) <= 3e-6 * (np.abs(rounded) @ sizes.T)).all()
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150))
 def test_packing_loses_nothing(format, target, rows, columns):
     encoded = random_codes(format, (rows, columns), np.random.default_rng(0))
@@ -106,14 +106,14 @@ def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
     assert held <= 1.002 * packing.format.nbytes(256, columns)
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(formats(), activations, st.sampled_from(TARGETS), st.integers(1, 70), st.sampled_from([7, 32, 100, 256, 531]))
 def test_any_format_multiplies_as_the_reference_decodes(format, activations, target, n, k):
     encoded = random_codes(format, (n, k), np.random.default_rng(n))
     check_product(encoded, activation_format(activations), find_target(target))
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(formats(), st.sampled_from(TARGETS), st.integers(1, 40), st.sampled_from([7, 64, 131]))
 def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, name, n, k):
     encoded, target = random_codes(format, (n, k), np.random.default_rng(n)), find_target(name)
@@ -154,7 +154,7 @@ def test_explain_says_when_a_table_is_rounded():
     assert "rounded to int8" in decoder("int8_g32") and "rounded" not in decoder("f32")
 
 
-@settings(max_examples=4)
+@examples(4)
 @given(
     st.sampled_from(["f32", *(name for name in ACTIVATIONS if name not in ("int8", "fp8_e4m3"))]),
     st.sampled_from(["int4_g32", "q4_k", "int3_g128", "mxfp8", "f16"]),

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
-from support import guarded, normal, run_graph, run_interpreted
+from support import examples, guarded, normal, run_graph, run_interpreted
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.builder import array
@@ -76,7 +76,7 @@ ORDERS = st.sampled_from([None, (0, 2, 1, 3), (0, 1, 3, 2), (2, 3, 0, 1)])
 SIZES = st.sampled_from([3, 8, 20, 64, 72])
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(
     shape=st.tuples(*[st.integers(1, 3)] * 3, st.integers(1, 80), st.integers(2, 150), SIZES, SIZES),
     dtype=st.sampled_from([f32, f32, f16, bf16]),

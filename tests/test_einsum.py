@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import TARGETS, guarded, normal, run_interpreted, run_native
+from support import TARGETS, examples, guarded, normal, run_interpreted, run_native
 
 import bitlathe as bl
 from bitlathe.api.einsum import einsum_graph, signature
@@ -57,7 +57,7 @@ def test_numpys_rules(subscripts, shapes, target):
     assert_like_numpy(subscripts, *operands_of(*shapes), target=target)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data())
 def test_any_subscripts_and_strides_match_numpy(data):
     sizes = dict(zip("abcde", data.draw(st.tuples(*[st.sampled_from([1, 2, 3, 7, 8, 17])] * 5)), strict=True))

@@ -154,6 +154,7 @@ def test_a_faulty_expression_is_pointed_at(text, message, rest):
     assert message in complaint and shown[caret.index("^") :] == rest
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -5,10 +5,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from strategies import elements, formats
-from support import normal
+from support import examples, normal
 
 import bitlathe as bl
 from bitlathe.formats.codec import decode
@@ -165,7 +165,7 @@ def test_a_search_keeps_what_is_exact_already(name):
     np.testing.assert_array_equal(bl.quantize(values, name).dequantize()[is_exact], values[is_exact])
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(formats(), st.integers(0, 20), st.integers(0, 150), st.sampled_from(["nearest", "search"]))
 def test_any_format_encodes_any_shape(format, rows, columns, method):
     values = normal(rows, columns) / 16

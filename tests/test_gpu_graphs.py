@@ -122,6 +122,7 @@ def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations,
     )
 
 
+@pytest.mark.slow
 def test_the_command_decodes_as_on_the_cpu(llama):
     options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8"]
     on_gpu, on_cpu = bitlathe(*options, "--target", NEWEST), bitlathe(*options, "--activations", "f32")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from gpus import GPU_TARGETS, NEWEST, linear_launches
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from strategies import formats, random_codes
-from support import OWN_3_BITS, normal
+from support import OWN_3_BITS, examples, normal
 
 import bitlathe as bl
 from bitlathe.decode.packing import derive_packing, pack
@@ -132,7 +132,7 @@ def test_huge_weights_meet_tiny_activations():
     np.testing.assert_allclose(bl.linear(x, w, activations="int8", target=NEWEST), expected, atol=1e-4)
 
 
-@settings(max_examples=16)
+@examples(16)
 @given(
     formats(),
     st.sampled_from(["f32", "bf16", "tf32", "int8", "int8_g32", "mxfp8"]),
@@ -144,7 +144,7 @@ def test_any_format_multiplies_as_the_reference_decodes(format, activations, tar
     check(random_codes(format, shape, np.random.default_rng(0)), activations, target, [m], offsets=0)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(formats(), st.sampled_from(GPU_TARGETS))
 @example(weight_format("mxfp8_e5m2"), NEWEST)
 def test_on_tensor_cores_a_weight_is_its_nearest_f16(format, target):
@@ -160,7 +160,7 @@ def scheduled(choose):
         yield
 
 
-@settings(max_examples=14)
+@examples(14)
 @given(
     st.sampled_from(GPU_TARGETS),
     st.sampled_from([("int4_g128", "f16"), ("f16", "f16"), ("int3_g32", "f32"), ("uint4_g64", "int8_g64")]),

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import guarded, normal
+from support import examples, guarded, normal
 
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.decode.packing import pack
@@ -40,7 +40,7 @@ def run(g, arrays, weights=()):
     return arrays
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data())
 def test_random_graphs_match_numpy(data):
     g, rows = Graph(), Size("rows")

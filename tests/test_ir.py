@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import run_interpreted
+from support import examples, run_interpreted
 
 from bitlathe.dsl.builder import Builder, array, loop_variable
 from bitlathe.errors import InvalidIRError
@@ -30,7 +30,7 @@ indices = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(indices)
 def test_simplifying_keeps_an_indexs_value_and_bounds_hold_it(index):
     simpler = simplify(index)

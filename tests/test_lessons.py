@@ -8,6 +8,7 @@ ROOT = Path(__file__).parent.parent
 LESSONS = sorted(ROOT.glob("examples/lesson_*.py"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", [None, GPU_TARGETS[0]])
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson_passes_its_own_checks(lesson, target):

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import TARGETS, guarded, normal
+from support import TARGETS, examples, guarded, normal
 
 import bitlathe as bl
 from bitlathe.api.linear import add_layer
@@ -68,7 +68,7 @@ def test_matches_numpy_at_every_number_of_rows(weights, activations, target):
         check(guarded(normal(rows, 211, seed=rows)), w, activations, target, guarded(normal(83)))
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     st.sampled_from(PAIRS),
     st.sampled_from(TARGETS),

@@ -435,6 +435,7 @@ def outcome(make, read, seed):
     return "accepted"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_damaged_input_gives_a_result_or_a_clear_error(name, tmp_path):
     function, cases = PARSERS[name]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 from random_nests import BUFFERS, random_arrays, random_nest, random_step
 from support import guarded
 
@@ -39,6 +40,7 @@ def is_harmless(p, step, seed):
             return False
 
 
+@pytest.mark.slow
 def test_a_step_is_refused_or_changes_nothing_and_most_legal_ones_are_accepted():
     accepted, needless, needed = Counter(), Counter(), Counter()
     for seed in SEEDS:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from gpus import GPU_TARGETS, assemble
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import bitlathe, normal, run_graph
+from support import bitlathe, examples, normal, run_graph
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import compile_kernel, lower
@@ -183,7 +183,7 @@ def test_lengths_may_be_empty_or_come_from_data():
 extents = st.sampled_from([1, 2, 3, 8, 17, 40, 300])
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(st.data())
 def test_random_views_windows_and_reductions_match_numpy(data):
     """On whole numbers, so that no order of summation rounds."""

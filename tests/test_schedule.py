@@ -2,9 +2,9 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import run_interpreted, run_native
+from support import examples, run_interpreted, run_native
 
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.compute import compute, loop_nest, reduce
@@ -60,7 +60,7 @@ def check(kernel, name, rows, target=None):
     np.testing.assert_array_equal(run_native(kernel, arrays, target)[definition.output], expected)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(st.sampled_from(list(CASES)), st.integers(1, 9), st.data())
 def test_any_accepted_schedule_computes_the_same(name, rows, data):
     kernel = loop_nest(CASES[name][0], "scheduled")

@@ -48,6 +48,7 @@ def test_int4_stays_near_and_decodes_to_the_bits_of_a_prompt(expected):
     np.testing.assert_array_equal(decoding.logits(tokens), whole)
 
 
+@pytest.mark.slow
 def test_the_example_runs_a_new_format_in_five_lines(smollm, capsys):
     example = Path(__file__).parents[1] / "examples" / "new_format.py"
     runpy.run_path(str(example))

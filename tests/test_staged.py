@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from gpus import GPU_TARGETS
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import TARGETS, guarded, normal
+from support import TARGETS, examples, guarded, normal
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.builder import array
@@ -98,7 +98,7 @@ def relu(g, x):
     return ops.elementwise(g, "relu", lambda value: maximum(value, 0), x)
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.sampled_from(TARGETS), st.integers(1, 2), st.sampled_from(["constant", "constant", "input"]), st.data())
 def test_chains_of_convolutions_match_numpy(target, rank, role, data):
     def each(low, high):

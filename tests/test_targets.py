@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import test_attention
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from strategies import formats, random_codes
-from support import EVERY_FAMILY, OWN_3_BITS, normal, run_interpreted, run_native
+from support import EVERY_FAMILY, OWN_3_BITS, examples, normal, run_interpreted, run_native
 from test_contraction import contraction_case
 from test_decoders import check_product
 from toolchains import run_real
@@ -49,7 +49,7 @@ def test_emulated_attention_matches_pytorch(name, shape):
     test_attention.attend(f"emulate:{name}", [(1, 1), (70, 70), (9, 0), (65, 1), (200, 37)], *shape)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(formats(), st.sampled_from(["f32", "bf16", "int8", "int8_g32", "mxfp4"]), st.sampled_from(TALL), st.data())
 def test_any_format_runs_on_the_tall_targets(format, activations, name, data):
     shape = data.draw(st.integers(1, 70)), data.draw(st.sampled_from([7, 64, 100, 531]))
@@ -89,7 +89,7 @@ def tall_kernel(case, cpu, draw):
 TALL_CASES = [(name, *pair) for name in TALL for pair in (*PAIRS[2:4], ("q4_k", "int8_g32"))] + [(TALL[0], *PAIRS[1])]
 
 
-@settings(max_examples=14)
+@examples(14)
 @given(st.sampled_from(TALL_CASES), st.integers(1, 50), st.data())
 def test_no_schedule_of_a_tall_instruction_changes_a_bit(subject, m, data):
     cpu = find_target(f"emulate:{subject[0]}")
@@ -100,7 +100,7 @@ def test_no_schedule_of_a_tall_instruction_changes_a_bit(subject, m, data):
     np.testing.assert_array_equal(run_native(tall_kernel(case, cpu, data.draw), encoded, cpu)[case.y], solved)
 
 
-@settings(max_examples=6)
+@examples(6)
 @given(st.sampled_from(TALL), st.data())
 def test_a_band_that_lacks_rows_reads_nothing_out_of_bounds(name, data):
     cpu = describe_target(name)

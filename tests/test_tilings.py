@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from nests import MATMUL, SKEW, WORD, boxes, convolution, nest_of, nests, scratchpad
+from support import examples
 
 import bitlathe as bl
 from bitlathe.sim.memories import LruCache, through_scratchpad
@@ -86,7 +87,7 @@ def test_cubes_and_divisors_move_more(size, tile, words):
     assert min(traffic_bits(nest, tile, order) for order in orders(nest)) == words * WORD
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(nests(longest=40), st.integers(32, 2000))
 def test_a_few_orders_stand_for_all(nest, nbytes):
     assert exhaustive(nest, 8 * nbytes, every_order=False) == exhaustive(nest, 8 * nbytes)
@@ -128,7 +129,7 @@ def test_skewed_tiles_beat_every_box():
     assert lower_bound(nest, 127 * WORD).bits <= traffic.bits < exhaustive(nest, 127 * WORD) / 3
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(nests())
 def test_new_loops_run_every_point_once(nest):
     for loops in filter(None, (skew(nest), split_filters(nest))):

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 RANK = """
 import copy, json, sys, torch
 import torch.distributed as dist
@@ -30,6 +32,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_equals_the_whole_model(tmp_path):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -34,6 +34,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_the_forward_pass_is_one_native_call(name, events):  # noqa: F811
@@ -42,7 +43,7 @@ def test_the_forward_pass_is_one_native_call(name, events):  # noqa: F811
     assert events == ["compile", "prepare", "call"]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_generate_does_not_compile_for_each_token(name, events):  # noqa: F811
     model, inputs = MODELS[name][0]().eval(), text()
