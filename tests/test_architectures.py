@@ -156,6 +156,7 @@ def test_a_gguf_file_gives_the_logits_of_its_source(name, saved, tmp_path):
     np.testing.assert_array_equal(bl.LLM(tmp_path / "saved").logits(TOKENS), expected)
 
 
+@pytest.mark.slow
 def test_gpt2_is_explained_and_exported(saved, tmp_path):
     folder, tools = saved("gpt2"), toolchain(host().name)
     assert "c_attn" in str(bl.explain(folder))
@@ -202,6 +203,7 @@ def test_gptq_has_turned_round_only_the_conv1d_layers_that_it_quantised(copied):
         np.testing.assert_array_equal(values(opened(folder).tensors.find(f"{layer}.weight", (64, 64))), matrix)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
 def test_a_gpu_matches_transformers(name, saved):
     logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(TOKENS[:5])
@@ -225,6 +227,7 @@ def test_a_vocabulary_and_its_merges_stand_for_a_tokenizer(name, copied):
         Tokenizer(opened(folder)).encode("Hi")
 
 
+@pytest.mark.slow
 def test_distilgpt2_matches_transformers():
     name, prompt = "distilbert/distilgpt2", "The first compiler was written in 1952, and"
     llm, folder = bl.LLM(name), opened(name)

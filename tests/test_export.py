@@ -302,7 +302,7 @@ GENERATOR = r"""
 """
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["znver3", "neoverse-v1", "sapphirerapids"])
 def test_an_exported_language_model_has_pythons_logits(target, tiny, tmp_path):
     tools, ids = toolchain(target), np.random.default_rng(0).integers(258, size=80)

@@ -122,6 +122,7 @@ def converted(tmp_path_factory):
     return folder, model, source
 
 
+@pytest.mark.slow
 def test_a_split_model_matches_transformers(converted):
     folder, model, _ = converted
     tokens = np.random.default_rng(0).integers(259, size=100).tolist()

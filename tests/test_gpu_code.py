@@ -36,7 +36,7 @@ def assert_assembles_well(launches, gpu, folder, opcode):
     assert re.search(opcode, result.sass)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["int4_g128", "f16"])
 @pytest.mark.parametrize("name", GPUS)
 def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name, weights, tmp_path):
@@ -67,6 +67,7 @@ def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "may_round", "opcode"), [(1, False, "FFMA"), (512, False, "FFMA"), (512, True, "HMMA")]
 )

@@ -177,6 +177,7 @@ def test_any_tiling_and_any_share_of_the_steps_is_right(target, pair, m, random)
         check(weights(pair[0], n=300, k=700), pair[1], target, [min(m, 20) if pair[1] == "f32" else m])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", GPU_TARGETS[-2:])
 def test_the_largest_tile_runs_through_its_ring_and_leaves_its_tickets_at_zero(target):
     def choose(problem, gpu):

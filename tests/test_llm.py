@@ -64,7 +64,7 @@ def test_other_configs_match_transformers(settings, tmp_path):
     )
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "head"), [("int4_g32", "int8_g32"), ("int8", "int8"), ("bf16", "bf16")])
 def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights, head, tiny):
     model = reference(tiny)

@@ -132,6 +132,7 @@ def test_an_entry_whose_blocks_changed_places_is_a_miss(size, tmp_path, monkeypa
     assert cache.load("key") is None
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_a_cache_entry_whole_or_absent(tmp_path):
     script = """
 def save(folder, key="new", size=50_000):

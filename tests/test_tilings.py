@@ -93,6 +93,7 @@ def test_a_few_orders_stand_for_all(nest, nbytes):
     assert exhaustive(nest, 8 * nbytes, every_order=False) == exhaustive(nest, 8 * nbytes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "longest"),
     [

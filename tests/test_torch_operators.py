@@ -13,7 +13,7 @@ PARTS = 8
 WITHOUT_RULES = {"aten._adaptive_avg_pool3d.default", "aten._local_scalar_dense.default"}  # A few samples need these.
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_a_sample_of_every_operator(part):
     """One in three has another type than its first. Each has symbolic sizes, or gaps between its elements."""
