@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from support import normal, python
 
 import bitlathe as bl
-from bitlathe.checkpoints.bits import pack, unpack, unpack_range
+from bitlathe.checkpoints.bits import pack, unpack
 from bitlathe.checkpoints.saved import check_destination, save_checkpoint
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
@@ -74,9 +74,7 @@ def test_a_bit_stream_is_a_little_endian_number(bits, count, data):
     codes = data.draw(st.lists(st.integers(0, 2**bits - 1), min_size=count, max_size=count))
     stream = sum(code << bits * place for place, code in enumerate(codes)).to_bytes(-(-bits * count // 8), "little")
     assert pack(np.array([codes], np.uint8), bits).tobytes() == stream
-    rows, start = np.frombuffer(stream, np.uint8)[None], data.draw(st.integers(0, count - 1))
-    assert unpack(rows, bits, count).tolist() == [codes]
-    assert unpack_range(rows, bits, slice(start, count)).tolist() == [codes[start:]]
+    assert unpack(np.frombuffer(stream, np.uint8)[None], bits, count).tolist() == [codes]
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

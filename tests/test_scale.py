@@ -48,25 +48,11 @@ def test_layers_share_their_kernels_and_each_costs_the_passes_the_same(tiny, tmp
     assert late < 1.05 * early
 
 
-def mapped_bytes(path):
-    """Those of a file that are resident in this process."""
-    mappings = Path("/proc/self/smaps").read_text().split(f"{path}\n")[1:]
-    return sum(1024 * int(mapping.split("Rss:")[1].split()[0]) for mapping in mappings)
-
-
-@on_linux
-def test_quantising_holds_neither_a_whole_matrix_nor_the_files_pages(tmp_path, monkeypatch):
+def test_quantising_holds_no_whole_matrix(tmp_path, monkeypatch):
     monkeypatch.setattr("bitlathe.checkpoints.saved._JOB_ELEMENTS", 1 << 18)
-    monkeypatch.setattr("bitlathe.checkpoints.tensors._RESIDENT_ELEMENTS", 1 << 19)
     sizes = {"vocab_size": EMBEDDING_BYTES // 4 // 192, "hidden_size": 192, "num_hidden_layers": 1}
-    engine, mapped = Engine(source := save_llama(tmp_path / "source", **sizes), INT4), []
+    engine = Engine(save_llama(tmp_path / "source", **sizes), INT4)
     tensors = wanted_tensors(engine.network(INT4)[0])
-
-    def watch(*_):
-        mapped.append(mapped_bytes(source / "model.safetensors"))
-
-    save_checkpoint(tmp_path / "saved", engine.checkpoint, tensors, watch)
-    assert 0 < max(mapped) < EMBEDDING_BYTES / 2
     tracemalloc.start()
     try:
         save_checkpoint(tmp_path / "saved", engine.checkpoint, tensors, lambda *_: None)

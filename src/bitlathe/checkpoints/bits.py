@@ -27,13 +27,6 @@ def unpack(streams: Array, bits: int, count: int) -> Array:
     return _joined(codes, count) & (1 << bits) - 1
 
 
-def unpack_range(streams: Array, bits: int, codes: slice) -> Array:
-    """Some codes of each row. Only the bytes around them are read."""
-    runs, skipped = divmod(codes.start, 8)
-    around = streams.view(np.uint8)[..., runs * bits : stream_bytes(codes.stop, bits)]
-    return unpack(around, bits, codes.stop - 8 * runs)[..., skipped:]
-
-
 def pack(codes: Array, bits: int) -> Array:
     """The inverse of `unpack`. The spare bits of a row's last byte are zeros."""
     count = codes.shape[-1]

@@ -1,40 +1,18 @@
 """Reading a model's files and a user's texts, with errors that name them."""
 
 import json
-import mmap
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bitlathe.errors import BitlatheError, ModelError
 
 
-@dataclass(frozen=True, slots=True)
-class Mapped:
-    """A file in memory. Its `stamp` changes whenever its bytes do, and costs nothing to compute."""
-
-    content: mmap.mmap | bytes
-    stamp: str
-
-
-def map_file(path: Path) -> Mapped:
-    try:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    return Mapped(
-        content, f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-    )
-
-
 def read_text(path: Path) -> str:
     try:
         return _decode_text(path.read_bytes())
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is cut off or is not UTF-8 text ({error.reason}). Download it again.") from error
 
@@ -64,7 +42,7 @@ def _decode_text(raw: bytes) -> str:
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
 
 
-def _unreadable(path: Path, error: OSError) -> ModelError:
+def unreadable(path: Path, error: OSError) -> ModelError:
     if isinstance(error, FileNotFoundError):
         return ModelError(f"{path} is missing. Download the whole model, or name its folder.")
     return ModelError(f"cannot read {path}: {error.strerror}.")

@@ -60,7 +60,7 @@ class Folder(Checkpoint):
         else:
             openers = _openers(shards, method, _CONV1D if self.config.values.get("model_type") == "gpt2" else ())
         identity = json.dumps([[file.stamp for file in shards.files], self._quantization.values], sort_keys=True)
-        return Tensors(openers, identity, str(self), self.origin(CONFIG), files=shards.files)
+        return Tensors(openers, identity, str(self), self.origin(CONFIG))
 
 
 def _openers(shards: Shards, method: Method | None, transposed: tuple[str, ...]) -> Openers:

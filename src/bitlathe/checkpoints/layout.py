@@ -120,7 +120,7 @@ def _open(shards: Shards, name: str, entry: Config) -> Stored:
     stored = open_planes(lambda each, plane: shards.get(each, [plane.dtype], (plane.items,)), name, format, shape)
     if f"{name}.order" not in shards.tensors:
         return stored
-    order = shards.get(f"{name}.order", ["I32"], shape[-1:]).array
+    order = shards.get(f"{name}.order", ["I32"], shape[-1:]).read()
     if not np.array_equal(np.sort(order), np.arange(len(order))):  # Its entries become addresses.
         raise FormatError("its order does not name each column once. Quantise the original model again.")
     return replace(stored, order=lambda: order)
@@ -129,10 +129,10 @@ def _open(shards: Shards, name: str, entry: Config) -> Stored:
 def open_planes(find: Callable[[str, Plane], Raw], name: str, format: Format, shape: tuple[int, ...]) -> Stored:
     matrix, bits = as_matrix(shape), format.element.bits
     plane = Plane.of(format, matrix)
-    raw = find(name, plane)
+    raw = replace(find(name, plane), shape=(plane.rows, plane.length))
 
     def codes(rows: slice) -> Array:
-        items = raw.array.reshape(plane.rows, plane.length)[rows]
+        items = raw.rows(rows)
         return items if bits >= 8 else unpack(items, bits, matrix[1])
 
     parts = {

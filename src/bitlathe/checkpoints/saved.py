@@ -15,7 +15,8 @@ from bitlathe.checkpoints.assemble import as_matrix
 from bitlathe.checkpoints.atomic import publish, staging
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, Checkpoint
 from bitlathe.checkpoints.methods import QUANTIZATION_KEYS
-from bitlathe.checkpoints.shards import SINGLE_FILE, read_metadata
+from bitlathe.checkpoints.open_file import OpenFile
+from bitlathe.checkpoints.shards import SINGLE_FILE, read_header
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import check_codes
@@ -82,7 +83,7 @@ def _obstacle(path: Path) -> str | None:
 
 def _is_saved_model(folder: Path) -> bool:
     with suppress(ModelError):
-        return layout.VERSION_KEY in read_metadata(folder / SINGLE_FILE)
+        return layout.VERSION_KEY in read_header(OpenFile(folder / SINGLE_FILE))[0]
     return False
 
 

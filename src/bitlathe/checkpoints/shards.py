@@ -2,21 +2,23 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from bitlathe.checkpoints.assemble import assemble
-from bitlathe.checkpoints.files import Mapped, map_file, parse_json, read_text
+from bitlathe.checkpoints.assemble import Rows, assemble
+from bitlathe.checkpoints.files import parse_json, read_text
+from bitlathe.checkpoints.open_file import OpenFile, Region
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0, Float
 from bitlathe.formats.format import BF16, F16, F32
+from bitlathe.locks import fork_safe_lock
 
 SINGLE_FILE: Final = "model.safetensors"
 INDEX_FILE: Final = "model.safetensors.index.json"
@@ -31,30 +33,60 @@ FP8: Final = {
 EXPONENTS: Final = {"F8_E8M0": E8M0, "U8": E8M0}
 _FLOATS: Final = WIDE_FLOATS | FP8 | EXPONENTS
 _INTEGERS: Final = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
+_DTYPE: Final = re.compile(r"BOOL|(?:BF|[CFIU])([0-9]{1,2})(?:_[0-9A-Z]+)?")  # The number is the bits.
+_MOST_HEADER_BYTES: Final = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True, slots=True)
 class Raw:
+    """A tensor of a safetensors file. Its floats of 8 bits are read as their codes."""
+
     dtype: str
     shape: tuple[int, ...]
-    data: Array  # Bytes, mapped from the file.
+    data: Array | Region  # Bytes.
 
-    @property
-    def array(self) -> Array:
-        """Floats of 8 bits are left as their codes."""
-        element = _FLOATS.get(self.dtype)
-        dtype = element.numpy if isinstance(element, Float) and element.bits > 8 else _INTEGERS.get(self.dtype, "u1")
-        return self.data.view(dtype).reshape(self.shape)
+    def read(self) -> Array:
+        return self._typed(self.data[:]).reshape(self.shape)
+
+    def rows(self, some: slice) -> Array:
+        start, stop, _ = some.indices(self.shape[0])
+        row_bytes = len(self.data) // max(self.shape[0], 1)
+        return self._typed(self.data[start * row_bytes : stop * row_bytes]).reshape(stop - start, *self.shape[1:])
+
+    def column_reader(self) -> Rows:
+        """A function from a range of a matrix's columns to those rows of its transpose.
+
+        Columns are scattered over the file, so the whole matrix is read once, and held until each has been taken.
+        """
+        lock, untaken, held = fork_safe_lock(), np.ones(self.shape[1], bool), list[Array]()
+
+        def columns(some: slice) -> Array:
+            with lock:
+                matrix = held.pop() if held else self.read()
+                untaken[some] = False
+                if untaken.any():
+                    held.append(matrix)
+                else:
+                    untaken[:] = True
+            return matrix.T[some]
+
+        return columns
 
     def floats(self) -> Stored:
-        return assemble(self.shape, _FLOATS[self.dtype], lambda rows: np.atleast_2d(self.array)[rows])
+        matrix = self if len(self.shape) > 1 else replace(self, shape=(1, *self.shape))
+        return assemble(self.shape, _FLOATS[self.dtype], matrix.rows)
 
     def as_scales(self) -> Stored:
         """A matrix of floats, of which writers leave out the axes of one."""
         return replace(self, shape=(*self.shape, 1, 1)[: max(len(self.shape), 2)]).floats()
 
     def transposed(self) -> Stored:
-        return assemble(self.shape[::-1], _FLOATS[self.dtype], lambda rows: self.array.T[rows])
+        return assemble(self.shape[::-1], _FLOATS[self.dtype], self.column_reader())
+
+    def _typed(self, data: Array) -> Array:
+        element = _FLOATS.get(self.dtype)
+        dtype = element.numpy if isinstance(element, Float) and element.bits > 8 else _INTEGERS.get(self.dtype, "u1")
+        return data.view(dtype)
 
 
 class Shards:
@@ -62,7 +94,7 @@ class Shards:
         self.folder = folder
         self.tensors: dict[str, Raw] = {}
         self.metadata: dict[str, str] = {}
-        self.files: list[Mapped] = []
+        self.files: list[OpenFile] = []
         for path in weight_files(folder):
             self._add(path)
 
@@ -82,14 +114,11 @@ class Shards:
         return raw
 
     def _add(self, path: Path) -> None:
-        read_metadata(path)  # For its checks. All that is kept comes from one mapping, in case the file is replaced.
-        file = map_file(path)
-        start = 8 + int.from_bytes(file.content[:8], "little")
-        data = np.frombuffer(file.content, np.uint8)[start:]
-        header = parse_json(file.content[8:start], path)
-        self.metadata |= header.pop("__metadata__", None) or {}
-        for name, entry in header.items():
-            self.tensors[name] = Raw(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
+        if not os.path.isfile(path):  # Unlike Path's method, it takes a name that is too long.
+            raise ModelError(f"{path} is missing. Download the whole model; its weights must be safetensors or GGUF.")
+        metadata, tensors = read_header(file := OpenFile(path))
+        self.metadata |= metadata
+        self.tensors |= tensors
         self.files.append(file)
 
 
@@ -106,17 +135,34 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def read_metadata(path: Path) -> Mapping[str, str]:
-    """The library checks the whole header against the file. It cannot hand NumPy every type, so we map the data."""
-    if not os.path.isfile(path):  # Unlike Path's method, it takes a name that is too long.
-        raise ModelError(f"{path} is missing. Download the whole model; its weights must be in safetensors or GGUF.")
-    try:
-        with safe_open(path, framework="np") as file:
-            return dict(file.metadata() or {})
-    except SafetensorError as error:
-        raise ModelError(f"{path} is cut off or damaged ({error}). Delete it and download it again.") from error
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error}.") from error
+def read_header(file: OpenFile) -> tuple[dict[str, str], dict[str, Raw]]:
+    """A safetensors file's metadata and tensors. The format's own library would map the file to read them."""
+    start = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if start > min(file.size, _MOST_HEADER_BYTES):
+        raise _damaged(file, "its header is longer than it can be")
+    header = parse_json(file.read(8, start).tobytes(), file.path)
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _damaged(file, "its metadata is not text")
+    tensors = {name: _tensor(file, start, name, entry) for name, entry in header.items()}
+    extents = sorted(entry["data_offsets"] for entry in header.values())
+    if [*(first for first, _ in extents), file.size - start] != [0, *(last for _, last in extents)]:
+        raise _damaged(file, "its tensors do not fill it exactly")
+    return metadata, tensors
+
+
+def _tensor(file: OpenFile, start: int, name: str, entry: Any) -> Raw:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [first, last]}:
+            are_counts = all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, first, last))
+            kind = _DTYPE.fullmatch(dtype)
+            if kind and are_counts and math.prod(shape) * int(kind[1] or 8) == 8 * (last - first):
+                return Raw(dtype, tuple(shape), Region(file, start + first, start + last))
+    raise _damaged(file, f"the type, shape and bytes of {name!r:.80} do not agree")
+
+
+def _damaged(file: OpenFile, cause: str) -> ModelError:
+    return ModelError(f"{file.path} is cut off or damaged: {cause}. Delete it and download it again.")
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:

@@ -1,24 +1,17 @@
 """A checkpoint's tensors under their Hugging Face names, whatever holds them."""
 
 import math
-import mmap
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import Final, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 from bitlathe.checkpoints.assemble import runnable
-from bitlathe.checkpoints.files import Mapped
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
-from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.codec import decode
 from bitlathe.formats.format import Format
 
 Openers: TypeAlias = Mapping[str, Callable[[], Stored]]
-
-_RESIDENT_ELEMENTS: Final = 1 << 24  # After so many are read, the files' pages are given back.
 
 
 class Tensors:
@@ -31,10 +24,8 @@ class Tensors:
         source: str,
         config: str,
         spell: Callable[[str], str] = str,
-        *,
-        files: Sequence[Mapped],
     ) -> None:
-        self._openers, self._identity, self._residence = openers, identity, _Residence(files)
+        self._openers, self._identity = openers, identity
         self._source, self._config, self._spell = source, config, spell
         self._opened: dict[str, Stored] = {}
 
@@ -85,25 +76,7 @@ class Tensors:
     def _open(self, name: str) -> Stored:
         if name not in self._opened:
             try:
-                stored = runnable(self._openers[name]())
+                self._opened[name] = runnable(self._openers[name]())
             except FormatError as error:
                 raise ModelError(f"cannot load {self._spell(name)} from {self._source}: {error}") from error
-            self._opened[name] = replace(stored, read=partial(self._residence.read, stored))
         return self._opened[name]
-
-
-class _Residence:
-    """Keeps mapped files from filling the process's memory. A page that was given back returns when it is touched."""
-
-    def __init__(self, files: Sequence[Mapped]) -> None:
-        self._mappings = [file.content for file in files if isinstance(file.content, mmap.mmap)]
-        self._elements = 0
-
-    def read(self, stored: Stored, start: int, stop: int) -> Encoded:
-        self._elements += (stop - start) * stored.shape[-1]
-        if self._elements > _RESIDENT_ELEMENTS:
-            self._elements = 0
-            for mapping in self._mappings:
-                with suppress(OSError):  # Locked pages stay.
-                    mapping.madvise(mmap.MADV_DONTNEED)
-        return stored.read(start, stop)

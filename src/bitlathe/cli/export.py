@@ -1,11 +1,13 @@
 """The `export` command."""
 
+import os
 import sys
 from typing import Annotated
 
 import numpy as np
 import typer
 
+from bitlathe.checkpoints.open_file import check_unchanged
 from bitlathe.cli.options import (
     Activations,
     Formats,
@@ -59,8 +61,12 @@ def export(
 def _load(file: str) -> Array:
     try:
         with open(file, "rb") as opened:
-            return np.lib.format.read_array(opened)
+            before = os.fstat(opened.fileno())
+            array = np.lib.format.read_array(opened)
+            after = os.fstat(opened.fileno())
     except OSError as error:
         raise BitlatheError(f"cannot read {file}: {error.strerror}. Check the path in --values.") from error
     except ValueError as error:
         raise BitlatheError(f"{file} is not one array of numbers ({error}). Write it with numpy.save.") from error
+    check_unchanged(file, before, after)
+    return array

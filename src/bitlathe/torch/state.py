@@ -49,7 +49,7 @@ def take(key: str, state: MutableMapping[str, Any], packing: Packing) -> torch.T
             )
         return Raw(dtype, shape, tensor.detach().cpu().contiguous().view(torch.uint8).numpy())
 
-    metadata = parse_json(pop(key + _METADATA, "U8").data.tobytes(), key + _METADATA)
+    metadata = parse_json(pop(key + _METADATA, "U8").read().tobytes(), key + _METADATA)
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ModelError(f"{key}{_METADATA} holds values that are not text. {_REMEDY}")
     format, shape = layout.declared(layout.entries_of(metadata, key).section(_NAME))

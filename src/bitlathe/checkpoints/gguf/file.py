@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
-import numpy as np
-
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.files import Mapped, map_file
 from bitlathe.checkpoints.gguf.blocks import BLOCK_TYPES, OTHER_TYPES, BlockType
+from bitlathe.checkpoints.open_file import OpenFile, Region
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 
@@ -24,6 +22,7 @@ _NUMBERS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?
 _STRING: Final = 8
 _ARRAY: Final = 9
 _LENGTH: Final = struct.Struct("<Q")
+_READ_AHEAD: Final = 1 << 20
 _MOST_AXES: Final = 4
 _LONGEST_NAME: Final = 1024
 # Far above any real header, these bound the time and memory that a false one can cost in a large file.
@@ -35,14 +34,19 @@ _MOST_HEADER_BYTES: Final = 1 << 27
 class Tensor:
     type: BlockType
     shape: tuple[int, ...]  # Slowest axis first.
-    data: Array  # [rows, bytes], mapped from the file.
+    data: Region
+
+    def rows(self, start: int, stop: int) -> Array:
+        """As [rows, bytes]. A vector is one row."""
+        row_bytes = self.type.row_bytes(self.shape[-1])
+        return self.data[start * row_bytes : stop * row_bytes].reshape(-1, row_bytes)
 
 
 @dataclass(frozen=True, slots=True)
 class File:
     metadata: Config
     tensors: dict[str, Tensor]
-    parts: tuple[Mapped, ...]
+    parts: tuple[OpenFile, ...]
 
 
 def is_gguf(path: Path) -> bool:
@@ -54,10 +58,10 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_file(path: Path) -> File:
-    file = map_file(path)
-    if not MAGIC.startswith(file.content[: len(MAGIC)]):
-        raise ModelError(f"{path} is not a GGUF file: it starts with {file.content[:16]!r}. Download it again.")
-    header = _Header(path, file.content)
+    file = OpenFile(path)
+    if not MAGIC.startswith((opening := file.read(0, 16).tobytes())[: len(MAGIC)]):
+        raise ModelError(f"{path} is not a GGUF file: it starts with {opening!r}. Download it again.")
+    header = _Header(file)
     _, version = header.numbers("I", 2)
     if version not in _VERSIONS:
         kind = "big-endian" if version and not version & 0xFFFF else f"version {version}"
@@ -66,11 +70,11 @@ def read_file(path: Path) -> File:
     metadata = Config(str(path), header.named(key_count, "key", header.value))
     records = header.named(tensor_count, "tensor", header.record)
     start = header.position + -header.position % metadata.count("general.alignment", 32)
-    data = np.frombuffer(file.content, np.uint8)[start:]
-    return File(metadata, {name: _tensor(path, name, data, *record) for name, record in records.items()}, (file,))
+    return File(metadata, {name: _tensor(file, start, name, *record) for name, record in records.items()}, (file,))
 
 
-def _tensor(path: Path, name: str, data: Array, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:
+def _tensor(file: OpenFile, start: int, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:
+    path = file.path
     if type_id not in BLOCK_TYPES:
         raise ModelError(
             f"{name} in {path} has the block type {OTHER_TYPES.get(type_id, type_id)}, which is not implemented. "
@@ -80,23 +84,22 @@ def _tensor(path: Path, name: str, data: Array, shape: tuple[int, ...], type_id:
     if not all(shape) or shape[-1] % type.values:
         raise _damaged(path, f"{name} has shape {shape}, which is not whole blocks of {type.name}")
     rows, row_bytes = math.prod(shape[:-1]), type.row_bytes(shape[-1])
-    if (end := offset + rows * row_bytes) > len(data):
-        raise _damaged(path, f"{name} ends {end - len(data)} bytes past the end of the file")
-    return Tensor(type, shape, data[offset:end].reshape(rows, row_bytes))
+    if (end := start + offset + rows * row_bytes) > file.size:
+        raise _damaged(path, f"{name} ends {end - file.size} bytes past the end of the file")
+    return Tensor(type, shape, Region(file, start + offset, end))
 
 
 class _Header:
     """Reads on from `position`."""
 
-    def __init__(self, path: Path, content: Any) -> None:
-        self.position = 0
-        self._path, self._content, self._end = path, content, min(len(content), _MOST_HEADER_BYTES)
+    def __init__(self, file: OpenFile) -> None:
+        self.position, self._content = 0, bytearray()
+        self._file, self._path, self._end = file, file.path, min(file.size, _MOST_HEADER_BYTES)
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         start = self.position
         self.position += count * struct.calcsize(f"<{code}")
-        if self.position > self._end:
-            raise self._overrun()
+        self._read_to(self.position)
         return struct.unpack_from(f"<{count}{code}", self._content, start)
 
     def count(self, things: str) -> int:
@@ -106,12 +109,13 @@ class _Header:
         return int(count)
 
     def strings(self, count: int) -> list[str]:
-        """A vocabulary makes this loop most of a warm start's reading, so it calls nothing of ours."""
-        content, position, strings = self._content, self.position, []
+        """A vocabulary makes this loop most of a warm start's reading, so it seldom calls anything of ours."""
+        content, available, position, strings = self._content, len(self._content), self.position, []
         for _ in range(count):
-            start = position + _LENGTH.size
-            if start > self._end or (position := start + _LENGTH.unpack_from(content, position)[0]) > self._end:
-                raise self._overrun()
+            if (start := position + _LENGTH.size) > available:
+                available = self._read_to(start)
+            if (position := start + _LENGTH.unpack_from(content, position)[0]) > available:
+                available = self._read_to(position)
             strings.append(content[start:position].decode(errors="replace"))
         self.position = position
         return strings
@@ -144,8 +148,13 @@ class _Header:
             raise _damaged(self._path, f"{key} has the unknown value type {kind}")
         return self.strings(count) if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))
 
-    def _overrun(self) -> ModelError:
-        return _damaged(self._path, f"its header runs past byte {self._end}")
+    def _read_to(self, position: int) -> int:
+        """Extend the content to at least `position`, and return its length."""
+        if position > self._end:
+            raise _damaged(self._path, f"its header runs past byte {self._end}")
+        if position > len(self._content):
+            self._content += self._file.read(len(self._content), min(position + _READ_AHEAD, self._end)).data
+        return len(self._content)
 
 
 def _damaged(path: Path, cause: str) -> ModelError:

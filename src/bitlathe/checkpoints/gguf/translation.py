@@ -73,7 +73,7 @@ class Translation:
                 raise ModelError(f"{source} has the tensor {name}, which is not implemented. Use a model without it.")
             openers[translated] = partial(self._stored, name, tensor)
         identity = " ".join(part.stamp for part in self._file.parts)
-        return Tensors(openers, identity, source, f"the metadata of {source}", self._spelling, files=self._file.parts)
+        return Tensors(openers, identity, source, f"the metadata of {source}", self._spelling)
 
     def _spelling(self, name: str) -> str:
         tables = self._architecture.modules, self._architecture.layer_modules
@@ -89,7 +89,10 @@ class Translation:
             return None if factor == 1 else {"rope_type": "linear", "factor": factor}
         if tensor.shape != (self._head_size // 2,):
             raise ModelError(f"{_ROPE_DIVISORS} in {settings.source} does not fit the head size. Convert it again.")
-        return {"rope_type": "divisors", "divisors": (decode(tensor.type.unpack(tensor.data))[0] * factor).tolist()}
+        return {
+            "rope_type": "divisors",
+            "divisors": (decode(tensor.type.unpack(tensor.rows(0, 1)))[0] * factor).tolist(),
+        }
 
     def _stored(self, name: str, tensor: Tensor) -> Stored:
         is_vector, is_interleaved = len(tensor.shape) == 1, name.split(".")[-2] in self._architecture.interleaved
@@ -98,12 +101,17 @@ class Translation:
                 f"{name} in {self._settings.source} cannot be {tensor.type.name} of shape {tensor.shape}. "
                 "Convert the model again."
             )
-        entries = tensor.data.reshape(tensor.shape[0], -1)  # A matrix's rows, or a vector's values.
+        head = self._head_size
 
         def read(start: int, stop: int) -> Encoded:
-            some = slice(None) if is_vector else slice(start, stop)
-            data = entries[_halves(len(entries), self._head_size)[some] if is_interleaved else some]
-            return tensor.type.unpack(data.reshape(1, -1) if is_vector else data)
+            if not is_interleaved:
+                return tensor.type.unpack(tensor.rows(start, stop))
+            if is_vector:
+                values = tensor.rows(0, 1).reshape(tensor.shape[0], -1)
+                return tensor.type.unpack(values[_halves(len(values), head)].reshape(1, -1))
+            first = start - start % head
+            heads = tensor.rows(first, stop + -stop % head)
+            return tensor.type.unpack(heads[_halves(len(heads), head)[start - first : stop - first]])
 
         return Stored(tensor.shape, tensor.type.format, read)
 

@@ -38,8 +38,11 @@ class Awq:
 
 
 def _nibbles(words: Raw) -> Rows:
+    columns = words.column_reader()
+
     def read(some: slice) -> Array:
         word, place = np.divmod(np.arange(some.start, some.stop), 8)
-        return (words.array.T[word] >> 4 * _NIBBLE_OF_ROW[place, None]).astype(np.uint8) & 15
+        around = columns(slice(some.start // 8, -(-some.stop // 8)))
+        return (around[word - some.start // 8] >> 4 * _NIBBLE_OF_ROW[place, None]).astype(np.uint8) & 15
 
     return read

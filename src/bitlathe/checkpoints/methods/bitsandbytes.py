@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, Final
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from bitlathe.checkpoints.assemble import assemble
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.files import parse_json
-from bitlathe.checkpoints.shards import Shards
+from bitlathe.checkpoints.shards import Raw, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Array
@@ -35,7 +36,7 @@ class BitsAndBytes:
         packed = shards.get(name, None).data  # The writer may have labelled these bytes as floats.
         if len(packed) != -(-rows * columns // 2):
             raise FormatError(f"its {len(packed)} bytes do not hold {rows} x {columns} codes. Download it again.")
-        table = Table(shards.get(f"{name}.quant_map", ["F32"], (16,)).array.tolist())
+        table = Table(shards.get(f"{name}.quant_map", ["F32"], (16,)).read().tolist())
         scale_of = _scales(shards, name, state, -(-rows * columns // block))
         width = math.gcd(columns, block)  # A piece of this width lies within one row and within one block.
 
@@ -55,16 +56,21 @@ class BitsAndBytes:
 def _state(shards: Shards, name: str) -> Config:
     key = next((key for key in _STATES if f"{name}.{key}" in shards.tensors), _STATES[0])
     source = f"the tensor {name}.{key} of {shards.folder}"
-    return Config(source, parse_json(shards.get(f"{name}.{key}", ["U8"]).data.tobytes(), source))
+    return Config(source, parse_json(shards.get(f"{name}.{key}", ["U8"]).read().tobytes(), source))
 
 
 def _scales(shards: Shards, name: str, state: Config, count: int) -> Callable[[Array], Array]:
     """From blocks to their scales. Double quantisation's groups cross rows, so it is undone here, exactly."""
     if "nested_blocksize" not in state:
-        return shards.get(f"{name}.absmax", ["F32"], (count,)).array.__getitem__
+        return partial(_take, shards.get(f"{name}.absmax", ["F32"], (count,)))
     group = state.count("nested_blocksize")
     offset = np.float32(0 if state.values.get("nested_offset") == 0 else state.number("nested_offset"))
-    codes = shards.get(f"{name}.absmax", ["U8"], (count,)).array
-    table = shards.get(f"{name}.nested_quant_map", ["F32"], (256,)).array
-    scales = shards.get(f"{name}.nested_absmax", ["F32"], (-(-count // group),)).array
-    return lambda blocks: table[codes[blocks]] * scales[blocks // group] + offset
+    codes = shards.get(f"{name}.absmax", ["U8"], (count,))
+    table = shards.get(f"{name}.nested_quant_map", ["F32"], (256,)).read()
+    scales = shards.get(f"{name}.nested_absmax", ["F32"], (-(-count // group),))
+    return lambda blocks: table[_take(codes, blocks)] * _take(scales, blocks // group) + offset
+
+
+def _take(vector: Raw, places: Array) -> Array:
+    """The entries at some ascending places. Only the range that they span is read."""
+    return np.take(vector.rows(slice(places[0], places[-1] + 1)), places - places[0])

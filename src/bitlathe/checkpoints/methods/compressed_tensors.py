@@ -82,7 +82,7 @@ class _Scheme:
         if not self._is_symmetric:
             parts["zero"] = self._zero(shards, name, parts["scale"].shape)
         if self._is_reordered or f"{name}_g_idx" in shards.tensors:
-            groups = shards.get(f"{name}_g_idx", ["I32", "I64"], shape[1:]).array
+            groups = shards.get(f"{name}_g_idx", ["I32", "I64"], shape[1:]).read()
             if (groups != -1).any():  # That marks one that was never filled in.
                 return grouped(shape, element, codes, groups, **parts)
         return assemble(shape, element, codes, self._group, **parts)
@@ -90,39 +90,39 @@ class _Scheme:
     def _floats(self, shards: Shards, name: str) -> tuple[Shape, Int | Float, Rows]:
         if self._bits == 8:
             raw = shards.get(name, FP8, (None, None))
-            return (raw.shape[0], raw.shape[1]), FP8[raw.dtype], raw.array.__getitem__
-        pairs = shards.get(f"{name}_packed", ["U8"], (None, None)).array
+            return (raw.shape[0], raw.shape[1]), FP8[raw.dtype], raw.rows
+        pairs = shards.get(f"{name}_packed", ["U8"], (None, None))
         columns = 2 * pairs.shape[1]
-        return (len(pairs), columns), Float(2, 1), lambda rows: unpack(pairs[rows], 4, columns)
+        return (pairs.shape[0], columns), Float(2, 1), lambda rows: unpack(pairs.rows(rows), 4, columns)
 
     def _integers(self, shards: Shards, name: str) -> tuple[Shape, Int | Float, Rows]:
         """Codes and zero points have the same offset, so with zero points both can be taken as unsigned."""
         element = Int(self._bits, signed=self._is_symmetric)
         if f"{name}_packed" not in shards.tensors:
             raw = shards.get(name, ["I8"], (None, None))
-            return (raw.shape[0], raw.shape[1]), element, lambda rows: self._offset(raw.array[rows], name)
-        rows, columns = shards.get(f"{name}_shape", ["I32", "I64"], (2,)).array.tolist()
+            return (raw.shape[0], raw.shape[1]), element, lambda rows: self._offset(raw.rows(rows), name)
+        rows, columns = shards.get(f"{name}_shape", ["I32", "I64"], (2,)).read().tolist()
         packed = shards.get(f"{name}_packed", ["I32"], *((rows, words) for words in self._lengths(columns)))
-        return (rows, columns), element, lambda some: self._unpack(packed.array[some], columns)
+        return (rows, columns), element, lambda some: self._unpack(packed.rows(some), columns)
 
     def _scale(self, shards: Shards, name: str) -> Stored:
         if not self._is_nested:
             return shards.get(f"{name}_scale", WIDE_FLOATS | EXPONENTS).as_scales()
         scales = shards.get(f"{name}_scale", FP8, (None, None))
-        divisor = shards.get(f"{name}_global_scale", ["F32"], (), (1,)).array.reshape(1, 1)
+        divisor = shards.get(f"{name}_global_scale", ["F32"], (), (1,)).read().reshape(1, 1)
         if not 1e-38 < divisor.item() < np.inf:
             raise FormatError(f"its global scale is {divisor.item()}. Download it again.")
         factor = assemble((1, 1), F32.element, (1 / divisor).__getitem__)
-        return assemble(scales.shape, FP8[scales.dtype], scales.array.__getitem__, "tensor", scale=factor)
+        return assemble(scales.shape, FP8[scales.dtype], scales.rows, "tensor", scale=factor)
 
     def _zero(self, shards: Shards, name: str, shape: tuple[int, ...]) -> Stored:
         """Packed zero points run down N."""
         key, element = f"{name}_zero_point", Int(self._bits, signed=False)
         if shards.get(key, ["I8", "I32"]).dtype == "I8":
-            values = shards.get(key, None, shape, *([(), (1,)] if shape == (1, 1) else [])).array.reshape(shape)
-            return assemble(shape, element, lambda rows: self._offset(values[rows], key))
+            values = replace(shards.get(key, None, shape, *([(), (1,)] if shape == (1, 1) else [])), shape=shape)
+            return assemble(shape, element, lambda rows: self._offset(values.rows(rows), key))
         packed = shards.get(key, None, *((words, shape[1]) for words in self._lengths(shape[0])))
-        unpacked = cache(lambda: self._unpack(packed.array.T, shape[0]).T)
+        unpacked = cache(lambda: self._unpack(packed.read().T, shape[0]).T)
         return assemble(shape, element, lambda rows: unpacked()[rows])
 
     def _lengths(self, count: int) -> list[int]:

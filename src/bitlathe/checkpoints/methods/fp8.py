@@ -23,5 +23,5 @@ class Fp8:
         codes = shards.get(f"{layer}.weight", FP8, (None, None))
         name = next(name for part in self.parts if (name := f"{layer}.{part}") in shards.tensors)
         scale = shards.get(name, WIDE_FLOATS | EXPONENTS).as_scales()
-        stored = assemble(codes.shape, FP8[codes.dtype], codes.array.__getitem__, self._group, scale=scale)
+        stored = assemble(codes.shape, FP8[codes.dtype], codes.rows, self._group, scale=scale)
         return replace(stored, activations=self._activations)

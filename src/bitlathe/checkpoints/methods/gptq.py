@@ -3,7 +3,7 @@
 from typing import ClassVar, Final
 
 from bitlathe.checkpoints.assemble import assemble
-from bitlathe.checkpoints.bits import unpack, unpack_range
+from bitlathe.checkpoints.bits import unpack
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.methods.groups import even_groups, group_size, grouped
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Shards
@@ -33,22 +33,28 @@ class Gptq:
         count, rows = scales.shape
         # A layer may have a width of its own, which the length of its zero points gives.
         widths = {-(-rows * bits // 32): bits for bits in (*_BITS, self._bits)}
-        zeros = shards.get(f"{layer}.qzeros", ["I32"], *((count, words) for words in widths)).array
-        bits, words = widths[zeros.shape[1]], shards.get(f"{layer}.qweight", ["I32"], (None, rows)).array
-        columns = len(words) * 32 // bits
+        zeros = shards.get(f"{layer}.qzeros", ["I32"], *((count, words) for words in widths))
+        bits, words = widths[zeros.shape[1]], shards.get(f"{layer}.qweight", ["I32"], (None, rows))
+        columns = words.shape[0] * 32 // bits
         if f"{layer}.g_idx" in shards.tensors or (self._is_reordered and count > 1):
-            groups = shards.get(f"{layer}.g_idx", ["I32", "I64"], (columns,)).array
+            groups = shards.get(f"{layer}.g_idx", ["I32", "I64"], (columns,)).read()
         else:
             groups = even_groups(columns, count, self._group)
 
-        def zero_points(some: slice, streams: Array = zeros) -> Array:
+        def zero_points(streams: Array, count: int) -> Array:
             """Version 1 stores a zero point of 0 as all ones, so the sum wraps."""
-            points: Array = unpack_range(streams, bits, some).T + self._zero_offset
+            points: Array = unpack(streams, bits, count).T + self._zero_offset
             return points & (1 << bits) - 1
 
+        def read_zeros(some: slice) -> Array:
+            runs, skipped = divmod(some.start, 32)  # 32 codes fill whole words.
+            around = zero_words(slice(runs * bits, -(-some.stop * bits // 32))).T
+            return zero_points(around, some.stop - 32 * runs)[skipped:]
+
         # Zero points that are all in the middle make a signed integer, which has the same codes and runs faster.
-        is_signed = bool((zeros == zeros[0]).all() and (zero_points(slice(0, rows), zeros[:1]) == 1 << bits - 1).all())
+        streams, zero_words, code_words = zeros.read(), zeros.column_reader(), words.column_reader()
+        is_signed = bool((streams == streams[0]).all() and (zero_points(streams[:1], rows) == 1 << bits - 1).all())
         element, parts = Int(bits, signed=is_signed), {"scale": scales.transposed()}
         if not is_signed:
-            parts["zero"] = assemble((rows, count), element, zero_points)
-        return grouped((rows, columns), element, lambda some: unpack(words.T[some], bits, columns), groups, **parts)
+            parts["zero"] = assemble((rows, count), element, read_zeros)
+        return grouped((rows, columns), element, lambda some: unpack(code_words(some), bits, columns), groups, **parts)
