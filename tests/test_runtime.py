@@ -118,6 +118,7 @@ def save(key, size=600_000):
 def test_a_damaged_entry_is_a_miss(damage, folder):
     np.testing.assert_array_equal(save("a"), cache.load("a"))
     (path,) = folder.iterdir()
+    path.chmod(0o600)
     path.write_bytes(damage(path.read_bytes()))
     assert cache.load("a") is None
 

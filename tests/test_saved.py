@@ -3,11 +3,13 @@
 import ctypes
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import small_models as small
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,11 +17,13 @@ from reading import assert_same_bits, opened, values
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from support import normal, python
+from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.checkpoints.bits import pack, unpack
 from bitlathe.checkpoints.saved import check_destination, save_checkpoint
 from bitlathe.checkpoints.stored import Stored
+from bitlathe.cli.commands import app
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.elements import Float, Int, Table
@@ -27,6 +31,7 @@ from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, BUILT_IN, F16, Format
 from bitlathe.formats.names import weight_format
 from bitlathe.progress import silent
+from bitlathe.report.quality import check_plot
 
 DATA = Path(__file__).parent / "data"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -60,8 +65,8 @@ def requantised(folder, format="int4_g32"):
     return source, tensors | matrices
 
 
-def save(destination, folder, format="int4_g32"):
-    save_checkpoint(destination, *requantised(folder, format), silent)
+def save(destination, folder, format="int4_g32", overwrite=False):
+    save_checkpoint(destination, *requantised(folder, format), silent, overwrite=overwrite)
     return destination
 
 
@@ -161,7 +166,8 @@ def entry(**changes):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"bitlathe.version": "2"}, {}, "version '2'.*Upgrade"),
+        ({"bitlathe.version": "3"}, {}, "version '3'.*Upgrade"),
+        (entry(activations="int3"), {}, "activations in .* are not implemented"),
         ({"bitlathe.tensors": "[]"}, {}, "bitlathe.tensors in the metadata"),
         (entry(shape=[101, 2**30]), {}, f"{UP} has shape"),
         (entry(format="int9"), {}, f"cannot load {UP}"),
@@ -212,8 +218,142 @@ def test_saving_again_keeps_a_users_files(case, tiny_copy, tmp_path, monkeypatch
     expected = snapshot(save(tmp_path / "fresh", source)) | extras
     if case == "with no atomic swap":
         monkeypatch.setattr(ctypes, "CDLL", lambda name: None)
-    save(link, source)
+    save(link, source, overwrite=case == "onto itself")
     assert snapshot(folder) == expected and os.listdir(folder.parent) == ["saved"] and link.is_symlink()
+
+
+def command(*arguments):
+    assert CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).exit_code == 0
+
+
+def access(*paths):
+    return [(status.st_mode, status.st_uid, status.st_gid) for status in map(os.stat, paths)]
+
+
+@pytest.mark.parametrize("is_another_model", [False, True])
+def test_saving_never_widens_access(is_another_model, tiny_copy, tmp_path):
+    (folder := tmp_path / "out" / "saved").mkdir(0o750, parents=True)
+    empty = access(folder)
+    assert access(save(folder, tiny_copy)) == empty
+    (folder / "notes").mkdir(0o700)
+    paths = [folder, folder / "notes", folder / "config.json", folder / "model.safetensors"]
+    paths[-2].chmod(0o444), paths[-1].chmod(0o600)
+    for path in paths if os.geteuid() == 0 else ():
+        os.chown(path, 1234, 5678)
+    before, meanwhile = access(*paths), set()
+    if is_another_model:
+        (tiny_copy / "chat_template.jinja").write_text("new")
+
+    def watch(*_):
+        meanwhile.update(path.stat().st_mode & 0o777 for path in folder.parent.glob(".*"))
+
+    save_checkpoint(folder, *requantised(tiny_copy, "int8"), watch)
+    assert access(*paths) == before and meanwhile == {0o700}
+    assert access(*folder.glob("*.jinja")) == before[-1:] * is_another_model
+
+
+def test_a_new_model_has_the_usual_permissions(tiny, tmp_path):
+    (tmp_path / "folder").mkdir(), (tmp_path / "file").touch()
+    saved = save(tmp_path / "saved", tiny)
+    assert access(saved, saved / "model.safetensors") == access(tmp_path / "folder", tmp_path / "file")
+
+
+def test_a_description_file_of_the_users_is_never_deleted(tiny, tiny_copy, tmp_path):
+    template = save(folder := tmp_path / "saved", tiny, "f16") / "chat_template.jinja"
+    template.write_bytes(mine := b"Mine\r\n")
+    for source in (folder, tiny):  # Being read as a part of the source does not make it Bitlathe's.
+        save(folder, source, overwrite=True)
+        assert template.read_bytes() == mine
+    before = snapshot(folder)
+    (tiny_copy / "config.json").write_text(json.dumps(opened(tiny).config.values | {"rms_norm_eps": 0.1}))
+    with pytest.raises(ModelError, match=r"chat_template\.jinja .* would apply to the different model"):
+        save(folder, tiny_copy, overwrite=True)
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json", "config.json"])
+def test_a_file_that_the_user_added_or_edited_is_replaced_only_on_request(file, tiny_copy, tmp_path):
+    (save(folder := tmp_path / "saved", tiny_copy) / file).write_text('{"mine": 1}')
+    (tiny_copy / "chat_template.jinja").write_text("Theirs")
+    before = snapshot(folder)
+    with pytest.raises(ModelError, match=f"would replace .*{file}.*--overwrite"):
+        save(folder, tiny_copy)
+    assert snapshot(folder) == before
+    assert snapshot(save(folder, tiny_copy, overwrite=True)) == snapshot(save(tmp_path / "fresh", tiny_copy))
+
+
+@pytest.mark.parametrize("name", ["saved", "link", "saved/../saved", "linked_files"])
+def test_a_model_replaces_itself_with_a_less_exact_copy_only_on_request(name, tiny, tmp_path):
+    before = snapshot(folder := save(tmp_path / "saved", tiny, "int8"))
+    (tmp_path / "link").symlink_to(folder)
+    shutil.copytree(folder, tmp_path / "linked_files", copy_function=os.symlink)
+    arguments = "quantize", tmp_path / name, "--output", folder
+    with pytest.raises(ModelError, match=r"is the model being read.*--overwrite"):
+        command(*arguments, "--weights", "int2_g32")
+    assert snapshot(folder) == before
+    command(*arguments)  # An exact copy loses nothing.
+    command(*arguments, "--weights", "int2_g32", "--overwrite")
+    assert opened(folder).tensors.find(UP, (101, 72)).format == weight_format("int2_g32")
+
+
+def with_activations(folder, **changes):
+    """A compressed-tensors checkpoint whose one quantised layer rounds its inputs."""
+    settings = json.loads(json.dumps(small.QUANTISED[5][0]))
+    settings["config_groups"]["group_0"]["input_activations"] |= changes
+    parts = {UP: (normal(32, 32) * 30).astype("i1"), f"{UP}_scale": np.full((32, 1), 0.01, "f4")}
+    config = {"config.json": small.CONFIG | {"quantization_config": settings}}
+    return small.write_folder(folder, small.TENSORS | parts, small.DESCRIPTION | config)
+
+
+def version(folder):
+    with safe_open(folder / "model.safetensors", "np") as file:
+        return file.metadata()["bitlathe.version"]
+
+
+def test_a_saved_model_keeps_its_activations_for_as_long_as_its_weights(tmp_path):
+    source = with_activations(tmp_path / "source", type="float", strategy="token")
+    command("quantize", source, "--output", tmp_path / "once")
+    command("quantize", tmp_path / "once", "--output", tmp_path / "twice")
+    expected = bl.LLM(source).logits([1, 2, 3])
+    assert_same_bits(bl.LLM(tmp_path / "twice").logits([1, 2, 3]), expected)
+    assert (bl.LLM(tmp_path / "twice", activations="int8_g32").logits([1, 2, 3]) != expected).any()
+    command("quantize", source, "--weights", "up_proj=int4_g32", "--output", tmp_path / "other")
+    assert opened(tmp_path / "other").tensors.find(UP, (32, 32)).activations is None
+    assert (version(tmp_path / "twice"), version(tmp_path / "other")) == ("2", "1")
+
+
+def test_activations_that_are_not_implemented_are_refused_after_saving_too(tmp_path):
+    command("quantize", with_activations(tmp_path / "source", dynamic=False), "--output", tmp_path / "saved")
+    with pytest.raises(ModelError, match=r"input_activations .* not implemented"):
+        bl.LLM(tmp_path / "saved")
+
+
+def test_a_model_saved_in_version_2_opens():
+    """Never make its files again."""
+    stored = opened(DATA / "saved_v2").tensors.find(UP, (32, 32))
+    assert stored.activations == Format(Float(4, 3), scale=Format(Float(8, 23)))
+    assert_same_bits(values(stored), np.load(DATA / "saved_v2_expected.npy"))
+
+
+def test_no_report_plot_or_export_replaces_a_file_of_another_kind(tmp_path):
+    explain = "explain", "y[i] += x[i,j]", "--sizes", "i=8,j=8", "--html"
+    writers = {
+        "page.html": lambda path: command(*explain, path),
+        **dict.fromkeys(["plot.png", "plot.svg", "plot.pdf"], check_plot),
+        **dict.fromkeys(["net.o", "net.h", "net.weights"], lambda path: bl.export(lambda x: x + x, normal(4), path)),
+    }
+    for name, write in writers.items():
+        write(path := tmp_path / name)
+        if path.exists():  # One of its own kind is replaced, and stays private.
+            path.chmod(0o600)
+            write(path)
+            assert path.stat().st_mode & 0o777 == 0o600
+        path.write_text("Mine")
+        with pytest.raises(bl.BitlatheError, match=f"{name} exists, and is not"):
+            write(path)
+        assert path.read_text() == "Mine"
+        for each in tmp_path.glob("net.*"):
+            each.unlink()
 
 
 def test_an_error_leaves_the_old_model(tiny, tmp_path):
@@ -254,7 +394,10 @@ for step in itertools.count():
 def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(tiny, tmp_path):
     old, source = save(tmp_path / "old", tiny), DATA / "saved_v1"
     (old / "README.md").write_text("Mine")
-    new = snapshot(source) | {Path("README.md"): b"Mine"}
+    model, expected = opened(source), np.load(DATA / "saved_v1_expected.npz")
+    tensors = {name: model.tensors.find(name, expected[name].shape) for name in expected if name.endswith("weight")}
+    save_checkpoint(tmp_path / "new", model, tensors, silent)
+    new = snapshot(tmp_path / "new") | {Path("README.md"): b"Mine"}
     paths = {"source": str(source), "root": str(tmp_path), "expected": str(DATA / "saved_v1_expected.npz")}
     result = python(KILLED_AT_EVERY_STEP.format(**paths))
     assert result.returncode == 0 and not result.stderr, result.stderr

@@ -113,7 +113,7 @@ Path("cache").chmod(0o700)
 # Each entry is sound, and in another's place. One is a folder too.
 first, *names = sound
 for name, other in zip(names, sound):
-    Path("cache", name).write_bytes(sound[other])
+    Path("cache", name).chmod(0o600), Path("cache", name).write_bytes(sound[other])
 Path("cache", first).unlink(), Path("cache", first).mkdir()
 in_a_child(lambda: check(compiles=True))
 assert contents("cache") == {name: sound[name] for name in names} != {}
@@ -128,8 +128,20 @@ def test_an_entry_whose_blocks_changed_places_is_a_miss(size, tmp_path, monkeypa
     (path,) = tmp_path.iterdir()
     raw = path.read_bytes()
     assert cache.load("key") is not None
+    path.chmod(0o600)
     path.write_bytes(raw[4096:8192] + raw[:4096] + raw[8192:])
     assert cache.load("key") is None
+
+
+def test_a_mapped_entry_is_read_only_and_outlives_its_replacement_and_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("BITLATHE_CACHE", str(tmp_path / "cache"))
+    cache.save("key", 50_000, lambda content: content.fill(1))
+    entry = cache.load("key")
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "cache").iterdir()] == [0o400]
+    cache.save("key", 10, lambda content: content.fill(2))
+    assert cache.load("key").tolist() == [2] * 10
+    shutil.rmtree(tmp_path / "cache")
+    assert entry.tolist() == [1] * 50_000
 
 
 @pytest.mark.slow
@@ -242,7 +254,7 @@ def refused():
     except bl.BitlatheError as error:
         print(error, flush=True)
 def fail_the_last_rename(event, arguments):
-    if event == "os.rename" and str(arguments[0]).endswith("partial/net.o"):
+    if event == "os.rename" and str(arguments[0]).endswith("partial/new/net.o"):
         raise OSError(5, "Input/output error")
 for trouble in (fill_the_disk, partial(sys.addaudithook, fail_the_last_rename), partial(forbid_writing, "before")):
     in_a_child(trouble, refused)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
@@ -24,8 +24,9 @@ from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.elements import E8M0
 from bitlathe.formats.format import F16, Format, Shape
+from bitlathe.formats.names import activation_format
 
-VERSION: Final = 1
+VERSIONS: Final = ("1", "2")  # The second adds `activations`.
 VERSION_KEY: Final = "bitlathe.version"
 QUANTIZATION_CONFIG: Final = {"quant_method": "bitlathe"}  # Tells other tools what they have met.
 
@@ -59,8 +60,20 @@ class Plane:
 
 
 def metadata(tensors: Mapping[str, Stored]) -> dict[str, str]:
-    entries = {name: {"shape": stored.shape, "format": to_json(stored.format)} for name, stored in tensors.items()}
-    return {VERSION_KEY: str(VERSION), _TENSORS_KEY: json.dumps(entries, separators=(",", ":"))}
+    """In the oldest version that can express it, which the most releases read."""
+    entries = {name: _entry(stored) for name, stored in tensors.items()}
+    version = VERSIONS[any(stored.activations for stored in tensors.values())]
+    return {VERSION_KEY: version, _TENSORS_KEY: json.dumps(entries, separators=(",", ":"))}
+
+
+def _entry(stored: Stored) -> dict[str, Any]:
+    entry = {"shape": stored.shape, "format": to_json(stored.format)}
+    match stored.activations:
+        case Format() as format:
+            return entry | {"activations": to_json(format)}
+        case str(setting):
+            return entry | {"unimplemented_activations": setting}
+    return entry
 
 
 def planes(name: str, stored: Stored) -> Iterator[tuple[str, Plane]]:
@@ -98,10 +111,10 @@ def openers(shards: Shards) -> Openers:
 
 def entries_of(metadata: Mapping[str, str], source: object) -> Config:
     """A section for each tensor, if this release reads the layout's version."""
-    if (version := metadata.get(VERSION_KEY)) != str(VERSION):
+    if (version := metadata.get(VERSION_KEY)) not in VERSIONS:
         raise ModelError(
-            f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads version {VERSION}. "
-            "Upgrade Bitlathe, or quantise the original model again."
+            f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads versions up to "
+            f"{VERSIONS[-1]}. Upgrade Bitlathe, or quantise the original model again."
         )
     origin = f"{_TENSORS_KEY} in the metadata of {source}"
     return Config(origin, parse_json(metadata.get(_TENSORS_KEY, ""), origin))
@@ -118,6 +131,10 @@ def declared(entry: Config) -> tuple[Format, tuple[int, ...]]:
 def _open(shards: Shards, name: str, entry: Config) -> Stored:
     format, shape = declared(entry)
     stored = open_planes(lambda each, plane: shards.get(each, [plane.dtype], (plane.items,)), name, format, shape)
+    if "activations" in entry:
+        stored = replace(stored, activations=activation_format(from_json(entry.values["activations"])))
+    elif "unimplemented_activations" in entry:
+        stored = replace(stored, activations=entry.text("unimplemented_activations"))
     if f"{name}.order" not in shards.tensors:
         return stored
     order = shards.get(f"{name}.order", ["I32"], shape[-1:]).read()

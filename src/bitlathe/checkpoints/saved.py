@@ -1,5 +1,6 @@
 """Saving a model in Bitlathe's own format."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -12,18 +13,21 @@ import numpy as np
 
 from bitlathe.checkpoints import layout
 from bitlathe.checkpoints.assemble import as_matrix
-from bitlathe.checkpoints.atomic import publish, staging
-from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, Checkpoint
+from bitlathe.checkpoints.atomic import keep_access, publish, staging
+from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
+from bitlathe.checkpoints.files import parse_json, read_text
 from bitlathe.checkpoints.methods import QUANTIZATION_KEYS
 from bitlathe.checkpoints.open_file import OpenFile
 from bitlathe.checkpoints.shards import SINGLE_FILE, read_header
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import check_codes
+from bitlathe.formats.format import F32
 from bitlathe.locks import fork_safe_lock
 from bitlathe.progress import Progress, side_by_side
 
 _JOB_ELEMENTS: Final = 1 << 22  # Small enough that an interrupt does not wait for it.
+_FILES_KEY: Final = "bitlathe.files"  # In the metadata: the digests of the description files that a save wrote.
 
 
 def check_destination(folder: str | os.PathLike[str]) -> Path:
@@ -39,27 +43,61 @@ def check_destination(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
+def check_save(
+    folder: str | os.PathLike[str], source: Checkpoint, tensors: Mapping[str, Stored], overwrite: bool = False
+) -> set[str]:
+    """Refuse a save that would lose something. Returns the user's description files, which it must leave alone.
+
+    With `overwrite`, it may replace its own source, and a file of the user's for which the source has another text.
+    """
+    path, description = check_destination(folder), _description(source)
+    if not overwrite and _holds_weights_of(path, source) and _rounds_any(tensors, source):
+        raise ModelError(
+            f"{path} is the model being read, and saving would replace it with a less exact copy. "
+            "Name another folder, or pass --overwrite."
+        )
+    users = _users_files(path)
+    changed = {file for file, text in description.items() if not _has_text(path / file, text)}
+    if not overwrite and (replaced := sorted(users & changed)):
+        raise ModelError(
+            f"saving would replace {path / replaced[0]}, which may be your own work. "
+            "Move it, name another folder, or pass --overwrite."
+        )
+    if changed & {CONFIG, TOKENIZER} and (strays := sorted(users - description.keys())):
+        raise ModelError(
+            f"{path / strays[0]} may be your own work, and would apply to the different model that is being saved. "
+            "Move it, or name another folder."
+        )
+    return users - changed
+
+
 def save_checkpoint(
     folder: str | os.PathLike[str],
     source: Checkpoint,
     tensors: Mapping[str, Stored],
     progress: Progress,
     threads: int = 1,
+    overwrite: bool = False,
 ) -> int:
     """Write `tensors` with the description of `source`, all or nothing, and return the bytes that they take.
 
-    They are read and written some rows at a time, on so many `threads`.
+    They are read and written some rows at a time, on so many `threads`. `overwrite` is as for `check_save`.
     """
-    path = check_destination(folder)
+    path, kept = check_destination(folder), check_save(folder, source, tensors, overwrite)
     source.tensors.check_unused(tensors)
-    description = _description(source)
+    contents = {file: text.encode() for file, text in _description(source).items() if file not in kept}
+    digests = {file: hashlib.sha256(content).hexdigest() for file, content in contents.items()}
+    metadata = layout.metadata(tensors) | {_FILES_KEY: json.dumps(digests, separators=(",", ":"))}
     try:
         with staging(path) as staged:
-            for file, text in description.items():
-                (staged / file).write_bytes(text.encode())
-            size = _write_weights(staged / SINGLE_FILE, tensors, progress, threads)
-            check_destination(path)  # A long time may have passed.
-            publish(staged, path, (*DESCRIPTION, SINGLE_FILE))
+            for file, content in contents.items():
+                (staged / file).write_bytes(content)
+                if (path / SINGLE_FILE).exists() and not (path / file).exists():  # It is as private as the model.
+                    keep_access(path / SINGLE_FILE, staged / file)
+            size = _write_weights(staged / SINGLE_FILE, tensors, metadata, progress, threads)
+            if check_save(path, source, tensors, overwrite) != kept:  # A long time may have passed.
+                raise ModelError(f"the files in {path} changed while a model was being saved there. Try again.")
+            publish(staged, path, {*DESCRIPTION, SINGLE_FILE} - kept)
     except OSError as error:
         raise ModelError(f"cannot save a model to {path}: {error.strerror or error}. Try another folder.") from error
     return size
@@ -70,7 +108,7 @@ def _obstacle(path: Path) -> str | None:
         if not path.is_dir():
             return "it is a file"
         is_empty = not any(path.iterdir())
-        if not is_empty and not _is_saved_model(path):
+        if not is_empty and layout.VERSION_KEY not in _metadata_in(path):
             return "it holds files, and is not a model that Bitlathe saved"
         if path.is_mount() or (is_empty and path.samefile(".")):
             return "it would be replaced, and it is a mount point or the current folder"
@@ -81,9 +119,37 @@ def _obstacle(path: Path) -> str | None:
     return f"{locked[0]} is not writable" if locked else None
 
 
-def _is_saved_model(folder: Path) -> bool:
+def _metadata_in(folder: Path) -> dict[str, str]:
     with suppress(ModelError):
-        return layout.VERSION_KEY in read_header(OpenFile(folder / SINGLE_FILE))[0]
+        return read_header(OpenFile(folder / SINGLE_FILE))[0]
+    return {}
+
+
+def _holds_weights_of(folder: Path, source: Checkpoint) -> bool:
+    """Under any of its names, or as the target of the source's symbolic link."""
+    owners = source.path, Path(os.path.realpath(source.path / SINGLE_FILE)).parent
+    return folder.exists() and any(owner.exists() and owner.samefile(folder) for owner in owners)
+
+
+def _rounds_any(tensors: Mapping[str, Stored], source: Checkpoint) -> bool:
+    return any(each.format not in (F32, source.tensors.find(name, each.shape).format) for name, each in tensors.items())
+
+
+def _users_files(folder: Path) -> set[str]:
+    """The description files in a folder that are not just as the last save wrote them."""
+    written = parse_json(_metadata_in(folder).get(_FILES_KEY, "{}"), folder / SINGLE_FILE)
+
+    def is_ours(file: Path) -> bool:
+        with suppress(OSError):
+            return not file.is_symlink() and hashlib.sha256(file.read_bytes()).hexdigest() == written.get(file.name)
+        return False
+
+    return {file for file in DESCRIPTION if os.path.lexists(folder / file) and not is_ours(folder / file)}
+
+
+def _has_text(file: Path, text: str) -> bool:
+    with suppress(ModelError):
+        return read_text(file) == text
     return False
 
 
@@ -94,10 +160,12 @@ def _description(source: Checkpoint) -> dict[str, str]:
     return texts | {CONFIG: json.dumps(config, indent=2) + "\n"}
 
 
-def _write_weights(path: Path, tensors: Mapping[str, Stored], progress: Progress, threads: int) -> int:
+def _write_weights(
+    path: Path, tensors: Mapping[str, Stored], metadata: dict[str, str], progress: Progress, threads: int
+) -> int:
     """The formats fix where every row goes, so no row waits in memory for another, as it would with the library."""
     planes = {name: plane for each, stored in tensors.items() for name, plane in layout.planes(each, stored)}
-    header: dict[str, Any] = {"__metadata__": layout.metadata(tensors)}
+    header: dict[str, Any] = {"__metadata__": metadata}
     size = 0
     for name, plane in sorted(planes.items(), key=lambda entry: -entry[1].item_bytes):  # So that all are aligned.
         extent = [size, size := size + plane.rows * plane.row_bytes]

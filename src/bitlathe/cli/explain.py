@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from bitlathe.checkpoints.atomic import is_of_another_kind
 from bitlathe.cli.options import (
     Activations,
     Cache,
@@ -62,6 +63,8 @@ def explain(
         code = None if emit is None else explanation.emit(emit)
     if html is not None:
         try:
+            if is_of_another_kind(html, (b"<!doctype html", b"<html")):
+                raise BitlatheError(f"{html} exists, and is not a web page. Give --html another path.")
             html.write_text(explanation.to_html(), encoding="utf-8")
         except OSError as error:
             raise BitlatheError(f"cannot write {html}: {error.strerror}. Give --html another path.") from error

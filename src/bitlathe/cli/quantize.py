@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bitlathe.checkpoints.files import read_user_text
-from bitlathe.checkpoints.saved import check_destination, save_checkpoint
+from bitlathe.checkpoints.saved import check_destination, check_save, save_checkpoint
 from bitlathe.cli.options import Calibrate, Head, Method, Model, Threads, Weights, precision_of
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
@@ -26,13 +26,17 @@ def quantize(
     method: Method = None,
     calibrate: Calibrate = None,
     threads: Threads = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace even the model being read, or files of it that you edited.")
+    ] = False,
 ) -> None:
     """Save a model in other formats, as safetensors that any machine can load."""
-    precision = precision_of(weights, head, "f32", method)  # Activations are no part of a saved model.
+    precision = precision_of(weights, head, "f32", method)  # Nothing runs, so any checkpoint's activations will do.
     check_destination(output)
     check_calibration(calibrate, precision)
     with Status() as status:
-        size = save_quantised(Engine(model, precision, None, threads, status), precision, calibrate, output, status)
+        engine = Engine(model, precision, None, threads, status)
+        size = save_quantised(engine, precision, calibrate, output, status, overwrite)
     print(f"wrote {output}: {size / 1e6:.1f} MB of weights", file=sys.stderr)
 
 
@@ -43,9 +47,11 @@ def check_calibration(text: Path | None, precision: Precision) -> None:
         read_user_text(text)
 
 
-def save_quantised(engine: Engine, precision: Precision, text: Path | None, folder: str, progress: Progress) -> int:
-    if text is None:
-        tensors = wanted_tensors(engine.network(precision)[0])
-    else:
+def save_quantised(
+    engine: Engine, precision: Precision, text: Path | None, folder: str, progress: Progress, overwrite: bool = False
+) -> int:
+    tensors = wanted_tensors(engine.network(precision)[0])
+    if text is not None:
+        check_save(folder, engine.checkpoint, tensors, overwrite)  # Before the minutes that calibration takes.
         tensors = calibrated_tensors(engine, precision, text, progress)
-    return save_checkpoint(folder, engine.checkpoint, tensors, progress, engine.threads)
+    return save_checkpoint(folder, engine.checkpoint, tensors, progress, engine.threads, overwrite)

@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bitlathe.checkpoints.atomic import replace_files, staging
+from bitlathe.checkpoints.atomic import is_of_another_kind, replace_files, staging
 from bitlathe.errors import BitlatheError
 from bitlathe.exporting import header, weights_file
 from bitlathe.exporting.image import build_image
@@ -25,6 +25,7 @@ class Files(NamedTuple):
 
 
 _SUFFIXES = (".o", ".h", ".weights")
+_MARKS = ((b"\x7fELF", b"\xcf\xfa\xed\xfe"), (header.MARK.encode(),), (weights_file.MARK.encode(),))  # ELF or Mach-O.
 
 
 def export(
@@ -74,12 +75,11 @@ def write_export(subject: Subject, path: str | os.PathLike[str], cpu: Cpu, progr
 @contextmanager
 def _replacing(files: Files) -> Iterator[Files]:
     try:
-        for file, mark in zip(files, ("", header.MARK, weights_file.MARK), strict=True):
-            with suppress(FileNotFoundError), file.open("rb") as existing:
-                if (start := existing.read(len(mark))) and start != mark.encode():
-                    raise BitlatheError(f"{file} exists, and is not from an export. Move it, or choose another name.")
-        if files.object.exists() and not files.header.exists():
-            raise BitlatheError(f"{files.object} exists, and is not from an export. Move it, or choose another name.")
+        foreign = [file for file, marks in zip(files, _MARKS, strict=True) if is_of_another_kind(file, marks)]
+        if files.object.exists() and not (files.header.exists() and files.header.stat().st_size):
+            foreign.append(files.object)
+        if foreign:
+            raise BitlatheError(f"{foreign[0]} exists, and is not from an export. Move it, or choose another name.")
         with staging(files.object) as staged:
             yield Files(*(staged / file.name for file in files))
             replace_files(staged, files[::-1])  # An object is known by its header, so it comes last.

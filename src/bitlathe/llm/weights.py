@@ -31,7 +31,9 @@ def in_format(name: str, stored: Stored, format: Format, method: Method | None) 
         values = decode(check_codes(source, name)) if source.format.is_scaled else source.codes
         return encode(values[extra:], format, method, name)
 
-    return replace(stored, format=format, read=read)
+    return replace(
+        stored, format=format, read=read, activations=stored.activations if format == stored.format else None
+    )
 
 
 def wanted_tensors(net: Network) -> dict[str, Stored]:

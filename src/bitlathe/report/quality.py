@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Final
 
+from bitlathe.checkpoints.atomic import is_of_another_kind
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.evaluation import Score
 
@@ -18,7 +19,7 @@ _HEADINGS: Final = (
     "prompt t/s",
     "decode t/s",
 )
-_PLOT_KINDS: Final = (".png", ".svg", ".pdf")
+_PLOT_KINDS: Final = {".png": (b"\x89PNG",), ".svg": (b"<?xml", b"<svg"), ".pdf": (b"%PDF",)}  # How each starts.
 
 
 def table(scores: Sequence[Score]) -> str:
@@ -31,8 +32,13 @@ def check_plot(path: Path) -> None:
     """Before the minutes that scoring takes."""
     if path.suffix.lower() not in _PLOT_KINDS:
         raise BitlatheError(f"cannot plot to {path}. Give it one of the endings {', '.join(_PLOT_KINDS)}.")
-    if not path.parent.is_dir():
-        raise BitlatheError(f"cannot plot to {path}: there is no folder {path.parent}. Give --plot another path.")
+    try:
+        if not path.parent.is_dir():
+            raise BitlatheError(f"cannot plot to {path}: there is no folder {path.parent}. Give --plot another path.")
+        if is_of_another_kind(path, _PLOT_KINDS[path.suffix.lower()]):
+            raise BitlatheError(f"{path} exists, and is not a {path.suffix} image. Give --plot another path.")
+    except OSError as error:
+        raise BitlatheError(f"cannot plot to {path}: {error.strerror}. Give --plot another path.") from error
     if not find_spec("matplotlib"):
         raise BitlatheError("--plot needs matplotlib. Install it with: pip install matplotlib")
 
@@ -41,6 +47,7 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     """The distance from the first score's model, against size and against speed."""
     from matplotlib.figure import Figure
 
+    check_plot(path)  # Again, since minutes have passed.
     reference, *others = scores
     figure = Figure(figsize=(11, 6), layout="constrained")
     by_size, by_speed = figure.subplots(1, 2, sharey=True)

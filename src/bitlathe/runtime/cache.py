@@ -1,12 +1,14 @@
 """The disk cache, for code and for packed weights. It is disposable: whatever is wrong with it, work goes on.
 
 An entry is a file named by its key. It is written under another name and renamed, so it is whole or absent. What a
-killed writer leaves counts as an entry that nobody uses.
+killed writer leaves counts as an entry that nobody uses. Running processes map entries, so one may be deleted or
+replaced at any time but must never change in place: it is read-only.
 """
 
 import hashlib
 import mmap
 import os
+import stat
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -92,6 +94,7 @@ def _write(key: str, content: Array) -> None:
         with os.fdopen(handle, "wb") as file:
             file.write(content.data)
             file.write(_checksum(key, content))
+        os.chmod(name, stat.S_IRUSR)
         Path(name).replace(folder / (key + _SUFFIX))
     finally:
         Path(name).unlink(missing_ok=True)
