@@ -250,7 +250,9 @@ def test_computes_gather_pad_reduce_and_mix_with_numpy(where):
 def test_a_function_returns_the_kind_of_array_that_it_took():
     double = lang.function(lambda x: lang.compute(x.shape, lambda *i: lang.exp(x[i]) * 2))
     torch.testing.assert_close(double(torch.ones(2, 3).T), torch.full((3, 2), 2 * math.e))
-    np.testing.assert_allclose(double(np.ones(3)), np.full(3, 2 * math.e, np.float32), rtol=1e-6, strict=True)
+    np.testing.assert_allclose(
+        double(np.ones(3, np.float32)), np.full(3, 2 * math.e, np.float32), rtol=1e-6, strict=True
+    )
 
 
 @lang.kernel

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -46,19 +47,32 @@ def a_python_function(x):
     x[0, 0] = np.float32(x[0, 1])  # here
 
 
-@mistake("list cannot change as the kernel runs")
+@mistake("sums is a list, which cannot change as the kernel runs")
 def a_list_of_sums(x):
     sums = [0.0, 0.0]
     for i in range(8):
         sums[0] += x[i, 0]  # here
 
 
+@cache
+def one_tile():
+    return lang.registers(8)
+
+
 @mistake("from inside a loop or a branch that has ended")
 def an_escape(x):
+    for i in range(8):
+        one_tile()[i] = x[0, i]
+    x[0, 0] = one_tile()[0]  # here
+
+
+@mistake("seen is a dict, which cannot change")
+def a_list_in_a_dict(x):
     seen = {"rows": []}
     for i in range(8):
-        seen["rows"].append(i)
-    x[0, 0] = seen["rows"][0]  # here
+        x[i, 1] = 0
+        seen["rows"].append(i)  # here
+    x[0, 0] = seen["rows"][0]
 
 
 @mistake("parts is a list, which cannot change")

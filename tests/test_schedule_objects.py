@@ -1,5 +1,6 @@
 """Procedures, schedules as values, their generators, and instructions."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from bitlathe import lang
 from bitlathe.lang import Schedule, f32, i16, i32
 from bitlathe.targets.host import host
 
-SAVED = (Path(__file__).parent / "data/schedule_v1.json").read_text()
+FIRST, SAVED = ((Path(__file__).parent / f"data/schedule_v{version}.json").read_text() for version in (1, 2))
 needs_avx2 = pytest.mark.skipif("avx2" not in host().family.features, reason="it is spelled for AVX2")
 
 
@@ -55,9 +56,22 @@ def check_product(schedule, target=None, m=13, n=21, k=17):
 
 @pytest.mark.parametrize("target", [None, NEWEST])
 def test_a_saved_schedule_opens_and_runs(target):
-    schedule = Schedule.from_json(SAVED)
+    schedule = Schedule.from_json(FIRST)
     assert check_product(lambda p: schedule, target).schedule == schedule == eval(repr(schedule))
     assert schedule.to_json() == SAVED
+    assert Schedule.from_json(SAVED) == schedule
+
+
+def test_the_order_of_keys_means_nothing():
+    schedule = Schedule().tile({"j": 4, "i": 8}) + Schedule.from_json(SAVED)
+    backwards = json.loads(schedule.to_json(), object_pairs_hook=lambda pairs: dict(pairs[::-1]))
+    for text in (json.dumps(backwards), json.dumps(backwards, sort_keys=True)):
+        assert Schedule.from_json(text) == schedule
+
+
+def test_version_1_gives_a_tiles_loops_in_the_order_of_its_text():
+    text = '{"bitlathe_schedule": 1, "steps": [{"step": "tile", "sides": {"j": 4, "i": 8}}]}'
+    assert Schedule.from_json(text) == Schedule().tile({"j": 4, "i": 8}) != Schedule().tile({"i": 8, "j": 4})
 
 
 def test_schedules_compose_and_can_be_edited():
@@ -74,10 +88,12 @@ def test_schedules_compose_and_can_be_edited():
     [
         ("schedule.json", "not JSON"),
         ("[]", "no schedule"),
-        ('{"bitlathe_schedule": 2, "steps": []}', "version 2. Upgrade"),
+        ('{"bitlathe_schedule": 3, "steps": []}', "version 3. Upgrade"),
         (SAVED.replace('"fission"', '"to_json"'), "no step 'to_json'"),
         (SAVED.replace('"factor": 5', '"factor": 0'), "0 is no count"),
         (SAVED.replace('"factor"', '"by"'), "split takes loop, factor, names, tail, not"),
+        (SAVED.replace('["j", 8]', '["i", 8]'), "Give each loop once"),
+        (SAVED.replace('["j", 8]', "8"), "Give them by loop"),
         (SAVED.replace('["k"]', '"k"'), "no list of names"),
     ],
 )

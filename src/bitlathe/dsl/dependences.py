@@ -2,18 +2,20 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 from typing import TypeAlias
 
 from bitlathe.dsl.accesses import Access, Scope, Time, Visit, accesses
+from bitlathe.dsl.builder import twin
 from bitlathe.dsl.presburger import example
-from bitlathe.ir.expr import Buffer, Expr, Var, lift
+from bitlathe.ir.expr import Buffer, Expr, Load, Var, lift
 from bitlathe.ir.printer import show
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, For
 from bitlathe.ir.types import boolean
-from bitlathe.ir.walk import allocated, variables
+from bitlathe.ir.walk import allocated, relocated, substitute, variables
 
 Pair: TypeAlias = tuple[Access, Access]
 
@@ -91,6 +93,24 @@ def races(loop: For, outer: Scope, buffers: Collection[Buffer] | None = None) ->
     found = [*{(access.place, access.scope, access.is_write): access for access in found}.values()]
     pairs = (pair for pair in hazards(found, found) if not _are_apart(pair, loop.var))
     return filter(None, (meeting(pair, outer, lambda a, b: lift(a[0]) < b[0]) for pair in pairs))
+
+
+def may_repeat(
+    place: Load, scope: Scope, outer: Scope, among: Sequence[Var], changing: Collection[Buffer] = ()
+) -> bool:
+    """Whether `place` may be one element at two points of `scope` that differ in the variables `among`.
+
+    Both points lie in one pass through the `outer` scope. Unlike `meeting`, it takes equal loads to give equal values,
+    unless their buffer is `changing`. So `x[start[0] + i]` is proved not to repeat.
+    """
+    twins = {var: twin(var) for var in scope.variables[len(outer.loops) :]}
+    own = scope.loops[len(outer.loops) :], scope.conditions[len(outer.conditions) :], place
+    loops, conditions, other = substitute(relocated(own, {buffer: replace(buffer) for buffer in changing}), twins)
+    both = Scope((*scope.loops, *loops), (*scope.conditions, *conditions))
+    same = [simplify(a - b).equals(0) for a, b in zip(place.indices, other.indices, strict=True)]
+    masks = [each.mask for each in (place, other) if each.mask is not None]
+    differ = precedes(tuple(among), tuple(twins[var] for var in among))
+    return both.example(reduce(operator.and_, same + masks, differ)) is not None
 
 
 def _are_apart(pair: Pair, var: Var) -> bool:

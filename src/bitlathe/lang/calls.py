@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Final
 
@@ -13,7 +13,6 @@ from bitlathe.api.arrays import as_numpy, is_torch
 from bitlathe.api.placement import Placement
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.bounds import Check
-from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.graph.compile import Compiled
@@ -21,31 +20,11 @@ from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
 
 REMEMBERED: Final = 64  # Compiled forms of one function.
-WITHOUT_F64: Final = {name: dtype for name, dtype in ELEMENTS.items() if name != "float64"}
 
 
 def is_array(value: Any) -> bool:
     """NumPy's scalars are numbers."""
     return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic | type)
-
-
-@dataclass(frozen=True, slots=True)
-class Constant:
-    """An argument that becomes part of the code."""
-
-    key: Hashable
-    value: Any = field(compare=False)
-
-    @staticmethod
-    def of(name: str, value: Any) -> "Constant":
-        """It tells 1 from 1.0 and True, 0.0 from -0.0, and one class of named tuple from another."""
-        if isinstance(value, tuple):
-            return Constant((type(value), *(Constant.of(name, item) for item in value)), value)
-        if is_array(value) or not isinstance(value, Hashable):
-            raise BitlatheError(
-                f"{name} holds a {type(value).__name__}. Pass an array by itself, or a tuple of constants."
-            )
-        return Constant((type(value), repr(value) if isinstance(value, float | np.floating) else value), value)
 
 
 def wants_interpreter() -> bool:

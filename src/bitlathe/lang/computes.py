@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
-from bitlathe.api.trace import current_trace
+from bitlathe.api.trace import Trace, current_trace
 from bitlathe.api.traced import Traced
 from bitlathe.dsl.accesses import Scope, accesses
 from bitlathe.dsl.bounds import guarded, refuse_strays
@@ -21,8 +21,17 @@ from bitlathe.dsl.front.writer import Point, Writer, writer
 from bitlathe.errors import KernelError
 from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
 from bitlathe.ir.stmt import LoopKind, Source, Store
+from bitlathe.ir.types import DType, f32
 
 _PACKAGE: Final = str(Path(__file__).parent.parent)
+
+
+class FunctionTrace(Trace):
+    """The trace of a `@function`. Floats that its computes make from indices and Python's numbers are `float_type`."""
+
+    def __init__(self, is_guarded: bool, float_type: DType) -> None:
+        super().__init__(is_guarded)
+        self.float_type = float_type
 
 
 class Made(Traced):
@@ -40,7 +49,8 @@ def compute(shape: Any, element: Callable[..., Any], name: str | None = None) ->
     trace, extents = current_trace(), as_shape(shape)
     code = getattr(element, "__code__", None)
     source = Source(code.co_filename, code.co_firstlineno) if code else None
-    with _at_the_users_line(source), Writer(is_pure=True).active():
+    float_type = trace.float_type if isinstance(trace, FunctionTrace) else f32
+    with _at_the_users_line(source), Writer(is_pure=True, float_type=float_type).active():
         axes, value = _applied(element, extents)
     place = Buffer(name or "computed", value.dtype, extents)[axes]
     nest = nested(zip(axes, extents, strict=True), LoopKind.INDEPENDENT, (Store(place, value, source=source),))
@@ -93,7 +103,7 @@ def _applied(function: Callable[..., Any], shape: Point) -> tuple[tuple[Var, ...
         ) from None
     labels = [f"i{n}" if n >= len(names) or isinstance(names[n][1], tuple) else names[n][0] for n in range(len(shape))]
     axes = tuple(map(counter, labels, shape))
-    with writer().within(scope_over(axes, shape)) as needed:
+    with writer().within(scope_over(axes, shape)) as needed, writer().watching({"the element": function}):
         values = as_values(as_item(function(*(Tile(Values(axis)) for axis in axes))))
     if values.shape or needed:
         raise KernelError(f"each element or term must be one expression for a number, not {describe(values)}.")

@@ -60,7 +60,6 @@ class Execution:
 
     def run(self, given: Mapping[str, Any], grid: Mapping[Expr, int], target: str | None, is_interpreted: bool) -> Any:
         interface = self.interface
-        interface.check_constants(given)
         if is_writing():
             raise BitlatheError(f"{interface.name} cannot be launched from inside a kernel. Call it from a function.")
         if is_tracing():
@@ -74,7 +73,7 @@ class Execution:
         place = Placement(arrays, example, None if is_interpreted else target)
         if is_interpreted and place.gpu is not None:
             raise BitlatheError("the interpreter runs on this machine's own memory. Move the arrays to the CPU.")
-        values = self._values(given, lambda value, name: place.read(value, name, interface.types))
+        values = self._values(given, lambda value, name: place.read(value, name, ELEMENTS))
         sizes = interface.sizes(values, grid)
         distinct = {name: values[name] for name in self._names.values() if name in arrays}
         self._check_aliases({name: where_it_lies(values[name]) for name in arrays})

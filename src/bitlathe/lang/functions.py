@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache, update_wrapper
+from functools import update_wrapper
 from typing import Any
 
 import numpy as np
@@ -21,16 +21,18 @@ from bitlathe.graph import ops
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.plain_loops import plain_loops
 from bitlathe.ir.expr import Buffer, lift, static
-from bitlathe.ir.types import boolean
+from bitlathe.ir.types import boolean, f32, f64
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import REMEMBERED, WITHOUT_F64, Constant, Runnable, is_array, strides_of, wants_interpreter
+from bitlathe.lang.calls import Runnable, is_array, strides_of, wants_interpreter
+from bitlathe.lang.computes import FunctionTrace
 from bitlathe.lang.interface import Interface, bound_arguments
-from bitlathe.lang.procedures import Procedure, procedure_of
+from bitlathe.lang.procedures import Procedure, procedure_of, run
+from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
-Kinds = tuple[Signature | Constant, ...]
+Kinds = tuple[Signature | None, ...]  # For each parameter. None is a constant, which becomes part of the code.
 
 
 def function(body: Callable[..., Any]) -> "Function":
@@ -46,7 +48,7 @@ class Function:
     def __init__(self, body: Callable[..., Any]) -> None:
         self._body, self._signature = body, inspect.signature(body)
         self._name = getattr(body, "__name__", "function").strip("<>")
-        self._compiled, self._loops = lru_cache(REMEMBERED)(self._compile), lru_cache(REMEMBERED)(self._procedure)
+        self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
         update_wrapper(self, body)
 
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
@@ -55,18 +57,19 @@ class Function:
         if wants_interpreter():
             return self.interpret(*args, **kwargs)
         place, values = self._read(args, kwargs, target)
-        runnable, interface = self._compiled(_kinds(values, has_strides=True), place.target)
+        runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target)
         arguments, results = interface.arguments(values, place)
         runnable.run(place, arguments, {})
         return interface.returned([*map(place.returned, results)])
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Run it slowly, with `print` working in its kernels and every access checked."""
-        return self.procedure(*args, **kwargs).interpret(*args, **kwargs)
+        given = bound_arguments(self._name, self._signature, args, kwargs)
+        return run(self.procedure(*args, **kwargs), given, None, is_interpreted=True)
 
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
         """Its plain loops, for such arguments. A type such as `f32[64, 64]` will do for an array."""
-        return self._loops(_kinds(self._read(args, kwargs, None)[1], has_strides=False))
+        return self._loops(*_kinds(self._read(args, kwargs, None)[1], has_strides=False))
 
     def _read(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
@@ -74,21 +77,22 @@ class Function:
         given = bound_arguments(self._name, self._signature, args, kwargs)
         arrays = {name: value for name, value in given.items() if is_array(value)}
         place = Placement(arrays, next(iter(arrays.values()), None), target)
-        return place, given | {name: place.read(value, name, WITHOUT_F64) for name, value in arrays.items()}
+        return place, given | {name: place.read(value, name, ELEMENTS) for name, value in arrays.items()}
 
-    def _compile(self, kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
-        trace, interface = self._traced(kinds, Trace())
+    def _compile(self, constants: Mapping[str, Any], kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
+        trace, interface = self._traced(constants, kinds, is_guarded=True)
         return Runnable(compile_graph(trace.graph, self._name, target), trace.checks), interface
 
-    def _procedure(self, kinds: Kinds) -> Procedure:
-        trace, interface = self._traced(kinds, Trace(is_guarded=False))
-        return procedure_of(interface, plain_loops(trace.graph, trace.sources))
+    def _procedure(self, constants: Mapping[str, Any], kinds: Kinds) -> Procedure:
+        trace, interface = self._traced(constants, kinds, is_guarded=False)
+        return procedure_of(Origin(self._body, constants), interface, plain_loops(trace.graph, trace.sources))
 
-    def _traced(self, kinds: Kinds, trace: Trace) -> tuple[Trace, Interface]:
-        buffers, constants, arguments = dict[str, Buffer](), {}, dict[str, Any]()
+    def _traced(self, constants: Mapping[str, Any], kinds: Kinds, is_guarded: bool) -> tuple[Trace, Interface]:
+        trace = FunctionTrace(is_guarded, f64 if any(kind and kind.element == f64 for kind in kinds) else f32)
+        buffers, arguments = dict[str, Buffer](), dict[str, Any]()
         for name, kind in zip(self._signature.parameters, kinds, strict=True):
-            if isinstance(kind, Constant):
-                constants[name], arguments[name] = kind, kind.value
+            if kind is None:
+                arguments[name] = constants[name]
             elif isinstance(kind.element, Format):
                 buffers[name] = ops.weight(name, (kind.shape[0], kind.shape[1]), kind.element)
                 arguments[name] = WeightStandIn(trace, buffers[name])
@@ -111,11 +115,9 @@ class Function:
             self._name,
             self._signature,
             buffers,
-            constants,
             captured=captured,
             results=results,
             returns_tuple=is_tuple,
-            types=WITHOUT_F64,
         )
 
 
@@ -128,8 +130,10 @@ def _result(array: Traced) -> Buffer:
     return g.output(buffer)
 
 
-def _kinds(values: Mapping[str, Any], has_strides: bool) -> Kinds:
-    def kind(name: str, value: Any) -> Signature | Constant:
+def _kinds(values: Mapping[str, Any], has_strides: bool) -> tuple[dict[str, Any], Kinds]:
+    """The constants among the arguments, and the kind of each argument."""
+
+    def kind(name: str, value: Any) -> Signature | None:
         if isinstance(value, Weight):
             return Signature(value.shape, (), value.format)
         if isinstance(value, ArrayType):
@@ -138,6 +142,7 @@ def _kinds(values: Mapping[str, Any], has_strides: bool) -> Kinds:
             return Signature(tuple(map(static, value.shape)), (), value.dtype)
         if isinstance(value, np.ndarray | DeviceArray):
             return Signature(value.shape, (has_strides and strides_of(value)) or (), ELEMENTS[value.dtype.name])
-        return Constant.of(name, value)
+        return None
 
-    return tuple(kind(name, value) for name, value in values.items())
+    kinds = {name: kind(name, value) for name, value in values.items()}
+    return {name: values[name] for name in kinds if kinds[name] is None}, tuple(kinds.values())

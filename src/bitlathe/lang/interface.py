@@ -14,9 +14,8 @@ from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.ir.expr import Buffer, Expr, Size
 from bitlathe.ir.printer import show
-from bitlathe.ir.types import DType, boolean
+from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import Constant
 from bitlathe.runtime.sizes import evaluate
 
 
@@ -25,13 +24,11 @@ class Interface:
     name: str
     signature: inspect.Signature
     buffers: Mapping[str, Buffer]  # Two names share one if they were given the same array.
-    constants: Mapping[str, Constant]
     numbers: frozenset[str] = frozenset()  # Buffers that hold one of Python's numbers.
     grid: tuple[Expr, ...] = ()  # Its extents, where they are symbolic.
     captured: Mapping[Buffer, Any] = field(default_factory=dict)  # Arrays and weights that a function uses unasked.
     results: tuple[Buffer, ...] = ()
     returns_tuple: bool = False
-    types: Mapping[str, DType] = field(default_factory=lambda: ELEMENTS)  # An array of any other is converted to f32.
 
     @property
     def parameters(self) -> list[Buffer]:
@@ -46,13 +43,6 @@ class Interface:
 
     def returned(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self.returns_tuple else next(iter(results), None)
-
-    def check_constants(self, given: Mapping[str, Any]) -> None:
-        for name, key in self.constants.items():
-            if Constant.of(name, given[name]) != key:
-                raise BitlatheError(
-                    f"this procedure was made for another {name} than {given[name]!r:.40}. Make one for it."
-                )
 
     def sizes(self, values: Mapping[str, Any], grid: Mapping[Expr, int]) -> dict[Expr, int]:
         """Of arrays and weights, which must be those that it was made for."""

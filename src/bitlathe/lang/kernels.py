@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
-from functools import lru_cache, update_wrapper
+from contextlib import nullcontext, suppress
+from functools import update_wrapper
 from numbers import Integral
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -17,8 +17,9 @@ from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.front.checks import check
 from bitlathe.dsl.front.reader import read
+from bitlathe.dsl.front.scatters import with_ordered_updates
 from bitlathe.dsl.front.syntax import syntax_of
-from bitlathe.dsl.front.tile import Tile
+from bitlathe.dsl.front.tile import Place, Tile
 from bitlathe.dsl.front.types import ELEMENTS, ArrayType, Type, as_dtype
 from bitlathe.dsl.front.values import Values, scope_over
 from bitlathe.dsl.front.writer import Writer, is_writing
@@ -28,9 +29,10 @@ from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.stmt import LoopKind, Source
 from bitlathe.ir.types import DType, f32
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import REMEMBERED, Constant, is_array, where_it_lies
+from bitlathe.lang.calls import is_array, wants_interpreter, where_it_lies
 from bitlathe.lang.interface import Interface, bound_arguments
-from bitlathe.lang.procedures import Procedure, on_grid, procedure_of
+from bitlathe.lang.procedures import Procedure, on_grid, procedure_of, run
+from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
 
 
@@ -57,13 +59,15 @@ class Kernel:
         return Kernel(self._definition, tuple(map(int, extents)))
 
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
+        given = self._definition.bound(args, kwargs)
         if is_writing() and not self._grid:
-            return read(self._definition.function, self._definition.bound(args, kwargs))
-        return self.procedure(*args, **kwargs)(*args, target=target, **kwargs)
+            return read(self._definition.function, given)
+        return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter())
 
     def interpret(self, *args: Any, **kwargs: Any) -> None:
         """Run it slowly, with `print` working and every access checked."""
-        self.procedure(*args, **kwargs).interpret(*args, **kwargs)
+        given = self._definition.bound(args, kwargs)
+        run(self._definition.procedure(given, self._grid), given, None, is_interpreted=True)
 
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
         """Its loops, for such arguments. A type such as `f32[64, 64]` will do for an array, as will an annotation."""
@@ -81,7 +85,7 @@ class _Definition:
     def __init__(self, function: FunctionType) -> None:
         self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
         self.annotations = _annotations(function)
-        self._built = lru_cache(REMEMBERED)(self._build)
+        self._built = Specialisations(function, self._build)
 
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], may_omit: bool = False) -> dict[str, Any]:
         left_out = [*self.signature.parameters.values()][len(args) :] if may_omit else []
@@ -92,21 +96,23 @@ class _Definition:
     def procedure(self, given: Mapping[str, Any], grid: tuple[int, ...]) -> Procedure:
         arrays = {name: value for name, value in given.items() if is_array(value)}
         place = Placement(arrays, next(iter(arrays.values()), None), None)
-        owners, kinds = dict[Hashable, str](), list[_Array | Constant]()
+        owners, kinds, constants = dict[Hashable, str](), list[_Array | None](), {}
         for name, value in given.items():
             value = place.read(value, name, ELEMENTS) if name in arrays else value
-            kind = self._kind(name, value)
-            if isinstance(kind, _Array) and (name in arrays or isinstance(value, StandIn)):
+            if (kind := self._kind(name, value)) is None:
+                constants[name] = value
+            elif name in arrays or isinstance(value, StandIn):
                 owner = owners.setdefault(
                     (id(value) if isinstance(value, StandIn) else where_it_lies(value), kind), name
                 )
                 kind = kind._replace(same_as=owner if owner != name else None)
             kinds.append(kind)
-        if not any(isinstance(kind, _Array) and variables(*kind.shape) for kind in kinds):
-            return self._built(tuple(kinds), grid)
-        return on_grid(self._built(tuple(kinds), (None,) * len(grid)), grid)
+        if not any(kind and variables(*kind.shape) for kind in kinds):
+            return self._built(constants, tuple(kinds), grid)
+        return on_grid(self._built(constants, tuple(kinds), (None,) * len(grid)), grid)
 
-    def _kind(self, name: str, value: Any) -> "_Array | Constant":
+    def _kind(self, name: str, value: Any) -> _Array | None:
+        """None for a constant, which becomes part of the code."""
         annotation = None if value is None else self.annotations.get(name)
         if isinstance(annotation, Type):
             return _Array(as_dtype(annotation), (), is_number=True)
@@ -116,29 +122,32 @@ class _Definition:
             return _Array(declared.dtype, declared.shape)
         if isinstance(value, np.ndarray | DeviceArray | Traced):
             return _Array(ELEMENTS[value.dtype.name], tuple(map(lift, value.shape)))
-        return Constant.of(name, value)
+        return None
 
-    def _build(self, kinds: tuple["_Array | Constant", ...], grid: tuple[int | None, ...]) -> Procedure:
-        w, buffers, constants, arguments = Writer(), dict[str, Buffer](), {}, dict[str, Any]()
+    def _build(
+        self, constants: Mapping[str, Any], kinds: tuple[_Array | None, ...], grid: tuple[int | None, ...]
+    ) -> Procedure:
+        w, buffers, arguments = Writer(), dict[str, Buffer](), dict(constants)
         code, extents = self.function.__code__, tuple(Size("programs") if n is None else lift(n) for n in grid)
         w.source = source = Source(code.co_filename, code.co_firstlineno)
         w.programs = tuple(counter(f"program{axis}", extent) for axis, extent in enumerate(extents))
         with w.active():
             for name, kind in zip(self.signature.parameters, kinds, strict=True):
-                if isinstance(kind, Constant):
-                    constants[name], arguments[name] = kind, kind.value
+                if kind is None:
                     continue
                 dtype, format = (f32, kind.element) if isinstance(kind.element, Format) else (kind.element, None)
                 buffer = buffers[name] = (
                     buffers[kind.same_as] if kind.same_as else Buffer(name, dtype, kind.shape, format=format)
                 )
-                arguments[name] = Tile(Values(buffer[()]) if kind.is_number else Values.of(buffer))
+                arguments[name] = Tile(Values(buffer[()])) if kind.is_number else Place(Values.of(buffer))
                 w.settled.update([buffer] * kind.is_number)
-            with w.within(scope_over(w.programs, extents)) as statements:
+            programs = w.watching({self.name: self.function, **constants}) if grid else nullcontext()
+            with w.within(scope_over(w.programs, extents)) as statements, programs:
                 if read(self.function, arguments) is not None:
                     raise KernelError(f"{self.name} returns a value. Store it to one of its arrays instead.", source)
         body = nested(zip(w.programs, extents, strict=True), LoopKind.PARALLEL, tuple(statements), source)
         check(body)
+        body = with_ordered_updates(body)
         shapes = [extent for buffer in buffers.values() for extent in buffer.shape]
         for size in variables(*body, *shapes) - {*shapes, *extents}:
             if isinstance(size, Size):
@@ -147,7 +156,8 @@ class _Definition:
                 )
         numbers = frozenset(name for name in buffers if isinstance(self.annotations.get(name), Type))
         symbolic = tuple(extent for extent in extents if isinstance(extent, Size))
-        return procedure_of(Interface(self.name, self.signature, buffers, constants, numbers, symbolic), body)
+        interface = Interface(self.name, self.signature, buffers, numbers, symbolic)
+        return procedure_of(Origin(self.function, constants), interface, body)
 
 
 def _annotations(function: FunctionType) -> dict[str, Type | ArrayType]:

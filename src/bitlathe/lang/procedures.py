@@ -13,16 +13,18 @@ from bitlathe.lang.calls import wants_interpreter
 from bitlathe.lang.execution import Execution
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.schedules import Primitives, Schedule, steps_of
+from bitlathe.lang.specialisations import Origin
 from bitlathe.lang.steps import Step, loop_names, with_distinct_names
 
 
 class Procedure(Primitives):
     """It takes the arguments of the kernel or the function whose `procedure` made it."""
 
-    def __init__(self, interface: Interface, kernel: Kernel, schedule: Schedule) -> None:
-        self._interface, self._kernel, self._schedule = interface, kernel, schedule
+    def __init__(self, origin: Origin, interface: Interface, kernel: Kernel, schedule: Schedule) -> None:
+        self._origin, self._interface, self._kernel, self._schedule = origin, interface, kernel, schedule
         self._execution = Execution(interface, kernel.body)
         self._grid: Mapping[Expr, int] = {}
+        self.__wrapped__ = origin.function  # A function that calls this procedure depends on what that one reads.
 
     @property
     def loops(self) -> list[str]:
@@ -38,11 +40,11 @@ class Procedure(Primitives):
         return reduce(Procedure._then, steps_of(schedule), self)
 
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
-        return self._execution.run(self._bound(args, kwargs), self._grid, target, wants_interpreter())
+        return run(self, self._bound(args, kwargs), target, wants_interpreter())
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Run it slowly, with `print` working and every access checked."""
-        return self._execution.run(self._bound(args, kwargs), self._grid, None, is_interpreted=True)
+        return run(self, self._bound(args, kwargs), None, is_interpreted=True)
 
     def emit(self, stage: str = "asm", *, target: str | None = None) -> str:
         """Its code as "ir", "llvm" or "asm", for any CPU or GPU, with row-major arrays."""
@@ -52,17 +54,19 @@ class Procedure(Primitives):
         return show(self._kernel)
 
     def _bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return bound_arguments(self._interface.name, self._interface.signature, args, kwargs)
+        given = bound_arguments(self._interface.name, self._interface.signature, args, kwargs)
+        self._origin.require_unchanged(given)
+        return given
 
     def _then(self, step: Step) -> Self:
-        result = type(self)(self._interface, step.applied(self._kernel), self._schedule._then(step))
+        result = type(self)(self._origin, self._interface, step.applied(self._kernel), self._schedule._then(step))
         result._grid = self._grid
         return result
 
 
-def procedure_of(interface: Interface, body: Block) -> Procedure:
+def procedure_of(origin: Origin, interface: Interface, body: Block) -> Procedure:
     kernel = Kernel(interface.name, tuple(interface.parameters), body)
-    return Procedure(interface, with_distinct_names(kernel), Schedule())
+    return Procedure(origin, interface, with_distinct_names(kernel), Schedule())
 
 
 def on_grid(procedure: Procedure, counts: tuple[int, ...]) -> Procedure:
@@ -70,6 +74,11 @@ def on_grid(procedure: Procedure, counts: tuple[int, ...]) -> Procedure:
     result = copy(procedure)
     result._grid = dict(zip(procedure._interface.grid, counts, strict=True))
     return result
+
+
+def run(procedure: Procedure, given: Mapping[str, Any], target: str | None, is_interpreted: bool) -> Any:
+    """Run a procedure on bound arguments. The caller has made sure that it was made for these constants."""
+    return procedure._execution.run(given, procedure._grid, target, is_interpreted)
 
 
 def kernel_of(procedure: Procedure) -> Kernel:

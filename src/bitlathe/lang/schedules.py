@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from bitlathe.lang.procedures import Procedure
 
 _VERSION_KEY: Final = "bitlathe_schedule"
-_VERSION: Final = 1
+_VERSION: Final = 2  # Version 1 wrote a tile's sides as an object, whose order JSON does not keep.
 
 
 class Primitives(ABC):
@@ -32,11 +32,19 @@ class Primitives(ABC):
         tail = _choice(tail, "tail", ("guard", "cut", "perfect"))
         return self._step("split", loop=_name(loop), factor=_count(factor), names=pair, tail=tail)
 
-    def tile(self, sides: Mapping[str, int], *, order: Sequence[str] = ()) -> Self:
+    def tile(self, sides: Mapping[str, int] | Sequence[tuple[str, int]], *, order: Sequence[str] = ()) -> Self:
         """Split each loop by its side, and put all the outer parts before the inner ones, or else in `order`."""
-        if not isinstance(sides, Mapping) or not sides:
+        pairs = [*sides.items()] if isinstance(sides, Mapping) else sides
+        if not (
+            isinstance(pairs, list | tuple)
+            and pairs
+            and all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs)
+        ):
             raise ScheduleError(f"the sides are {sides!r:.40}. Give them by loop, as in {{'i': 64, 'j': 64}}.")
-        return self._step("tile", sides=tuple((_name(x), _count(n)) for x, n in sides.items()), order=_names(order))
+        named = {_name(loop): _count(side) for loop, side in pairs}
+        if len(named) < len(pairs):
+            raise ScheduleError(f"the sides are {sides!r:.40}. Give each loop once.")
+        return self._step("tile", sides=tuple(named.items()), order=_names(order))
 
     def fuse(self, first: str, second: str, *, name: str | None = None) -> Self:
         """Make one loop of two, of which the first holds the second or is followed by it."""
@@ -142,7 +150,7 @@ class Schedule(Primitives):
         return self[:position] + _made(step.name, _arguments(step) | arguments) + self[position:][1:]
 
     def to_json(self) -> str:
-        """An instruction of your own is saved by its name alone."""
+        """The steps as JSON, in which the order of keys means nothing. Your own instructions are saved by name."""
         steps = (json.dumps({"step": step.name, **_arguments(step)}, default=str) for step in self._steps)
         return f'{{"{_VERSION_KEY}": {_VERSION}, "steps": [\n  ' + ",\n  ".join(steps) + "\n]}\n"
 
@@ -154,7 +162,7 @@ class Schedule(Primitives):
             raise ScheduleError(f"this is not JSON ({error}). Pass the text that `to_json` gave, not a path.") from None
         if not isinstance(saved, dict) or _VERSION_KEY not in saved or not isinstance(saved.get("steps"), list):
             raise ScheduleError("this JSON is no schedule. Pass the text that `to_json` gave.")
-        if saved[_VERSION_KEY] != _VERSION:
+        if saved[_VERSION_KEY] not in range(1, _VERSION + 1):
             raise ScheduleError(f"this schedule has version {saved[_VERSION_KEY]!r:.20}. Upgrade Bitlathe to read it.")
         own, result = {str(each): each for each in instructions}, Schedule()
         for entry in saved["steps"]:
@@ -208,9 +216,8 @@ def _parameters(kind: str) -> Mapping[str, inspect.Parameter]:
 
 
 def _arguments(step: Step) -> dict[str, Any]:
-    """Those that are not the defaults."""
-    given = {name: value for name, value in step.arguments if value != _parameters(step.name)[name].default}
-    return {name: dict(value) if name == "sides" else value for name, value in given.items()}
+    """A step's arguments, without those that have their default values."""
+    return {name: value for name, value in step.arguments if value != _parameters(step.name)[name].default}
 
 
 def _spelled(step: Step) -> Iterator[str]:
@@ -218,6 +225,8 @@ def _spelled(step: Step) -> Iterator[str]:
         parameter = _parameters(step.name)[name]
         if parameter.kind is parameter.VAR_POSITIONAL:
             yield from map(repr, value)
+        elif name == "sides":
+            yield repr(dict(value))
         else:
             yield repr(value) if parameter.default is parameter.empty else f"{name}={value!r}"
 

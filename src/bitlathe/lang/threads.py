@@ -5,7 +5,7 @@ from typing import Any
 from bitlathe.dsl.front import loops
 from bitlathe.dsl.front.barriers import Barrier
 from bitlathe.dsl.front.layouts import Layout, Loop, unwrapped
-from bitlathe.dsl.front.tile import Tile, as_shape
+from bitlathe.dsl.front.tile import Place, Tile, as_shape
 from bitlathe.dsl.front.types import as_dtype
 from bitlathe.dsl.front.values import fresh
 from bitlathe.dsl.front.writer import writer
@@ -36,10 +36,10 @@ def barrier() -> None:
 
 def shared(shape: Any, dtype: Any = "f32") -> Tile:
     """A tile that the threads of a program have in common. Its contents start undefined."""
-    return Tile(fresh(writer().naming or "shared", as_dtype(dtype), as_shape(shape), Memory.SHARED))
+    return Place(fresh(writer().naming or "shared", as_dtype(dtype), as_shape(shape), Memory.SHARED))
 
 
 def registers(shape: Any, dtype: Any = "f32", layout: Layout | None = None) -> Tile:
     """A tile for each thread, or with a layout one that is dealt among them. Its contents start undefined."""
     dealt = None if layout is None else unwrapped(layout)
-    return Tile(fresh(writer().naming or "registers", as_dtype(dtype), as_shape(shape), Memory.REGISTER, dealt))
+    return Place(fresh(writer().naming or "registers", as_dtype(dtype), as_shape(shape), Memory.REGISTER, dealt))

@@ -32,7 +32,7 @@ def _choose(test: Any, if_true: Delayed, if_false: Delayed) -> Any:
         return if_true() if test else if_false()
     w, condition, sides = writer(), condition_of(test), []
     for holds, side in ((condition, if_true), (~condition, if_false)):
-        with w.within(w.scope.given(holds)) as needed:
+        with w.within(w.scope.given(holds)) as needed, w.watching({"this expression": side}):
             sides.append((holds, as_item(side()), needed))
     items = [item for _, item, _ in sides]
     if not any(needed for *_, needed in sides):

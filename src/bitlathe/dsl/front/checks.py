@@ -12,7 +12,6 @@ from bitlathe.ir.walk import loads, variables, walk
 _RACE_REMEDIES = {
     LoopKind.PARALLEL: "Programs run side by side, so give each a part of its own.",
     LoopKind.THREADS: "Threads run side by side, so give each a part of its own, or put a barrier() between the two.",
-    LoopKind.BLOCK: "A block is stored all at once, so give each of its elements a place of its own.",
 }
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from bitlathe.dsl.front import numbers
+from bitlathe.dsl.front.snapshots import Namespace
 from bitlathe.dsl.front.tile import Tile, as_item
 from bitlathe.dsl.front.values import Item, Values, assign, broadcast_shape, fresh, is_settled, settled
-from bitlathe.dsl.front.writer import Point
+from bitlathe.dsl.front.writer import Point, writer
 from bitlathe.errors import KernelError
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.types import DType
@@ -44,7 +45,7 @@ class Outgrown(BaseException):
 
 class Names:
     def __init__(self, bound: Mapping[str, Any]) -> None:
-        self.bound = dict(bound)  # The globals of every expression, so that its lambdas see them too.
+        self.bound = Namespace(bound)  # The globals of every expression, so that its lambdas see them too.
         self.variables: dict[str, Values] = {}  # Of the loops and branches that are open.
         self.lost: set[str] = set()
 
@@ -80,12 +81,14 @@ def holdable(value: Any) -> Item | None:
 
 
 def held(value: Any, name: str) -> Any:
-    """With the values that it has now."""
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        items, make = [held(item, name) for item in value], getattr(value, "_make", type(value))
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else make(items)
-    if type(value) is dict:
-        values = [*value.values()]
-        return value if (items := held(values, name)) is values else dict(zip(value, items, strict=True))
+    """The value, with copies in the place of tiles that a later store could change."""
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [held(item, name) for item in value]
+        is_same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if is_same else getattr(value, "_make", tuple)(items)
+    # These change in place, for their other names to see. One from outside an open loop or branch may not change.
+    if type(value) in (list, dict) and not any(watch.before.reaches(value) for watch in writer().watches):
+        for key in range(len(value)) if type(value) is list else value:
+            value[key] = held(value[key], name)
     item = holdable(value)
     return Tile(settled(item, name)) if isinstance(item, Values) and not is_settled(item) else value

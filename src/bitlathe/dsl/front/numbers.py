@@ -1,19 +1,20 @@
 """Arithmetic on operands of mixed types, by NumPy's rules.
 
-There are two exceptions. Floats of 16 bits are only for storage, so arithmetic widens them to f32. And an integer
-beside a float takes that float's type, and at least f32.
+Floats of 16 bits are only for storage, so arithmetic widens them to f32. An index is as weak as one of Python's
+integers: beside a float it takes that float's type, and at least f32. In a kernel, so is every integer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from bitlathe.dsl.front.writer import is_writing, writer
 from bitlathe.errors import KernelError
 from bitlathe.ir import functions
 from bitlathe.ir.expr import Expr, Math, Op, binary, lift
-from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64
-from bitlathe.ir.walk import walk
+from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64, u64
+from bitlathe.ir.walk import loads, walk
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = Expr | Number
@@ -30,7 +31,7 @@ _OF_FLOATS: Final[dict[Op, Callable[[Expr, Expr], Expr]]] = {
 def type_of(operand: Operand) -> DType:
     if isinstance(operand, Expr):
         return operand.dtype
-    return boolean if isinstance(operand, bool) else i64 if isinstance(operand, int) else f32
+    return boolean if isinstance(operand, bool) else i64 if isinstance(operand, int) else _default_float()
 
 
 def common_type(*operands: Operand) -> DType:
@@ -38,15 +39,35 @@ def common_type(*operands: Operand) -> DType:
     strong = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     weak = [type_of(operand) for operand in operands if not isinstance(operand, Expr)]
     if floats := {dtype for dtype in strong if dtype.is_float}:
+        floats |= {f64 if x.dtype.bits > 16 else f32 for x in _integer_data(operands)}
         widest = floats.pop() if len(floats) == 1 else f64 if f64 in floats else f32
         return widened(widest) if any(dtype.is_integer for dtype in strong) else widest
-    if f32 in weak:
-        return f32
+    if any(dtype.is_float for dtype in weak):
+        return _quotient_type(*operands)
     integers = [dtype for dtype in strong if dtype != boolean] or [dtype for dtype in weak if dtype != boolean]
     if not integers:
         return boolean
     mixed = np.result_type(*(dtype.numpy for dtype in integers))
-    return DType(Kind(mixed.kind), 8 * mixed.itemsize) if mixed.kind in "iu" else i64
+    return DType(Kind(mixed.kind), 8 * mixed.itemsize) if mixed.kind in "iu" else f64 if _in_compute() else i64
+
+
+def _in_compute() -> bool:
+    return is_writing() and writer().is_pure
+
+
+def _default_float() -> DType:
+    return writer().float_type if is_writing() else f32
+
+
+def _integer_data(operands: Iterable[Operand]) -> list[Expr]:
+    """The integers among a compute's operands that come from arrays of integers, and are not just indices."""
+    integers = (x for x in operands if _in_compute() and isinstance(x, Expr) and x.dtype.is_integer)
+    return [x for x in integers if any(load.dtype.is_integer for load in loads(x))]
+
+
+def _quotient_type(*operands: Operand) -> DType:
+    """The float that integers give when they are divided, or meet one of Python's floats."""
+    return f64 if _integer_data(operands) else _default_float()
 
 
 def widened(dtype: DType) -> DType:
@@ -66,7 +87,7 @@ def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
     if dtype.is_float and op in _BITWISE + _SHIFTS:
         raise KernelError(f"{op.value} takes integers, not {dtype}. Put comparisons in parentheses, or convert.")
     if op is Op.DIV and not dtype.is_float:
-        dtype = f32
+        dtype = _quotient_type(a, b)
     elif dtype == boolean and op not in (*_BITWISE, Op.EQ, Op.NE, Op.NAN_MAX, Op.NAN_MIN):
         dtype = i32
     elif (
@@ -87,13 +108,18 @@ def power(base: Operand, exponent: Operand) -> Expr:
     dtype = widened(common_type(base, exponent))
     if not dtype.is_float and isinstance(exponent, int) and exponent >= 0:
         return functions.pow(converted(base, i32 if dtype == boolean else dtype), exponent)
-    dtype = dtype if dtype.is_float else f32
+    dtype = dtype if dtype.is_float else _quotient_type(base, exponent)
     own: Any = exponent if isinstance(exponent, int | float) else exponent.cast(dtype)
     return implemented(functions.pow(converted(base, dtype), own))
 
 
 def as_float(operand: Operand) -> Expr:
-    return converted(operand, f64 if type_of(operand) == f64 else f32)
+    """The operand of a function such as `sqrt`."""
+    return converted(operand, common_type(operand, lift(0, f32 if _is_typed(operand) else _default_float())))
+
+
+def _is_typed(operand: Operand) -> bool:
+    return isinstance(operand, Expr) and (operand.dtype.is_float or bool(_integer_data([operand])))
 
 
 def as_condition(operand: Operand) -> Expr:
@@ -101,8 +127,10 @@ def as_condition(operand: Operand) -> Expr:
 
 
 def as_term(op: Op, operand: Operand) -> tuple[Op, Expr]:
-    """Of a reduction. A sum of narrow integers is taken in 32 bits."""
+    """A reduction's operator and term. A compute sums integers in 64 bits, and a kernel in at least 32."""
     dtype = widened(type_of(operand))
+    if op is Op.ADD and not dtype.is_float and _in_compute():
+        dtype = u64 if dtype.kind is Kind.UINT else i64
     term = converted(operand, i32 if op is Op.ADD and dtype.bits < 32 else dtype)
     return op if dtype.is_float else _OF_INTEGERS.get(op, op), term
 

@@ -11,9 +11,9 @@ from bitlathe.dsl.front.builtins import BUILTINS, condition_of
 from bitlathe.dsl.front.layouts import Loop
 from bitlathe.dsl.front.loops import counting
 from bitlathe.dsl.front.names import Names, Outgrown, Room, held, holdable
-from bitlathe.dsl.front.syntax import RESULT, assigned, syntax_of
-from bitlathe.dsl.front.tile import Tile, as_item
-from bitlathe.dsl.front.values import Values, as_values, assign, fresh
+from bitlathe.dsl.front.syntax import RESULT, assigned, code_of, syntax_of
+from bitlathe.dsl.front.tile import Tile
+from bitlathe.dsl.front.values import Values, assign, fresh
 from bitlathe.dsl.front.writer import writer
 from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.ir.expr import Expr
@@ -55,7 +55,7 @@ def read(function: FunctionType, arguments: Mapping[str, Any]) -> Any:
 
 class _Reader:
     def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
-        self.w, self.syntax, self.depth = writer(), syntax_of(function.__code__), 0
+        self.w, self.syntax = writer(), syntax_of(function.__code__)
         outer = dict(function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has not been assigned yet.
@@ -74,6 +74,8 @@ class _Reader:
                 raise error if error.source else KernelError(error.reason, source) from error.__cause__
             except Exception as error:
                 raise KernelError(self.explained(error), source) from error
+            if self.w.watches:
+                self.w.watches[-1].note(source)
         self.w.source = outer
 
     def explained(self, error: Exception) -> str:
@@ -139,7 +141,7 @@ class _Reader:
             case ast.Name(name):
                 self.names.bind(name, value)
             case ast.Subscript(container, key):
-                self.container(container)[self.value(key)] = value
+                self.value(container)[self.value(key)] = value
             case ast.Tuple(parts) | ast.List(parts) if not any(isinstance(part, ast.Starred) for part in parts):
                 items = held([*value], "item")
                 if len(items) != len(parts):
@@ -151,20 +153,13 @@ class _Reader:
 
     def update(self, target: ast.expr, apply: Callable[[Any, Any], Any], operand: ast.expr) -> None:
         if isinstance(target, ast.Subscript):
-            container, key = self.container(target.value), self.value(target.slice)
-            current, is_place = container[key], isinstance(container, Tile)
+            container, key = self.value(target.value), self.value(target.slice)
+            container[key] = apply(container[key], self.value(operand, may_store=False))
         elif isinstance(target, ast.Name):
             current = self.value(ast.copy_location(ast.Name(target.id, ast.Load()), target))
-            is_place = _is_memory(current)
+            self.assign(target, apply(current, self.value(operand, may_store=False)))
         else:
-            return self.assign(target, None)
-        result = apply(current, self.value(operand, may_store=False))
-        return assign(as_values(as_item(current)), as_item(result)) if is_place else self.assign(target, result)
-
-    def container(self, node: ast.expr) -> Any:
-        if not isinstance(found := self.value(node), Tile) and self.depth:
-            raise KernelError(f"a {type(found).__name__} cannot change as the kernel runs. Use lang.registers.")
-        return found
+            self.assign(target, None)
 
     def loop(self, stmt: ast.For, values: Any) -> None:
         if isinstance(values, Tile):
@@ -191,6 +186,7 @@ class _Reader:
     def repeat(self, stmt: ast.While) -> None:
         with self.w.within(self.w.scope) as needed:
             test = self.value(stmt.test)
+            self.w.watches[-1].require_unchanged()
             if not isinstance(test, Tile):
                 raise KernelError("nothing that the kernel computes can end this loop. Use `for`, or test a variable.")
             condition = self.w.scalar(condition_of(test))
@@ -199,6 +195,7 @@ class _Reader:
             assign(goes_on, Values(condition_of(self.value(stmt.test))))
         with self.w.within(self.w.scope) as body:
             self.block(stmt.body)
+            self.w.watches[-1].require_unchanged()
             if needed:
                 assign(goes_on, Values(condition_of(self.value(stmt.test))))
         self.w.add(While(goes_on.expr if needed else condition, tuple(body)))
@@ -208,6 +205,7 @@ class _Reader:
         for holds, block in ((condition, stmt.body), (~condition, stmt.orelse)):
             with self.w.within(self.w.scope.given(holds)) as arm:
                 self.block(block)
+            self.w.watches[-1].require_unchanged()
             arms.append(tuple(arm))
             ends.append(dict(names.bound))
             names.bound.clear()
@@ -232,11 +230,10 @@ class _Reader:
         rooms |= dict.fromkeys(counters)
         bound, variables, source = dict(names.bound), dict(names.variables), w.source
         stored = dict(w.reads.stored)
-        lists = [(name, x, len(x)) for name in _names_in(stmt) if isinstance(x := bound.get(name), list | dict | set)]
         while True:
-            self.depth += 1
             try:
-                with w.within(w.scope) as added:
+                roots = {"this statement": FunctionType(code_of(stmt), names.bound)}
+                with w.within(w.scope) as added, w.watching(roots) as watch:
                     for name in changed:
                         if room := rooms.get(name):
                             names.declare(name, room)
@@ -248,21 +245,14 @@ class _Reader:
             except Outgrown as outgrown:
                 if outgrown.name not in changed:
                     raise
+                watch.require_unchanged()  # The statement is about to be read again.
                 if outgrown.name in rooms and rooms[outgrown.name] is None:
                     raise KernelError(f"{outgrown.name} cannot be one variable here. Use another name.") from None
                 rooms[outgrown.name], w.source, w.reads.stored = outgrown.room, source, dict(stored)
                 names.bound.clear()
                 names.bound |= bound
             finally:
-                self.depth -= 1
                 declared, names.variables = names.variables, dict(variables)
-        for name, kept, length in lists:
-            if len(kept) != length:
-                raise KernelError(
-                    f"{name} is a {type(kept).__name__}, which cannot change as the kernel runs. "
-                    "Use lang.registers, or loop over a tuple.",
-                    source,
-                )
         for name in changed:
             if name in declared:
                 w.settled.update(load.buffer for load in loads(declared[name].expr))

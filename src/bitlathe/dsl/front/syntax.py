@@ -15,6 +15,7 @@ from bitlathe.ir.stmt import Source
 
 RESULT: Final = "result of the call"  # No program can have such a name.
 CHOOSE, BOTH, EITHER, NOT = (f"bitlathe {name}" for name in ("choose", "and", "or", "not"))
+_COMPARED: Final = ("left operand", "right operand")
 
 _STATEMENTS: Final = (
     *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Pass, ast.Assert),
@@ -63,6 +64,12 @@ def syntax_of(code: CodeType) -> Syntax:
     return Syntax(code.co_filename, [ast.fix_missing_locations(stmt) for stmt in body])
 
 
+@lru_cache(maxsize=1024)
+def code_of(stmt: ast.stmt) -> CodeType:
+    """A statement as bytecode, in which each of the kernel's names is a global."""
+    return compile(ast.Module([stmt], []), "<statement>", "exec")
+
+
 def assigned(block: list[ast.stmt]) -> dict[str, bool]:
     """Each name that it binds, and whether it only ever updates that in place, as `+=` does."""
     found: dict[str, bool] = {}
@@ -99,7 +106,7 @@ def _structured(block: list[ast.stmt], exit: type[ast.stmt]) -> list[ast.stmt]:
         if isinstance(stmt, exit):
             value = getattr(stmt, "value", None)
             result = [ast.copy_location(ast.Assign([ast.Name(RESULT, ast.Store())], value), stmt)] if value else []
-            return block[:position] + result
+            return block[:position] + result or [ast.copy_location(ast.Pass(), stmt)]
     return block
 
 
@@ -118,8 +125,16 @@ class _Calls(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-        return self._chained(BOTH, [ast.copy_location(ast.Compare(a, [op], [b]), node) for a, op, b in links], node)
+        return self._compared(node.left, [*zip(node.ops, node.comparators, strict=True)], node)
+
+    def _compared(self, left: ast.expr, links: list[tuple[ast.cmpop, ast.expr]], at: ast.expr) -> ast.expr:
+        """`a < b < c` is `(lambda x, y: x < y and y < c)(a, b)`, which evaluates `b` once."""
+        (op, right), *rest = links
+        if not rest:
+            return ast.copy_location(ast.Compare(left, [op], [right]), at)
+        x, y = (ast.Name(name, ast.Load()) for name in _COMPARED)
+        both = self._chained(BOTH, [self._compared(x, [(op, y)], at), self._compared(y, rest, at)], at)
+        return ast.copy_location(ast.Call(_delayed(both, *_COMPARED), [left, right], []), at)
 
     def _chained(self, function: str, operands: list[ast.expr], at: ast.expr) -> ast.expr:
         first, *rest = operands
@@ -130,5 +145,6 @@ def _call(function: str, at: ast.expr, *arguments: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Call(ast.Name(function, ast.Load()), [*arguments], []), at)
 
 
-def _delayed(body: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), body), body)
+def _delayed(body: ast.expr, *parameters: str) -> ast.expr:
+    arguments = ast.arguments([], [*map(ast.arg, parameters)], None, [], [], None, [])
+    return ast.copy_location(ast.Lambda(arguments, body), body)

@@ -1,6 +1,7 @@
 """`Tile`: what every number, block and array is to the author of a kernel."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from numbers import Integral
@@ -24,6 +25,7 @@ from bitlathe.dsl.front.values import (
     elementwise,
     product,
     reduced,
+    update,
 )
 from bitlathe.dsl.front.writer import Point, is_writing, writer
 from bitlathe.errors import KernelError
@@ -64,7 +66,7 @@ class Tile:
     @property
     def T(self) -> "Tile":
         values = self._values
-        return Tile(values.reindexed(values.axes[::-1], values.shape[::-1], values.axes))
+        return _tile(values.reindexed(values.axes[::-1], values.shape[::-1], values.axes))
 
     def reshape(self, *shape: Any) -> "Tile":
         given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
@@ -75,15 +77,15 @@ class Tile:
         if _size(new := as_shape(given)) is not size:
             raise KernelError(f"cannot reshape {describe(self._values)} to {shape}. Keep the number of its elements.")
         axes = axes_for(new)
-        return Tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
+        return _tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
 
     def pad(self, *shape: Any, fill: Any = 0) -> "Tile":
         """Past the edges of what it was cut from, and out to a larger `shape`, it is `fill` and takes no stores."""
-        return Tile(moves.padded(self._values, as_shape(shape[0] if len(shape) == 1 else shape), as_item(fill)))
+        return _tile(moves.padded(self._values, as_shape(shape[0] if len(shape) == 1 else shape), as_item(fill)))
 
     def map(self, layout: Layout) -> "Tile":
         """The same values, dealt to the threads by a layout."""
-        return Tile(moves.mapped(self._values, unwrapped(layout)))
+        return _tile(moves.mapped(self._values, unwrapped(layout)))
 
     def convert(self, dtype: Any) -> "Tile":
         """The same values in another type."""
@@ -104,10 +106,17 @@ class Tile:
                 return slice(*map(plain, (item.start, item.stop, item.step)))
             return item if item is None or item is ... else as_item(item)
 
-        return Tile(moves.subscripted(self._values, [*map(plain, key if isinstance(key, tuple) else (key,))]))
+        items = [*map(plain, key if isinstance(key, tuple) else (key,))]
+        return _tile(moves.subscripted(self._values, items), (self, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        assign(self[key]._values, as_item(value))
+        item = as_item(value)
+        if isinstance(value, Place) and value._subscript and all(map(operator.is_, value._subscript, (self, key))):
+            if value._store_back:
+                return value._store_back()
+            if value._unread.is_view:
+                return None  # It is this very memory.
+        return assign(self[key]._values, item)
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(length := self.shape[0], int):
@@ -187,6 +196,47 @@ class Tile:
         return Tile(
             reduced(op, self._values, range(rank) if axis is None else normalize_axis_tuple(axis, rank), keepdims)
         )
+
+
+def _in_place(function: Callable[..., Expr]) -> Callable[["Place", Any], Tile]:
+    return lambda self, other: self._updated(function, as_item(other))
+
+
+class Place(Tile):
+    """A tile that stands for memory, so that `+=` and its kin update that, in plain functions too.
+
+    Python runs `x[key] += y` as `x[key] = x[key].__iadd__(y)`. A view is updated by the operator. Any other subscript
+    is a copy, as in NumPy, so its update waits for the assignment, which finds it here.
+    """
+
+    def __init__(
+        self, values: Values, subscript: tuple[Tile, Any] | None = None, store_back: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(values)
+        self._subscript, self._store_back = subscript, store_back
+
+    __iadd__, __isub__, __imul__, __itruediv__, __ifloordiv__, __imod__ = (
+        _in_place(partial(numbers.arithmetic, op)) for op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FLOOR_DIV, Op.MOD)
+    )
+    __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = (
+        _in_place(partial(numbers.arithmetic, op)) for op in (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+    )
+    __ipow__ = _in_place(numbers.power)
+
+    def __imatmul__(self, other: Any) -> Tile:
+        return self._updated(lambda _, product: product, as_item(self @ other))
+
+    def _updated(self, function: Callable[..., Expr], operand: Item) -> Tile:
+        store = partial(update, self._values, function, operand)
+        if self._unread.is_view:
+            store()
+            return self
+        result = elementwise(function, self._values, operand)
+        return Tile(result) if self._store_back else Place(result, self._subscript, store)
+
+
+def _tile(values: Values, subscript: tuple[Tile, Any] | None = None) -> Tile:
+    return Place(values, subscript) if values.is_view or values.place is not None else Tile(values)
 
 
 def as_item(value: Any) -> Item:

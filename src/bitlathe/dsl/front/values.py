@@ -7,6 +7,7 @@ from typing import Final, TypeAlias
 from bitlathe.dsl.accesses import Scope
 from bitlathe.dsl.bounds import TRUE, only_if
 from bitlathe.dsl.builder import counter
+from bitlathe.dsl.dependences import may_repeat
 from bitlathe.dsl.front import numbers
 from bitlathe.dsl.front.numbers import Number, Operand
 from bitlathe.dsl.front.writer import Point, writer
@@ -148,23 +149,55 @@ def require_cover(layout: Layout, shape: Point) -> None:
 
 
 def assign(target: Values, item: Item) -> None:
-    """All is read before any is written."""
-    if (place := target.place) is None:
+    """`target[...] = item`. All is read before any is written, and where places repeat, the last value stays."""
+    values = item if isinstance(item, Values) else Values(numbers.converted(item, _place_of(target).dtype))
+    repeats = _may_repeat(target)
+    _store(target, _read_first(target, values, repeats), repeats)
+
+
+def update(target: Values, function: Callable[..., Expr], operand: Item) -> None:
+    """`target += operand`, or another operator. Where places repeat, each takes all its updates, as in `np.add.at`."""
+    repeats = _may_repeat(target)
+    operand = _read_first(target, operand, repeats) if isinstance(operand, Values) else operand
+    _store(target, elementwise(function, target, operand), repeats)
+
+
+def _place_of(target: Values) -> Load:
+    if target.place is None:
         raise KernelError("this is a value or a packed weight, not memory to store to. Use an array or lang.registers.")
-    values = item if isinstance(item, Values) else Values(numbers.converted(item, place.dtype))
+    return target.place
+
+
+def _may_repeat(target: Values) -> bool:
+    """Whether two points of a block may have the same place, as they can where it is indexed by another block."""
+    if target.is_view or not target.shape:
+        return False
+    return may_repeat(_place_of(target), scope_over(target.axes, target.shape), writer().scope, target.axes)
+
+
+def _read_first(target: Values, values: Values, repeats: bool) -> Values:
+    """The values, copied if the store of one point to `target` could change that of another."""
+    _require_fit(target, values)
+    own, expr = target.at(target.axes, _place_of(target)), values.at(target.axes, values.expr)
+    meets = any(load.buffer is own.buffer and (repeats or load.indices != own.indices) for load in loads(expr))
+    return settled(values, "before") if target.shape and meets else values
+
+
+def _require_fit(target: Values, values: Values) -> None:
     if broadcast_shape(target.shape, values.shape) != broadcast_shape(target.shape):
         raise KernelError(f"{describe(values)} does not fit a place of {spelled(target.shape)}. Reduce or slice it.")
-    point = target.axes
-    own, expr = target.at(point, place), values.at(point, values.expr)
-    if target.shape and any(load.buffer is own.buffer and load.indices != own.indices for load in loads(expr)):
-        values = settled(values, "before")
+
+
+def _store(target: Values, values: Values, in_order: bool) -> None:
+    place = _place_of(target)
+    own = target.at(target.axes, place)
     if target.shape and any(load.buffer is own.buffer and load.indices != own.indices for load in loads(*own.children)):
         raise KernelError(f"{own.buffer.name} is written at places that it gives itself. Give those a name first.")
 
     def sides(point: Point) -> tuple[Load, Expr]:
         return target.at(point, place), values.at(point, values.expr).cast(place.dtype)
 
-    writer().assign(target.shape, common_layout(target.shape, [target, values]), sides)
+    writer().assign(target.shape, common_layout(target.shape, [target, values]), sides, in_order)
 
 
 def settled(values: Values, name: str) -> Values:

@@ -1,15 +1,16 @@
 """Where the statements of a user's kernel go, and what is known at the line that is being read."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from bitlathe.dsl.accesses import Scope
 from bitlathe.dsl.builder import Builder, counter, loop_variable
 from bitlathe.dsl.compute import without_reductions
+from bitlathe.dsl.front.effects import Watch
 from bitlathe.dsl.front.reads import Reads, now
 from bitlathe.errors import KernelError
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Memory, Op, Value, Var, lift, static
@@ -17,7 +18,7 @@ from bitlathe.ir.layout import Axis, Layout
 from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, LoopKind, Source, Stmt, Store
-from bitlathe.ir.types import DType
+from bitlathe.ir.types import DType, f32
 from bitlathe.ir.walk import rewrite
 
 Point: TypeAlias = tuple[Expr, ...]
@@ -48,9 +49,10 @@ def is_writing() -> bool:
 class Writer(Builder):
     """One that `is_pure` serves a `compute`, which has expressions alone."""
 
-    def __init__(self, is_pure: bool = False) -> None:
+    def __init__(self, is_pure: bool = False, float_type: DType = f32) -> None:
         super().__init__()
         self.is_pure, self.scope = is_pure, Scope()
+        self.float_type = float_type  # Of floats that come from indices and Python's numbers alone.
         self.source: Source | None = None
         self.naming: str | None = None  # What the value of the line is about to be called.
         self.team: Team | None = None
@@ -59,6 +61,7 @@ class Writer(Builder):
         self.layouts: dict[Buffer, Layout] = {}  # Of tiles that are dealt to threads. Each is [thread, step].
         self.settled: set[Buffer] = set()  # What holds a value, and is never written again.
         self.reads = Reads()
+        self.watches: list[Watch] = []  # Of the run-time loops and branches that are open, the innermost last.
         self.formatted: list[tuple[object, str]] = []  # What f-strings hold, for `print`.
 
     @contextmanager
@@ -79,6 +82,16 @@ class Writer(Builder):
         finally:
             self.scope = outer
             self._blocks.pop()
+
+    @contextmanager
+    def watching(self, roots: Mapping[str, Any]) -> Iterator[Watch]:
+        """Around Python that stands for a run-time loop or branch. It may not change what it reaches from `roots`."""
+        self.watches.append(watch := Watch(roots, self.source))
+        try:
+            yield watch
+        finally:
+            self.watches.pop()
+        watch.require_unchanged()
 
     def add(self, stmt: Stmt) -> None:
         if self.is_pure:
@@ -111,15 +124,20 @@ class Writer(Builder):
             return buffer[position[Axis.THREAD], position[Axis.STEP]]
         return buffer[point]
 
-    def assign(self, shape: Point, layout: Layout | None, sides: Callable[[Point], tuple[Load, Expr]]) -> None:
-        """A place and its value at each point. A layout deals them to the threads. Without one, a thread takes all."""
-        if layout:
+    def assign(
+        self, shape: Point, layout: Layout | None, sides: Callable[[Point], tuple[Load, Expr]], in_order: bool = False
+    ) -> None:
+        """Store to a block. `sides` gives the place and the value at each point.
+
+        A layout deals the points to the threads. They are taken one by one inside a thread, or if `in_order`.
+        """
+        if layout and (self.team or not in_order):
             for point in self.tasks_of(layout):
                 self.store(*sides(point))
-        elif self.team or not shape:
+        elif self.team or in_order or not shape:
             size = math.prod(shape, start=lift(1))
             is_small = all(isinstance(extent, Const) for extent in shape) and static(size) <= _MOST_UNROLLED
-            for point in self._points(shape, LoopKind.UNROLLED if is_small else LoopKind.SERIAL):
+            for point in self._points(shape, LoopKind.UNROLLED if is_small and not in_order else LoopKind.SERIAL):
                 self.store(*sides(point))
         else:
             for point in self._points(shape, LoopKind.BLOCK):
