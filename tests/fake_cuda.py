@@ -240,9 +240,15 @@ class FakeDriver:
             raise Refusal("INVALID_PTX")
         return self._new(driver.CUmodule, module)
 
+    def cuModuleUnload(self, module):
+        for number in [n for n, each in self.handles.items() if getattr(each, "owner", None) == int(module)]:
+            del self.handles[number]
+        self._destroy(module)
+
     def cuModuleGetFunction(self, module, name):
         require(kernel := self._held(module).kernels.get(name.decode()), "NOT_FOUND")
         function = SimpleNamespace(module=self._held(module), kernel=kernel, card=self.contexts[-1], shared=48 << 10)
+        function.owner = int(module)
         return self._new(driver.CUfunction, function)
 
     def cuFuncSetAttribute(self, function, attribute, value):

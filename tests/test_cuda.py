@@ -19,6 +19,7 @@ from bitlathe.formats.elements import bfloat16
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import silent
+from bitlathe.runtime import device as devices
 from bitlathe.runtime.gpu_program import device_of
 from bitlathe.targets import cuda_driver
 from bitlathe.targets.host import find_target
@@ -422,3 +423,11 @@ def test_views_of_cupy_arrays_on_a_side_stream(weight):
         y = bl.linear(cupy.asarray(x)[:0:-2, 1::2], weight)
         assert isinstance(y, cupy.ndarray)
         assert_product(y.get(), x[:0:-2, 1::2], weight)
+
+
+def test_a_kernel_that_nothing_holds_is_unloaded(fake, monkeypatch):
+    monkeypatch.setattr(devices, "_REMEMBERED", 1)
+    for n in (11, 12, 13, 14, 11):
+        np.testing.assert_array_equal(bl.einsum("ij->ji", x := normal(2, n), target="cuda"), x.T)
+        forget_programs()
+    assert fake.calls.count("cuModuleLoadDataEx") - fake.calls.count("cuModuleUnload") == 2

@@ -1,15 +1,19 @@
 import os
 import time
+import weakref
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import python
 
+from bitlathe.codegen.pipeline import compile_kernel
 from bitlathe.dsl.builder import Builder, array
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.ir.expr import Op, Size
 from bitlathe.ir.types import i64
-from bitlathe.runtime import cache
+from bitlathe.runtime import cache, loader
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.pool import thread_count
 from bitlathe.runtime.program import Launch, Program
@@ -165,3 +169,32 @@ threading.Thread(target=work).start()
 """
     result = python(script, BITLATHE_CACHE=str(tmp_path))
     assert result.stdout == "4\n", result.stderr
+
+
+def counting_kernel():
+    k, counts = Builder(), array("counts", i64, 4)
+    for i in k.parallel(4):
+        k.store(counts[i], i)
+    return k.kernel("count")
+
+
+def test_code_lives_as_long_as_a_program_holds_it(monkeypatch):
+    monkeypatch.setattr(loader, "_recent", deque(maxlen=0))
+    kernel = counting_kernel()
+    native = load_kernel("test: count", lambda: kernel, host.host())
+    program, counts = Program([[Launch(native, kernel.parameters)]], []), np.zeros(4, np.int64)
+    native = weakref.ref(native)
+    loader._jit.cache_clear()
+    program({kernel.parameters[0]: counts}, 2)
+    assert counts.tolist() == [0, 1, 2, 3]
+    del program
+    assert native() is None
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts mappings as Linux lists them")
+def test_mappings_level_off_as_kernels_come_and_go():
+    binary, maps = compile_kernel(counting_kernel(), host.host()), Path("/proc/self/maps")
+    before = len(maps.read_text().splitlines())
+    for number in range(2000):
+        loader._load(f"test: {number}", binary)
+    assert len(maps.read_text().splitlines()) - before < 500

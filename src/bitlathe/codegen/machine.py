@@ -1,5 +1,7 @@
 """LLVM's back end: from its text to an object file or to assembly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Final
 
@@ -13,11 +15,13 @@ GPU_TRIPLE: Final = "nvptx64-nvidia-cuda"
 
 
 def object_code(text: str, target: Cpu) -> bytes:
-    return bytes(target_machine(target).emit_object(_module(text, target)))
+    with _module(text, target) as module:
+        return bytes(target_machine(target).emit_object(module))
 
 
 def assembly(text: str, target: Cpu | Gpu) -> str:
-    return str(target_machine(target).emit_assembly(_module(text, target)))
+    with _module(text, target) as module:
+        return str(target_machine(target).emit_assembly(module))
 
 
 def parses_assembly(target: Cpu) -> bool:
@@ -40,12 +44,14 @@ def target_machine(target: Cpu | Gpu) -> Any:
     )
 
 
-def _module(text: str, target: Cpu | Gpu) -> Any:
+@contextmanager
+def _module(text: str, target: Cpu | Gpu) -> Iterator[Any]:
     """The emitter has already unrolled and vectorised. All that is left is to turn register arrays into values."""
-    module = llvm.parse_assembly(text)
-    module.data_layout = str(target_machine(target).target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(target_machine(target), llvm.create_pipeline_tuning_options(0)))
-    return module
+    # LLVM's global context would keep every module's constants for ever.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.data_layout = str(target_machine(target).target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(target_machine(target), llvm.create_pipeline_tuning_options(0)))
+        yield module

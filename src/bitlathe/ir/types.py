@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
+from functools import cached_property as cached_property
 from typing import Any, Final
 
 import numpy as np
 
 from bitlathe.formats.elements import Element, bfloat16
-from bitlathe.locks import cached_property
 
 
 class Kind(Enum):

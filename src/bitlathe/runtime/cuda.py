@@ -9,7 +9,7 @@ from typing import Any, Final
 from bitlathe.errors import DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.locks import fork_safe_lock
-from bitlathe.runtime.device import Call, Device, Stream
+from bitlathe.runtime.device import Call, Device, Function, Stream
 from bitlathe.targets.cuda_driver import bindings, call
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES, TENSOR_MAP_BYTES
@@ -23,7 +23,7 @@ class CudaDevice(Device):
         self._driver, self._lock = bindings(), fork_safe_lock()
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", gpu.device))
         self._relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._dead_memory, self._dead_graphs = list[int](), list[Any]()
+        self._dead_memory, self._dead_graphs, self._dead_modules = list[int](), list[Any](), list[Any]()
         self._capture: int | None = None  # The driver's number for the one that the current stream is in.
         self._ends: dict[int | None, Any] = {}  # An event after the last launch in each capture, and in none.
 
@@ -53,8 +53,10 @@ class CudaDevice(Device):
             return
         while self._dead_graphs:  # The driver lets one that is running end first.
             call("cuGraphExecDestroy", self._dead_graphs.pop())
-        if self._dead_memory and None in self._ends:
+        if (self._dead_memory or self._dead_modules) and None in self._ends:
             call("cuEventSynchronize", self._ends[None])
+        while self._dead_modules:
+            call("cuModuleUnload", self._dead_modules.pop())
         while self._dead_memory:
             call("cuMemFree", self._dead_memory.pop())
 
@@ -72,7 +74,7 @@ class CudaDevice(Device):
     def wait(self, stream: Stream) -> None:
         call("cuStreamSynchronize", stream)
 
-    def load(self, code: bytes, name: str, shared_bytes: int) -> Any:
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Function:
         self._refuse_in_capture()
         option, log = self._driver.CUjit_option, bytearray(_LOG_BYTES)
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -81,9 +83,10 @@ class CudaDevice(Device):
         except DeviceError as error:
             reason = log.partition(b"\0")[0].decode(errors="replace")
             raise DeviceError(f"the kernel {name} cannot be loaded: {error} {reason}".rstrip()) from error
-        function = call("cuModuleGetFunction", module, name.encode())
+        function = Function(call("cuModuleGetFunction", module, name.encode()), shared_bytes)
+        weakref.finalize(function, self._dead_modules.append, module)
         attribute = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call("cuFuncSetAttribute", function, attribute, shared_bytes)
+        call("cuFuncSetAttribute", function.handle, attribute, shared_bytes)
         return function
 
     def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:

@@ -16,11 +16,13 @@ from bitlathe.targets.nvidia import Gpu
 
 Stream: TypeAlias = int  # The driver's handle. Zero is its default stream.
 
-_REMEMBERED: Final = 2048  # Kernels. Their code stays loaded, since a caller's graph may hold it.
+_REMEMBERED: Final = 512  # Kernels that stay loaded when no program holds them.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Function:
+    """A kernel on a device. Its code is unloaded when this is collected."""
+
     handle: Any
     shared_bytes: int
 
@@ -54,17 +56,18 @@ class Device(ABC):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._functions: dict[int, tuple[Kernel, Function]] = {}
-        self._modules: dict[bytes, Any] = {}
-        self.captured: set[Allocation] = set()  # A caller's graph may use these long after their program has gone.
+        self._loaded = weakref.WeakValueDictionary[bytes, Function]()
+        # A caller's graph may use these long after their program has gone.
+        self.captured: set[Allocation | Function] = set()
 
     def function(self, kernel: Kernel) -> Function:
         if id(kernel) not in self._functions:
             binary = ptx_of(kernel, self.gpu)
-            if binary.code not in self._modules:
-                self._modules[binary.code] = self.load(binary.code, kernel.name, binary.scratch_bytes)
+            if (function := self._loaded.get(binary.code)) is None:
+                function = self._loaded[binary.code] = self.load(binary.code, kernel.name, binary.scratch_bytes)
             if len(self._functions) == _REMEMBERED:
                 del self._functions[next(iter(self._functions))]
-            self._functions[id(kernel)] = kernel, Function(self._modules[binary.code], binary.scratch_bytes)
+            self._functions[id(kernel)] = kernel, function
         return self._functions[id(kernel)][1]
 
     def empty_like(self, values: Array, reused: object = None) -> DeviceArray:
@@ -113,7 +116,7 @@ class Device(ABC):
     def wait(self, stream: Stream) -> None: ...
 
     @abstractmethod
-    def load(self, code: bytes, name: str, shared_bytes: int) -> Any: ...
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Function: ...
 
     @abstractmethod
     def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:

@@ -4,13 +4,12 @@ import ctypes
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from bitlathe.formats.codec import Array
 from bitlathe.locks import fork_safe_lock
-from bitlathe.runtime.device import Call, Device, Stream
+from bitlathe.runtime.device import Call, Device, Function, Stream
 from bitlathe.sim import ptx
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES
@@ -49,8 +48,8 @@ class EmulatedDevice(Device):
     def wait(self, stream: Stream) -> None:
         """Everything has ended already."""
 
-    def load(self, code: bytes, name: str, shared_bytes: int) -> Any:
-        return ptx.parse(code.decode()), name
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Function:
+        return Function((ptx.parse(code.decode()), name), shared_bytes)
 
     def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:
         box = SWIZZLE_BYTES // element_bytes, box_rows

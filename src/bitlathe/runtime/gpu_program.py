@@ -129,7 +129,7 @@ class GpuProgram:
             if len(self._prepared) > _REMEMBERED:
                 self._prepared.popitem(last=False)
         if is_captured:
-            self.device.captured.update(self._workspaces.values())
+            self.device.captured.update(self._workspaces.values(), (call.function for call in prepared.calls))
         return prepared.replay if prepared.replay and not is_captured else partial(self.device.launch, prepared.calls)
 
     def _give_back(self, stream: Stream) -> None:

@@ -4,13 +4,15 @@ import operator
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -29,12 +31,14 @@ from bitlathe.targets.nvidia import Gpu
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
 _WORTH_THREADS: Final = 4  # Kernels.
+_SPARE_KERNELS: Final = 128
+_JIT_LIBRARIES: Final = 256
 _TURN_SECONDS: Final = 1e-3  # A thread waits for its turn after each call of LLVM's, and a kernel takes dozens.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class NativeKernel:
-    """The addresses of a kernel's entry points."""
+    """The addresses of a kernel's entry points. Whoever keeps an address must keep this too."""
 
     run: int
     tasks: int
@@ -42,7 +46,8 @@ class NativeKernel:
     library: Any  # The code is unloaded when this is collected.
 
 
-_loaded: dict[str, NativeKernel] = {}
+_loaded: Final = WeakValueDictionary[str, NativeKernel]()
+_recent: Final = deque[NativeKernel](maxlen=_SPARE_KERNELS)  # They outlive their programs, in case of a recompile.
 _lock = threading.RLock()
 _library_numbers = count()
 
@@ -63,18 +68,26 @@ def load_kernels(
     machine = fingerprint(target).digest
     keys = {digest: disk.cache_key("code", digest, machine) for digest in builders}
     with _lock:
-        missing = {}
+        found, missing = {}, {}
         for digest, key in keys.items():
-            if key not in _loaded and (binary := _read(key)):
-                _loaded[key] = link(binary)
-            elif key not in _loaded:
+            if kernel := _loaded.get(key):
+                found[key] = kernel
+            elif binary := _read(key):
+                found[key] = _load(key, binary)
+            else:
                 missing[key] = partial(_compile, key, builders[digest], target)
         with _side_by_side(missing.values()) as binaries:
             for done, key in enumerate(missing):
                 progress("Compiling", done, len(missing))
                 _write(key, binary := next(binaries))
-                _loaded[key] = link(binary)
-        return {digest: _loaded[key] for digest, key in keys.items()}
+                found[key] = _load(key, binary)
+        return {digest: found[key] for digest, key in keys.items()}
+
+
+def _load(key: str, binary: Binary) -> NativeKernel:
+    _loaded[key] = kernel = link(binary)
+    _recent.append(kernel)
+    return kernel
 
 
 @contextmanager
@@ -118,13 +131,14 @@ def _write(key: str, binary: Binary) -> None:
 
 
 def link(binary: Binary) -> NativeKernel:
-    name = f"library{next(_library_numbers)}"  # A name is never free again, even if an interrupt drops the result.
+    number = next(_library_numbers)  # A name is never free again, even if an interrupt drops the result.
     builder = llvm.JITLibraryBuilder().add_object_img(binary.code).add_current_process()
-    library = builder.export_symbol(RUN).export_symbol(TASKS).link(_jit(), name)
+    library = builder.export_symbol(RUN).export_symbol(TASKS).link(_jit(number // _JIT_LIBRARIES), f"library{number}")
     return NativeKernel(library[RUN], library[TASKS], binary.scratch_bytes, library)
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """A JIT keeps a record of every library that it has had, so it is retired, and is freed with its last library."""
     target_machine(host())  # Registers the native back end with LLVM.
     return llvm.create_lljit_compiler()

@@ -73,7 +73,7 @@ class _Driven:
     """Runs one program at a time."""
 
     def __init__(self, threads: int, driver: NativeKernel) -> None:
-        self._threads, self._driver = threads, _Entry(driver.run)
+        self._threads, self._driver, self._entry = threads, driver, _Entry(driver.run)
         self._lock = threading.Lock()
         self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
         self._scratch = allocate((threads, 0), np.uint8)
@@ -88,7 +88,7 @@ class _Driven:
                 self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
                 arguments.scratch, arguments.stride = address(self._scratch), self._scratch.shape[1]
             arguments.table, arguments.steps = address(table), len(table)
-            self._driver(ctypes.byref(arguments), 0, None)
+            self._entry(ctypes.byref(arguments), 0, None)
 
 
 class Team(_Driven):
@@ -97,8 +97,8 @@ class Team(_Driven):
     def __init__(self, threads: int, runtime: OpenMp) -> None:
         super().__init__(threads, load_kernel("team driver", pool_kernels.team_driver, host()))
         self._member_arguments = np.array((address(self._state), threads, runtime.thread_number), np.int64)
-        member = load_kernel("member", pool_kernels.member, host())
-        self._arguments.parallel, self._arguments.member = runtime.parallel, member.run
+        self._member = load_kernel("member", pool_kernels.member, host())
+        self._arguments.parallel, self._arguments.member = runtime.parallel, self._member.run
         self._arguments.member_arguments = address(self._member_arguments)
 
 
@@ -113,14 +113,15 @@ class Pool(_Driven):
 
         self._workers: list[ctypes.c_void_p] = []
         self._worker_arguments = np.array([(address(self._state), threads, n) for n in range(1, threads)], np.int64)
-        # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
-        self._worker = ctypes.c_void_p(load_kernel("worker", partial(pool_kernels.worker, target), target).run)
+        self._worker = load_kernel("worker", partial(pool_kernels.worker, target), target)
 
     def start(self) -> None:
         """Until this is done, or if the system refuses a thread, the others take over the missing ones' ranges."""
+        # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
+        entry = ctypes.c_void_p(self._worker.run)
         for arguments in self._worker_arguments:
             handle, argument = ctypes.c_void_p(), ctypes.c_void_p(address(arguments))
-            if _libc.pthread_create(ctypes.byref(handle), None, self._worker, argument) == 0:
+            if _libc.pthread_create(ctypes.byref(handle), None, entry, argument) == 0:
                 self._workers.append(handle)
 
     def stop(self) -> None:

@@ -48,7 +48,8 @@ class Program:
         for row, (launch, ends_wave) in zip(self._table, launches, strict=True):
             row[:] = launch.kernel.run, launch.kernel.tasks, position, ends_wave
             position += 8 * len(launch.arguments)
-        self._scratch_bytes = max((launch.kernel.scratch_bytes for launch, _ in launches), default=0)
+        self._kernels = [launch.kernel for launch, _ in launches]  # Keeps alive what the table points at.
+        self._scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels), default=0)
 
         self._regions = [(region[0].nbytes, [self._slot_of[b] for b in region]) for region in regions]
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property as cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from bitlathe.ir.expr import Expr, Intrinsic, fma, join, maximum, minimum, pick
 from bitlathe.ir.layout import Axis, Layout, replicate, spatial
 from bitlathe.ir.types import DType, f32, i32
-from bitlathe.locks import cached_property
 
 Factors: TypeAlias = Sequence[tuple[Expr, Expr]]  # For each k in turn, the weight and the activation of every sum.
 
