@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import bitlathe, normal
+from support import bitlathe, normal, save_llama
 from test_llm import TOKENS, reference
 from typer.testing import CliRunner
 
@@ -15,10 +15,11 @@ from bitlathe.cli.commands import app
 from bitlathe.formats.codec import decode
 from bitlathe.formats.compensation import Compensation
 from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import BUILT_IN, F16, F32
 from bitlathe.formats.names import weight_format
 from bitlathe.llm import calibration
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.precision import Precision
+from bitlathe.llm.precision import Precision, Role
 from bitlathe.progress import silent
 
 WORDS = np.random.default_rng(0).choice(["the", "lathe", "turns", "bits", "é", "<|end|>", "\n"], 200)
@@ -168,3 +169,20 @@ def test_a_mistake_is_refused_and_writes_nothing(arguments, message, tiny, text,
     with pytest.raises(bl.BitlatheError, match=message):
         command(*arguments.split(), tiny)
     assert sorted(path.name for path in text.parent.iterdir()) == ["empty.txt", "latin.txt", "text.txt"]
+
+
+@pytest.mark.parametrize("weights", [*(name for name in BUILT_IN if name != "f32"), "fp8_e4m3", "int8", "int8_tensor"])
+def test_the_default_head_is_finer_than_the_layers(weights):
+    """At least as fine as int8 by rows, and f16 where the head's input has outliers."""
+    precision, w = Precision.parse(weights), np.random.default_rng(0).standard_t(4, (64, 512))
+
+    def error(format):
+        return np.linalg.norm(bl.quantize(w, format).dequantize() - w)
+
+    assert error(precision.of_weight("lm_head.weight", F32, Role.HEAD)) <= min(error("int8"), error(weights))
+    assert precision.of_weight("lm_head.weight", F32, Role.FRAGILE_HEAD) == F16
+
+
+def test_gpt2_keeps_its_head_in_f16(tmp_path):
+    formats = formats_of(save_llama(tmp_path, model_type="gpt2"), Precision.parse("fp8_e4m3"))
+    assert (formats["transformer.wte.weight"], formats["transformer.h.0.mlp.c_fc.weight"]) == ("f16", "fp8_e4m3")

@@ -45,16 +45,6 @@ def take_columns(g: Graph, x: Buffer, columns: Buffer) -> Buffer:
     return g.compute("columns", (x.shape[0], columns.shape[0]), lambda i, j: x[i, columns[j]])
 
 
-def split(g: Graph, x: Buffer, count: int) -> list[Buffer]:
-    """A matrix's columns, in so many equal runs."""
-    width = static(x.shape[1]) // count
-
-    def run(first: int) -> Buffer:
-        return g.compute(x.name, (x.shape[0], width), lambda i, j: x[i, first + j])
-
-    return [run(number * width) for number in range(count)]
-
-
 def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
     """Along the last axis."""
     inverse = _inverse_rms(g, x, lambda *i: x[i], epsilon)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 import numpy as np
@@ -12,14 +13,15 @@ from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.dsl.builder import array
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import F32, Format
+from bitlathe.formats.format import F16, F32, Format
 from bitlathe.graph import ops
 from bitlathe.graph.cache import PagedCache, append_to_cache, attention
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.kernels.paged_attention import Batch
-from bitlathe.llm.precision import Precision
+from bitlathe.llm.precision import Precision, Role
+from bitlathe.llm.ranges import Bound, f16_factors, norm_bound, projection_bound, rotation_bound
 from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -66,22 +68,29 @@ class Network:
         self.caches: list[PagedCache] = []
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
         self.vectors: dict[Buffer, Stored] = {}
-        self.orders: dict[Buffer, Callable[[], Array]] = {}
+        self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self._cache_format = precision.of_cache(tensors.main_format())
+        self._bounds: dict[Buffer, Bound] = {}
+        self._normed: set[Buffer] = set()
+        self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
-    def matrix(self, name: str, rows: int, columns: int, is_head: bool = False) -> Buffer:
+    def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
-        matrix = ops.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, is_head))
+        matrix = ops.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, role))
         self.matrices[matrix] = stored
         return matrix
 
-    def embeddings(self, name: str, head_name: str, width: int, is_tied: bool) -> tuple[Buffer, Buffer]:
+    def embeddings(
+        self, name: str, head_name: str, width: int, is_tied: bool, role: Role = Role.HEAD
+    ) -> tuple[Buffer, Buffer]:
         """The embedding and the output head. As in transformers, they are tied only if the checkpoint lacks one."""
         stored = [candidate for candidate in (name, head_name) if candidate in self.tensors]
         names = stored if is_tied and len(stored) == 1 else [name, head_name]
-        matrices = [self.matrix(each, self.geometry.vocabulary, width, is_head=True) for each in names]
+        matrices = [self.matrix(each, self.geometry.vocabulary, width, role) for each in names]
+        if role is Role.FRAGILE_HEAD:
+            self._exact_inputs.add(matrices[-1])
         return self._gathered(matrices[0]), matrices[-1]
 
     def table(self, name: str, rows: int, columns: int) -> Buffer:
@@ -106,29 +115,53 @@ class Network:
     def project(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
         """Projections of one input share its conversion."""
         assert weight.format is not None
-        if order := self.matrices[weight].order:
+        stored, ordered = self.matrices[weight], x
+        if stored.order:
             columns = array(f"the order of {weight.name}", i64, weight.shape[1])
-            self.orders[columns] = order
-            x = ops.take_columns(self.graph, x, columns)
-        self.inputs[weight] = x
-        key = x, self.precision.of_activations(weight.format, self.matrices[weight], isinstance(self.target, Cpu))
+            self.derived[columns] = partial(_checked_order, stored.order, columns.name)
+            ordered = ops.take_columns(self.graph, x, columns)
+        self.inputs[weight] = ordered
+        may_round = isinstance(self.target, Cpu) and weight not in self._exact_inputs
+        key = ordered, self.precision.of_activations(weight.format, stored, may_round)
         if key not in self._converted:
             self._converted[key] = ops.convert(self.graph, *key)
-        return ops.linear(self.graph, self._converted[key], weight, bias)
+        y = ops.linear(self.graph, self._converted[key], weight, bias)
+        if x in self._normed:
+            self._bounds[y] = projection_bound(self._bounds[x], stored, bias and self.vectors[bias])
+        return y
 
     def linear(self, name: str, x: Buffer, outputs: int, has_bias: bool) -> Buffer:
         weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
         return self.project(x, weight, self.vector(f"{name}.bias", outputs) if has_bias else None)
 
     def rms_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
-        return ops.rms_norm(self.graph, x, self.vector(f"{name}.weight", static(x.shape[-1])), epsilon)
+        gain = self.vector(f"{name}.weight", static(x.shape[-1]))
+        return self._as_normed(ops.rms_norm(self.graph, x, gain, epsilon), gain, None)
 
     def layer_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
         gain, bias = (self.vector(f"{name}.{part}", static(x.shape[-1])) for part in ("weight", "bias"))
-        return ops.layer_norm(self.graph, x, gain, bias, epsilon)
+        return self._as_normed(ops.layer_norm(self.graph, x, gain, bias, epsilon), gain, bias)
+
+    def _as_normed(self, y: Buffer, gain: Buffer, bias: Buffer | None) -> Buffer:
+        self._normed.add(y)
+        self._bounds[y] = norm_bound(self.vectors[gain], bias and self.vectors[bias])
+        return y
+
+    def heads(self, x: Buffer, size: int, parts: int = 1) -> list[Buffer]:
+        """Cut a projection's columns into equal `parts`, each of [tokens, heads, `size`]."""
+        g, count, whole = self.graph, static(x.shape[1]) // parts // size, self._bounds[x]
+
+        def part(number: int) -> Buffer:
+            y = g.compute(x.name, (x.shape[0], count, size), lambda t, h, i: x[t, (number * count + h) * size + i])
+            self._bounds[y] = lambda: whole().reshape(parts, count, size)[number]
+            return y
+
+        return [part(number) for number in range(parts)]
 
     def rotate(self, x: Buffer) -> Buffer:
-        return ops.rotate(self.graph, x, self.positions, self.turns)
+        y = ops.rotate(self.graph, x, self.positions, self.turns)
+        self._bounds[y] = rotation_bound(self._bounds[x])
+        return y
 
     def attention(self, queries: Buffer, keys: Buffer, values: Buffer, window: int | None = None) -> Buffer:
         """From three of [tokens, heads, head size] to [tokens, heads * head size]."""
@@ -136,6 +169,28 @@ class Network:
         width = static(queries.shape[1]) * size
         cache = PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
         self.caches.append(cache)
+        (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
         append_to_cache(g, cache, self.slots, keys, values)
         may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
-        return ops.reshape_rows(g, attention(g, queries, cache, self.batch, may_round, window), width)
+        attended = attention(g, undo_keys(queries), cache, self.batch, may_round, window)
+        return ops.reshape_rows(g, undo_values(attended), width)
+
+    def _in_range(self, x: Buffer) -> tuple[Buffer, Callable[[Buffer], Buffer]]:
+        """Keys or values times the factors that fit them to the cache, and what divides query heads by the same."""
+        if self._cache_format != F16:  # Every other format has f32's exponents, or scales.
+            return x, lambda y: y
+        heads, size = map(static, x.shape[1:])
+        factors = array(f"range factors {len(self.derived)}", f32, 2, heads, size)
+        self.derived[factors] = partial(f16_factors, self._bounds[x], (heads, size))
+
+        def times(which: int, y: Buffer) -> Buffer:
+            group = static(y.shape[1]) // heads
+            return self.graph.compute(y.name, y.shape, lambda t, h, i: y[t, h, i] * factors[which, h // group, i])
+
+        return times(0, x), partial(times, 1)
+
+
+def _checked_order(order: Callable[[], Array], name: str) -> Array:
+    if not np.array_equal(np.sort(columns := order()), np.arange(len(columns))):  # They become addresses.
+        raise ModelError(f"{name} does not name each column once. Download the model again.")
+    return columns

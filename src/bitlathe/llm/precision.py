@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import Final, TypeAlias
 
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
+from bitlathe.formats.elements import Int
 from bitlathe.formats.encoder import Method, checked_method
 from bitlathe.formats.format import F16, F32, Format
 from bitlathe.formats.names import activation_format, cache_format, weight_format
@@ -16,6 +18,14 @@ WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 EVERY_LAYER: Final = "*"
 _HEAD: Final = weight_format("int8_g32")
 _ACTIVATIONS: Final = activation_format("int8_g32")
+
+
+class Role(Enum):
+    """What a matrix is for, which decides its default format."""
+
+    LAYER = auto()
+    HEAD = auto()  # The embedding or the output head.
+    FRAGILE_HEAD = auto()  # One whose input has a few huge elements, which magnify any rounding of either.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +63,21 @@ class Precision:
     def named(self, name: str) -> Format | None:
         return next((format for pattern, format in self.patterns if _matches(pattern, name)), None)
 
-    def of_weight(self, name: str, stored: Format, is_head: bool) -> Format:
-        """The embedding and the output head lose the most from few bits, so they keep 8 unless they are named."""
-        named = self.named(name)
-        if not is_head:
-            return named or self.weights or stored
-        if self.weights and self.weights.element.bits < 8:
-            return self.head or named or (stored if stored.is_scaled else _HEAD)
-        return self.head or named or self.weights or stored
+    def of_weight(self, name: str, stored: Format, role: Role) -> Format:
+        if role is Role.LAYER:
+            return self.named(name) or self.weights or stored
+        return self.head or self.named(name) or self._default_head(stored, role)
 
-    def of_activations(self, weight: Format, stored: Stored, is_on_cpu: bool = True) -> Format:
+    def _default_head(self, stored: Format, role: Role) -> Format:
+        """A head's errors reach the logits undiluted, so it is rounded no further than its role allows."""
+        if (weights := self.weights) is None or weights in (stored, F32, F16):
+            return weights or stored
+        if role is Role.FRAGILE_HEAD:
+            return F16 if stored == F32 else stored
+        is_fine = weights.element == Int(8) and isinstance(weights.group, int | None)
+        return weights if is_fine or not weights.is_scaled else stored if stored.is_scaled else _HEAD
+
+    def of_activations(self, weight: Format, stored: Stored, may_round: bool = True) -> Format:
         """A checkpoint's own wish holds for the weights that it came with."""
         wish = self.activations or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
@@ -70,7 +85,7 @@ class Precision:
                 f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
                 "choose the activations yourself, as with --activations int8_g32."
             )
-        return wish or (_ACTIVATIONS if weight.is_scaled and is_on_cpu else F32)
+        return wish or (_ACTIVATIONS if weight.is_scaled and may_round else F32)
 
     def of_cache(self, stored: Format | None) -> Format:
         """`stored` is the format of most of the checkpoint. A model in f32 is rounded nowhere."""

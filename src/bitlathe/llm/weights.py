@@ -10,7 +10,6 @@ import numpy as np
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import pack
-from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.encoder import Method, encode
 from bitlathe.formats.format import Format
@@ -47,9 +46,9 @@ def wanted_tensors(net: Network) -> dict[str, Stored]:
 def load_weights(
     net: Network, decoders: Mapping[Buffer, Decoder], threads: int, progress: Progress
 ) -> dict[Buffer, Array]:
-    """An array for every plane, vector and order, all of them views of one cache entry."""
+    """An array for every plane, vector and derived constant, all of them views of one cache entry."""
     offsets, size = {}, 0
-    for buffer in (*(plane for decoder in decoders.values() for plane in decoder.planes), *net.vectors, *net.orders):
+    for buffer in (*(plane for decoder in decoders.values() for plane in decoder.planes), *net.vectors, *net.derived):
         offsets[buffer] = size
         size += round_up(math.prod(buffer.extents) * buffer.dtype.nbytes, ALIGNMENT)
 
@@ -76,10 +75,9 @@ def _jobs(
     def copy_vector(vector: Buffer) -> None:
         arrays[vector][:] = decode(tensors[vector.name].read(0, 1))[0]
 
-    def copy_order(order: Buffer) -> None:
-        arrays[order][:] = columns = net.orders[order]()
-        if not np.array_equal(np.sort(columns), np.arange(len(columns))):  # They become addresses.
-            raise ModelError(f"{order.name} does not name each column once. Download the model again.")
+    def derive(constant: Buffer) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):  # A damaged weight is reported when it is packed.
+            arrays[constant][:] = net.derived[constant]()
 
     def pack_rows(matrix: Buffer, start: int, stop: int) -> None:
         decoder = decoders[matrix]
@@ -91,6 +89,6 @@ def _jobs(
         )
 
     yield from (partial(copy_vector, vector) for vector in net.vectors)
-    yield from (partial(copy_order, order) for order in net.orders)
+    yield from (partial(derive, constant) for constant in net.derived)
     for matrix, decoder in decoders.items():
         yield from (partial(pack_rows, matrix, *piece) for piece in decoder.packing.pieces())

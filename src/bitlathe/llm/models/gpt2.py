@@ -10,6 +10,7 @@ from bitlathe.graph import ops
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.functions import gelu, gelu_tanh, nan_maximum
 from bitlathe.llm.network import WIDEST_HEAD, Geometry, Network
+from bitlathe.llm.precision import Role
 
 _ACTIVATIONS: Final[dict[str, Callable[[Expr], Expr]]] = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), gelu_tanh),
@@ -46,7 +47,9 @@ class Gpt2:
     def logits(self, net: Network) -> Buffer:
         g = net.graph
         root = "" if "ln_f.weight" in net.tensors else "transformer."  # A model saved without its head has no prefix.
-        embedding, head = net.embeddings(f"{root}wte.weight", "lm_head.weight", self.width, self.is_tied)
+        embedding, head = net.embeddings(
+            f"{root}wte.weight", "lm_head.weight", self.width, self.is_tied, Role.FRAGILE_HEAD
+        )
         positions = net.table(f"{root}wpe.weight", self.geometry.context, self.width)
         x = ops.add(g, ops.take_rows(g, embedding, net.tokens), ops.take_rows(g, positions, net.positions))
         for index in range(self.layers):
@@ -60,12 +63,12 @@ class Gpt2:
         return net.project(net.layer_norm(f"{root}ln_f", x, self.epsilon), head)
 
     def attention(self, net: Network, name: str, x: Buffer, index: int) -> Buffer:
-        g, joined = net.graph, net.linear(f"{name}.c_attn", x, 3 * self.width, has_bias=True)
-        queries, keys, values = (ops.reshape_rows(g, y, self.heads, self.head_size) for y in ops.split(g, joined, 3))
+        joined = net.linear(f"{name}.c_attn", x, 3 * self.width, has_bias=True)
+        queries, keys, values = net.heads(joined, self.head_size, parts=3)
         # Attention itself divides by the root of the head size.
         factor = (1 if self.scales_by_size else self.head_size**0.5) / (index + 1 if self.scales_by_layer else 1)
         if factor != 1:
-            queries = ops.elementwise(g, "scaled", lambda query: query * factor, queries)
+            queries = ops.elementwise(net.graph, "scaled", lambda query: query * factor, queries)
         return net.linear(f"{name}.c_proj", net.attention(queries, keys, values), self.width, has_bias=True)
 
     def mlp(self, net: Network, name: str, x: Buffer) -> Buffer:

@@ -66,10 +66,8 @@ class Llama:
     def queries_keys_values(self, net: Network, name: str, x: Buffer) -> list[Buffer]:
         """Each is [tokens, heads, head size]."""
         counts = {"q_proj": self.heads, "k_proj": self.key_heads, "v_proj": self.key_heads}
-        return [
-            ops.reshape_rows(net.graph, self.linear(net, name, part, x, heads * self.head_size), heads, self.head_size)
-            for part, heads in counts.items()
-        ]
+        projected = (self.linear(net, name, part, x, heads * self.head_size) for part, heads in counts.items())
+        return [heads for y in projected for heads in net.heads(y, self.head_size)]
 
     def mlp(self, net: Network, name: str, x: Buffer) -> Buffer:
         gate, up = (self.linear(net, name, part, x, self.mlp_width) for part in ("gate_proj", "up_proj"))
