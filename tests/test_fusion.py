@@ -7,8 +7,12 @@ from nests import MATMUL, nest_of, scratchpad
 from support import guarded, normal
 
 import bitlathe as bl
+from bitlathe.api.trace import constant_arrays
 from bitlathe.api.weight import packed_planes
 from bitlathe.codegen.dump import Dump
+from bitlathe.formats.codec import decode
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.names import activation_format
 from bitlathe.graph.compile import compile_graph, group_graph
 from bitlathe.graph.expression_graph import expression_graph
 from bitlathe.graph.statements import Statements
@@ -119,3 +123,19 @@ def test_a_chain_that_mixes_rows_is_not_run_in_blocks_of_them(target):
     kinds, y = run(text, sizes, {"A": a, "B": b, "C": c}, target)
     assert Fused not in kinds
     np.testing.assert_allclose(y, c @ (a @ b), atol=2e-3)
+
+
+@pytest.mark.parametrize("format", ["int8_g32", "mxfp8", "fp8_e4m3"])
+def test_every_statement_rounds_activations_alike(format):
+    text = "C[i,j] += A[i,k] * B[j,k]; D[i,j] += A[i,k] * B[j,k]; E[i,k] = 2 * A[i,k]; F[i,j] += A[i,l+8] * G[j,l]"
+    formats = {"A": format, "B": "int4_g32", "G": "int4_g32"}
+    graph, buffers = expression_graph(Statements.parse(text, {"i": 3, "j": 8, "k": 72, "l": 64}, formats))
+    a, compiled = normal(3, 72) ** 5, compile_graph(graph, "readers", find_target(None))
+    weights = {buffers[name]: bl.quantize(normal(*buffers[name].extents), "int4_g32") for name in "BG"}
+    results = {buffers[name]: np.empty(buffers[name].extents, np.float32) for name in "CDEF"}
+    compiled.program({buffers["A"]: a, **results, **constant_arrays(weights, compiled.weights)}, 2)
+    rounded, (b, g) = decode(encode(a, activation_format(format))), (w.dequantize() for w in weights.values())
+    for actual, expected in zip(
+        results.values(), [rounded @ b.T] * 2 + [2 * rounded, rounded[:, 8:] @ g.T], strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from bitlathe.decode.pages import Pages
 from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import axes_of, reduce, scatter
+from bitlathe.dsl.compute import axes_of, scatter
 from bitlathe.errors import ShapeError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import cache_format
 from bitlathe.graph.graph import Graph
-from bitlathe.ir.expr import Buffer, Expr, Index, Op, ceil_div, minimum, static
+from bitlathe.graph.rounding import encoded
+from bitlathe.ir.expr import Buffer, Expr, Index, static
 from bitlathe.ir.types import f32
-from bitlathe.kernels.encode import magnitude_bits, ratio_to, scale_for
 from bitlathe.kernels.paged_attention import Batch, PagedAttention
 
 
@@ -62,24 +62,6 @@ def _append(g: Graph, pages: Pages, slots: Buffer, rows: Buffer) -> None:
 
     codes = rows
     if pages.format.is_scaled:
-        scales, codes = _encoded(g, rows, pages)
+        scales, codes = encoded(g, rows, pages.format, pages.rounded)
         g.update(scatter(scales.shape, lambda t, h, group: pages.scale(*home(t, h), group), lambda *i: scales[i]))
     g.update(scatter(rows.shape, lambda t, h, element: pages.code(*home(t, h), element), lambda *i: codes[i]))
-
-
-def _encoded(g: Graph, rows: Buffer, pages: Pages) -> tuple[Buffer, Buffer]:
-    """The scales and the codes of [tokens, heads, size]. A short last group repeats its last element."""
-    size, group = pages.size, pages.group
-
-    def scale(token: Expr, head: Expr, index: Expr) -> Expr:
-        def magnitude(i: Expr) -> Expr:
-            element = index * group + i
-            return magnitude_bits(rows[token, head, minimum(element, size - 1) if size % group else element])
-
-        return scale_for(reduce(Op.MAX, group, magnitude), pages.format)
-
-    def code(token: Expr, head: Expr, i: Expr) -> Expr:
-        return pages.rounded(ratio_to(scales[token, head, i // group], rows[token, head, i]))
-
-    scales = g.compute("scales", (*rows.shape[:2], ceil_div(size, group)), scale)
-    return scales, g.compute("codes", rows.shape, code)

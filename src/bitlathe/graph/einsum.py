@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from bitlathe.formats.format import F32, Format
 from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, unflatten
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import DType, f32
 
 Point = Mapping[str, Expr]
 
@@ -22,20 +22,26 @@ Point = Mapping[str, Expr]
 class Factor:
     buffer: Buffer
     subscripts: tuple[Subscript, ...]
-    rounded_to: Format = F32  # Where it multiplies a packed weight.
+    dtype: DType = f32  # That it is multiplied and summed in.
+    unrounded: tuple[Buffer, Format] | None = None  # If `buffer` is these activations, rounded to this format.
 
     @staticmethod
-    def plain(buffer: Buffer, loops: Sequence[str]) -> "Factor":
-        return Factor(buffer, tuple(Subscript({loop: 1}) for loop in loops))
+    def plain(buffer: Buffer, loops: Sequence[str], dtype: DType = f32) -> "Factor":
+        return Factor(buffer, tuple(Subscript({loop: 1}) for loop in loops), dtype)
 
     @property
     def loops(self) -> list[str]:
         return [*dict.fromkeys(loop for subscript in self.subscripts for loop in subscript.weights)]
 
+    def is_read_along_rows(self, loop: str, extent: int) -> bool:
+        """Whether `loop` takes the whole of its last axis in order, and moves along no other."""
+        *others, last = self.subscripts
+        return (last.loop, extent) == (loop, self.buffer.extents[-1]) and not any(loop in s.weights for s in others)
+
     def at(self, point: Point) -> Expr:
         terms = ((point[loop] * weight for loop, weight in s.weights.items()) for s in self.subscripts)
         indices = (sum(some, start=lift(s.offset)) for some, s in zip(terms, self.subscripts, strict=True))
-        return self.buffer[tuple(indices)].cast(f32)
+        return self.buffer[tuple(indices)].cast(self.dtype)
 
 
 def over_loops(
@@ -67,7 +73,7 @@ def contract(g: Graph, name: str, factors: Sequence[Factor], output: Sequence[st
         needed = {*output, *(loop for other in pending if other is not factor for loop in other.loops)}
         if any(loop not in needed and sizes[loop] > 1 for loop in factor.loops):
             kept = [loop for loop in factor.loops if loop in needed]
-            pending[position] = Factor.plain(_summed(g, "sum", [factor], kept, sizes), kept)
+            pending[position] = Factor.plain(_summed(g, "sum", [factor], kept, sizes), kept, factor.dtype)
     for positions in _pairs(pending, output, sizes):
         pair = [pending.pop(position) for position in sorted(positions, reverse=True)][::-1]
         needed = {*output, *(loop for other in pending for loop in other.loops)}
@@ -75,7 +81,7 @@ def contract(g: Graph, name: str, factors: Sequence[Factor], output: Sequence[st
         loops = [*dict.fromkeys([*(loop for loop in output if loop in present), *present])]  # So that rows stay first.
         loops, label = (loops, "product") if pending else (list(output), name)
         result = _with_weight(g, label, pair, loops, sizes) or _summed(g, label, pair, loops, sizes)
-        pending.append(Factor.plain(result, loops))
+        pending.append(Factor.plain(result, loops, pair[0].dtype))
     return pending[0].buffer
 
 
@@ -120,13 +126,15 @@ def _with_weight(
     rows = [loop for loop in kept if loop != n]
     if n is None or k is None or n not in kept or {*x.loops} != {*rows, k} or k in kept:
         return None
-    shape = tuple(lift(sizes[loop]) for loop in rows)
+    shape, format = tuple(lift(sizes[loop]) for loop in rows), F32
+    if x.unrounded and x.is_read_along_rows(k, sizes[k]):  # Then the product's own conversion rounds it alike.
+        x, format = replace(x, buffer=x.unrounded[0]), x.unrounded[1]
 
     def matrix_element(row: Expr, column: Expr) -> Expr:
         return x.at({**dict(zip(rows, unflatten(row, shape), strict=True)), k: column})
 
     matrix = g.compute(x.buffer.name, (math.prod(sizes[loop] for loop in rows), sizes[k]), matrix_element)
-    y = ops.linear(g, ops.convert(g, matrix, x.rounded_to), w.buffer, loops=("·".join(rows) or "1", n, k))
+    y = ops.linear(g, ops.convert(g, matrix, format), w.buffer, loops=("·".join(rows) or "1", n, k))
     return over_loops(
         g, name, kept, (), sizes, lambda point: y[flatten(tuple(point[i] for i in rows), shape), point[n]]
     )

@@ -8,11 +8,12 @@ from typing import Final
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.notation import Apply, Reference, Statement, Subscript, Term, pointing
 from bitlathe.errors import FormatError
-from bitlathe.formats.format import F16, F32, Format
+from bitlathe.formats.format import F16, Format
 from bitlathe.formats.names import activation_format
 from bitlathe.graph import ops
 from bitlathe.graph.einsum import Factor, Point, contract, over_loops
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.rounding import rounded
 from bitlathe.graph.statements import Statements
 from bitlathe.ir.expr import Buffer, Expr, Op, exp, lift, maximum, minimum, sqrt
 from bitlathe.ir.functions import gelu_tanh, silu, tanh
@@ -57,8 +58,8 @@ def _add_statement(g: Graph, program: Statements, statement: Statement, buffers:
         raise pointing(program.text, output.position, f"a CPU kernel writes f32, f16 or bf16. {_SIMULATE}")
 
     product = _multiplied(statement.value) if statement.operator != "max=" else None
-    rounded = _activations(program, product or [], buffers)
-    factors = {id(r): _factor(program, r, buffers, r is rounded) for r in statement.inputs}
+    activations = _activations(program, product or [], buffers)
+    factors = {id(r): _factor(g, program, r, buffers, r is activations) for r in statement.inputs}
 
     def value(term: Term, point: Point) -> Expr:
         if isinstance(term, Apply):
@@ -97,7 +98,9 @@ def _activations(program: Statements, product: list[Reference], buffers: dict[st
     return None
 
 
-def _factor(program: Statements, reference: Reference, buffers: dict[str, Buffer], is_rounded: bool) -> Factor:
+def _factor(
+    g: Graph, program: Statements, reference: Reference, buffers: dict[str, Buffer], is_rounded: bool
+) -> Factor:
     name, format, box = reference.array, program.formats[reference.array], program.box(reference.array)
     shape = program.shape(name)
     if name not in buffers:
@@ -107,8 +110,11 @@ def _factor(program: Statements, reference: Reference, buffers: dict[str, Buffer
             buffers[name] = ops.weight(name, (shape[0], shape[1]), format)
         else:
             raise pointing(program.text, reference.position, f"a CPU kernel reads {format} from a matrix. {_SIMULATE}")
-    subscripts = (Subscript(s.weights, s.offset - low) for s, (low, _) in zip(reference.subscripts, box, strict=True))
-    return Factor(buffers[name], tuple(subscripts), (is_rounded and _as_activations(format)) or F32)
+    ends = zip(reference.subscripts, box, strict=True)
+    buffer, subscripts = buffers[name], tuple(Subscript(s.weights, s.offset - low) for s, (low, _) in ends)
+    if format.is_scaled and buffer.format is None and (activations := _as_activations(format)):
+        return Factor(rounded(g, buffer, activations), subscripts, unrounded=(buffer, activations))
+    return Factor(buffer, subscripts)
 
 
 def _as_activations(format: Format) -> Format | None:
