@@ -186,3 +186,10 @@ def test_a_plain_softmax_keeps_its_nan_and_heads_are_written_side_by_side():
 )
 def test_what_is_not_only_attention_stays_in_parts(changes):
     assert by_parts(**changes)[0] == []
+
+
+def test_a_long_row_does_not_drift():
+    q, k, v = operands(key_heads=1, group=1, tokens=2, positions=1 << 20)
+    g, (q, k, v) = Graph(), map(declared, (0 * q, k, np.full_like(v, 0.1)))
+    y = g.output(dense_attention(g, q[0], k[0], v[0], None, None, False))
+    np.testing.assert_allclose(run_graph(g, dict([q, k, v]))[y], 0.1, rtol=3e-5)

@@ -104,6 +104,8 @@ def contraction_of(subscripts, operands, cpu):
     ("subscripts", "shapes"),
     [
         ("ik,kj", [(23, 75), (75, 61)]),
+        ("ik,jk", [(13, 2500), (37, 2500)]),
+        ("c(x+r),kcr->kx", [(700, 21), (19, 700, 3)]),
         ("bik,bjk->bij", [(2, 14, 70), (2, 43, 70)]),
         ("c(x+r)(y+s),kcrs->kxy", [(7, 9, 13), (19, 7, 3, 3)]),
     ],
@@ -156,9 +158,67 @@ def test_the_result_is_of_its_operands_kind():
         result = bl.einsum("ik,kj", x, y)
         assert result.dtype == dtype
         np.testing.assert_allclose(result.astype(float), x.astype(float) @ y.astype(float), rtol=2**-8)
-    assert bl.einsum("ik,kj", a.astype(np.float16), b.astype(float)).dtype == np.float32
+    assert bl.einsum("ik,kj", a.astype(np.float16), b.astype(ml_dtypes.bfloat16)).dtype == np.float32
+    assert bl.einsum("ik,jk", a.astype(float), bl.quantize(b.T, "int8")).dtype == np.float32
     torch.testing.assert_close(bl.einsum("ik,kj", torch.tensor(a), torch.tensor(b)), torch.tensor(a @ b))
-    assert bl.einsum("i,i", [1, 2], [3, 4]) == np.float32(11)
+    np.testing.assert_array_equal(bl.einsum("i,i", [1, 2], [3, 4]), np.int64(11), strict=True)
+    with pytest.raises(bl.BitlatheError, match="Convert it to float64"):
+        bl.einsum("i->", np.ones(2, np.longdouble))
+
+
+def past_f32(dtype, shape, seed):
+    """Whole numbers that fill the type, or that f32 cannot hold."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(seed)
+    if dtype.kind == "f":
+        return random.integers(0, {2: 4, 4: 8, 8: 2**25}[dtype.itemsize], shape).astype(dtype) * 2 - 3
+    if dtype.kind == "b":
+        return random.random(shape) < 0.15
+    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+TYPED = {
+    "ik,kj": [(23, 37), (37, 41)],
+    "ik,jk": [(9, 37), (21, 37)],
+    "i,i": [(70,), (70,)],
+    "ij->j": [(40, 19)],
+    "ij,jk,kl": [(5, 2), (2, 3), (3, 18)],
+}
+
+
+@examples(40)
+@given(st.sampled_from([*TYPED]), st.data())
+def test_the_type_and_the_value_are_numpys(subscripts, data):
+    types = st.sampled_from(["f8", ">f8", "f4", "i8", "u8", "i4", "u4", "i2", "i1", "u1", "?"])
+    operands = [guarded(past_f32(data.draw(types), shape, seed)) for seed, shape in enumerate(TYPED[subscripts])]
+    dtype = np.result_type(*operands).newbyteorder("=")
+    dtype = np.zeros(1, dtype).sum().dtype if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
+    expected = np.einsum(subscripts, *(x.astype(dtype) for x in operands))
+    actual = bl.einsum(subscripts, *operands, target=data.draw(st.sampled_from(TARGETS)))
+    assert actual.dtype == dtype
+    if dtype.kind == "f":
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=16 * np.finfo(dtype).eps * np.abs(expected).max())
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("target", [None, "emulate:sm_90a", "emulate:neoverse-v1"])
+@pytest.mark.parametrize(("dtype", "large"), [("f8", 1.7e9), ("i8", 2**60), ("i4", 2**30)])
+def test_a_small_difference_of_large_numbers_survives(dtype, large, target):
+    times, signs = np.tile(np.array([large + 1, large], dtype), (5, 1)), np.tile(np.array([1, -1], dtype), (20, 1))
+    np.testing.assert_array_equal(bl.einsum("ik,jk", times, signs, target=target), np.ones((5, 20), dtype), strict=True)
+
+
+@pytest.mark.parametrize("length", [5000, 10**6])
+def test_a_long_product_is_as_accurate_as_numpys(length):
+    x = np.random.default_rng(0).random((length, 8), np.float32)
+    exact = x.astype(float).T @ x.astype(float)
+    ours, numpys = (np.abs(y / exact - 1).max() for y in (bl.einsum("ki,kj->ij", x, x), x.T @ x.copy()))
+    assert ours < 3 * numpys
+
+
+def test_a_long_sum_goes_past_the_whole_numbers_of_f32():
+    ones = np.broadcast_to(np.float32(1), (2, 4 * 10**7))
+    np.testing.assert_array_equal(bl.einsum("ik,jk->ij", ones, ones), 4e7)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from bitlathe.kernels.gpu import launches
-from bitlathe.solver.gpu import Deal, deals, solve, tilings
+from bitlathe.solver.gpu import Deal, Problem, deals, solve, tilings
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 
@@ -253,3 +253,10 @@ def test_einsum_reads_a_packed_weight_either_way():
     y = bl.einsum("mk,nk->mn", x, w, target=NEWEST)
     np.testing.assert_allclose(y, x @ w.dequantize().T, atol=1e-4)
     np.testing.assert_allclose(bl.einsum("mn,nk->mk", y, w, target=NEWEST), y @ w.dequantize(), atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_no_block_sums_so_many_columns_that_it_would_drift(rows):
+    gpu = find_target(NEWEST)
+    tiling, deal = solve(Problem(1, rows, 512, 1 << 22, gpu.fma, 32, 32, 4, 0, False), gpu)
+    assert deal.share * tiling.depth <= 1 << 15

@@ -206,3 +206,11 @@ def test_a_narrow_weight_of_floats_reads_x_in_place_and_gives_the_same_bits(weig
         g = Graph()
         g.output(add_layer(g, array("x", f32, *x.shape), ops.weight("w", weight.shape, weight.format), None, F32))
         assert [type(group) for group in group_graph(g, Dump("linear"), host()).groups] == kernels
+
+
+@pytest.mark.parametrize(("weights", "activations"), [("f16", "f32"), ("int8_g32", "f32"), ("int8_g32", "int8_g32")])
+def test_a_long_sum_neither_drifts_nor_depends_on_the_number_of_rows(weights, activations):
+    x, w = np.full((20, 1 << 18), 0.1, np.float32), bl.quantize(np.full((3, 1 << 18), 0.7), weights)
+    y = bl.linear(x, w, activations=activations)
+    np.testing.assert_allclose(y, x.astype(float) @ w.dequantize().astype(float).T, rtol=2e-5)
+    np.testing.assert_array_equal(bl.linear(x[:1], w, activations=activations), y[:1])

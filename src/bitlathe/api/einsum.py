@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES, type_name
+from bitlathe.api.arrays import type_name
 from bitlathe.api.placement import Placement
 from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
 from bitlathe.api.trace import StandIn, stand_in_among
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
+from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import ExpressionError
 from bitlathe.formats.format import Format
 from bitlathe.graph import ops
@@ -19,7 +20,7 @@ from bitlathe.graph.compile import Compiled, compile_graph
 from bitlathe.graph.einsum import Factor, contract
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, lift
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, bf16, f16, f32, promoted
 from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -28,8 +29,9 @@ from bitlathe.targets.nvidia import Gpu
 def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     """A sum of products, by NumPy's subscript rules. An operand is an array, or a weight from `quantize`.
 
-    A sum in parentheses is an index map, so `"bc(2x+r)(2y+s),kcrs->bkxy"` is a direct convolution of stride 2. Sums are
-    taken in f32. The result is f16 or bf16 if all the arrays are, and otherwise f32.
+    A sum in parentheses is an index map, so `"bc(2x+r)(2y+s),kcrs->bkxy"` is a direct convolution of stride 2. The
+    result has the type that NumPy would give it, except that integers of 8 or 16 bits are summed in 64, as by `np.sum`.
+    With a weight, it is f16 or bf16 if all the arrays are, and otherwise f32.
     """
     if not isinstance(subscripts, str):
         raise ExpressionError(
@@ -42,14 +44,14 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     named = {f"operand {number}": operand for number, operand in enumerate(operands)}
     example = next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None)
     place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, example, target)
-    values = [x if isinstance(x, Weight) else place.read(x, name) for name, x in named.items()]
+    values = [x if isinstance(x, Weight) else place.read(x, name, ELEMENTS) for name, x in named.items()]
     call = _compile(subscripts, tuple(map(signature, values)), place.target)
     result = place.new(call.output.extents, call.output.dtype.numpy, zeroed=not call.compiled)
     if call.compiled:
         given = dict(zip(call.inputs, values, strict=True))
         arrays = {buffer: value for buffer, value in given.items() if not isinstance(value, Weight)}
         weights = {call.compiled.weights[b]: value for b, value in given.items() if isinstance(value, Weight)}
-        place.run(call.compiled.program, arrays | {call.output: place.read(result, "the result")}, weights)
+        place.run(call.compiled.program, arrays | {call.output: place.read(result, "the result", ELEMENTS)}, weights)
     result = place.returned(result)
     return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 
@@ -68,7 +70,7 @@ def signature(value: Strided | Weight) -> Signature:
     strides = (
         stride // value.dtype.itemsize * (extent > 1) for stride, extent in zip(value.strides, value.shape, strict=True)
     )
-    return Signature(value.shape, tuple(strides), NATIVE_TYPES[type_name(value.dtype)])
+    return Signature(value.shape, tuple(strides), ELEMENTS[type_name(value.dtype)])
 
 
 def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple[Graph, list[Buffer], Buffer]:
@@ -83,15 +85,25 @@ def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple
 
 
 def _add_einsum(g: Graph, equation: Equation, inputs: list[Buffer]) -> Buffer:
-    types = {buffer.dtype for buffer in inputs if buffer.format is None}
-    dtype = types.pop() if len(types) == 1 else f32
-    total = contract(g, "total", [*map(Factor, inputs, equation.operands)], equation.output, equation.sizes)
+    dtype = _result_type(inputs, is_copy=len(inputs) == 1 and equation.sizes.keys() == {*equation.output})
+    summed_in = f32 if dtype in (f16, bf16) else dtype
+    factors = [Factor(*operand, summed_in) for operand in zip(inputs, equation.operands, strict=True)]
+    total = contract(g, "total", factors, equation.output, equation.sizes)
     return ops.elementwise(g, "result", lambda value: value.cast(dtype), total)
+
+
+def _result_type(inputs: list[Buffer], is_copy: bool) -> DType:
+    """NumPy's, except that narrow integers widen as in `np.sum`, and that a packed weight keeps a product in f32."""
+    types = {buffer.dtype for buffer in inputs if buffer.format is None}
+    if any(buffer.format for buffer in inputs):
+        return types.pop() if types in ({f16}, {bf16}) else f32
+    dtype = promoted(*types)
+    return DType(dtype.kind, 64) if dtype.is_integer and dtype.bits < 32 and not is_copy else dtype
 
 
 def _recorded(stand_in: StandIn, subscripts: str, operands: tuple[Any, ...]) -> StandIn:
     trace = stand_in.trace
-    inputs = [trace.buffer(operand, f"operand {number}") for number, operand in enumerate(operands)]
+    inputs = [trace.buffer(operand, f"operand {number}", ELEMENTS) for number, operand in enumerate(operands)]
     equation = parse_equation(subscripts, [buffer.extents for buffer in inputs])
     return type(stand_in)(trace, _add_einsum(trace.graph, equation, inputs))
 

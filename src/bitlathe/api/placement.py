@@ -13,7 +13,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, Expr
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, f32, f64
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.runtime.gpu_program import GpuProgram
 from bitlathe.runtime.pool import thread_count
@@ -39,6 +39,8 @@ class Placement:
         if self.gpu is not None:
             return self._on_gpu(value, name, types)
         values = as_numpy(value, name)
+        if values.dtype.itemsize > f64.nbytes and f64 in types.values():
+            raise BitlatheError(f"{name} holds {values.dtype}, which no target has. Convert it to float64.")
         dtype = types.get(type_name(values.dtype), f32).numpy
         return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
 

@@ -9,7 +9,6 @@ from bitlathe.graph.renaming import inverse
 from bitlathe.ir.affine import is_size
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, iota, lift, round_up, static
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import f32
 from bitlathe.ir.walk import Tree, loads, substitute, variables, walk
 from bitlathe.kernels.nests import gathers
 from bitlathe.kernels.product import Epilogue, Loops
@@ -65,9 +64,10 @@ class Match:
         """Its sum, written out if it is short."""
         if not self.depth.is_static or static(self.depth.size) > _MOST_UNROLLED:
             return self.rebuilt().value
-        total = lift(0, f32)
+        total = lift(0, self.x.dtype)
         for step in range(static(self.depth.size)):
-            total = fma(*substitute((self.x, self.w), self.depth.at(lift(step))), total)
+            x, w = substitute((self.x, self.w), self.depth.at(lift(step)))
+            total = fma(x, w, total) if total.dtype.is_float else total + x * w
         return total
 
     @property
@@ -81,7 +81,7 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
     term, summed = operation.value, {}
     while isinstance(term, Reduce) and term.op is Op.ADD:
         summed[term.axis], term = term.extent, term.body
-    if not (summed and isinstance(term, Binary) and term.op is Op.MUL and term.dtype == f32):
+    if not (summed and isinstance(term, Binary) and term.op is Op.MUL and term.dtype.bits >= 32):
         return None
     extents = dict(zip(operation.axes, operation.shape, strict=True)) | summed
     if not all(map(is_size, extents.values())) or any(isinstance(node, Reduce) for node in walk(term)):
@@ -123,7 +123,7 @@ def runs_along_batch(found: Match, cpu: Cpu) -> bool:
 
 
 def plain_epilogue(product: Compute) -> Epilogue:
-    total = Var("total", f32)
+    total = Var("total", product.value.dtype)
     return Epilogue(total, product.place, total)
 
 
@@ -134,7 +134,7 @@ def as_epilogue(reader: Compute, product: Compute) -> Epilogue | None:
         return None
     if (point := inverse(reader, accesses[0], product)) is None or accesses[0] in loads(*reader.place.indices):
         return None
-    total = Var("total", f32)
+    total = Var("total", product.value.dtype)
     place, value = simplify(replace(reader, value=substitute(reader.value, {accesses[0]: total})).at(*point))
     return Epilogue(total, place, value)
 

@@ -26,7 +26,7 @@ from bitlathe.graph.weights import Weights
 from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Parameter
-from bitlathe.ir.types import bf16, f16
+from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.ir.walk import substitute
 from bitlathe.kernels.attention import Attention
 from bitlathe.kernels.contraction import Contraction
@@ -114,14 +114,14 @@ class _Grouper:
         return Fused(block.rows, block.block, block.start, members)
 
     def match(self, operation: Operation) -> Match | None:
-        """On a GPU only the rows may be symbolic, and only a converted matrix meets a weight as it is packed."""
+        """A GPU's template sums in f32, with only its rows symbolic. Only a converted matrix meets a packed weight."""
         found = match_contraction(operation, self.graph)
         if not found or isinstance(self.target, Cpu):
             return found
         if found.converted is not None:
             return found if found.converted.indices == (found.rows + found.depth).variables else None
         is_static = found.batch.is_static and found.columns.is_static and found.depth.is_static
-        return replace(found, weight=None) if is_static else None
+        return replace(found, weight=None) if is_static and found.x.dtype == f32 else None
 
     def host(self, found: Match) -> _Host | None:
         product = found.definition

@@ -13,7 +13,7 @@ from bitlathe.graph.constants import Stages, is_worth_storing
 from bitlathe.graph.contractions import Match, match_contraction
 from bitlathe.graph.graph import Graph, Operation
 from bitlathe.ir.expr import Cast, Expr, Load, Var, ceil_div, lift, minimum, round_up, select, static
-from bitlathe.ir.types import DType, bf16, f16, float_type
+from bitlathe.ir.types import DType, bf16, f16, f32, float_type
 from bitlathe.ir.walk import loads, substitute, variables
 from bitlathe.kernels.product import Loops, is_computed
 from bitlathe.targets.cpu import Cpu
@@ -23,8 +23,9 @@ _CHANNEL_UNIT: Final = 32  # A pixel's converted channels are whole trips of eve
 
 
 def match_layer(operation: Operation, stages: Stages) -> Match | None:
-    """A product whose w is constant."""
-    if (found := match_contraction(operation, stages.late)) is None or any(a.buffer.format for a in loads(found.w)):
+    """A product in f32 whose w is constant."""
+    found = match_contraction(operation, stages.late)
+    if found is None or found.x.dtype != f32 or any(a.buffer.format for a in loads(found.w)):
         return None
     for layer in (found, found.swapped()):
         own = layer.batch, layer.columns, layer.depth

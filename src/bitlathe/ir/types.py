@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from functools import cached_property as cached_property
 from typing import Any, Final
 
 import numpy as np
 
 from bitlathe.formats.elements import Element, bfloat16
+from bitlathe.locks import cached_property
 
 
 class Kind(Enum):
@@ -112,3 +112,11 @@ def llvm_type(dtype: DType) -> str:
 def float_type(element: Element) -> DType:
     """Of a float of 16 bits or more."""
     return next(dtype for dtype in (f32, f16, bf16) if str(dtype) == str(element))
+
+
+def promoted(*dtypes: DType) -> DType:
+    """The type that NumPy gives to arithmetic on arrays of these. bf16 ranks beside f16, and the two meet in f32."""
+    common = np.result_type(*((f16 if dtype == bf16 else dtype).numpy for dtype in dtypes))
+    if common == np.float16 and bf16 in dtypes:
+        return f32 if f16 in dtypes else bf16
+    return boolean if common.kind == "b" else DType(Kind(common.kind), 8 * common.itemsize)

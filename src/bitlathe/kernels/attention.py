@@ -213,7 +213,7 @@ class _Rows:
     def in_segments(self, first: Expr, end: Expr, pages: int) -> Callable[[Expr], Sums]:
         k, size, part = self.k, self.heads.value_size, self.task.part
         merged = k.scratch("merged", f32, self.totals.extents[0], Record.length(size))
-        earliest, count = first // pages, ceil_div(end, pages) - first // pages
+        earliest, count = first // pages, maximum(ceil_div(end, pages) - first // pages, 1)
         if part:
             earliest, count = earliest + part.index, select(part.is_split, 1, count)
         for index in k.serial(count, "segment"):

@@ -9,6 +9,7 @@
         if another contraction takes the results, round them and store them for it
 
 Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
+A long sum is cut into *chains* at fixed steps, whose f32 totals are added up in f64.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from bitlathe.dsl.builder import Builder
 from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import f32
+from bitlathe.ir.types import f64
 from bitlathe.kernels.nests import Sizes, Summary
 from bitlathe.kernels.operands import Block, Operands
 from bitlathe.kernels.prefetch import Prefetcher
@@ -144,7 +145,8 @@ class _Variant:
         blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
         is_blocked = blocks is not lift(1)
         held = s.panels * s.task_rows if is_blocked else s.rows
-        totals = Sums.allocate(k.scratch, "totals", f32, held, s.vectors, self.instruction)
+        totals = Sums.allocate(k.scratch, "totals", self.view.dtype, held, s.vectors, self.instruction)
+        wide = Sums.allocate(k.scratch, "wide", f64, held, s.vectors, self.instruction) if self.operands.chain else None
         for number in k.serial(blocks, "block"):
             start = number * s.depth
             depth = k.let("depth", s.depth if is_multiple(steps, s.depth) else minimum(steps - start, s.depth))
@@ -163,7 +165,9 @@ class _Variant:
                         self.prefetcher.results(panel, first_row + row, size)
                     with k.when(number < 1):
                         tile.clear()
-                    tile.multiply(self.prefetcher.for_tile(panel, index, panels, row))
+                    tile.multiply(
+                        self.prefetcher.for_tile(panel, index, panels, row), wide and wide.starting_at(own.first)
+                    )
                     with k.when(number >= blocks - 1):
                         results.finish(present, first_row + row, panel, new - strip, own.vector)
         results.encode(rows, panels * self.width, column_block >= self.column_blocks - 1)

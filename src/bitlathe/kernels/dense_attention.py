@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Final
 
 from bitlathe.dsl.builder import Builder
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Const, Expr, Load, Size, Var, ceil_div, lift, minimum, select, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32
@@ -15,6 +17,8 @@ from bitlathe.kernels.product import Epilogue
 from bitlathe.kernels.softmax import mean
 from bitlathe.solver.attention import Heads, Step
 from bitlathe.solver.policy import SAMPLED_ROWS
+
+_SEGMENT_POSITIONS: Final = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,11 @@ class DenseAttention(Attention):
     def heads(self) -> Heads:
         stored = max((load.dtype for load in loads(self.key) if load.dtype.is_float), key=lambda t: t.bits, default=f32)
         return Heads(self.group, static(self.shape[3]), static(self.shape[4]), self.page_size, stored, False)
+
+    @property
+    def segment_pages(self) -> int | None:
+        """Long sums in one f32 accumulator would drift."""
+        return _SEGMENT_POSITIONS // self.page_size if bounds(self.shape[2]).high > _SEGMENT_POSITIONS else None
 
     @property
     def samples(self) -> tuple[Step, ...]:

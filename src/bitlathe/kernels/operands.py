@@ -48,7 +48,7 @@ class Operands:
     def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
         self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
         self.instruction, self.reading, self.period = view.instruction(cpu), view.reading(cpu), view.period(cpu)
-        self.stepper = view.stepper(cpu)
+        self.stepper, self.chain = view.stepper(cpu), view.chain(cpu)
         self.trip = view.trip(cpu) if schedule.staged else self.period
         self.round = self.trip  # The columns between two branches.
         if segment := view.segment:
@@ -95,9 +95,9 @@ class Operands:
 
         if not self.schedule.stages_rows:
             return lambda row, offset: element(row, offset).broadcast(self.lanes)
-        per_line = self.cpu.family.line_bytes // f32.nbytes
+        per_line = self.cpu.family.line_bytes // view.dtype.nbytes
         lines = ceil_div(self.schedule.depth, per_line) | 1  # Rows an odd number of lines apart use different sets.
-        packed = k.scratch("rows", f32, self.schedule.task_rows, lines * per_line)
+        packed = k.scratch("rows", view.dtype, self.schedule.task_rows, lines * per_line)
         is_aligned = self.schedule.depth % self.lanes == 0 and is_multiple(view.length, self.lanes)
         for row in k.serial(count, "row"):
             for vector in k.serial(block.depth // self.lanes, "vector"):
@@ -185,7 +185,7 @@ class Operands:
         assert isinstance(view.w, Expr)
         for vector in k.serial(self.schedule.vectors, "vector"):
             for chunk in k.serial(block.depth // lanes, "chunk"):
-                square = k.registers("square", f32.vector(lanes), lanes)
+                square = k.registers("square", view.dtype.vector(lanes), lanes)
                 for lane in k.unrolled(lanes, "lane"):
                     column = (source.strip + vector) * lanes + lane
                     column = view.columns.nearest(column) if self.has_partial_strips else column

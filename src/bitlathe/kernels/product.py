@@ -11,9 +11,24 @@ from bitlathe.decode.activations import Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.dsl.builder import loop_variable
-from bitlathe.ir.expr import Const, Expr, Load, Var, ceil_div, flatten, iota, lift, maximum, minimum, static, unflatten
+from bitlathe.ir.affine import bounds
+from bitlathe.ir.expr import (
+    Const,
+    Expr,
+    Load,
+    Var,
+    ceil_div,
+    flatten,
+    iota,
+    lift,
+    maximum,
+    minimum,
+    round_up,
+    static,
+    unflatten,
+)
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.types import boolean
+from bitlathe.ir.types import DType, boolean, f32
 from bitlathe.ir.walk import Tree, loads, substitute, variables
 from bitlathe.kernels.encode import rounding_cycles
 from bitlathe.kernels.nests import Sizes, accesses_of, at_sizes, gathers, needed_once, operations, vector_cycles
@@ -26,8 +41,10 @@ from bitlathe.solver.registers import cycles
 from bitlathe.solver.subspaces import unit_vector
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
+from bitlathe.targets.portable import lanewise_multiply_add
 
 _LONGEST_STEPS: Final = 32  # That are unrolled. More would overflow a core's cache of decoded instructions.
+_CHAIN_ADDITIONS: Final = 1024  # In one f32 accumulator. Its rounding error grows with their number.
 _LONGEST_RUN: Final = 3  # Of the usual trip: the longest inner loops of a sum that are unrolled whole.
 
 
@@ -117,7 +134,7 @@ class Reading(Enum):
 
 @dataclass(frozen=True, slots=True)
 class View(Composite):
-    """`epilogue(sum(x * w))`. Each factor is stored for the instruction, or is an f32 function of the loops.
+    """`epilogue(sum(x * w))`. Each factor is stored for the instruction, or is a function of the loops.
 
     A packed w has a row for each column, from a new strip for each batch, and a column for each step of the sum.
     Stored activations meet only such a w. The sum's last loop runs along their rows.
@@ -136,6 +153,11 @@ class View(Composite):
     @property
     def groups(self) -> tuple[Loops, Loops, Loops, Loops]:
         return self.batch, self.rows, self.columns, self.depth
+
+    @property
+    def dtype(self) -> DType:
+        """The type in which products are summed."""
+        return self.epilogue.total.dtype
 
     def alternatives(self, cpu: Cpu) -> Iterator["View"]:
         """Either factor in the lanes, along a loop that walks it or the result in order; padded to vectors, or not."""
@@ -174,7 +196,9 @@ class View(Composite):
 
     def stepper(self, cpu: Cpu) -> Instruction:
         """The instruction of one row, whose operands are what a step decodes."""
-        return self.x.feed.instruction if isinstance(self.x, Activations) else cpu.fma
+        return (
+            self.x.feed.instruction if isinstance(self.x, Activations) else lanewise_multiply_add(cpu.lanes, self.dtype)
+        )
 
     def strips(self, cpu: Cpu) -> Expr:
         strips = ceil_div(self.columns.size, cpu.lanes)
@@ -200,6 +224,19 @@ class View(Composite):
     def segment(self) -> int | None:
         """The length of the sums that are scaled, if any are."""
         return self.x.feed.segment if isinstance(self.x, Activations) and self.x.feed.scales_sums else None
+
+    def chain(self, cpu: Cpu) -> int | None:
+        """The steps after which f32 accumulators are added to f64 ones and start afresh. None if no sum is so long.
+
+        It is the same in every alternative view, so that no schedule changes a result's bits.
+        """
+        views = self.alternatives(cpu) if isinstance(self.x, Activations) else [self]
+        steps = round_up(_CHAIN_ADDITIONS * (self.segment or 1), math.lcm(*(view.unit(cpu) for view in views)))
+        return steps if self.dtype == f32 and bounds(self.length).high > steps else None
+
+    def unit(self, cpu: Cpu) -> int:
+        """A sum can be cut at the multiples of this many steps."""
+        return math.lcm(self.period(cpu), self.segment or 1)
 
     def trip(self, cpu: Cpu) -> int:
         """The columns in one trip of the inner loop. Whole runs of the inner loops make their subscripts constants."""
@@ -268,13 +305,13 @@ class View(Composite):
         """A size that is not given is taken to be large, unless it only counts batches."""
         symbols = variables(self.rows.size, self.columns.size, self.depth.size)
         sizes = {**{symbol.name: SAMPLED_ROWS[0] for symbol in symbols}, **sizes}
-        instruction, reading, unit, nest = self.instruction(cpu), self.reading(cpu), self.period(cpu), self.nest(sizes)
+        instruction, reading, unit, nest = self.instruction(cpu), self.reading(cpu), self.unit(cpu), self.nest(sizes)
         ends = accumulate((len(group.variables) for group in self.groups), initial=0)
         batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
         symbolic = tuple(at for at, extent in zip(rows, self.rows.extents, strict=True) if variables(extent))
         decode: float | None = None
         if isinstance(self.w, Decoder):
-            vectors, unit = instruction.weights.vectors, math.lcm(unit, self.segment or 1)
+            vectors = instruction.weights.vectors
             is_interleaved = self.tall is not None and not instruction.tiles
             decode = vectors * (self._decode_operations(self.w, cpu) + is_interleaved)
             stage = cycles(decode + vectors, 2 * vectors, 0, cpu)

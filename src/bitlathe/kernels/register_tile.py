@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bitlathe.decode.activations import Activations
 from bitlathe.dsl.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Load, iota, lift, minimum
+from bitlathe.ir.expr import Buffer, Expr, Load, Op, ceil_div, iota, lift, maximum, minimum, select
 from bitlathe.ir.layout import repeat, spatial
 from bitlathe.ir.types import DType, f32
 from bitlathe.kernels.operands import Operands, Panel, Source, nothing
@@ -60,22 +60,47 @@ class RegisterTile:
         for _, (band, vector) in self._each():
             self.k.store(self.totals.operand(band, vector), 0)
 
-    def multiply(self, prefetch: Callable[[Expr], None]) -> None:
-        """Add the panel's products to the totals."""
+    def multiply(self, prefetch: Callable[[Expr], None], wide: Sums | None) -> None:
+        """Add the panel's products to the totals. A long sum moves them to the `wide` ones at the end of each chain."""
+        k, block, chain, length = self.k, self.panel.block, self.operands.chain, self.operands.view.length
+        if not (chain and wide):
+            self._add_steps(lift(0), block.depth, prefetch)
+            return
+        unit, first = self.operands.view.unit(self.operands.cpu), block.start // chain
+        for later in k.serial(ceil_div(block.start + block.depth, chain) - first, "chain"):
+            number = k.let("number", first + later)
+            chain_end = k.let("chain_end", minimum((number + 1) * chain, length))
+            start = k.let("units", maximum(number * chain - block.start, 0) // unit) * unit
+            depth = k.let("depth", minimum(chain_end - block.start, block.depth) - start, below=chain + 1)
+            self._add_steps(start, depth, prefetch)
+            with k.when((chain_end <= block.start + block.depth) & (length > chain)):
+                self._end_chain(wide, number < 1, chain_end >= length)
+
+    def _end_chain(self, wide: Sums, is_first: Expr, is_last: Expr) -> None:
+        k = self.k
+        for row in k.serial(self.rows.size, "row"):
+            for vector in k.unrolled(self.width):
+                total, whole = self.totals.vector(row, vector), wide.vector(row, vector)
+                with k.when(is_first):
+                    k.store(whole, 0)
+                k.store(whole, total.cast(whole.dtype), Op.ADD)
+                k.store(total, select(is_last, whole.cast(total.dtype), 0))
+
+    def _add_steps(self, start: Expr, depth: Expr, prefetch: Callable[[Expr], None]) -> None:
         k, instruction, operands = self.k, self.instruction, self.operands
         if not operands.view.segment:
             sums, row_major = self._registers(), spatial(instruction.height, instruction.rows)
             for at, place in self._each():
                 k.store(sums[at], instruction.sums.arranged([self.totals.operand(*place)], row_major))
-            self._accumulate(sums, lift(0), self.panel.block.depth, prefetch)
+            self._accumulate(sums, start, depth, prefetch)
             self._store(sums, self.totals)
         elif operands.schedule.holds_totals:
             held = Sums.allocate(k.registers, "held", f32, self.rows.size, self.width, instruction)
             self._copy(self.totals, held)
-            self._add_segments(held, prefetch)
+            self._add_segments(held, start, depth, prefetch)
             self._copy(held, self.totals)
         else:
-            self._add_segments(self.totals, prefetch)
+            self._add_segments(self.totals, start, depth, prefetch)
 
     def _accumulate(self, sums: Buffer, start: Expr, depth: Expr, each_trip: Callable[[Expr], None]) -> None:
         k, instruction, width = self.k, self.instruction, self.width
@@ -90,13 +115,14 @@ class RegisterTile:
                     place = sums[band * width + vector]
                     k.store(place, instruction.apply(place, weights[vector], activations[band]))
 
-    def _add_segments(self, totals: Sums, prefetch: Callable[[Expr], None]) -> None:
+    def _add_segments(self, totals: Sums, origin: Expr, depth: Expr, prefetch: Callable[[Expr], None]) -> None:
         k, encoded, panel, width = self.k, self.operands.view.x, self.panel, self.width
         assert isinstance(encoded, Activations)
         length, sums, first = encoded.feed.segment, self._registers(), self.rows.task + self.rows.first
         each_round, each_trip = (nothing, prefetch) if self.operands.trip < length else (prefetch, nothing)
         is_tall = self.instruction.height > 1  # Its rows start at different sums, which are cheaper added afterwards.
-        for start in self.operands.segments(panel.block.depth, length, each_round):
+        for offset in self.operands.segments(depth, length, lambda offset: each_round(origin + offset)):
+            start = origin + offset
 
             def stored(row: Expr, start: Expr = start) -> tuple[Expr, Expr]:
                 at, column = self.operands.view.stored_at(panel.block.batch, first + row, panel.block.start + start)

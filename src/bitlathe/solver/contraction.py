@@ -214,7 +214,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         inner_cuts=(Cut(product.depth, depth), Cut(product.columns, n / all_panels), Cut(product.rows, rows)),
         compute=compute * product.extent(product.batch),
         stagings={
-            OUTPUT: Staging(3, 32),
+            OUTPUT: Staging(3, max(instruction.sums.element.bits, 32)),
             X: Staging(4, instruction.activations.element.bits, stages_rows > 0),
             W: Staging(5, instruction.weights.element.bits + scales, staged > 0),
         },

@@ -20,6 +20,7 @@ _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, ea
 _MOST_STAGES: Final = 6
 # Rows times columns that are unrolled for a warp's f32 arithmetic. Tensor cores take 8 times as many.
 _LONGEST_STEP: Final = 4096
+_LONGEST_SUM: Final = 1 << 15  # The columns that one block adds up. Its f32 accumulators would drift over more.
 _ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
 _MEMORY_LATENCY: Final = 1000
 _STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
@@ -115,6 +116,9 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
 def deals(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[Deal]:
     tiles = problem.batches * ceil_div(problem.strips, tiling.warps) * ceil_div(problem.rows, tiling.rows)
     steps, slots = problem.columns // tiling.depth, gpu.multiprocessors * tiling.resident
+    if problem.columns > _LONGEST_SUM:
+        yield Deal(tiles, steps, min(_LONGEST_SUM // tiling.depth, ceil_div(tiles * steps, slots)))
+        return
     yield Deal(tiles, steps, steps)
     # With more, blocks that run together would no longer find each other's operands in the cache.
     if tiles < 4 * slots:

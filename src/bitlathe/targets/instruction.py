@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property as cached_property
 from typing import TypeAlias
 
 import numpy as np
 
 from bitlathe.ir.expr import Expr, Intrinsic, fma, join, maximum, minimum, pick
 from bitlathe.ir.layout import Axis, Layout, replicate, spatial
-from bitlathe.ir.types import DType, f32, i32
+from bitlathe.ir.types import DType, i32
+from bitlathe.locks import cached_property as cached_property
 
 Factors: TypeAlias = Sequence[tuple[Expr, Expr]]  # For each k in turn, the weight and the activation of every sum.
 
@@ -112,7 +112,7 @@ class Instruction:
         return Intrinsic("widen", (self.sums.vector,), i32.vector(self.rows), self.widen_llvm, self._add_slots)
 
     def _one_row(self, sums: Expr, weights: Expr, activations: Expr) -> Expr:
-        share, wide = self.depth // self.slots, i32 if self.is_integer else f32
+        share, wide = self.depth // self.slots, i32 if self.sums.element.bits < 32 else self.sums.element
         lane, slot = np.divmod(np.arange(sums.lanes), self.slots)
         own_copy = lane * self.depth if activations.lanes > self.depth else 0 * lane
         factors = [

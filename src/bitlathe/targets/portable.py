@@ -1,14 +1,27 @@
 """Plain LLVM vectors, for any CPU."""
 
-from bitlathe.ir.types import f32, i16, i32
+from functools import cache
+
+from bitlathe.ir.layout import Axis, repeat, replicate
+from bitlathe.ir.types import DType, f32, i16, i32, llvm_type
 from bitlathe.targets.cpu import Architecture, Family
-from bitlathe.targets.instruction import Instruction, lanewise
+from bitlathe.targets.instruction import Instruction, Operand, lanewise
 
 
-def float_multiply_add(lanes: int) -> Instruction:
-    v = f"<{lanes} x float>"
-    llvm = f"{{out}} = call {v} @llvm.fmuladd.v{lanes}f32({v} {{1}}, {v} {{2}}, {v} {{0}})"
-    return Instruction("fma", *lanewise(lanes, 1, f32, f32, f32), llvm)
+@cache
+def lanewise_multiply_add(lanes: int, dtype: DType = f32) -> Instruction:
+    """Of one type throughout. A vector holds `lanes` of 32 bits, so each operand of a 64-bit type takes two."""
+    v, vectors = llvm_type(dtype.vector(lanes)), dtype.bits // 32
+    if dtype.is_float:
+        llvm = f"{{out}} = call {v} @llvm.fmuladd.v{lanes}{dtype}({v} {{1}}, {v} {{2}}, {v} {{0}})"
+    else:
+        llvm = f"{{out}}.products = mul {v} {{1}}, {{2}}\n{{out}} = add {v} {{0}}, {{out}}.products"
+    steps = repeat(1, vectors), repeat(vectors, 1), replicate(2, vectors, Axis.STEP)
+    parts = zip(steps, lanewise(lanes // vectors, 1, dtype, dtype, dtype), strict=True)
+    operands = (Operand(dtype, step * part.layout) for step, part in parts)
+    sums, weights, activations = operands
+    name, operations = ("fma", vectors) if dtype.is_float else ("mul+add", 2 * vectors)
+    return Instruction(name, sums, weights, activations, llvm, operations, per_cycle=2 / vectors)
 
 
 def _pair_multiply_add(lanes: int) -> Instruction:
@@ -34,7 +47,7 @@ def portable(architecture: Architecture) -> Family:
         features=(),
         vector_bytes=16,
         registers=16,
-        instructions=(float_multiply_add(4), _pair_multiply_add(4)),
+        instructions=(lanewise_multiply_add(4), _pair_multiply_add(4)),
         converts_f16=False,
         fuses_multiply_add=False,
     )

@@ -8,7 +8,7 @@ from bitlathe.ir.types import bf16, f16, f32, i8, i16, i32, u8
 from bitlathe.targets import amx
 from bitlathe.targets.cpu import Architecture, Caches, Family
 from bitlathe.targets.instruction import Instruction, Shuffle, lanewise, saturated
-from bitlathe.targets.portable import float_multiply_add, portable
+from bitlathe.targets.portable import lanewise_multiply_add, portable
 
 X86: Final = Architecture("x86_64", "x86-64", "call void @llvm.x86.sse2.pause()")
 
@@ -154,7 +154,7 @@ AVX2: Final = Family(
     vector_bytes=32,
     registers=16,
     instructions=(
-        float_multiply_add(8),
+        lanewise_multiply_add(8),
         _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddubsw_widened(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddwd(8, "avx2.pmadd.wd"),
@@ -172,7 +172,7 @@ AVX_VNNI: Final = replace(
     AVX2,
     name="avx-vnni",
     features=(*AVX2.features, "avxvnni"),
-    instructions=(float_multiply_add(8), _vpdpbusd(8), _vpmaddwd(8, "avx2.pmadd.wd")),
+    instructions=(lanewise_multiply_add(8), _vpdpbusd(8), _vpmaddwd(8, "avx2.pmadd.wd")),
 )
 
 AVX512: Final = Family(
@@ -182,7 +182,7 @@ AVX512: Final = Family(
     vector_bytes=64,
     registers=32,
     instructions=(
-        float_multiply_add(16),
+        lanewise_multiply_add(16),
         _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddubsw_widened(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddwd(16, "avx512.pmaddw.d.512"),
@@ -199,7 +199,7 @@ AVX512_VNNI: Final = replace(
     AVX512,
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
-    instructions=(float_multiply_add(16), _vpdpbusd(16)),
+    instructions=(lanewise_multiply_add(16), _vpdpbusd(16)),
 )
 
 AVX512_BF16: Final = replace(
