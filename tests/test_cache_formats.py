@@ -73,7 +73,7 @@ def test_attention_reads_what_the_reference_decodes(target, format, size):
 @pytest.mark.parametrize("target", [None, "sm_80"])
 def test_explain_describes_the_decoder(tiny, target):
     explanation = bl.explain(tiny, cache="fp8_e4m3", sizes={"tokens": 1, "context": 300}, target=target)
-    assert "fp8_e4m3, decoded in registers" in str(explanation.to_dict())
+    assert "fp8_e4m3(scale=f32), decoded in registers" in str(explanation.to_dict())
 
 
 @pytest.mark.parametrize(

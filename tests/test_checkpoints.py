@@ -1,6 +1,7 @@
 """Quantised safetensors checkpoints, written and decoded by the packages that define them."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -64,7 +65,8 @@ def save_layer(folder, settings, parts, key="quantization_config"):
 
 def check(folder, settings, parts, expected, format):
     stored = opened(save_layer(folder, settings, parts)).tensors.find(WEIGHT, tuple(expected.shape))
-    assert str(stored.format) == format
+    name = re.sub(r"\(scale=f32(, zero=uint\d)?\)$", "", str(stored.format))  # The scales are as wide as the file's.
+    assert re.sub("_[0-9a-f]{12}", "", name) == format  # A table's digest.
     assert_same_bits(values(stored) + np.float32(0), expected.numpy() + np.float32(0))  # Some oracles lose a 0's sign.
     return stored
 

@@ -1,5 +1,9 @@
 """Formats and their reference codecs, against each one's own package. GGUF's block types are in test_gguf.py."""
 
+import itertools
+import json
+from contextlib import suppress
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -12,6 +16,7 @@ from support import examples, normal
 
 import bitlathe as bl
 from bitlathe.formats.codec import decode
+from bitlathe.formats.declaration import to_json
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
@@ -195,6 +200,38 @@ def test_a_coarse_scale_erases_no_block(format, method):
     values[:, :16] *= 300
     errors = (bl.quantize(values, format, method=method).dequantize() - values)[:, 32:]
     assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(values[:, 32:])
+
+
+def small_formats(depth):
+    """All that can be declared from a few of each choice, so that many differ in one detail."""
+    elements = [bl.Int(4), bl.Int(4, signed=False), bl.Float(4, 3), bl.Float(4, 3, specials="fnuz")]
+    elements += [parse_format("nf4").element, bl.Table([-1, 0, 1, 2]), bl.Table([-1, 0, 1, 2.0001])]
+    parts = [None, *map(parse_format, ["f16", "bf16", "f32", "e8m0"]), *(small_formats(depth - 1) if depth else ())]
+    choices = [{"scale": part} for part in parts] + [{role: part} for role in ("zero", "minimum") for part in parts[:8]]
+    for element, group, shared in itertools.product(elements, [None, 64, (64, 64), "tensor"][: 2 + 2 * depth], choices):
+        with suppress(bl.BitlatheError):
+            yield bl.Format(element, group, **shared)
+
+
+def test_no_two_small_formats_print_alike():
+    names = {}
+    for format in small_formats(depth=1):
+        with suppress(bl.BitlatheError):
+            full = weight_format(format)
+            assert names.setdefault(str(full), full) == full and str(format) == str(full)
+    assert len(names) > 2000
+    assert str(bl.Format(bl.Int(4), 32, parse_format("f32"))) == "int4_g32(scale=f32)"
+    assert str(bl.Table([-1, -0.0, 2])) == str(bl.Table([-1, 0, 2])) != str(bl.Table([0, -1, 2]))
+
+
+@given(st.lists(formats(), min_size=2, max_size=8))
+def test_a_name_and_a_declaration_each_stand_for_one_format(some):
+    some = [*some, *map(weight_format, BUILT_IN)]
+    for spell in (str, repr, lambda format: json.dumps(to_json(format))):  # Cache keys use `repr`.
+        assert len({*map(spell, some)}) == len({*some})
+    for format in some:
+        if "(" not in str(format) and "table" not in str(format):
+            assert weight_format(str(format)) == format
 
 
 def test_names_ignore_case_and_equal_their_declarations():

@@ -1,5 +1,6 @@
 """What one code stands for: an integer, a float or an entry of a table."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -162,7 +163,9 @@ class Table:
         return float(steps[0]) if steps[0] > 0 and (steps == steps[0]).all() else None
 
     def __str__(self) -> str:
-        return next((name for name, table in TABLES.items() if table == self), f"table{len(self.values)}")
+        """A built-in table's name, or else its length and a digest of its values."""
+        digest = hashlib.sha256((np.array(self.values, "<f4") + 0).tobytes()).hexdigest()  # Adding 0 makes -0 into 0.
+        return next((name for name, each in TABLES.items() if each == self), f"table{len(self.values)}_{digest[:12]}")
 
 
 Element: TypeAlias = Int | Float | Table

@@ -1,6 +1,7 @@
 """A number format: an element, the block that shares a scale, and the formats of what the block shares."""
 
 import math
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Final, Literal, TypeAlias
 
@@ -115,13 +116,21 @@ class Format:
         return max((1 + part._levels for part in self.parts.values()), default=int(self.group is not None))
 
     def __str__(self) -> str:
-        """A name that `parse_format` reads, where there is one."""
-        plain = Format(self.element, self.group)
-        if not self.parts or self in (plain.completed(F16), plain.completed(F32)):
-            name = f"{self.element}{_group_suffix(self.group)}"
-            return f"{name}_row" if name in BUILT_IN and self.group is None else name
-        named = (name for name, format in BUILT_IN.items() if format.completed(F16) == self.completed(F16))
-        return next(named, f"{plain}({', '.join(f'{role}={part}' for role, part in self.parts.items())})")
+        """The name that means this format for weights, or else its declaration. No other format prints the same."""
+        with suppress(FormatError):  # Its defaults may make it too deep, and e8m0 takes none.
+            full = self.completed(F16)
+            if full == Format(self.element, self.group).completed(F16):
+                name = f"{self.element}{_group_suffix(self.group)}"
+                return f"{name}_row" if name in BUILT_IN else name
+            named = (name for name, format in BUILT_IN.items() if format.completed(F16) == full)
+            return next(named, _spelled_out(full))
+        return _spelled_out(self)
+
+
+def _spelled_out(format: Format) -> str:
+    """With every part and no default, as in `int4_g32(scale=f32)`. A part with no brackets stands for itself."""
+    parts = ", ".join(f"{role}={_spelled_out(part)}" for role, part in format.parts.items())
+    return f"{format.element}{_group_suffix(format.group)}{f'({parts})' if parts else ''}"
 
 
 def _checked_group(group: object) -> Group:
