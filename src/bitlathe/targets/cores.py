@@ -1,6 +1,8 @@
 """The cores, caches and memory that the operating system gives this process."""
 
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
@@ -17,16 +19,18 @@ def usable_cores() -> int:
 
 def cgroup_quotas(root: Path, membership: str) -> list[int]:
     """Whole CPUs allowed by each cgroup that holds this process. `membership` is the text of /proc/self/cgroup."""
-    limits = [f"{_read(root / 'cpu/cpu.cfs_quota_us')} {_read(root / 'cpu/cpu.cfs_period_us')}"]
-    limits += _at_every_level(root, membership, "cpu.max")
+    limits = [
+        _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        for group in _cgroups(root, membership, "cpu")
+    ]
     pairs = (limit.split() for limit in limits)
     return [int(pair[0]) // int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
 
 
 def usable_memory() -> int:
     """In bytes: the least of the machine's, and of the limit of each cgroup that holds this process."""
-    limits = [_read(_CGROUPS / "memory/memory.limit_in_bytes")]
-    limits += _at_every_level(_CGROUPS, _read(_MEMBERSHIP), "memory.max")
+    groups = _cgroups(_CGROUPS, _read(_MEMBERSHIP), "memory")
+    limits = [_read(group / "memory.max") or _read(group / "memory.limit_in_bytes") for group in groups]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
 
 
@@ -44,9 +48,19 @@ def _allowed_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def _at_every_level(root: Path, membership: str, file: str) -> list[str]:
-    own = Path(next((line[4:] for line in membership.splitlines() if line.startswith("0::/")), ""))
-    return [_read(root / folder / file) for folder in (own, *own.parents)]
+def _cgroups(root: Path, membership: str, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all its ancestors, in version 2 and in version 1."""
+    paths = {root: "/", root / controller: "/"}  # By where each hierarchy is mounted.
+    for names, path in re.findall(r"^[0-9]+:([^:\n]*):(/.*)", membership, re.MULTILINE):
+        if not names:
+            paths |= {root: path, root / "unified": path}
+        elif controller in names.split(","):
+            paths |= {root / controller: path, root / names: path}
+    for mount, path in paths.items():
+        parts = Path(path).parts[1:]
+        while parts and not os.path.isdir(mount.joinpath(*parts)):  # A container mounts its own cgroup as the root.
+            parts = parts[1:]
+        yield from (mount.joinpath(*parts[:depth]) for depth in range(len(parts), -1, -1))
 
 
 def _read(path: Path) -> str:
