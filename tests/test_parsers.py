@@ -3,6 +3,7 @@
 `python tests/test_parsers.py SECONDS [PARSER...]` gives each parser so much time, and shows each kind of fault once.
 """
 
+import asyncio
 import json
 import mmap
 import random
@@ -39,7 +40,8 @@ from bitlathe.graph.statements import Statements
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.server.answers import Answer
-from bitlathe.llm.server.orders import read_order
+from bitlathe.llm.server.orders import Chat, Completion, read_order
+from bitlathe.llm.server.service import Service
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.sim import ptx
 from bitlathe.targets.host import describe_target
@@ -325,6 +327,7 @@ def schedules(folder):
 @parser(300)
 def request_bodies(folder):
     engine = Engine(small.write_folder(folder), Precision(), threads=1)
+    service = Service(engine, "m", queue=0)
     shared = {"model": "m", "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["x"]}
     parts = [{"role": "system", "name": "s", "content": [{"type": "text", "text": "a"}]}]
     streamed = {"stream": True, "stream_options": {"include_usage": True}, "n": 1, "tools": []}
@@ -335,12 +338,11 @@ def request_bodies(folder):
 
     def make(rng):
         is_chat = rng.random() < 0.5
-        return mutated_json(rng, bodies[is_chat]), is_chat
+        return mutated_json(rng, bodies[is_chat]), Chat if is_chat else Completion
 
     def read(case):
         order = read_order(*case)
-        prompts = [*map(engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
-        replies = engine.replies(prompts, order.sampling)
+        replies = asyncio.run(service.replies(order))
         json.dumps(Answer(order, replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False)
 
     return make, read

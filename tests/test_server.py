@@ -1,5 +1,6 @@
 """The official client, and plain HTTP, against servers that these tests start on loopback."""
 
+import asyncio
 import gc
 import http.client
 import json
@@ -29,13 +30,17 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
+from bitlathe.llm.server.access import Access
 from bitlathe.llm.server.listen import Server, listen
+from bitlathe.llm.server.orders import Chat, Completion, read_order
+from bitlathe.llm.server.refusal import Refusal
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 KEY, BODY_BYTES, SEQUENCES, QUEUE = "sesame", 20_000, 12, 28
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+ACCESS = Access(KEY, ["Proxy.example"], ["http://app.example:3000/"])
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -49,7 +54,7 @@ def server(tiny):
     limits = Limits(cache_bytes=200_000, step_tokens=96, sequences=SEQUENCES)  # About 1,000 tokens.
     engine = Engine(tiny, Precision.parse("int4_g32"), threads=1, limits=limits)
     with listen("127.0.0.1", 0) as listener:
-        server, port = Server(Service(engine, "my/tiny", QUEUE), KEY, BODY_BYTES), listener.getsockname()[1]
+        server, port = Server(Service(engine, "my/tiny", QUEUE), ACCESS, BODY_BYTES), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120) as client:
@@ -61,7 +66,8 @@ def server(tiny):
 def send(port, path, body=None, key=KEY, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {key}"} | headers)
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"} | headers
+    connection.request("GET" if body is None else "POST", path, data, {k: v for k, v in headers.items() if v})
     return connection
 
 
@@ -190,6 +196,7 @@ def message(**changes):
         (CHAT, message() | {"top_logprobs": 2}, 400, "invalid_value", "top_logprobs"),
         (CHAT, message() | {"model": "gpt"}, 404, "model_not_found", "model"),
         (TEXT, {"prompt": "a", "temprature": 0}, 400, "unsupported_parameter", "temprature"),
+        (TEXT, {"prompt": "a", "\ud800": 0}, 400, "unsupported_parameter", "?"),
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "invalid_value", "temperature"),
         (TEXT, {"prompt": "a", "max_tokens": -1}, 400, "invalid_value", "max_tokens"),
         (TEXT, {"prompt": "a", "stop": [1]}, 400, "invalid_value", "stop"),
@@ -211,6 +218,87 @@ def test_a_bad_request_gets_an_error_and_the_server_carries_on(path, body, statu
     error = answer["error"]
     assert (found, error["code"], error["param"], error["type"]) == (status, code, parameter, "invalid_request_error")
     assert error["message"].endswith(".") and call(server.port, TEXT, {"prompt": "a", "max_tokens": 1})[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"prompt": "a", "top_p": 2}, "top_p is 2. Use a number from 0 to 1."),
+        ({"prompt": "a", "n": 3}, "n is not supported. Leave it out, or use 1."),
+        ({"prompt": "a", "stream_options": 1}, "stream_options must be a JSON object."),
+        ({"prompt": "a", "logprobs": True}, "logprobs is True. Use a whole number from 0 to 20."),
+        (message(content=[{"type": "text"}]), "messages[0].content[0].text is missing. Use a string."),
+        (message(audio={}), "messages[0].audio is not supported. Leave it out."),
+    ],
+)
+def test_an_error_names_the_parameter_and_what_to_use(body, text):
+    with pytest.raises(Refusal, match=f"^{re.escape(text)}$"):
+        read_order(json.dumps(body).encode(), Chat if "messages" in body else Completion)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status", "code"),
+    [
+        *(({"Host": host}, 200, None) for host in ("localhost:1", "[::1]:80", "192.0.2.1", "proxy.EXAMPLE:443")),
+        *(
+            ({"Host": host}, 403, "host_not_allowed")
+            for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80", "[::1")
+        ),
+        ({"Origin": "http://app.example:3000"}, 200, None),
+        *(
+            ({"Origin": origin}, 403, "origin_not_allowed")
+            for origin in ("http://other.example", "http://app.example", "http://localhost:3000", "null")
+        ),
+        ({"Content-Type": "Application/JSON; charset=utf-8"}, 200, None),
+        *(
+            ({"Content-Type": kind}, 415, "unsupported_media_type")
+            for kind in ("text/plain", "text/plain; application/json", "application/x-www-form-urlencoded", None)
+        ),
+    ],
+)
+def test_a_request_that_a_web_page_could_send_is_refused(headers, status, code, server):
+    found, answer = call(server.port, TEXT, {"prompt": "a", "max_tokens": 1}, **headers)
+    assert (found, answer.get("error", {}).get("code")) == (status, code)
+    assert call(server.port, "/health", **headers)[0] == (403 if status == 403 else 200)
+
+
+@pytest.mark.parametrize(("origin", "is_allowed"), [("http://app.example:3000", True), ("http://other.example", False)])
+def test_only_an_allowed_origin_gets_cors(origin, is_allowed, server):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,content-type"}
+    preflight = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    preflight.request("OPTIONS", TEXT, headers={"Origin": origin} | asked)
+    for connection in (preflight, send(server.port, TEXT, {"prompt": "a", "stream": True}, Origin=origin)):
+        with closing(connection), connection.getresponse() as response:
+            allowed = response.getheader("Access-Control-Allow-Origin")
+            assert (response.status == 200, allowed == origin) == (is_allowed, is_allowed)
+
+
+def test_what_is_allowed_by_default_and_by_a_star():
+    for headers in ({"host": "other.example"}, {"origin": "http://other.example"}):
+        with pytest.raises(Refusal, match="is not allowed"):
+            Access().check_sender(headers)
+        Access(None, ["*"], ["*"]).check_sender(headers)
+    for options in ({"hosts": ["https://a.example"]}, {"hosts": ["*.example"]}, {"origins": ["a.example"]}):
+        with pytest.raises(bl.BitlatheError, match=r"--allow-.* Give"):
+            Access(**options)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_only_the_start_of_an_overlong_prompt_is_tokenised(is_chat, tiny, monkeypatch):
+    service = Service(Engine(tiny, Precision.parse("int4_g32"), threads=1), "tiny", QUEUE)
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    monkeypatch.delattr(Tokenizer, "encode_chat")
+    body = {"messages": HI * 30_000} if is_chat else {"prompt": ["a", "ab cd " * 170_000]}
+    with pytest.raises(bl.BitlatheError, match=r"has over \d+ tokens, but only 400 fit"):
+        asyncio.run(service.replies(read_order(json.dumps(body).encode(), Chat if is_chat else Completion)))
+    assert sum(lengths) < 20_000
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(server, monkeypatch):
+    monkeypatch.setattr("bitlathe.llm.server.service._PIECE_CHARACTERS", 100)  # The cuts fall within tokens.
+    status, answer = call(server.port, TEXT, {"prompt": "<|start|>" * 399, "max_tokens": 1})
+    assert (status, answer["usage"]["prompt_tokens"]) == (200, 399)
 
 
 def test_a_full_queue_is_refused_without_waiting_for_a_step(server):
@@ -332,7 +420,7 @@ def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch, caplog):
     engine = Engine(tiny, Precision.parse("int4_g32"), threads=1)
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # So that the answer overfills the buffers.
-        server, port = Server(Service(engine, "tiny", QUEUE), KEY, BODY_BYTES), listener.getsockname()[1]
+        server, port = Server(Service(engine, "tiny", QUEUE), ACCESS, BODY_BYTES), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         body = {"prompt": ["a"] * 4, "max_tokens": 399, "ignore_eos": True, "logprobs": 20, "stream": True}

@@ -25,6 +25,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
 from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.server.access import Access
 
 
 def serve(
@@ -32,6 +33,12 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="BITLATHE_API_KEY", help="What clients must send.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name for this server, such as a proxy's, or '*'.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="A web site that may call it (CORS), or '*'.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model. Default: MODEL.")] = None,
     sequences: Annotated[int, typer.Option(min=1, help="The most that run at once.")] = DEFAULT_LIMITS.sequences,
     queue: Annotated[int, typer.Option(min=0, help="The most that wait, beyond those.")] = 256,
@@ -55,8 +62,8 @@ def serve(
     except ModuleNotFoundError as error:
         remedy = 'In Bitlathe\'s source folder, run: pip install ".[serve]"'
         raise BitlatheError(f"`serve` needs {error.name}. {remedy}") from error
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise BitlatheError("the API key is empty, or has a space at one end. Choose another, or leave it out.")
+    own_name = [host] if host and ":" not in host else []
+    access = Access(api_key, [*own_name, *(allow_host or ())], allow_origin or ())
     if (most_bytes := parse_bytes(body_bytes, "--body-bytes")) <= 0:
         raise BitlatheError(f"--body-bytes is {body_bytes}, which would refuse every request. Use more, such as 1MiB.")
     precision = precision_of(weights, head, activations, method, cache)
@@ -73,4 +80,4 @@ def serve(
             print("warning: other machines can use this server, and it has no --api-key.", file=sys.stderr)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         print(f"serving {service.name} at {url}", file=sys.stderr, flush=True)
-        Server(service, api_key, most_bytes).run([listener])
+        Server(service, access, most_bytes).run([listener])

@@ -1,1 +1,1 @@
-"""An HTTP server with OpenAI's interface. Only `app` and `listen` need FastAPI and uvicorn."""
+"""An HTTP server with OpenAI's interface. It needs the `serve` extra."""

@@ -1,9 +1,7 @@
 """The routes."""
 
 import asyncio
-import hmac
 import json
-import os
 import time
 from contextlib import aclosing
 from http import HTTPStatus
@@ -11,11 +9,13 @@ from typing import Final
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from bitlathe.llm.server.access import Access
 from bitlathe.llm.server.answers import Answer, Json
-from bitlathe.llm.server.orders import Order, read_order
+from bitlathe.llm.server.orders import Chat, Completion, Order, read_order
 from bitlathe.llm.server.refusal import Refusal
 from bitlathe.llm.server.service import Service
 
@@ -25,15 +25,17 @@ _HEADERS: Final[dict[int, dict[str, str]]] = {
 }
 
 
-def create_app(service: Service, api_key: str | None, body_bytes: int) -> FastAPI:
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(api_key or ""))
-        if api_key is not None and not (is_right and scheme.lower() == "bearer"):
-            message = "the API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
-            raise Refusal(message, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
+def create_app(service: Service, access: Access, body_bytes: int) -> FastAPI:
+    async def check_sender(request: Request) -> None:
+        access.check_sender(request.headers)
 
-    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
+    async def check_key(request: Request) -> None:
+        access.check_key(request.headers)
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_sender)])
+    if access.origins:
+        app.add_middleware(CORSMiddleware, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "bitlathe"}
 
     @app.get("/health")
@@ -51,11 +53,11 @@ def create_app(service: Service, api_key: str | None, body_bytes: int) -> FastAP
 
     @v1.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return _Completion(service, read_order(await _body(request, body_bytes), is_chat=True))
+        return _Answering(service, read_order(await _body(request, body_bytes), Chat))
 
     @v1.post("/completions")
     async def complete(request: Request) -> Response:
-        return _Completion(service, read_order(await _body(request, body_bytes), is_chat=False))
+        return _Answering(service, read_order(await _body(request, body_bytes), Completion))
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -69,7 +71,7 @@ def create_app(service: Service, api_key: str | None, body_bytes: int) -> FastAP
     return app
 
 
-class _Completion(Response):
+class _Answering(Response):
     """Its work starts as it is sent, and is cancelled as soon as the client leaves, whether or not it streams."""
 
     def __init__(self, service: Service, order: Order) -> None:
@@ -93,14 +95,14 @@ class _Completion(Response):
                 replies = await service.replies(order)
                 answer = Answer(order, replies, service.name, service.engine.tokenizer)
                 async with aclosing(service.pieces(replies)) as pieces:
-                    if order.streams:
+                    if order.stream:
                         await self._send_events(send, *answer.opening())
                         async for piece in pieces:
                             await self._send_events(send, *answer.chunks(piece))
                     else:
                         whole = answer.whole([piece async for piece in pieces])
             # Its place in the queue is free by now, so a client's next request never finds this one in its way.
-            if order.streams:
+            if order.stream:
                 await self._send_events(send, *answer.closing(), is_last=True)
             else:
                 await _json(whole)(scope, receive, send)
@@ -121,6 +123,10 @@ class _Completion(Response):
 
 async def _body(request: Request, limit: int) -> bytes:
     """No more than the limit is ever held, whatever length was declared."""
+    # A browser sends a form or plain text to any server, but JSON only to one that has agreed to it.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        message = "the body is not declared to be JSON. Send the header `Content-Type: application/json`."
+        raise Refusal(message, "unsupported_media_type", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
     message = f"the body has more than {limit} bytes. Shorten it, or start the server with a larger --body-bytes."
     too_large, body = Refusal(message, "body_too_large", HTTPStatus.REQUEST_ENTITY_TOO_LARGE), bytearray()
     if int(request.headers.get("content-length", 0)) > limit:

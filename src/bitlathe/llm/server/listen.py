@@ -8,6 +8,7 @@ from typing import Final
 import uvicorn
 
 from bitlathe.errors import BitlatheError
+from bitlathe.llm.server.access import Access
 from bitlathe.llm.server.app import create_app
 from bitlathe.llm.server.service import Service
 
@@ -31,8 +32,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, api_key: str | None, body_bytes: int) -> None:
-        app, self._service = create_app(service, api_key, body_bytes), service
+    def __init__(self, service: Service, access: Access, body_bytes: int) -> None:
+        app, self._service = create_app(service, access, body_bytes), service
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

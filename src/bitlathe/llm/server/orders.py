@@ -1,169 +1,154 @@
-"""Reading the body of a request. A parameter is either honoured or refused, unless it could change nothing."""
+"""The body of a request. A parameter is either honoured or refused, unless it could change nothing."""
 
 import json
 import sys
-from dataclasses import dataclass
-from typing import Any, Final
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, Final, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.server.refusal import Refusal
 
-_MOST_STOPS: Final = 32
-_MOST_LOGPROBS: Final = 20
-_ROLES: Final = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _IGNORED: Final = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 # What clients send when they ask for nothing by it. So is null, for every parameter.
 _NEUTRAL: Final[dict[str, tuple[Any, ...]]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
+    **dict.fromkeys(("n", "best_of"), (1,)),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), (0,)),
+    **dict.fromkeys(("echo", "store", "include_obfuscation"), (False,)),
+    **dict.fromkeys(("tools", "tool_calls", "annotations"), ([],)),
     "logit_bias": ({},),
-    "echo": (False,),
     "suffix": ("",),
-    "store": (False,),
-    "tools": ([],),
-    "tool_calls": ([],),
     "tool_choice": ("none", "auto"),
-    "annotations": ([],),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
-    "include_obfuscation": (False,),
 }
 
+# A field's description finishes the sentence "Use ...". With `fail_fast`, a long list costs only its first error.
+_Text: TypeAlias = Annotated[str | None, Field(description="a string")]
+_Flag: TypeAlias = Annotated[bool, Field(description="true or false")]
+_Count: TypeAlias = Annotated[int | None, Field(ge=0, description="a whole number from 0")]
+_Logprobs: TypeAlias = Annotated[int | None, Field(ge=0, le=20, description="a whole number from 0 to 20")]
+_Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
+_Prompt: TypeAlias = str | Annotated[list[Annotated[int, Field(gt=-(1 << 63), lt=1 << 63)]], Field(fail_fast=True)]
+# A lone item stands for a list of it.
+_OR_TEXT: Final = BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
+_OR_PART: Final = BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x)
+_OR_PROMPT: Final = BeforeValidator(lambda x: x if isinstance(x, list) and x and isinstance(x[0], str | list) else [x])
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    model: str | None
-    is_chat: bool
-    prompts: list[Any]  # Texts or lists of token ids; or for a chat, one list of messages.
-    sampling: Sampling
-    streams: bool
-    streams_usage: bool
+
+class _Object(BaseModel, strict=True):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_and_drop_null(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        given = {name: value for name, value in values.items() if value is not None}
+        for name, value in given.items():
+            if name not in cls.model_fields and name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
+                raise PydanticCustomError(
+                    "unsupported", "unsupported", {"name": name.encode(errors="replace").decode()}
+                )
+        return given
 
 
-def read_order(body: bytes, is_chat: bool) -> Order:
+class _Part(BaseModel, strict=True):
+    type: Literal["text"] = Field(description='"text", since the model reads nothing else')
+    text: str = Field(description="a string")
+
+
+class _Message(_Object):
+    role: _Role = Field(description="one of system, developer, user, assistant")
+    content: Annotated[list[_Part], _OR_PART] = Field(fail_fast=True, description="a string, or a list of text parts")
+    name: _Text = None
+
+    def for_template(self) -> dict[str, str]:
+        role, content = self.role.replace("developer", "system"), "\n".join(part.text for part in self.content)
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+class _StreamOptions(_Object):
+    include_usage: _Flag = False
+
+
+class _Request(_Object):
+    """The defaults are OpenAI's."""
+
+    model: _Text = None
+    max_completion_tokens: _Count = None
+    max_tokens: _Count = None
+    stop: Annotated[list[str], _OR_TEXT] = Field([], max_length=32, description="a string, or a list of at most 32")
+    seed: int | None = Field(None, ge=-(1 << 63), description=f"a whole number from {-(1 << 63)}")
+    temperature: float = Field(1.0, ge=0, le=2, description="a number from 0 to 2")
+    top_k: int = Field(0, ge=-1, description="a whole number from -1")
+    top_p: float = Field(1.0, ge=0, le=1, description="a number from 0 to 1")
+    ignore_eos: _Flag = False
+    stream: _Flag = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def _sampling(self, usual_tokens: int, logprobs: int | None) -> Sampling:
+        tokens = next(n for n in (self.max_completion_tokens, self.max_tokens, usual_tokens) if n is not None)
+        top_k, top_p = max(self.top_k, 0), self.top_p or sys.float_info.min  # A top_p of 0 keeps the likeliest token.
+        seed, stop = self.seed and self.seed % (1 << 64), tuple(filter(None, self.stop))
+        return Sampling(tokens, self.temperature, top_k, top_p, seed, self.ignore_eos, stop, logprobs)
+
+
+class Completion(_Request):
+    prompt: Annotated[list[_Prompt], _OR_PROMPT] = Field(
+        fail_fast=True, description="a string or a list of token ids, or a list of those"
+    )
+    logprobs: _Logprobs = None
+
+    def sampling(self) -> Sampling:
+        return self._sampling(16, self.logprobs)
+
+
+class Chat(_Request):
+    messages: list[_Message] = Field(
+        min_length=1, fail_fast=True, description='a list such as [{"role": "user", "content": "Hello"}]'
+    )
+    logprobs: _Flag = False
+    top_logprobs: _Logprobs = None
+
+    def sampling(self) -> Sampling:
+        if self.top_logprobs and not self.logprobs:
+            raise _invalid("top_logprobs", self.top_logprobs, "it only with logprobs set to true")
+        return self._sampling(sys.maxsize, (self.top_logprobs or 0) if self.logprobs else None)
+
+
+Order: TypeAlias = Completion | Chat
+
+
+def read_order(body: bytes, kind: type[Order]) -> Order:
     try:
-        values = json.loads(body)
+        return kind.model_validate(values := json.loads(body))
+    except ValidationError as error:
+        raise _refusal(error.errors()[0], values, kind) from None
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the body is not JSON that can be read ({error}). Mend it.", "invalid_json") from error
-    fields = _Fields(values)
-    model, prompts = fields.text("model"), [_messages(fields)] if is_chat else _prompts(fields)
-    sampling, streams = _sampling(fields, is_chat), fields.flag("stream")
-    options = _Fields(fields.take("stream_options", {}), "stream_options")
-    order = Order(model, is_chat, prompts, sampling, streams, options.flag("include_usage"))
-    options.finish()
-    fields.finish()
-    return order
 
 
-class _Fields:
-    """A JSON object, each of whose members is to be taken once."""
-
-    def __init__(self, values: Any, path: str = "") -> None:
-        if not isinstance(values, dict):
-            raise Refusal(f"{path or 'the body'} must be a JSON object.", "invalid_type", parameter=path or None)
-        self._given, self._prefix = values, f"{path}." if path else ""
-        self._left = {name: value for name, value in values.items() if value is not None}
-
-    def take(self, name: str, default: Any = None) -> Any:
-        return self._left.pop(name, default)
-
-    def text(self, name: str) -> str | None:
-        if (value := self.take(name)) is None or isinstance(value, str):
-            return value
-        raise self.invalid(name, "a string")
-
-    def flag(self, name: str) -> bool:
-        if isinstance(value := self.take(name, False), bool):
-            return value
-        raise self.invalid(name, "true or false")
-
-    def count(self, name: str, least: int = 0, most: int | None = None) -> int | None:
-        if (value := self.take(name)) is None or (type(value) is int and least <= value <= (most or value)):
-            return value
-        raise self.invalid(name, f"a whole number from {least}{f' to {most}' if most else ''}")
-
-    def number(self, name: str, default: float, most: float) -> float:
-        if type(value := self.take(name, default)) in (int, float) and 0 <= value <= most:
-            return float(value)
-        raise self.invalid(name, f"a number from 0 to {most}")
-
-    def invalid(self, name: str, wanted: str) -> Refusal:
-        given, path = self._given.get(name), self._prefix + name
-        shown = "missing" if given is None else type(given).__name__ if isinstance(given, dict | list) else repr(given)
-        return Refusal(f"{path} is {shown:.60}. Use {wanted}.", "invalid_value", parameter=path)
-
-    def finish(self) -> None:
-        for name, value in self._left.items():
-            if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
-                path = f"{self._prefix}{name:.60}"
-                remedy = f"Leave it out, or use {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else "Leave it out"
-                raise Refusal(f"{path} is not supported. {remedy}.", "unsupported_parameter", parameter=path)
+def _refusal(error: ErrorDetails, values: Any, kind: type[Order]) -> Refusal:
+    if error["type"] == "model_type":
+        path = _path(*error["loc"])
+        return Refusal(f"{path or 'the body'} must be a JSON object.", "invalid_type", parameter=path or None)
+    if error["type"] == "unsupported":
+        path = _path(*error["loc"], (key := error["ctx"]["name"])[:60])
+        remedy = f"Leave it out, or use {json.dumps(_NEUTRAL[key][0])}" if key in _NEUTRAL else "Leave it out"
+        return Refusal(f"{path} is not supported. {remedy}.", "unsupported_parameter", parameter=path)
+    fields = _Part.model_fields | _Message.model_fields | _StreamOptions.model_fields | kind.model_fields
+    *outer, name = error["loc"]
+    while name not in fields:  # An item of a list is reported as the list.
+        *outer, name = outer
+    return _invalid(_path(*outer, name), reduce(getitem, outer, values).get(name), fields[str(name)].description)
 
 
-def _sampling(fields: _Fields, is_chat: bool) -> Sampling:
-    """The defaults are OpenAI's."""
-    limits = fields.count("max_completion_tokens"), fields.count("max_tokens"), sys.maxsize if is_chat else 16
-    if not is_chat:
-        logprobs = fields.count("logprobs", most=_MOST_LOGPROBS)
-    elif fields.flag("logprobs"):
-        logprobs = fields.count("top_logprobs", most=_MOST_LOGPROBS) or 0
-    elif logprobs := fields.count("top_logprobs") or None:
-        raise fields.invalid("top_logprobs", "it only with logprobs set to true")
-    stop = fields.take("stop", [])
-    stop = [stop] if isinstance(stop, str) else stop
-    if not isinstance(stop, list) or len(stop) > _MOST_STOPS or not all(isinstance(each, str) for each in stop):
-        raise fields.invalid("stop", f"a string, or a list of at most {_MOST_STOPS}")
-    seed = fields.count("seed", least=-(1 << 63))
-    return Sampling(
-        max_tokens=next(limit for limit in limits if limit is not None),
-        temperature=fields.number("temperature", 1, most=2),
-        top_k=max(fields.count("top_k", least=-1) or 0, 0),
-        top_p=fields.number("top_p", 1, most=1) or sys.float_info.min,  # 0 keeps the likeliest token.
-        seed=None if seed is None else seed % (1 << 64),
-        ignore_eos=fields.flag("ignore_eos"),
-        stop=tuple(filter(None, stop)),
-        logprobs=logprobs,
-    )
+def _invalid(path: str, given: Any, wanted: str | None) -> Refusal:
+    shown = "missing" if given is None else type(given).__name__ if isinstance(given, dict | list) else repr(given)
+    return Refusal(f"{path} is {shown:.60}. Use {wanted}.", "invalid_value", parameter=path)
 
 
-def _prompts(fields: _Fields) -> list[Any]:
-    prompt = fields.take("prompt")
-    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-    for each in prompts:
-        if not (isinstance(each, str) or (isinstance(each, list) and all(map(_is_int64, each)))):
-            raise fields.invalid("prompt", "a string or a list of token ids, or a list of those")
-    return prompts
-
-
-def _is_int64(value: Any) -> bool:
-    return type(value) is int and value.bit_length() < 64
-
-
-def _messages(fields: _Fields) -> list[dict[str, str]]:
-    if not isinstance(messages := fields.take("messages"), list) or not messages:
-        raise fields.invalid("messages", 'a list such as [{"role": "user", "content": "Hello"}]')
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _message(values: Any, path: str) -> dict[str, str]:
-    fields = _Fields(values, path)
-    role, content, name = fields.text("role"), fields.take("content"), fields.text("name")
-    if role not in _ROLES:
-        raise fields.invalid("role", f"one of {', '.join(_ROLES)}")
-    fields.finish()
-    if isinstance(content, list):
-        content = "\n".join(_part(part, f"{path}.content[{index}]") for index, part in enumerate(content))
-    if not isinstance(content, str):
-        raise fields.invalid("content", "a string, or a list of text parts")
-    return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
-
-
-def _part(values: Any, path: str) -> str:
-    fields = _Fields(values, path)
-    if fields.text("type") != "text":
-        raise fields.invalid("type", '"text", since the model reads nothing else')
-    if (text := fields.text("text")) is None:
-        raise fields.invalid("text", "a string")
-    return text
+def _path(*keys: int | str) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")

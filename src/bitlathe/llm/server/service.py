@@ -5,12 +5,16 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
+from typing import Final
 
-from bitlathe.errors import ModelError
+from bitlathe.errors import ContextError, ModelError
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.replies import Generation, Reply
-from bitlathe.llm.server.orders import Order
+from bitlathe.llm.server.orders import Chat, Order
 from bitlathe.llm.server.refusal import Refusal
+
+_PIECE_CHARACTERS: Final = 1 << 14
+_TOKENS_PER_CUT: Final = 256  # Far more than cutting a text in two can add to its tokens.
 
 
 class Service:
@@ -20,6 +24,7 @@ class Service:
         self.engine, self.name, self._batcher = engine, name, engine.load()
         self._capacity, self._admitted = self._batcher.scheduler.most_running + queue, 0
         self._thread = ThreadPoolExecutor(1, "bitlathe-steps")
+        self._tokenising = ThreadPoolExecutor(1, "bitlathe-prompts")  # One prompt at a time, which bounds the memory.
         self._driver: asyncio.Task[None] | None = None
         self._stepped = asyncio.Event()
         self._failure: Refusal | None = None  # The latest. It ends the requests that began before it.
@@ -45,7 +50,7 @@ class Service:
     @contextmanager
     def admitting(self, order: Order) -> Iterator[None]:
         self.check_model(order.model)
-        count = len(order.prompts)
+        count = 1 if isinstance(order, Chat) else len(order.prompt)
         if self._is_closed:
             raise _closing()
         if count > self._capacity:
@@ -60,11 +65,29 @@ class Service:
             self._admitted -= count
 
     async def replies(self, order: Order) -> list[Reply]:
-        def checked() -> list[Reply]:
-            prompts = [*map(self.engine.tokenizer.encode_chat, order.prompts)] if order.is_chat else order.prompts
-            return self.engine.replies(prompts, order.sampling)
+        tokenizer, sampling = self.engine.tokenizer, order.sampling()
 
-        return await asyncio.to_thread(checked)  # A long text must not hold up the streams.
+        def checked() -> list[Reply]:
+            if isinstance(order, Chat):
+                messages = [message.for_template() for message in order.messages]
+                self._refuse_overlong(tokenizer.template.render(messages))
+                return self.engine.replies([tokenizer.encode_chat(messages)], sampling)
+            for text in (prompt for prompt in order.prompt if isinstance(prompt, str)):
+                self._refuse_overlong(text)
+            return self.engine.replies(order.prompt, sampling)
+
+        # On a thread, since a long text must not hold up the streams.
+        return await asyncio.get_running_loop().run_in_executor(self._tokenising, checked)
+
+    def _refuse_overlong(self, text: str) -> None:
+        """Tokenising takes a hundred times a text's size, so a long one is counted in pieces, until it cannot fit."""
+        context, least_tokens = self._batcher.context, 0
+        if len(text) <= max(context, _PIECE_CHARACTERS):
+            return
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            least_tokens += len(self.engine.tokenizer.encode(text[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
+            if least_tokens > context:
+                raise ContextError(f"the prompt has over {least_tokens} tokens, but only {context} fit. Shorten it.")
 
     async def pieces(self, replies: Sequence[Reply]) -> AsyncGenerator[Generation, None]:
         """Closing it frees the replies' blocks, at the next step."""
