@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-sweeps lint bench gpu-wheels gpu-check
+.PHONY: run test test-sweeps lint bench gpu-check
 
 run: $(VENV)/.run
 	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32
@@ -26,12 +26,9 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-# These two use the machine's own Python: on a GPU machine it has PyTorch, and there may be no network to fill a venv.
-gpu-wheels:
-	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
-
-gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
+gpu-check: $(VENV)/.test
+	$(PYTEST) -m gpu
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

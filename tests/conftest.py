@@ -15,6 +15,7 @@ settings.register_profile("sample", SEEDED, max_examples=USUAL_EXAMPLES // 4)
 gc.set_threshold(50_000)
 
 BETWEEN = TARGETS[1:-1]  # Neither the baseline nor this machine's best.
+GPU_MODULES = ("test_gpu_copies", "test_gpu_graphs", "test_gpu_products")
 
 
 def pytest_addoption(parser):
@@ -39,9 +40,24 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each subprocess would spend a second on our source.
     # Idle threads of one worker would spin on the core that the other needs.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+    os.environ["TEST_ON_CARD"] = "1" if config.getoption("markexpr") == "gpu" else ""
+
+
+def mark_for_the_card(items):
+    """Tests that take their target from gpus.py need the card whenever it takes the emulator's place."""
+    from gpus import CARD_TARGETS, GPU_TARGETS
+
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        takes_a_gpu = item.path.stem in GPU_MODULES or any(isinstance(v, str) and v in GPU_TARGETS for v in values)
+        if takes_a_gpu and {"GPU_TARGETS", "NEWEST"} & vars(item.module).keys() and GPU_TARGETS == CARD_TARGETS:
+            item.add_marker("gpu")
+        if item.get_closest_marker("gpu") and not CARD_TARGETS:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
 def pytest_collection_modifyitems(config, items):
+    mark_for_the_card(items)
     if (part := config.getoption("--sweeps")) == "all":
         return
     sweeps = defaultdict(list)

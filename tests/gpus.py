@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.builder import array
+from bitlathe.errors import TargetError
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph import ops
 from bitlathe.graph.compile import group_graph
@@ -18,11 +20,21 @@ from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f16, f32
 from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.runtime.sizes import evaluate
-from bitlathe.targets.nvidia import GPUS
+from bitlathe.targets.cuda_driver import capability_of, card
+from bitlathe.targets.nvidia import GPUS, architectures_for
 
-# `make gpu-check` names the architectures that its card runs. Otherwise all are emulated.
-ON_A_CARD = os.environ.get("TEST_GPUS", "").split()
-GPU_TARGETS = ON_A_CARD or [f"emulate:{name}" for name in GPUS]
+
+def card_targets():
+    """The architectures that this machine's first card runs, if it has one."""
+    with suppress(TargetError):
+        card(0, None)
+        return architectures_for(capability_of(0))
+    return []
+
+
+CARD_TARGETS = card_targets()
+# Under `pytest -m gpu`, the card takes the emulator's place.
+GPU_TARGETS = (CARD_TARGETS if os.environ.get("TEST_ON_CARD") else []) or [f"emulate:{name}" for name in GPUS]
 NEWEST = max(GPU_TARGETS)
 
 

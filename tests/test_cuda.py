@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import ON_A_CARD
+from gpus import CARD_TARGETS, card_targets
 from small_models import write_folder
-from support import normal, python
+from support import normal
 
 import bitlathe as bl
 from bitlathe.api import einsum, linear
@@ -29,7 +29,6 @@ from fake_cuda import HAS_DRIVER, CuPy, FakeDriver, Library, Mode, Torch
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 N, K = 40, 128
-on_a_card = pytest.mark.skipif(not ON_A_CARD, reason="needs a GPU: see `make gpu-check`")
 without_a_driver = pytest.mark.skipif(HAS_DRIVER, reason="this machine has NVIDIA's driver")
 
 
@@ -299,41 +298,32 @@ def benchmarks(monkeypatch):
 
 
 @without_a_driver
-def test_the_check_stops_at_once_without_a_card():
-    result = python("import gpu_check; gpu_check.main()", PYTHONPATH=str(BENCHMARKS))
-    assert result.returncode == 1 and result.stderr.startswith("error: there is no NVIDIA driver")
+def test_the_benchmark_stops_at_once_without_a_card(benchmarks, monkeypatch):
+    from gpu import main
+
+    monkeypatch.setattr(sys, "argv", ["gpu.py"])
+    with pytest.raises(SystemExit, match="error: there is no NVIDIA driver"):
+        main()
 
 
-def test_the_check_describes_its_card(fake, benchmarks):
-    from gpu_check import describe_card
-
-    card = describe_card()
-    assert (card["name"], card["architectures"]) == ("Emulated H100", ["sm_90a", "sm_89", "sm_80"])
+def test_the_tests_find_every_target_of_a_card(fake):
+    assert card_targets() == ["sm_90a", "sm_89", "sm_80"]
 
 
-def test_a_stage_that_hangs_keeps_what_it_had_recorded(benchmarks, tmp_path):
-    from gpu_stages import run_stage
+def test_a_goal_is_met_only_by_every_one_of_its_shapes(benchmarks):
+    from gpu import SHAPES, verdicts
 
-    code = "import time, gpu_stages; gpu_stages.record(m=1); time.sleep(60)"
-    stage = run_stage(["-c", code], {"PYTHONPATH": str(BENCHMARKS)}, 1.5, tmp_path / "log")
-    assert (stage.status, stage.records) == ("timed out", [{"m": 1}])
-
-
-def test_a_target_is_met_only_by_every_one_of_its_shapes(benchmarks):
-    from gpu_goals import SHAPES, verdicts
-
-    ratios = {("int4_g128", 32): (2.1, 2.0), ("int4_g128", 4096): (0.9, 0.7), ("int4_g128", 1): (3.5, 3.5)}
-    times = [
-        {"format": format, "m": m, "n": n, "k": k, "ratios": {"cuBLAS f16": ratio}}
-        for (format, m), pair in ratios.items()
-        for (n, k), ratio in zip(SHAPES, pair, strict=True)
+    pairs = {32: (2.1, 2.0), 4096: (0.9, 0.7), 1: (3.5, 3.5)}
+    ratios = {("int4_g128", m, *shape): pair[at] for m, pair in pairs.items() for at, shape in enumerate(SHAPES)}
+    assert [*verdicts(ratios)] == [
+        "int4_g128 at 2.0x cuBLAS for M in [32]: met, with 2.00x at worst",
+        "int4_g128 at 0.8x cuBLAS for M in [4096]: missed, with 0.70x at worst",
     ]
-    assert [verdict["met"] for verdict in verdicts(times)] == [None, True, False, None]
 
 
 @pytest.mark.parametrize("format", ["int4_g128", "fp8_e4m3"])
 def test_a_weight_made_of_a_samples_strips_has_their_rows(fake, benchmarks, format):
-    from gpu_weights import enlarged
+    from gpu import enlarged
 
     sample, x = bl.quantize(normal(64, K), format), half(1, K)
     weight, rows = enlarged(sample, 128, find_target("cuda"))
@@ -358,8 +348,8 @@ def keep_busy(torch):
     torch.cuda._sleep(200_000_000)
 
 
-@on_a_card
-@pytest.mark.parametrize("target", [None, *ON_A_CARD])
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [None, *CARD_TARGETS])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_views_of_torch_tensors(torch, weight, dtype, target):
     whole = torch.from_numpy(normal(2 * K + 1, 2 * K + 1)).to("cuda", getattr(torch, dtype)).requires_grad_()
@@ -372,7 +362,7 @@ def test_views_of_torch_tensors(torch, weight, dtype, target):
     assert_close(to_host(bl.einsum("ik,jk", a, b, target=target)), to_host(a) @ to_host(b).T, 1e-2)
 
 
-@on_a_card
+@pytest.mark.gpu
 def test_side_streams_of_torch(torch, weight):
     values = [torch.from_numpy(half(4, K, seed=seed)).cuda() for seed in range(6)]
     inputs, streams, results = [torch.zeros_like(x) for x in values], [torch.cuda.Stream(), torch.cuda.Stream()], []
@@ -387,7 +377,7 @@ def test_side_streams_of_torch(torch, weight):
         assert_product(to_host(y), to_host(value), weight)
 
 
-@on_a_card
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 200])
 def test_a_graph_of_torchs(torch, weight, rows):
     x, graph = torch.from_numpy(half(rows, K)).cuda(), torch.cuda.CUDAGraph()
@@ -405,7 +395,7 @@ def test_a_graph_of_torchs(torch, weight, rows):
         assert_product(to_host(y), to_host(x), weight)
 
 
-@on_a_card
+@pytest.mark.gpu
 def test_errors_on_a_card(torch, weight):
     x = torch.from_numpy(half(2, K)).cuda()
     with pytest.raises(DeviceError, match="x is on cuda:0, bias is on the CPU"):
@@ -416,7 +406,7 @@ def test_errors_on_a_card(torch, weight):
     assert_product(to_host(bl.linear(x, weight)), to_host(x), weight)
 
 
-@on_a_card
+@pytest.mark.gpu
 def test_views_of_cupy_arrays_on_a_side_stream(weight):
     cupy, x = pytest.importorskip("cupy"), half(7, 2 * K + 1)
     with cupy.cuda.Stream(non_blocking=True):

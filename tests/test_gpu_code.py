@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import test_attention
-from gpus import ON_A_CARD, assemble, linear_launches
+from gpus import assemble, linear_launches
 from support import normal
 
 import bitlathe as bl
@@ -19,8 +19,6 @@ from bitlathe.runtime.loader import ptx_of
 from bitlathe.sim.ptx import EmulationError, Fault
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
-
-pytestmark = pytest.mark.skipif(bool(ON_A_CARD), reason="these need no card")
 
 SHAPES = [(m, n, k) for m in (1, 16, 32, 128, 4096) for n, k in ((14336, 57344), (8192, 28672))]
 

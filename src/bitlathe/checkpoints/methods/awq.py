@@ -42,7 +42,7 @@ def _nibbles(words: Raw) -> Rows:
 
     def read(some: slice) -> Array:
         word, place = np.divmod(np.arange(some.start, some.stop), 8)
-        around = columns(slice(some.start // 8, -(-some.stop // 8)))
-        return (around[word - some.start // 8] >> 4 * _NIBBLE_OF_ROW[place, None]).astype(np.uint8) & 15
+        held: Array = columns(slice(some.start // 8, -(-some.stop // 8)))[word - some.start // 8]
+        return (held >> 4 * _NIBBLE_OF_ROW[place, None]).astype(np.uint8) & 15
 
     return read

@@ -73,4 +73,5 @@ def _scales(shards: Shards, name: str, state: Config, count: int) -> Callable[[A
 
 def _take(vector: Raw, places: Array) -> Array:
     """The entries at some ascending places. Only the range that they span is read."""
-    return np.take(vector.rows(slice(places[0], places[-1] + 1)), places - places[0])
+    entries: Array = vector.rows(slice(places[0], places[-1] + 1))[places - places[0]]
+    return entries
