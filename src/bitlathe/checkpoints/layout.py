@@ -5,7 +5,7 @@ expects, and fails where it might have taken codes for weights.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final
@@ -109,12 +109,12 @@ def openers(shards: Shards) -> Openers:
     return {name: partial(_open, shards, name, entries.section(name)) for name in entries.values}
 
 
-def entries_of(metadata: Mapping[str, str], source: object) -> Config:
-    """A section for each tensor, if this release reads the layout's version."""
-    if (version := metadata.get(VERSION_KEY)) not in VERSIONS:
+def entries_of(metadata: Mapping[str, str], source: object, versions: Sequence[str] = VERSIONS) -> Config:
+    """A section for each tensor, if the layout's version is one of `versions`."""
+    if (version := metadata.get(VERSION_KEY)) not in versions:
         raise ModelError(
             f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads versions up to "
-            f"{VERSIONS[-1]}. Upgrade Bitlathe, or quantise the original model again."
+            f"{versions[-1]}. Upgrade Bitlathe, or quantise the original model again."
         )
     origin = f"{_TENSORS_KEY} in the metadata of {source}"
     return Config(origin, parse_json(metadata.get(_TENSORS_KEY, ""), origin))
