@@ -210,21 +210,19 @@ def test_a_gpu_matches_transformers(name, saved):
     np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), TOKENS[:5]), atol=2e-4)
 
 
+@pytest.mark.parametrize("settings", [{}, {"add_prefix_space": True, "add_eos_token": True}])
 @pytest.mark.parametrize("name", ["gpt2", "qwen2"])
-def test_a_vocabulary_and_its_merges_stand_for_a_tokenizer(name, copied):
+def test_a_vocabulary_and_its_merges_stand_for_a_tokenizer(name, settings, copied):
     folder, trained = copied(name), tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator([json.__doc__, *TEXTS], 600, 1, False, ["<|endoftext|>"])
     trained.save_model(str(folder))
     (folder / "tokenizer.json").unlink()
     added = {"600": {"content": "<|go|>", "special": True}, "601": {"content": "<think>", "special": False}}
-    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added} | settings))
     ours, theirs = Tokenizer(opened(folder)), transformers.AutoTokenizer.from_pretrained(folder)
     for text in (*TEXTS, "cafe\N{COMBINING ACUTE ACCENT}<|go|> a<think>b <|endoftext|>"):
         ids = theirs.encode(text)
         assert ours.encode(text) == ids and ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
-    edit_json(folder / "tokenizer_config.json", add_prefix_space=True)
-    with pytest.raises(ModelError, match="add_prefix_space to True"):
-        Tokenizer(opened(folder)).encode("Hi")
 
 
 @pytest.mark.slow

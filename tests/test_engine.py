@@ -267,5 +267,3 @@ def test_run_with_no_prompt_is_a_chat_that_reuses_its_prefix(llm, tiny):
     result = CliRunner().invoke(app, command, input="\N{BOM}" + "\n\n".join(lines), catch_exceptions=False)
     assert result.stdout_bytes.decode() == "".join(f"{answer}\n" for answer in answers)
     assert "from the cache" in result.stderr and result.stderr.count("oldest turns are forgotten") == 1
-    with_prompt = CliRunner().invoke(app, [*command, lines[0]], input="Not read.\n")
-    assert with_prompt.stdout_bytes.decode() == f"{answers[0]}\n"

@@ -161,6 +161,30 @@ def test_a_file_is_known_by_its_magic_and_gives_its_template_and_stops(tmp_path)
     assert tokenizer.decode(ids) == "user\nab<|end|>\nassistant\n"
 
 
+@pytest.mark.parametrize(
+    ("texts", "keys", "stops"),
+    [
+        (["<|im_end|>", "<end_of_turn>", "</s>", "<|im_start|>", "<EOT>"], {}, [0, 1, 2, 4]),
+        (["<\uff5cend\u2581of\u2581sentence\uff5c>", "<|fim_middle|>"], {}, [0]),
+        (["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "x"], {}, [0, 1, 2]),
+        (["<|fim_pad|>", "x"], {"fim_pad_token_id": 1}, [1]),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, [1, 2]),
+        (["</s>", "<|tool_response>"], {}, [1]),
+        (["x", "y", "z"], {"model": "llama"}, [2]),
+    ],
+)
+def test_a_file_stops_where_llama_cpp_does_whatever_a_tokens_type(texts, keys, stops, tmp_path):
+    keys = {"model": "gpt2", "tokens": texts, "token_type": [1] * len(texts)} | keys
+    path = write(tmp_path / "m.gguf", KEYS | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert opened(path).settings("generation_config.json").values == {"eos_token_id": stops}
+
+
+@pytest.mark.parametrize(("original", "times"), [({}, 4), ({"llama.rope.scaling.original_context_length": 1}, 1)])
+def test_linear_scaling_lengthens_a_files_context(original, times, tmp_path):
+    path = write(tmp_path / "m.gguf", KEYS | {"llama.rope.scaling.factor": 4.0} | original)
+    assert read_architecture(opened(path)).geometry.context == times * KEYS["llama.context_length"]
+
+
 def test_byte_level_bpe_matches_the_tokenizer_that_it_came_from(smollm, tmp_path):
     text = opened(smollm).text("tokenizer.json")
     original, model = tokenizers.Tokenizer.from_str(text), json.loads(text)["model"]

@@ -120,6 +120,29 @@ def test_generation_stops_at_the_end_token_the_limit_or_the_context(llm, tiny_co
     assert bl.LLM(tiny_copy).generate(TOKENS[:5]).tokens == free[: free.index(free[7]) + 1]
 
 
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"rope_type": "linear", "factor": 2.5}, 1000),
+        ({"rope_type": "linear", "factor": 0.5}, 400),
+        ({"rope_type": "linear", "factor": 2, "original_max_position_embeddings": 200}, 400),
+        ({"rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4}, 800),
+        (
+            {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+            | {"original_max_position_embeddings": 50},
+            400,
+        ),
+    ],
+)
+def test_rope_scaling_lengthens_the_context(scaling, context, tiny_copy):
+    edit_json(tiny_copy / "config.json", rope_parameters={"rope_theta": 1e4, **scaling})
+    engine, tokens = Engine(tiny_copy, Precision()), (TOKENS * 4)[:context]
+    with pytest.raises(bl.BitlatheError, match=f"holds {context}"):
+        engine.logits([*tokens, 1])
+    if context > 400:
+        np.testing.assert_allclose(engine.logits(tokens), reference_logits(reference(tiny_copy), tokens), atol=1e-3)
+
+
 def test_a_seed_repeats_a_sample(llm):
     first, again, other = (llm.generate("Hi", max_tokens=20, temperature=1, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
@@ -208,7 +231,7 @@ def test_the_map_of_special_tokens_overrides_only_an_old_config(newer, tiny_copy
     assert_same_chat(tiny_copy)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_files_saved_on_windows_give_the_same_result(encoding, llm, tiny_copy):
     for path in tiny_copy.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding=encoding, newline="\r\n")

@@ -16,11 +16,25 @@ TOKENIZER: Final = "tokenizer.json"
 TOKENIZER_CONFIG: Final = "tokenizer_config.json"
 SPECIAL_TOKENS: Final = "special_tokens_map.json"
 CHAT_TEMPLATE: Final = "chat_template.jinja"
-DESCRIPTION: Final = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+ADDED_TOKENS: Final = "added_tokens.json"
+DESCRIPTION: Final = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+)
+
+EXTRA_TOKENS: Final = "extra_special_tokens"
+GGUF_CLASS: Final = "GgufTokenizer"  # A tokenizer.json that was made from a GGUF file. No config changes it.
+_USUAL_CLASSES: Final = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_FIXED_CLASSES: Final = {"qwen2": "Qwen2Tokenizer", "mistral": "TokenizersBackend"}  # Whatever the config names.
 
 
 class Checkpoint(ABC):
-    """The files of `DESCRIPTION`, and the tensors. Each is read when it is first needed."""
+    """The files of `DESCRIPTION`, as they were when it was opened, and the tensors. Each is parsed on first use."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,9 +62,23 @@ class Checkpoint(ABC):
     def tokenizer_settings(self) -> Config:
         """As in transformers, the map of special tokens overrides an old config, and a newer one has no use for it."""
         settings = self.settings(TOKENIZER_CONFIG, optional=True)
+        if "additional_special_tokens" in settings and not settings.values.get(EXTRA_TOKENS):  # Its older name.
+            settings = replace(
+                settings, values={**settings.values, EXTRA_TOKENS: settings.values["additional_special_tokens"]}
+            )
         if "added_tokens_decoder" in settings:
             return settings
         return replace(settings, values={**settings.values, **self.settings(SPECIAL_TOKENS, optional=True).values})
+
+    def tokenizer_class(self) -> str:
+        """The name of the class that transformers' `AutoTokenizer` would choose."""
+        config = self.config if self.has(CONFIG) else Config(self.origin(CONFIG), {})
+        sources = (each for each in (self.tokenizer_settings(), config) if "tokenizer_class" in each)
+        named = next((each.text("tokenizer_class").removesuffix("Fast") for each in sources), None)
+        model_type = str(config.values.get("model_type"))
+        if named == GGUF_CLASS:
+            return GGUF_CLASS
+        return _FIXED_CLASSES.get(model_type) or named or _USUAL_CLASSES.get(model_type, "TokenizersBackend")
 
     @cached_property
     def config(self) -> Config:

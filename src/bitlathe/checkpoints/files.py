@@ -8,23 +8,41 @@ from typing import Any
 from bitlathe.errors import BitlatheError, ModelError
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return _decode_text(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def read_text(path: Path) -> str:
+    return model_text(read_bytes(path), path)
+
+
+def model_text(raw: bytes, path: Path) -> str:
+    """The text of one of a model's files."""
+    try:
+        return _decode_text(raw)
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is cut off or is not UTF-8 text ({error.reason}). Download it again.") from error
 
 
 def read_user_text(path: str | os.PathLike[str]) -> str:
-    """A file that is no part of a model, so that no download would mend it."""
     try:
-        return _decode_text(Path(os.path.expanduser(path)).read_bytes())
+        return user_text(Path(os.path.expanduser(path)).read_bytes(), path)
     except OSError as error:
         raise BitlatheError(f"cannot read {path}: {error.strerror}. Name a file of plain text.") from error
+
+
+def user_text(raw: bytes, source: object) -> str:
+    """A text that is no part of a model, so that no download would mend it."""
+    try:
+        text = _decode_text(raw)
     except UnicodeDecodeError as error:
-        raise BitlatheError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+        raise BitlatheError(f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    if "\0" in text or "\u0a00" in text:  # Neither is a letter. They are what misread UTF-16 has for its line ends.
+        raise BitlatheError(f"{source} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
+    return text
 
 
 def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
@@ -38,8 +56,8 @@ def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
 
 
 def _decode_text(raw: bytes) -> str:
-    """Any line ends, and UTF-8 or UTF-16 with or without a byte-order mark, as editors save them."""
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    """UTF-8, UTF-16 or UTF-32, with any line ends."""
+    return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:

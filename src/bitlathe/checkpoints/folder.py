@@ -2,17 +2,19 @@
 
 import json
 from functools import partial
+from pathlib import Path
 from typing import Final
 
 from bitlathe.checkpoints import layout
-from bitlathe.checkpoints.byte_pairs import MERGES, byte_pair_tokenizer, has_byte_pairs
-from bitlathe.checkpoints.checkpoint import CONFIG, TOKENIZER, Checkpoint
+from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY, byte_pair_tokenizer, has_byte_pairs
+from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.files import read_text
+from bitlathe.checkpoints.files import model_text, read_bytes
 from bitlathe.checkpoints.methods import QUANTIZATION_KEYS, Method, read_method
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Openers, Tensors
+from bitlathe.errors import ModelError
 from bitlathe.locks import cached_property
 
 GPTQ_CONFIG: Final = "quantize_config.json"
@@ -28,17 +30,27 @@ _CONV1D: Final = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
 class Folder(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # The bytes are read now, so that a later change to the folder cannot mix two models. Parsing is the slow part.
+        files = (*DESCRIPTION, GPTQ_CONFIG, *(() if (path / TOKENIZER).exists() else (VOCABULARY, MERGES)))
+        self._contents = {file: read_bytes(path / file) for file in files if (path / file).exists()}
+
     def has(self, file: str) -> bool:
-        return (self.path / file).exists() or self._is_derived(file)
+        return file in self._contents or self._is_derived(file)
 
     def text(self, file: str) -> str:
-        return json.dumps(byte_pair_tokenizer(self)) if self._is_derived(file) else read_text(self.path / file)
+        if self._is_derived(file):
+            return json.dumps(byte_pair_tokenizer(self))
+        if file not in self._contents:
+            raise ModelError(f"{self.path / file} is missing. Download the whole model, or name its folder.")
+        return model_text(self._contents[file], self.path / file)
 
     def origin(self, file: str) -> str:
         return str(self.path / (MERGES if self._is_derived(file) else file))
 
     def _is_derived(self, file: str) -> bool:
-        return file == TOKENIZER and not (self.path / file).exists() and has_byte_pairs(self)
+        return file == TOKENIZER and file not in self._contents and has_byte_pairs(self)
 
     def method(self) -> Method | None:
         """How another tool quantised the weights, if one did. This reads none of them."""

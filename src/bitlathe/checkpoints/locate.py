@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from bitlathe.checkpoints import hub
-from bitlathe.checkpoints.byte_pairs import ADDED_TOKENS, MERGES, VOCABULARY
+from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from bitlathe.checkpoints.folder import GPTQ_CONFIG, Folder
 from bitlathe.checkpoints.gguf.checkpoint import Gguf
@@ -67,7 +67,7 @@ def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: 
         raise ModelError(f"{name} has no {CONFIG}. If it holds GGUF files, name one, as in {name}/file.gguf.")
     accept(folder)
     folder.method()
-    old_tokenizer = [] if (folder.path / TOKENIZER).exists() else [VOCABULARY, MERGES, ADDED_TOKENS]
+    old_tokenizer = [] if (folder.path / TOKENIZER).exists() else [VOCABULARY, MERGES]
     return Folder(hub.download(name, [*old_tokenizer, *(file.name for file in weight_files(folder.path))], progress))
 
 

@@ -5,10 +5,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 
+from bitlathe.checkpoints.files import user_text
 from bitlathe.cli.options import (
     Activations,
     Cache,
@@ -23,11 +24,16 @@ from bitlathe.cli.options import (
     precision_of,
 )
 from bitlathe.cli.status import Status
-from bitlathe.errors import BitlatheError
+from bitlathe.errors import BitlatheError, ContextError
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.replies import Reply
 from bitlathe.llm.sampling import Sampling, stop_strings
+
+_UNLIMITED: Final = sys.maxsize
+_ANSWER_TOKENS: Final = 1024  # The room that a chat keeps for an answer with no limit.
+_MOST_BYTES_PER_TOKEN: Final = 128  # Over a whole context. More input than that is refused unread.
+_STDIN: Final = "standard input"
 
 
 def run(
@@ -39,7 +45,7 @@ def run(
     head: Head = None,
     activations: Activations = None,
     method: Method = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate. Default: no limit.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
     top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that make up this share.")] = 1,
@@ -51,8 +57,9 @@ def run(
     cache: Cache = None,
     cache_bytes: CacheBytes = None,
 ) -> None:
-    """Answer a prompt, streaming the text. With no prompt, each line of input is a turn of a chat."""
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop=stop_strings(stop))
+    """Answer a prompt, after any text that is piped in. With no prompt, each line of input is a turn of a chat."""
+    most = _UNLIMITED if max_tokens is None else max_tokens
+    sampling = Sampling(most, temperature, top_k, top_p, seed, stop=stop_strings(stop))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with Status() as status:
@@ -60,18 +67,33 @@ def run(
         engine = Engine(model, precision, target, threads, status, limits)
         chat = _Chat(engine, sampling, raw)
         if prompt is not None:
-            chat.show(chat.reply(prompt), status)
+            parts = _piped_text(engine.geometry.context, status), prompt
+            chat.show(chat.reply("\n\n".join(filter(None, parts))), status)
             return
         engine.load()
     _converse(chat)
 
 
+def _piped_text(context: int, status: Status) -> str:
+    """All of standard input, unless that is a terminal or is blank."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    status(f"Reading {_STDIN}", 0, 0)
+    most = context * _MOST_BYTES_PER_TOKEN
+    if len(raw := sys.stdin.buffer.read(most + 1)) > most:
+        raise ContextError(
+            f"{_STDIN} has over {most} bytes, but the model's context holds {context} tokens. Shorten it."
+        )
+    text = user_text(raw, _STDIN)
+    return text.rstrip("\n") if text.strip() else ""
+
+
 def _converse(chat: "_Chat") -> None:
     """At a terminal, a mistake or an interrupt ends only its own turn."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
-    is_terminal = sys.stdin is not None and sys.stdin.isatty()
-    for line in _typed_lines() if is_terminal else (each.removeprefix("\N{BOM}") for each in sys.stdin or ()):
+    if sys.stdin is None:
+        return
+    is_terminal = sys.stdin.isatty()
+    for line in _typed_lines() if is_terminal else (user_text(each, _STDIN) for each in sys.stdin.buffer):
         if not line.strip():
             continue
         try:
@@ -113,12 +135,16 @@ class _Chat:
                 print(piece.text, end="", flush=True)
                 self._messages[-1]["content"] += piece.text
         print(flush=True)
+        if piece.finish_reason == "length":
+            is_limit = len(times) - 1 == self._sampling.max_tokens
+            cause = "it reached --max-tokens" if is_limit else "the context is full"
+            print(f"note: the answer is cut short, because {cause}.", file=sys.stderr)
         print("; ".join(_rates(reply, times)) or "no tokens were asked for", file=sys.stderr)
 
     def _room(self) -> int:
         """For a prompt that leaves some to its answer."""
-        context = self._engine.load().context
-        return context - min(self._sampling.max_tokens, context // 2)
+        context, most = self._engine.load().context, self._sampling.max_tokens
+        return context - min(_ANSWER_TOKENS if most == _UNLIMITED else most, context // 2)
 
 
 def _rates(reply: Reply, times: list[float]) -> Iterator[str]:
@@ -132,6 +158,8 @@ def _rates(reply: Reply, times: list[float]) -> Iterator[str]:
 
 
 def _typed_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
     with suppress(ImportError):
         import readline  # noqa: F401  # Gives `input` its editing keys.
     print("Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)

@@ -28,21 +28,15 @@ def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = checkpoint.path
-        config = checkpoint.tokenizer_settings().values
-        source = config.get("chat_template")
+    def __init__(self, checkpoint: Checkpoint, named_tokens: Mapping[str, str]) -> None:
+        self._model, self._tokens = checkpoint.path, named_tokens
+        source = checkpoint.tokenizer_settings().values.get("chat_template")
         if checkpoint.has(CHAT_TEMPLATE):
             source = checkpoint.text(CHAT_TEMPLATE)
         elif isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next((entry.get("template") for entry in named), None)
         self._source = source if isinstance(source, str) else None
-        self._tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
 
     @property
     def exists(self) -> bool:

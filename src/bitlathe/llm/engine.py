@@ -45,7 +45,7 @@ class Engine:
         self._architecture = read_architecture(self.checkpoint)
         self.geometry = self._architecture.geometry
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.stop_tokens = _stop_tokens(self.checkpoint)
+        self._end_tokens = _end_tokens(self.checkpoint)
         self._batcher: Batcher | None = None
 
     def load(self) -> Batcher:
@@ -89,7 +89,8 @@ class Engine:
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        sequences = (self.load().continuation(ids, sampling, self.stop_tokens) for ids in checked)
+        end_tokens = self._end_tokens | self.tokenizer.end_tokens
+        sequences = (self.load().continuation(ids, sampling, end_tokens) for ids in checked)
         return [
             Reply(sequence, self.tokenizer, index, is_midway=not isinstance(prompts[index], ChatPrompt))
             for index, sequence in enumerate(sequences)
@@ -112,12 +113,14 @@ class Engine:
                 batcher.step()
 
 
-def _stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    """The tokens that either config says end a text. A fine-tune often updates only one of them."""
+    tokens: set[int] = set()
     for file in (GENERATION_CONFIG, CONFIG):
         settings = checkpoint.settings(file, optional=True)
         if (value := settings.values.get("eos_token_id")) is not None:
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in ids):
                 raise settings.invalid("eos_token_id", "a token id or a list of them")
-            return frozenset(ids)
-    return frozenset()
+            tokens.update(ids)
+    return frozenset(tokens)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bitlathe.errors import ModelError
 from bitlathe.llm.batcher import Continuation, FinishReason
+from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import TextStream, Tokenizer
 
 
@@ -12,7 +13,7 @@ from bitlathe.llm.tokenizer import TextStream, Tokenizer
 class Generation:
     """All that follows a prompt, or in a stream what one token adds to it."""
 
-    text: str  # Without special tokens or a stop string. Empty if the model has no tokenizer.
+    text: str  # Without special tokens, the ending token or a stop string. Empty if the model has no tokenizer.
     tokens: list[int]  # The new ones only, including one that ended the text.
     logprobs: list[dict[int, float]] | None = None  # For each token: the likeliest in order, and the token itself.
     finish_reason: FinishReason | None = None  # None if more is to come.
@@ -33,7 +34,7 @@ class Reply:
         self.sequence, self.is_finished = sequence, False
         self._index, self._position = index, sequence.prompt_length
         self._text = TextStream(tokenizer, is_midway) if tokenizer.exists else None
-        self._held = ""  # It may turn out to be the start of a stop string.
+        self._tokenizer, self._stops = tokenizer, StopStrings(sequence.sampling.stop)
 
     def news(self) -> Iterator[Generation]:
         """A piece for each token that has come since the last call, or an empty one if none was asked for."""
@@ -45,17 +46,16 @@ class Reply:
             raise ModelError("the model's logits are not finite: its values overflow. Try f32 weights.")
 
     def _piece(self, positions: range) -> Generation:
-        sequence, stop, ending = self.sequence, self.sequence.sampling.stop, self.sequence.ending(positions.stop)
+        sequence, ending = self.sequence, self.sequence.ending(positions.stop)
         tokens = [sequence.tokens[position] for position in positions]
         logprobs = None if sequence.sampling.logprobs is None else [sequence.logprobs[each] for each in positions]
-        text = self._held + (self._text.add(tokens, is_last=ending is not None) if self._text else "")
-        if found := [place for string in stop if (place := text.find(string)) >= 0]:
-            self.is_finished = sequence.is_cancelled = True
-            return Generation(text[: min(found)], tokens, logprobs, "stop", self._index)
-        if ending:
-            self.is_finished = True
-            return Generation(text, tokens, logprobs, ending, self._index)
-        unsure = (place for place in range(len(text)) if any(string.startswith(text[place:]) for string in stop))
-        sure = next(unsure, len(text)) if stop else len(text)
-        self._held = text[sure:]
-        return Generation(text[:sure], tokens, logprobs, None, self._index)
+        is_last, is_end_token = ending is not None, ending == "stop"
+        text = self._text.add([] if is_end_token else tokens, is_last) if self._text else ""
+        if sequence.sampling.stop:
+            hidden = (token for token in tokens if is_end_token or self._tokenizer.is_special(token))
+            spelling = b"".join(map(self._tokenizer.token_bytes, hidden)).decode(errors="replace")
+            text = self._stops.add(text, spelling, is_last)
+            if self._stops.is_found:
+                ending, sequence.is_cancelled = "stop", True
+        self.is_finished = ending is not None
+        return Generation(text, tokens, logprobs, ending, self._index)

@@ -5,14 +5,16 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-import tokenizers
+from tokenizers import AddedToken
 
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
-from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.errors import BitlatheError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
+from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
 from bitlathe.locks import cached_property
 
 _LONG_TEXT: Final = 10_000  # Characters, which take a few milliseconds.
+_SECRET: Final = uuid.uuid4().hex
 _INVALID: Final = "\N{REPLACEMENT CHARACTER}"
 # A byte-level vocabulary spells a printable byte as itself, and the others, in order, as the letters after 255.
 _UNPRINTABLE: Final = (*range(33), *range(127, 161), 173)
@@ -24,7 +26,7 @@ class ChatPrompt(list[int]):
 
 
 class Tokenizer:
-    """Its files are read when they are first needed, so a model without them still takes token ids."""
+    """Its files are parsed when they are first needed, so a model without them still takes token ids."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -35,7 +37,17 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._checkpoint)
+        return ChatTemplate(self._checkpoint, self._configured.named_tokens if self.exists else {})
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The id of its `eos_token`, if it has one."""
+        text = self._configured.named_tokens.get("eos_token") if self.exists else None
+        return frozenset([self._configured.backend.token_to_id(text)] if text else [])
+
+    def is_special(self, token: int) -> bool:
+        """Whether `decode` leaves it out."""
+        return token in self._special
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt, in which special tokens may be spelled out."""
@@ -48,7 +60,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
         """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
-        special, pattern = self._special
+        pattern = self._special_pattern
         mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
 
         def marked(value: Any) -> Any:
@@ -64,10 +76,10 @@ class Tokenizer:
         text = self.template.render(marked(checked_messages(messages)))
         if mark not in text:
             return ChatPrompt(_ids(self._backend, text, add_special_tokens=False))
-        ids = ChatPrompt()
-        for piece in pattern.split(text):
-            ids += [special[piece]] if piece in special else _ids(self._literal, piece.replace(mark, ""), False)
-        return ids
+        # The text is encoded whole, since a token's neighbours decide such things as a leading space.
+        aliases, originals = self._aliases
+        text = pattern.sub(lambda found: aliases[found[0]], text).replace(mark, "")
+        return ChatPrompt(originals.get(token, token) for token in _ids(self._literal, text, add_special_tokens=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
@@ -83,32 +95,41 @@ class Tokenizer:
         return b"".join(_BYTES.get(letter) or letter.encode() for letter in spelling)
 
     @cached_property
-    def _special(self) -> tuple[dict[str, int], re.Pattern[str]]:
-        """The special tokens by their spellings, and a pattern that captures any of those."""
-        added = self._backend.get_added_tokens_decoder()
-        special = {token.content: number for number, token in added.items() if token.special}
-        spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
-        return special, re.compile(f"({spellings or '(?!)'})")
+    def _special(self) -> dict[int, Any]:
+        """Each special token's `AddedToken`, by its id."""
+        return {number: token for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
     @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        spellings = sorted((token.content for token in self._special.values()), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @cached_property
+    def _configured(self) -> Configured:
+        return load_tokenizer(self._checkpoint)
+
+    @property
     def _backend(self) -> Any:
-        return self._load()
+        return self._configured.backend
 
     @cached_property
     def _literal(self) -> Any:
-        backend = self._load()
+        """A backend to which a special token's spelling is plain text. It knows each by an alias instead."""
+        backend = load_tokenizer(self._checkpoint).backend
         backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                AddedToken(_alias(number), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                for number, token in self._special.items()
+            ]
+        )
         return backend
 
-    def _load(self) -> Any:
-        text, origin = self._checkpoint.text(TOKENIZER), self._checkpoint.origin(TOKENIZER)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{origin} is cut off or damaged ({error}). Download it again.") from error
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+    @cached_property
+    def _aliases(self) -> tuple[dict[str, str], dict[int, int]]:
+        """Each special token's alias by its spelling, and its own id by that of its alias."""
+        aliases = {token.content: _alias(number) for number, token in self._special.items()}
+        return aliases, {self._literal.token_to_id(_alias(number)): number for number in self._special}
 
 
 class TextStream:
@@ -130,6 +151,11 @@ class TextStream:
             return ""
         self._shown, self._pending = self._pending, []
         return piece
+
+
+def _alias(token: int) -> str:
+    """A spelling for a special token that no user can guess."""
+    return f"<{_SECRET}:{token}>"
 
 
 def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:

@@ -35,7 +35,7 @@ class Gguf(Checkpoint):
         if vocabulary.exists:
             self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()})
             self._files[TOKENIZER] = lambda: json.dumps(vocabulary.tokenizer())
-            self._files[TOKENIZER_CONFIG] = lambda: json.dumps(vocabulary.special_tokens())
+            self._files[TOKENIZER_CONFIG] = lambda: json.dumps(vocabulary.tokenizer_config())
         if _TEMPLATE_KEY in metadata:
             self._files[CHAT_TEMPLATE] = lambda: metadata.text(_TEMPLATE_KEY).replace("\r\n", "\n")
 

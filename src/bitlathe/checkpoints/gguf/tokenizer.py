@@ -5,18 +5,36 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
+from bitlathe.checkpoints.checkpoint import GGUF_CLASS
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.gguf.splitters import SPLITTERS
 from bitlathe.locks import cached_property
 
 Json: TypeAlias = dict[str, Any]
 
-_SPACE: Final = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
+SPACE: Final = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
 _LONGEST_PIECE: Final = 512  # The most that its trainer allows.
 _ROLES: Final = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_STOP_ROLES: Final = ("eos", "eot", "eom")
-# A file has room for one eos and often omits the others, so llama.cpp also knows them by their text.
-_STOP_TEXTS: Final = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
+_SENTENCE_PIECE_ROLES: Final = {"unknown": 0, "bos": 1, "eos": 2}  # Unless the file says.
+# llama.cpp stops at the token of each of these roles. If the file names none, it takes one with such a text.
+_STOP_ROLES: Final = {
+    **dict.fromkeys(("eos", "eot", "eom"), ()),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+# It also stops at every token with one of these texts, whatever its type.
+_STOP_TEXTS: Final = frozenset(
+    {"</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"}
+    | {"<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|im_end|>", "<|ifm|im_end|>"}
+    | {"<end_of_turn>", "<end_of_utterance>", "<turn|>", "[e~["}
+    | {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"}
+)
+# But not at the first of these texts, in a vocabulary that has the rest.
+_NOT_STOPS: Final = (
+    *(("<|end|>", call, last) for call in ("<|call|>", "<|calls|>") for last in ("<|return|>", "<|flush|>")),
+    *(("</s>", marker) for marker in ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')),
+)
 
 
 class Kind(IntEnum):
@@ -35,12 +53,13 @@ class Vocabulary:
     def exists(self) -> bool:
         return "tokens" in self.settings
 
-    def special_tokens(self) -> dict[str, str]:
-        return {name: self._tokens[token] for name, role in _ROLES.items() if (token := self._role(role)) is not None}
+    def tokenizer_config(self) -> dict[str, str]:
+        named = {name: self._tokens[token] for name, role in _ROLES.items() if (token := self._role(role)) is not None}
+        return {"tokenizer_class": GGUF_CLASS, **named}
 
     def stop_tokens(self) -> list[int]:
         named = (token for role in _STOP_ROLES if (token := self._role(role)) is not None)
-        return sorted({*named, *(token for text, token in self._ids(Kind.CONTROL).items() if text in _STOP_TEXTS)})
+        return sorted({*named, *self._stops_by_text})
 
     def tokenizer(self) -> Json:
         self.settings.require("remove_extra_whitespaces", False)
@@ -77,11 +96,11 @@ class Vocabulary:
             if piece[:at] in pieces and piece[at:] in pieces
         ]
         merges = [(left, right) for _, _, left, right in sorted(cuts)]
-        encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-        decode: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+        encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+        decode: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
         decode += [{"type": "ByteFallback"}, {"type": "Fuse"}]
         if self.settings.flag("add_space_prefix", True):
-            encode.append({"type": "Prepend", "prepend": _SPACE})
+            encode.append({"type": "Prepend", "prepend": SPACE})
             decode.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": encode},
@@ -96,9 +115,9 @@ class Vocabulary:
 
     def _ends(self, adds_bos: bool) -> Json:
         """What goes around a raw prompt."""
-        defaults = {"bos": adds_bos and "bos_token_id" in self.settings, "eos": False}
+        defaults = {"bos": adds_bos and self._role("bos") is not None, "eos": False}
         ends = {
-            role: self.settings.index(f"{role}_token_id", len(self._tokens))
+            role: self._roles.index(f"{role}_token_id", len(self._tokens))
             for role, default in defaults.items()
             if self.settings.flag(f"add_{role}_token", default)
         }
@@ -113,7 +132,21 @@ class Vocabulary:
 
     def _role(self, role: str) -> int | None:
         key = f"{role}_token_id"
-        return self.settings.index(key, len(self._tokens)) if key in self.settings else None
+        return self._roles.index(key, len(self._tokens)) if key in self._roles else None
+
+    @cached_property
+    def _roles(self) -> Config:
+        usual = _SENTENCE_PIECE_ROLES if self.settings.values.get("model") == "llama" else {}
+        return self.settings.with_defaults({f"{role}_token_id": token for role, token in usual.items()})
+
+    @cached_property
+    def _stops_by_text(self) -> set[int]:
+        present = set(self._tokens)
+        texts = set(_STOP_TEXTS & present) - {text for text, *others in _NOT_STOPS if present.issuperset(others)}
+        for role, usual in _STOP_ROLES.items():
+            if self._role(role) is None:
+                texts.update([text for text in usual if text in present][:1])
+        return {token for token, text in enumerate(self._tokens) if text in texts}
 
     def _ids(self, *kinds: Kind) -> dict[str, int]:
         return {self._tokens[token]: token for token, kind in enumerate(self._kinds) if kind in kinds}
@@ -124,5 +157,11 @@ class Vocabulary:
 
     @cached_property
     def _kinds(self) -> list[int]:
+        """As in llama.cpp, a token that ends a text by its spelling is a control token, whatever the file says."""
         count = len(self._tokens)
-        return self.settings.items("token_type", int, count) if "token_type" in self.settings else [Kind.NORMAL] * count
+        kinds = (
+            self.settings.items("token_type", int, count) if "token_type" in self.settings else [Kind.NORMAL] * count
+        )
+        for token in self._stops_by_text:
+            kinds[token] = Kind.CONTROL
+        return kinds

@@ -17,8 +17,8 @@ from bitlathe.formats.codec import Array, Encoded, decode
 
 _HEAD_SIZE_KEYS: Final = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _ROPE_FACTOR_KEYS: Final = ("rope.scaling.factor", "rope.scale_linear")
-_INERT_KEYS: Final = ("rope.scaling.original_context_length", "rope.scaling.finetuned")
-_ROPE_KEYS: Final = (*_HEAD_SIZE_KEYS, *_ROPE_FACTOR_KEYS, *_INERT_KEYS)
+_ORIGINAL_CONTEXT: Final = "rope.scaling.original_context_length"
+_ROPE_KEYS: Final = (*_HEAD_SIZE_KEYS, *_ROPE_FACTOR_KEYS, _ORIGINAL_CONTEXT, "rope.scaling.finetuned")
 # Any other key of the architecture is refused, unless it has one of these values.
 _IMPLEMENTED: Final[dict[str, tuple[Any, ...]]] = {
     "rope.scaling.type": ("linear", "none"),
@@ -85,14 +85,15 @@ class Translation:
         settings, tensor = self._settings, self._file.tensors.get(_ROPE_DIVISORS)
         keys = [key for key in _ROPE_FACTOR_KEYS if settings.values.get(key)]
         factor = settings.number(keys[0]) if keys and settings.values.get("rope.scaling.type") != "none" else 1
+        stretch: dict[str, Any] = {} if factor == 1 else {"factor": factor}
+        if stretch and settings.values.get(_ORIGINAL_CONTEXT):
+            stretch["original_max_position_embeddings"] = settings.count(_ORIGINAL_CONTEXT)
         if tensor is None:
-            return None if factor == 1 else {"rope_type": "linear", "factor": factor}
+            return {"rope_type": "linear", **stretch} if stretch else None
         if tensor.shape != (self._head_size // 2,):
             raise ModelError(f"{_ROPE_DIVISORS} in {settings.source} does not fit the head size. Convert it again.")
-        return {
-            "rope_type": "divisors",
-            "divisors": (decode(tensor.type.unpack(tensor.rows(0, 1)))[0] * factor).tolist(),
-        }
+        divisors = decode(tensor.type.unpack(tensor.rows(0, 1)))[0] * factor
+        return {"rope_type": "divisors", "divisors": divisors.tolist(), **stretch}
 
     def _stored(self, name: str, tensor: Tensor) -> Stored:
         is_vector, is_interleaved = len(tensor.shape) == 1, name.split(".")[-2] in self._architecture.interleaved

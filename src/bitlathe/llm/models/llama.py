@@ -7,7 +7,7 @@ from bitlathe.checkpoints.config import Config
 from bitlathe.graph import ops
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.network import WIDEST_HEAD, Geometry, Network
-from bitlathe.llm.rope import rope_frequencies
+from bitlathe.llm.rope import read_rope
 from bitlathe.llm.windows import Windows
 
 ATTENTION: Final = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -35,7 +35,7 @@ class Llama:
         if self.head_size % 2 or self.head_size > WIDEST_HEAD:
             raise config.invalid("head_dim", f"even, and at most {WIDEST_HEAD}")
         context = config.count("max_position_embeddings", self.defaults["max_position_embeddings"])
-        self.geometry = Geometry(config.count("vocab_size"), context, rope_frequencies(config, self.head_size, context))
+        self.geometry = Geometry(config.count("vocab_size"), *read_rope(config, self.head_size, context))
 
     def read_biased(self, config: Config) -> Container[str]:
         """The projections that have a bias."""
