@@ -320,6 +320,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 def test_a_header_that_lies_anywhere_is_refused_quickly_or_does_no_harm(tmp_path):
     """Every count, length, type, extent and offset in turn becomes huge."""
     keys = KEYS | BYTES | {"tokenizer.ggml.tokens": ["a", "b", "ab"], "tokenizer.ggml.token_type": [1, 1, 1]}
+    keys["tokenizer.ggml.eos_token_id"] = 2
     path = write(tmp_path / "m.gguf", keys, {"token_embd.weight": (normal(1, 8), Type.F32)})
     load(path)
     whole, refusals, start = path.read_bytes(), set(), time.process_time()

@@ -26,7 +26,7 @@ _IGNORED: Final = {"inv_freq", "input_global_scale"} | {
 }
 _CAUSAL_MASKS: Final = (".attn.bias", ".attn.masked_bias")  # Old checkpoints of GPT-2 store these constants.
 # GPT-2's Conv1D layers hold [inputs, outputs]. Whatever quantises one turns it round, as GGUF's converter does.
-_CONV1D: Final = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
+CONV1D: Final = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
 class Folder(Checkpoint):
@@ -70,7 +70,7 @@ class Folder(Checkpoint):
         if layout.VERSION_KEY in shards.metadata:
             openers = layout.openers(shards)
         else:
-            openers = _openers(shards, method, _CONV1D if self.config.values.get("model_type") == "gpt2" else ())
+            openers = _openers(shards, method, CONV1D if self.config.values.get("model_type") == "gpt2" else ())
         identity = json.dumps([[file.stamp for file in shards.files], self._quantization.values], sort_keys=True)
         return Tensors(openers, identity, str(self), self.origin(CONFIG))
 

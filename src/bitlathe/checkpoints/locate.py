@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Final
 
 from bitlathe.checkpoints import hub
+from bitlathe.checkpoints.adapted import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, adapter_settings, has_adapter
 from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
+from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.folder import GPTQ_CONFIG, Folder
 from bitlathe.checkpoints.gguf.checkpoint import Gguf
 from bitlathe.checkpoints.gguf.file import is_gguf
@@ -24,6 +26,31 @@ _HUB_GGUF: Final = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/){{0,3}}\w[\w.+-]
 
 def locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     """A model that is already here is used with no network. `accept` can refuse one before its weights are fetched."""
+    found = _locate(model, accept, progress)
+    is_local = os.path.isdir(path := os.path.expanduser(model))
+    folder = Path(path) if is_local else found.path
+    if not has_adapter(folder):
+        return found
+    settings = adapter_settings(folder)
+    has_weights = isinstance(found, Gguf) or (found.has(CONFIG) and any(map(Path.exists, weight_files(folder))))
+    # As in transformers, an adapter on the Hub goes on the model that it names. Weights beside it may be merged.
+    return Adapted(folder, settings, found if is_local and has_weights else _base(settings, accept, progress))
+
+
+def _base(adapter: Config, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
+    name = adapter.text("base_model_name_or_path")
+    adapter.require("revision", None, "main")
+    try:
+        base = _locate(name, accept, progress)
+    except ModelError as error:
+        raise ModelError(f"cannot open the base model that {adapter.source} names: {error}") from error
+    if has_adapter(base.path):
+        raise adapter.invalid("base_model_name_or_path", "a model with weights, and with no adapter of its own")
+    return base
+
+
+def _locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
+    """The folder or file itself, with no adapter applied."""
     name = os.fspath(model)
     path = os.path.expanduser(name)  # Unlike pathlib, os.path raises nothing for a name that cannot be a path.
     if os.path.isdir(path):
@@ -58,17 +85,24 @@ def _in_folder(folder: Path) -> Checkpoint:
 
 def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     progress(f"Finding {name}", 0, 0)
+    if path := hub.downloaded(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_CONFIG, TOKENIZER]):
+        return Folder(path)
     described = [CONFIG, TOKENIZER_CONFIG]
     path = hub.downloaded(name, [*described, TOKENIZER]) or hub.downloaded(name, [*described, VOCABULARY, MERGES])
-    if path and all(file.exists() for file in weight_files(path)):
+    if path and not has_adapter(path) and all(file.exists() for file in weight_files(path)):
         return Folder(path)
-    folder = Folder(hub.download(name, [*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE], progress))
-    if not folder.has(CONFIG):
+    folder = Folder(hub.download(name, [*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE, ADAPTER_CONFIG], progress))
+    if has_adapter(folder.path):
+        adapter_settings(folder.path)
+        weights = [ADAPTER_WEIGHTS]
+    elif folder.has(CONFIG):
+        accept(folder)
+        folder.method()
+        weights = [file.name for file in weight_files(folder.path)]
+    else:
         raise ModelError(f"{name} has no {CONFIG}. If it holds GGUF files, name one, as in {name}/file.gguf.")
-    accept(folder)
-    folder.method()
     old_tokenizer = [] if (folder.path / TOKENIZER).exists() else [VOCABULARY, MERGES]
-    return Folder(hub.download(name, [*old_tokenizer, *(file.name for file in weight_files(folder.path))], progress))
+    return Folder(hub.download(name, [*old_tokenizer, *weights], progress))
 
 
 def _gguf_on_hub(name: str, file: str, progress: Progress) -> Checkpoint:
