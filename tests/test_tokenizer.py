@@ -114,6 +114,14 @@ def test_a_spelled_token_in_a_message_changes_none_of_the_rest(tmp_path):
     assert tokenizer.decode(spelled) == tokenizer.decode(plain).replace("x", "</s>")
 
 
+def test_a_spelled_token_is_plain_text_in_a_vocabulary_with_gaps(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "<": 1, "s": 2, ">": 4}, []))
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
+    assert Tokenizer(Folder(tmp_path)).encode_chat([{"role": "user", "content": "<s>"}]) == [0, 1, 2, 4]
+
+
 def test_a_model_keeps_the_tokenizer_and_template_that_it_started_with(tiny, tiny_copy):
     def answer(llm):
         return llm.chat([{"role": "user", "content": "Hi <|end|>"}], max_tokens=4, logprobs=0)

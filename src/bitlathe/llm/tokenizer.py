@@ -77,9 +77,12 @@ class Tokenizer:
         if mark not in text:
             return ChatPrompt(_ids(self._backend, text, add_special_tokens=False))
         # The text is encoded whole, since a token's neighbours decide such things as a leading space.
-        aliases, originals = self._aliases
-        text = pattern.sub(lambda found: aliases[found[0]], text).replace(mark, "")
-        return ChatPrompt(originals.get(token, token) for token in _ids(self._literal, text, add_special_tokens=False))
+        numbers = {token.content: number for number, token in self._special.items()}
+        text = pattern.sub(lambda found: _alias(numbers[found[0]]), text).replace(mark, "")
+        (encoding,) = self._literal.encode_batch([_checked_text(text)], add_special_tokens=False)
+        # An alias's own id cannot tell it: in a vocabulary with gaps, another token may have the same.
+        originals = {_alias(number): number for number in self._special}
+        return ChatPrompt(map(originals.get, map(str.strip, encoding.tokens), encoding.ids))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
@@ -125,12 +128,6 @@ class Tokenizer:
         )
         return backend
 
-    @cached_property
-    def _aliases(self) -> tuple[dict[str, str], dict[int, int]]:
-        """Each special token's alias by its spelling, and its own id by that of its alias."""
-        aliases = {token.content: _alias(number) for number, token in self._special.items()}
-        return aliases, {self._literal.token_to_id(_alias(number)): number for number in self._special}
-
 
 class TextStream:
     """The text of tokens as they come, never splitting a character."""
@@ -158,13 +155,17 @@ def _alias(token: int) -> str:
     return f"<{_SECRET}:{token}>"
 
 
-def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+def _checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         found = text[error.start]
         raise BitlatheError(f"the prompt is not valid Unicode: it holds {found!a}. Pass it as UTF-8.") from error
-    if len(text) < _LONG_TEXT:
+    return text
+
+
+def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    if len(_checked_text(text)) < _LONG_TEXT:
         return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
     # This form lets other Python threads run meanwhile, but it starts threads of its own.
     return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
