@@ -248,6 +248,8 @@ def effects_while_compiling(x):
         alias.append(tap)
     x[0] = 0 < next(taps) < 2
     x[1] = sum(values) + next(taps)
+    count = count_globally()
+    x[2] = COUNT - count
 
 
 @pytest.mark.parametrize("function", [objects_of_one_iteration, effects_while_compiling])

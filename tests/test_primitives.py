@@ -18,10 +18,11 @@ from bitlathe.errors import KernelError, ScheduleError
 from bitlathe.ir.stmt import Source
 from bitlathe.ir.walk import rewrite
 from bitlathe.lang.interface import Interface
-from bitlathe.lang.procedures import kernel_of, procedure_of
+from bitlathe.lang.primitives import kernel_of
+from bitlathe.lang.procedures import procedure_of
 
 SEEDS = range(*map(int, os.environ.get("NEST_SEEDS", "0 120").split()))
-INTERFACE = Interface("nest", inspect.signature(lambda a, b, c, v: None), {b.name: b for b in BUFFERS}, {})
+INTERFACE = Interface("nest", inspect.signature(lambda a, b, c, v: None), {b.name: b for b in BUFFERS})
 
 
 def result_of(run, seed, **options):

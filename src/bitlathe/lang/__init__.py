@@ -8,8 +8,7 @@ from bitlathe.dsl.front.tile import Tile
 from bitlathe.lang.blocks import arange, dot, full, load, program_id, store, zeros
 from bitlathe.lang.computes import compute, empty, max, min, sum
 from bitlathe.lang.functions import function
-from bitlathe.lang.instructions import instruction
-from bitlathe.lang.kernels import kernel
+from bitlathe.lang.kernels import instruction, kernel
 from bitlathe.lang.procedures import Procedure
 from bitlathe.lang.scalars import (
     bf16,

@@ -14,9 +14,8 @@ from bitlathe.kernels.custom import directly_nested
 from bitlathe.kernels.gpu.rules import THREADS
 from bitlathe.kernels.nests import nominal, vector_cycles
 from bitlathe.kernels.product import Epilogue, Loops, View
-from bitlathe.lang.nests import Heart, attempted, isolated, steps_between, unused
-from bitlathe.lang.procedures import Procedure, kernel_of
-from bitlathe.lang.schedules import Schedule
+from bitlathe.lang.nests import LoopNest, attempted, isolated, unused
+from bitlathe.lang.primitives import Scheduled, kernel_of
 from bitlathe.lang.steps import buffer_names
 from bitlathe.solver.contraction import solve
 from bitlathe.solver.rules import Body, solve_rule
@@ -25,12 +24,12 @@ from bitlathe.targets.host import describe_target
 from bitlathe.targets.nvidia import Gpu
 
 
-def automatic(procedure: Procedure, name: str | None) -> Schedule:
+def automatic(procedure: Scheduled, name: str | None) -> Scheduled:
     p, target, done = procedure, describe_target(name), set[str]()
     if not isinstance(target, Cpu | Gpu):
         raise TargetError(f"no code is generated for {target.name}. Use Schedule.mip for its tiles.")
     while nest := next(
-        (s for s in kernel_of(p).body if Heart.of((s,)) and isinstance(s, For) and s.var.name not in done), None
+        (s for s in kernel_of(p).body if LoopNest.of((s,)) and isinstance(s, For) and s.var.name not in done), None
     ):
         if isinstance(target, Gpu):
             result = _on_threads(p, nest)
@@ -39,11 +38,11 @@ def automatic(procedure: Procedure, name: str | None) -> Schedule:
             result = _by_rule(p, nest, target) if result is p else result
         p = result
         done.add(nest.var.name)
-    return steps_between(procedure, p)
+    return p
 
 
 def _independent(nest: For) -> list[For]:
-    """Its outermost loops, as far as their iterations may run side by side."""
+    """The outermost loops of a nest, as far in as their iterations may run side by side."""
     loops, scope = list[For](), Scope()
     for loop in directly_nested((nest,), LoopKind.SERIAL)[0]:
         if next(races(loop, scope), None) or not variables(loop.extent).isdisjoint(scope.variables):
@@ -53,8 +52,8 @@ def _independent(nest: For) -> list[For]:
     return loops
 
 
-def _on_threads(p: Procedure, nest: For) -> Procedure:
-    """Neighbouring threads take neighbouring elements."""
+def _on_threads(p: Scheduled, nest: For) -> Scheduled:
+    """Bind a nest to a GPU's blocks and threads, with neighbouring elements in neighbouring threads."""
     if not (names := [loop.var.name for loop in _independent(nest)]):
         return p
     *outer, last = names
@@ -65,51 +64,59 @@ def _on_threads(p: Procedure, nest: For) -> Procedure:
     )
 
 
-def _by_rule(p: Procedure, nest: For, cpu: Cpu) -> Procedure:
-    """The loop that walks memory most nearly in order goes in the lanes, and the outermost is dealt to tasks."""
-    heart, free = Heart.of((nest,)), [loop.var for loop in _independent(nest)]
-    assert heart
+def _by_rule(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
+    """Vectorise the loop of a nest that walks memory most nearly in order, and deal an outer loop to tasks."""
+    hottest, free = LoopNest.of((nest,)), [loop.var for loop in _independent(nest)]
+    assert hottest
 
     def cycles(var: Var) -> float:
-        length = max(nominal(heart.loops[var]), 1)
-        vectors = substitute(heart.store, {var: var * cpu.lanes + iota(cpu.lanes)})
+        length = max(nominal(hottest.loops[var]), 1)
+        vectors = substitute(hottest.store, {var: var * cpu.lanes + iota(cpu.lanes)})
         return vector_cycles(cpu, vectors.place, vectors.value) * math.ceil(length / cpu.lanes) / length
 
     units = dict.fromkeys(free, 1)
-    for var in sorted(heart.loops, key=lambda var: (cycles(var), -heart.names.index(var.name))):
+    for var in sorted(hottest.loops, key=lambda var: (cycles(var), -hottest.names.index(var.name))):
         # Each trip of a reduction ends by folding its lanes, so it takes as many vectors as an addition has cycles.
-        lanes, inside = cpu.lanes * (1 if var in free else cpu.fma.latency), unused(p, f"{var.name}_lane")
-        steps = Schedule().vectorize(var.name, lanes)
-        if var in free[:-1]:
-            steps = Schedule().split(var.name, lanes, names=(var.name, inside))
-            steps = steps.reorder(*(each.name for each in free), inside).vectorize(inside)
-        if (vectorized := attempted(p, partial(Procedure.apply, schedule=steps))) is not p:
+        lanes = cpu.lanes * (1 if var in free else cpu.fma.latency)
+        order = [each.name for each in free] if var in free[:-1] else []
+        if (vectorized := attempted(p, partial(_vectorized, loop=var.name, lanes=lanes, order=order))) is not p:
             p, units[var] = vectorized, lanes
             break
     if not free:
         return p
-    chosen = solve_rule([heart.nest()], Body(tuple(units[each] for each in free), cycles(var)), cpu)
+    chosen = solve_rule([hottest.nest()], Body(tuple(units[each] for each in free), cycles(var)), cpu)
     dealt, tasks = free[chosen.loop].name, unused(p, f"{free[chosen.loop].name}o")
     others = [each.name for each in free if each.name != dealt]
     order = [tasks, *others, dealt] if chosen.is_blocked else [tasks, dealt, *others]
-    steps = Schedule().split(dealt, chosen.steps, names=(tasks, dealt))
-    steps = steps.reorder(*order) if chosen.loop or chosen.is_blocked else steps
-    return attempted(p, partial(Procedure.apply, schedule=steps.parallel(tasks)))
+
+    def in_tasks(p: Scheduled) -> Scheduled:
+        p = p.split(dealt, chosen.steps, names=(tasks, dealt))
+        return (p.reorder(*order) if chosen.loop or chosen.is_blocked else p).parallel(tasks)
+
+    return attempted(p, in_tasks)
 
 
-def _as_product(p: Procedure, nest: For, cpu: Cpu) -> Procedure:
-    """The tiles of the contraction template, if the nest is a batch of matrix products."""
-    heart = Heart.of((nest,))
-    if not (heart and (view := _view(heart))):
+def _vectorized(p: Scheduled, loop: str, lanes: int, order: list[str]) -> Scheduled:
+    """Vectorise a loop. With an `order` of loops, its lanes first move inside all of those."""
+    if not order:
+        return p.vectorize(loop, lanes)
+    inside = unused(p, f"{loop}_lane")
+    return p.split(loop, lanes, names=(loop, inside)).reorder(*order, inside).vectorize(inside)
+
+
+def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
+    """Give a nest the tiles of the contraction template, if it is a batch of matrix products."""
+    hottest = LoopNest.of((nest,))
+    if not (hottest and (view := _view(hottest))):
         return p
-    shape, buffer = [*heart.loops.values()], heart.store.place.buffer.name
+    shape, buffer = [*hottest.loops.values()], hottest.store.place.buffer.name
 
-    def product(p: Procedure) -> Heart | None:
-        hearts = (Heart.of((stmt,)) for stmt in kernel_of(p).body)
-        return next(h for h in hearts if h and h.store.place.buffer.name == buffer and [*h.loops.values()] == shape)
+    def product(p: Scheduled) -> LoopNest | None:
+        nests = (LoopNest.of((stmt,)) for stmt in kernel_of(p).body)
+        return next(h for h in nests if h and h.store.place.buffer.name == buffer and [*h.loops.values()] == shape)
 
-    p, heart = isolated(p, product)
-    view = _view(heart)
+    p, hottest = isolated(p, product)
+    view = _view(hottest)
     assert view and isinstance(view.w, Expr)
     s = solve((view.product({}, cpu),), cpu)
     batch, (i,), (j,), (k,) = ([var.name for var in loops.variables] for loops in view.groups)
@@ -123,7 +130,7 @@ def _as_product(p: Procedure, nest: For, cpu: Cpu) -> Procedure:
     tasks = [*batch, *((columns, rows) if s.rows_first else (rows, columns))]
     p = p.reorder(*tasks, blocks, panels, tiles, k, i, j).parallel(*tasks)
 
-    def in_vectors(p: Procedure, loop: str) -> Procedure:
+    def in_vectors(p: Scheduled, loop: str) -> Scheduled:
         return p.vectorize(loop, cpu.lanes).unroll(loop)
 
     for operand in dict.fromkeys(load.buffer.name for load in loads(view.w) if load.indices):
@@ -137,26 +144,26 @@ def _as_product(p: Procedure, nest: For, cpu: Cpu) -> Procedure:
     return p.split(k, min(view.trip(cpu), s.depth), names=(k, step)).unroll(step)
 
 
-def _view(heart: Heart) -> View | None:
-    match heart.store:
+def _view(hottest: LoopNest) -> View | None:
+    match hottest.store:
         case Store(place, Binary(Op.MUL, x, w), Op.ADD) if place.dtype == f32 and place.indices:
             x, w = (x, w) if place.indices[-1] in variables(w) else (w, x)
         case _:
             return None
 
     def loops(*wanted: bool) -> Loops:
-        found = [var for var in heart.loops if tuple(var in variables(each) for each in (place, x, w)) == wanted]
-        return Loops(tuple(found), tuple(heart.loops[var] for var in found))
+        found = [var for var in hottest.loops if tuple(var in variables(each) for each in (place, x, w)) == wanted]
+        return Loops(tuple(found), tuple(hottest.loops[var] for var in found))
 
     groups = loops(True, True, True), loops(True, True, False), loops(True, False, True), loops(False, True, True)
     counts = [len(group.variables) for group in groups]
-    is_static = all(isinstance(extent, Const) and extent.value > 0 for extent in heart.loops.values())
+    is_static = all(isinstance(extent, Const) and extent.value > 0 for extent in hottest.loops.values())
     is_plain = loads(x) and loads(w) and not any(load.buffer.format for load in loads(x, w))
-    if counts[1:] != [1, 1, 1] or sum(counts) != len(heart.loops) or not is_static or not is_plain:
+    if counts[1:] != [1, 1, 1] or sum(counts) != len(hottest.loops) or not is_static or not is_plain:
         return None
     total = Var("total", f32)
     return View(*groups, x, w, Epilogue(total, place, total))
 
 
-def _new_buffer(p: Procedure, name: str) -> str:
+def _new_buffer(p: Scheduled, name: str) -> str:
     return name if name not in buffer_names(kernel_of(p)) else _new_buffer(p, f"{name}_2")

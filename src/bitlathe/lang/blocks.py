@@ -4,8 +4,7 @@ from typing import Any
 
 from bitlathe.dsl.front import numbers
 from bitlathe.dsl.front.moves import masked
-from bitlathe.dsl.front.tile import Tile, as_item, as_shape
-from bitlathe.dsl.front.types import as_dtype
+from bitlathe.dsl.front.tile import Tile, as_dtype, as_item, as_shape
 from bitlathe.dsl.front.values import Values, as_index, as_values, assign, elementwise, product
 from bitlathe.dsl.front.writer import writer
 from bitlathe.errors import KernelError

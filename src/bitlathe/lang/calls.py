@@ -23,7 +23,7 @@ REMEMBERED: Final = 64  # Compiled forms of one function.
 
 
 def is_array(value: Any) -> bool:
-    """NumPy's scalars are numbers."""
+    """Whether a value is an array with DLPack. NumPy's scalars count as numbers."""
     return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic | type)
 
 
@@ -32,7 +32,7 @@ def wants_interpreter() -> bool:
 
 
 def strides_of(array: Array | DeviceArray) -> tuple[int, ...] | None:
-    """In elements. None if it is row-major, and aligned as a GPU needs."""
+    """An array's strides in elements, or None if it is row-major and aligned as a GPU needs."""
     steps = tuple(
         stride // array.dtype.itemsize * (n > 1) for stride, n in zip(array.strides, array.shape, strict=True)
     )
@@ -49,7 +49,7 @@ def where_it_lies(array: Array | DeviceArray) -> tuple[Any, ...]:
 def check_writable(
     arrays: Mapping[str, Array | DeviceArray], originals: Mapping[str, Any], written: Sequence[str]
 ) -> None:
-    """The analyses take different arrays, and different elements of one, to be different memory."""
+    """Refuse to write an array that is read-only, or overlaps itself or another: the analyses assume no aliasing."""
     for name in written:
         array = arrays[name]
         is_copy = isinstance(array, np.ndarray) and not np.may_share_memory(array, as_numpy(originals[name], name))
@@ -66,7 +66,7 @@ def check_writable(
 
 
 def note_writes(originals: Sequence[Any]) -> None:
-    """PyTorch then knows that what it saved of them, or we packed, is stale."""
+    """Raise the version of each tensor that was written, so that PyTorch knows that what it saved of it is stale."""
     for tensor in (value for value in originals if is_torch(value) and not value.is_inference()):
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
@@ -88,7 +88,7 @@ class Runnable:
 
 
 def _outline(array: Array | DeviceArray) -> Array:
-    """An array at the same addresses, which is never read."""
+    """A NumPy array at the addresses of a CPU's or a GPU's array, for tests of overlap. It is never read."""
     if isinstance(array, np.ndarray):
         return array
     layout = {"data": (array.address, True), "shape": array.shape, "strides": array.strides, "version": 3}

@@ -14,8 +14,7 @@ from bitlathe.dsl.bounds import guarded, refuse_strays
 from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.compute import Compute
 from bitlathe.dsl.front import numbers
-from bitlathe.dsl.front.tile import Tile, as_item, as_shape
-from bitlathe.dsl.front.types import as_dtype
+from bitlathe.dsl.front.tile import Tile, as_dtype, as_item, as_shape
 from bitlathe.dsl.front.values import Values, as_values, describe, scope_over
 from bitlathe.dsl.front.writer import Point, Writer, writer
 from bitlathe.errors import KernelError

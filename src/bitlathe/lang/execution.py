@@ -128,7 +128,7 @@ class Execution:
         return Graph(calls=[KernelCall(0, self.interface.name, with_checks(body, Scope(), checks))]), checks
 
     def _record(self, trace: Trace, given: Mapping[str, Any], grid: Mapping[Expr, int]) -> Any:
-        """What the kernel writes gets a new buffer, so that the graph's values never change."""
+        """Add the call to a function's graph. What it writes gets a new buffer, so the graph's values never change."""
         interface = self.interface
         values = self._values(given, as_numpy)
         self._check_aliases(
@@ -170,6 +170,6 @@ class Execution:
 
 
 def _strides(buffer: Buffer, value: Any) -> tuple[int | None, ...] | None:
-    """Where its shape may change from call to call, so may every stride but 1."""
+    """The strides to compile an argument for. If its shape is symbolic, so is every stride but 1."""
     steps = None if isinstance(value, Weight) else strides_of(value)
     return steps if steps is None or not variables(*buffer.shape) else tuple(1 if step == 1 else None for step in steps)

@@ -43,7 +43,7 @@ def function(body: Callable[..., Any]) -> "Function":
 
 
 class Function:
-    """Inside another function, a call joins that one's graph."""
+    """What `@function` returns. Called inside another function, it joins that one's graph."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
         self._body, self._signature = body, inspect.signature(body)
@@ -63,12 +63,12 @@ class Function:
         return interface.returned([*map(place.returned, results)])
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
-        """Run it slowly, with `print` working in its kernels and every access checked."""
+        """Run the function slowly, with `print` working in its kernels and every access checked."""
         given = bound_arguments(self._name, self._signature, args, kwargs)
         return run(self.procedure(*args, **kwargs), given, None, is_interpreted=True)
 
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
-        """Its plain loops, for such arguments. A type such as `f32[64, 64]` will do for an array."""
+        """The function's plain loops, for such arguments. A type such as `f32[64, 64]` will do for an array."""
         return self._loops(*_kinds(self._read(args, kwargs, None)[1], has_strides=False))
 
     def _read(
@@ -85,7 +85,7 @@ class Function:
 
     def _procedure(self, constants: Mapping[str, Any], kinds: Kinds) -> Procedure:
         trace, interface = self._traced(constants, kinds, is_guarded=False)
-        return procedure_of(Origin(self._body, constants), interface, plain_loops(trace.graph, trace.sources))
+        return procedure_of(interface, plain_loops(trace.graph, trace.sources), Origin(self._body, constants))
 
     def _traced(self, constants: Mapping[str, Any], kinds: Kinds, is_guarded: bool) -> tuple[Trace, Interface]:
         trace = FunctionTrace(is_guarded, f64 if any(kind and kind.element == f64 for kind in kinds) else f32)
@@ -122,7 +122,7 @@ class Function:
 
 
 def _result(array: Traced) -> Buffer:
-    """An argument, or an array that is returned twice, is copied."""
+    """Make an array an output of its graph. An argument, or an array that is returned twice, is copied."""
     g, buffer = array.trace.graph, array.buffer
     dtype = boolean if array.is_condition else buffer.dtype
     if buffer not in g.temporaries or buffer.dtype != dtype:

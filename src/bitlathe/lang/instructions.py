@@ -15,6 +15,7 @@ from bitlathe.errors import BitlatheError, KernelError, ScheduleError, TargetErr
 from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Load, Op, iota, unflatten
 from bitlathe.ir.layout import spatial
 from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType, u32
 from bitlathe.ir.walk import variables
 from bitlathe.lang.trials import require_true
@@ -28,30 +29,10 @@ _RESULT: Final = "result"
 _PLACEHOLDER: Final = re.compile(r"\{(\w+)\}")
 
 
-def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[[Callable[..., Any]], "Instruction"]:
-    """Declare one by its meaning: a kernel over small annotated arrays, of which it writes one.
-
-    `llvm` spells it for a CPU and `ptx` for a GPU. In them `{a}` is what the array `a` holds, as one vector, and
-    `{result}` is what is written. Before its first use on a target, it is compared with its meaning.
-    """
-    if not any((llvm, ptx)) or not all(isinstance(text, str | None) for text in (llvm, ptx)):
-        raise BitlatheError("an instruction needs a spelling. Give llvm= or ptx= a string.")
-    return lambda function: Instruction(function, llvm, ptx)
-
-
 class Instruction:
-    """Give it to `replace`, or call it in a kernel on tiles of its operands' types."""
+    """A user's own instruction. Give it to `replace`, or call it in a kernel on tiles of its operands' types."""
 
-    def __init__(self, function: Callable[..., Any], llvm: str | None, ptx: str | None) -> None:
-        from bitlathe.lang.kernels import kernel
-        from bitlathe.lang.procedures import kernel_of
-
-        try:
-            loops = kernel_of(kernel(function).procedure())
-        except KernelError:
-            raise
-        except BitlatheError:
-            raise BitlatheError("annotate every operand of an instruction, as in `a: lang.i16[16]`.") from None
+    def __init__(self, function: Callable[..., Any], loops: Kernel, llvm: str | None, ptx: str | None) -> None:
         operands = tuple(each for each in loops.parameters if isinstance(each, Buffer))
         if not loops.body or any(variables(*each.shape) or each.name == _RESULT for each in operands):
             raise BitlatheError(
@@ -130,7 +111,7 @@ def meaning_of(given: Instruction | str, target: str | None) -> Meaning:
 
 
 def _records(cpu: Cpu) -> dict[str, records.Instruction]:
-    """Those that work in vector registers, and whose sums are exactly sums."""
+    """A CPU's instructions that `replace` can take: those on vector registers whose sums do not saturate."""
     own = (*cpu.family.instructions, *cpu.family.tall_instructions)
     return {each.name: each for each in own if not each.tiles and each.slots == 1 and each.saturation is None}
 

@@ -35,7 +35,7 @@ class Interface:
         return [*dict.fromkeys([*self.buffers.values(), *self.captured, *self.results])]
 
     def arguments(self, values: Mapping[str, Any], place: Placement) -> tuple[dict[Buffer, Any], Any]:
-        """For each parameter, with new arrays for the results. Also returns those."""
+        """The array for each buffer of the kernel, and the new arrays among them that will hold the results."""
         results = [place.new(buffer.extents, buffer.dtype.numpy) for buffer in self.results]
         arguments = {buffer: values[name] for name, buffer in self.buffers.items()} | dict(self.captured)
         arguments |= {b: place.read(x, "a result", ELEMENTS) for b, x in zip(self.results, results, strict=True)}
@@ -45,7 +45,7 @@ class Interface:
         return tuple(results) if self.returns_tuple else next(iter(results), None)
 
     def sizes(self, values: Mapping[str, Any], grid: Mapping[Expr, int]) -> dict[Expr, int]:
-        """Of arrays and weights, which must be those that it was made for."""
+        """The value of each symbolic size. Arrays and weights of another type or shape than expected are refused."""
         sizes = dict(grid)
         for name, buffer in self.buffers.items():
             for extent, length in zip(buffer.shape, values[name].shape, strict=False):

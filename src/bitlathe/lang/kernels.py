@@ -1,4 +1,4 @@
-"""`@kernel`: Python's loops, branches and assignments, compiled."""
+"""`@kernel`: Python's loops, branches and assignments, compiled. `@instruction` takes such a kernel as its meaning."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -19,8 +19,8 @@ from bitlathe.dsl.front.checks import check
 from bitlathe.dsl.front.reader import read
 from bitlathe.dsl.front.scatters import with_ordered_updates
 from bitlathe.dsl.front.syntax import syntax_of
-from bitlathe.dsl.front.tile import Place, Tile
-from bitlathe.dsl.front.types import ELEMENTS, ArrayType, Type, as_dtype
+from bitlathe.dsl.front.tile import Place, Tile, Type, as_dtype
+from bitlathe.dsl.front.types import ELEMENTS, ArrayType
 from bitlathe.dsl.front.values import Values, scope_over
 from bitlathe.dsl.front.writer import Writer, is_writing
 from bitlathe.errors import BitlatheError, KernelError
@@ -30,7 +30,9 @@ from bitlathe.ir.stmt import LoopKind, Source
 from bitlathe.ir.types import DType, f32
 from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import is_array, wants_interpreter, where_it_lies
+from bitlathe.lang.instructions import Instruction
 from bitlathe.lang.interface import Interface, bound_arguments
+from bitlathe.lang.primitives import kernel_of
 from bitlathe.lang.procedures import Procedure, on_grid, procedure_of, run
 from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
@@ -44,8 +46,29 @@ def kernel(function: Callable[..., Any]) -> "Kernel":
     return Kernel(_Definition(function), ())
 
 
+def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[[Callable[..., Any]], Instruction]:
+    """Declare an instruction by its meaning: a kernel over small annotated arrays, of which it writes one.
+
+    `llvm` spells it for a CPU and `ptx` for a GPU. In them `{a}` is what the array `a` holds, as one vector, and
+    `{result}` is what is written. Before its first use on a target, it is compared with its meaning.
+    """
+    if not any((llvm, ptx)) or not all(isinstance(text, str | None) for text in (llvm, ptx)):
+        raise BitlatheError("an instruction needs a spelling. Give llvm= or ptx= a string.")
+
+    def declare(function: Callable[..., Any]) -> Instruction:
+        try:
+            loops = kernel_of(kernel(function).procedure())
+        except KernelError:
+            raise
+        except BitlatheError:
+            raise BitlatheError("annotate every operand of an instruction, as in `a: lang.i16[16]`.") from None
+        return Instruction(function, loops, llvm, ptx)
+
+    return declare
+
+
 class Kernel:
-    """Inside another kernel, a call is written out in place, and may return a value."""
+    """What `@kernel` returns. Called inside another kernel, it is written out in place, and may return a value."""
 
     def __init__(self, definition: "_Definition", grid: tuple[int, ...]) -> None:
         self._definition, self._grid = definition, grid
@@ -65,12 +88,12 @@ class Kernel:
         return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter())
 
     def interpret(self, *args: Any, **kwargs: Any) -> None:
-        """Run it slowly, with `print` working and every access checked."""
+        """Run the kernel slowly, with `print` working and every access checked."""
         given = self._definition.bound(args, kwargs)
         run(self._definition.procedure(given, self._grid), given, None, is_interpreted=True)
 
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
-        """Its loops, for such arguments. A type such as `f32[64, 64]` will do for an array, as will an annotation."""
+        """The kernel's loops, for such arguments. A type such as `f32[64]` or an annotation will do for an array."""
         return self._definition.procedure(self._definition.bound(args, kwargs, may_omit=True), self._grid)
 
 
@@ -112,7 +135,7 @@ class _Definition:
         return on_grid(self._built(constants, tuple(kinds), (None,) * len(grid)), grid)
 
     def _kind(self, name: str, value: Any) -> _Array | None:
-        """None for a constant, which becomes part of the code."""
+        """The type and shape that an argument has in the kernel, or None for a constant."""
         annotation = None if value is None else self.annotations.get(name)
         if isinstance(annotation, Type):
             return _Array(as_dtype(annotation), (), is_number=True)
@@ -157,11 +180,11 @@ class _Definition:
         numbers = frozenset(name for name in buffers if isinstance(self.annotations.get(name), Type))
         symbolic = tuple(extent for extent in extents if isinstance(extent, Size))
         interface = Interface(self.name, self.signature, buffers, numbers, symbolic)
-        return procedure_of(Origin(self.function, constants), interface, body)
+        return procedure_of(interface, body, Origin(self.function, constants))
 
 
 def _annotations(function: FunctionType) -> dict[str, Type | ArrayType]:
-    """Any others are for the reader."""
+    """The annotations of a function's parameters that are types of the language. Others are ignored."""
     found = {}
     for name, annotation in inspect.get_annotations(function).items():
         if isinstance(annotation, str):

@@ -5,36 +5,31 @@ from copy import copy
 from functools import reduce
 from typing import Any, Self
 
-from bitlathe.errors import ScheduleError
 from bitlathe.ir.expr import Expr
-from bitlathe.ir.printer import show
 from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.lang.calls import wants_interpreter
 from bitlathe.lang.execution import Execution
 from bitlathe.lang.interface import Interface, bound_arguments
-from bitlathe.lang.schedules import Primitives, Schedule, steps_of
+from bitlathe.lang.primitives import Scheduled
+from bitlathe.lang.schedules import Schedule, schedule_of, steps_of
 from bitlathe.lang.specialisations import Origin
-from bitlathe.lang.steps import Step, loop_names, with_distinct_names
+from bitlathe.lang.steps import Step, with_distinct_names
 
 
-class Procedure(Primitives):
-    """It takes the arguments of the kernel or the function whose `procedure` made it."""
+class Procedure(Scheduled):
+    """The loops of a kernel or a function. It is called with the arguments of the one whose `procedure` made it."""
 
-    def __init__(self, origin: Origin, interface: Interface, kernel: Kernel, schedule: Schedule) -> None:
-        self._origin, self._interface, self._kernel, self._schedule = origin, interface, kernel, schedule
-        self._execution = Execution(interface, kernel.body)
+    def __init__(self, interface: Interface, kernel: Kernel, origin: Origin | None) -> None:
+        super().__init__(kernel)
+        self._interface, self._origin, self._execution = interface, origin, Execution(interface, kernel.body)
         self._grid: Mapping[Expr, int] = {}
-        self.__wrapped__ = origin.function  # A function that calls this procedure depends on what that one reads.
-
-    @property
-    def loops(self) -> list[str]:
-        """Their names, in the order in which they are printed."""
-        return [*loop_names(self._kernel)]
+        if origin:  # A function that calls this procedure depends on what that one reads.
+            self.__wrapped__ = origin.function
 
     @property
     def schedule(self) -> Schedule:
-        """The steps that it has taken."""
-        return self._schedule
+        """The steps that this procedure has taken."""
+        return schedule_of(self._steps)
 
     def apply(self, schedule: Schedule) -> "Procedure":
         return reduce(Procedure._then, steps_of(schedule), self)
@@ -43,34 +38,33 @@ class Procedure(Primitives):
         return run(self, self._bound(args, kwargs), target, wants_interpreter())
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
-        """Run it slowly, with `print` working and every access checked."""
+        """Run the procedure slowly, with `print` working and every access checked."""
         return run(self, self._bound(args, kwargs), None, is_interpreted=True)
 
     def emit(self, stage: str = "asm", *, target: str | None = None) -> str:
-        """Its code as "ir", "llvm" or "asm", for any CPU or GPU, with row-major arrays."""
+        """The procedure's code as "ir", "llvm" or "asm", for any CPU or GPU, with row-major arrays."""
         return self._execution.listing(stage, target)
-
-    def __repr__(self) -> str:
-        return show(self._kernel)
 
     def _bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = bound_arguments(self._interface.name, self._interface.signature, args, kwargs)
-        self._origin.require_unchanged(given)
+        if self._origin:
+            self._origin.require_unchanged(given)
         return given
 
     def _then(self, step: Step) -> Self:
-        result = type(self)(self._origin, self._interface, step.applied(self._kernel), self._schedule._then(step))
-        result._grid = self._grid
+        result = super()._then(step)
+        result._execution = Execution(self._interface, result._kernel.body)
         return result
 
 
-def procedure_of(origin: Origin, interface: Interface, body: Block) -> Procedure:
+def procedure_of(interface: Interface, body: Block, origin: Origin | None = None) -> Procedure:
+    """A procedure with no steps taken. Loops that were not traced from Python have no `origin`."""
     kernel = Kernel(interface.name, tuple(interface.parameters), body)
-    return Procedure(origin, interface, with_distinct_names(kernel), Schedule())
+    return Procedure(interface, with_distinct_names(kernel), origin)
 
 
 def on_grid(procedure: Procedure, counts: tuple[int, ...]) -> Procedure:
-    """With values for the symbolic extents of its grid. It shares the other's compiled code."""
+    """A procedure with values for the symbolic extents of its grid. It shares the original's compiled code."""
     result = copy(procedure)
     result._grid = dict(zip(procedure._interface.grid, counts, strict=True))
     return result
@@ -79,9 +73,3 @@ def on_grid(procedure: Procedure, counts: tuple[int, ...]) -> Procedure:
 def run(procedure: Procedure, given: Mapping[str, Any], target: str | None, is_interpreted: bool) -> Any:
     """Run a procedure on bound arguments. The caller has made sure that it was made for these constants."""
     return procedure._execution.run(given, procedure._grid, target, is_interpreted)
-
-
-def kernel_of(procedure: Procedure) -> Kernel:
-    if not isinstance(procedure, Procedure):
-        raise ScheduleError(f"a {type(procedure).__name__} is no procedure. Get one from its `.procedure(...)`.")
-    return procedure._kernel

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, Final
 
 from bitlathe.dsl.front import numbers
-from bitlathe.dsl.front.tile import Tile, applying
-from bitlathe.dsl.front.types import ELEMENTS, Type
+from bitlathe.dsl.front.tile import Tile, Type, applying
+from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.dsl.front.values import Values, chosen
 from bitlathe.errors import KernelError
 from bitlathe.ir import functions
@@ -30,7 +30,7 @@ def _of_floats(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
 
 
 def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
-    """An integer stays as it is, since an f32 may not hold it."""
+    """A rounding function for tiles. It leaves an integer as it is, since an f32 may not hold it."""
 
     def rounded(x: numbers.Operand) -> Expr:
         dtype = numbers.type_of(x)
@@ -47,17 +47,17 @@ floor, ceil, round = map(_rounding, (functions.floor, functions.ceil, functions.
 
 
 def maximum(a: Any, b: Any) -> Tile:
-    """NaN if either is."""
+    """The greater of two values, element by element. It is NaN if either is."""
     return applying(partial(numbers.arithmetic, Op.NAN_MAX), a, b)
 
 
 def minimum(a: Any, b: Any) -> Tile:
-    """NaN if either is."""
+    """The lesser of two values, element by element. It is NaN if either is."""
     return applying(partial(numbers.arithmetic, Op.NAN_MIN), a, b)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Tile:
-    """The side that is not chosen may be out of bounds."""
+    """`if_true` where the condition holds, and `if_false` elsewhere. The side not chosen may be out of bounds."""
     return applying(chosen, condition, if_true, if_false)
 
 

@@ -37,7 +37,7 @@ def buffer_names(kernel: Kernel) -> dict[str, Buffer]:
 
 
 def with_distinct_names(kernel: Kernel, before: Kernel | None = None) -> Kernel:
-    """What was there before keeps its name. Any other that shares one gets a number after it."""
+    """The kernel with a number after each repeated name of a loop or buffer. Those of `before` keep their names."""
     old = {*loop_names(before).values(), *buffer_names(before).values()} if before else set()
     loops = [node.var for node in walk(*kernel.body) if isinstance(node, For)]
     buffers = [*(each for each in kernel.parameters if isinstance(each, Buffer)), *allocated(*kernel.body)]
@@ -59,7 +59,7 @@ def _renamed(items: Iterable[Any], old: set[Any]) -> dict[Any, str]:
 
 @dataclass(frozen=True, slots=True)
 class _Named:
-    """A method for each kind of step."""
+    """A kernel with a method for each kind of step, which finds loops and buffers by their names."""
 
     kernel: Kernel
 

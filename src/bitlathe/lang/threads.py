@@ -4,9 +4,9 @@ from typing import Any
 
 from bitlathe.dsl.front import loops
 from bitlathe.dsl.front.barriers import Barrier
-from bitlathe.dsl.front.layouts import Layout, Loop, unwrapped
-from bitlathe.dsl.front.tile import Place, Tile, as_shape
-from bitlathe.dsl.front.types import as_dtype
+from bitlathe.dsl.front.layouts import Layout, unwrapped
+from bitlathe.dsl.front.ranges import Loop
+from bitlathe.dsl.front.tile import Place, Tile, as_dtype, as_shape
 from bitlathe.dsl.front.values import fresh
 from bitlathe.dsl.front.writer import writer
 from bitlathe.ir.expr import Memory

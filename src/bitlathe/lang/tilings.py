@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from bitlathe.lang.nests import Heart, attempted, isolated, steps_between, tiled, unused
-from bitlathe.lang.procedures import Procedure, kernel_of
-from bitlathe.lang.schedules import Schedule
+from bitlathe.lang.nests import LoopNest, attempted, isolated, tiled, unused
+from bitlathe.lang.primitives import Scheduled, kernel_of
 from bitlathe.solver.convolution import split_filters
 from bitlathe.solver.hierarchy import Plan, plan_as_given
 from bitlathe.solver.tiling import cuts_of
@@ -12,9 +11,9 @@ from bitlathe.targets.host import describe_target
 from bitlathe.targets.target import Level, Target
 
 
-def one_level(procedure: Procedure, memory: int, splits_filters: bool) -> Schedule:
-    p, heart = _largest(procedure)
-    nest = heart.nest()
+def one_level(procedure: Scheduled, memory: int, splits_filters: bool) -> Scheduled:
+    p, hottest = _largest(procedure)
+    nest = hottest.nest()
     if splits_filters and (form := split_filters(nest)):
         phases = {}  # By their place among the split nest's loops.
         for name, row in zip(nest.loops, form.matrix, strict=True):
@@ -23,20 +22,20 @@ def one_level(procedure: Procedure, memory: int, splits_filters: bool) -> Schedu
                 p = p.split(name, max(row), names=(name, phase))
         nest = replace(form.nest, loops=(*nest.loops, *(phases[place] for place in sorted(phases))))
     target = Target("one memory", [Level("memory", memory, 1), Level("main memory", None, 1)])
-    return steps_between(procedure, _following(p, plan_as_given(nest, target)))
+    return _following(p, plan_as_given(nest, target))
 
 
-def all_levels(procedure: Procedure, target: str | Target | None) -> Schedule:
-    p, heart = _largest(procedure)
-    return steps_between(procedure, _following(p, plan_as_given(heart.nest(), describe_target(target))))
+def all_levels(procedure: Scheduled, target: str | Target | None) -> Scheduled:
+    p, hottest = _largest(procedure)
+    return _following(p, plan_as_given(hottest.nest(), describe_target(target)))
 
 
-def _largest(procedure: Procedure) -> tuple[Procedure, Heart]:
-    return isolated(procedure, lambda p: Heart.of(kernel_of(p).body))
+def _largest(procedure: Scheduled) -> tuple[Scheduled, LoopNest]:
+    return isolated(procedure, lambda p: LoopNest.of(kernel_of(p).body))
 
 
-def _following(p: Procedure, plan: Plan) -> Procedure:
-    """Down to the tile that the nearest level holds. Loops that its outermost units share out become parallel."""
+def _following(p: Scheduled, plan: Plan) -> Scheduled:
+    """Tile a nest by a plan, down to the nearest level. Loops that the outermost units share out become parallel."""
     nest, nearest = plan.loops.nest, plan.stages[1]
     cuts = plan.cuts(1) + cuts_of(nearest.own, nearest.order, spatial=True)
     sides = [(nest.loops[cut.axis[0]], int(cut.side)) for cut in cuts]

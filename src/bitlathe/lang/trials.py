@@ -67,7 +67,7 @@ def require_true(meaning: Meaning, call: Callable[..., Expr], target: Cpu | Gpu)
 
 
 def _samples(buffer: Buffer, generator: np.random.Generator) -> Array:
-    """Integers take their whole range, and in the first trials only its ends."""
+    """Random operands for the trials. Integers take their whole range, and in the first trials only its ends."""
     dtype = buffer.dtype.numpy
     if not buffer.dtype.is_integer:
         return generator.standard_normal(buffer.extents).astype(dtype)

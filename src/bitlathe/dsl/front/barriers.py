@@ -54,7 +54,7 @@ def without_barriers(loop: For) -> Block:
         return replace(stmt, condition=common(stmt.condition, stmt), then=cut(stmt.then), otherwise=cut(stmt.otherwise))
 
     def common(expr: Expr, stmt: Stmt) -> Expr:
-        """What all the threads agree on is taken from the first."""
+        """A loop's extent or a branch's condition, as thread 0 has it. All the threads must agree on it."""
         first = relocated(expr, {each: each for each in expanded}, lambda at: (lift(0), *at.indices[1:]))
         if _differs(first, loop.var, varying):
             reason = "not every thread may come to the barrier in here. Move the barrier out of this statement."
@@ -74,7 +74,7 @@ def _outlives_its_run(allocation: Allocate, runs: list[tuple[bool, list[Stmt]]])
 
 
 def _varying(loop: For) -> set[Buffer]:
-    """Those of a thread's own buffers whose contents may differ among the threads."""
+    """The buffers of a loop over threads whose contents may differ from thread to thread."""
     own, varying = allocated(*loop.body), set[Buffer]()
     causes = [
         (stmt.place.buffer, cause)

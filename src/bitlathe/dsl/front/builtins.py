@@ -48,7 +48,7 @@ def _choose(test: Any, if_true: Delayed, if_false: Delayed) -> Any:
 
 
 def _select(condition: Expr, if_true: numbers.Operand, if_false: numbers.Operand) -> Expr:
-    """`and` and `or` of conditions stay in a form that the analyses can read."""
+    """`a if condition else b`. An `and` or `or` of conditions stays in a form that the analyses can read."""
     if numbers.common_type(condition, if_true, if_false) != boolean or not (
         if_true is condition or if_false is condition
     ):
@@ -72,7 +72,7 @@ def _extreme(op: Op, own: Callable[..., Any], *operands: Any, **options: Any) ->
 
 
 def _conversion(own: type, dtype: DType) -> type:
-    """Stands for `int`, `float` or `bool`, in `isinstance` and as an element's type too."""
+    """A stand-in for `int`, `float` or `bool` that also converts tiles, and still works in `isinstance`."""
 
     class Converting(type):
         def __call__(cls, *given: Any) -> Any:

@@ -16,7 +16,7 @@ _RACE_REMEDIES = {
 
 
 def check(body: Block) -> None:
-    """A race is refused only where it is certain. If it depends on data, the interpreter finds it."""
+    """Refuse escaping values, misplaced loops, and those accesses out of bounds and races that are certain."""
     _refuse_escapes(body, set())
     if problem := misplaced(body):
         raise KernelError(problem[0], problem[1].source)

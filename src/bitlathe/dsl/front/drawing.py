@@ -22,7 +22,7 @@ class _Cell:
 
 
 def spelled(layout: Layout) -> str:
-    """As Python that makes it."""
+    """A layout as the calls of `repeat` and `spatial` that make it."""
     calls: list[tuple[Axis, list[int]]] = []
     last = layout.rank
     for digit in layout.digits:
@@ -69,7 +69,7 @@ def _caption(layout: Layout) -> str:
 
 
 def _cells(layout: Layout) -> list[list[_Cell]]:
-    """All axes but the last run down the page."""
+    """The rows of a layout's picture. All axes but the last run down the page."""
     *leading, columns = layout.shape
     workers, steps = layout.extent(Axis.THREAD), layout.extent(Axis.STEP)
 

@@ -20,7 +20,7 @@ class Watch:
         self._culprit: Source | None = None
 
     def note(self, statement: Source) -> None:
-        """Call it after each statement of the body, so that an error can show the one that made the change."""
+        """Record the statement of the body that has just been read, if it is the one that changed the state."""
         self._culprit = (self._culprit or statement) if self._change() else None
 
     def require_unchanged(self) -> None:

@@ -1,24 +1,14 @@
 """Task mappings, as their users see them."""
 
-from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any
 
 from bitlathe.dsl.front import drawing
+from bitlathe.dsl.front.ranges import Tasks
 from bitlathe.errors import KernelError
 from bitlathe.ir import layout as algebra
 from bitlathe.ir.layout import Axis
-
-
-@dataclass(frozen=True, slots=True)
-class Loop:
-    """What a kernel's `for` runs over. Given a name for its variable, it opens the loop and gives the body's value."""
-
-    open: Callable[[str], Generator[Any, None, None]]
-
-    def __iter__(self) -> NoReturn:
-        raise KernelError("this loop runs inside a kernel, so it belongs directly in a `for` statement of one.")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -42,17 +32,15 @@ class Layout:
         return self * spatial(*shape)
 
     def __mul__(self, inner: "Layout") -> "Layout":
-        """Each element of this one becomes a whole tile of the other."""
+        """The layout in which each element of this one becomes a whole tile of `inner`."""
         if len(self.shape) != len(unwrapped(inner).shape):
             raise KernelError(f"layouts of {self.shape} and {inner.shape} do not compose. Give them as many axes.")
         return Layout(self._layout * inner._layout)
 
     def on(self, worker: Any) -> Any:
         """The elements that a worker takes: a list of them, or in a kernel a loop over them. Each is a tuple."""
-        from bitlathe.dsl.front.loops import tasks
-
         if not isinstance(worker, Integral):
-            return tasks(self._layout, worker)
+            return Tasks(self._layout, worker)
         steps = range(self._layout.extent(Axis.STEP) if 0 <= int(worker) < self.workers else 0)
         return [self._layout.coordinates({Axis.THREAD: int(worker), Axis.STEP: step}) for step in steps]
 

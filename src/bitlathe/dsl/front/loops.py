@@ -1,16 +1,15 @@
-"""What a kernel's `for` can run over."""
+"""The run-time loops of a kernel: checking their arguments, and opening them."""
 
 from collections.abc import Generator
 from typing import Any, Final
 
 from bitlathe.dsl.front.barriers import without_barriers
-from bitlathe.dsl.front.layouts import Loop
+from bitlathe.dsl.front.ranges import Counting, Loop, Tasks, Threads
 from bitlathe.dsl.front.tile import Tile, as_item
 from bitlathe.dsl.front.values import Values, as_index, is_settled, settled
 from bitlathe.dsl.front.writer import writer
 from bitlathe.errors import KernelError
 from bitlathe.ir.expr import Expr, ceil_div
-from bitlathe.ir.layout import Layout
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import LoopKind
 
@@ -18,33 +17,33 @@ MOST_THREADS: Final = 1024
 
 
 def counting(kind: LoopKind, *ends: Any) -> Loop:
-    """With the arguments of `range`."""
+    """A run-time loop of some kind, from the arguments of `range`."""
     if not 0 < len(ends) <= 3:
         raise KernelError(f"a range takes 1 to 3 arguments, not {len(ends)}.")
     first, last, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
     if not isinstance(stride := as_item(step), int) or not stride:
         raise KernelError("a range's step must be a constant, and not zero. Count from zero, and multiply.")
-
-    def open(name: str) -> Generator[Tile, None, None]:
-        start, stop = (_held(end, "the end of a range") for end in (first, last))
-        extent = simplify(ceil_div(stop - start if stride > 0 else start - stop, abs(stride)))
-        return (Tile(Values(start + var * stride)) for var in writer().looping(name, extent, kind))
-
-    return Loop(open)
+    return Counting(kind, first, last, stride)
 
 
 def threads(count: Any) -> Loop:
     if not isinstance(size := as_item(count), int) or not 0 < size <= MOST_THREADS:
         raise KernelError(f"there cannot be {count!r} threads. Give a constant from 1 to {MOST_THREADS}.")
-    return Loop(lambda name: (Tile(Values(var)) for var in writer().threads(name, size, without_barriers)))
+    return Threads(size)
 
 
-def tasks(layout: Layout, worker: Any) -> Loop:
-    def open(name: str) -> Generator[tuple[Tile, ...], None, None]:
-        points = writer().tasks_of(layout, _held(worker, "a worker"))
-        return (tuple(Tile(Values(index)) for index in point) for point in points)
-
-    return Loop(open)
+def opened(loop: Loop, name: str) -> Generator[Tile | tuple[Tile, ...], None, None]:
+    """Open a loop in the current writer, yield what its body gets as `name`, and close the loop when resumed."""
+    match loop:
+        case Counting(kind, first, last, step):
+            start, stop = (_held(end, "the end of a range") for end in (first, last))
+            extent = simplify(ceil_div(stop - start if step > 0 else start - stop, abs(step)))
+            yield from (Tile(Values(start + var * step)) for var in writer().looping(name, extent, kind))
+        case Threads(count):
+            yield from (Tile(Values(var)) for var in writer().threads(name, count, without_barriers))
+        case Tasks(layout, worker):
+            points = writer().tasks_of(layout, _held(worker, "a worker"))
+            yield from (tuple(Tile(Values(index)) for index in point) for point in points)
 
 
 def _held(value: Any, role: str) -> Expr:

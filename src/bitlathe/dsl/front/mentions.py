@@ -18,7 +18,7 @@ _DYNAMIC: Final = {"globals", "eval", "exec"}  # With these, code can reach any 
 
 
 class Mention(NamedTuple):
-    """For `a.b.f()`: the name "a.b", the value of `a.b`, and "f". It ends where going on would run code."""
+    """A dotted name, followed as far as no code need run. `a.b.f()` gives "a.b", the value of `a.b`, and "f"."""
 
     name: str
     value: Any
@@ -33,13 +33,8 @@ class _Path(NamedTuple):
 
 
 def mentions(function: FunctionType, scope: Mapping[str, Any]) -> Iterator[Mention]:
-    """Those of the function and of the functions that it defines. Globals are looked up in `scope`."""
-    code = function.__code__
-    paths, imports = _scanned(code)
-    captured = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has not been assigned yet.
-            captured[name] = cell.cell_contents
+    """What a function and the functions nested in it mention. Globals are looked up in `scope`."""
+    (paths, imports), captured = _scanned(function.__code__), captured_by(function)
     for is_global, (name, *attributes) in paths:
         value = (scope if is_global else captured).get(name, MISSING)
         if value is MISSING and name in _DYNAMIC:
@@ -48,6 +43,15 @@ def mentions(function: FunctionType, scope: Mapping[str, Any]) -> Iterator[Menti
     for name in imports:
         with suppress(ImportError):  # A relative import outside any package.
             yield Mention(name, sys.modules.get(resolve_name(name, scope.get("__package__")), MISSING))
+
+
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """The present values of the variables in a function's closure."""
+    captured = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has not been assigned yet.
+            captured[name] = cell.cell_contents
+    return captured
 
 
 def dictionary_of(value: Any) -> Mapping[str, Any]:

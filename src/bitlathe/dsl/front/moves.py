@@ -35,7 +35,7 @@ from bitlathe.ir.walk import Tree, loads
 
 
 def subscripted(values: Values, key: Sequence[Any]) -> Values:
-    """By NumPy's rules. An item is None, an ellipsis, a slice, or integers."""
+    """`values[key]`, by NumPy's rules. An item of the key is None, an ellipsis, a slice, or integers."""
     items = _spelled_out(values, key)
     blocks = [position for position, item in enumerate(items) if isinstance(item, Values) and item.shape]
     integers = [position for position, item in enumerate(items) if not isinstance(item, slice | None)]
@@ -72,7 +72,7 @@ def subscripted(values: Values, key: Sequence[Any]) -> Values:
 
 
 def _confined(part: Values, sides: Sequence[Expr]) -> Values:
-    """An index past the end of a slice is sent out of the whole array, where the checks of bounds will find it."""
+    """Send an index that is past the end of a slice out of the whole array, where the bounds checks will find it."""
     if not isinstance(place := part.expr, Load) or not place.indices or place.buffer in writer().layouts:
         return part
     scope = scope_over(part.axes, part.shape).given(inside(place))
@@ -84,7 +84,7 @@ def _confined(part: Values, sides: Sequence[Expr]) -> Values:
 
 
 def padded(values: Values, shape: Point, fill: Item) -> Values:
-    """It reads as `fill`, and takes no stores, past the edges of what it was cut from, and out to a larger shape."""
+    """A block, grown to `shape`, that reads as `fill` and takes no stores past the edges of what it was cut from."""
     shape = shape or values.shape
     sizes = zip(shape, values.shape, strict=False)
     if len(shape) != len(values.shape) or not all(
@@ -114,7 +114,7 @@ def masked(values: Values, mask: Values, fill: Item) -> Values:
 
 
 def mapped(values: Values, layout: Layout) -> Values:
-    """Elements that other threads hold come by way of shared memory."""
+    """The same values in another layout. Elements that other threads hold come by way of shared memory."""
     require_cover(layout, values.shape)
     w = writer()
     is_elsewhere = values.layout != layout if values.layout else not w.team
@@ -132,7 +132,7 @@ def mapped(values: Values, layout: Layout) -> Values:
 
 
 def _only_where(holds: Expr, tree: Tree) -> Tree:
-    """The mask goes on the outermost load, and on any other that needs it."""
+    """Mask the outermost load of an expression, and any other that could be out of bounds, with `holds`."""
     if not isinstance(tree, Load):
         return only_if(holds, tree, writer().scope)
     indices = only_if(holds, tree.indices, writer().scope)
@@ -163,12 +163,12 @@ def _index(item: Item, extent: Expr, point: Point, is_kept: bool) -> Expr:
 
 
 def _kept(index: Values) -> Values:
-    """A view stays where it was cut, whatever becomes of the variables in its subscript."""
+    """An index that later stores cannot change, so that a view stays where it was cut."""
     return index if is_settled(index) or writer().is_pure else settled(index, "start")
 
 
 def _slice(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
-    """Its start, step and length. It is clipped, as in NumPy, only if its ends and the extent are constants."""
+    """A slice's start, step and length. It is clipped, as in NumPy, only if its ends and the extent are constants."""
     step = 1 if item.step is None else item.step
     if not isinstance(step, int) or not step:
         raise KernelError("a slice's step must be a constant, and not zero.")

@@ -1,6 +1,5 @@
 """What the names in a kernel stand for. One that changes in a loop or a branch of the kernel's becomes a variable."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from bitlathe.ir.types import DType
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """What a variable can hold."""
+    """The type, shape and layout of a variable."""
 
     dtype: DType
     shape: Point
@@ -26,7 +25,7 @@ class Room:
 
     @staticmethod
     def for_all(*items: Item) -> "Room | None":
-        """None if no variable can hold them all."""
+        """The least room that holds each of the items, or None if their shapes do not broadcast."""
         blocks = [item for item in items if isinstance(item, Values)]
         dtype = numbers.common_type(*(item.expr if isinstance(item, Values) else item for item in items))
         try:
@@ -37,15 +36,15 @@ class Room:
 
 
 class Outgrown(BaseException):
-    """A variable cannot hold what it is given. The statement that declared it starts again, with this room or none."""
+    """Raised when a variable cannot hold a value. The statement that declared it is read again, with this room."""
 
     def __init__(self, name: str, room: Room | None) -> None:
         self.name, self.room = name, room
 
 
 class Names:
-    def __init__(self, bound: Mapping[str, Any]) -> None:
-        self.bound = Namespace(bound)  # The globals of every expression, so that its lambdas see them too.
+    def __init__(self) -> None:
+        self.bound = Namespace()  # The globals of every expression, so that its lambdas see them too.
         self.variables: dict[str, Values] = {}  # Of the loops and branches that are open.
         self.lost: set[str] = set()
 
@@ -66,7 +65,7 @@ class Names:
         self.refresh()
 
     def refresh(self) -> None:
-        """Each variable's name stands for what it holds now."""
+        """Bind each variable's name to what the variable holds at this point of the kernel."""
         self.bound |= {name: Tile(replace(each, place=None, is_view=False)) for name, each in self.variables.items()}
 
     def forget(self, name: str) -> None:
@@ -75,7 +74,7 @@ class Names:
 
 
 def holdable(value: Any) -> Item | None:
-    """A variable holds numbers, and never refers to memory."""
+    """A Python value as the number or block that a variable would hold. None for a view, or any other object."""
     item = as_item(value) if isinstance(value, Tile | bool | int | float | np.number | np.bool_) else None
     return None if isinstance(item, Values) and item.is_view else item
 

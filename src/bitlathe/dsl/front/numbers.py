@@ -35,7 +35,7 @@ def type_of(operand: Operand) -> DType:
 
 
 def common_type(*operands: Operand) -> DType:
-    """One of Python's numbers takes the type of what is beside it, if it is of that kind."""
+    """The type that operands are promoted to. A Python number takes the type of an operand of its own kind."""
     strong = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     weak = [type_of(operand) for operand in operands if not isinstance(operand, Expr)]
     if floats := {dtype for dtype in strong if dtype.is_float}:
@@ -114,7 +114,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
 
 
 def as_float(operand: Operand) -> Expr:
-    """The operand of a function such as `sqrt`."""
+    """An operand converted to the float type in which a function such as `sqrt` takes it."""
     return converted(operand, common_type(operand, lift(0, f32 if _is_typed(operand) else _default_float())))
 
 
@@ -136,7 +136,7 @@ def as_term(op: Op, operand: Operand) -> tuple[Op, Expr]:
 
 
 def implemented(result: Expr) -> Expr:
-    """It, unless it takes a function in f64 that exists only for f32."""
+    """Return an expression, or refuse it if it takes in f64 a function that exists only for f32."""
     for node in walk(result) if result.dtype == f64 else ():
         if isinstance(node, Math) and node.dtype == f64 and not node.op.is_basic:
             raise KernelError(f"{node.op.value} is not implemented for f64. Convert with lang.f32, or pass float32.")

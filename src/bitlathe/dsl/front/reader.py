@@ -3,14 +3,15 @@
 import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from types import FunctionType
 from typing import Any, Final
 
 from bitlathe.dsl.front.builtins import BUILTINS, condition_of
-from bitlathe.dsl.front.layouts import Loop
-from bitlathe.dsl.front.loops import counting
+from bitlathe.dsl.front.loops import counting, opened
+from bitlathe.dsl.front.mentions import captured_by
 from bitlathe.dsl.front.names import Names, Outgrown, Room, held, holdable
+from bitlathe.dsl.front.ranges import Loop
 from bitlathe.dsl.front.syntax import RESULT, assigned, code_of, syntax_of
 from bitlathe.dsl.front.tile import Tile
 from bitlathe.dsl.front.values import Values, assign, fresh
@@ -56,13 +57,16 @@ def read(function: FunctionType, arguments: Mapping[str, Any]) -> Any:
 class _Reader:
     def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
         self.w, self.syntax = writer(), syntax_of(function.__code__)
-        outer = dict(function.__globals__)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It has not been assigned yet.
-                outer[name] = cell.cell_contents
-        own = assigned(self.syntax.body)
-        self.names = Names({name: value for name, value in outer.items() if name not in own})
+        used = {name for stmt in self.syntax.body for name in _names_in(stmt)}
+        self.function, self.nonlocal_names = function, used - assigned(self.syntax.body).keys() - arguments.keys()
+        self.names = Names()
+        self.look_up_nonlocals()
         self.names.bound |= {name: held(value, name) for name, value in arguments.items()} | {"__builtins__": BUILTINS}
+
+    def look_up_nonlocals(self) -> None:
+        """Bind the globals and captured variables afresh, since a plain function may have assigned to them."""
+        for scope in (self.function.__globals__, captured_by(self.function)):
+            self.names.bound |= {name: scope[name] for name in self.nonlocal_names if name in scope}
 
     def block(self, block: list[ast.stmt]) -> None:
         outer = self.w.source
@@ -124,8 +128,9 @@ class _Reader:
                     self.with_variables(stmt, lambda: self.repeat(stmt))
 
     def value(self, node: ast.expr, may_store: bool = True) -> Any:
-        """Memory is read only when the whole expression is used, so no part of it may write any."""
+        """Evaluate an expression. Its loads happen only when it is used, so no inner part of it may store to memory."""
         known = len(self.w.allocations)
+        self.look_up_nonlocals()
         self.names.refresh()
         with self.w.within(self.w.scope) as needed:
             result = eval(compile(ast.Expression(node), self.syntax.file, "eval"), self.names.bound)
@@ -170,8 +175,8 @@ class _Reader:
             return self.iterate(stmt, held(values, "item"))
 
         def run() -> None:
-            with closing(values.open(stmt.target.id if isinstance(stmt.target, ast.Name) else "i")) as opened:
-                self.iterate(stmt, opened, is_kernels_own=True)
+            with closing(opened(values, stmt.target.id if isinstance(stmt.target, ast.Name) else "i")) as items:
+                self.iterate(stmt, items, is_kernels_own=True)
 
         return self.with_variables(stmt, run)
 
@@ -218,7 +223,7 @@ class _Reader:
         self.w.add(If(condition, arms[0], arms[1]))
 
     def with_variables(self, stmt: ast.stmt, run: Callable[[], None]) -> None:
-        """`run` reads a statement that the kernel decides how often to run."""
+        """Read a run-time loop or branch by calling `run`, with a variable for each name that it assigns."""
         names, w = self.names, self.w
         changed = [
             name

@@ -1,4 +1,4 @@
-"""Memory is read where a value is used. A name holds a copy, but Python can keep a value in other ways.
+"""Stale reads. Memory is read where a value is used. A name holds a copy, but Python can keep a value in other ways.
 
 One that a list or a plain function has kept would give what was stored since, so its use is refused.
 """
@@ -28,7 +28,7 @@ class Reads:
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
-        """Around a loop's body, whose stores come before the uses of its next trip."""
+        """Enclose a loop's body, and refuse its uses of outer values that its own stores would make stale next trip."""
         start, first = now(), len(self.uses)
         yield
         for expr, made, source in self.uses[first:]:

@@ -12,7 +12,7 @@ import marshal
 import sys
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import cached_property  # noqa: TID251 - Users' classes have it.
@@ -34,8 +34,8 @@ import numpy as np
 from bitlathe.dsl.front.libraries import hidden_state, is_library
 from bitlathe.dsl.front.mentions import MISSING, Mention, dictionary_of, mentions
 
-# What a value is in itself, and the values that it holds. A part that is a `Mention` has a name of its own.
-_Description: TypeAlias = tuple[Hashable, Iterable[Any]]
+# A hashable token for a value itself, and the values that it holds. A part that is a `Mention` has a name of its own.
+_Description: TypeAlias = tuple[object, Iterable[Any]]
 
 _SCALARS: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Instances of these packages' classes are immutable values, or else are known by their identity.
@@ -47,9 +47,9 @@ class Namespace(dict[str, Any]):
 
 
 class Snapshot:
-    """Two have equal `structure` if all that they reach is alike in type and value, apart from the elements of arrays.
+    """The state that some named values reach. Equal `structure` means equal types and values, arrays' elements aside.
 
-    One that is `of_reads` leaves out the items of a list that the code only appends to.
+    A snapshot `of_reads` leaves out the items of a list that the code only appends to.
     """
 
     def __init__(self, roots: Mapping[str, Any], of_reads: bool = False, earlier: "Snapshot | None" = None) -> None:
@@ -59,7 +59,7 @@ class Snapshot:
         self._pinned: list[Any] = []  # What the structure holds the `id` of.
         self._owners: list[tuple[str, type]] = []  # For each position, the nearest value above it that has a name.
         self._positions: dict[int, int] = {}
-        tokens = list[Hashable]()
+        tokens = list[object]()
         queue: list[tuple[tuple[str, type], Any]] = [((name, type(value)), value) for name, value in roots.items()]
         for owner, value in queue:  # Breadth first. The queue keeps temporaries alive, and so their ids apart.
             position = len(tokens)
@@ -173,14 +173,14 @@ def _pickled_state(value: Any, base: type) -> Iterable[Any]:
         elements = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return str(value.dtype), (*value.shape,), elements, value.grad if value.is_leaf else None
     with warnings.catch_warnings(action="ignore") if isinstance(value, Iterator) else nullcontext():
-        reduced = base.__reduce_ex__(value, 4)  # type: ignore[call-arg, arg-type]
+        reduced = base.__reduce_ex__(value, 4)  # type: ignore[call-arg]
     if isinstance(reduced, str):  # The name of a global.
         return reduced, getattr(value, "__wrapped__", None)
     return *reduced[:3], *(items and [*items] for items in reduced[3:5])
 
 
 def _members(holder: type | ModuleType) -> list[Any]:
-    """Python and its libraries keep their own records under such names as `__slotnames__` and `_abc_impl`."""
+    """The attributes of a class or module, without Python's own records, such as `__slotnames__` and `_abc_impl`."""
     return [
         Mention(f"{holder.__name__}.{name}", value)
         for name, value in vars(holder).items()

@@ -71,7 +71,7 @@ def code_of(stmt: ast.stmt) -> CodeType:
 
 
 def assigned(block: list[ast.stmt]) -> dict[str, bool]:
-    """Each name that it binds, and whether it only ever updates that in place, as `+=` does."""
+    """Each name that a block binds, and whether the block only ever updates that name in place, as `+=` does."""
     found: dict[str, bool] = {}
     for stmt in (node for each in block for node in ast.walk(each) if isinstance(node, ast.stmt)):
         targets = stmt.targets if isinstance(stmt, ast.Assign) else [getattr(stmt, "target", stmt)]
@@ -94,7 +94,7 @@ def _unsupported(node: ast.AST) -> str | None:
 
 
 def _structured(block: list[ast.stmt], exit: type[ast.stmt]) -> list[ast.stmt]:
-    """What follows a branch that may leave early moves into that branch's other arms."""
+    """A block without its `return` or `continue`. What follows a branch that may leave moves into its other arms."""
 
     def leaves(stmt: ast.stmt) -> bool:
         return isinstance(stmt, exit) or (isinstance(stmt, ast.If) and any(map(leaves, stmt.body + stmt.orelse)))

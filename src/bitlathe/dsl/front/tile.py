@@ -1,8 +1,9 @@
-"""`Tile`: what every number, block and array is to the author of a kernel."""
+"""`Tile`: what every number, block and array is to the author of a kernel, and `Type`, that of its elements."""
 
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any, Final, NoReturn
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from bitlathe.dsl.front import moves, numbers
 from bitlathe.dsl.front.layouts import Layout, unwrapped
 from bitlathe.dsl.front.reads import now
-from bitlathe.dsl.front.types import Type, as_dtype
+from bitlathe.dsl.front.types import ELEMENTS, ArrayType
 from bitlathe.dsl.front.values import (
     Item,
     Values,
@@ -33,7 +34,7 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Const, Expr, Op, flatten, lift, maximum, static, unflatten
 from bitlathe.ir.functions import fabs
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import DType, boolean
+from bitlathe.ir.types import DType, boolean, f32, i64
 
 MARK: Final = "\0"  # Around the number of a value in an f-string.
 Axes = int | tuple[int, ...] | None
@@ -60,7 +61,7 @@ class Tile:
         return tuple(static(extent) if isinstance(extent, Const) else Tile(Values(extent)) for extent in self._shape)
 
     @property
-    def dtype(self) -> Type:
+    def dtype(self) -> "Type":
         return Type(self._unread.dtype)
 
     @property
@@ -80,7 +81,7 @@ class Tile:
         return _tile(self._values.reindexed(axes, new, simplify(unflatten(flatten(axes, new), self._shape))))
 
     def pad(self, *shape: Any, fill: Any = 0) -> "Tile":
-        """Past the edges of what it was cut from, and out to a larger `shape`, it is `fill` and takes no stores."""
+        """The tile, grown to `shape`. Past the edges of what it was cut from, it is `fill` and takes no stores."""
         return _tile(moves.padded(self._values, as_shape(shape[0] if len(shape) == 1 else shape), as_item(fill)))
 
     def map(self, layout: Layout) -> "Tile":
@@ -237,6 +238,33 @@ class Place(Tile):
 
 def _tile(values: Values, subscript: tuple[Tile, Any] | None = None) -> Tile:
     return Place(values, subscript) if values.is_view or values.place is not None else Tile(values)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Type:
+    """An element's type. `f32(x)` converts, and `f32[m, n]` is the type of an array."""
+
+    _dtype: DType
+
+    def __call__(self, value: Any) -> Tile:
+        return converted(value, self._dtype)
+
+    def __getitem__(self, shape: Any) -> ArrayType:
+        return ArrayType(self._dtype, as_shape(shape))
+
+    def __repr__(self) -> str:
+        return str(self._dtype)
+
+
+def as_dtype(given: Any) -> DType:
+    """An element type from one of ours, of NumPy's or of PyTorch's, or from the name of one."""
+    if isinstance(given, Type):
+        return given._dtype
+    name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
+    known = ELEMENTS | {str(dtype): dtype for dtype in ELEMENTS.values()} | {"float": f32, "int": i64}
+    if name not in known:
+        raise KernelError(f"{given!r:.40} is no type of element. Use one of {', '.join(map(str, ELEMENTS.values()))}.")
+    return known[name]
 
 
 def as_item(value: Any) -> Item:

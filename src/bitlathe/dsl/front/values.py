@@ -24,7 +24,7 @@ _MOST_LEVELS: Final = 64  # Of an expression that a name stands for. The passes 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Values:
-    """A number has no axes."""
+    """A block, as an expression of one index variable for each axis. A number is a block with no axes."""
 
     expr: Expr
     axes: tuple[Var, ...] = ()
@@ -53,7 +53,7 @@ class Values:
         return self.expr.dtype
 
     def at(self, point: Point, tree: Tree) -> Tree:
-        """One of its expressions, at a point of a shape that it broadcasts to."""
+        """`tree`, an expression of this block's axes, at a point of a shape that the block broadcasts to."""
         own = zip(point[len(point) - len(self.axes) :], self.shape, strict=True)
         return applied(tree, self.axes, [lift(0) if extent is lift(1) else index for index, extent in own])
 
@@ -105,7 +105,7 @@ def broadcast_shape(*shapes: Point) -> Point:
 
 
 def elementwise(function: Callable[..., Expr], *items: Item) -> Values:
-    """Python's numbers reach the function as they are."""
+    """Apply a function to each element of blocks that broadcast. Python's numbers reach it as they are."""
     blocks = [item for item in items if isinstance(item, Values)]
     shape = broadcast_shape(*(block.shape for block in blocks))
 
@@ -123,7 +123,7 @@ def common_layout(shape: Point, blocks: Sequence[Values]) -> Layout | None:
 
 
 def chosen(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
-    """Each side touches memory only where it is chosen, as far as that matters."""
+    """`where` for one element. A load that could be out of bounds happens only where its side is chosen."""
     holds, dtype = numbers.as_condition(condition), numbers.common_type(if_true, if_false)
     yes, no = (
         only_if(where, numbers.converted(side, dtype), writer().scope)
@@ -201,7 +201,7 @@ def _store(target: Values, values: Values, in_order: bool) -> None:
 
 
 def settled(values: Values, name: str) -> Values:
-    """Computed here and now, and held."""
+    """A copy of the values, computed at this point of the kernel, that no later store can change."""
     copy = fresh(name, values.dtype, values.shape, layout=values.layout)
     assign(copy, values)
     assert copy.place is not None

@@ -47,7 +47,7 @@ def is_writing() -> bool:
 
 
 class Writer(Builder):
-    """One that `is_pure` serves a `compute`, which has expressions alone."""
+    """Builds the IR of a user's kernel. One that `is_pure` serves a `compute`, and takes no statements."""
 
     def __init__(self, is_pure: bool = False, float_type: DType = f32) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class Writer(Builder):
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[list[Stmt]]:
-        """Gives the statements that are added meanwhile, which go nowhere else."""
+        """Enter a scope, and yield a list that collects the statements added meanwhile, which go nowhere else."""
         outer, self.scope = self.scope, scope
         self._blocks.append(added := list[Stmt]())
         try:
@@ -85,7 +85,7 @@ class Writer(Builder):
 
     @contextmanager
     def watching(self, roots: Mapping[str, Any]) -> Iterator[Watch]:
-        """Around Python that stands for a run-time loop or branch. It may not change what it reaches from `roots`."""
+        """Enclose the body of a run-time loop or branch, and refuse it if it changes what it reaches from `roots`."""
         self.watches.append(watch := Watch(roots, self.source))
         try:
             yield watch
@@ -99,7 +99,7 @@ class Writer(Builder):
         super().add(stmt.written_at(stmt.source or self.source))
 
     def scalar(self, expr: Expr) -> Expr:
-        """Ready for a statement that runs once, here."""
+        """An expression made ready for a statement that runs once, here: its reductions become loops before it."""
         return without_reductions(self, self._owned(expr))
 
     def allocate(self, name: str, dtype: DType, shape: Point, memory: Memory, layout: Layout | None = None) -> Buffer:
@@ -204,7 +204,7 @@ class Writer(Builder):
             yield from self._points(shape, kind, (*point, index))
 
     def _owned(self, expr: Expr) -> Expr:
-        """A thread has only its own registers."""
+        """An expression whose loads from dealt tiles are proved to be of this thread's own registers."""
 
         def own(access: Expr) -> Expr:
             if not (self.team and isinstance(access, Load) and access.buffer in self.layouts):
@@ -221,7 +221,7 @@ class Writer(Builder):
 
 
 def _store(place: Load, value: Expr) -> Store:
-    """An update is a reduction, however it was spelled."""
+    """`place = value`, as a reduction if the value is `place` combined with something else."""
     match value:
         case Binary(op, a, b) if op in REDUCTIONS and (a is place or b is place):
             return Store(place, b if a is place else a, op)
