@@ -20,6 +20,7 @@ from bitlathe import lang
 from bitlathe.cli.commands import app
 from bitlathe.exporting.export import Files
 from bitlathe.llm.replies import Generation
+from bitlathe.llm.server.access import Access
 from bitlathe.llm.server.app import create_app
 from bitlathe.report.explain import Explanation
 from bitlathe.sim import ptx
@@ -107,7 +108,7 @@ def commands():
 
 
 def routes():
-    for path, methods in sorted(create_app(SimpleNamespace(name="model"), None, 1).openapi()["paths"].items()):
+    for path, methods in sorted(create_app(SimpleNamespace(name="model"), Access(), 1).openapi()["paths"].items()):
         yield from (f"{method.upper()} {path}" for method in methods)
 
 
