@@ -100,6 +100,25 @@ def test_a_saved_model_holds_the_merged_weights_and_the_adapters_template(tiny, 
     )
 
 
+def test_a_sum_is_not_rounded_to_the_bases_type_on_its_way_to_another(tmp_path):
+    expected = train(save_llama(tmp_path / "base", "bfloat16"), tmp_path / "adapter")
+    assert_logits(tmp_path / "adapter", expected, weights="f32")
+
+
+def test_a_save_neither_merges_an_adapter_twice_nor_rounds_its_base(tiny, tmp_path):
+    def save(model, output, *options):
+        CliRunner().invoke(app, ["quantize", str(model), "--output", str(output), *options], catch_exceptions=False)
+
+    save(tiny, base := tmp_path / "base")
+    train(tiny, adapter := tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    with pytest.raises(bl.BitlatheError, match="the model being read"):
+        save(adapter, base, "--weights=int8")
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    with pytest.raises(bl.BitlatheError, match="holds an adapter"):
+        save(base, base)
+
+
 def test_an_adapter_on_the_hub_goes_on_the_base_that_it_names(tiny, tmp_path, monkeypatch):
     expected, fetched = train(tiny, remote := tmp_path / "remote"), tmp_path / "fetched"
     shutil.copytree(save_llama(tmp_path / "merged", initializer_range=0.3), remote, dirs_exist_ok=True)

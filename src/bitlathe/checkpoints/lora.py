@@ -18,7 +18,7 @@ from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.encoder import encode
-from bitlathe.formats.format import BF16, F16, F32
+from bitlathe.formats.format import BF16, F16, F32, Format
 
 _FOLLOWED: Final = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
 # These say how the adapter was trained, or which tensors its file holds. `fan_in_fan_out` follows from the model.
@@ -152,9 +152,8 @@ class MergedTensors(Tensors):
 
 def _sum(base: Stored, delta: Callable[[slice], Array], name: str) -> Stored:
     """`base` plus `delta`, in the type of `base`. A quantised one becomes f16, as its own steps would lose the sum."""
-    format = base.format if base.format in (F32, BF16, F16) else F16
 
-    def read(start: int, stop: int) -> Encoded:
+    def read(format: Format, start: int, stop: int) -> Encoded:
         source, extra = base.read_around(start, stop) if len(base.shape) > 1 else (base.read(start, stop), 0)
         values = decode(check_codes(source, name))[extra:]
         if base.order:
@@ -162,4 +161,5 @@ def _sum(base: Stored, delta: Callable[[slice], Array], name: str) -> Stored:
         with np.errstate(all="ignore"):  # `encode` refuses a sum that is not finite.
             return encode(values + delta(slice(start, stop)), format, name=name)
 
-    return Stored(base.shape, format, read)
+    format = base.format if base.format in (F32, BF16, F16) else F16
+    return Stored(base.shape, format, partial(read, format), unrounded=Stored(base.shape, F32, partial(read, F32)))

@@ -12,6 +12,7 @@ from typing import Any, Final
 import numpy as np
 
 from bitlathe.checkpoints import layout
+from bitlathe.checkpoints.adapted import Adapted, has_adapter
 from bitlathe.checkpoints.assemble import as_matrix
 from bitlathe.checkpoints.atomic import keep_access, publish, staging
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
@@ -110,6 +111,8 @@ def _obstacle(path: Path) -> str | None:
         is_empty = not any(path.iterdir())
         if not is_empty and layout.VERSION_KEY not in _metadata_in(path):
             return "it holds files, and is not a model that Bitlathe saved"
+        if has_adapter(path):
+            return "it holds an adapter, which would be merged into the saved model"
         if path.is_mount() or (is_empty and path.samefile(".")):
             return "it would be replaced, and it is a mount point or the current folder"
     parent = next(parent for parent in path.parents if parent.exists())
@@ -127,7 +130,8 @@ def _metadata_in(folder: Path) -> dict[str, str]:
 
 def _holds_weights_of(folder: Path, source: Checkpoint) -> bool:
     """Under any of its names, or as the target of the source's symbolic link."""
-    owners = source.path, Path(os.path.realpath(source.path / SINGLE_FILE)).parent
+    path = source.base.path if isinstance(source, Adapted) else source.path
+    owners = path, Path(os.path.realpath(path / SINGLE_FILE)).parent
     return folder.exists() and any(owner.exists() and owner.samefile(folder) for owner in owners)
 
 

@@ -20,6 +20,7 @@ class Stored:
     order: Callable[[], Array] | None = None
     # What the checkpoint rounds this matrix's inputs to, or else the key of such a setting that is not implemented.
     activations: Format | str | None = None
+    unrounded: "Stored | None" = None  # If the values are computed, as a merged adapter's are: the same in f32.
 
     def read_around(self, start: int, stop: int) -> tuple[Encoded, int]:
         """A matrix's rows from any `start`, after those that share something with them, and how many those are."""
