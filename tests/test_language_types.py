@@ -57,3 +57,34 @@ def test_a_sum_is_as_wide_as_numpys(dtype, target):
 def test_what_exists_only_in_f32_is_refused(function, dtype):
     with pytest.raises(bl.BitlatheError, match="not implemented for f64"):
         elementwise(function, operand(dtype), operand(dtype))
+
+
+OPERATORS = {
+    "sum and product": lambda a, b: a + b * 2 - 1,
+    "quotient": lambda a, b: a / b + 0.1,
+    "powers": lambda a, b: -(b**2) + abs(a) ** 0.5,
+    "choices": lambda a, b: np.where(a - 1 < a, np.maximum(a, b), np.concatenate([b[:1], a[1:]])),
+    "captured array": lambda a, b: a + np.full(3, 0.1),
+    "sum": lambda a, b: a.sum(keepdims=True),
+    "count": lambda a, b: (a > b).sum(keepdims=True),
+    "mean": lambda a, b: a.mean(keepdims=True),
+    "extremes": lambda a, b: a.max(keepdims=True) - b.min(keepdims=True),
+    "conversion": lambda a, b: a.astype(np.float64).astype(np.int64),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("types", ["f8 f4", "i8 i4", "i4 f4", "u1 i2"])
+def test_numpys_operators_keep_their_types(name, types):
+    a, b = map(operand, types.split())
+    found, expected = lang.function(OPERATORS[name])(a, b), OPERATORS[name](a, b)
+    assert found.dtype == expected.dtype
+    np.testing.assert_array_almost_equal_nulp(found.astype(float), expected.astype(float), 2)
+
+
+def test_a_product_with_a_weight_is_f32_and_exp_refuses_f64():
+    weight = bl.quantize(np.eye(3) / 2, "f32")
+    found = lang.function(lambda x: bl.linear(x, weight))(operand("u1"))
+    np.testing.assert_array_equal(found, operand("u1") / np.float32(2), strict=True)
+    with pytest.raises(bl.BitlatheError, match="not implemented for f64"):
+        lang.function(lambda x: np.exp(x))(operand("f8"))

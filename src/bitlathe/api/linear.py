@@ -22,7 +22,7 @@ from bitlathe.graph.arrays import reshape
 from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
-from bitlathe.ir.types import DType
+from bitlathe.ir.types import DType, f32
 from bitlathe.runtime.gpu_program import GpuProgram
 from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import Strided
@@ -87,6 +87,8 @@ def _recorded(stand_in: StandIn, x: Any, weight: Weight, bias: Any, activations:
     check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
     *leading, width = inputs.extents
     rows = reshape(g, inputs, (math.prod(leading), width))
+    if rows.dtype not in NATIVE_TYPES.values():
+        rows = ops.elementwise(g, "x", lambda value: value.cast(f32), rows)
     y = add_layer(g, rows, trace.buffer(weight), offsets, activations)
     return type(stand_in)(trace, reshape(g, y, (*leading, weight.shape[0])))
 

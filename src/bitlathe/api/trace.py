@@ -61,6 +61,8 @@ class WeightStandIn(Weight):
 class Trace:
     """Unless it `is_guarded`, accesses that may be out of bounds are left for something later to check."""
 
+    types: Mapping[str, DType] = NATIVE_TYPES  # Those that arrays keep. Any other becomes f32.
+
     def __init__(self, is_guarded: bool = True) -> None:
         self.graph, self.is_guarded = Graph(), is_guarded
         self.checks: list[Check] = []
@@ -75,7 +77,7 @@ class Trace:
         finally:
             _current.reset(token)
 
-    def buffer(self, value: Any, name: str = "a constant", types: Mapping[str, DType] = NATIVE_TYPES) -> Buffer:
+    def buffer(self, value: Any, name: str = "a constant", types: Mapping[str, DType] | None = None) -> Buffer:
         """Whatever is no stand-in is a constant, with the values that it has now."""
         if isinstance(value, StandIn | WeightStandIn):
             if value.trace is not self:
@@ -83,6 +85,7 @@ class Trace:
                     "the function uses an array from another export or function. Pass it in as an input."
                 )
             return value.buffer
+        types = types or self.types
         if not isinstance(value, Weight):
             values = as_numpy(value, name)
             value = np.array(values, types.get(values.dtype.name, f32).numpy, order="C")

@@ -15,13 +15,15 @@ from bitlathe.api.einsum import einsum
 from bitlathe.api.trace import StandIn, Trace
 from bitlathe.api.ufuncs import ARITHMETIC, CONDITIONS, LOGICAL, power
 from bitlathe.api.weight import Weight
+from bitlathe.dsl.front.numbers import converted, implemented, widened
 from bitlathe.dsl.front.tile import Tile
+from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.dsl.front.values import Values
 from bitlathe.dsl.front.writer import is_writing
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.graph import arrays
-from bitlathe.ir.expr import Buffer, Expr, Op, lift, select
-from bitlathe.ir.types import DType, boolean, f32
+from bitlathe.ir.expr import Buffer, Expr, Op, select
+from bitlathe.ir.types import DType, boolean, f32, f64
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
@@ -63,18 +65,21 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             _refuse(f"np.{ufunc.__name__} with {', '.join(options) or method}")
         are_conditions = _are_conditions(operands)
         if meaning := CONDITIONS.get(LOGICAL.get(ufunc, ufunc) if are_conditions else ufunc):
-            truths = self._mapped(ufunc.__name__, meaning, operands, f32, numbers=_common_type(operands))
+            truths = self._mapped(ufunc.__name__, meaning, operands, f32, numbers=self._common_type(operands))
             return Traced(self.trace, truths, is_condition=True)
         if ufunc is np.matmul:
             return _matmul(*operands)
-        meaning = ARITHMETIC.get(ufunc)
-        if ufunc is np.power:
-            meaning, operands = power(operands[1]), operands[:1]
-        if not meaning or are_conditions:
+        meaning, dtype = ARITHMETIC.get(ufunc), self._common_type(operands)
+        if meaning and dtype.is_integer:  # A quotient or a root of integers is a float.
+            dtype = widened(ELEMENTS[ufunc.resolve_dtypes((*[dtype.numpy] * ufunc.nin, None))[-1].name])
+        divides = ufunc is np.reciprocal
+        if ufunc is np.power and (meaning := power(operands[1])):
+            divides, operands = operands[1] < 0, operands[:1]
+        if not meaning or are_conditions or (divides and dtype.is_integer):
             _refuse(
                 f"np.{ufunc.__name__} of these operands" if meaning or ufunc is np.power else f"np.{ufunc.__name__}"
             )
-        return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, _common_type(operands)))
+        return Traced(self.trace, self._mapped(ufunc.__name__, meaning, operands, dtype))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function not in _FUNCTIONS:
@@ -139,18 +144,24 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "Traced":
         name = np.dtype(dtype).name
-        if name not in (*NATIVE_TYPES, "float64"):
+        if name not in (*self.trace.types, "float64"):
             _refuse(f"a conversion to {name}")
-        return Traced(self.trace, self._mapped("cast", lambda x: x, [self], NATIVE_TYPES.get(name, f32)))
+        return Traced(self.trace, self._mapped("cast", lambda x: x, [self], self.trace.types.get(name, f32)))
 
     @_taking_only_its_own
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        return self._reduced(Op.ADD, axis, keepdims).astype(self.buffer.dtype.numpy)
+        dtype = (
+            self.buffer.dtype
+            if self.dtype.kind not in "biu"
+            else self.trace.types.get(np.zeros(0, self.dtype).sum().dtype.name, f32)
+        )
+        return self._reduced(Op.ADD, axis, keepdims, dtype).astype(dtype.numpy)
 
     @_taking_only_its_own
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        total = self._reduced(Op.ADD, axis, keepdims)
-        return (total / (self.size // total.size)).astype(self.buffer.dtype.numpy)  # type: ignore[no-any-return]
+        dtype = f64 if self.buffer.dtype.is_integer else f32 if self.is_condition else self.buffer.dtype
+        total = self._reduced(Op.ADD, axis, keepdims, dtype)
+        return (total / (self.size // total.size)).astype(dtype.numpy)  # type: ignore[no-any-return]
 
     @_taking_only_its_own
     def var(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
@@ -159,17 +170,26 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     @_taking_only_its_own
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        return self._view(self._reduced(Op.NAN_MAX, axis, keepdims).astype(self.buffer.dtype.numpy).buffer)
+        return self._extreme(Op.NAN_MAX if not self.buffer.dtype.is_integer else Op.MAX, axis, keepdims)
 
     @_taking_only_its_own
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Traced":
-        return self._view(self._reduced(Op.NAN_MIN, axis, keepdims).astype(self.buffer.dtype.numpy).buffer)
+        return self._extreme(Op.NAN_MIN if not self.buffer.dtype.is_integer else Op.MIN, axis, keepdims)
 
-    def _reduced(self, op: Op, axis: Axes, keepdims: bool) -> "Traced":
+    def _extreme(self, op: Op, axis: Axes, keepdims: bool) -> "Traced":
+        dtype = f32 if self.is_condition else self.buffer.dtype
+        return self._view(self._reduced(op, axis, keepdims, dtype).astype(dtype.numpy).buffer)
+
+    def _reduced(self, op: Op, axis: Axes, keepdims: bool, dtype: DType) -> "Traced":
         axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
         x = self.buffer
         total = arrays.reduce_axes(
-            self.trace.graph, op.name.lower().removeprefix("nan_"), op, x.shape, axes, lambda *i: x[i].cast(f32)
+            self.trace.graph,
+            op.name.lower().removeprefix("nan_"),
+            op,
+            x.shape,
+            axes,
+            lambda *i: x[i].cast(widened(dtype)),
         )
         kept = [1 if place in axes else extent for place, extent in enumerate(self.shape)]
         return Traced(self.trace, total).reshape(kept if keepdims else total.extents)
@@ -182,24 +202,24 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         dtype: DType,
         numbers: DType | None = None,
     ) -> Buffer:
-        """Numbers become part of the code, rounded to the type of the result unless `numbers` gives another."""
+        """An elementwise function, computed in the type of its result unless `numbers` gives another."""
         if any(isinstance(operand, Weight) for operand in operands):
             raise BitlatheError("a quantised weight is no array. Give it to bitlathe.linear or bitlathe.einsum.")
         inputs = {
             at: self.trace.buffer(x) for at, x in enumerate(operands) if not isinstance(x, int | float | np.number)
         }
 
-        has_floats = any(x.dtype.is_float for x in inputs.values()) or any(isinstance(x, float) for x in operands)
-        if name != "cast" and not has_floats and any(x.dtype.is_integer for x in inputs.values()):
-            _refuse(f"{name} of integers alone")
+        own = numbers or dtype
 
-        def rounded(number: Any) -> float:
-            return float(np.array(number, float).astype((numbers or dtype).numpy))
+        def constant(number: Any) -> Expr:
+            if own.is_integer:
+                return converted(int(number), own)
+            return converted(float(np.array(number, float).astype(own.numpy)), widened(own))
 
         def element(*values: Expr) -> Expr:
             read = dict(zip(inputs, values, strict=True))
-            wide = (read[at].cast(f32) if at in read else lift(rounded(x), f32) for at, x in enumerate(operands))
-            return meaning(*wide).cast(dtype)
+            wide = (read[at].cast(widened(own)) if at in read else constant(x) for at, x in enumerate(operands))
+            return implemented(meaning(*wide)).cast(dtype)
 
         try:
             shape = np.broadcast_shapes(*(buffer.extents for buffer in inputs.values()))
@@ -207,6 +227,16 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             shapes = " and ".join(str(buffer.extents) for buffer in inputs.values())
             raise ShapeError(f"{name} cannot broadcast the shapes {shapes}. Reshape one of them.") from None
         return arrays.broadcast(self.trace.graph, name, shape, element, *inputs.values())
+
+    def _common_type(self, operands: Sequence[Any]) -> DType:
+        """NumPy's, except that any number beside an array of floats takes its type, as conditions do."""
+        scalars = [x for x in operands if isinstance(x, int | float | np.number)]
+        given = (x for x in operands if not (isinstance(x, int | float | np.number | Weight) or _are_conditions([x])))
+        types = {self.trace.buffer(x).dtype for x in given} - {boolean}
+        if types <= {*NATIVE_TYPES.values()}:
+            return types.pop() if len(types) == 1 else f32
+        numbers = () if any(dtype.is_float for dtype in types) else scalars
+        return ELEMENTS[np.result_type(*(widened(dtype).numpy for dtype in types), *numbers).name]
 
     def _as_tile(self) -> Tile:
         whole = Tile(Values.of(self.trace.buffer(self)))
@@ -218,13 +248,6 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def _shape_alone(self) -> np.ndarray:
         """An array that takes no memory, for NumPy to check arguments and work out shapes on."""
         return np.broadcast_to(False, self.shape)
-
-
-def _common_type(operands: Sequence[Any]) -> DType:
-    """Python's numbers and conditions take the type of the arrays beside them."""
-    names = {str(getattr(x, "dtype", "")).removeprefix("torch.") for x in operands if type(x) not in (int, float, bool)}
-    names.discard("bool")
-    return NATIVE_TYPES.get(names.pop(), f32) if len(names) == 1 else f32
 
 
 def _are_conditions(operands: Sequence[Any]) -> bool:
@@ -249,8 +272,9 @@ def _einsum(subscripts: str, *operands: Any, optimize: object = None) -> Any:
 
 
 def _where(condition: Any, if_true: Any, if_false: Any) -> Traced:
-    operands, dtype = (condition, if_true, if_false), _common_type((if_true, if_false))
-    some = _among(operands)
+    some = _among((condition, if_true, if_false))
+    holds = condition if _are_conditions([condition]) else np.not_equal(condition, 0)
+    operands, dtype = (holds, if_true, if_false), some._common_type((if_true, if_false))
     chosen = some._mapped("where", lambda c, a, b: select(c.differs(0), a, b), operands, dtype)
     return Traced(some.trace, chosen, _are_conditions(operands[1:]))
 
@@ -258,7 +282,8 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Traced:
 def _concatenate(parts: Sequence[Any], axis: int | None = 0) -> Traced:
     if axis is None:
         return _concatenate([np.reshape(part, -1) for part in parts])
-    some, dtype = _among(parts), _common_type(parts)
+    some = _among(parts)
+    dtype = some._common_type(parts)
     buffers = [some._mapped("part", lambda x: x, [x], dtype) for x in parts]
     axis = normalize_axis_index(axis, some.ndim)
     if len({(*x.extents[:axis], len(x.shape), *x.extents[axis + 1 :]) for x in buffers}) > 1:

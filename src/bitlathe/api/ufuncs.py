@@ -1,13 +1,15 @@
-"""NumPy's elementwise functions, as expressions of f32. A truth value is 1 or 0."""
+"""NumPy's elementwise functions, as expressions of operands that have one type. A truth value is 1 or 0."""
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 import numpy as np
 
-from bitlathe.ir.expr import Expr, exp, lift, select, sqrt
-from bitlathe.ir.functions import fabs, nan_maximum, nan_minimum, tanh
+from bitlathe.dsl.front.numbers import arithmetic
+from bitlathe.ir.expr import Expr, Op, exp, lift, select, sqrt
+from bitlathe.ir.functions import fabs, tanh
 from bitlathe.ir.types import f32
 
 
@@ -23,8 +25,8 @@ ARITHMETIC: Final[dict[np.ufunc, Callable[..., Expr]]] = {
     np.negative: operator.neg,
     np.positive: lambda x: x,
     np.absolute: fabs,
-    np.maximum: nan_maximum,
-    np.minimum: nan_minimum,
+    np.maximum: partial(arithmetic, Op.NAN_MAX),
+    np.minimum: partial(arithmetic, Op.NAN_MIN),
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.sqrt: sqrt,

@@ -15,6 +15,7 @@ from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.compute import Compute
 from bitlathe.dsl.front import numbers
 from bitlathe.dsl.front.tile import Tile, as_dtype, as_item, as_shape
+from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.dsl.front.values import Values, as_values, describe, scope_over
 from bitlathe.dsl.front.writer import Point, Writer, writer
 from bitlathe.errors import KernelError
@@ -27,6 +28,8 @@ _PACKAGE: Final = str(Path(__file__).parent.parent)
 
 class FunctionTrace(Trace):
     """The trace of a `@function`. Floats that its computes make from indices and Python's numbers are `float_type`."""
+
+    types = ELEMENTS
 
     def __init__(self, is_guarded: bool, float_type: DType) -> None:
         super().__init__(is_guarded)
