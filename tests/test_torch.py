@@ -18,6 +18,7 @@ from torch_support import assert_same, compiled, events, follows_eager  # noqa: 
 
 import bitlathe as bl
 import bitlathe.torch
+from bitlathe.graph import shared_constants, staged
 from bitlathe.ir.expr import static
 from bitlathe.runtime import pool
 from bitlathe.torch import native
@@ -54,6 +55,7 @@ def test_the_back_end_is_found_by_name_with_no_import():
         ({"weight": "int8"}, "no option 'weight'. It has weights, activations, fallback, target"),
         ({"weights": "int99"}, "FormatError"),
         ({"fallback": "no"}, "Use True or False"),
+        ({"freeze": 1}, "freeze is 1. Use True or False"),
         ({"target": "z80"}, "TargetError"),
     ],
 )
@@ -154,47 +156,154 @@ def write_through_data_and_refresh(model):
     bitlathe.torch.refresh()
 
 
+def lora(model):
+    model[0].weight.data[40:] += torch.randn(24, 2) @ torch.randn(2, 32)
+
+
+COUNTED_CHANGES = {
+    "version": lambda model: model[0].weight[9].add_(1),
+    "address": lambda model: setattr(model[0].weight, "data", model[0].weight.index_fill(0, torch.tensor(9), 1)),
+    "fused optimiser": step_fused,
+    "refresh": write_through_data_and_refresh,
+}
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"weights": "f32"}])
+@torch.no_grad()
+def test_frozen_weights_are_prepared_once_and_again_when_pytorch_counts_a_change(options, events):  # noqa: F811
+    run, x = compiled(model := mlp(), **options), torch.randn(3, 32)
+    run(x), run(x)
+    assert events == ["compile", "prepare", "call", "call"]
+    for name, change in COUNTED_CHANGES.items():
+        before = model(x)
+        events.clear(), change(model)
+        assert_same([run(x), run(x)], [model(x)] * 2, 1e-5)
+        assert events == ["prepare", "call", "call"] and not torch.allclose(before, model(x), atol=1e-3), name
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("options", "mode"),
     [
-        lambda model: model[0].weight[9].add_(1),
-        lambda model: setattr(model[0].weight, "data", model[0].weight.index_fill(0, torch.tensor(9), 1)),
-        lambda model: model[2].weight.data.mul_(2),
-        step_fused,
-        write_through_data_and_refresh,
+        ({}, torch.no_grad),
+        ({}, torch.inference_mode),
+        ({}, torch.enable_grad),
+        ({"activations": "tf32"}, torch.no_grad),
+        ({"weights": "f32", "freeze": False}, torch.no_grad),
+        ({"weights": "f32"}, torch.enable_grad),
+        ({"target": "emulate:sm_80"}, torch.no_grad),
     ],
-    ids=["version", "address", "all through data", "fused optimiser", "refresh"],
+)
+def test_unfrozen_weights_are_never_stale(options, mode):
+    with mode():
+        run, x = compiled(model := mlp().requires_grad_(False), **options), torch.randn(3, 32)
+        run(x)
+        for write in (lora, lambda m: m[2].weight.numpy()[5].fill(0), lambda m: m[2].bias.data[7:].add_(1)):
+            write(model)
+            assert_same(run(x), model(x), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_unfrozen_convolutions_see_new_weights_and_statistics(dtype):
+    layers = nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1, groups=32)
+    model = nn.Sequential(*layers, nn.ReLU(), nn.Conv2d(32, 8, 1, groups=2)).eval()
+    run, x = compiled(model), torch.randn(2, 3, 6, 5)
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16, cache_enabled=False):
+        run(x)
+        model.train()(x + 5)
+        for layer in (model[0], model[3], model[5]):
+            layer.weight.data[-1] *= -3
+        result, expected = run.eval()(x), model(x)
+    assert_same(result, expected, 1e-5 if dtype == torch.float32 else 3e-2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"freeze": True}, {"weights": "int4_g32"}, {"weights": "int8", "target": "emulate:sm_80"}]
 )
 @torch.no_grad()
-def test_weights_are_prepared_once_and_again_when_they_change(change, events):  # noqa: F811
-    run, x = compiled(model := mlp()), torch.randn(3, 32)
-    before = [run(x), run(x)][-1]
-    assert events == ["compile", "prepare", "call", "call"]
-    change(model)
-    assert_same([run(x), run(x)], [model(x)] * 2, 1e-5)
-    assert events[4:] == ["prepare", "call", "call"]
-    assert not torch.allclose(before, model(x), atol=1e-3)
+def test_recompiled_graphs_share_their_packed_weights(options, monkeypatch):
+    def held():
+        return {id(each.array) for each in shared_constants._in_use.values()} - earlier
+
+    encoded, encode, earlier = [], staged.encode, {id(each.array) for each in shared_constants._in_use.values()}
+    keep = [*shared_constants._in_use.values()]  # noqa: F841  So that no identity is used again.
+    monkeypatch.setattr(staged, "encode", lambda *args, **kwargs: (encoded.append(1), encode(*args, **kwargs))[1])
+    model, x = nn.Linear(32, 16), torch.randn(6, 32)
+    run, shapes = compiled(lambda layer, y: layer(y), **options), [x, x[:1], x.view(2, 3, 32)]
+    for change in range(2):
+        expected, first = run(model, x), held()
+        for each in shapes:
+            assert_same(run(model, each).view(-1, 16), expected[: each.numel() // 32], 1e-5)
+        assert first and held() == first and len(encoded) == (change + 1) * ("weights" in options)
+        assert_same(expected, model(x), 0.2)
+        model.weight.neg_()
+    del model
+    gc.collect()
+    assert not held()
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "f32"}])
-def test_no_weight_is_stale_while_gradients_are_enabled(options):
-    run, x = compiled(model := mlp().requires_grad_(False), **options), torch.randn(3, 32)
-    run(x)
-    model[0].weight.data[9] += 1
-    assert_same(run(x), model(x), 1e-5)
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
 
 
+class BreaksInALoop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            torch._dynamo.graph_break()
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize("make", [Recurrent, BreaksInALoop])
+@pytest.mark.parametrize("is_inner", [False, True])
 @torch.no_grad()
-def test_statistics_that_eager_batch_norm_has_moved_are_seen():
-    model, x = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).eval(), torch.randn(2, 3, 4, 4)
-    (run := compiled(model))(x)
-    model.train()(x + 5)
-    assert_same(run.eval()(x), model(x), 1e-5)
+def test_what_dynamo_leaves_out_is_no_success(make, is_inner):
+    model, x = make().eval(), torch.randn(5, 2, 8)
+    function = (lambda y: model(y + 1) * 2) if is_inner else model
+    left_out = Fallback("aten.addmm.default", "Dynamo left it out of every graph")
+    assert left_out in lowered(function, [x], {}, Options()).fallbacks
+    for options, message in [({"fallback": False}, "fallback=False forbids"), ({"weights": "int8"}, "not quantised")]:
+        with pytest.raises(bl.BitlatheError, match=f"{message}: Dynamo left it out"):
+            torch.compile(function, backend="bitlathe", options=options)(x)
+    assert_same(torch.compile(function, backend="bitlathe")(x), function(x), 1e-5)
+
+
+def test_a_graph_break_that_leaves_nothing_out_is_no_fallback():
+    def step(x):
+        y = (x * 2).sum()
+        (y * 3 if y.item() > 0 else y).backward()
+
+    x = torch.ones(4, requires_grad=True)
+    torch.compile(step, backend="bitlathe", options={"fallback": False})(x)
+    assert x.grad.tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+def test_recomputed_random_numbers_are_those_of_the_forward_pass(budget):
+    def function(x):
+        return (F.dropout(F.dropout(x.sin(), 0.3).square() + x, 0.5) * torch.randn_like(x)).tanh()
+
+    def step(run):
+        torch.manual_seed(1)
+        x = torch.linspace(0.5, 2, 64).requires_grad_()
+        return (y := run(x)).detach(), *torch.autograd.grad(y.sum(), x), torch.rand(3)
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_same(step(compiled(function, fallback=True)), step(function), 1e-5)
 
 
 def test_instances_share_code_but_keep_their_own_weights_only_while_they_live(events):  # noqa: F811
     with torch.inference_mode():
-        run, models, x = compiled(lambda model, y: model(y)), [mlp(), mlp()], torch.randn(3, 32)
+        run, models, x = compiled(lambda model, y: model(y), freeze=True), [mlp(), mlp()], torch.randn(3, 32)
         for model in models * 2:
             assert_same(run(model, x), model(x), 1e-5)
         assert (events.count("compile"), events.count("prepare")) == (1, 2)
@@ -215,8 +324,9 @@ def test_weights_and_activations_are_quantised_as_bitlathe_itself_does():
     assert not torch.allclose(expected, layer(x), atol=1e-3)
 
 
-def test_calls_from_several_threads():
-    run, models = compiled(lambda model, y: model(y), dynamic=True), [mlp(), mlp()]
+@pytest.mark.parametrize("freeze", [False, True])
+def test_calls_from_several_threads(freeze):
+    run, models = compiled(lambda model, y: model(y), dynamic=True, freeze=freeze), [mlp(), mlp()]
 
     @torch.no_grad()
     def work(number):
@@ -264,10 +374,11 @@ def test_a_new_shape_compiles_nothing(events):  # noqa: F811
     assert events.count("compile") == 1
 
 
+@pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
-def test_an_image_of_any_size(events):  # noqa: F811
+def test_an_image_of_any_size(freeze, events):  # noqa: F811
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(2))
-    run = compiled(model, dynamic=True)
+    run = compiled(model, dynamic=True, freeze=freeze)
     for shape in [(2, 3, 17, 22), (4, 3, 31, 19)]:
         assert_same(run(x := torch.randn(shape)), model(x), 1e-5)
     assert events.count("compile") == 1
@@ -330,7 +441,7 @@ def test_gradients_at_any_batch_size(events):  # noqa: F811
 @torch.no_grad()
 def test_a_model_on_an_emulated_gpu(events):  # noqa: F811
     model = nn.Sequential(nn.Embedding(11, 32), nn.LayerNorm(32), nn.Linear(32, 16), nn.Softmax(-1))
-    run = compiled(model, target="emulate:sm_80")
+    run = compiled(model, target="emulate:sm_80", freeze=True)
     assert_same(run(tokens := torch.tensor([[3, 10, 0]])), model(tokens), 1e-4)
     model[2].weight.neg_()
     assert_same(run(tokens), model(tokens), 1e-4)
@@ -353,7 +464,7 @@ def test_attention_at_any_length_has_constant_head_sizes(monkeypatch):
 def test_an_infinite_scale_is_not_folded_into_a_sum():
     first, layer, x, spread = nn.Linear(32, 8), nn.Linear(8, 4, bias=False), torch.randn(3, 32), torch.ones(4)
     bitlathe.torch.quantize(first, "int8").register_buffer("spread", spread)
-    run = compiled(function := lambda y: layer(first(y)) / first.spread)
+    run = compiled(function := lambda y: layer(first(y)) / first.spread, freeze=True)
     for divisor in (2, 0, 3):
         spread[1] = divisor
         assert_same(run(x), function(x), 1e-5)
@@ -363,7 +474,7 @@ def test_an_infinite_scale_is_not_folded_into_a_sum():
 def test_a_buffer_without_a_version_is_not_a_constant():
     model = nn.Module()
     model.register_buffer("cache", torch.zeros(4, 32))
-    run, x = compiled(lambda y: y @ model.cache.T), torch.randn(3, 32)
+    run, x = compiled(lambda y: y @ model.cache.T, freeze=True), torch.randn(3, 32)
     for row in range(4):
         model.cache[row] = 1
         assert_same(run(x), x @ model.cache.T, 1e-5)

@@ -12,6 +12,7 @@ from torch_support import assert_same, events  # noqa: F401
 
 from bitlathe.torch.backend import compile_aten
 from bitlathe.torch.inspect import traced
+from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
 
@@ -48,7 +49,7 @@ def test_kernels_run_on_the_current_stream_and_assert_their_indices(fake, monkey
         return F.embedding(indices, table).softmax(-1) * 2
 
     table, indices, library, asserted = torch.randn(7, 40), torch.tensor([6, 0, 3]), Library(fake), []
-    run = compile_aten(Options(fallback=False), False, traced_on_card(function, table, indices), ())
+    run = compile_aten(Options(fallback=False), traced_on_card(function, table, indices), Weights())
     library.stream = fake.new_stream(CARD.index)
     monkeypatch.setattr(torch.cuda, "current_stream", {CARD: SimpleNamespace(cuda_stream=library.stream)}.get)
     monkeypatch.setattr(
@@ -77,7 +78,7 @@ def test_the_rules_for_cudas_forms_of_attention(attend):
     module = traced(lambda *x: attend(*x)[0], [q, k, v, bias := torch.randn(1, 2, 6, 6)])
     takes_bias = bool(module.graph.find_nodes(op="placeholder")[3].users)
     expected = (q @ k.mT * 0.3 + bias * takes_bias + torch.full((6, 6), -torch.inf).triu(1)).softmax(-1) @ v
-    torch.testing.assert_close(compile_aten(Options(fallback=False), False, module, ())([q, k, v, bias]), expected)
+    torch.testing.assert_close(compile_aten(Options(fallback=False), module, Weights())([q, k, v, bias]), expected)
 
 
 def test_each_device_has_its_own_stretches():

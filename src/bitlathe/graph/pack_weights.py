@@ -39,7 +39,7 @@ def pack_weights(stages: Stages, target: Cpu | Gpu, weights: Format | None, acti
     packer = _Packer(stages, Graph([], set(stages.late.temporaries)), target, weights, activations or F32)
     for operation in stages.late.operations:
         layer = match_layer(operation, stages)
-        packer.g.operations.append(packer.packed(_channels_last(layer)) if layer else operation)
+        packer.g.operations.append(packer.packed(channels_last(layer)) if layer else operation)
     stages.late = packer.g
 
 
@@ -67,7 +67,7 @@ class _Packer:
     def packed(self, layer: Match) -> Compute:
         is_linear = len(layer.depth.variables) == 1 and not layer.batch.variables
         if not layer.columns.variables or (isinstance(self.target, Gpu) and not is_linear and not self.weights):
-            return self.laid_out(layer).rebuilt()
+            return laid_out(layer, self.stages).rebuilt()
         format = self.weights or {f16: F16, bf16: BF16}.get(_stored_type(layer.w), F32)
         if isinstance(self.target, Gpu):
             return self.as_linear(layer, format) if is_linear else self.with_weight(layer, layer, format).rebuilt()
@@ -77,12 +77,6 @@ class _Packer:
         converts = self.activations != F32 or is_native or (not is_linear and is_computed(layer.x))
         converted = with_converted(self.g, layer, self.activations) if converts else None
         return self.with_weight(converted or layer, layer, format).rebuilt()
-
-    def laid_out(self, layer: Match) -> Match:
-        """Its constant as a plain array, with the result's axes last."""
-        loops = layer.depth + layer.batch + layer.columns
-        own = compute("weight", loops.extents, lambda *i: layer.fixed(substitute(layer.w, loops.bound(i))))
-        return replace(layer, w=self.stages.hoist(own)[loops.variables])
 
     def with_weight(self, layer: Match, source: Match, format: Format) -> Match:
         """`layer` is `source`, but its sum may be padded."""
@@ -102,6 +96,13 @@ class _Packer:
         assert isinstance(weight, Load) and converted and isinstance(converted.x, Load)
         y = ops.linear(self.g, converted.x.buffer, weight.buffer)
         return replace(layer.definition, value=y[converted.x.indices[0], weight.indices[0]])
+
+
+def laid_out(layer: Match, stages: Stages) -> Match:
+    """The layer with its constant as a plain array, with the result's axes last."""
+    loops = layer.depth + layer.batch + layer.columns
+    own = compute("weight", loops.extents, lambda *i: layer.fixed(substitute(layer.w, loops.bound(i))))
+    return replace(layer, w=stages.hoist(own)[loops.variables])
 
 
 def with_converted(g: Graph, layer: Match, activations: Format) -> Match | None:
@@ -127,7 +128,7 @@ def with_converted(g: Graph, layer: Match, activations: Format) -> Match | None:
     return replace(layer, x=matrix[row, column], depth=depth)
 
 
-def _channels_last(layer: Match) -> Match:
+def channels_last(layer: Match) -> Match:
     """The sum ends with its longest loop that does not slide along with a row's, as a convolution's taps do."""
     subscripts = [variables(index) for load in loads(layer.x) for index in load.indices]
     sliding = {var for some in subscripts if not some.isdisjoint(layer.rows.variables) for var in some}

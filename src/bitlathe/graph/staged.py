@@ -25,10 +25,11 @@ from bitlathe.graph.graph import Graph, reads
 from bitlathe.graph.groups import form_groups
 from bitlathe.graph.halos import share_halos
 from bitlathe.graph.inline import inline
-from bitlathe.graph.layouts import choose_layouts
 from bitlathe.graph.pack_weights import pack_weights, packing_kernel
 from bitlathe.graph.prune import prune
 from bitlathe.graph.quantized import with_exact_pixels
+from bitlathe.graph.shared_constants import Derivation, Origin, Shared, claim, derivation_of, producers_of
+from bitlathe.graph.unfrozen import choose_layouts_around
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.gpu_program import GpuProgram
@@ -44,16 +45,24 @@ Arrays: TypeAlias = Mapping[Buffer, Array | DeviceArray]
 @dataclass(frozen=True, slots=True)
 class _Quantized:
     program: Program | GpuProgram  # Gives the weight's values, as a matrix.
+    source: Compute
     matrix: Buffer
     decoder: Decoder
 
-    def planes(self, constants: Arrays, threads: int, stream: Stream) -> dict[Buffer, Array]:
+    def fill(self, constants: Arrays, threads: int, stream: Stream) -> None:
+        """Quantise the weight into its planes, which are among the `constants`."""
         values, packing = np.zeros(self.matrix.extents, np.float32), self.decoder.packing
         _run(self.program, {**_taken(self.program, constants), self.matrix: values}, threads, stream)
-        planes = tuple(allocate(plane.shape, plane.dtype.numpy, huge_pages=True) for plane in packing.planes)
+        places = [constants[plane] for plane in self.decoder.planes]
+        planes = tuple(each if isinstance(each, np.ndarray) else allocate(each.shape, each.dtype) for each in places)
         for start, stop in packing.pieces():
             pack(planes, encode(values[start:stop], packing.format, name=self.matrix.name), packing, start)
-        return dict(zip(self.decoder.planes, planes, strict=True))
+        if isinstance(self.program, GpuProgram):
+            with self.program.device.current(stream):
+                for plane, place in zip(planes, places, strict=True):
+                    assert isinstance(place, DeviceArray)
+                    self.program.device.upload(plane, stream, place.owner)
+                self.program.device.wait(stream)  # Any stream may use them next.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +73,11 @@ class Preparation:
     held: list[Buffer]  # What it writes.
     quantized: list[_Quantized]
     biases: list[Buffer]  # Of the held buffers, those that `fold_scales` made.
+    derivations: dict[Buffer, Derivation]  # Of the held buffers, and of the quantised weights' planes.
 
     def fill(self, constants: Arrays, threads: int, stream: Stream = 0) -> None:
         """With an array for each held buffer too."""
         _run(self.program, _taken(self.program, constants), threads, stream)
-
-    def planes(self, constants: Arrays, threads: int, stream: Stream) -> dict[Buffer, Array]:
-        """Of the weights that it quantises, once it has filled the held buffers."""
-        return {b: plane for weight in self.quantized for b, plane in weight.planes(constants, threads, stream).items()}
 
 
 class Staged:
@@ -84,27 +90,39 @@ class Staged:
     ) -> None:
         """The `decoders` are of the graph's own weights, whose planes count as constants."""
         self._early, self._late, self.decoders, self._unfolded = early, late, decoders, unfolded
-        self._results: Arrays | None = None
+        self._results: Mapping[Buffer, Shared] = {}
         self._unbound: Arrays = {}
+        self._token = object()
 
     def fork(self) -> "Staged":
         """The same code, for another set of constants."""
         return Staged(self._early, self._late.fork(), self.decoders, self._unfolded)
 
-    def prepare(self, arrays: Arrays, threads: int = 1, stream: Stream = 0) -> None:
-        """Take an array for each constant, for all later calls. Those may go on reading some of them."""
-        if self._results is None:
-            self._results = self._late.reserve(self._early.held, huge_pages=True)
+    def prepare(
+        self, arrays: Arrays, threads: int = 1, stream: Stream = 0, origins: Mapping[Buffer, Origin] | None = None
+    ) -> None:
+        """Take an array for each constant, for all later calls. Those may go on reading some of them.
+
+        What is prepared from constants whose `origins` are given is shared with every graph that prepares the same.
+        """
+        origins = origins or {buffer: Origin((self._token, buffer), object()) for buffer in arrays}
+        self._results = results = claim(self._late, self._early.derivations, origins)
         given = {buffer: array for buffer, array in arrays.items() if is_static(buffer)}
         self._unbound = {buffer: array for buffer, array in arrays.items() if buffer not in given}
-        self._early.fill(constants := {**given, **self._results}, threads, stream)
+        constants = given | {buffer: shared.array for buffer, shared in results.items()}
+        self._early.fill(constants, threads, stream)
         if not all(_is_finite(constants[bias], self._late, stream) for bias in self._early.biases):
             other = self._unfolded()  # An infinite scale inside a sum would make NaN of an infinite result.
-            self._results, self._early, self._late = None, other._early, other._late.fork()
-            self.prepare(arrays, threads, stream)
+            self._early, self._late = other._early, other._late.fork()
+            self.prepare(arrays, threads, stream, origins)
             return
-        planes = self._early.planes(constants, threads, stream)
-        self._late.bind(_taken(self._late, {**given, **planes}))  # type: ignore[arg-type]
+        for weight in self._early.quantized:
+            codes = weight.decoder.planes[0]
+            versions = [origins[source].version for source in self._early.derivations[codes].sources]
+            if results[codes].versions != versions:
+                weight.fill(constants, threads, stream)
+                results[codes].versions = versions
+        self._late.bind(_taken(self._late, given))  # type: ignore[arg-type]
 
     def __call__(self, arrays: Arrays, threads: int, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
         """Run with an array for every other input and output. `sizes` has any that no array's shape gives."""
@@ -124,8 +142,9 @@ def stage(
     weights: Format | None = None,
     activations: Format | None = None,
     folds_scales: bool = True,
+    unfrozen: Collection[Buffer] = (),
 ) -> Stages:
-    """The late graph is then ready to form groups."""
+    """The late graph is then ready to form groups. The `unfrozen` inputs are weights that may change at any time."""
     graph = with_exact_pixels(graph) if isinstance(target, Gpu) else graph
     stages = fold_constants(share_halos(share_common(prune(graph))), constants)
     stages.late = fuse(stages.late, dump, target)
@@ -135,7 +154,7 @@ def stage(
     if any(buffer.format for buffer in stages.late.temporaries):  # Layers with one input share its conversion.
         stages.late = inline(share_common(stages.late))
     if isinstance(target, Cpu):
-        stages.late = choose_layouts(stages.late, target)
+        stages.late = choose_layouts_around(stages.late, unfrozen, target)
     dump.write("late.txt", stages.late.__str__)
     return stages
 
@@ -159,12 +178,14 @@ def compile_staged(
     target: Cpu | Gpu,
     weights: Format | None = None,
     activations: Format | None = None,
+    unfrozen: Collection[Buffer] = (),
 ) -> Staged:
     """Linear and convolution layers round their constants to `weights`, and their inputs to `activations`."""
 
     @_without_collections()
     def compiled(decoders: Mapping[Buffer, Decoder], folds_scales: bool) -> Staged:
-        stages = stage(graph, constants, dump := Dump(f"graph-{name}"), target, weights, activations, folds_scales)
+        dump = Dump(f"graph-{name}")
+        stages = stage(graph, constants, dump, target, weights, activations, folds_scales, unfrozen)
         late = compile_groups(group_fused(stages.late, target, dict(decoders)), dump, target)
         given = {weight: decoder for weight, decoder in late.weights.items() if weight not in stages.weights}
         unfolded = cache(partial(compiled, given, folds_scales=False))
@@ -191,7 +212,13 @@ def compile_preparation(
     held = [*dict.fromkeys(buffer for reader in readers for buffer in reads(reader) if buffer in early.temporaries)]
     early.temporaries.difference_update(held)
     biases = [bias for bias in stages.biases if bias in held]
-    return Preparation(_compile_early(early, f"{name}-constants", target), held + planes, quantized, biases)
+    producers = producers_of(early)
+    derivations = {buffer: derivation_of(producers[buffer], producers, target) for buffer in held + planes}
+    for each in quantized:
+        for number, plane in enumerate(each.decoder.planes):
+            derivations[plane] = derivation_of(each.source, producers, (target, each.decoder.packing, number))
+    program = _compile_early(early, f"{name}-constants", target)
+    return Preparation(program, held + planes, quantized, biases, derivations)
 
 
 def has_finite_biases(stages: Stages, constants: Mapping[Buffer, Array], cpu: Cpu) -> bool:
@@ -218,7 +245,7 @@ def _quantizer(source: Compute, decoder: Decoder, target: Cpu | Gpu) -> _Quantiz
     """Each has a program of its own, so that only one is ever held in f32."""
     matrix = replace(source.output, format=None)
     graph = Graph([replace(source, place=matrix[source.place.indices])])
-    return _Quantized(_compile_early(graph, "weight", target), matrix, decoder)
+    return _Quantized(_compile_early(graph, "weight", target), source, matrix, decoder)
 
 
 def _compile_early(graph: Graph, name: str, target: Cpu | Gpu) -> Program | GpuProgram:

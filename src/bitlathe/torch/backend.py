@@ -1,27 +1,27 @@
 """The back end that `torch.compile` finds by name: AOTAutograd traces, and each of its graphs comes here."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from bitlathe.errors import BitlatheError
 from bitlathe.torch.assembly import assemble, boxed
 from bitlathe.torch.decompositions import decompositions
-from bitlathe.torch.native import Native, report_failure
+from bitlathe.torch.native import Native, Weights, report_failure
 from bitlathe.torch.operators.attention import fix_head_sizes
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
+from bitlathe.torch.recomputation import split_passes
+from bitlathe.torch.uncompiled import enforce_options_of, unobserved
 
-# Of a graph in ATen's operators, and its constants.
-Compiler = Callable[[GraphModule, Collection[Node]], Callable[[list[Any]], Any]]
+Compiler = Callable[[GraphModule, Weights], Callable[[list[Any]], Any]]  # Of a graph in ATen's operators.
 
 
 def backend(
@@ -29,33 +29,39 @@ def backend(
 ) -> Any:
     """Every `mode` means the same here, since nothing is tuned."""
     chosen = Options.parse(options)
-    return through_aten(module, inputs, chosen, partial(compile_aten, chosen, torch.is_grad_enabled()))
+    return through_aten(module, inputs, chosen, partial(compile_aten, chosen))
+
+
+enforce_options_of(backend)
 
 
 def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, compiler: Compiler) -> Any:
-    # While weights may be changing, preparing them would not pay. It is done only if that changes the result.
-    has_weights = not torch.is_grad_enabled() or bool(options.weights or options.activations)
+    is_training = torch.is_grad_enabled()
+    is_frozen = options.freeze and not is_training
 
     def forward(graph: GraphModule, _: Any) -> Any:
         fix_head_sizes(graph.graph)
-        return compiler(graph, [*_literals(graph), *(_weights(graph, inputs) if has_weights else ())])
+        literals, weights = _literals(graph), _weights(graph, inputs)
+        if is_frozen or options.weights or options.activations:
+            return compiler(graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen))
+        # While training, the backward pass takes the activations, and so fixes their layouts.
+        return compiler(graph, Weights(constants=set(literals), unfrozen=set(() if is_training else weights)))
 
-    return aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=forward,
-        bw_compiler=lambda graph, _: compiler(graph, ()),
+        bw_compiler=lambda graph, _: boxed(unobserved(compiler(graph, Weights()))),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=split_passes,
     )(module, inputs)
+    return unobserved(compiled)
 
 
-def compile_aten(
-    options: Options, is_training: bool, module: GraphModule, constants: Collection[Node]
-) -> Callable[[list[Any]], Any]:
+def compile_aten(options: Options, module: GraphModule, weights: Weights) -> Callable[[list[Any]], Any]:
     try:
-        parts, fixed = partition(module), set(constants)
+        parts = partition(module)
         if not options.fallback:
             forbid(parts.fallbacks)
-        return assemble(parts, lambda stretch: Native(parts, stretch, fixed, options, is_training).run)
+        return assemble(parts, lambda stretch: Native(parts, stretch, weights, options).run)
     except BitlatheError:
         raise
     except Exception as error:

@@ -1,6 +1,5 @@
-"""Keeping prepared weights for as long as they are right."""
+"""Keeping frozen weights prepared, until PyTorch counts a change to one."""
 
-import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from typing import Any, Final
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from bitlathe.graph.shared_constants import Origin
 from bitlathe.graph.staged import Staged
 
 # It returns any copies of the weights that it made, which must live as long as its work is used.
-Preparer = Callable[[Staged, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+Preparer = Callable[[Staged, Sequence[torch.Tensor], Sequence[Origin]], Sequence[torch.Tensor]]
 
-_SAMPLED_BYTES: Final = 64
 _version_of: Final = attrgetter("_version")
 
 
@@ -35,10 +34,10 @@ _era: Final = _Era()
 
 
 def refresh() -> None:
-    """Have every compiled model prepare its weights again, at its next call.
+    """Have every model that was compiled with `freeze` or `weights` prepare its weights again, at its next call.
 
-    Call it after changing part of a weight in a way that PyTorch does not count: through `.data`, through NumPy, or in
-    a parameter that was made in inference mode.
+    Call it after changing a frozen weight in a way that PyTorch does not count: through `.data`, through NumPy, or in a
+    parameter that was made in inference mode.
     """
     _era.token = None
 
@@ -53,7 +52,6 @@ def _watch_optimizers() -> None:
 class _Instance:
     staged: Staged
     counted: list[bool]  # Whether each tensor has a version.
-    samples: list[memoryview]
     storages: list[tuple[weakref.ref[Any], int]]  # And where each was.
     stamp: object = None
     copies: Sequence[torch.Tensor] = ()
@@ -74,11 +72,11 @@ class Instances:
     def prepared(self, weights: Sequence[torch.Tensor]) -> Staged:
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
         instance = self._known.get(addresses) or self._met(weights, addresses)
-        versions = [*map(_version_of, compress(weights, instance.counted))]
-        stamp = (_era.current(), versions, b"".join(instance.samples)) if weights else ()
-        if self._is_always_stale or stamp != instance.stamp:
+        era = object() if self._is_always_stale else _era.current()
+        stamp = (era, [*map(_version_of, compress(weights, instance.counted))]) if weights else ()
+        if stamp != instance.stamp:
             instance.stamp = None  # In case this is interrupted.
-            instance.copies = self._prepare(instance.staged, weights)
+            instance.copies = self._prepare(instance.staged, weights, [_origin(weight, era) for weight in weights])
             instance.stamp = stamp
         return instance.staged
 
@@ -89,14 +87,11 @@ class Instances:
         storages = (weight.untyped_storage() for weight in weights)
         watched = [(weakref.ref(each, lambda _: known.pop(addresses, None)), each.data_ptr()) for each in storages]
         counted = [not weight.is_inference() for weight in weights]
-        known[addresses] = instance = _Instance(self._staged.fork(), counted, [*map(_sample, weights)], watched)
+        known[addresses] = instance = _Instance(self._staged.fork(), counted, watched)
         return instance
 
 
-def _sample(weight: torch.Tensor) -> memoryview:
-    """Its first bytes. They give away most writes that raise no version, such as batch norm's to its statistics."""
-    address, storage = weight.data_ptr(), weight.untyped_storage()
-    if not (weight.is_cpu and address):
-        return memoryview(b"")
-    length = min(_SAMPLED_BYTES, weight.nbytes, storage.data_ptr() + storage.nbytes() - address)
-    return memoryview((ctypes.c_char * length).from_address(address))
+def _origin(weight: torch.Tensor, era: object) -> Origin:
+    """The storage is part of its identity, since another may come to have the same address."""
+    identity = weakref.ref(weight.untyped_storage()), weight.data_ptr(), weight.stride()
+    return Origin(identity, (era, None if weight.is_inference() else weight._version))

@@ -1,7 +1,7 @@
 """What the back end would make of a module or a function, for `explain` and `export`. Nothing is compiled here."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -20,8 +20,10 @@ from bitlathe.torch.assembly import Runner, Sizes, assemble, in_pytorch
 from bitlathe.torch.backend import forbid, through_aten
 from bitlathe.torch.decompositions import decompositions
 from bitlathe.torch.lowering import lower
+from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, Partition, Stretch, partition
+from bitlathe.torch.uncompiled import REASON, Uncompiled
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class NativeCall:
     graph: Graph
     constants: dict[Buffer, torch.Tensor]
     inputs: dict[Buffer, torch.Tensor]
+    unfrozen: list[Buffer]  # The inputs that are weights.
     outputs: list[Buffer]
     fault: Buffer | None  # One more output, a truth value: an index was out of range, or a divisor zero.
     device: torch.device
@@ -46,20 +49,22 @@ def lowered(
     """Run it once in PyTorch, without gradients, divided as `torch.compile` would divide it at these shapes."""
     found = Inspection([], [])
 
-    def recorder(parts: Partition, constants: Collection[Node], stretch: Stretch) -> Runner:
+    def recorder(parts: Partition, weights: Weights, stretch: Stretch) -> Runner:
         def record(sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            found.calls.append(_call(parts, stretch, constants, dict(zip(stretch.inputs, tensors, strict=True))))
+            found.calls.append(_call(parts, stretch, weights, dict(zip(stretch.inputs, tensors, strict=True))))
             return in_pytorch(parts, stretch)(sizes, *tensors)
 
         return record
 
-    def compiler(module: GraphModule, constants: Collection[Node]) -> Callable[[list[Any]], Any]:
+    def compiler(module: GraphModule, weights: Weights) -> Callable[[list[Any]], Any]:
         found.fallbacks.extend((parts := partition(module)).fallbacks)
-        return assemble(parts, partial(recorder, parts, constants))
+        return assemble(parts, partial(recorder, parts, weights))
 
     backend = partial(through_aten, options=options, compiler=compiler)
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+        compiled = torch.compile(function, backend=backend, dynamic=False)
+        with Uncompiled(lambda operator, _: found.fallbacks.append(Fallback(str(operator), REASON))):
+            compiled(*args, **kwargs)
     return found
 
 
@@ -78,11 +83,11 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
     arguments = module.graph.find_nodes(op="placeholder")
     constants = {node: attrgetter(node.target)(module) for node in stretch.inputs if node.op == "get_attr"}
     stretch = Stretch(stretch.nodes, stretch.inputs, [*module.graph.output_node().args[0]], stretch.device)
-    call = _call(parts, stretch, constants, dict(zip(arguments, given, strict=True)) | constants)
+    call = _call(parts, stretch, Weights(constants), dict(zip(arguments, given, strict=True)) | constants)
     read = {id(tensor): buffer for buffer, tensor in call.inputs.items()}
     pairs = zip(arguments, given, strict=True)
     ordered = {read.get(id(tensor)) or parts.symbols.buffer(node.name, tensor): tensor for node, tensor in pairs}
-    return NativeCall(call.graph, call.constants, ordered, call.outputs, call.fault, call.device)
+    return replace(call, inputs=ordered)
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symbolic: bool = False) -> GraphModule:
@@ -94,10 +99,10 @@ def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symb
     return module
 
 
-def _call(
-    parts: Partition, stretch: Stretch, constants: Collection[Node], tensors: Mapping[Node, torch.Tensor]
-) -> NativeCall:
+def _call(parts: Partition, stretch: Stretch, weights: Weights, tensors: Mapping[Node, torch.Tensor]) -> NativeCall:
     result = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
-    fixed = {buffer: tensors[node] for node, buffer in result.inputs.items() if node in constants or buffer.format}
-    others = {buffer: tensors[node] for node, buffer in result.inputs.items() if buffer not in fixed}
-    return NativeCall(result.graph, fixed, others, [*result.outputs.values()], result.fault, stretch.device)
+    inputs = result.inputs.items()
+    fixed = {buffer: tensors[node] for node, buffer in inputs if node in weights.constants or buffer.format}
+    others = {buffer: tensors[node] for node, buffer in inputs if buffer not in fixed}
+    unfrozen = [buffer for node, buffer in inputs if node in weights.unfrozen and buffer in others]
+    return NativeCall(result.graph, fixed, others, unfrozen, [*result.outputs.values()], result.fault, stretch.device)

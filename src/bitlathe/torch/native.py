@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from bitlathe.api.weight import planes_of
 from bitlathe.errors import BitlatheError, DeviceError
+from bitlathe.graph.shared_constants import Origin
 from bitlathe.graph.staged import Staged, compile_staged
 from bitlathe.locks import cached_property, fork_safe_lock
 from bitlathe.targets.cpu import Cpu
@@ -23,6 +25,15 @@ from bitlathe.torch.tensors import Forms, SymbolicForm, Unreadable
 from bitlathe.torch.threads import pytorch_threads
 
 
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """Which of a graph's inputs are parameters, buffers or literals, and how they are treated."""
+
+    constants: Collection[Node] = ()  # They are folded, packed and quantised.
+    are_volatile: bool = False  # Whether that is done again for every call.
+    unfrozen: Collection[Node] = ()  # They are read where they lie.
+
+
 def report_failure(error: Exception, operators: int, options: Options) -> None:
     problem = f"Bitlathe could not compile {operators} operators ({type(error).__name__}: {error})"
     if not options.fallback:
@@ -33,15 +44,13 @@ def report_failure(error: Exception, operators: int, options: Options) -> None:
 class Native:
     """Wherever native code cannot give PyTorch's result, or its error, the stretch's own nodes run in PyTorch."""
 
-    def __init__(
-        self, parts: Partition, stretch: Stretch, constants: Collection[Node], options: Options, is_training: bool
-    ) -> None:
+    def __init__(self, parts: Partition, stretch: Stretch, weights: Weights, options: Options) -> None:
         self._parts, self._stretch, self._options = parts, stretch, options
         self._compiled: _Compiled | None = None
         self._lock = fork_safe_lock()
         target = target_for(stretch.device, options.target)
         try:
-            self._compiled = _Compiled(parts, stretch, constants, options, target, is_training)
+            self._compiled = _Compiled(parts, stretch, weights, options, target)
         except Exception as error:
             self._give_up(error)
 
@@ -69,26 +78,20 @@ class Native:
 
 class _Compiled:
     def __init__(
-        self,
-        parts: Partition,
-        stretch: Stretch,
-        constants: Collection[Node],
-        options: Options,
-        target: Cpu | Gpu,
-        is_training: bool,
+        self, parts: Partition, stretch: Stretch, weights: Weights, options: Options, target: Cpu | Gpu
     ) -> None:
-        """While training, the constants are prepared for every call."""
         lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
-        fixed = [buffer for node, buffer in lowered.inputs.items() if node in constants and not buffer.format]
-        staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations)
+        fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
+        unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
+        staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations, unfrozen)
         self._target, self._device, self._fault = target, stretch.device, lowered.fault
 
         # The buffer for each position among the arguments.
         read = {at: lowered.inputs[node] for at, node in enumerate(stretch.inputs) if node in lowered.inputs}
-        self._weights = {at: buffer for at, buffer in read.items() if stretch.inputs[at] in constants or buffer.format}
+        self._weights = {at: buffer for at, buffer in read.items() if buffer in fixed or buffer.format}
         self._inputs = {at: buffer for at, buffer in read.items() if at not in self._weights}
         self._outputs = [*lowered.outputs.values(), *filter(None, [lowered.fault])]
-        self._instances = Instances(staged, self._prepare, is_training and bool(self._weights))
+        self._instances = Instances(staged, self._prepare, weights.are_volatile)
 
         examples = {buffer: node.meta["val"] for node, buffer in (*lowered.inputs.items(), *lowered.outputs.items())}
         forms = {buffer: SymbolicForm.of(example, parts.symbols) for buffer, example in examples.items()}
@@ -114,7 +117,9 @@ class _Compiled:
             return None
         return results
 
-    def _prepare(self, staged: Staged, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _prepare(
+        self, staged: Staged, weights: Sequence[torch.Tensor], origins: Sequence[Origin]
+    ) -> list[torch.Tensor]:
         given, forms = dict(zip(self._weights.values(), weights, strict=True)), self._forms.latest
         usable = {buffer: forms[buffer].conformed(weight) for buffer, weight in given.items()}
         arrays = {buffer: forms[buffer].array(weight) for buffer, weight in usable.items() if not buffer.format}
@@ -122,5 +127,5 @@ class _Compiled:
         for buffer, decoder in staged.decoders.items():
             arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, stream)
         with pytorch_threads() as threads:
-            staged.prepare(arrays, threads, stream)
+            staged.prepare(arrays, threads, stream, dict(zip(given, origins, strict=True)))
         return [weight for buffer, weight in usable.items() if weight is not given[buffer]]

@@ -16,6 +16,7 @@ class Options:
     activations: Format | None = None
     fallback: bool = True
     target: str | None = None
+    freeze: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
@@ -23,13 +24,15 @@ class Options:
         if unknown := [name for name in given if name not in known]:
             raise BitlatheError(f"the bitlathe back end has no option {unknown[0]!r}. It has {', '.join(known)}.")
         weights, activations, target = given.get("weights"), given.get("activations"), given.get("target")
-        if not isinstance(fallback := given.get("fallback", True), bool):
-            raise BitlatheError(f"the option fallback is {fallback!r}. Use True or False.")
+        switches = {"fallback": given.get("fallback", True), "freeze": given.get("freeze", weights is not None)}
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise BitlatheError(f"the option {name} is {value!r}. Use True or False.")
         if target is not None:
             describe_target(target)
         return Options(
             None if weights is None else weight_format(weights),
             None if activations is None else activation_format(activations),
-            fallback,
-            target,
+            target=target,
+            **switches,
         )

@@ -1,0 +1,50 @@
+"""Layers whose weights may change between calls, and so are read where they lie.
+
+The contraction template transposes each panel of such a weight into the first-level cache as it goes. That is one pass
+over the weight's memory, where packing it for each call would be three.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from bitlathe.dsl.compute import Compute
+from bitlathe.formats.format import F32
+from bitlathe.graph import ops
+from bitlathe.graph.constants import Stages, is_static
+from bitlathe.graph.contractions import Match, match_contraction
+from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.layouts import choose_layouts
+from bitlathe.graph.pack_weights import channels_last, laid_out, match_layer
+from bitlathe.ir.expr import Buffer, static
+from bitlathe.ir.walk import loads
+from bitlathe.targets.cpu import Cpu
+
+
+def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -> Graph:
+    """Give the temporaries the layouts that they would have if these weights were packed."""
+    g = Graph([], set(graph.temporaries))
+    stages = Stages(g, graph, set(weights))  # What it hoists runs in the same call.
+    layers: dict[int, Match] = {}  # By position.
+    for operation in graph.operations:
+        if (layer := match_layer(operation, stages)) is None:
+            if (sources := reads(operation)) and stages.constants.issuperset(sources) and is_static(operation.output):
+                stages.constants.add(operation.output)
+        elif layer.columns.variables:
+            layers[len(g.operations)], operation = layer, _as_if_packed(channels_last(layer))
+        else:  # A depthwise convolution's few weights are transposed, to run along its channels.
+            operation = laid_out(channels_last(layer), stages).rebuilt()
+        g.operations.append(operation)
+
+    computed = g.temporaries.intersection(load.buffer for layer in layers.values() for load in loads(layer.w))
+    result = choose_layouts(Graph(g.operations, g.temporaries - computed), cpu)
+    for position, layer in layers.items():
+        moved = match_contraction(result.operations[position], result)
+        assert moved is not None
+        # The sum has its own order again, which is that of the weight's memory.
+        result.operations[position] = replace(layer, definition=moved.definition, x=moved.x).rebuilt()
+    return Graph(result.operations, result.temporaries | computed)
+
+
+def _as_if_packed(layer: Match) -> Compute:
+    rows, columns = map(static, layer.weight_shape)
+    return replace(layer, w=ops.weight("weight", (rows, columns), F32)[layer.weight_indices]).rebuilt()

@@ -1,0 +1,121 @@
+"""Finding the operators that Dynamo leaves out of its graphs, which no back end is ever told of.
+
+It leaves out a whole function that uses an `nn.LSTM`, breaks its graph inside a loop, or is recompiled too often.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import wraps
+from types import FunctionType
+from typing import Any, Final
+
+import torch
+from torch._dynamo.eval_frame import OptimizeContext, innermost_backend, skip_code
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
+from torch.utils._pytree import tree_leaves
+
+from bitlathe.errors import BitlatheError
+
+REASON: Final = "Dynamo left it out of every graph"
+_WHY: Final = "TORCH_LOGS=graph_breaks,recompiles says why. For an LSTM or a GRU, set torch._dynamo.config.allow_rnn"
+_NO_WORK: Final = ("empty", "new_empty", "_unsafe_view")
+
+Observer = Callable[[torch._ops.OpOverload, Sequence[torch.Tensor]], None]  # Of an operator and its operands.
+
+
+class Uncompiled(TorchDispatchMode):  # type: ignore[misc]
+    """Within this, each operator that computes on arrays outside a graph of ours is shown to the observer."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __enter__(self) -> None:
+        _push_mode(self)  # The base class would also save and restore global flags, which threads would mix up.
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo would compile nothing.
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(operator, torch._ops.OpOverload) and operator.namespace != "bitlathe":
+            operands = [tensor for tensor in _tensors((args, kwargs)) if tensor.dim()]
+            if operands and _tensors(result) and not (operator.is_view or operator.__name__.startswith(_NO_WORK)):
+                self._observer(operator, operands)
+        return result
+
+
+def unobserved(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph that `Uncompiled` does not look inside. Its own fallbacks are known already."""
+
+    @wraps(graph)
+    def run(*arguments: Any) -> Any:
+        with _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Uncompiled) else nullcontext():
+            return graph(*arguments)
+
+    return run
+
+
+def enforce_options_of(backend: Callable[..., Any]) -> None:
+    """Have every call of a function that is compiled with this back end keep to `fallback` and the formats.
+
+    Dynamo has no hook for that which runs when it compiles nothing, so its decorator is wrapped. What that makes for
+    other back ends, or without those options, is returned as it is.
+    """
+    decorate = OptimizeContext.__call__
+
+    def decorate_and_observe(context: Any, function: Any) -> Any:
+        compiled, given = decorate(context, function), innermost_backend(context.callback)
+        if not isinstance(compiled, FunctionType) or getattr(given, "compiler_fn", None) is not backend:
+            return compiled  # A module's `forward` comes here by itself.
+        options = given.kwargs.get("options", {})
+        if options.get("fallback") is False:
+            return _observed(compiled, _forbid)
+        return _observed(compiled, _forbid_layers) if options.get("weights") or options.get("activations") else compiled
+
+    OptimizeContext.__call__ = decorate_and_observe
+
+
+def _observed(compiled: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    @wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with Uncompiled(observer):
+            return compiled(*args, **kwargs)
+
+    skip_code(call.__code__)
+    call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]  # Compiling it again unwraps it.
+    return call
+
+
+def _forbid(operator: torch._ops.OpOverload, _: Sequence[torch.Tensor]) -> None:
+    raise BitlatheError(f"{operator} ran in PyTorch, which fallback=False forbids: {REASON}. {_WHY}.")
+
+
+def _forbid_layers(operator: torch._ops.OpOverload, operands: Sequence[torch.Tensor]) -> None:
+    """Embeddings, backward passes and optimisers use the float weights in any case."""
+    bases = (operand if operand._base is None else operand._base for operand in operands)
+    is_layer = any(isinstance(base, torch.nn.Parameter) and base.dim() > 1 for base in bases)
+    is_forward = torch._C._current_graph_task_id() < 0 and not operator._schema.is_mutable
+    if is_layer and is_forward and "embedding" not in operator.__name__:
+        raise BitlatheError(
+            f"{operator} ran on a weight that was not quantised: {REASON}. {_WHY}. "
+            "Or use bitlathe.torch.quantize, which needs no graph."
+        )
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
