@@ -15,8 +15,10 @@ from bitlathe.graph.contractions import Match, match_contraction
 from bitlathe.graph.graph import Graph, reads
 from bitlathe.graph.layouts import choose_layouts
 from bitlathe.graph.pack_weights import channels_last, laid_out, match_layer
-from bitlathe.ir.expr import Buffer, static
-from bitlathe.ir.walk import loads
+from bitlathe.ir.expr import Buffer, Op, Reduce, fma, iota, lift, static
+from bitlathe.ir.types import f32
+from bitlathe.ir.walk import loads, substitute
+from bitlathe.kernels.nests import gathers
 from bitlathe.targets.cpu import Cpu
 
 
@@ -29,6 +31,8 @@ def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -
         if (layer := match_layer(operation, stages)) is None:
             if (sources := reads(operation)) and stages.constants.issuperset(sources) and is_static(operation.output):
                 stages.constants.add(operation.output)
+        elif _is_dot_products(layer, cpu):
+            operation = _as_reduction(layer)
         elif layer.columns.variables:
             layers[len(g.operations)], operation = layer, _as_if_packed(channels_last(layer))
         else:  # A depthwise convolution's few weights are transposed, to run along its channels.
@@ -43,6 +47,19 @@ def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -
         # The sum has its own order again, which is that of the weight's memory.
         result.operations[position] = replace(layer, definition=moved.definition, x=moved.x).rebuilt()
     return Graph(result.operations, result.temporaries | computed)
+
+
+def _is_dot_products(layer: Match, cpu: Cpu) -> bool:
+    """Whether one row meets a weight that lies along the sum, so that no element would repay its transposition."""
+    if layer.rows.size is not lift(1) or layer.batch.variables or len(layer.depth.variables) != 1:
+        return False
+    return not gathers(*substitute((layer.x, layer.w), {layer.depth.variables[0]: iota(cpu.lanes)}))
+
+
+def _as_reduction(layer: Match) -> Compute:
+    """Its terms are no bare products, so it goes to the rules, which put the lanes along the sum."""
+    (step,), (length,) = layer.depth.variables, layer.depth.extents
+    return replace(layer.definition, value=Reduce(Op.ADD, step, length, fma(layer.x, layer.w, lift(0, f32))))
 
 
 def _as_if_packed(layer: Match) -> Compute:
