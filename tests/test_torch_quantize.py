@@ -133,9 +133,111 @@ def test_modules_that_read_a_weight_go_on_working():
         assert_close(run(x, src_key_padding_mask=padding)[~padding], wanted[~padding])
     weight = model.layers[0].linear1.weight
     assert (weight.dtype, weight.shape, weight.device.type) == (torch.float32, (64, 32), "cpu")
-    for write in (lambda: weight.data.zero_(), lambda: nn.init.normal_(weight), lambda: weight.__setitem__(0, 1)):
-        with pytest.raises(bl.BitlatheError, match="cannot be changed in place"):
-            write()
+
+
+WRITES = {
+    "data": lambda w: w.data.zero_(),
+    "new data": lambda w: setattr(w, "data", torch.zeros(8, 32)),
+    "init": nn.init.normal_,
+    "item": lambda w: w.__setitem__(0, 1),
+    "row": lambda w: w[3].__setitem__(slice(None), 0),
+    "slice": lambda w: w.data[:4].__imul__(2),
+    "detached": lambda w: w.detach().copy_(torch.zeros(8, 32)),
+    "views": lambda w: w.T.float().unsqueeze(0).chunk(2, 1)[1].zero_(),
+    "bits": lambda w: w.view(torch.int32).__iand__(0),
+    "iterated": lambda w: next(iter(w)).fill_(1),
+    "foreach": lambda w: torch._foreach_mul_([w], 0),
+    "out": lambda w: torch.max(torch.ones(2, 32), 0, out=(w[0], torch.empty(32, dtype=torch.int64))),
+    "inplace": lambda w: nn.functional.relu(w, inplace=True),
+    "operator": lambda w: torch.ops.aten.zero_.default(w[0]),
+    "numpy": lambda w: w[1:].numpy().fill(0),
+    "asarray": lambda w: np.asarray(w).fill(0),
+    "dlpack": lambda w: torch.from_dlpack(w).zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_through_any_view_of_a_weight_is_refused(mode):
+    with mode():
+        layer = quantize(nn.Linear(32, 8), "int8")
+        values = layer.weight.clone()
+        for name, write in WRITES.items():
+            with pytest.raises((bl.BitlatheError, ValueError), match=r"a quantised weight cannot|read-only"):
+                write(layer.weight)
+                pytest.fail(name)
+        assert torch.equal(layer.weight.T[3:].contiguous().neg_(), -values.T[3:])  # A copy is the caller's own.
+        assert layer.weight[2].tolist() == values[2].tolist() and "0." in repr(layer.weight[0])
+        assert torch.equal(through_torch(layer.weight[1], weights_only=True), values[1])
+        assert torch.equal(copy.deepcopy(layer.weight).neg_(), -values)
+        assert torch.equal(bl.quantize(layer.weight, "f32").dequantize(), values)
+
+
+@pytest.mark.parametrize("name", ["data", "row", "views", "new data"])
+@torch.no_grad()
+def test_a_write_to_a_weight_is_refused_in_a_compiled_function(name):
+    layer = quantize(nn.Linear(32, 8), "int8")
+    with pytest.raises(RuntimeError, match=r"frozen storage|Encountered a set_"):
+        torch.compile(lambda x: (WRITES[name](layer.weight), layer(x))[1], backend="bitlathe")(torch.ones(32))
+
+
+def test_a_weight_that_was_read_can_be_put_back():
+    layer, x = quantize(nn.Linear(32, 8, bias=False), "bf16"), torch.randn(32)
+    before = layer(x)
+    assert not torch.func.functional_call(layer, {"weight": torch.zeros(8, 32)}, x).any()
+    assert torch.equal(layer(x), before)
+
+
+def test_an_attempt_to_train_a_weight_is_refused():
+    model = mlp()
+    earlier = torch.optim.SGD(model.parameters(), 0.1)
+    quantize(model, "int8")[0].weight.requires_grad_(False)
+    model[2].weight = assigned = nn.Parameter(torch.randn(10, 96))
+    model(torch.randn(3, 64)).sum().backward()
+    for attempt in (
+        model[0].weight.requires_grad_,
+        lambda: setattr(model[0].weight, "requires_grad", True),
+        lambda: nn.Parameter(model[0].weight),
+        torch.optim.SGD([model[0].weight], 0.1).step,
+        torch.optim.SGD([assigned], 0.1).step,
+        earlier.step,
+    ):
+        with pytest.raises(bl.BitlatheError, match="cannot be trained"):
+            attempt()
+    bias = model[0].bias.detach().clone()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_close(model[0].bias, bias - 0.1 * model[0].bias.grad)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"), [(mlp, (3, 64)), (lambda: nn.Conv1d(4, 8, 3, padding=1, padding_mode="reflect"), (2, 4, 5))]
+)
+def test_autocast_gives_the_types_of_the_float_layer(make, shape):
+    def outcome(run):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = run(x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    model, x = make(), torch.randn(shape, requires_grad=True)
+    wanted = outcome(rounded(model, "int8"))
+    quantize(model, "int8")
+    for run in (model, torch.compile(model, backend="bitlathe", fullgraph=True)):
+        assert_close(outcome(run), wanted, atol=2e-2, rtol=2e-2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.double()(x.double()).dtype == torch.float64
+
+
+def test_the_bulk_of_the_weights_is_never_passed_over_silently(recwarn):
+    model = nn.ModuleDict({"router": nn.Linear(32, 4), "head": nn.Linear(32, 8), "experts": nn.Module()})
+    model.experts.up = nn.Parameter(torch.randn(4, 32, 32))
+    with pytest.raises(bl.BitlatheError, match=r"91% of the weights, such as experts.up, .* skip=\['experts.up'\]"):
+        quantize(model, "int8")
+    with pytest.raises(bl.BitlatheError, match="'expert', which names no parameter"):
+        quantize(model, "int8", skip="expert")
+    assert type(model.head) is nn.Linear
+    quantize(model, "int8", skip=["experts.*", "router.weight"])
+    assert type(model.router) is nn.Linear and type(model.head) is not nn.Linear and not recwarn
+    with pytest.warns(UserWarning, match="such as 0.weight"):
+        quantize(nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 8)), "int8")
 
 
 class Doubled(nn.Linear):

@@ -25,9 +25,11 @@ def as_numpy(value: Any, name: str) -> Array:
     try:
         if is_torch(value):
             torch, tensor = sys.modules["torch"], value.detach()
-            if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know this type.
-                return np.from_dlpack(tensor.view(torch.int16)).view(bfloat16())
-            value = tensor.resolve_neg()
+            # Only DLPack leaves a tensor free to be resized. A subclass has no memory to lend, or may protect it.
+            lend = np.from_dlpack if type(tensor) is torch.Tensor else torch.Tensor.numpy
+            if tensor.dtype == torch.bfloat16:  # NumPy does not know this type.
+                return lend(tensor.view(torch.int16)).view(bfloat16())
+            value = lend(tensor.resolve_neg())
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """What a layer becomes when it is quantised: a subclass of its own class, whose weight is packed."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +15,8 @@ from bitlathe.formats.format import Format
 from bitlathe.torch import quantized_ops as ops
 from bitlathe.torch import state
 from bitlathe.torch.packed import Spec
-from bitlathe.torch.read_only import ReadOnly
+from bitlathe.torch.read_only import ReadOnly, read_only_in_graph
+from bitlathe.torch.untrainable import note_replaced, watch_optimizers
 
 
 def check_plain(weight: Any, key: str) -> None:
@@ -42,6 +43,7 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         self.assign(values, key)
 
     def assign(self, values: torch.Tensor, key: str) -> None:
+        values = values.clone() if isinstance(values, ReadOnly) else values
         check_plain(values, key)
         if values.shape != self.shape:
             raise ShapeError(
@@ -62,9 +64,9 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         else:
             self.assign(entries.pop(key), key)
 
-    def dequantize(self) -> torch.Tensor:
+    def dequantize(self, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         stored, axes = [self.shape[axis] for axis in self.order], [*map(self.order.index, range(len(self.order)))]
-        return ops.dequantize(self.packed, self.spec, self.example.dtype).view(stored).permute(axes).contiguous()
+        return ops.dequantize(packed, self.spec, dtype).view(stored).permute(axes).contiguous()
 
     def extra_repr(self) -> str:
         spec = Spec.of(self.spec)
@@ -96,11 +98,15 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
     def weight(self) -> torch.Tensor:
         """For code that reads it, and does not call the layer. A compiler drops the values if they go unused."""
         own = self.quantized
-        return own.dequantize() if torch.compiler.is_compiling() else ReadOnly(own.shape, own.example, own.dequantize)
+        if torch.compiler.is_compiling():
+            return read_only_in_graph(own.dequantize(own.packed, own.example.dtype))
+        watch_optimizers()
+        return ReadOnly(own.shape, own.example, partial(own.dequantize, own.packed, own.example.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            self.quantized.assign(value.detach() if torch.is_tensor(value) else value, "the new weight")
+            self.quantized.assign(value, "the new weight")
+            note_replaced(value, "a layer's weight")
         else:
             super().__setattr__(name, value)
 
@@ -122,9 +128,16 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
         return new_layer, (self.float_class,), self.__getstate__()
 
 
+def _autocast(input: torch.Tensor) -> torch.Tensor:
+    """The input as autocast would give it to the float layer. The result then has its type."""
+    device = input.device.type
+    is_eligible = input.is_floating_point() and input.dtype != torch.float64 and device in ("cpu", "cuda")
+    return input.to(torch.get_autocast_dtype(device)) if is_eligible and torch.is_autocast_enabled(device) else input
+
+
 class _Linear(nn.Linear):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return ops.linear(input, self.quantized.packed, self.bias, self.quantized.spec)
+        return ops.linear(_autocast(input), self.quantized.packed, self.bias, self.quantized.spec)
 
 
 def _convolve(layer: Any, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -134,7 +147,9 @@ def _convolve(layer: Any, input: torch.Tensor, bias: torch.Tensor | None) -> tor
     if layer.padding_mode != "zeros" or isinstance(padding, str):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         input, padding = nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode), [0] * len(layer.stride)
-    return ops.convolution(input, own.packed, bias, own.spec, layer.stride, padding, layer.dilation, layer.groups)
+    return ops.convolution(
+        _autocast(input), own.packed, bias, own.spec, layer.stride, padding, layer.dilation, layer.groups
+    )
 
 
 class _Conv1d(nn.Conv1d):  # type: ignore[misc]

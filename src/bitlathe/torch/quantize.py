@@ -1,5 +1,10 @@
 """`quantize`: the linear and convolution layers of a model, with their weights rounded and packed."""
 
+import math
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
@@ -8,29 +13,36 @@ from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.torch.layers import QuantizedLayer, QuantizedWeight, check_plain, quantized_class
+from bitlathe.torch.untrainable import note_replaced
 
 ModelT = TypeVar("ModelT")
 
 
-def quantize(model: ModelT, format: str | Format, *, activations: str | Format | None = None) -> ModelT:
+def quantize(
+    model: ModelT, format: str | Format, *, activations: str | Format | None = None, skip: str | Collection[str] = ()
+) -> ModelT:
     """Round the weights of its `Linear`, `Conv1d` and `Conv2d` layers to `format`, in place, and return the model.
 
     With `activations`, such as "int8_g32", those layers round their inputs too. A layer that is quantised already stays
-    as it is, so parts of a model can have formats of their own.
+    as it is, so parts of a model can have formats of their own. `skip` has the names of parameters to leave as floats,
+    or patterns such as "*.experts.*". If most of the other weights cannot be quantised, that is an error.
     """
     formats = weight_format(format), activation_format("f32" if activations is None else activations)
     modules = _modules(model)
+    skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     # By identity, so that each float weight is freed as soon as its layers are done.
     tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, type]]] = {}
     for name, layer in modules.items():
         kind, weight = quantized_class(layer.__class__), layer._parameters.get("weight")
-        if kind and weight is not None:
+        if kind and weight is not None and id(weight) not in skipped:
             check_plain(weight, key := f"{name}.weight".lstrip("."))
             if weight.numel():
                 tied.setdefault((id(weight), kind.order), []).append((key, layer, kind))
+    _check_coverage(modules, {identity for identity, _ in tied}, skipped)
     for (_, order), layers in tied.items():
         key, first, _ = layers[0]
         quantized = QuantizedWeight(first.weight, key, order, *formats)
+        note_replaced(first.weight, key)
         for _, layer, new_class in layers:
             del layer.weight
             layer.__class__, layer.quantized = new_class, quantized
@@ -43,6 +55,43 @@ def _modules(model: Any) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise BitlatheError(f"a {type(model).__name__} is no torch.nn.Module. For a matrix, use bitlathe.quantize.")
     return dict(model.named_modules())
+
+
+def _skipped(model: Any, patterns: Collection[str]) -> set[int]:
+    """The identities of the parameters that the patterns name."""
+    parameters, found = dict(model.named_parameters(remove_duplicate=False)), set[int]()
+    for pattern in patterns:
+        if not (names := [name for name in parameters if isinstance(pattern, str) and fnmatchcase(name, pattern)]):
+            raise BitlatheError(f"skip has {pattern!r}, which names no parameter. See model.named_parameters().")
+        found.update(id(parameters[name]) for name in names)
+    return found
+
+
+def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped: Collection[int]) -> None:
+    """Refuse a model most of whose matrices would stay floats. Embeddings always do, so they get only a warning."""
+    covered = sum(math.prod(module.shape) for module in modules.values() if isinstance(module, QuantizedWeight))
+    tables, others, seen = dict[str, int](), dict[str, int](), set(skipped)
+    for prefix, module in modules.items():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if id(parameter) in seen or nn.parameter.is_lazy(parameter):
+                continue
+            if id(parameter) in chosen:
+                covered += parameter.numel()
+            elif sum(extent > 1 for extent in parameter.shape) > 1:
+                (tables if isinstance(module, nn.Embedding | nn.EmbeddingBag) else others)[name] = parameter.numel()
+            seen.add(id(parameter))
+
+    def problem(left: Mapping[str, int]) -> str:
+        share, largest = sum(left.values()) / (covered + sum(left.values())), max(left, key=left.__getitem__)
+        return (
+            f"{share:.0%} of the weights, such as {largest}, are in no Linear, Conv1d or Conv2d layer, and cannot be "
+            f"quantised. To quantise the rest, name them in skip, as in skip=[{re.sub(r'[0-9]+', '*', largest)!r}]."
+        )
+
+    if sum(others.values()) > covered:
+        raise BitlatheError(problem(others))
+    if sum((tables | others).values()) > covered:
+        warnings.warn(problem(tables | others), stacklevel=3)
 
 
 def _leave_fused_path(module: Any) -> None:
