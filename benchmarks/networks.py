@@ -1,6 +1,7 @@
 """BERT and ResNet-50 under `torch.compile`, beside eager PyTorch, Inductor and ONNX Runtime, at batch 1.
 
-Run by itself with a network and a back end, it times their first call and prints that as JSON.
+Unfrozen, which is the default of both compilers, is beside unfrozen, and frozen is beside frozen.
+Run by itself with a network, a back end and a mode, it times their first call and prints that as JSON.
 """
 
 import json
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ NETWORKS = {"BERT": "google-bert/bert-base-uncased", "ResNet-50": "microsoft/res
 _TOKENS = 128
 _TEXT = "The lathe turns a block of wood against a fixed blade, and a table leg slowly comes out of it. "
 _INT8 = {"weights": "int8", "activations": "int8"}
+_MODES = ("unfrozen", "frozen")
 _LEAST_COSINE = {"f32": 0.99999, "int8": 0.99}
 
 
@@ -30,9 +33,11 @@ def compare_networks(names: Sequence[str], threads: int, rounds: int) -> dict[st
     results = {}
     for name in names:
         network, x = _load(name)
-        sides = {"Bitlathe": _compiled(network, "bitlathe"), "eager": network}
-        sides |= {"Inductor": _compiled(network, "inductor"), "ONNX Runtime": _onnx_runtime(network, x, threads)}
-        sides |= {"int8": _compiled(network, "bitlathe", _INT8)} if name == "BERT" else {}
+        torch._dynamo.reset()  # The networks share their code, and so its limit of recompiles.
+        sides = {"eager": network, "ONNX Runtime": _onnx_runtime(network, x, threads)}
+        for mode in _MODES:
+            sides |= {f"{side}, {mode}": _compiled(network, side.lower(), mode) for side in ("Bitlathe", "Inductor")}
+        sides |= {"int8": _compiled(network, "bitlathe", "frozen", _INT8)} if name == "BERT" else {}
         with torch.no_grad():
             expected = network(x).flatten().double()
             cosines = {side: float(torch.cosine_similarity(f(x).flatten(), expected, 0)) for side, f in sides.items()}
@@ -40,10 +45,12 @@ def compare_networks(names: Sequence[str], threads: int, rounds: int) -> dict[st
                 if not cosine >= _LEAST_COSINE["int8" if side == "int8" else "f32"]:
                     raise SystemExit(f"{side} is wrong for {name}: its cosine similarity to eager is {cosine:.6f}")
             rates = in_turn({side: rate_of(partial(run, x), 1e9) for side, run in sides.items()}, rounds)
-        int8 = rates.pop("int8", None)
-        results[f"{name} in f32, calls a second"] = rates
-        if int8:
-            results[f"{name} in int8, calls a second"] = {"Bitlathe": int8, "Inductor in f32": rates["Inductor"]}
+        for mode, peer in zip(_MODES, ("eager", "ONNX Runtime"), strict=True):
+            compilers = {side: rates[f"{side}, {mode}"] for side in ("Bitlathe", "Inductor")}
+            results[f"{name} in f32, {mode}, calls a second"] = compilers | {peer: rates[peer]}
+        if "int8" in rates:
+            int8 = {"Bitlathe": rates["int8"], "frozen Inductor in f32": rates["Inductor, frozen"]}
+            results[f"{name} in int8, calls a second"] = int8
             results[f"{name} in int8, cosine similarity"] = {"Bitlathe": cosines["int8"]}
     return results
 
@@ -51,11 +58,12 @@ def compare_networks(names: Sequence[str], threads: int, rounds: int) -> dict[st
 def compare_compiling(names: Sequence[str], threads: int) -> dict[str, dict[str, float]]:
     """Once each, in a new process with empty caches."""
     results = {}
-    for name in names:
-        ours, theirs = (_in_new_process(name, backend, threads) for backend in ("bitlathe", "inductor"))
-        results[f"{name}, seconds to the first result"] = {"Bitlathe": ours["total"], "Inductor": theirs["total"]}
-        results[f"{name}, of which PyTorch's tracing"] = {"Bitlathe": ours["total"] - ours["own"]}
-        results[f"{name}, of which Bitlathe's own"] = {"Bitlathe": ours["own"]}
+    for name, mode in product(names, _MODES):
+        ours, theirs = (_in_new_process(name, backend, mode, threads) for backend in ("bitlathe", "inductor"))
+        label = f"{name}, {mode}"
+        results[f"{label}, seconds to the first result"] = {"Bitlathe": ours["total"], "Inductor": theirs["total"]}
+        results[f"{label}, of which PyTorch's tracing"] = {"Bitlathe": ours["total"] - ours["own"]}
+        results[f"{label}, of which Bitlathe's own"] = {"Bitlathe": ours["own"]}
     return results
 
 
@@ -80,12 +88,16 @@ def _load(name: str) -> tuple[Any, Any]:
     return Network(transformers.AutoModelForImageClassification.from_pretrained(NETWORKS[name])).eval(), x
 
 
-def _compiled(network: Any, backend: Any, options: dict[str, Any] | None = None) -> Any:
+def _compiled(network: Any, backend: Any, mode: str, options: dict[str, Any] | None = None) -> Any:
     import torch
     import torch._inductor.config
 
-    torch._inductor.config.freezing = True
-    own = {"fallback": False, **(options or {})} if backend == "bitlathe" else None
+    is_frozen = mode == "frozen"
+    if backend == "inductor":
+        # The option keeps the two modes' graphs apart. Dynamo reads only the global setting.
+        compiled = torch.compile(network, options={"freezing": is_frozen}, dynamic=False)
+        return torch._inductor.config.patch(freezing=is_frozen)(compiled.forward)
+    own = {"fallback": False, "freeze": is_frozen, **(options or {})} if backend == "bitlathe" else None
     return torch.compile(network, backend=backend, options=own, dynamic=False)
 
 
@@ -101,12 +113,12 @@ def _onnx_runtime(network: Any, x: Any, threads: int) -> Callable[[Any], Any]:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def _in_new_process(name: str, backend: str, threads: int) -> dict[str, float]:
+def _in_new_process(name: str, backend: str, mode: str, threads: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:  # Inductor keeps precompiled headers under TMPDIR.
         caches = dict.fromkeys(("BITLATHE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), folder)
         environment = os.environ | caches | {"OMP_NUM_THREADS": str(threads)}
         done = subprocess.run(
-            [sys.executable, __file__, name, backend], capture_output=True, env=environment, text=True
+            [sys.executable, __file__, name, backend, mode], capture_output=True, env=environment, text=True
         )
     if done.returncode:
         raise SystemExit(f"{backend} failed to compile {name}:\n{done.stderr}")
@@ -114,7 +126,7 @@ def _in_new_process(name: str, backend: str, threads: int) -> dict[str, float]:
     return seconds
 
 
-def _first_call(name: str, backend: str) -> dict[str, float]:
+def _first_call(name: str, backend: str, mode: str) -> dict[str, float]:
     """Our own share is from ATen's graph to the result: importing, compiling, packing the weights and running once."""
     import torch
 
@@ -131,16 +143,19 @@ def _first_call(name: str, backend: str) -> dict[str, float]:
         from bitlathe.torch.options import Options
 
         def compiler(*arguments: Any) -> Any:
-            run: Any = partial(timed, "own", timed("own", compile_aten, options, False, *arguments))
+            run: Any = partial(timed, "own", timed("own", compile_aten, options, *arguments))
             run._boxed_call = True
             return run
 
-        options = Options.parse({"fallback": False})
+        options = Options.parse({"fallback": False, "freeze": mode == "frozen"})
         return lambda module, inputs: through_aten(module, inputs, options, compiler)
 
     network, x = _load(name)
     with torch.no_grad():
-        timed("total", lambda: _compiled(network, timed("own", timed_backend) if backend == "bitlathe" else backend)(x))
+        timed(
+            "total",
+            lambda: _compiled(network, timed("own", timed_backend) if backend == "bitlathe" else backend, mode)(x),
+        )
     return seconds
 
 

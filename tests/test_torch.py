@@ -18,9 +18,12 @@ from torch_support import assert_same, compiled, events, follows_eager  # noqa: 
 
 import bitlathe as bl
 import bitlathe.torch
+from bitlathe.codegen.dump import Dump
 from bitlathe.graph import shared_constants, staged
+from bitlathe.graph.groups import form_groups
 from bitlathe.ir.expr import static
 from bitlathe.runtime import pool
+from bitlathe.targets.host import host
 from bitlathe.torch import native
 from bitlathe.torch.inspect import lowered
 from bitlathe.torch.operators import RULES
@@ -200,6 +203,22 @@ def test_unfrozen_weights_are_never_stale(options, mode):
         for write in (lora, lambda m: m[2].weight.numpy()[5].fill(0), lambda m: m[2].bias.data[7:].add_(1)):
             write(model)
             assert_same(run(x), model(x), 1e-4)
+
+
+@torch.no_grad()
+def test_unfrozen_layers_keep_the_layouts_of_frozen_ones_and_prepare_nothing():
+    def late(model, x, freeze):
+        (call,) = lowered(model, [x], {}, Options(freeze=freeze)).calls
+        stages = staged.stage(call.graph, call.constants, Dump("unused"), host(), unfrozen=call.unfrozen)
+        assert bool(stages.weights) == freeze and not stages.early.operations
+        return stages.late
+
+    model, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3)), torch.randn(1, 16, 9, 8)
+    frozen, unfrozen = ({buffer.extents for buffer in late(model, x, freeze).temporaries} for freeze in (True, False))
+    assert unfrozen == frozen and (1, 7, 6, 32) in unfrozen
+    groups = form_groups(late(layer := nn.Linear(70, 19), row := torch.randn(1, 70), False), host()).groups
+    assert {type(group).__name__ for group in groups} == {"ByRule"}
+    follows_eager(layer, row, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,6 +10,7 @@ from bitlathe.api.arrays import type_name
 from bitlathe.api.placement import Placement
 from bitlathe.api.subscripts import MOST_OPERANDS, Equation, parse_equation
 from bitlathe.api.trace import StandIn, stand_in_among
+from bitlathe.api.under_torch import opaque
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.front.types import ELEMENTS
@@ -26,6 +27,7 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
 
+@opaque
 def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     """A sum of products, by NumPy's subscript rules. An operand is an array, or a weight from `quantize`.
 

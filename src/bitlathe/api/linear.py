@@ -10,6 +10,7 @@ import numpy as np
 from bitlathe.api.arrays import NATIVE_TYPES, type_name
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn, stand_in_among
+from bitlathe.api.under_torch import opaque
 from bitlathe.api.weight import Weight
 from bitlathe.decode.decoder import Decoder
 from bitlathe.dsl.builder import array
@@ -30,6 +31,7 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
 
+@opaque
 def linear(
     x: Any, weight: Weight, bias: Any = None, *, activations: str | Format = "f32", target: str | None = None
 ) -> Any:

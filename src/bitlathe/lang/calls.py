@@ -1,7 +1,6 @@
 """A call's arguments, checked, and a graph that is compiled for them."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from bitlathe.api.arrays import as_numpy, is_torch
+from bitlathe.api.arrays import as_numpy
 from bitlathe.api.placement import Placement
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.bounds import Check
@@ -63,12 +62,6 @@ def check_writable(
         for other in arrays.keys() - {name}:
             if np.shares_memory(_outline(array), _outline(arrays[other])):
                 raise BitlatheError(f"the kernel writes {name}, which overlaps {other}. Pass a copy of one of them.")
-
-
-def note_writes(originals: Sequence[Any]) -> None:
-    """Raise the version of each tensor that was written, so that PyTorch knows that what it saved of it is stale."""
-    for tensor in (value for value in originals if is_torch(value) and not value.is_inference()):
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 @dataclass(frozen=True, slots=True)

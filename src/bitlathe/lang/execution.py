@@ -10,6 +10,7 @@ import numpy as np
 from bitlathe.api.arrays import as_numpy
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn, Trace, current_trace, is_tracing
+from bitlathe.api.under_torch import writing
 from bitlathe.api.weight import Weight
 from bitlathe.codegen.dump import Dump
 from bitlathe.dsl.accesses import Scope
@@ -31,7 +32,7 @@ from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
 from bitlathe.kernels.custom import Custom
 from bitlathe.kernels.gpu.custom import custom_launch
-from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, note_writes, strides_of, where_it_lies
+from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, strides_of, where_it_lies
 from bitlathe.lang.computes import Made
 from bitlathe.lang.interface import Interface, as_number
 from bitlathe.targets.cpu import Cpu
@@ -80,14 +81,12 @@ class Execution:
         check_writable(distinct, given, self._writes)
 
         arguments, results = interface.arguments(values, place)
-        try:
+        with writing(given[name] for name in self._writes):
             if is_interpreted:
                 self._interpret(arguments, sizes)
             else:
                 runnable, strided = self._compiled(place.target, tuple(map(_strides, arguments, arguments.values())))
                 runnable.run(place, dict(zip(strided, arguments.values(), strict=True)), sizes)
-        finally:
-            note_writes([given[name] for name in self._writes])
         return interface.returned([*map(place.returned, results)])
 
     def _values(self, given: Mapping[str, Any], read: Callable[[Any, str], Any]) -> dict[str, Any]:

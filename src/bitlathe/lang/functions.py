@@ -12,6 +12,7 @@ from bitlathe.api.einsum import Signature
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import Trace, WeightStandIn, is_tracing
 from bitlathe.api.traced import Traced
+from bitlathe.api.under_torch import opaque
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import array
 from bitlathe.dsl.front.types import ELEMENTS, ArrayType
@@ -51,6 +52,7 @@ class Function:
         self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
         update_wrapper(self, body)
 
+    @opaque
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         if is_tracing():
             return self._body(*args, **kwargs)
@@ -62,11 +64,13 @@ class Function:
         runnable.run(place, arguments, {})
         return interface.returned([*map(place.returned, results)])
 
+    @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function slowly, with `print` working in its kernels and every access checked."""
         given = bound_arguments(self._name, self._signature, args, kwargs)
         return run(self.procedure(*args, **kwargs), given, None, is_interpreted=True)
 
+    @opaque
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
         """The function's plain loops, for such arguments. A type such as `f32[64, 64]` will do for an array."""
         return self._loops(*_kinds(self._read(args, kwargs, None)[1], has_strides=False))

@@ -13,6 +13,7 @@ import numpy as np
 from bitlathe.api.placement import Placement
 from bitlathe.api.trace import StandIn
 from bitlathe.api.traced import Traced
+from bitlathe.api.under_torch import opaque
 from bitlathe.api.weight import Weight
 from bitlathe.dsl.builder import counter, nested
 from bitlathe.dsl.front.checks import check
@@ -81,17 +82,20 @@ class Kernel:
             raise BitlatheError(f"the grid is {grid!r:.60}. Give a count of programs for each axis, below 2**31.")
         return Kernel(self._definition, tuple(map(int, extents)))
 
+    @opaque
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         given = self._definition.bound(args, kwargs)
         if is_writing() and not self._grid:
             return read(self._definition.function, given)
         return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter())
 
+    @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> None:
         """Run the kernel slowly, with `print` working and every access checked."""
         given = self._definition.bound(args, kwargs)
         run(self._definition.procedure(given, self._grid), given, None, is_interpreted=True)
 
+    @opaque
     def procedure(self, *args: Any, **kwargs: Any) -> Procedure:
         """The kernel's loops, for such arguments. A type such as `f32[64]` or an annotation will do for an array."""
         return self._definition.procedure(self._definition.bound(args, kwargs, may_omit=True), self._grid)

@@ -5,6 +5,7 @@ from copy import copy
 from functools import reduce
 from typing import Any, Self
 
+from bitlathe.api.under_torch import opaque
 from bitlathe.ir.expr import Expr
 from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.lang.calls import wants_interpreter
@@ -34,9 +35,11 @@ class Procedure(Scheduled):
     def apply(self, schedule: Schedule) -> "Procedure":
         return reduce(Procedure._then, steps_of(schedule), self)
 
+    @opaque
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         return run(self, self._bound(args, kwargs), target, wants_interpreter())
 
+    @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Run the procedure slowly, with `print` working and every access checked."""
         return run(self, self._bound(args, kwargs), None, is_interpreted=True)

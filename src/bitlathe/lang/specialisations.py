@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
+from bitlathe.api.under_torch import noting_reads
 from bitlathe.dsl.front.snapshots import Snapshot
 from bitlathe.errors import BitlatheError
 from bitlathe.lang.calls import REMEMBERED, is_array
@@ -48,7 +49,8 @@ class Origin:
 
 def _state_of(function: Callable[..., Any], constants: Mapping[str, Any]) -> Snapshot:
     """All that tracing a function with these constant arguments can read."""
-    return Snapshot({"version of its function": function, **constants}, of_reads=True)
+    with noting_reads():
+        return Snapshot({"version of its function": function, **constants}, of_reads=True)
 
 
 def _require_constant(name: str, value: Any) -> None:

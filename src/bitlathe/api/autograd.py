@@ -1,0 +1,108 @@
+"""What PyTorch's autograd is told of native code, which has no derivative. Imported only once PyTorch itself is."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Final
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from bitlathe.errors import BitlatheError
+
+
+class _NoDerivative(torch.autograd.Function):  # type: ignore[misc]
+    """Records that a tensor was computed from the `sources`, and raises if a gradient ever reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, name: str, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.function, ctx.count = name, 2 + len(sources)
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            raise BitlatheError(
+                f"{ctx.function} has no gradient, but the backward pass needs one. Call it under torch.no_grad() to "
+                "make its results constants, or give it a gradient in a torch.autograd.Function."
+            )
+        return (None,) * ctx.count
+
+
+class _Call:
+    """One call of native code, and the tensors that need gradients among those that it has read."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.sources = name, list[torch.Tensor]()
+
+    def read(self, values: Iterable[Any]) -> None:
+        """Forward mode and TorchScript's tracer are refused at once, since neither has a later pass."""
+        for tensor in _tensors(values):
+            if torch.jit.is_tracing():
+                raise BitlatheError(f"torch.jit.trace would record {self.name} as a constant. Use torch.compile.")
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise BitlatheError(f"{self.name} has no forward-mode derivative, but reads a dual tensor. Detach it.")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self.sources.append(tensor)
+
+    def wrote(self, values: Iterable[Any]) -> None:
+        for tensor in _tensors(values) if self.sources else ():
+            if tensor.is_floating_point() and not _is_trained_leaf(tensor):
+                _NoDerivative.apply(tensor, self.name, *self.sources)
+
+
+_call: Final = ContextVar[_Call | None]("call", default=None)
+
+
+def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function, or a method of a user's function, and make its results depend on the tensors that it read."""
+    named = getattr(args[0], "__wrapped__", function) if args else function
+    call = _Call(getattr(named, "__name__", "the function"))
+    call.read((*args, *kwargs.values()))
+    token = _call.set(call)
+    try:
+        results = function(*args, **kwargs)
+    finally:
+        _call.reset(token)
+    call.wrote(results if isinstance(results, tuple) else [results])
+    return results
+
+
+class NotingReads(TorchFunctionMode):  # type: ignore[misc]
+    """Within this, every tensor that is used counts as read by the current call."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if call := _call.get():
+            call.read(args)
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def writing(values: Iterable[Any]) -> Iterator[None]:
+    """Around the current call's writes to these arrays, some of which may be tensors."""
+    call, written = _call.get() or _Call("the kernel"), _tensors(values)
+    for leaf in filter(_is_trained_leaf, written):  # It has no history in which others' values could be recorded.
+        if any(source is not leaf for source in call.sources):
+            raise BitlatheError(
+                f"{call.name} writes to a leaf tensor that requires a gradient, and takes another tensor that does. "
+                "Call it under torch.no_grad()."
+            )
+    try:
+        yield
+    finally:
+        torch.autograd.graph.increment_version(written)  # What autograd saved of them, or we packed, is stale.
+        call.wrote(written)
+
+
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _is_trained_leaf(tensor: torch.Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return bool(base.requires_grad and base.is_leaf)
