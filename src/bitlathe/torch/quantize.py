@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from torch import nn
 
@@ -16,6 +16,8 @@ from bitlathe.torch.layers import QuantizedLayer, QuantizedWeight, check_plain, 
 from bitlathe.torch.untrainable import note_replaced
 
 ModelT = TypeVar("ModelT")
+
+_MOST_SUGGESTED: Final = 4  # Patterns, in an error.
 
 
 def quantize(
@@ -82,10 +84,11 @@ def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped
             seen.add(id(parameter))
 
     def problem(left: Mapping[str, int]) -> str:
-        share, largest = sum(left.values()) / (covered + sum(left.values())), max(left, key=left.__getitem__)
+        share, names = sum(left.values()) / (covered + sum(left.values())), sorted(left, key=lambda name: -left[name])
+        patterns = [*dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)][:_MOST_SUGGESTED]
         return (
-            f"{share:.0%} of the weights, such as {largest}, are in no Linear, Conv1d or Conv2d layer, and cannot be "
-            f"quantised. To quantise the rest, name them in skip, as in skip=[{re.sub(r'[0-9]+', '*', largest)!r}]."
+            f"{share:.0%} of the weights, such as {names[0]}, are in no Linear, Conv1d or Conv2d layer, and cannot be "
+            f"quantised. To quantise the rest, name them in skip, as in skip={patterns}."
         )
 
     if sum(others.values()) > covered:
