@@ -17,7 +17,7 @@ class _NoDerivative(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, name: str, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.function, ctx.count = name, 2 + len(sources)
+        ctx.function = name
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(tensor)
         return tensor
@@ -29,7 +29,7 @@ class _NoDerivative(torch.autograd.Function):  # type: ignore[misc]
                 f"{ctx.function} has no gradient, but the backward pass needs one. Call it under torch.no_grad() to "
                 "make its results constants, or give it a gradient in a torch.autograd.Function."
             )
-        return (None,) * ctx.count
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Call:

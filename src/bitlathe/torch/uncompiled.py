@@ -96,7 +96,7 @@ def _observed(compiled: Callable[..., Any], observer: Observer) -> Callable[...,
         with Uncompiled(observer):
             return compiled(*args, **kwargs)
 
-    skip_code(call.__code__)
+    skip_code(call.__code__)  # type: ignore[attr-defined]
     call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]  # Compiling it again unwraps it.
     return call
 
