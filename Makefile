@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 .PHONY: run test test-sweeps lint bench gpu-check
 
 run: $(VENV)/.run
-	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32
+	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32 < /dev/null
 
 test: $(VENV)/.test
 	$(PYTEST) --sweeps sample

@@ -128,7 +128,8 @@ def _with_weight(
         return None
     shape, format = tuple(lift(sizes[loop]) for loop in rows), F32
     if x.unrounded and x.is_read_along_rows(k, sizes[k]):  # Then the product's own conversion rounds it alike.
-        x, format = replace(x, buffer=x.unrounded[0]), x.unrounded[1]
+        source, format = x.unrounded
+        x = replace(x, buffer=source)
 
     def matrix_element(row: Expr, column: Expr) -> Expr:
         return x.at({**dict(zip(rows, unflatten(row, shape), strict=True)), k: column})

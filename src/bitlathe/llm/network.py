@@ -127,7 +127,7 @@ class Network:
             self._converted[key] = ops.convert(self.graph, *key)
         y = ops.linear(self.graph, self._converted[key], weight, bias)
         if x in self._normed:
-            self._bounds[y] = projection_bound(self._bounds[x], stored, bias and self.vectors[bias])
+            self._bounds[y] = projection_bound(self._bounds[x], stored, self.vectors[bias] if bias else None)
         return y
 
     def linear(self, name: str, x: Buffer, outputs: int, has_bias: bool) -> Buffer:
@@ -144,7 +144,7 @@ class Network:
 
     def _as_normed(self, y: Buffer, gain: Buffer, bias: Buffer | None) -> Buffer:
         self._normed.add(y)
-        self._bounds[y] = norm_bound(self.vectors[gain], bias and self.vectors[bias])
+        self._bounds[y] = norm_bound(self.vectors[gain], self.vectors[bias] if bias else None)
         return y
 
     def heads(self, x: Buffer, size: int, parts: int = 1) -> list[Buffer]:

@@ -37,7 +37,7 @@ def projection_bound(normed: Bound, matrix: Stored, bias: Stored | None) -> Boun
         step = round_up(ceil_div(_PIECE_ELEMENTS, columns), matrix.format.rows_together((rows, columns)))
         pieces = (decode(matrix.read(start, min(start + step, rows))) for start in range(0, rows, step))
         lengths = [np.sqrt(np.square(piece, dtype=float) @ radii**2) for piece in pieces]
-        return np.concatenate(lengths) + _magnitudes(bias)
+        return np.asarray(np.concatenate(lengths) + _magnitudes(bias))
 
     return bound
 
