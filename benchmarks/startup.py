@@ -33,7 +33,9 @@ def measure_startup(arguments: list[str], rounds: int) -> dict[str, dict[str, fl
 def _run(arguments: list[str], cache: str) -> tuple[float, float]:
     command, environment = [sys.executable, "-c", _RUN, "run", *arguments], os.environ | {"BITLATHE_CACHE": cache}
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
+    ) as process:
         assert process.stdout is not None
         process.stdout.read(1)
         seconds = time.perf_counter() - start

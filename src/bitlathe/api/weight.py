@@ -8,6 +8,7 @@ import numpy as np
 
 from bitlathe.api.arrays import as_numpy, is_torch, like
 from bitlathe.api.dlpack import gpu_of
+from bitlathe.api.under_torch import opaque
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import Packing, derive_packing, pack, unpack
 from bitlathe.errors import ShapeError
@@ -67,6 +68,7 @@ class Weight:
         return f"Weight(shape={self.shape}, format={self.format})"
 
 
+@opaque
 def quantize(weight: Any, format: str | Format, *, method: Method | None = None) -> Weight:
     """Round a matrix of [outputs, inputs] to `format`, and pack it for `linear`.
 

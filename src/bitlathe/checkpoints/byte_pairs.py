@@ -22,7 +22,7 @@ def byte_pair_tokenizer(checkpoint: Checkpoint) -> Json:
     settings, ids = checkpoint.tokenizer_settings(), checkpoint.settings(VOCABULARY).values
     if not all(type(token) is int for token in ids.values()) or sorted(ids.values()) != list(range(len(ids))):
         raise ModelError(f"{checkpoint.origin(VOCABULARY)} does not number its tokens from 0 up. Download it again.")
-    values = {
+    values: Json = {
         "model": "gpt2",
         "pre": _SPLITTERS[checkpoint.tokenizer_class()],
         "tokens": sorted(ids, key=ids.__getitem__),

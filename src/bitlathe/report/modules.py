@@ -43,7 +43,15 @@ def of_module(module: Any, examples: Any, options: Mapping[str, Any] | None, key
     groups: list[Group] = []
     for call in found.calls:
         constants = [buffer for buffer in call.constants if not buffer.format]
-        stages = stage(call.graph, constants, Dump("graph-explain"), target, chosen.weights, chosen.activations)
+        stages = stage(
+            call.graph,
+            constants,
+            Dump("graph-explain"),
+            target,
+            chosen.weights,
+            chosen.activations,
+            unfrozen=call.unfrozen,
+        )
         groups += form_groups(stages.late, target).groups
     fallbacks = [Fallback(each.operator, count, each.reason) for each, count in Counter(found.fallbacks).items()]
     return Divided(name_of(module), target, groups, fallbacks)

@@ -159,7 +159,7 @@ class Vocabulary:
     def _kinds(self) -> list[int]:
         """As in llama.cpp, a token that ends a text by its spelling is a control token, whatever the file says."""
         count = len(self._tokens)
-        kinds = (
+        kinds: list[int] = (
             self.settings.items("token_type", int, count) if "token_type" in self.settings else [Kind.NORMAL] * count
         )
         for token in self._stops_by_text:
