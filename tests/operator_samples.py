@@ -20,6 +20,7 @@ from torch_support import strides_of
 
 from bitlathe.torch.backend import compile_aten
 from bitlathe.torch.inspect import traced
+from bitlathe.torch.native import Weights
 from bitlathe.torch.operators import RULES
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import partition
@@ -89,7 +90,7 @@ def check(name, sample, tally, is_symbolic=False):
         [x.double() if x.dtype in ALLOWANCES else x.clone() for x in tensors],
     )
     with patch("bitlathe.torch.native.in_pytorch", side_effect=AssertionError("PyTorch was left to do the work")):
-        results = compile_aten(Options(fallback=False), False, module, ())(list(tensors))
+        results = compile_aten(Options(fallback=False), module, Weights())(list(tensors))
     expected = function(*tensors)  # Only now, since it may write to them.
     for result, position in zip(results, [*range(len(expected)), *copied], strict=True):
         wanted = expected[position].zero_() if "empty" in name else expected[position]

@@ -97,7 +97,9 @@ def test_defaults_and_spellings_are_those_of_transformers(settings, tmp_path):
     theirs = config()
     size = getattr(theirs, "head_dim", None) or 8
     assert (ours.key_heads, ours.head_size, ours.epsilon) == (theirs.num_key_value_heads, size, theirs.rms_norm_eps)
-    assert (ours.geometry.context, ours.is_tied) == (theirs.max_position_embeddings, theirs.tie_word_embeddings)
+    rope, trained = theirs.rope_parameters, theirs.max_position_embeddings
+    context = max(trained, rope.get("factor", 1) * rope.get("original_max_position_embeddings", trained))
+    assert (ours.geometry.context, ours.is_tied) == (context, theirs.tie_word_embeddings)
     types, window = getattr(theirs, "layer_types", ["sliding_attention"] * 30), getattr(theirs, "sliding_window", None)
     assert list(map(ours.windows.of, range(30))) == [window if each == "sliding_attention" else None for each in types]
     expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(theirs).inv_freq

@@ -198,3 +198,23 @@ def test_mappings_level_off_as_kernels_come_and_go():
     for number in range(2000):
         loader._load(f"test: {number}", binary)
     assert len(maps.read_text().splitlines()) - before < 500
+
+
+def test_code_reaches_its_constants_when_free_pages_lie_far_apart():
+    """Unloading leaves holes of a page, and a kernel's references to its constants have only 32 bits."""
+    script = """
+import ctypes, mmap, numpy as np, bitlathe as bl
+from bitlathe.runtime import loader
+
+def among_holes(binary, link=loader.link, libc=ctypes.CDLL(None)):
+    kept.append(wide := mmap.mmap(-1, 8 << 32, mmap.MAP_PRIVATE, prot=0))
+    kept.extend(mmap.mmap(-1, mmap.PAGESIZE) for _ in range(500))
+    for hole in range(1, 8):
+        start = np.frombuffer(wide, np.uint8).ctypes.data + (hole << 32)
+        libc.munmap(ctypes.c_void_p(start), ctypes.c_size_t(mmap.PAGESIZE))
+    return link(binary)
+
+kept, loader.link = [], among_holes
+print(bl.linear(np.ones((1, 64), np.float32), bl.quantize(np.ones((8, 64)), "nf4")).sum(), flush=True)
+"""
+    assert python(script).stdout == "512.0\n"

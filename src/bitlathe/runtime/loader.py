@@ -141,4 +141,5 @@ def link(binary: Binary) -> NativeKernel:
 def _jit(generation: int) -> Any:
     """A JIT keeps a record of every library that it has had, so it is retired, and is freed with its last library."""
     target_machine(host())  # Registers the native back end with LLVM.
-    return llvm.create_lljit_compiler()
+    # JITLink keeps an object's sections together. The older linker may put them too far apart, and then aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)
