@@ -22,19 +22,21 @@ import numpy as np
 from method import each_round, print_table
 from models import DECODE_TOKENS, PROMPT_TOKENS, check_answer
 
+from bitlathe.backends.cpu.gemm.cost import Schedule, fewest_panels
+from bitlathe.backends.cpu.gemm.template import Contraction
 from bitlathe.decode import packing
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.reader import Reader
 from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe
 from bitlathe.formats.codec import Array, Encoded
-from bitlathe.graph import compile, groups, inline
+from bitlathe.graph import pipeline as compile
+from bitlathe.graph.fusion import groups
+from bitlathe.graph.passes import inline
 from bitlathe.ir.expr import Buffer, Expr, iota, join, lift, unflatten
 from bitlathe.ir.types import i16
-from bitlathe.kernels.contraction import Contraction
 from bitlathe.llm import engine, weights
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.timing import decode_rate, prompt_rate
-from bitlathe.solver.contraction import Schedule, fewest_panels
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu
 from bitlathe.targets.instruction import Instruction

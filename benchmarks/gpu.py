@@ -23,21 +23,21 @@ import torch
 from numpy.typing import NDArray
 
 import bitlathe as bl
-from bitlathe.api.weight import Weight, packed_planes
+from bitlathe.backends.gpu.launches import launches_of
+from bitlathe.backends.gpu.program import device_of
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import compile_kernel
 from bitlathe.decode.packing import derive_packing
-from bitlathe.dsl.builder import array
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.compile import group_graph
+from bitlathe.frontends.weight import Weight, packed_planes
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import group_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f16
-from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.runtime.device import Allocation, DeviceArray
-from bitlathe.runtime.gpu_program import device_of
 from bitlathe.runtime.sizes import evaluate
 from bitlathe.targets.cuda_driver import card
 from bitlathe.targets.nvidia import GPUS, Gpu
@@ -203,8 +203,8 @@ def time_products(formats: Sequence[str]) -> None:
 def product_ptx(m: int, n: int, k: int, format: str, gpu: Gpu) -> bytes:
     """From the graph on, and so with the solving."""
     g, rows = Graph(), Size("rows")
-    y = ops.linear(g, ops.convert(g, array("x", f16, rows, k), F16), ops.weight("w", (n, k), weight_format(format)))
-    g.output(ops.elementwise(g, "y", lambda value: value.cast(f16), y))
+    y = nn.linear(g, nn.convert(g, array("x", f16, rows, k), F16), nn.weight("w", (n, k), weight_format(format)))
+    g.output(nn.elementwise(g, "y", lambda value: value.cast(f16), y))
     (launch,) = launches_of(group_graph(g, Dump("graph"), gpu).groups[-1], partial(evaluate, sizes={rows: m}), gpu)
     return compile_kernel(launch.kernel, gpu).code
 

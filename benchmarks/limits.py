@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitlathe.dsl.builder import Builder, array
+from bitlathe.backends.cpu.program import Launch, Program
 from bitlathe.formats.codec import Array
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Op, iota, lift
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.types import i32
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
-from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 

@@ -16,10 +16,10 @@ import torch
 from method import in_turn, rate_of
 from torch.nn import functional
 
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, static
 from bitlathe.ir.functions import erf, exp, gelu, gelu_tanh, rsqrt, tanh, where
 from bitlathe.ir.types import f32

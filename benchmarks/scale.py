@@ -27,7 +27,7 @@ from random_llama import LLAMA_3_8B, write_llama
 
 from bitlathe.cli.commands import app
 from bitlathe.errors import BitlatheError
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.pipeline import compile_graph
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.llm import LLM

@@ -15,28 +15,28 @@ from pathlib import Path
 
 import numpy as np
 
-from bitlathe.api.einsum import einsum_graph, signature
-from bitlathe.api.subscripts import parse_equation
-from bitlathe.api.weight import packed_planes, quantize
-from bitlathe.dsl.builder import array
+from bitlathe.analysis.access_patterns import at_sizes
+from bitlathe.backends.cpu.gemm import cost as solver
+from bitlathe.backends.cpu.gemm.cost import Product, Schedule
+from bitlathe.backends.cpu.gemm.template import Contraction
+from bitlathe.backends.cpu.program import Launch, Program
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format
-from bitlathe.graph import ops
+from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.subscripts import parse_equation
+from bitlathe.frontends.weight import packed_planes, quantize
+from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import form_groups
-from bitlathe.graph.inline import inline
+from bitlathe.graph.ops import nn
+from bitlathe.graph.passes.inline import inline
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
-from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.nests import at_sizes
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
-from bitlathe.runtime.program import Launch, Program
-from bitlathe.solver import contraction as solver
-from bitlathe.solver.contraction import Product, Schedule
-from bitlathe.solver.policy import predict
+from bitlathe.schedule.policy import predict
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu
 
@@ -63,8 +63,8 @@ def einsum_case(subscripts: str, *shapes: tuple[int, ...], cpu: Cpu) -> Case:
 
 def linear_case(m: int, n: int, k: int, weights: str, activations: str, cpu: Cpu) -> Case:
     weight = quantize(np.random.default_rng(0).standard_normal((n, k), np.float32), weights)
-    g, x, w = Graph(), array("x", f32, Size("rows"), k), ops.weight("w", (n, k), weight.format)
-    y = g.output(ops.linear(g, ops.convert(g, x, activation_format(activations)), w))
+    g, x, w = Graph(), array("x", f32, Size("rows"), k), nn.weight("w", (n, k), weight.format)
+    y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
     grouped = form_groups(g, cpu)
     encode, contraction = grouped.groups
     assert isinstance(contraction, Contraction)

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.codegen.dump import Dump
-from bitlathe.dsl.builder import array
 from bitlathe.errors import TargetError
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import group_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f16, f32
-from bitlathe.kernels.gpu.launches import launches_of
 from bitlathe.runtime.sizes import evaluate
 from bitlathe.targets.cuda_driver import capability_of, card
 from bitlathe.targets.nvidia import GPUS, architectures_for
@@ -41,9 +41,9 @@ NEWEST = max(GPU_TARGETS)
 def linear_launches(m, n, k, weights, activations, gpu):
     """Those that encode the activations, and then the product's."""
     g, rows = Graph(), Size("rows")
-    x, w = array("x", f16 if activations == "f16" else f32, rows, k), ops.weight("w", (n, k), weight_format(weights))
-    y = ops.linear(g, ops.convert(g, x, activation_format(activations)), w)
-    g.output(ops.elementwise(g, "y", lambda value: value.cast(f16), y))
+    x, w = array("x", f16 if activations == "f16" else f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
+    y = nn.linear(g, nn.convert(g, x, activation_format(activations)), w)
+    g.output(nn.elementwise(g, "y", lambda value: value.cast(f16), y))
     groups = group_graph(g, Dump("unused"), gpu).groups
     return [launch for group in groups for launch in launches_of(group, lambda e: evaluate(e, {rows: m}), gpu)]
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from bitlathe.dsl.notation import parse
-from bitlathe.graph.statements import Statements
-from bitlathe.solver.nest import Access, Nest
-from bitlathe.solver.tiling import Cut
+from bitlathe.analysis.nest import Access, Nest
+from bitlathe.analysis.tiling import Cut
+from bitlathe.frontends.expressions.notation import parse
+from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.targets.target import Level, Target
 
 MATMUL = "C[i,j] += A[i,k] * B[k,j]"

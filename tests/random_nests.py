@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bitlathe.dsl.builder import array, counter
+from bitlathe.ir.builder import array, counter
 from bitlathe.ir.expr import Memory, Op, lift
 from bitlathe.ir.stmt import Allocate, For, If, Kernel, LoopKind, Store
 from bitlathe.ir.types import i32

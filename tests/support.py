@@ -13,13 +13,13 @@ import numpy as np
 from hypothesis import settings
 
 import bitlathe as bl
-from bitlathe.graph.compile import compile_graph
+from bitlathe.backends.cpu.program import Launch, Program
+from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.verify import verify
 from bitlathe.runtime.loader import load_kernel
-from bitlathe.runtime.program import Launch, Program
 from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.host import CPUS, find_target, host, runnable_targets
 

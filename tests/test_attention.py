@@ -3,16 +3,16 @@ import pytest
 import torch
 from support import guarded, normal, run_interpreted
 
-from bitlathe.dsl.builder import array
+from bitlathe.backends.cpu.attention.paged import Batch
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
-from bitlathe.graph.cache import PagedCache, attention
-from bitlathe.graph.compile import compile_graph, group_fused
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.cache import PagedCache, attention
+from bitlathe.graph.pipeline import compile_graph, group_fused
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
-from bitlathe.kernels.paged_attention import Batch
 from bitlathe.targets.host import find_target
 
 PAGES = 24

@@ -13,15 +13,15 @@ from nests import MATMUL, SKEW, WORD, convolution, nest_of, nests, schedules
 from scipy.optimize import linprog
 from support import examples
 
-from bitlathe.sim.memories import through_cache, through_scratchpad
-from bitlathe.sim.replay import replay
-from bitlathe.solver.bounds import Argument, compulsory_bits, lower_bound, tightest
-from bitlathe.solver.certificate import Certificate
-from bitlathe.solver.convolution import split_filters
-from bitlathe.solver.footprint import footprint, footprint_bits, touched
-from bitlathe.solver.hbl import exponent, inequalities, systems
-from bitlathe.solver.subspaces import identity, intersection, kernel, lattice, span
-from bitlathe.solver.tiling import Cut, cuts_of
+from bitlathe.analysis.accelerator.convolution import split_filters
+from bitlathe.analysis.certificate import Certificate
+from bitlathe.analysis.footprint import footprint, footprint_bits, touched
+from bitlathe.analysis.hbl import exponent, inequalities, systems
+from bitlathe.analysis.lower_bounds import Argument, compulsory_bits, lower_bound, tightest
+from bitlathe.analysis.simulator.memories import through_cache, through_scratchpad
+from bitlathe.analysis.simulator.replay import replay
+from bitlathe.analysis.subspaces import identity, intersection, kernel, lattice, span
+from bitlathe.analysis.tiling import Cut, cuts_of
 from bitlathe.targets.target import Level
 
 HALVES = [F(1, 2)] * 3

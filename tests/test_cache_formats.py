@@ -6,13 +6,13 @@ from support import guarded, normal
 from test_attention import attend, by_slot, declared, put, stale
 
 import bitlathe as bl
-from bitlathe.dsl.builder import array
 from bitlathe.errors import FormatError
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import cache_format
-from bitlathe.graph.cache import append_to_cache
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.cache import append_to_cache
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from nests import MATMUL, nest_of
 
-from bitlathe.sim.memories import through_cache
-from bitlathe.sim.replay import replay
-from bitlathe.solver.caches import CacheModel
-from bitlathe.solver.tiling import Cut
+from bitlathe.analysis.simulator.memories import through_cache
+from bitlathe.analysis.simulator.replay import replay
+from bitlathe.analysis.tiling import Cut
+from bitlathe.schedule.caches import CacheModel
 from bitlathe.targets.target import Level
 
 CACHE = Level("L1", 8192, 1, granule=64, ways=8)

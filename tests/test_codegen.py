@@ -5,7 +5,7 @@ from hypothesis import given
 from support import examples, normal, python, run_interpreted, run_native
 from test_ir import FREE, SMALL, indices
 
-from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import iota
 from bitlathe.ir.functions import flushed_exp
 from bitlathe.ir.stmt import Store

@@ -10,27 +10,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import TARGETS, examples, normal, run_interpreted, run_native
 
+from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, table_of
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
 from bitlathe.decode.packing import pack
 from bitlathe.decode.recipe import Route, derive_recipe
-from bitlathe.dsl.builder import array
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
+from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import form_groups
+from bitlathe.graph.ops import nn
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i8, i32
-from bitlathe.solver.contraction import Schedule, candidates, table_of
-from bitlathe.solver.policy import predict
+from bitlathe.schedule.policy import predict
 from bitlathe.targets import x86
 from bitlathe.targets.cpu import Caches, Cpu
 from bitlathe.targets.host import find_target
-from bitlathe.targets.instruction import Instruction, Operand, lanewise
+from bitlathe.targets.instruction import Instruction, InstructionOperand, lanewise
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
 EXOTIC = [("q4_k", "int8_g32"), ("mxfp6", "mxfp4"), ("mxfp8", "fp8_e4m3"), ("nf4", "bf16")]
@@ -47,8 +47,8 @@ class Case:
 
 def contraction_case(m, n, k, weights, activations, target):
     g, rows, values = Graph(), Size("rows"), normal(m, k, seed=1)
-    x, w = array("x", f32, rows, k), ops.weight("w", (n, k), weight_format(weights))
-    y = g.output(ops.linear(g, ops.convert(g, x, activation_format(activations)), w))
+    x, w = array("x", f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
+    y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
     first, second = form_groups(g, target).groups
     arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
     arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
@@ -114,7 +114,7 @@ def test_a_new_instruction_is_only_a_table_entry(weights, activations):
     generic = find_target("generic")
     sdot = Instruction("sdot", *lanewise(4, 4, i32, i8, i8), llvm="")
     layouts = (i32, repeat(1, 4).spatial(4, 1)), (i8, repeat(4, 1).spatial(1, 16)), (i8, repeat(1, 4).spatial(4, 4))
-    tall = Instruction("columns", *(Operand(*each) for each in layouts), llvm="")
+    tall = Instruction("columns", *(InstructionOperand(*each) for each in layouts), llvm="")
     target = replace(
         generic, family=replace(generic.family, instructions=(generic.fma, sdot), tall_instructions=(tall,))
     )

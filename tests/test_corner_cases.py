@@ -5,15 +5,15 @@ from gpus import GPU_TARGETS
 from support import guarded, normal, run_graph
 
 from bitlathe.decode.packing import pack
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import weight_format
-from bitlathe.graph import arrays, ops
-from bitlathe.graph.attention import dense_attention
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import arrays, nn
+from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, Size, exp, lift, select
 from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import host
@@ -48,8 +48,8 @@ def test_rows_that_are_fetched_ahead_may_have_an_index_that_all_lanes_share():
 
 
 def test_padding_around_a_packed_weight_reads_nothing_beyond_it():
-    g, table, rows = Graph(), ops.weight("table", (5, 32), weight_format("int8")), array("rows", i64, 2)
-    taken = ops.take_rows(g, table, rows)
+    g, table, rows = Graph(), nn.weight("table", (5, 32), weight_format("int8")), array("rows", i64, 2)
+    taken = nn.take_rows(g, table, rows)
     y = g.output(g.compute("y", (2, 432), lambda i, j: arrays.within(taken, (i, j - 200), [1], lift(0, f32))))
     compiled, encoded = compile_graph(g, "test", host()), encode(normal(5, 32), table.format)
     decoder, result = compiled.weights[table], np.ones((2, 432), np.float32)

@@ -11,16 +11,16 @@ from small_models import write_folder
 from support import normal
 
 import bitlathe as bl
-from bitlathe.api import einsum, linear
-from bitlathe.api.dlpack import on_gpu
+from bitlathe.backends.gpu.program import device_of
 from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
+from bitlathe.frontends import einsum, linear
+from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import silent
 from bitlathe.runtime import device as devices
-from bitlathe.runtime.gpu_program import device_of
 from bitlathe.targets import cuda_driver
 from bitlathe.targets.host import find_target
 
@@ -197,7 +197,7 @@ def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_pat
 
 def test_every_failing_call_is_an_error_and_the_next_call_works(fake, monkeypatch):
     monkeypatch.setattr("bitlathe.sim.ptx.launch", lambda *arguments: None)  # Only the driver's calls matter here.
-    monkeypatch.setattr("bitlathe.graph.compile.overwritten", lambda graph: ())  # So no kernel writes the result.
+    monkeypatch.setattr("bitlathe.graph.pipeline.overwritten", lambda graph: ())  # So no kernel writes the result.
     x, weight = half(128, 256), bl.quantize(normal(256, 256), "f16")
 
     def twice_and_let_go():

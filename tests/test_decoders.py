@@ -12,16 +12,16 @@ from support import TARGETS, examples, guarded, normal
 import bitlathe as bl
 from bitlathe.decode.activations import derive_feed
 from bitlathe.decode.packing import derive_packing, pack, unpack
-from bitlathe.dsl.builder import array
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import form_groups
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import f32, i64
@@ -51,8 +51,8 @@ def compiled(g, weights, target):
 
 def multiplier(encoded, format, target):
     g, (n, k) = Graph(), encoded.shape
-    x, w = array("x", f32, Size("rows"), k), ops.weight("w", (n, k), encoded.format)
-    y = g.output(ops.linear(g, ops.convert(g, x, format), w))
+    x, w = array("x", f32, Size("rows"), k), nn.weight("w", (n, k), encoded.format)
+    y = g.output(nn.linear(g, nn.convert(g, x, format), w))
     program = compiled(g, {w: encoded}, target)
 
     def multiply(values):
@@ -118,8 +118,8 @@ def test_any_format_multiplies_as_the_reference_decodes(format, activations, tar
 def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, name, n, k):
     encoded, target = random_codes(format, (n, k), np.random.default_rng(n)), find_target(name)
     np.testing.assert_array_equal(multiplier(encoded, F32, target)(np.eye(k, dtype=np.float32)).T, decode(encoded))
-    g, w, rows = Graph(), ops.weight("w", (n, k), format), array("rows", i64, n)
-    taken, result = g.output(ops.take_rows(g, w, rows)), np.empty((n, k), np.float32)
+    g, w, rows = Graph(), nn.weight("w", (n, k), format), array("rows", i64, n)
+    taken, result = g.output(nn.take_rows(g, w, rows)), np.empty((n, k), np.float32)
     compiled(g, {w: encoded}, target)({rows: np.arange(n)[::-1].copy(), taken: result}, 1)
     np.testing.assert_array_equal(result[::-1], decode(encoded))
 
@@ -167,9 +167,9 @@ def test_an_epilogue_writes_activations_as_their_own_kernel_would(between, name,
     target, format = find_target(target), activation_format(between)
     first, second = encode(normal(width, 64), weight_format("int4_g32")), encode(normal(24, width), weight_format(name))
     g, x = Graph(), array("x", f32, Size("rows"), 64)
-    up, down = ops.weight("up", first.shape, first.format), ops.weight("down", second.shape, second.format)
-    hidden = ops.linear(g, ops.convert(g, x, F32), up)
-    y = g.output(ops.linear(g, ops.convert(g, hidden, format), down))
+    up, down = nn.weight("up", first.shape, first.format), nn.weight("down", second.shape, second.format)
+    hidden = nn.linear(g, nn.convert(g, x, F32), up)
+    y = g.output(nn.linear(g, nn.convert(g, hidden, format), down))
     assert [type(group).__name__ for group in form_groups(g, target).groups] == ["Encode", "Contraction", "Contraction"]
 
     program, apart = (

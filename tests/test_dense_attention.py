@@ -10,15 +10,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support import examples, guarded, normal, run_graph, run_interpreted
 
+from bitlathe.backends.cpu.attention.dense import DenseAttention
 from bitlathe.codegen.dump import Dump
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce, scatter
-from bitlathe.graph.attention import dense_attention
-from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.graph.pipeline import group_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp, lift, select
 from bitlathe.ir.types import bf16, boolean, f16, f32
-from bitlathe.kernels.dense_attention import DenseAttention
 from bitlathe.targets.host import find_target
 
 sdpa = torch.nn.functional.scaled_dot_product_attention

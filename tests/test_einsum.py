@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support import TARGETS, examples, guarded, normal, run_interpreted, run_native
 
 import bitlathe as bl
-from bitlathe.api.einsum import einsum_graph, signature
-from bitlathe.api.subscripts import parse_equation
-from bitlathe.graph.groups import form_groups
-from bitlathe.graph.inline import inline
-from bitlathe.solver.contraction import register_tiles, schedule_at, space
+from bitlathe.backends.cpu.gemm.cost import register_tiles, schedule_at, space
+from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.subscripts import parse_equation
+from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.passes.inline import inline
 from bitlathe.targets.host import describe_cpu, find_target
 
 

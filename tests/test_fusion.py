@@ -7,18 +7,18 @@ from nests import MATMUL, nest_of, scratchpad
 from support import guarded, normal
 
 import bitlathe as bl
-from bitlathe.api.trace import constant_arrays
-from bitlathe.api.weight import packed_planes
+from bitlathe.analysis.accelerator.hierarchy import plan
+from bitlathe.analysis.fusion import Chain
+from bitlathe.backends.cpu.fused import Fused
 from bitlathe.codegen.dump import Dump
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format
-from bitlathe.graph.compile import compile_graph, group_graph
-from bitlathe.graph.expression_graph import expression_graph
-from bitlathe.graph.statements import Statements
-from bitlathe.kernels.fused import Fused
-from bitlathe.solver.fusion import Chain
-from bitlathe.solver.hierarchy import plan
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
+from bitlathe.frontends.trace import constant_arrays
+from bitlathe.frontends.weight import packed_planes
+from bitlathe.graph.pipeline import compile_graph, group_graph
 from bitlathe.targets.host import find_target
 
 MLP = "H[t,f] += X[t,d] * U[f,d]; G[t,f] = gelu(H[t,f]); Y[t,e] += G[t,f] * V[e,f]"

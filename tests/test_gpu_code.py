@@ -10,11 +10,11 @@ from gpus import assemble, linear_launches
 from support import normal
 
 import bitlathe as bl
+from bitlathe.backends.gpu.attention.template import attention_launches
+from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.format import F16
-from bitlathe.kernels.gpu.attention import attention_launches
 from bitlathe.runtime import device as devices
 from bitlathe.runtime.emulated import EmulatedDevice
-from bitlathe.runtime.gpu_program import device_of
 from bitlathe.runtime.loader import ptx_of
 from bitlathe.sim.ptx import EmulationError, Fault
 from bitlathe.targets.host import find_target

@@ -7,8 +7,8 @@ from support import normal
 
 import bitlathe as bl
 from bitlathe import lang
+from bitlathe.backends.gpu.program import device_of
 from bitlathe.runtime import device as devices
-from bitlathe.runtime.gpu_program import device_of
 from bitlathe.targets.host import find_target
 
 

@@ -10,16 +10,16 @@ from gpus import GPU_TARGETS, NEWEST
 from support import bitlathe, normal, save_llama
 
 import bitlathe as bl
-from bitlathe.dsl.builder import array
+from bitlathe.backends.gpu.attention import template as attention
 from bitlathe.formats.format import BF16, F16, F32
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph
-from bitlathe.graph.expression_graph import expression_graph
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.statements import Statements
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
-from bitlathe.kernels.gpu import attention
 from bitlathe.targets.host import find_target
 
 
@@ -51,7 +51,7 @@ def test_softmax_matches_pytorch():
 
 def test_a_norm_takes_any_number_of_rows():
     g, x, gain = Graph(), array("x", f32, Size("rows"), 200), array("gain", f32, 200)
-    y = g.output(ops.rms_norm(g, x, gain, 1e-5))
+    y = g.output(nn.rms_norm(g, x, gain, 1e-5))
     program = compile_graph(g, "norm", find_target(NEWEST)).program
     for rows in (1, 0, 19):
         arrays = {x: normal(rows, 200), gain: normal(200), y: np.empty((rows, 200), np.float32)}

@@ -14,21 +14,21 @@ from strategies import formats, random_codes
 from support import OWN_3_BITS, examples, normal
 
 import bitlathe as bl
+from bitlathe.backends.gpu import launches
+from bitlathe.backends.gpu.gemm.cost import Problem, WorkPartition, partitions, solve, tilings
 from bitlathe.decode.packing import derive_packing, pack
 from bitlathe.decode.warp_feeds import derive_warp_feed
-from bitlathe.dsl.builder import array
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
-from bitlathe.kernels.gpu import launches
-from bitlathe.solver.gpu import Deal, Problem, deals, solve, tilings
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 
@@ -41,10 +41,10 @@ def multiplier(encoded, activations, gpu):
     """With a bias and a residual, so that the epilogue reads by column and by element."""
     g, (n, k), rows = Graph(), encoded.shape, Size("rows")
     x = array("x", f32, rows, k)
-    w = ops.weight("w", (n, k), encoded.format)
+    w = nn.weight("w", (n, k), encoded.format)
     bias = array("b", f32, n)
     residual = array("r", f32, rows, n)
-    y = g.output(ops.add(g, ops.linear(g, ops.convert(g, x, activations), w, bias), residual))
+    y = g.output(nn.add(g, nn.linear(g, nn.convert(g, x, activations), w, bias), residual))
     compiled = compile_graph(g, "test", gpu)
     decoder = compiled.weights[w]
     planes = tuple(np.zeros(plane.extents, plane.dtype.numpy) for plane in decoder.planes)
@@ -170,8 +170,10 @@ def scheduled(choose):
 def test_any_tiling_and_any_share_of_the_steps_is_right(target, pair, m, random):
     def choose(problem, gpu):
         tiling = random.choice([each for each in tilings(problem, gpu) if 8 * each.rows > problem.rows])
-        whole = next(deals(problem, tiling, gpu))
-        return tiling, Deal(whole.tiles, whole.steps, random.randint(1 + whole.tiles // 4, 2 * whole.steps + 1))
+        whole = next(partitions(problem, tiling, gpu))
+        return tiling, WorkPartition(
+            whole.tiles, whole.steps, random.randint(1 + whole.tiles // 4, 2 * whole.steps + 1)
+        )
 
     with scheduled(choose):
         check(weights(pair[0], n=300, k=700), pair[1], target, [min(m, 20) if pair[1] == "f32" else m])
@@ -182,7 +184,7 @@ def test_any_tiling_and_any_share_of_the_steps_is_right(target, pair, m, random)
 def test_the_largest_tile_runs_through_its_ring_and_leaves_its_tickets_at_zero(target):
     def choose(problem, gpu):
         tiling = max(tilings(problem, gpu), key=lambda each: (each.rows, each.warps, each.stages))
-        return tiling, Deal(next(deals(problem, tiling, gpu)).tiles, problem.columns // tiling.depth, 11)
+        return tiling, WorkPartition(next(partitions(problem, tiling, gpu)).tiles, problem.columns // tiling.depth, 11)
 
     with scheduled(choose):
         encoded, x = weights("int4_g128", 260, 1000), normal(130, 1000, seed=1).astype(np.float16).astype(np.float32)
@@ -258,5 +260,5 @@ def test_einsum_reads_a_packed_weight_either_way():
 @pytest.mark.parametrize("rows", [1, 4096])
 def test_no_block_sums_so_many_columns_that_it_would_drift(rows):
     gpu = find_target(NEWEST)
-    tiling, deal = solve(Problem(1, rows, 512, 1 << 22, gpu.fma, 32, 32, 4, 0, False), gpu)
-    assert deal.share * tiling.depth <= 1 << 15
+    tiling, partition = solve(Problem(1, rows, 512, 1 << 22, gpu.fma, 32, 32, 4, 0, False), gpu)
+    assert partition.share * tiling.depth <= 1 << 15

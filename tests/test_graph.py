@@ -6,16 +6,16 @@ from support import examples, guarded, normal
 
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.decode.packing import pack
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce, scatter
 from bitlathe.errors import ShapeError
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import form_groups
-from bitlathe.graph.inline import inline
+from bitlathe.graph.ops import nn
+from bitlathe.graph.passes.inline import inline
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp
 from bitlathe.ir.functions import sigmoid
 from bitlathe.ir.types import f32
@@ -45,20 +45,20 @@ def run(g, arrays, weights=()):
 def test_random_graphs_match_numpy(data):
     g, rows = Graph(), Size("rows")
     x, state, gain = array("x", f32, rows, WIDTH), array("state", f32, rows, WIDTH), array("gain", f32, WIDTH)
-    w = ops.weight("w", (WIDTH, WIDTH), F32)
+    w = nn.weight("w", (WIDTH, WIDTH), F32)
     arrays = {x: normal(5, WIDTH), state: normal(5, WIDTH, seed=1), gain: GAIN}
     values = {x: arrays[x].astype(float), state: arrays[state].astype(float)}
     steps = {
-        "add": (lambda a, b: ops.add(g, a, b), np.add),
-        "swiglu": (lambda a, b: ops.swiglu(g, a, b), lambda a, b: a / (1 + np.exp(-a)) * b),
+        "add": (lambda a, b: nn.add(g, a, b), np.add),
+        "swiglu": (lambda a, b: nn.swiglu(g, a, b), lambda a, b: a / (1 + np.exp(-a)) * b),
         "norm": (
-            lambda a, b: ops.rms_norm(g, a, gain, 0.1),
+            lambda a, b: nn.rms_norm(g, a, gain, 0.1),
             lambda a, b: a / np.sqrt((a * a).mean(1, keepdims=True) + 0.1) * GAIN,
         ),
         "flip": (lambda a, b: g.compute("flip", a.shape, lambda i, j: a[i, WIDTH - 1 - j]), lambda a, b: a[:, ::-1]),
-        "reshape": (lambda a, b: ops.reshape_rows(g, ops.reshape_rows(g, a, 4, 6), WIDTH), lambda a, b: a),
-        "linear": (lambda a, b: ops.linear(g, ops.convert(g, a, F32), w), lambda a, b: a @ MATRIX.T),
-        "plain linear": (lambda a, b: ops.linear(g, a, w), lambda a, b: a @ MATRIX.T),
+        "reshape": (lambda a, b: nn.reshape_rows(g, nn.reshape_rows(g, a, 4, 6), WIDTH), lambda a, b: a),
+        "linear": (lambda a, b: nn.linear(g, nn.convert(g, a, F32), w), lambda a, b: a @ MATRIX.T),
+        "plain linear": (lambda a, b: nn.linear(g, a, w), lambda a, b: a @ MATRIX.T),
     }
     for name in data.draw(st.lists(st.sampled_from([*steps, "linear", "update"]), min_size=1, max_size=7)):
         a, b = (data.draw(st.sampled_from(list(values)[::-1])) for _ in range(2))
@@ -75,10 +75,10 @@ def test_random_graphs_match_numpy(data):
 
 def test_costly_work_is_not_repeated_by_fusion():
     g, x = Graph(), array("x", f32, 4, 8)
-    shared = ops.elementwise(g, "shared", exp, x)
-    flat = ops.reshape_rows(g, shared, 8)
+    shared = nn.elementwise(g, "shared", exp, x)
+    flat = nn.reshape_rows(g, shared, 8)
     row = g.compute("row", (4,), lambda i: exp(x[i, 0]))
-    g.output(ops.add(g, flat, x))
+    g.output(nn.add(g, flat, x))
     g.output(g.compute("spread", (4, 8), lambda i, j: flat[i, j] * row[i]))
     operations = inline(g).operations
     assert [op.output.name for op in operations] == ["shared", "row", "sum", "spread"]
@@ -120,18 +120,18 @@ def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
 )
 def test_arguments_are_checked_before_native_code_sees_them(wrong):
     g, x = Graph(), array("x", f32, Size("rows"), 8)
-    y = g.output(ops.add(g, x, x))
+    y = g.output(nn.add(g, x, x))
     with pytest.raises(ShapeError, match="sum"):
         compile_graph(g, "test", host()).program({x: normal(3, 8)} | ({} if wrong is None else {y: wrong}), 1)
 
 
 def test_chains_views_and_generated_values_leave_one_kernel():
     g, x = Graph(), array("x", f32, Size("rows"), 24)
-    shifted = ops.elementwise(g, "shifted", lambda value: value + 1, x)
-    gate = ops.elementwise(g, "gate", sigmoid, shifted)
-    gated = ops.elementwise(g, "gated", lambda a, b: a * b, shifted, gate)
+    shifted = nn.elementwise(g, "shifted", lambda value: value + 1, x)
+    gate = nn.elementwise(g, "gate", sigmoid, shifted)
+    gated = nn.elementwise(g, "gated", lambda a, b: a * b, shifted, gate)
     ramp = g.compute("ramp", (24,), lambda j: j.cast(f32) / 2)
-    y = g.output(ops.add(g, ops.reshape_rows(g, ops.reshape_rows(g, gated, 2, 3, 4), 24), ramp))
+    y = g.output(nn.add(g, nn.reshape_rows(g, nn.reshape_rows(g, gated, 2, 3, 4), 24), ramp))
     (only,) = inline(g).operations
     assert [load.indices for load in loads(only.value)] == [only.axes]
     values = normal(5, 24)
@@ -141,6 +141,6 @@ def test_chains_views_and_generated_values_leave_one_kernel():
 
 def test_overlapping_windows_do_not_repeat_their_input():
     g, x = Graph(), array("x", f32, 40)
-    grown = ops.elementwise(g, "grown", exp, x)
+    grown = nn.elementwise(g, "grown", exp, x)
     g.output(g.compute("pooled", (38,), lambda i: reduce(Op.MAX, 3, lambda r: grown[i + r])))
     assert len(inline(g).operations) == 2

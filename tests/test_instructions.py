@@ -12,7 +12,7 @@ from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.expand_lookups import expand_lookups
 from bitlathe.codegen.pipeline import llvm_module
-from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import iota, lookup
 from bitlathe.ir.types import DType, Kind
 from bitlathe.targets.host import describe_target

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import examples, run_interpreted
 
-from bitlathe.dsl.builder import Builder, array, loop_variable
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir.affine import bounds, lane_stride
+from bitlathe.ir.builder import Builder, array, loop_variable
 from bitlathe.ir.expr import Op, Size, Var, binary, iota, lift, maximum, minimum, select
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import evaluate

@@ -19,7 +19,7 @@ from support import OWN_3_BITS, guarded, normal
 import bitlathe as bl
 from bitlathe import lang
 from bitlathe.codegen.dump import Dump
-from bitlathe.graph import compile as compiling
+from bitlathe.graph import pipeline as compiling
 from bitlathe.lang import f32, i32, repeat, spatial
 
 EVERYWHERE = pytest.mark.parametrize("where", ["interpreter", None, NEWEST])

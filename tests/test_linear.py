@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 from support import TARGETS, examples, guarded, normal
 
 import bitlathe as bl
-from bitlathe.api.linear import add_layer
+from bitlathe.backends.cpu.encode import Encode
+from bitlathe.backends.cpu.gemm.template import Contraction
 from bitlathe.codegen.dump import Dump
-from bitlathe.dsl.builder import array
 from bitlathe.formats.format import F32
-from bitlathe.graph import ops
-from bitlathe.graph.compile import group_graph
+from bitlathe.frontends.linear import add_layer
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import group_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.types import f32
-from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.encode import Encode
 from bitlathe.targets.host import host
 
 F32_SCALES = bl.Format(bl.Int(4), 32, scale=bl.Format(bl.Float(8, 23)))
@@ -204,7 +204,7 @@ def test_a_narrow_weight_of_floats_reads_x_in_place_and_gives_the_same_bits(weig
     np.testing.assert_array_equal(bl.linear(x, narrow), bl.linear(x, wide)[:, :21])
     for weight, kernels in ((narrow, [Contraction]), (wide, [Encode, Contraction])):
         g = Graph()
-        g.output(add_layer(g, array("x", f32, *x.shape), ops.weight("w", weight.shape, weight.format), None, F32))
+        g.output(add_layer(g, array("x", f32, *x.shape), nn.weight("w", weight.shape, weight.format), None, F32))
         assert [type(group) for group in group_graph(g, Dump("linear"), host()).groups] == kernels
 
 

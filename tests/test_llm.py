@@ -24,7 +24,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # Several ch
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
     """About 120 tokens, for the tiny model."""
-    monkeypatch.setattr("bitlathe.solver.chunks._PATIENCE", 13_000_000)
+    monkeypatch.setattr("bitlathe.backends.cpu.chunks._PATIENCE", 13_000_000)
 
 
 UP = "model.layers.1.mlp.up_proj.weight"

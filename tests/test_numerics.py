@@ -11,11 +11,11 @@ from gpus import GPU_TARGETS
 from scipy import special
 from support import TARGETS, run_graph
 
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce
-from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
 from bitlathe.ir import functions as fn
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, Size, binary, iota, lift, maximum, select
 from bitlathe.ir.interpret import evaluate
 from bitlathe.ir.printer import show
@@ -36,7 +36,7 @@ def anywhere(request):
 def mapped(function, *inputs, target):
     g = Graph()
     buffers = [array("x", TYPES[x.dtype], len(x)) for x in inputs]
-    y = g.output(ops.elementwise(g, "y", function, *buffers))
+    y = g.output(nn.elementwise(g, "y", function, *buffers))
     return run_graph(g, dict(zip(buffers, inputs, strict=True)), target)[y]
 
 

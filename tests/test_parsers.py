@@ -30,13 +30,13 @@ from safetensors.numpy import load_file, save_file
 
 import bitlathe as bl
 from bitlathe import lang
-from bitlathe.api.subscripts import parse_equation
 from bitlathe.cli import options
 from bitlathe.formats.codec import decode
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.names import activation_format, cache_format, parse_format, weight_format
-from bitlathe.graph.expression_graph import expression_graph
-from bitlathe.graph.statements import Statements
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
+from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.server.answers import Answer

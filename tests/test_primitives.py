@@ -13,13 +13,13 @@ import pytest
 from random_nests import BUFFERS, random_arrays, random_nest, random_step
 from support import guarded
 
-from bitlathe.dsl.schedule.edit import Edit
 from bitlathe.errors import KernelError, ScheduleError
 from bitlathe.ir.stmt import Source
 from bitlathe.ir.walk import rewrite
 from bitlathe.lang.interface import Interface
 from bitlathe.lang.primitives import kernel_of
 from bitlathe.lang.procedures import procedure_of
+from bitlathe.schedule.primitives.edit import Edit
 
 SEEDS = range(*map(int, os.environ.get("NEST_SEEDS", "0 120").split()))
 INTERFACE = Interface("nest", inspect.signature(lambda a, b, c, v: None), {b.name: b for b in BUFFERS})

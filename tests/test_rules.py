@@ -12,21 +12,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import bitlathe, examples, normal, run_graph
 
+from bitlathe.analysis.access_patterns import gathers
+from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import compile_kernel, lower
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import compute, reduce
-from bitlathe.graph.compile import group_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.pipeline import group_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import compute, reduce
 from bitlathe.ir.expr import Math, MathOp, Op, Size, flatten, lift, static, unflatten
 from bitlathe.ir.functions import exp, rsqrt, sin, where
 from bitlathe.ir.stmt import For
 from bitlathe.ir.types import boolean, f16, f32, f64, i8, i64
 from bitlathe.ir.walk import loads, walk
-from bitlathe.kernels.gpu.launches import launches_of
-from bitlathe.kernels.merge_loops import merge_loops
-from bitlathe.kernels.nests import gathers
-from bitlathe.kernels.rules import ByRule
+from bitlathe.schedule.merge_loops import merge_loops
 from bitlathe.targets.host import find_target, host
 
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from support import python
 
+from bitlathe.backends.cpu.program import Launch, Program
 from bitlathe.codegen.pipeline import compile_kernel
-from bitlathe.dsl.builder import Builder, array
 from bitlathe.errors import BitlatheError, TargetError
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Op, Size
 from bitlathe.ir.types import i64
 from bitlathe.runtime import cache, loader
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.pool import thread_count
-from bitlathe.runtime.program import Launch, Program
 from bitlathe.targets import host
 from bitlathe.targets.cores import cgroup_quotas
 
@@ -159,7 +159,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path):
 def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
     script = """
 import threading
-from bitlathe.dsl.builder import Builder
+from bitlathe.ir.builder import Builder
 from bitlathe.runtime.loader import load_kernels
 from bitlathe.targets.host import host
 def work():

@@ -11,7 +11,7 @@ from support import save_llama
 
 from bitlathe.checkpoints.saved import save_checkpoint
 from bitlathe.codegen.dump import Dump
-from bitlathe.graph.compile import group_graph, plan_groups
+from bitlathe.graph.pipeline import group_graph, plan_groups
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling

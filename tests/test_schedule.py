@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import examples, run_interpreted, run_native
 
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import compute, loop_nest, reduce
-from bitlathe.dsl.schedule import parallel, reorder, split, vectorize
+from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.errors import ScheduleError
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import compute, loop_nest, reduce
 from bitlathe.ir.expr import Op, Size, select
 from bitlathe.ir.printer import show
 from bitlathe.ir.stmt import For
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import walk
-from bitlathe.kernels.rules import ByRule
+from bitlathe.schedule.primitives import parallel, reorder, split, vectorize
 from bitlathe.targets.host import find_target
 
 ROWS = Size("rows")

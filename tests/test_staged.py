@@ -9,27 +9,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import TARGETS, examples, guarded, normal
 
+from bitlathe.analysis.access_patterns import gathers
+from bitlathe.backends.cpu.fused import Fused
+from bitlathe.backends.cpu.gemm.template import Contraction
+from bitlathe.backends.staged import compile_staged, stage
 from bitlathe.codegen.dump import Dump
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import compute, reduce, scatter
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.arrays import broadcast, permute, reshape
-from bitlathe.graph.common import share_common
+from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.fusion.renaming import inverse
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import form_groups
+from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.arrays import broadcast, permute, reshape
+from bitlathe.graph.ops.convolution import convolution
+from bitlathe.graph.passes.cse import eliminate_common_subexpressions
 from bitlathe.graph.plan import Footprint, plan_memory
-from bitlathe.graph.renaming import inverse
-from bitlathe.graph.staged import compile_staged, stage
-from bitlathe.graph.windows import convolution
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import compute, reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp, maximum, sqrt
 from bitlathe.ir.types import bf16, f16, f32, u8
 from bitlathe.ir.walk import loads
-from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.fused import Fused
-from bitlathe.kernels.nests import gathers
 from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.host import find_target, host
 
@@ -95,7 +95,7 @@ def rounded(matrix, format):
 
 
 def relu(g, x):
-    return ops.elementwise(g, "relu", lambda value: maximum(value, 0), x)
+    return nn.elementwise(g, "relu", lambda value: maximum(value, 0), x)
 
 
 @examples(25)
@@ -120,7 +120,7 @@ def test_chains_of_convolutions_match_numpy(target, rank, role, data):
 def normalized(m, x, values, seed):
     """Batch norm, as its parts."""
     mean, variance, gain, bias = normal(4, x.extents[1], 1, 1, seed=seed)
-    inverse = ops.elementwise(m.g, "inverse", lambda v: 1 / sqrt(v + 0.5), m.constant(variance**2))
+    inverse = nn.elementwise(m.g, "inverse", lambda v: 1 / sqrt(v + 0.5), m.constant(variance**2))
     y = broadcast(m.g, "centred", x.shape, lambda a, b, c: (a - b) * c, x, m.constant(mean), inverse)
     y = broadcast(m.g, "normed", x.shape, lambda a, b, c: a * b + c, y, m.constant(gain), m.constant(bias))
     return y, (values - mean) / np.sqrt(variance**2 + 0.5) * gain + bias
@@ -136,7 +136,7 @@ def test_a_residual_block_is_one_kernel_for_each_convolution_and_converts_only_a
     first, first_values = layer(m.input(values), values, 1, 1)
     first, first_values = relu(m.g, first), np.maximum(first_values, 0)
     second, second_values = layer(first, first_values, 3, 2)
-    y, expected = layer(ops.add(m.g, second, first), second_values + first_values, 1, 3)
+    y, expected = layer(nn.add(m.g, second, first), second_values + first_values, 1, 3)
     np.testing.assert_allclose(m.run(m.g.output(y)), expected, atol=1e-4)
 
     assert m.kinds() == ["Contraction", "ByRule", "Contraction", "Contraction"]  # The rule fills a halo.
@@ -181,12 +181,12 @@ def test_a_weight_that_differs_by_row_is_not_cut_into_blocks_of_rows():
 
 def test_a_product_outside_a_block_of_rows_leaves_a_conversion_inside_it_alone():
     m, values, sizes = Model(), normal(64, 15), [(100, 15), (12, 100), (12, 100)]
-    weights = [ops.weight("w", shape, weight_format("int4_g32")) for shape in sizes]
+    weights = [nn.weight("w", shape, weight_format("int4_g32")) for shape in sizes]
     x = m.input(values)
     first = m.g.compute("first", (64, 100), lambda i, j: reduce(Op.ADD, 15, lambda k: x[i, k] * weights[0][j, k]))
-    hidden = ops.convert(m.g, first, activation_format("int8_g32"))
-    gate, up = (ops.linear(m.g, hidden, w) for w in weights[1:])
-    m.g.output(ops.elementwise(m.g, "gated", lambda a, b: a * b, gate, up))
+    hidden = nn.convert(m.g, first, activation_format("int8_g32"))
+    gate, up = (nn.linear(m.g, hidden, w) for w in weights[1:])
+    m.g.output(nn.elementwise(m.g, "gated", lambda a, b: a * b, gate, up))
     assert [type(group) for group in m.groups()] == [Contraction, Fused]
 
 
@@ -270,7 +270,7 @@ def test_every_size_of_a_product_may_be_symbolic(is_transposed):
 
 def test_the_split_into_heads_is_an_epilogue():
     m, values, w, bias = Model(), normal(10, 16), normal(48, 16, seed=1), normal(48, seed=2)
-    y = ops.add(m.g, m.product(m.input(values), m.constant(w)), m.constant(bias))
+    y = nn.add(m.g, m.product(m.input(values), m.constant(w)), m.constant(bias))
     y = m.g.output(permute(m.g, reshape(m.g, y, (2, 5, 3, 16)), (0, 2, 1, 3)))
     np.testing.assert_allclose(m.run(y), (values @ w.T + bias).reshape(2, 5, 3, 16).transpose(0, 2, 1, 3), atol=1e-4)
     assert m.kinds() == ["Contraction"]
@@ -321,9 +321,9 @@ def test_a_product_does_not_wait_for_its_reader_past_an_update(updated):
 
 def test_constants_are_folded_but_never_broadcast_into_memory():
     m, row, values = Model(), normal(400), normal(400, 400)
-    c = ops.elementwise(m.g, "exponential", exp, m.constant(row))
+    c = nn.elementwise(m.g, "exponential", exp, m.constant(row))
     outer = m.g.compute("outer", (400, 400), lambda i, j: c[i] * c[j])
-    y = m.g.output(ops.add(m.g, m.input(values), outer))
+    y = m.g.output(nn.add(m.g, m.input(values), outer))
     assert [op.output.name for op in m.stages().early.operations] == ["exponential"]
     np.testing.assert_allclose(m.run(y), values + np.exp(row[:, None] + row), rtol=1e-4, atol=1e-5)
 
@@ -345,10 +345,10 @@ def test_constants_can_change_and_a_fork_has_its_own(weights):
 def test_common_work_is_shared_unless_a_write_comes_between():
     m, values = Model(), normal(8)
     x = m.input(values)
-    a, b = (ops.elementwise(m.g, name, exp, x) for name in "ab")
+    a, b = (nn.elementwise(m.g, name, exp, x) for name in "ab")
     m.g.update(scatter((8,), lambda i: x[i], lambda i: a[i] * 0.5))
-    y = m.g.output(ops.add(m.g, b, ops.elementwise(m.g, "c", exp, x)))
-    assert [op.output.name for op in share_common(m.g).operations] == ["a", "x", "c", "sum"]
+    y = m.g.output(nn.add(m.g, b, nn.elementwise(m.g, "c", exp, x)))
+    assert [op.output.name for op in eliminate_common_subexpressions(m.g).operations] == ["a", "x", "c", "sum"]
     np.testing.assert_allclose(m.run(y), np.exp(values) + np.exp(np.exp(values) * 0.5), rtol=1e-5)
 
 
@@ -376,5 +376,5 @@ def test_a_chain_of_shrinking_arrays_needs_two_regions():
 @pytest.mark.parametrize("target", [None, GPU_TARGETS[0]])
 def test_an_infinite_scale_is_not_folded_into_a_sum(target):
     m, x, w, scale = Model(), normal(3, 32), normal(4, 32, seed=1), np.array([2, np.inf, 3, -np.inf])
-    y = ops.elementwise(m.g, "y", lambda a, b: a * b, m.product(m.input(x), m.constant(w)), m.constant(scale))
+    y = nn.elementwise(m.g, "y", lambda a, b: a * b, m.product(m.input(x), m.constant(w)), m.constant(scale))
     np.testing.assert_allclose(m.run(m.g.output(y), target=target), x @ w.T * scale, atol=1e-4)

@@ -15,10 +15,10 @@ from test_decoders import check_product
 from toolchains import run_real
 
 import bitlathe as bl
+from bitlathe.backends.cpu.gemm.cost import Schedule
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.solver.contraction import Schedule
 from bitlathe.targets import arm, features, host, x86
 from bitlathe.targets.host import describe_target, find_target
 

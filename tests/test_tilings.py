@@ -13,17 +13,18 @@ from nests import MATMUL, SKEW, WORD, boxes, convolution, nest_of, nests, scratc
 from support import examples
 
 import bitlathe as bl
-from bitlathe.sim.memories import LruCache, through_scratchpad
-from bitlathe.sim.replay import replay
-from bitlathe.solver import boxes as search
-from bitlathe.solver.bounds import lower_bound
-from bitlathe.solver.convolution import split_filters
-from bitlathe.solver.footprint import footprint, footprint_bits
-from bitlathe.solver.hierarchy import Plan, plan
-from bitlathe.solver.mip import Stage, solve_mip
-from bitlathe.solver.scratchpad import fits, orders, traffic_bits
-from bitlathe.solver.skew import skew
-from bitlathe.solver.tiling import cuts_of
+from bitlathe.analysis.accelerator import boxes as search
+from bitlathe.analysis.accelerator.convolution import split_filters
+from bitlathe.analysis.accelerator.hierarchy import plan
+from bitlathe.analysis.accelerator.mip import Stage, solve_mip
+from bitlathe.analysis.accelerator.scratchpad import fits, orders, traffic_bits
+from bitlathe.analysis.accelerator.skew import skew
+from bitlathe.analysis.footprint import footprint, footprint_bits
+from bitlathe.analysis.lower_bounds import lower_bound
+from bitlathe.analysis.simulator.memories import LruCache, through_scratchpad
+from bitlathe.analysis.simulator.replay import replay
+from bitlathe.analysis.tiling import cuts_of
+from bitlathe.graph.pipeline import Plan
 from bitlathe.targets.accelerators import GEMMINI
 from bitlathe.targets.target import Level, Target
 

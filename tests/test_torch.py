@@ -18,9 +18,9 @@ from torch_support import assert_same, compiled, events, follows_eager  # noqa: 
 
 import bitlathe as bl
 import bitlathe.torch
+from bitlathe.backends import shared_constants, staged
 from bitlathe.codegen.dump import Dump
-from bitlathe.graph import shared_constants, staged
-from bitlathe.graph.groups import form_groups
+from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.ir.expr import static
 from bitlathe.runtime import pool
 from bitlathe.targets.host import host

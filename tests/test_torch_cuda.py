@@ -81,7 +81,7 @@ def test_the_rules_for_cudas_forms_of_attention(attend):
     torch.testing.assert_close(compile_aten(Options(fallback=False), module, Weights())([q, k, v, bias]), expected)
 
 
-def test_each_device_has_its_own_stretches():
+def test_each_device_has_its_own_subgraphs():
     parts = partition(traced_on_card(lambda x: ((x + 1).cpu() * 2, x * 3), torch.ones(4)))
     assert parts.fallbacks == [Fallback("aten._to_copy.default", "its tensors are in different kinds of memory")]
     assert {step.device for step in parts.steps if not isinstance(step, torch.fx.Node)} == {CARD, torch.device("cpu")}

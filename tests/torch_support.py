@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bitlathe.graph.staged import Staged
+from bitlathe.backends.staged import Staged
 from bitlathe.torch import native
 
 
 @pytest.fixture(autouse=True)
 def events(monkeypatch):
-    """What the back end does, in order: "compile", "prepare", "call", or "replay" if PyTorch reruns a stretch."""
+    """What the back end does, in order: "compile", "prepare", "call", or "replay" if PyTorch reruns a subgraph."""
     seen = []
 
     def recording(name, function):

@@ -20,22 +20,22 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.api.weight import packed_planes, quantize
+from bitlathe.backends.staged import stage
 from bitlathe.checkpoints.locate import locate
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.decode.packing import Packing
-from bitlathe.dsl.builder import array, free_parameters
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
-from bitlathe.graph.attention import dense_attention
-from bitlathe.graph.compile import group_fused, group_graph, plan_groups
-from bitlathe.graph.expression_graph import expression_graph
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
+from bitlathe.frontends.weight import packed_planes, quantize
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.staged import stage
-from bitlathe.graph.statements import Statements
-from bitlathe.graph.windows import convolution
+from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.graph.ops.convolution import convolution
+from bitlathe.graph.pipeline import group_fused, group_graph, plan_groups
+from bitlathe.ir.builder import array, free_parameters
 from bitlathe.ir.expr import Buffer, Size, maximum
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import f32
@@ -56,8 +56,8 @@ TARGETS: Final = (*{family.name: name for name, (family, _) in CPUS.items()}.val
 
 
 def linear(weights: str, activations: str, inputs: int, target: Cpu | Gpu) -> Program:
-    g, x, w = Graph(), array("x", f32, Size("rows"), inputs), ops.weight("w", (200, inputs), weight_format(weights))
-    g.output(ops.linear(g, ops.convert(g, x, activation_format(activations)), w))
+    g, x, w = Graph(), array("x", f32, Size("rows"), inputs), nn.weight("w", (200, inputs), weight_format(weights))
+    g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
     return g, []
 
 
@@ -75,7 +75,7 @@ def convolutions(target: Cpu | Gpu) -> Program:
     g, x = Graph(), array("x", f32, 1, 32, 14, 14)
     filters = [array("filters", f32, 32, 32, 3, 3) for _ in range(2)]
     for each in filters:
-        x = ops.elementwise(g, "relu", lambda y: maximum(y, 0), convolution(g, x, each, (1, 1), (1, 1), (1, 1)))
+        x = nn.elementwise(g, "relu", lambda y: maximum(y, 0), convolution(g, x, each, (1, 1), (1, 1), (1, 1)))
     g.output(x)
     return g, filters
 

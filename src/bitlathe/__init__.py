@@ -7,13 +7,13 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from bitlathe.api.einsum import einsum
-    from bitlathe.api.linear import linear
-    from bitlathe.api.weight import quantize
     from bitlathe.errors import BitlatheError
     from bitlathe.exporting.export import export
     from bitlathe.formats.elements import Float, Int, Table
     from bitlathe.formats.format import Format
+    from bitlathe.frontends.einsum import einsum
+    from bitlathe.frontends.linear import linear
+    from bitlathe.frontends.weight import quantize
     from bitlathe.llm.llm import LLM
     from bitlathe.report.explain import explain
     from bitlathe.targets.target import Level, Target
@@ -44,11 +44,11 @@ _HOMES = {
     "Level": "targets.target",
     "Table": "formats.elements",
     "Target": "targets.target",
-    "einsum": "api.einsum",
+    "einsum": "frontends.einsum",
     "explain": "report.explain",
     "export": "exporting.export",
-    "linear": "api.linear",
-    "quantize": "api.weight",
+    "linear": "frontends.linear",
+    "quantize": "frontends.weight",
 }
 
 

@@ -7,11 +7,11 @@ from random import Random
 
 import numpy as np
 
-from bitlathe.dsl.builder import array
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph import ops
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Const, Size, lift
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import boolean, f32
@@ -151,7 +151,7 @@ class Case:
         return buffer
 
     def weight(self, shape, format, activations):
-        buffer = ops.weight(f"w{len(self.inputs)}", shape, format)
+        buffer = nn.weight(f"w{len(self.inputs)}", shape, format)
         self.inputs[buffer] = Input(True, multiplies=activations)
         return buffer
 

@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from bitlathe.backends.staged import compile_staged
 from bitlathe.decode.packing import pack
-from bitlathe.graph.compile import compile_graph
-from bitlathe.graph.staged import compile_staged
+from bitlathe.graph.pipeline import compile_graph
 from bitlathe.runtime.sizes import shape_of
 from fuzzing.formats import as_multiplied, random_weight
 from fuzzing.guards import Guards, guarding

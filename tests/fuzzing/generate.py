@@ -1,7 +1,7 @@
 """From a seed to a case."""
 
-from bitlathe.graph import ops
 from bitlathe.graph.graph import reads
+from bitlathe.graph.ops import nn
 from bitlathe.ir.types import bf16, f16, f32
 from fuzzing.case import Case
 from fuzzing.layers import LAYERS, attention, convolution, einsum, linear, matmul
@@ -78,7 +78,7 @@ def generate(seed):
         y = _attempt(c, step, x)
         x = _branched(c, step, x, y) if c.chance(0.12) else y
     if x not in c.graph.temporaries:
-        x = ops.elementwise(c.graph, "copy", lambda value: value, x)
+        x = nn.elementwise(c.graph, "copy", lambda value: value, x)
     for value in dict.fromkeys([x, *c.results, *(value for value in c.values if c.chance(0.1))]):
         if value in c.graph.temporaries:
             c.graph.output(value)
@@ -93,7 +93,7 @@ def _branched(c, step, x, y):
     if z.shape != y.shape:
         c.results.append(z)
         return y
-    return ops.elementwise(c.graph, "met", lambda a, b: a.cast(f32) - 2 * b.cast(f32), y, z)
+    return nn.elementwise(c.graph, "met", lambda a, b: a.cast(f32) - 2 * b.cast(f32), y, z)
 
 
 def _attempt(c, step, x):

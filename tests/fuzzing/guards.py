@@ -9,8 +9,8 @@ from unittest import mock
 
 import numpy as np
 
+from bitlathe.backends.cpu.program import Program
 from bitlathe.runtime.pool import Pool
-from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import NO_SIZES, shape_of, sizes_of
 
 POISON = 0xFF  # NaN in every float.

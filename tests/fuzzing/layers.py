@@ -1,12 +1,13 @@
 """The steps that templates take: products, convolutions and attention."""
 
-from bitlathe.dsl.compute import reduce
 from bitlathe.formats.format import F32
 from bitlathe.formats.names import parse_format
-from bitlathe.graph import arrays, ops, windows
-from bitlathe.graph.attention import dense_attention
-from bitlathe.graph.einsum import Factor, contract
-from bitlathe.graph.quantized import quantized_convolution
+from bitlathe.graph.ops import arrays, nn
+from bitlathe.graph.ops import convolution as windows
+from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.graph.ops.einsum import Factor, contract
+from bitlathe.graph.ops.quantized_convolution import quantized_convolution
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, lift, static
 from bitlathe.ir.types import bf16, boolean, f16, f32
 from fuzzing.formats import random_activations, random_format
@@ -17,7 +18,7 @@ _MOST_TERMS = 200_000
 
 
 def _floats(c, x, types=(f32, f16, bf16)):
-    return x if x.dtype in types else ops.elementwise(c.graph, "floats", lambda value: value.cast(f32), x)
+    return x if x.dtype in types else nn.elementwise(c.graph, "floats", lambda value: value.cast(f32), x)
 
 
 def _room(c, *extents):
@@ -31,13 +32,13 @@ def linear(c, x):
     need(is_static(x.shape[1]))
     activations, shape = random_activations(c.random), (c.number(_room(c, *x.shape)), static(x.shape[1]))
     multiplied = parse_format(str(x.dtype)) if activations == F32 else activations
-    converted = ops.convert(c.graph, x, activations)
+    converted = nn.convert(c.graph, x, activations)
 
     def layer():
         bias = c.input(shape[:1]) if c.chance(0.3) else None
-        return ops.linear(c.graph, converted, c.weight(shape, random_format(c.random), multiplied), bias)
+        return nn.linear(c.graph, converted, c.weight(shape, random_format(c.random), multiplied), bias)
 
-    return ops.swiglu(c.graph, layer(), layer()) if c.chance(0.1) else layer()
+    return nn.swiglu(c.graph, layer(), layer()) if c.chance(0.1) else layer()
 
 
 def matmul(c, x):

@@ -4,23 +4,23 @@ from random import Random
 
 import numpy as np
 
-from bitlathe.dsl.compute import reduce
+from bitlathe.backends.cpu.attention.cost import page_size
+from bitlathe.backends.cpu.attention.paged import Batch
 from bitlathe.formats.elements import code_values
-from bitlathe.graph import cache, ops
-from bitlathe.graph.attention import dense_attention
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import cache, nn
+from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, ceil_div, static
 from bitlathe.ir.types import f32, i64, u8
-from bitlathe.kernels.paged_attention import Batch
 from bitlathe.runtime.sizes import evaluate
-from bitlathe.solver.attention import page_size
 from fuzzing.steps import is_static, need, with_rank
 
 _FORMATS = ("f32", "f16", "f16", "bf16", "int8", "int8_g8", "fp8_e4m3", "mxfp8")
 
 
 def paged_attention(c, x):
-    q = ops.elementwise(c.graph, "queries", lambda value: value.cast(f32), with_rank(c, x, 3))
+    q = nn.elementwise(c.graph, "queries", lambda value: value.cast(f32), with_rank(c, x, 3))
     need(is_static(*q.shape[1:]) and c.least(*q.shape))
     tokens, heads, size = q.shape[0], static(q.shape[1]), static(q.shape[2])
     slots, sequences = page_size(c.target), c.random.randint(1, 3)

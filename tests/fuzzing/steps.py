@@ -7,10 +7,10 @@ import operator
 from functools import reduce as fold
 from math import prod
 
-from bitlathe.dsl.compute import reduce, scatter
 from bitlathe.formats.format import F32
-from bitlathe.graph import arrays, ops
+from bitlathe.graph.ops import arrays, nn
 from bitlathe.ir import functions as f
+from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Const, Op, binary, lift, maximum, minimum, select, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8
@@ -67,15 +67,15 @@ def _axis(c, x):
 
 def unary(c, x):
     if x.dtype.is_integer:
-        return ops.elementwise(c.graph, "unary", c.random.choice(_OF_AN_INTEGER), x)
+        return nn.elementwise(c.graph, "unary", c.random.choice(_OF_AN_INTEGER), x)
     function, dtype = c.random.choice(_OF_A_FLOAT), x.dtype if x.dtype.is_float else f32
-    return ops.elementwise(c.graph, "unary", lambda value: function(value.cast(f32)).cast(dtype), x)
+    return nn.elementwise(c.graph, "unary", lambda value: function(value.cast(f32)).cast(dtype), x)
 
 
 def cast(c, x):
     dtype = c.random.choice(TYPES)
     scale = 3 if x.dtype.is_float and dtype.is_integer else 1
-    return ops.elementwise(c.graph, "cast", lambda v: (v if scale == 1 else _computable(v) * scale).cast(dtype), x)
+    return nn.elementwise(c.graph, "cast", lambda v: (v if scale == 1 else _computable(v) * scale).cast(dtype), x)
 
 
 def _partner(c, x, dtype=None):
@@ -220,8 +220,8 @@ def softmax(c, x):
 def norm(c, x):
     need(x.shape and is_static(x.shape[-1]) and x.dtype == f32)
     if c.chance(0.5):
-        return ops.rms_norm(c.graph, x, c.input(x.shape[-1:]), 1e-5)
-    return ops.layer_norm(c.graph, x, c.input(x.shape[-1:]), c.input(x.shape[-1:]), 1e-5)
+        return nn.rms_norm(c.graph, x, c.input(x.shape[-1:]), 1e-5)
+    return nn.layer_norm(c.graph, x, c.input(x.shape[-1:]), c.input(x.shape[-1:]), 1e-5)
 
 
 def pool(c, x):
@@ -327,15 +327,15 @@ def embed(c, x):
     x = with_rank(c, x, 2)
     need(is_static(x.shape[1]))
     table = c.weight((c.number(70, 1), static(x.shape[1])), random_format(c.random), F32)
-    rows = ops.take_rows(c.graph, table, c.input(x.shape[:1], i64, False, limit=table.shape[0]))
-    return ops.add(c.graph, rows, x) if c.chance(0.5) else rows
+    rows = nn.take_rows(c.graph, table, c.input(x.shape[:1], i64, False, limit=table.shape[0]))
+    return nn.add(c.graph, rows, x) if c.chance(0.5) else rows
 
 
 def update(c, x):
     """Writes x into part of an array of the caller's, which is read before and after."""
     axis = _axis(c, x)
     state = c.input(arrays.replaced(x.shape, axis, x.shape[axis] + c.random.randint(0, 3)), x.dtype, False, False)
-    before = ops.elementwise(c.graph, "before", lambda value: value, state)
+    before = nn.elementwise(c.graph, "before", lambda value: value, state)
     slots = c.input([x.shape[axis]], i64, False, False, limit=state.shape[axis], are_distinct=True)
     is_indexed = c.chance(0.5)
 
@@ -343,7 +343,7 @@ def update(c, x):
         return state[arrays.replaced(i, axis, slots[i[axis]]) if is_indexed else i]
 
     c.graph.update(scatter(x.shape, place, lambda *i: x[i]))
-    return ops.elementwise(c.graph, "after", lambda a, b: _computable(a) * _computable(b), state, before)
+    return nn.elementwise(c.graph, "after", lambda a, b: _computable(a) * _computable(b), state, before)
 
 
 def overwrite(c, x):

@@ -22,7 +22,7 @@ from bitlathe.cli.options import (
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
-from bitlathe.graph.statements import is_expression
+from bitlathe.frontends.expressions.statements import is_expression
 
 
 def export(

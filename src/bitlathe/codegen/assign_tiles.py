@@ -13,14 +13,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 
-from bitlathe.dsl.builder import Builder
 from bitlathe.ir.affine import Sum, run_start
+from bitlathe.ir.builder import Builder
 from bitlathe.ir.effects import effect
 from bitlathe.ir.expr import Address, Bitcast, Buffer, Call, Const, Expr, Intrinsic, Load, Memory, Pick
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, LoopKind, Stmt, Store
 from bitlathe.ir.walk import loads, rewrite, walk
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.instruction import Instruction, Operand, TileUnit
+from bitlathe.targets.instruction import Instruction, InstructionOperand, TileUnit
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def assign_tiles(kernel: Kernel, target: Cpu) -> Kernel:
     return rewrite(configured, statement=lambda stmt: _lowered(stmt, homes))
 
 
-def _banks(instruction: Instruction, unit: TileUnit) -> list[tuple[Operand, int]]:
+def _banks(instruction: Instruction, unit: TileUnit) -> list[tuple[InstructionOperand, int]]:
     return [(instruction.sums, unit.side**2), (instruction.weights, unit.side), (instruction.activations, unit.side)]
 
 

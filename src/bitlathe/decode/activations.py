@@ -10,9 +10,9 @@ from bitlathe.decode.grid import grid_of, longest_segment
 from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Packing
 from bitlathe.decode.recipe import Route
-from bitlathe.dsl.builder import array
 from bitlathe.formats.format import Format
 from bitlathe.formats.rounding import levels_of
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
@@ -25,7 +25,7 @@ _LONGEST_FLOAT_SEGMENT: Final = 128  # A block of the sum is whole segments, and
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class ActivationLayout:
     """How rows of activations are stored for one instruction: as its integers, or else as their own codes.
 
     A sum of unscaled operands runs over one *segment*: columns in which neither scale changes, and too few to overflow.
@@ -84,7 +84,7 @@ class Feed:
         return self.dtype.nbytes + 4 * self.format.is_scaled / self.group
 
 
-def derive_feed(packing: Packing, format: Format, target: Cpu, columns: int | None = None) -> Feed:
+def derive_feed(packing: Packing, format: Format, target: Cpu, columns: int | None = None) -> ActivationLayout:
     """A row of activations meets a whole row of the weight, or else so many of its `columns`."""
     columns, instruction = columns or packing.tile.shape[1], packing.recipe.instruction
     weights, own = packing.recipe.grid, grid_of(format.element)
@@ -104,30 +104,32 @@ def derive_feed(packing: Packing, format: Format, target: Cpu, columns: int | No
         and target.family.fuses_multiply_add
     )
     has_totals = bool(packing.format.zero or packing.format.minimum)
-    return Feed(format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals)
+    return ActivationLayout(
+        format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals
+    )
 
 
-def _float_feed(packing: Packing, format: Format, columns: int, target: Cpu) -> Feed:
+def _float_feed(packing: Packing, format: Format, columns: int, target: Cpu) -> ActivationLayout:
     """Small floats are slow enough to decode that scaling their sums, and not each of them, is worth a second tile."""
     instruction = packing.recipe.instruction
     if not format.is_scaled and float_type(format.element) == instruction.activations.element != f32:
-        return Feed(format, columns, instruction, columns, scales_sums=False)
+        return ActivationLayout(format, columns, instruction, columns, scales_sums=False)
     segment = math.gcd(packing.group, columns, _LONGEST_FLOAT_SEGMENT)
     is_small_float = packing.recipe.route in (Route.HALVES, Route.FIELDS) and not packing.format.minimum
     if is_small_float and segment >= _SHORTEST_FLOAT_SEGMENT:
-        return Feed(format, columns, target.fma, segment)
-    return Feed(format, columns, target.fma, columns, scales_sums=False)
+        return ActivationLayout(format, columns, target.fma, segment)
+    return ActivationLayout(format, columns, target.fma, columns, scales_sums=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Activations(Composite):
     """The buffers of a feed. For an integer instruction, each segment has a scale, a starting sum and maybe a total."""
 
-    feed: Feed
+    feed: ActivationLayout
     planes: tuple[Buffer, ...]
 
     @staticmethod
-    def allocate(matrix: Buffer, feed: Feed, target: Cpu) -> "Activations":
+    def allocate(matrix: Buffer, feed: ActivationLayout, target: Cpu) -> "Activations":
         def plane(name: str, dtype: DType, *row_shape: int) -> Buffer:
             return array(f"{matrix.name}.{name}", dtype, matrix.shape[0], *row_shape, memory=matrix.memory)
 

@@ -8,9 +8,9 @@ from bitlathe.decode.lanewise import value_of, widened, widening_unit
 from bitlathe.decode.packing import Packing
 from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
-from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift, lookup, minimum, pick, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from bitlathe.decode.lanewise import level_of, nearest_code, nearest_integer, unit_of
-from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Int
 from bitlathe.formats.format import Format
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Index, Load, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import f32, float_type, i8, u8, u32

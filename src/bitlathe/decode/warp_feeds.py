@@ -3,12 +3,12 @@
 import math
 from typing import Final
 
-from bitlathe.decode.activations import Activations, Feed
+from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.grid import grid_of
 from bitlathe.decode.packing import Packing
-from bitlathe.dsl.builder import array
 from bitlathe.formats.elements import Element, Int
 from bitlathe.formats.format import F32, Format
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift, round_up
 from bitlathe.ir.layout import Axis, repeat, spatial
 from bitlathe.ir.types import f32, i8
@@ -22,7 +22,7 @@ def tensor_cores_for(element: Element, gpu: Gpu) -> WarpInstruction | None:
     return next((instruction for instruction in gpu.instructions[1:] if instruction.inputs == element), None)
 
 
-def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> Feed:
+def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> ActivationLayout:
     """What no tensor core can take without losing more than was asked for is multiplied in f32."""
     weights, columns = packing.format, packing.tile.shape[1]
     if not format.is_scaled:
@@ -30,7 +30,7 @@ def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> Feed:
             weights.is_scaled or weights.element == format.element or format.element.bits > 16
         )
         instruction = tensor_cores_for(format.element, gpu) if is_allowed else None
-        return Feed(format, columns, instruction or gpu.fma, columns, scales_sums=False)
+        return ActivationLayout(format, columns, instruction or gpu.fma, columns, scales_sums=False)
 
     grid, own, has_offsets = packing.recipe.grid, grid_of(format.element), bool(weights.zero or weights.minimum)
     instruction = (
@@ -41,11 +41,11 @@ def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> Feed:
         instruction = tensor_cores_for(Int(8), gpu)
     segment = math.gcd(packing.group, format.block((1, columns))[1], _LONGEST_SEGMENT)
     if instruction and segment % instruction.depth == 0:
-        return Feed(format, columns, instruction, segment, has_totals=has_offsets)
-    return Feed(format, columns, gpu.fma, columns, scales_sums=False)
+        return ActivationLayout(format, columns, instruction, segment, has_totals=has_offsets)
+    return ActivationLayout(format, columns, gpu.fma, columns, scales_sums=False)
 
 
-def allocate_for_warps(matrix: Buffer, feed: Feed) -> Activations:
+def allocate_for_warps(matrix: Buffer, feed: ActivationLayout) -> Activations:
     """The values as operands; a scale for each group; and where the weight has offsets, each segment's total.
 
     The last two are transposed, and filled out to whole tiles, so that a tile's lie at constant offsets.

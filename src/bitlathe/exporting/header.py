@@ -17,7 +17,7 @@ from bitlathe.ir.types import bf16, boolean, f16, f32, f64
 from bitlathe.ir.walk import substitute
 from bitlathe.runtime.memory import ALIGNMENT
 from bitlathe.runtime.pool import MOST_THREADS
-from bitlathe.runtime.pool_kernels import ROW_WORDS, Row, Step
+from bitlathe.runtime.pool_kernels import ROW_WORDS, Row, TableColumn
 from bitlathe.targets import amx, features
 from bitlathe.targets.cpu import Cpu
 
@@ -78,7 +78,7 @@ def header_text(subject: Subject, image: Image, name: str, cpu: Cpu) -> str:
         has_fault=bool(subject.fault),
         regions=[*map(c, image.regions)],
         features=features, uses_tiles=amx.FEATURES[0] in family.features, is_darwin="darwin" in cpu.machine.triple,
-        weights_file=weights_file, Base=Base, Row=Row, Step=Step,
+        weights_file=weights_file, Base=Base, Row=Row, TableColumn=TableColumn,
         ROW_WORDS=ROW_WORDS, ALIGNMENT=ALIGNMENT, MOST_THREADS=MOST_THREADS,
     )  # fmt: skip
 

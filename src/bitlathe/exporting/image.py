@@ -11,6 +11,7 @@ from enum import IntEnum
 from functools import partial
 from itertools import accumulate
 
+from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import RUN, TASKS, emit, module_text
@@ -18,10 +19,9 @@ from bitlathe.codegen.pipeline import lower
 from bitlathe.exporting.subjects import Subject
 from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
-from bitlathe.graph.compile import Plan, build_kernel, group_graph, plan_groups
-from bitlathe.graph.groups import form_groups
+from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.pipeline import Plan, build_kernel, group_graph, plan_groups
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
-from bitlathe.kernels.rules import ByRule
 from bitlathe.progress import Progress
 from bitlathe.runtime import pool_kernels
 from bitlathe.runtime.memory import ALIGNMENT
@@ -117,7 +117,7 @@ def _table(plan: Plan, arguments: list[tuple[int, int]]) -> str:
 
     rows, first = list[str](), 0
     for wave in plan.waves:
-        for step in wave:  # In the order of `pool_kernels.Step`.
+        for step in wave:  # In the order of `pool_kernels.TableColumn`.
             rows += [address(step.digest, RUN), address(step.digest, TASKS), str(first), str(int(step is wave[-1]))]
             first += len(step.parameters)
     fields = [

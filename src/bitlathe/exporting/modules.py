@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch._export.utils import _compiling_state_context
 
-from bitlathe.api.trace import constant_arrays
+from bitlathe.backends.staged import compile_preparation, has_finite_biases, stage
 from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
 from bitlathe.exporting.subjects import Subject, parameter_names
 from bitlathe.formats.codec import Array
-from bitlathe.graph.staged import compile_preparation, has_finite_biases, stage
+from bitlathe.frontends.trace import constant_arrays
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import thread_count

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import NATIVE_TYPES, as_numpy
-from bitlathe.api.trace import Trace, constant_arrays
-from bitlathe.api.traced import Traced
-from bitlathe.api.weight import Weight
 from bitlathe.checkpoints.locate import locate
 from bitlathe.decode.decoder import Decoder
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import Compute, scatter
 from bitlathe.errors import BitlatheError, KernelError, ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
-from bitlathe.graph import ops
-from bitlathe.graph.expression_graph import expression_graph
+from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
+from bitlathe.frontends.trace import Trace, constant_arrays
+from bitlathe.frontends.traced import Traced
+from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.statements import Statements
+from bitlathe.graph.ops import nn
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import Compute, scatter
 from bitlathe.ir.expr import Buffer, Expr, Size, static
 from bitlathe.ir.types import f32
 from bitlathe.llm.models import build_network, read_architecture
@@ -84,7 +84,7 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
             "or a tuple of them."
         )
     # A copy gives each result memory of its own, and fuses into whatever computes it.
-    copies = (ops.elementwise(trace.graph, "result", lambda value: value, trace.buffer(result)) for result in results)
+    copies = (nn.elementwise(trace.graph, "result", lambda value: value, trace.buffer(result)) for result in results)
     outputs = {f"result{number}": trace.graph.output(copy) for number, copy in enumerate(copies)}
     own_name = getattr(function, "__name__", "").strip("<>").replace("lambda", "")
     return Subject(own_name or "function", trace.graph, inputs, outputs, trace.constants)

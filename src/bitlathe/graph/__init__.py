@@ -1,1 +1,1 @@
-"""Operators, graph passes and the function that compiles a graph."""
+"""Graphs of operations, and their lowering to a plan of kernels."""

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from bitlathe.dsl.compute import Compute, compute
+from bitlathe.backends.cpu.attention.template import Attention
+from bitlathe.ir.compute import Compute, compute
 from bitlathe.ir.expr import Buffer, Expr, Index, Load
 from bitlathe.ir.printer import Printer
 from bitlathe.ir.stmt import Block
 from bitlathe.ir.walk import loads, rewrite, written
-from bitlathe.kernels.attention import Attention
 
 Operation: TypeAlias = Compute | Attention
 

@@ -3,8 +3,8 @@
 The names in `__all__` are public, with their methods that have no leading underscore. The submodules are internal.
 """
 
-from bitlathe.dsl.front.layouts import Layout, repeat, spatial
-from bitlathe.dsl.front.tile import Tile
+from bitlathe.frontends.kernels.layouts import Layout, repeat, spatial
+from bitlathe.frontends.kernels.tile import Tile
 from bitlathe.lang.blocks import arange, dot, full, load, program_id, store, zeros
 from bitlathe.lang.computes import compute, empty, max, min, sum
 from bitlathe.lang.functions import function

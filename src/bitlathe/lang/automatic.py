@@ -3,22 +3,22 @@
 import math
 from functools import partial
 
-from bitlathe.dsl.accesses import Scope
-from bitlathe.dsl.dependences import races
+from bitlathe.analysis.access_patterns import nominal, vector_cycles
+from bitlathe.analysis.accesses import Scope
+from bitlathe.analysis.dependences import races
+from bitlathe.backends.cpu.custom import directly_nested
+from bitlathe.backends.cpu.gemm.cost import solve
+from bitlathe.backends.cpu.gemm.view import Epilogue, Loops, View
+from bitlathe.backends.gpu.loops import THREADS
 from bitlathe.errors import TargetError
 from bitlathe.ir.expr import Binary, Const, Expr, Op, Var, iota
 from bitlathe.ir.stmt import For, LoopKind, Store
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, substitute, variables
-from bitlathe.kernels.custom import directly_nested
-from bitlathe.kernels.gpu.rules import THREADS
-from bitlathe.kernels.nests import nominal, vector_cycles
-from bitlathe.kernels.product import Epilogue, Loops, View
 from bitlathe.lang.nests import LoopNest, attempted, isolated, unused
 from bitlathe.lang.primitives import Scheduled, kernel_of
 from bitlathe.lang.steps import buffer_names
-from bitlathe.solver.contraction import solve
-from bitlathe.solver.rules import Body, solve_rule
+from bitlathe.schedule.loop_tasks import Body, solve_rule
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target
 from bitlathe.targets.nvidia import Gpu

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from bitlathe.dsl.front import numbers
-from bitlathe.dsl.front.moves import masked
-from bitlathe.dsl.front.tile import Tile, as_dtype, as_item, as_shape
-from bitlathe.dsl.front.values import Values, as_index, as_values, assign, elementwise, product
-from bitlathe.dsl.front.writer import writer
 from bitlathe.errors import KernelError
+from bitlathe.frontends.kernels import numbers
+from bitlathe.frontends.kernels.moves import masked
+from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
+from bitlathe.frontends.kernels.values import Values, as_index, as_values, assign, elementwise, product
+from bitlathe.frontends.kernels.writer import writer
 
 
 def program_id(axis: int = 0) -> Tile:

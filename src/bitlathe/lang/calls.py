@@ -8,13 +8,13 @@ from typing import Any, Final
 
 import numpy as np
 
-from bitlathe.api.arrays import as_numpy
-from bitlathe.api.placement import Placement
-from bitlathe.api.weight import Weight
-from bitlathe.dsl.bounds import Check
+from bitlathe.analysis.bounds_checks import Check
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
-from bitlathe.graph.compile import Compiled
+from bitlathe.frontends.arrays import as_numpy
+from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.weight import Weight
+from bitlathe.graph.pipeline import Compiled
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
 

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
-from bitlathe.api.trace import Trace, current_trace
-from bitlathe.api.traced import Traced
-from bitlathe.dsl.accesses import Scope, accesses
-from bitlathe.dsl.bounds import guarded, refuse_strays
-from bitlathe.dsl.builder import counter, nested
-from bitlathe.dsl.compute import Compute
-from bitlathe.dsl.front import numbers
-from bitlathe.dsl.front.tile import Tile, as_dtype, as_item, as_shape
-from bitlathe.dsl.front.types import ELEMENTS
-from bitlathe.dsl.front.values import Values, as_values, describe, scope_over
-from bitlathe.dsl.front.writer import Point, Writer, writer
+from bitlathe.analysis.accesses import Scope, accesses
+from bitlathe.analysis.bounds_checks import guarded, refuse_strays
 from bitlathe.errors import KernelError
+from bitlathe.frontends.kernels import numbers
+from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
+from bitlathe.frontends.kernels.types import ELEMENTS
+from bitlathe.frontends.kernels.values import Values, as_values, describe, scope_over
+from bitlathe.frontends.kernels.writer import Point, Writer, writer
+from bitlathe.frontends.trace import Trace, current_trace
+from bitlathe.frontends.traced import Traced
+from bitlathe.ir.builder import counter, nested
+from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
 from bitlathe.ir.stmt import LoopKind, Source, Store
 from bitlathe.ir.types import DType, f32

@@ -7,34 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.arrays import as_numpy
-from bitlathe.api.placement import Placement
-from bitlathe.api.trace import StandIn, Trace, current_trace, is_tracing
-from bitlathe.api.under_torch import writing
-from bitlathe.api.weight import Weight
+from bitlathe.analysis.accesses import Scope
+from bitlathe.analysis.bounds_checks import Check, with_checks
+from bitlathe.backends.cpu.custom import Custom
+from bitlathe.backends.gpu.custom import custom_launch
+from bitlathe.backends.listing import generating, listing
 from bitlathe.codegen.dump import Dump
-from bitlathe.dsl.accesses import Scope
-from bitlathe.dsl.bounds import Check, with_checks
-from bitlathe.dsl.compute import compute
-from bitlathe.dsl.front.types import ELEMENTS
-from bitlathe.dsl.front.writer import is_writing
-from bitlathe.dsl.schedule.edit import copied
 from bitlathe.errors import BitlatheError
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph, group_graph
+from bitlathe.frontends.arrays import as_numpy
+from bitlathe.frontends.kernels.types import ELEMENTS
+from bitlathe.frontends.kernels.writer import is_writing
+from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.trace import StandIn, Trace, current_trace, is_tracing
+from bitlathe.frontends.under_torch import writing
+from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph, KernelCall
-from bitlathe.graph.listing import generating, listing
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph, group_graph
+from bitlathe.ir.compute import compute
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, Kernel, Parameter
 from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
-from bitlathe.kernels.custom import Custom
-from bitlathe.kernels.gpu.custom import custom_launch
 from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, strides_of, where_it_lies
 from bitlathe.lang.computes import Made
 from bitlathe.lang.interface import Interface, as_number
+from bitlathe.schedule.primitives.edit import copied
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target
 from bitlathe.targets.nvidia import Gpu
@@ -136,7 +136,7 @@ class Execution:
         sizes, copies = interface.sizes(values, grid), []
         buffers = {buffer: trace.buffer(values[name], name, ELEMENTS) for name, buffer in interface.buffers.items()}
         buffers |= {  # A trace keeps a comparison as numbers.
-            own: ops.elementwise(trace.graph, "condition", lambda x: x.cast(boolean), buffer)
+            own: nn.elementwise(trace.graph, "condition", lambda x: x.cast(boolean), buffer)
             for own, buffer in buffers.items()
             if own.dtype == boolean != buffer.dtype
         }

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.einsum import Signature
-from bitlathe.api.placement import Placement
-from bitlathe.api.trace import Trace, WeightStandIn, is_tracing
-from bitlathe.api.traced import Traced
-from bitlathe.api.under_torch import opaque
-from bitlathe.api.weight import Weight
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.front.types import ELEMENTS, ArrayType
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
-from bitlathe.graph import ops
-from bitlathe.graph.compile import compile_graph
-from bitlathe.graph.plain_loops import plain_loops
+from bitlathe.frontends.einsum import Signature
+from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
+from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing
+from bitlathe.frontends.traced import Traced
+from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.weight import Weight
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift, static
 from bitlathe.ir.types import boolean, f32, f64
 from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import Runnable, is_array, strides_of, wants_interpreter
 from bitlathe.lang.computes import FunctionTrace
 from bitlathe.lang.interface import Interface, bound_arguments
+from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
 from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
@@ -98,7 +98,7 @@ class Function:
             if kind is None:
                 arguments[name] = constants[name]
             elif isinstance(kind.element, Format):
-                buffers[name] = ops.weight(name, (kind.shape[0], kind.shape[1]), kind.element)
+                buffers[name] = nn.weight(name, (kind.shape[0], kind.shape[1]), kind.element)
                 arguments[name] = WeightStandIn(trace, buffers[name])
             else:
                 strides = tuple(map(lift, kind.strides)) or None
@@ -130,7 +130,7 @@ def _result(array: Traced) -> Buffer:
     g, buffer = array.trace.graph, array.buffer
     dtype = boolean if array.is_condition else buffer.dtype
     if buffer not in g.temporaries or buffer.dtype != dtype:
-        buffer = ops.elementwise(g, "result", lambda value: value.cast(dtype), buffer)
+        buffer = nn.elementwise(g, "result", lambda value: value.cast(dtype), buffer)
     return g.output(buffer)
 
 

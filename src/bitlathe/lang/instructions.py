@@ -6,12 +6,11 @@ from collections.abc import Callable
 from functools import cache, update_wrapper
 from typing import Any, Final
 
-from bitlathe.dsl.builder import Builder, array
-from bitlathe.dsl.front.tile import as_item
-from bitlathe.dsl.front.values import as_values, describe
-from bitlathe.dsl.front.writer import writer
-from bitlathe.dsl.schedule.replace import Meaning
 from bitlathe.errors import BitlatheError, KernelError, ScheduleError, TargetError
+from bitlathe.frontends.kernels.tile import as_item
+from bitlathe.frontends.kernels.values import as_values, describe
+from bitlathe.frontends.kernels.writer import writer
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Load, Op, iota, unflatten
 from bitlathe.ir.layout import spatial
 from bitlathe.ir.simplify import simplify
@@ -19,6 +18,7 @@ from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType, u32
 from bitlathe.ir.walk import variables
 from bitlathe.lang.trials import require_true
+from bitlathe.schedule.primitives.replace import Meaning
 from bitlathe.targets import instruction as records
 from bitlathe.targets import ptx as assembly
 from bitlathe.targets.cpu import Cpu

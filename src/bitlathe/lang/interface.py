@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.api.placement import Placement
-from bitlathe.api.weight import Weight
-from bitlathe.dsl.front.types import ELEMENTS
 from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.frontends.kernels.types import ELEMENTS
+from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.weight import Weight
 from bitlathe.ir.expr import Buffer, Expr, Size
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import boolean

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitlathe.api.placement import Placement
-from bitlathe.api.trace import StandIn
-from bitlathe.api.traced import Traced
-from bitlathe.api.under_torch import opaque
-from bitlathe.api.weight import Weight
-from bitlathe.dsl.builder import counter, nested
-from bitlathe.dsl.front.checks import check
-from bitlathe.dsl.front.reader import read
-from bitlathe.dsl.front.scatters import with_ordered_updates
-from bitlathe.dsl.front.syntax import syntax_of
-from bitlathe.dsl.front.tile import Place, Tile, Type, as_dtype
-from bitlathe.dsl.front.types import ELEMENTS, ArrayType
-from bitlathe.dsl.front.values import Values, scope_over
-from bitlathe.dsl.front.writer import Writer, is_writing
 from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.formats.format import Format
+from bitlathe.frontends.kernels.checks import check
+from bitlathe.frontends.kernels.reader import read
+from bitlathe.frontends.kernels.scatters import with_ordered_updates
+from bitlathe.frontends.kernels.syntax import syntax_of
+from bitlathe.frontends.kernels.tile import Place, Tile, Type, as_dtype
+from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
+from bitlathe.frontends.kernels.values import Values, scope_over
+from bitlathe.frontends.kernels.writer import Writer, is_writing
+from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.trace import StandIn
+from bitlathe.frontends.traced import Traced
+from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.weight import Weight
+from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.stmt import LoopKind, Source
 from bitlathe.ir.types import DType, f32

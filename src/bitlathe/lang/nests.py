@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bitlathe.dsl.accesses import Scope, statements
+from bitlathe.analysis.access_patterns import accesses_of, nominal
+from bitlathe.analysis.accesses import Scope, statements
+from bitlathe.analysis.nest import Nest
 from bitlathe.errors import ScheduleError
 from bitlathe.ir.expr import Expr, Var
 from bitlathe.ir.stmt import Allocate, Block, For, If, LoopKind, Store
 from bitlathe.ir.walk import loads, walk
-from bitlathe.kernels.nests import accesses_of, nominal
 from bitlathe.lang.primitives import Scheduled, kernel_of
-from bitlathe.solver.nest import Nest
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from copy import copy
 from functools import reduce
 from typing import Any, Self
 
-from bitlathe.api.under_torch import opaque
+from bitlathe.frontends.under_torch import opaque
 from bitlathe.ir.expr import Expr
 from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.lang.calls import wants_interpreter

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
-from bitlathe.dsl.front import numbers
-from bitlathe.dsl.front.tile import Tile, Type, applying
-from bitlathe.dsl.front.types import ELEMENTS
-from bitlathe.dsl.front.values import Values, chosen
 from bitlathe.errors import KernelError
+from bitlathe.frontends.kernels import numbers
+from bitlathe.frontends.kernels.tile import Tile, Type, applying
+from bitlathe.frontends.kernels.types import ELEMENTS
+from bitlathe.frontends.kernels.values import Values, chosen
 from bitlathe.ir import functions
 from bitlathe.ir.expr import Expr, Op, Size
 

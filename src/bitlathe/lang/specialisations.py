@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-from bitlathe.api.under_torch import noting_reads
-from bitlathe.dsl.front.snapshots import Snapshot
 from bitlathe.errors import BitlatheError
+from bitlathe.frontends.kernels.snapshots import Snapshot
+from bitlathe.frontends.under_torch import noting_reads
 from bitlathe.lang.calls import REMEMBERED, is_array
 
 Built = TypeVar("Built")

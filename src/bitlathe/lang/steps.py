@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Final
 
-from bitlathe.dsl import schedule as primitives
-from bitlathe.dsl.builder import twin
 from bitlathe.errors import ScheduleError
+from bitlathe.ir.builder import twin
 from bitlathe.ir.expr import Buffer, Memory, Var
 from bitlathe.ir.stmt import For, Kernel
 from bitlathe.ir.walk import allocated, relocated, substitute, walk
 from bitlathe.lang.instructions import meaning_of
+from bitlathe.schedule import primitives
 
 MEMORIES: Final = {memory.value: memory for memory in (Memory.REGISTER, Memory.SCRATCH, Memory.SHARED)}
 BINDINGS: Final = {"block": primitives.parallel, "thread": primitives.bind_to_threads}

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from bitlathe.dsl.front import loops
-from bitlathe.dsl.front.barriers import Barrier
-from bitlathe.dsl.front.layouts import Layout, unwrapped
-from bitlathe.dsl.front.ranges import Loop
-from bitlathe.dsl.front.tile import Place, Tile, as_dtype, as_shape
-from bitlathe.dsl.front.values import fresh
-from bitlathe.dsl.front.writer import writer
+from bitlathe.frontends.kernels import loops
+from bitlathe.frontends.kernels.barriers import Barrier
+from bitlathe.frontends.kernels.layouts import Layout, unwrapped
+from bitlathe.frontends.kernels.ranges import Loop
+from bitlathe.frontends.kernels.tile import Place, Tile, as_dtype, as_shape
+from bitlathe.frontends.kernels.values import fresh
+from bitlathe.frontends.kernels.writer import writer
 from bitlathe.ir.expr import Memory
 from bitlathe.ir.stmt import LoopKind
 

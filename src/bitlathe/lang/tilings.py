@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from bitlathe.analysis.accelerator.convolution import split_filters
+from bitlathe.analysis.accelerator.hierarchy import AcceleratorSchedule, plan_as_given
+from bitlathe.analysis.tiling import cuts_of
 from bitlathe.lang.nests import LoopNest, attempted, isolated, tiled, unused
 from bitlathe.lang.primitives import Scheduled, kernel_of
-from bitlathe.solver.convolution import split_filters
-from bitlathe.solver.hierarchy import Plan, plan_as_given
-from bitlathe.solver.tiling import cuts_of
 from bitlathe.targets.host import describe_target
 from bitlathe.targets.target import Level, Target
 
@@ -34,7 +34,7 @@ def _largest(procedure: Scheduled) -> tuple[Scheduled, LoopNest]:
     return isolated(procedure, lambda p: LoopNest.of(kernel_of(p).body))
 
 
-def _following(p: Scheduled, plan: Plan) -> Scheduled:
+def _following(p: Scheduled, plan: AcceleratorSchedule) -> Scheduled:
     """Tile a nest by a plan, down to the nearest level. Loops that the outermost units share out become parallel."""
     nest, nearest = plan.loops.nest, plan.stages[1]
     cuts = plan.cuts(1) + cuts_of(nearest.own, nearest.order, spatial=True)

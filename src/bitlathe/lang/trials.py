@@ -8,17 +8,17 @@ import numpy as np
 
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
-from bitlathe.dsl.builder import Builder, array
-from bitlathe.dsl.schedule.replace import Meaning
 from bitlathe.errors import TargetError
 from bitlathe.formats.codec import Array
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph, KernelCall
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Expr, iota
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType
 from bitlathe.runtime.probe import failure_of
+from bitlathe.schedule.primitives.replace import Meaning
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import can_run
 from bitlathe.targets.nvidia import Gpu

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.api.arrays import as_numpy
 from bitlathe.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint
 from bitlathe.checkpoints.locate import locate
 from bitlathe.errors import BitlatheError, ContextError
+from bitlathe.frontends.arrays import as_numpy
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits

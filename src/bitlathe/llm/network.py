@@ -8,21 +8,21 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.backends.cpu.attention.cost import page_size
+from bitlathe.backends.cpu.attention.paged import Batch
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
-from bitlathe.dsl.builder import array
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F16, F32, Format
-from bitlathe.graph import ops
-from bitlathe.graph.cache import PagedCache, append_to_cache, attention
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, ceil_div, static
 from bitlathe.ir.types import f32, i64
-from bitlathe.kernels.paged_attention import Batch
 from bitlathe.llm.precision import Precision, Role
 from bitlathe.llm.ranges import Bound, f16_factors, norm_bound, projection_bound, rotation_bound
-from bitlathe.solver.attention import page_size
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -78,7 +78,7 @@ class Network:
 
     def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
-        matrix = ops.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, role))
+        matrix = nn.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, role))
         self.matrices[matrix] = stored
         return matrix
 
@@ -96,7 +96,7 @@ class Network:
     def table(self, name: str, rows: int, columns: int) -> Buffer:
         """A token reads one row of it, so fewer bits would gain no speed. It stays as stored unless it is named."""
         stored = self.tensors.find(name, (rows, columns))
-        table = ops.weight(name, (rows, columns), self.precision.named(name) or stored.format)
+        table = nn.weight(name, (rows, columns), self.precision.named(name) or stored.format)
         self.matrices[table] = stored
         return self._gathered(table)
 
@@ -119,13 +119,13 @@ class Network:
         if stored.order:
             columns = array(f"the order of {weight.name}", i64, weight.shape[1])
             self.derived[columns] = partial(_checked_order, stored.order, columns.name)
-            ordered = ops.take_columns(self.graph, x, columns)
+            ordered = nn.take_columns(self.graph, x, columns)
         self.inputs[weight] = ordered
         may_round = isinstance(self.target, Cpu) and weight not in self._exact_inputs
         key = ordered, self.precision.of_activations(weight.format, stored, may_round)
         if key not in self._converted:
-            self._converted[key] = ops.convert(self.graph, *key)
-        y = ops.linear(self.graph, self._converted[key], weight, bias)
+            self._converted[key] = nn.convert(self.graph, *key)
+        y = nn.linear(self.graph, self._converted[key], weight, bias)
         if x in self._normed:
             self._bounds[y] = projection_bound(self._bounds[x], stored, self.vectors[bias] if bias else None)
         return y
@@ -136,11 +136,11 @@ class Network:
 
     def rms_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
         gain = self.vector(f"{name}.weight", static(x.shape[-1]))
-        return self._as_normed(ops.rms_norm(self.graph, x, gain, epsilon), gain, None)
+        return self._as_normed(nn.rms_norm(self.graph, x, gain, epsilon), gain, None)
 
     def layer_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
         gain, bias = (self.vector(f"{name}.{part}", static(x.shape[-1])) for part in ("weight", "bias"))
-        return self._as_normed(ops.layer_norm(self.graph, x, gain, bias, epsilon), gain, bias)
+        return self._as_normed(nn.layer_norm(self.graph, x, gain, bias, epsilon), gain, bias)
 
     def _as_normed(self, y: Buffer, gain: Buffer, bias: Buffer | None) -> Buffer:
         self._normed.add(y)
@@ -159,7 +159,7 @@ class Network:
         return [part(number) for number in range(parts)]
 
     def rotate(self, x: Buffer) -> Buffer:
-        y = ops.rotate(self.graph, x, self.positions, self.turns)
+        y = nn.rotate(self.graph, x, self.positions, self.turns)
         self._bounds[y] = rotation_bound(self._bounds[x])
         return y
 
@@ -173,7 +173,7 @@ class Network:
         append_to_cache(g, cache, self.slots, keys, values)
         may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
         attended = attention(g, undo_keys(queries), cache, self.batch, may_round, window)
-        return ops.reshape_rows(g, undo_values(attended), width)
+        return nn.reshape_rows(g, undo_values(attended), width)
 
     def _in_range(self, x: Buffer) -> tuple[Buffer, Callable[[Buffer], Buffer]]:
         """Keys or values times the factors that fit them to the cache, and what divides query heads by the same."""

@@ -9,8 +9,10 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.backends.cpu.chunks import rows_per_call
+from bitlathe.backends.cpu.program import Program
 from bitlathe.formats.codec import Array
-from bitlathe.graph.compile import compile_graph
+from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.network import Network
@@ -20,9 +22,7 @@ from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
-from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import evaluate
-from bitlathe.solver.chunks import rows_per_call
 from bitlathe.targets.cpu import Cpu
 
 _GPU_STEP_TOKENS: Final = 2048  # More would only take more memory.

@@ -8,10 +8,10 @@ from typing import Final, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.dsl.builder import array
-from bitlathe.dsl.compute import reduce
-from bitlathe.graph.compile import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Expr, Op, Size
 from bitlathe.ir.functions import flushed_exp, where
 from bitlathe.ir.types import f32, i64

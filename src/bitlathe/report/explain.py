@@ -6,28 +6,28 @@ from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any
 
+from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.lower_bounds import SCOPE
+from bitlathe.analysis.nest import Nest
+from bitlathe.backends.listing import generating, listing
 from bitlathe.codegen.dump import Dump
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.formats.format import Format
-from bitlathe.graph.compile import build_kernel, group_graph
-from bitlathe.graph.groups import Group
-from bitlathe.graph.listing import generating, listing
-from bitlathe.graph.statements import is_expression
+from bitlathe.frontends.expressions.statements import is_expression
+from bitlathe.graph.fusion.groups import Group
+from bitlathe.graph.pipeline import build_kernel, group_graph
 from bitlathe.ir import stmt
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
-from bitlathe.kernels.nests import Sizes
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
-from bitlathe.report.findings import Findings, Fusion, Kernel
+from bitlathe.report.findings import Findings, Fusion, KernelFindings
 from bitlathe.report.fusion import fusion_findings
 from bitlathe.report.gpu_kernels import launches_at, on_gpu
 from bitlathe.report.page import as_html
 from bitlathe.report.subjects import Subject, of_expression, of_model
 from bitlathe.report.text import as_text, machine_line
-from bitlathe.solver.bounds import SCOPE
-from bitlathe.solver.nest import Nest
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target, host
 from bitlathe.targets.nvidia import Gpu
@@ -150,7 +150,7 @@ def _of_module(
 
 
 def _findings(
-    name: str, sizes: dict[str, int], target: Target, found: list[Kernel], fusion: Fusion, has_speeds: bool
+    name: str, sizes: dict[str, int], target: Target, found: list[KernelFindings], fusion: Fusion, has_speeds: bool
 ) -> Findings:
     bandwidth = target.levels[-1].bandwidth * target.gigahertz * 1e9 if has_speeds else None
     seconds = sum(kernel.calls * (kernel.predicted_seconds or 0) for kernel in found) if has_speeds else None
@@ -195,7 +195,7 @@ def _subject(
 
 def _compiled(
     every: Iterable[Group], sizes: Sizes, target: Cpu | Gpu, progress: Progress
-) -> tuple[list[Kernel], list[Group]]:
+) -> tuple[list[KernelFindings], list[Group]]:
     """Groups that share their code and their sizes are one kernel, called several times."""
     alike: dict[object, list[Group]] = {}
     for group in every:
@@ -212,7 +212,7 @@ def _compiled(
     return found, groups
 
 
-def _on_scratchpads(subject: Subject, target: Target, has_speeds: bool, progress: Progress) -> list[Kernel]:
+def _on_scratchpads(subject: Subject, target: Target, has_speeds: bool, progress: Progress) -> list[KernelFindings]:
     alike: dict[Nest, list[tuple[str, Nest, Nest]]] = {}
     for entry in subject.nests:
         nameless = tuple(replace(access, array="") for access in entry[1].accesses)

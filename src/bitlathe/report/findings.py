@@ -31,7 +31,7 @@ class Boundary:
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class KernelFindings:
     name: str
     calls: int
     kind: str
@@ -98,7 +98,7 @@ class Findings:
     target: str
     machine: str
     memory_bytes_per_second: float | None
-    kernels: list[Kernel]
+    kernels: list[KernelFindings]
     predicted_seconds: float | None
     fusion: Fusion
     scope: str

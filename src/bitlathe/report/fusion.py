@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
+from bitlathe.analysis.fusion import Chain, Sharing
+from bitlathe.analysis.lower_bounds import compulsory_bits
 from bitlathe.report.findings import Choice, Curve, Fusion, Group
-from bitlathe.solver.bounds import compulsory_bits
-from bitlathe.solver.fusion import Chain, Sharing
 from bitlathe.targets.target import Target
 
 _MOST_CURVES: Final = 8

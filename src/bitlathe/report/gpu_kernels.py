@@ -3,24 +3,24 @@
 from dataclasses import replace
 from functools import partial
 
+from bitlathe.analysis.access_patterns import Sizes, at_sizes, needed_once
+from bitlathe.analysis.lower_bounds import lower_bound
+from bitlathe.analysis.nest import Nest
+from bitlathe.backends.cpu.attention.cost import attention_nest
+from bitlathe.backends.cpu.attention.template import Attention
+from bitlathe.backends.cpu.encode import Encode
+from bitlathe.backends.cpu.fused import Fused
+from bitlathe.backends.cpu.gemm.template import Contraction
+from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.gpu.gemm import cost as solver
+from bitlathe.backends.gpu.gemm.product import Product
+from bitlathe.backends.gpu.launch import Launch
+from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.decode.decoder import Decoder
-from bitlathe.graph.groups import Group
+from bitlathe.graph.fusion.groups import Group
 from bitlathe.ir.expr import lift
-from bitlathe.kernels.attention import Attention
-from bitlathe.kernels.contraction import Contraction
-from bitlathe.kernels.encode import Encode
-from bitlathe.kernels.fused import Fused
-from bitlathe.kernels.gpu.launch import Launch
-from bitlathe.kernels.gpu.launches import launches_of
-from bitlathe.kernels.gpu.product import Product
-from bitlathe.kernels.nests import Sizes, at_sizes, needed_once
-from bitlathe.kernels.rules import ByRule
-from bitlathe.report.findings import Kernel
+from bitlathe.report.findings import KernelFindings
 from bitlathe.report.kernels import boundary, exponent_of, loops_of
-from bitlathe.solver import gpu as solver
-from bitlathe.solver.attention import attention_nest
-from bitlathe.solver.bounds import lower_bound
-from bitlathe.solver.nest import Nest
 from bitlathe.targets.nvidia import REGISTERS, Gpu
 
 
@@ -29,7 +29,7 @@ def launches_at(group: Group, sizes: Sizes, gpu: Gpu) -> list[Launch]:
     return launches_of(group, partial(at_sizes, sizes={**sizes, "table_width": pages}), gpu)
 
 
-def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> Kernel:
+def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
     launches, nest, hertz = launches_at(group, sizes, gpu), _nest(group, sizes), 1e9 * gpu.gigahertz
     held = 8 * ((gpu.capacity(0) + 4 * REGISTERS) * gpu.multiprocessors)
     bounds = [lower_bound(nest, capacity, 1) for capacity in (held, held + 8 * gpu.capacity(1))]
@@ -40,17 +40,17 @@ def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> Kernel:
     if isinstance(group, Contraction):
         product = Product.of(group.view, gpu)
         problem, rate = product.problem(at_sizes(product.view.rows.size, sizes)), product.instruction.per_cycle
-        tiling, deal = solver.solve(problem, gpu)
-        modelled = 8 * solver.cache_bytes(problem, tiling, deal), 8 * solver.memory_bytes(problem)
-        traffic, cycles = [*map(max, traffic, modelled)], solver.cycles(problem, tiling, deal, gpu)
+        tiling, partition = solver.solve(problem, gpu)
+        modelled = 8 * solver.cache_bytes(problem, tiling, partition), 8 * solver.memory_bytes(problem)
+        traffic, cycles = [*map(max, traffic, modelled)], solver.cycles(problem, tiling, partition, gpu)
         choices = {
             "pipeline": f"{tiling.stages} stages, filled by {'TMA' if tiling.by_warp_groups else 'every warp'}",
-            "blocks": f"{deal.blocks}, {deal.kind}, {tiling.resident} to a multiprocessor",
+            "blocks": f"{partition.blocks}, {partition.kind}, {tiling.resident} to a multiprocessor",
         }
         decoder = group.view.w.description(product.instruction) if isinstance(group.view.w, Decoder) else decoder
     capacities = gpu.capacity(0) * gpu.multiprocessors, gpu.capacity(1)
     levels = [boundary(gpu.levels[at].name, capacities[at], 1, traffic[at], bounds[at]) for at in range(2)]
-    return Kernel(
+    return KernelFindings(
         group.name, calls, launches[0].kernel.name, launches[0].instruction, decoder, loops_of(nest),
         dict(launches[0].tiles), choices, exponent_of(nest), levels, 2 * nest.iterations, levels[-1].traffic_bytes,
         2 * rate * gpu.multiprocessors * hertz, cycles / hertz,

@@ -6,19 +6,19 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.graph.groups import Group
-from bitlathe.kernels.custom import Custom
-from bitlathe.kernels.fused import Fused
-from bitlathe.kernels.nests import Sizes, Summary, at_sizes, plain_name
-from bitlathe.report.findings import Boundary, Kernel, Proof
-from bitlathe.sim.memories import through_cache, through_scratchpad
-from bitlathe.sim.replay import replay
-from bitlathe.solver.bounds import Bound, lower_bound
-from bitlathe.solver.hbl import exponent, inequalities
-from bitlathe.solver.hierarchy import Plan, plan
-from bitlathe.solver.nest import Nest
-from bitlathe.solver.policy import predict
-from bitlathe.solver.registers import peak_operations
+from bitlathe.analysis.accelerator.hierarchy import AcceleratorSchedule, plan
+from bitlathe.analysis.access_patterns import Sizes, Summary, at_sizes, plain_name
+from bitlathe.analysis.hbl import exponent, inequalities
+from bitlathe.analysis.lower_bounds import Bound, lower_bound
+from bitlathe.analysis.nest import Nest
+from bitlathe.analysis.simulator.memories import through_cache, through_scratchpad
+from bitlathe.analysis.simulator.replay import replay
+from bitlathe.backends.cpu.cost import peak_operations
+from bitlathe.backends.cpu.custom import Custom
+from bitlathe.backends.cpu.fused import Fused
+from bitlathe.graph.fusion.groups import Group
+from bitlathe.report.findings import Boundary, KernelFindings, Proof
+from bitlathe.schedule.policy import predict
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.target import Target
 
@@ -26,7 +26,7 @@ SIMULATED_ITERATIONS: Final = 1 << 20  # More would keep a user waiting.
 _TEMPLATES: Final = ("contraction", "attention")  # The kinds that are built around one instruction.
 
 
-def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[Kernel]:
+def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[KernelFindings]:
     """A fused kernel is given as its members, each as one core sees it for one block, as if nothing were cached."""
     assert not isinstance(group, Custom), "nothing that `explain` takes can call a user's kernel"
     if not isinstance(group, Fused):
@@ -37,7 +37,7 @@ def of_group(group: Group, calls: int, sizes: Sizes, cpu: Cpu) -> list[Kernel]:
     return [replace(kernel, choices=kernel.choices | note) for kernel in members]
 
 
-def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> Kernel:
+def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> KernelFindings:
     prediction, hertz = predict(summary.chosen, cpu), 1e9 * cpu.gigahertz
     tasks, levels = int(np.sum(prediction.tasks)), []
     held = cpu.cores * cpu.family.registers * cpu.family.vector_bytes
@@ -47,7 +47,7 @@ def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> Kernel:
         held += cpu.capacity(index) * copies  # A cache need not repeat what the nearer ones hold.
         bound = lower_bound(summary.bounded, 8 * held / copies, copies)
         levels.append(boundary(cpu.levels[index].name, cpu.capacity(index), copies, bits, bound))
-    return Kernel(
+    return KernelFindings(
         name,
         calls,
         summary.kind,
@@ -65,7 +65,9 @@ def _on_cpu(name: str, calls: int, summary: Summary, cpu: Cpu) -> Kernel:
     )
 
 
-def on_scratchpads(name: str, calls: int, nest: Nest, bounded: Nest, target: Target, has_speeds: bool) -> Kernel:
+def on_scratchpads(
+    name: str, calls: int, nest: Nest, bounded: Nest, target: Target, has_speeds: bool
+) -> KernelFindings:
     chosen, hertz = plan(nest, target), 1e9 * target.gigahertz
     names, levels, tiles, choices = chosen.loops.nest.loops, [], {}, {}
     for index, (level, stage) in enumerate(zip(target.levels, chosen.stages, strict=True)):
@@ -81,7 +83,7 @@ def on_scratchpads(name: str, calls: int, nest: Nest, bounded: Nest, target: Tar
             levels.append(_fed_level(chosen, nest, bounded, index))
     if names != nest.loops:
         choices["loops"] = f"tiles are boxes in {', '.join(names)}"
-    return Kernel(
+    return KernelFindings(
         name,
         calls,
         "simulated",
@@ -99,7 +101,7 @@ def on_scratchpads(name: str, calls: int, nest: Nest, bounded: Nest, target: Tar
     )
 
 
-def _fed_level(chosen: Plan, nest: Nest, bounded: Nest, index: int) -> Boundary:
+def _fed_level(chosen: AcceleratorSchedule, nest: Nest, bounded: Nest, index: int) -> Boundary:
     """The copies of a level that one memory feeds count as one, since what several of them need is sent once."""
     target = chosen.target
     level, copies = target.levels[index], target.copies(index + 1)

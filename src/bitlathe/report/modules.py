@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from bitlathe.backends.staged import stage
 from bitlathe.codegen.dump import Dump
 from bitlathe.errors import BitlatheError, TargetError
-from bitlathe.graph.groups import Group, form_groups
-from bitlathe.graph.staged import stage
+from bitlathe.graph.fusion.groups import Group, form_groups
 from bitlathe.report.findings import Fallback
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target, find_target

@@ -7,26 +7,26 @@ from itertools import groupby
 from numbers import Integral
 from typing import Final
 
+from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.fusion import Chain
+from bitlathe.analysis.nest import Access, Nest
+from bitlathe.analysis.subspaces import identity
+from bitlathe.backends.cpu.attention.cost import attention_nest
+from bitlathe.backends.cpu.attention.template import Attention
+from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.cpu.passes.share_tiles import chain_of
 from bitlathe.checkpoints.locate import locate
-from bitlathe.dsl.compute import Compute
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
-from bitlathe.graph.expression_graph import expression_graph
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph, Operation, reads
-from bitlathe.graph.inline import inline
-from bitlathe.graph.prune import prune
-from bitlathe.graph.share_tiles import chain_of
-from bitlathe.graph.statements import Statements
-from bitlathe.kernels.attention import Attention
-from bitlathe.kernels.nests import Sizes
-from bitlathe.kernels.rules import ByRule
+from bitlathe.graph.passes.dce import eliminate_dead_code
+from bitlathe.graph.passes.inline import inline
+from bitlathe.ir.compute import Compute
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress
-from bitlathe.solver.attention import attention_nest
-from bitlathe.solver.fusion import Chain
-from bitlathe.solver.nest import Access, Nest
-from bitlathe.solver.subspaces import identity
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -73,7 +73,7 @@ def of_model(
         )
     net, logits = build_network(architecture, checkpoint.tensors, precision, cpu)
     net.graph.output(logits)
-    graph = inline(prune(net.graph))
+    graph = inline(eliminate_dead_code(net.graph))
 
     # Attention mixes tokens, so a chain is what lies between two of them: one layer's worth.
     runs = groupby(graph.operations, lambda operation: isinstance(operation, Attention))

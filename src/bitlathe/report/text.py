@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from bitlathe.report.findings import Choice, Fallback, Findings, Kernel
+from bitlathe.report.findings import Choice, Fallback, Findings, KernelFindings
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.target import Target
@@ -42,7 +42,7 @@ def machine_line(target: Target) -> str:
     return f"{memories}; scheduled and simulated, not run"
 
 
-def facts(kernel: Kernel) -> dict[str, str]:
+def facts(kernel: KernelFindings) -> dict[str, str]:
     """All but its traffic, by label."""
     seconds = kernel.predicted_seconds
     labelled = {
@@ -57,7 +57,7 @@ def facts(kernel: Kernel) -> dict[str, str]:
     return {label: text for label, text in labelled.items() if isinstance(text, str)}
 
 
-def traffic_table(kernel: Kernel) -> list[list[str]]:
+def traffic_table(kernel: KernelFindings) -> list[list[str]]:
     rows = [["into", "traffic", "lower bound", "ratio", "simulated", "because"]]
     for level in kernel.levels:
         name = f"{level.name}, each of {level.copies}" if level.copies > 1 else level.name

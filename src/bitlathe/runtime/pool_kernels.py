@@ -15,7 +15,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Final
 
-from bitlathe.dsl.builder import Builder, array
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.effects import effect
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, Op, Size, lift, maximum, select
 from bitlathe.ir.stmt import Kernel
@@ -38,7 +38,7 @@ class Row(IntEnum):
     RANGES = 6  # One row per thread: its first task in the high half of a word, and its end in the low half.
 
 
-class Step(IntEnum):
+class TableColumn(IntEnum):
     """The columns of a program's table."""
 
     RUN = 0
@@ -60,7 +60,7 @@ _SCRATCH, _SCRATCH_STRIDE = ROW_WORDS - 2, ROW_WORDS - 1
 THREADS, WORKER, STEP_COUNT, SCRATCH, SCRATCH_STRIDE = map(Size, ("threads", "worker", "steps", "scratch", "stride"))
 PARALLEL, THREAD_NUMBER, MEMBER, MEMBER_ARGUMENTS = map(Size, ("parallel", "number", "member", "arguments"))
 STATE: Final = array("state", i64, THREADS + int(Row.RANGES), ROW_WORDS)
-TABLE: Final = array("table", i64, STEP_COUNT, len(Step))
+TABLE: Final = array("table", i64, STEP_COUNT, len(TableColumn))
 
 
 def _libc(name: str, pointers: int) -> Intrinsic:
@@ -187,12 +187,12 @@ def _driver(finish_wave: Callable[[Builder], None], *parameters: Size) -> Kernel
     k.store(STATE[Row.WAVE, _SCRATCH_STRIDE], SCRATCH_STRIDE)
     size, total = k.variable("size", 0), k.variable("total", 0)
     for step in k.serial(STEP_COUNT, "step"):
-        arguments = TABLE[step, Step.ARGUMENTS]
-        k.store(total, maximum(_call_tasks(TABLE[step, Step.TASKS], arguments), 0), Op.ADD)
-        for field, value in zip(_Field, (TABLE[step, Step.RUN], arguments, total), strict=True):
+        arguments = TABLE[step, TableColumn.ARGUMENTS]
+        k.store(total, maximum(_call_tasks(TABLE[step, TableColumn.TASKS], arguments), 0), Op.ADD)
+        for field, value in zip(_Field, (TABLE[step, TableColumn.RUN], arguments, total), strict=True):
             k.store(_wave(size, field), value)
         k.store(size, 1, Op.ADD)
-        with k.when(TABLE[step, Step.ENDS_WAVE].differs(0)):
+        with k.when(TABLE[step, TableColumn.ENDS_WAVE].differs(0)):
             with k.when((total <= 1) | THREADS.equals(1)):
                 for task in k.serial(total, "task"):
                     _run_task(k, task, lift(0))

@@ -1,1 +1,1 @@
-"""Simulators that check the models. They share no arithmetic with them."""
+"""The public face of the PTX emulator."""

@@ -8,7 +8,7 @@ from bitlathe.ir.effects import effect
 from bitlathe.ir.expr import Expr, Intrinsic, fma, lift, select
 from bitlathe.ir.layout import Axis, repeat
 from bitlathe.ir.types import DType, bf16, f32, i8, i32, u8, u32
-from bitlathe.targets.instruction import Factors, Instruction, Operand, TileUnit
+from bitlathe.targets.instruction import Factors, Instruction, InstructionOperand, TileUnit
 
 FEATURES: Final = ("amx-tile", "amx-int8", "amx-bf16")
 _ROWS: Final = 16
@@ -40,7 +40,7 @@ def _load_configuration(content: bytes) -> Intrinsic:
     return effect("configure_tiles", 0, (), f"call void @llvm.x86.ldtilecfg(ptr {name})", declaration)
 
 
-def _configure(registers: Sequence[Operand]) -> Intrinsic:
+def _configure(registers: Sequence[InstructionOperand]) -> Intrinsic:
     """The palette, then each register's bytes in a row, then its rows."""
     widths = b"".join((held.vector.nbytes // held.vectors).to_bytes(2, "little") for held in registers)
     heights = bytes(held.vectors for held in registers)
@@ -62,9 +62,9 @@ def _product(name: str, depth: int, sums: DType, weights: DType, activations: DT
     slots = 4 // weights.nbytes
     return Instruction(
         name,
-        Operand(sums, repeat(_ROWS, 1).spatial(1, 16)),
-        Operand(weights, repeat(1, depth // slots).spatial(16, 1).spatial(1, slots, axis=Axis.SLOT)),
-        Operand(activations, repeat(_ROWS, 1).spatial(1, depth // slots).spatial(1, slots, axis=Axis.SLOT)),
+        InstructionOperand(sums, repeat(_ROWS, 1).spatial(1, 16)),
+        InstructionOperand(weights, repeat(1, depth // slots).spatial(16, 1).spatial(1, slots, axis=Axis.SLOT)),
+        InstructionOperand(activations, repeat(_ROWS, 1).spatial(1, depth // slots).spatial(1, slots, axis=Axis.SLOT)),
         llvm=f"call void @llvm.x86.{name}(i8 {{0}}, i8 {{2}}, i8 {{1}})",
         operations=0,
         per_cycle=1 / _ROWS,

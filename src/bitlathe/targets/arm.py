@@ -7,7 +7,7 @@ from bitlathe.ir.expr import Intrinsic
 from bitlathe.ir.layout import Axis, repeat, spatial
 from bitlathe.ir.types import f16, f32, i8, i32, u8
 from bitlathe.targets.cpu import Architecture, Caches, Family
-from bitlathe.targets.instruction import Instruction, Operand, Shuffle, lanewise
+from bitlathe.targets.instruction import Instruction, InstructionOperand, Shuffle, lanewise
 from bitlathe.targets.portable import portable
 
 ARM: Final = Architecture("aarch64", "generic", "call void @llvm.aarch64.hint(i32 1)", True, lane_register="w")
@@ -92,9 +92,9 @@ _SDOT: Final = Instruction(
 # One takes two rows by two columns, so a strip of the weight takes two of them.
 _SMMLA: Final = Instruction(
     "smmla",
-    Operand(i32, repeat(1, 2).spatial(2, 2)),
-    Operand(i8, repeat(2, 1).spatial(2, 2).spatial(1, 4, axis=Axis.SLOT)),
-    Operand(i8, spatial(2, 2).spatial(1, 4, axis=Axis.SLOT)),
+    InstructionOperand(i32, repeat(1, 2).spatial(2, 2)),
+    InstructionOperand(i8, repeat(2, 1).spatial(2, 2).spatial(1, 4, axis=Axis.SLOT)),
+    InstructionOperand(i8, spatial(2, 2).spatial(1, 4, axis=Axis.SLOT)),
     llvm=f"""
         {_two_columns(0)}
         {_two_columns(1)}

@@ -9,13 +9,13 @@ import numpy as np
 from bitlathe.ir.expr import Expr, Intrinsic, fma, join, maximum, minimum, pick
 from bitlathe.ir.layout import Axis, Layout, replicate, spatial
 from bitlathe.ir.types import DType, i32
-from bitlathe.locks import cached_property as cached_property
+from bitlathe.locks import cached_property
 
 Factors: TypeAlias = Sequence[tuple[Expr, Expr]]  # For each k in turn, the weight and the activation of every sum.
 
 
 @dataclass(frozen=True, slots=True)
-class Operand:
+class InstructionOperand:
     """A matrix in some vectors, one for each of its layout's steps. The IR holds them end to end, as one value."""
 
     element: DType
@@ -43,7 +43,9 @@ class TileUnit:
     """Two-dimensional registers, named by their numbers. They trade data only with memory, a vector to a row."""
 
     side: int  # There are `side` for activations, as many for weights, and `side` squared for sums.
-    configure: Callable[[Sequence[Operand]], Intrinsic] = field(repr=False)  # Given what each register will hold.
+    configure: Callable[[Sequence[InstructionOperand]], Intrinsic] = field(
+        repr=False
+    )  # Given what each register will hold.
     release: Intrinsic
     zero: Intrinsic
     load: Intrinsic  # It and `store` take a register, an address and the bytes between rows.
@@ -58,9 +60,9 @@ class Instruction:
     """
 
     name: str
-    sums: Operand
-    weights: Operand
-    activations: Operand
+    sums: InstructionOperand
+    weights: InstructionOperand
+    activations: InstructionOperand
     llvm: str  # Spelled as for an `Intrinsic`, with the operands in the order above, or their tiles' numbers.
     operations: int = 1  # What it costs the vector units.
     per_cycle: float = 2  # The most that a core can start.
@@ -139,7 +141,7 @@ class Instruction:
             activations=replace(self.activations, layout=spatial(1, self.depth)),
         ).apply
 
-        def row_of(operand: Operand, value: Expr, m: int) -> Expr:
+        def row_of(operand: InstructionOperand, value: Expr, m: int) -> Expr:
             return pick(value, (operand.layout.offset((m, at)) for at in range(operand.layout.shape[1])))
 
         rows = [
@@ -165,12 +167,12 @@ def saturated(value: Expr, limit: int) -> Expr:
 
 def lanewise(
     lanes: int, depth: int, sums: DType, weights: DType, activations: DType, slots: int = 1
-) -> tuple[Operand, Operand, Operand]:
+) -> tuple[InstructionOperand, InstructionOperand, InstructionOperand]:
     """The operands of an instruction whose every lane takes its own row of the weight and the same activations."""
     return (
-        Operand(sums, spatial(1, lanes) * replicate(2, slots, Axis.SLOT)),
-        Operand(weights, spatial(lanes, 1).spatial(1, depth, axis=Axis.SLOT)),
-        Operand(activations, replicate(2, lanes).spatial(1, depth, axis=Axis.SLOT)),
+        InstructionOperand(sums, spatial(1, lanes) * replicate(2, slots, Axis.SLOT)),
+        InstructionOperand(weights, spatial(lanes, 1).spatial(1, depth, axis=Axis.SLOT)),
+        InstructionOperand(activations, replicate(2, lanes).spatial(1, depth, axis=Axis.SLOT)),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Final
 from bitlathe.formats.elements import Element, Float, Int
 from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
-from bitlathe.targets.instruction import Instruction, Operand
+from bitlathe.targets.instruction import Instruction, InstructionOperand
 from bitlathe.targets.target import Level, Target
 
 STRIP: Final = 32  # The rows of a weight that one warp takes: four to a thread.
@@ -57,7 +57,11 @@ def _multiply_add(per_cycle: int) -> WarpInstruction:
     """Each thread takes four rows by four columns of the weight, so four threads hold parts of each sum."""
     rows, columns = spatial(8, 1, axis=Axis.THREAD).spatial(4, 1), spatial(1, 4, axis=Axis.THREAD)
     columns = columns.spatial(1, 4, axis=Axis.SLOT)
-    operands = Operand(f32, spatial(1, STRIP)), Operand(f32, rows * columns), Operand(f32, columns)
+    operands = (
+        InstructionOperand(f32, spatial(1, STRIP)),
+        InstructionOperand(f32, rows * columns),
+        InstructionOperand(f32, columns),
+    )
     return WarpInstruction("fma", *operands, "", per_cycle=per_cycle, types="", inputs=Float(8, 23))
 
 
@@ -71,9 +75,9 @@ def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
         )
         return WarpInstruction(
             f"mma.{types}",
-            Operand(i32 if element == i8 else f32, sums),
-            Operand(element, spatial(1, 2).spatial(2, 1) * row),
-            Operand(element, spatial(1, 2) * row),
+            InstructionOperand(i32 if element == i8 else f32, sums),
+            InstructionOperand(element, spatial(1, 2).spatial(2, 1) * row),
+            InstructionOperand(element, spatial(1, 2) * row),
             "",
             per_cycle=half_rate * 2 // element.nbytes,
             types=types,

@@ -5,7 +5,7 @@ from functools import cache
 from bitlathe.ir.layout import Axis, repeat, replicate
 from bitlathe.ir.types import DType, f32, i16, i32, llvm_type
 from bitlathe.targets.cpu import Architecture, Family
-from bitlathe.targets.instruction import Instruction, Operand, lanewise
+from bitlathe.targets.instruction import Instruction, InstructionOperand, lanewise
 
 
 @cache
@@ -18,7 +18,7 @@ def lanewise_multiply_add(lanes: int, dtype: DType = f32) -> Instruction:
         llvm = f"{{out}}.products = mul {v} {{1}}, {{2}}\n{{out}} = add {v} {{0}}, {{out}}.products"
     steps = repeat(1, vectors), repeat(vectors, 1), replicate(2, vectors, Axis.STEP)
     parts = zip(steps, lanewise(lanes // vectors, 1, dtype, dtype, dtype), strict=True)
-    operands = (Operand(dtype, step * part.layout) for step, part in parts)
+    operands = (InstructionOperand(dtype, step * part.layout) for step, part in parts)
     sums, weights, activations = operands
     name, operations = ("fma", vectors) if dtype.is_float else ("mul+add", 2 * vectors)
     return Instruction(name, sums, weights, activations, llvm, operations, per_cycle=2 / vectors)

@@ -1,4 +1,4 @@
-"""The Python function that runs some steps of a partition: PyTorch's nodes, and a call for each stretch."""
+"""The Python function that runs some steps of a partition: PyTorch's nodes, and a call for each subgraph."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from bitlathe.ir.expr import Expr
 from bitlathe.runtime.sizes import evaluate
-from bitlathe.torch.partition import Partition, Stretch
+from bitlathe.torch.partition import Partition, Subgraph
 
 Sizes = Mapping[Expr, int]
-Runner = Callable[..., Sequence[torch.Tensor]]  # Of the sizes and a stretch's inputs.
+Runner = Callable[..., Sequence[torch.Tensor]]  # Of the sizes and a subgraph's inputs.
 
 
-def assemble(parts: Partition, runner: Callable[[Stretch], Runner]) -> Callable[[list[Any]], Any]:
+def assemble(parts: Partition, runner: Callable[[Subgraph], Runner]) -> Callable[[list[Any]], Any]:
     """It empties its list of arguments, so that each is freed after its last use."""
     source, sources = parts.module.graph, parts.symbols.sources
 
@@ -43,13 +43,13 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return marked
 
 
-def in_pytorch(parts: Partition, stretch: Stretch) -> Runner:
+def in_pytorch(parts: Partition, subgraph: Subgraph) -> Runner:
     writer = _Writer(parts, ())
     writer.sizes = writer.graph.placeholder("sizes")
-    writer.copies |= {node: writer.graph.placeholder(node.name) for node in stretch.inputs}
-    for node in stretch.nodes:
+    writer.copies |= {node: writer.graph.placeholder(node.name) for node in subgraph.inputs}
+    for node in subgraph.nodes:
         writer.copy(node)
-    return writer.finish(tuple(stretch.outputs))
+    return writer.finish(tuple(subgraph.outputs))
 
 
 class _Writer:

@@ -61,7 +61,7 @@ def compile_aten(options: Options, module: GraphModule, weights: Weights) -> Cal
         parts = partition(module)
         if not options.fallback:
             forbid(parts.fallbacks)
-        return assemble(parts, lambda stretch: Native(parts, stretch, weights, options).run)
+        return assemble(parts, lambda subgraph: Native(parts, subgraph, weights, options).run)
     except BitlatheError:
         raise
     except Exception as error:

@@ -11,8 +11,8 @@ from typing import Any, Final
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from bitlathe.graph.shared_constants import Origin
-from bitlathe.graph.staged import Staged
+from bitlathe.backends.shared_constants import Origin
+from bitlathe.backends.staged import Staged
 
 # It returns any copies of the weights that it made, which must live as long as its work is used.
 Preparer = Callable[[Staged, Sequence[torch.Tensor], Sequence[Origin]], Sequence[torch.Tensor]]
@@ -62,7 +62,7 @@ class _Instance:
 
 
 class Instances:
-    """One compiled stretch, prepared for each set of weights that it meets, until any of their memory is freed."""
+    """One compiled subgraph, prepared for each set of weights that it meets, until any of their memory is freed."""
 
     def __init__(self, staged: Staged, prepare: Preparer, is_always_stale: bool) -> None:
         self._staged, self._prepare, self._is_always_stale = staged, prepare, is_always_stale

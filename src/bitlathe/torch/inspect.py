@@ -22,7 +22,7 @@ from bitlathe.torch.decompositions import decompositions
 from bitlathe.torch.lowering import lower
 from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
-from bitlathe.torch.partition import Fallback, Partition, Stretch, partition
+from bitlathe.torch.partition import Fallback, Partition, Subgraph, partition
 from bitlathe.torch.uncompiled import REASON, Uncompiled
 
 
@@ -49,10 +49,10 @@ def lowered(
     """Run it once in PyTorch, without gradients, divided as `torch.compile` would divide it at these shapes."""
     found = Inspection([], [])
 
-    def recorder(parts: Partition, weights: Weights, stretch: Stretch) -> Runner:
+    def recorder(parts: Partition, weights: Weights, subgraph: Subgraph) -> Runner:
         def record(sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            found.calls.append(_call(parts, stretch, weights, dict(zip(stretch.inputs, tensors, strict=True))))
-            return in_pytorch(parts, stretch)(sizes, *tensors)
+            found.calls.append(_call(parts, subgraph, weights, dict(zip(subgraph.inputs, tensors, strict=True))))
+            return in_pytorch(parts, subgraph)(sizes, *tensors)
 
         return record
 
@@ -78,12 +78,12 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
 
     parts = partition(module := traced(flat, given))
     forbid(parts.fallbacks)
-    if len(parts.steps) != 1 or not isinstance(stretch := parts.steps[0], Stretch):
+    if len(parts.steps) != 1 or not isinstance(subgraph := parts.steps[0], Subgraph):
         raise BitlatheError("the function must return tensors, and compute them all on one device.")
     arguments = module.graph.find_nodes(op="placeholder")
-    constants = {node: attrgetter(node.target)(module) for node in stretch.inputs if node.op == "get_attr"}
-    stretch = Stretch(stretch.nodes, stretch.inputs, [*module.graph.output_node().args[0]], stretch.device)
-    call = _call(parts, stretch, Weights(constants), dict(zip(arguments, given, strict=True)) | constants)
+    constants = {node: attrgetter(node.target)(module) for node in subgraph.inputs if node.op == "get_attr"}
+    subgraph = Subgraph(subgraph.nodes, subgraph.inputs, [*module.graph.output_node().args[0]], subgraph.device)
+    call = _call(parts, subgraph, Weights(constants), dict(zip(arguments, given, strict=True)) | constants)
     read = {id(tensor): buffer for buffer, tensor in call.inputs.items()}
     pairs = zip(arguments, given, strict=True)
     ordered = {read.get(id(tensor)) or parts.symbols.buffer(node.name, tensor): tensor for node, tensor in pairs}
@@ -99,10 +99,10 @@ def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symb
     return module
 
 
-def _call(parts: Partition, stretch: Stretch, weights: Weights, tensors: Mapping[Node, torch.Tensor]) -> NativeCall:
-    result = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
+def _call(parts: Partition, subgraph: Subgraph, weights: Weights, tensors: Mapping[Node, torch.Tensor]) -> NativeCall:
+    result = lower(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
     inputs = result.inputs.items()
     fixed = {buffer: tensors[node] for node, buffer in inputs if node in weights.constants or buffer.format}
     others = {buffer: tensors[node] for node, buffer in inputs if buffer not in fixed}
     unfrozen = [buffer for node, buffer in inputs if node in weights.unfrozen and buffer in others]
-    return NativeCall(result.graph, fixed, others, unfrozen, [*result.outputs.values()], result.fault, stretch.device)
+    return NativeCall(result.graph, fixed, others, unfrozen, [*result.outputs.values()], result.fault, subgraph.device)

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from bitlathe.api.arrays import as_numpy
-from bitlathe.api.weight import packed_bytes
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import Format
+from bitlathe.frontends.arrays import as_numpy
+from bitlathe.frontends.weight import packed_bytes
 from bitlathe.torch import quantized_ops as ops
 from bitlathe.torch import state
 from bitlathe.torch.packed import Spec

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from bitlathe.dsl.compute import scatter
-from bitlathe.graph import arrays
 from bitlathe.graph.graph import Graph, reads
-from bitlathe.graph.prune import prune
+from bitlathe.graph.ops import arrays
+from bitlathe.graph.passes.dce import eliminate_dead_code
+from bitlathe.ir.compute import scatter
 from bitlathe.ir.expr import Buffer, Const, Expr, lift, static
 from bitlathe.torch.operators import RULES, Site
 from bitlathe.torch.operators.scalars import converted
@@ -33,7 +33,7 @@ def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node
         lowering.define(node)
     results = {node: lowering.output(node) for node in outputs}
     fault = lowering.fault()
-    graph = prune(lowering.g)
+    graph = eliminate_dead_code(lowering.g)
     read = {buffer for operation in graph.operations for buffer in reads(operation)}
     if lowering.weights.keys() - (set(lowering.inputs.values()) - read):
         raise Unsupported("the bytes of a quantised weight are computed, or are read as bytes")

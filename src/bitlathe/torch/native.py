@@ -1,4 +1,4 @@
-"""A stretch, compiled and called."""
+"""A subgraph, compiled and called."""
 
 import warnings
 from collections.abc import Collection, Sequence
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from bitlathe.api.weight import planes_of
+from bitlathe.backends.shared_constants import Origin
+from bitlathe.backends.staged import Staged, compile_staged
 from bitlathe.errors import BitlatheError, DeviceError
-from bitlathe.graph.shared_constants import Origin
-from bitlathe.graph.staged import Staged, compile_staged
+from bitlathe.frontends.weight import planes_of
 from bitlathe.locks import cached_property, fork_safe_lock
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -20,7 +20,7 @@ from bitlathe.torch.devices import current_stream, target_for
 from bitlathe.torch.lowering import lower
 from bitlathe.torch.options import Options
 from bitlathe.torch.packed import weight_for
-from bitlathe.torch.partition import Partition, Stretch
+from bitlathe.torch.partition import Partition, Subgraph
 from bitlathe.torch.tensors import Forms, SymbolicForm, Unreadable
 from bitlathe.torch.threads import pytorch_threads
 
@@ -42,15 +42,15 @@ def report_failure(error: Exception, operators: int, options: Options) -> None:
 
 
 class Native:
-    """Wherever native code cannot give PyTorch's result, or its error, the stretch's own nodes run in PyTorch."""
+    """Wherever native code cannot give PyTorch's result, or its error, the subgraph's own nodes run in PyTorch."""
 
-    def __init__(self, parts: Partition, stretch: Stretch, weights: Weights, options: Options) -> None:
-        self._parts, self._stretch, self._options = parts, stretch, options
+    def __init__(self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options) -> None:
+        self._parts, self._subgraph, self._options = parts, subgraph, options
         self._compiled: _Compiled | None = None
         self._lock = fork_safe_lock()
-        target = target_for(stretch.device, options.target)
+        target = target_for(subgraph.device, options.target)
         try:
-            self._compiled = _Compiled(parts, stretch, weights, options, target)
+            self._compiled = _Compiled(parts, subgraph, weights, options, target)
         except Exception as error:
             self._give_up(error)
 
@@ -69,25 +69,25 @@ class Native:
 
     @cached_property
     def _in_pytorch(self) -> Runner:
-        return in_pytorch(self._parts, self._stretch)
+        return in_pytorch(self._parts, self._subgraph)
 
     def _give_up(self, error: Exception) -> None:
-        report_failure(error, len(self._stretch.nodes), self._options)
+        report_failure(error, len(self._subgraph.nodes), self._options)
         self._compiled = None
 
 
 class _Compiled:
     def __init__(
-        self, parts: Partition, stretch: Stretch, weights: Weights, options: Options, target: Cpu | Gpu
+        self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options, target: Cpu | Gpu
     ) -> None:
-        lowered = lower(stretch.nodes, stretch.outputs, parts.views, parts.symbols)
+        lowered = lower(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
         fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
         unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
         staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations, unfrozen)
-        self._target, self._device, self._fault = target, stretch.device, lowered.fault
+        self._target, self._device, self._fault = target, subgraph.device, lowered.fault
 
         # The buffer for each position among the arguments.
-        read = {at: lowered.inputs[node] for at, node in enumerate(stretch.inputs) if node in lowered.inputs}
+        read = {at: lowered.inputs[node] for at, node in enumerate(subgraph.inputs) if node in lowered.inputs}
         self._weights = {at: buffer for at, buffer in read.items() if buffer in fixed or buffer.format}
         self._inputs = {at: buffer for at, buffer in read.items() if at not in self._weights}
         self._outputs = [*lowered.outputs.values(), *filter(None, [lowered.fault])]
@@ -96,7 +96,7 @@ class _Compiled:
         examples = {buffer: node.meta["val"] for node, buffer in (*lowered.inputs.items(), *lowered.outputs.items())}
         forms = {buffer: SymbolicForm.of(example, parts.symbols) for buffer, example in examples.items()}
         if lowered.fault:
-            forms[lowered.fault] = SymbolicForm((), (), torch.bool, stretch.device)
+            forms[lowered.fault] = SymbolicForm((), (), torch.bool, subgraph.device)
         self._forms = Forms(forms)
 
     def run(self, sizes: Sizes, tensors: Sequence[torch.Tensor], threads: int) -> list[torch.Tensor] | None:

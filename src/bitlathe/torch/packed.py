@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from bitlathe.api.weight import Weight, packed_length, weight_over
 from bitlathe.decode.packing import Packing, derive_packing
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.format import TF32, Format, Shape
+from bitlathe.frontends.weight import Weight, packed_length, weight_over
 from bitlathe.ir.expr import Buffer
 from bitlathe.locks import cached_property
 from bitlathe.targets.host import host

@@ -1,7 +1,7 @@
-"""Which nodes of a traced graph run natively, gathered into as few stretches as the others allow.
+"""Which nodes of a traced graph run natively, gathered into as few subgraphs as the others allow.
 
-A view belongs to no stretch. Whoever reads one derives it from its base: a stretch as an index map, and PyTorch as the
-view that it is. So only bases pass between the two, and results share storage exactly as they do in eager mode.
+A view belongs to no subgraph. Whoever reads one derives it from its base: a subgraph as an index map, and PyTorch as
+the view that it is. So only bases pass between the two, and results share storage exactly as they do in eager mode.
 """
 
 import operator
@@ -29,7 +29,7 @@ class Fallback:
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class Subgraph:
     nodes: list[Node]
     inputs: list[Node]
     outputs: list[Node]
@@ -42,7 +42,7 @@ class Partition:
     symbols: Symbols
     sizes: dict[Node, Expr]  # Nodes that are arithmetic on the symbols.
     views: set[Node]
-    steps: list[Stretch | Node]
+    steps: list[Subgraph | Node]
     fallbacks: list[Fallback]
 
 
@@ -95,7 +95,7 @@ def _bases(node: Node, parts: Partition) -> list[Node]:
     return found
 
 
-def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iterable[Stretch | Node]:
+def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iterable[Subgraph | Node]:
     bases = {node: _bases(node, parts) for node in (*work, parts.module.graph.output_node())}
     readers = defaultdict[Node, list[Node]](list)
     for node, read in bases.items():
@@ -112,7 +112,7 @@ def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iter
             own = dict.fromkeys(node for node in nodes if device_of(node) == device)
             inputs = dict.fromkeys(base for node in own for base in bases[node] if base not in own)
             outputs = [node for node in own if any(reader not in own for reader in readers[node])]
-            yield Stretch([*own], [*inputs], outputs, device)
+            yield Subgraph([*own], [*inputs], outputs, device)
 
 
 def _turns(work: list[Node], native: Collection[Node], bases: dict[Node, list[Node]]) -> dict[Node, int]:

@@ -11,15 +11,15 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch.library import custom_op
 
-from bitlathe.api.linear import add_layer, check_shapes, run_linear
-from bitlathe.api.weight import planes_of
-from bitlathe.dsl.builder import array
+from bitlathe.backends.staged import compile_staged
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
-from bitlathe.graph import ops
-from bitlathe.graph.arrays import reshape
+from bitlathe.frontends.linear import add_layer, check_shapes, run_linear
+from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.quantized import quantized_convolution
-from bitlathe.graph.staged import compile_staged
+from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.arrays import reshape
+from bitlathe.graph.ops.quantized_convolution import quantized_convolution
+from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Index, Size
 from bitlathe.ir.types import DType, f32
 from bitlathe.torch.devices import current_stream, target_for
@@ -138,7 +138,7 @@ convolution.register_autograd(_convolution_gradients, setup_context=_remember)
 
 
 def _convolve(g: Graph, spec: Spec, weight: Buffer, x: Buffer, bias: Buffer | None, *settings: Any) -> Buffer:
-    wide = x if x.dtype == f32 else ops.elementwise(g, x.name, lambda value: value.cast(f32), x)
+    wide = x if x.dtype == f32 else nn.elementwise(g, x.name, lambda value: value.cast(f32), x)
     y = quantized_convolution(g, wide, weight, spec.shape, spec.activations, *settings)
     return g.compute("y", y.shape, lambda *i: (y[i] + bias[i[1]].cast(f32) if bias else y[i]).cast(x.dtype))
 
@@ -148,7 +148,7 @@ def _decode(g: Graph, weight: Buffer) -> Buffer:
 
 
 def _weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
-    return site.weights.setdefault(packed, ops.weight(packed.name, spec.matrix, spec.format))
+    return site.weights.setdefault(packed, nn.weight(packed.name, spec.matrix, spec.format))
 
 
 @rule(torch.ops.bitlathe.linear.default)
@@ -210,11 +210,11 @@ def _convolving(
     any_shape: tuple[Index, ...] = (Size("batch"), channels * groups, *(Size("length") for _ in taps))
     x = array("x", dtypes[0], *(any_shape if shape is None else shape))
     bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
-    y = _convolve(g, spec, ops.weight("weight", spec.matrix, spec.format), x, bias, *settings)
+    y = _convolve(g, spec, nn.weight("weight", spec.matrix, spec.format), x, bias, *settings)
     return _Alone(g, [x, bias, y] if bias else [x, y], device)
 
 
 @lru_cache(maxsize=256)
 def _decoding(text: str, device: torch.device) -> _Alone:
     g, spec = Graph(), Spec.of(text)
-    return _Alone(g, [_decode(g, ops.weight("weight", spec.matrix, spec.format))], device)
+    return _Alone(g, [_decode(g, nn.weight("weight", spec.matrix, spec.format))], device)

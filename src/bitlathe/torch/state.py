@@ -7,7 +7,6 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from bitlathe.api.weight import codes_of, packed_bytes
 from bitlathe.checkpoints import layout
 from bitlathe.checkpoints.files import parse_json
 from bitlathe.checkpoints.shards import Raw
@@ -15,6 +14,7 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.packing import Packing
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import check_codes
+from bitlathe.frontends.weight import codes_of, packed_bytes
 from bitlathe.torch.packed import weight_in
 
 _METADATA: Final = ".metadata"  # After the weight's own key. It is text as a tensor, since safetensors holds no other.

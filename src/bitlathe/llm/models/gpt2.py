@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.checkpoints.config import Config
-from bitlathe.graph import ops
+from bitlathe.graph.ops import nn
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.functions import gelu, gelu_tanh, nan_maximum
 from bitlathe.llm.network import WIDEST_HEAD, Geometry, Network
@@ -51,15 +51,15 @@ class Gpt2:
             f"{root}wte.weight", "lm_head.weight", self.width, self.is_tied, Role.FRAGILE_HEAD
         )
         positions = net.table(f"{root}wpe.weight", self.geometry.context, self.width)
-        x = ops.add(g, ops.take_rows(g, embedding, net.tokens), ops.take_rows(g, positions, net.positions))
+        x = nn.add(g, nn.take_rows(g, embedding, net.tokens), nn.take_rows(g, positions, net.positions))
         for index in range(self.layers):
             layer = f"{root}h.{index}"
             normed = net.layer_norm(f"{layer}.ln_1", x, self.epsilon)
-            x = ops.add(g, x, self.attention(net, f"{layer}.attn", normed, index))
+            x = nn.add(g, x, self.attention(net, f"{layer}.attn", normed, index))
             if index == self.layers - 1:  # From here on, tokens no longer affect each other.
-                x = ops.take_rows(g, x, net.picks)
+                x = nn.take_rows(g, x, net.picks)
             normed = net.layer_norm(f"{layer}.ln_2", x, self.epsilon)
-            x = ops.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
+            x = nn.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
         return net.project(net.layer_norm(f"{root}ln_f", x, self.epsilon), head)
 
     def attention(self, net: Network, name: str, x: Buffer, index: int) -> Buffer:
@@ -68,10 +68,10 @@ class Gpt2:
         # Attention itself divides by the root of the head size.
         factor = (1 if self.scales_by_size else self.head_size**0.5) / (index + 1 if self.scales_by_layer else 1)
         if factor != 1:
-            queries = ops.elementwise(net.graph, "scaled", lambda query: query * factor, queries)
+            queries = nn.elementwise(net.graph, "scaled", lambda query: query * factor, queries)
         return net.linear(f"{name}.c_proj", net.attention(queries, keys, values), self.width, has_bias=True)
 
     def mlp(self, net: Network, name: str, x: Buffer) -> Buffer:
         wide = net.linear(f"{name}.c_fc", x, self.mlp_width, has_bias=True)
-        activated = ops.elementwise(net.graph, "activated", self.activation, wide)
+        activated = nn.elementwise(net.graph, "activated", self.activation, wide)
         return net.linear(f"{name}.c_proj", activated, self.width, has_bias=True)

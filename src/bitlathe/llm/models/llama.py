@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Any, ClassVar, Final
 
 from bitlathe.checkpoints.config import Config
-from bitlathe.graph import ops
+from bitlathe.graph.ops import nn
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.network import WIDEST_HEAD, Geometry, Network
 from bitlathe.llm.rope import read_rope
@@ -47,15 +47,15 @@ class Llama:
     def logits(self, net: Network) -> Buffer:
         g = net.graph
         embedding, head = net.embeddings("model.embed_tokens.weight", "lm_head.weight", self.width, self.is_tied)
-        x = ops.take_rows(g, embedding, net.tokens)
+        x = nn.take_rows(g, embedding, net.tokens)
         for index in range(self.layers):
             layer = f"model.layers.{index}"
             normed = net.rms_norm(f"{layer}.input_layernorm", x, self.epsilon)
-            x = ops.add(g, x, self.attention(net, f"{layer}.self_attn", normed, self.windows.of(index)))
+            x = nn.add(g, x, self.attention(net, f"{layer}.self_attn", normed, self.windows.of(index)))
             if index == self.layers - 1:  # From here on, tokens no longer affect each other.
-                x = ops.take_rows(g, x, net.picks)
+                x = nn.take_rows(g, x, net.picks)
             normed = net.rms_norm(f"{layer}.post_attention_layernorm", x, self.epsilon)
-            x = ops.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
+            x = nn.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
         return net.project(net.rms_norm("model.norm", x, self.epsilon), head)
 
     def attention(self, net: Network, name: str, x: Buffer, window: int | None) -> Buffer:
@@ -71,7 +71,7 @@ class Llama:
 
     def mlp(self, net: Network, name: str, x: Buffer) -> Buffer:
         gate, up = (self.linear(net, name, part, x, self.mlp_width) for part in ("gate_proj", "up_proj"))
-        return self.linear(net, name, "down_proj", ops.swiglu(net.graph, gate, up), self.width)
+        return self.linear(net, name, "down_proj", nn.swiglu(net.graph, gate, up), self.width)
 
     def linear(self, net: Network, name: str, part: str, x: Buffer, outputs: int) -> Buffer:
         return net.linear(f"{name}.{part}", x, outputs, has_bias=part in self.biased)

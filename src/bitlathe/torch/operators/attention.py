@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from bitlathe.graph.attention import dense_attention
+from bitlathe.graph.ops.attention import dense_attention
 from bitlathe.ir.expr import Buffer, lift
 from bitlathe.torch.operators.products import check_factors
 from bitlathe.torch.operators.table import RULES, Site, aten, rule

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Final
 
-from bitlathe.graph import arrays
-from bitlathe.graph.arrays import Point, replaced
+from bitlathe.graph.ops import arrays
+from bitlathe.graph.ops.arrays import Point, replaced
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, minimum, select
 from bitlathe.ir.functions import where

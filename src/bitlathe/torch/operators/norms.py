@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from bitlathe.graph.arrays import Point, reduce_axes, reshape, without
+from bitlathe.graph.ops.arrays import Point, reduce_axes, reshape, without
 from bitlathe.ir import functions as f
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, select, sqrt
 from bitlathe.torch.operators.reductions import average, count

@@ -1,6 +1,6 @@
 """Products of matrices."""
 
-from bitlathe.graph.arrays import reduce_box
+from bitlathe.graph.ops.arrays import reduce_box
 from bitlathe.ir.expr import Buffer, Expr, Op
 from bitlathe.ir.types import f32
 from bitlathe.torch.operators.scalars import Number, number, wide

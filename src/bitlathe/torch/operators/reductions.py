@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Final
 
-from bitlathe.dsl.compute import reduce
-from bitlathe.graph.arrays import Point, reduce_axes, replaced, without
+from bitlathe.graph.ops.arrays import Point, reduce_axes, replaced, without
 from bitlathe.ir.affine import bounds
+from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, maximum, select, sqrt
 from bitlathe.ir.functions import fabs, is_nan
 from bitlathe.ir.types import boolean, f32, f64

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from bitlathe.graph import arrays
-from bitlathe.graph.arrays import Point, replaced, within, without
+from bitlathe.graph.ops import arrays
+from bitlathe.graph.ops.arrays import Point, replaced, within, without
 from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, select
 from bitlathe.ir.simplify import simplify
 from bitlathe.torch.operators.scalars import Number, converted, fitting

@@ -11,9 +11,9 @@ from typing import Any, Final, TypeAlias, TypeVar
 
 import torch
 
-from bitlathe.graph import arrays
-from bitlathe.graph.arrays import Point
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import arrays
+from bitlathe.graph.ops.arrays import Point
 from bitlathe.ir.expr import Buffer, Expr, Index, Op
 from bitlathe.ir.types import DType
 from bitlathe.torch.operators.scalars import Number, converted, number, widened

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bitlathe.graph.arrays import Point, reduce_box, within
-from bitlathe.graph.windows import convolution
+from bitlathe.graph.ops.arrays import Point, reduce_box, within
+from bitlathe.graph.ops.convolution import convolution
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, flatten, lift, maximum, minimum, select, static
 from bitlathe.ir.functions import is_nan
 from bitlathe.ir.types import f32

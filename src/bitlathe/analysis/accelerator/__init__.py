@@ -1,0 +1,1 @@
+"""Schedules for machines of scratchpads, which are simulated and not run."""

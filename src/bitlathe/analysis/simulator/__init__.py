@@ -1,0 +1,1 @@
+"""Replays a scheduled nest through a scratchpad or a cache, to check the models of traffic."""

@@ -1,1 +1,0 @@
-"""Thin public faces over the compiler."""

@@ -1,0 +1,1 @@
+"""What differs between kinds of target: their passes, templates, cost models and programs."""

@@ -1,0 +1,217 @@
+"""The contraction template: `epilogue(sum(x * w))`, for every format, instruction and index map.
+
+    for each task: some rows by some panels, of one batch
+        for each block of the sum:                       x stays in the second cache; packed there, if staged
+            for each panel:                              it stays in the first; converted there, if staged
+                for each register tile of rows:          the sums stay in registers
+                    multiply, step by step
+                    after the last block, apply the epilogue
+        if another contraction takes the results, round them and store them for it
+
+Each total receives its terms in the order of the sum under every schedule, so a schedule never changes a result's bits.
+A long sum is cut into *chains* at fixed steps, whose f32 totals are added up in f64.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from bitlathe.analysis.access_patterns import Sizes, Summary
+from bitlathe.backends.cpu.cost import even_tiles
+from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
+from bitlathe.backends.cpu.gemm.operands import DepthBlock, Operands
+from bitlathe.backends.cpu.gemm.prefetch import Prefetcher
+from bitlathe.backends.cpu.gemm.register_tile import Accumulators, RegisterTile, Rows
+from bitlathe.backends.cpu.gemm.results import Results
+from bitlathe.backends.cpu.gemm.view import View
+from bitlathe.decode.decoder import Decoder
+from bitlathe.ir.builder import Builder
+from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import f64
+from bitlathe.schedule.loops import is_multiple, register_tiles
+from bitlathe.targets.cpu import Cpu
+
+
+@dataclass(frozen=True, slots=True)
+class Contraction(Composite):
+    view: View
+
+    @property
+    def name(self) -> str:
+        return (
+            f"{self.writes[0].name.removesuffix('.values')}, from {w.planes[0].name.removesuffix('.codes')}"
+            if isinstance(w := self.view.w, Decoder)
+            else self.writes[0].name
+        )
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        epilogue = self.view.epilogue
+        return epilogue.encoded.planes if epilogue.encoded else (epilogue.place.buffer,)
+
+    def views(self, cpu: Cpu) -> list[View]:
+        return list(self.view.alternatives(cpu))
+
+    def schedules(self, cpu: Cpu) -> tuple[Schedule, ...]:
+        """One for each range of the number of rows, if that is symbolic."""
+        products = tuple(view.product({}, cpu) for view in self.views(cpu))
+        return (solve(products, cpu),) if not products[0].symbolic else solve_ranges(products, cpu)
+
+    def build(self, cpu: Cpu) -> Kernel:
+        return self.instantiate(self.schedules(cpu), cpu)
+
+    def instantiate(self, schedules: tuple[Schedule, ...], cpu: Cpu) -> Kernel:
+        """One kernel that picks among `schedules` by the number of rows that it is called with."""
+        k, views = Builder(), self.views(cpu)
+        *smaller, largest = (_Variant(k, views[schedule.view], schedule, cpu) for schedule in schedules)
+        count = largest.tasks
+        for variant in reversed(smaller):
+            count = select(variant.applies, variant.tasks, count)
+        for task in k.parallel(count):
+            with ExitStack() as other_branches:
+                for variant in smaller:
+                    with k.when(variant.applies):
+                        variant.task(task)
+                    other_branches.enter_context(k.otherwise())
+                largest.task(task)
+        return k.kernel("contraction")
+
+    def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
+        rows = self.views(cpu)[0].product(sizes, cpu)
+        s = next(s for s in self.schedules(cpu) if s.up_to is None or rows.extent(rows.rows) <= s.up_to)
+        view = self.views(cpu)[s.view]
+        product, bounded = view.product(sizes, cpu), view.nest(sizes, exact=True)
+        axes = (product.rows, product.columns, product.depth)
+        m, n, k = ("·".join(product.nest.loops[loop] for loop in axis) or "1" for axis in axes)
+        width = s.vectors * product.instruction.rows
+        task = {m: min(s.task_rows, product.extent(product.rows)), n: s.panels * width}
+        out = view.epilogue.encoded
+        how = view.w.description(product.instruction) if isinstance(view.w, Decoder) else view.reading(cpu).value
+        return Summary(
+            "contraction",
+            product.instruction,
+            f"{how}, {'once per panel' if s.staged else 'as it is used'}",
+            {"registers": {m: s.rows, n: width}, "panel": {n: width, k: s.depth}, "task": task},
+            candidates(product, table_of([s]), cpu),
+            bounded,
+            2 * bounded.iterations,
+            {
+                "order": f"tasks ({f'{n}, {m}' if s.rows_first else f'{m}, {n}'}), then {k}, {n}, {m}",
+                "broadcast": "packed for each block" if s.stages_rows else "read in place",
+            }
+            | ({"epilogue": f"writes {out.feed.format} for {out.feed.instruction.name}"} if out else {}),
+        )
+
+
+class _Variant:
+    """The template under one schedule."""
+
+    def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
+        self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
+        self.operands = Operands(k, view, schedule, cpu)
+        self.prefetcher = Prefetcher(self.operands)
+        self.instruction, self.lanes, self.m = self.operands.instruction, self.operands.lanes, view.rows.size
+        self.strips = view.strips(cpu)
+        is_static = isinstance(self.strips, Const)
+        assert not is_static or schedule.vectors <= static(self.strips), "a panel is no wider than w"
+        self.moves_back = is_static and not is_multiple(self.strips, schedule.vectors)
+        self.panels = ceil_div(self.strips, schedule.vectors)
+        self.column_blocks = ceil_div(self.panels, schedule.panels)
+        self.width = schedule.vectors * self.lanes
+        self.bundle = fewest_panels(view.epilogue.granule, self.width)
+        assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
+        self.row_blocks = ceil_div(self.m, schedule.task_rows)
+        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if view.rows.is_static else None
+        self.tasks = view.batch.size * self.row_blocks * self.column_blocks
+
+    @property
+    def applies(self) -> Expr:
+        assert self.schedule.up_to is not None, "only the last schedule has no limit"
+        return self.m <= self.schedule.up_to
+
+    def task(self, task: Expr) -> None:
+        k, s, steps = self.k, self.schedule, self.view.length
+        batch, row_block, column_block = self.place_of(task)
+        # Rows and panels are dealt evenly, so that no task converts an operand for the sake of a few.
+        first_row, rows = self.rows_of(row_block)
+        first_panel = k.let("first_panel", self.first_panel(column_block))
+        panels = self.panels // self.column_blocks
+        if self.panels % (self.column_blocks * self.bundle) is not lift(0):
+            panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
+        results = Results(k, self.view, s, self.cpu, first_row, first_panel * self.width)
+
+        blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
+        is_blocked = blocks is not lift(1)
+        held = s.panels * s.task_rows if is_blocked else s.rows
+        totals = Accumulators.allocate(k.scratch, "totals", self.view.dtype, held, s.vectors, self.instruction)
+        wide = (
+            Accumulators.allocate(k.scratch, "wide", f64, held, s.vectors, self.instruction)
+            if self.operands.chain
+            else None
+        )
+        for number in k.serial(blocks, "block"):
+            start = number * s.depth
+            depth = k.let("depth", s.depth if is_multiple(steps, s.depth) else minimum(steps - start, s.depth))
+            block = DepthBlock(batch, start, depth)
+            x = self.operands.rows(block, first_row, rows)
+            for index in k.serial(panels, "panel"):
+                # The last panel moves back to stay whole. The strips that it repeats are not stored again.
+                new = (first_panel + index) * s.vectors
+                strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.moves_back else new
+                panel = self.operands.panel(block, strip)
+                for row, size in self.register_tiles(rows):
+                    present = k.let("present", minimum(rows - row, size) if height > 1 else size)
+                    own = totals.starting_at(index * s.task_rows + row if is_blocked else lift(0))
+                    tile = RegisterTile(self.operands, Rows(first_row, row, size, present), x, panel, own)
+                    with k.when(number >= blocks - 1):
+                        self.prefetcher.results(panel, first_row + row, size)
+                    with k.when(number < 1):
+                        tile.clear()
+                    tile.multiply(
+                        self.prefetcher.for_tile(panel, index, panels, row), wide and wide.starting_at(own.first)
+                    )
+                    with k.when(number >= blocks - 1):
+                        results.finish(present, first_row + row, panel, new - strip, own.vector)
+        results.encode(rows, panels * self.width, column_block >= self.column_blocks - 1)
+
+    def rows_of(self, row_block: Expr) -> tuple[Expr, Expr]:
+        """The first of a block's rows, and their number."""
+        k, size = self.k, self.schedule.rows
+        if self.even is None:
+            share = k.let("share", round_up((self.m + self.row_blocks - 1) // self.row_blocks, size))
+            first = k.let("first_row", row_block * share)
+            return first, k.let("rows", minimum(self.m - first, share))
+        whole, short = self.even
+        tiles = (block * (whole + short) // self.row_blocks for block in (row_block, row_block + 1))
+        start, end = (tile * size - maximum(tile - whole, 0) for tile in tiles)
+        if self.row_blocks is lift(1):
+            return lift(0), self.m
+        first = k.let("first_row", start, below=static(self.m))
+        return first, k.let("rows", end - first, below=self.schedule.task_rows + 1)
+
+    def register_tiles(self, rows: Expr) -> Iterator[tuple[Expr, int]]:
+        """Each one's first row and size."""
+        k, size, height = self.k, self.schedule.rows, self.instruction.height
+        if self.even is None:
+            yield from register_tiles(k, round_up(rows, height), size, height)
+            return
+        short = k.let("short", -rows % size) if self.even[1] else lift(0)
+        whole = k.let("whole", ceil_div(rows, size) - short)
+        yield from ((tile * size, size) for tile in k.serial(whole, "tile"))
+        if self.even[1]:
+            yield from ((whole * size + tile * (size - 1), size - 1) for tile in k.serial(short, "tile"))
+
+    def first_panel(self, column_block: Expr) -> Expr:
+        return column_block * ceil_div(self.panels, self.bundle) // self.column_blocks * self.bundle
+
+    def place_of(self, task: Expr) -> tuple[Expr, Expr, Expr]:
+        """The batch, the block of rows and the block of columns."""
+        k, batch = self.k, lift(0)
+        if self.view.batch.variables:
+            batch = k.let("batch", task // (self.row_blocks * self.column_blocks))
+            task = k.let("in_batch", task % (self.row_blocks * self.column_blocks))
+        if self.schedule.rows_first:
+            return batch, task % self.row_blocks, k.let("column_block", task // self.row_blocks)
+        return batch, task // self.column_blocks, k.let("column_block", task % self.column_blocks)

@@ -1,0 +1,92 @@
+"""Give each temporary the order of axes that the products around it want, so that a chain converts only at its ends.
+
+A product with a weight writes along its columns, and reads along the last loop of its sum. Any other operation runs
+along the axis that is innermost in what it reads, or else in what it writes.
+"""
+
+from dataclasses import replace
+from typing import Final, TypeVar
+
+from bitlathe.graph.fusion.contractions import match_contraction
+from bitlathe.graph.graph import Graph, reads, with_loads, writers_of
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Buffer, Const, Load, Var
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.walk import loads, variables
+from bitlathe.targets.cpu import Cpu
+
+T = TypeVar("T")
+
+_CROWDED_BYTES: Final = 1024  # Rows that are a multiple of this apart fall in few of a cache's sets.
+
+
+def choose_layouts(graph: Graph, cpu: Cpu) -> Graph:
+    innermost, movable = _innermost_axes(graph), _movable(graph)
+    laid = {buffer: _laid_out(buffer, axis, cpu) for buffer, axis in innermost.items() if buffer in movable}
+
+    def moved(load: Load) -> Load:
+        if load.buffer not in laid:
+            return load
+        return Load(laid[load.buffer], _ending_with(load.indices, innermost[load.buffer]), load.mask)
+
+    def rewritten(operation: Compute) -> Compute:
+        operation = with_loads(operation, moved)
+        if (output := operation.output) not in laid:
+            return operation
+        axes, shape = _ending_with(operation.axes, innermost[output]), _ending_with(operation.shape, innermost[output])
+        return Compute(axes, shape, moved(operation.place), operation.value)
+
+    operations = [rewritten(each) if isinstance(each, Compute) else each for each in graph.operations]
+    return Graph(operations, {laid.get(buffer, buffer) for buffer in graph.temporaries})
+
+
+def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
+    """Forwards from the results of products, and then backwards from their operands. The first wish stands."""
+    chosen: dict[Buffer, int] = {}
+    computes = [operation for operation in graph.operations if isinstance(operation, Compute)]
+    layers = {op.output: found for op in computes if (found := match_contraction(op, graph)) and found.weight}
+
+    def wish(place: Load, along: Var) -> None:
+        axes = [axis for axis, index in enumerate(simplify(place.indices)) if along in variables(index)]
+        if axes:
+            chosen.setdefault(place.buffer, axes[-1])
+
+    for operation in computes:
+        if layer := layers.get(operation.output):
+            wish(operation.place, layer.columns.variables[-1])
+            continue
+        for load in (load for load in loads(operation.value) if load.buffer in chosen):
+            used = variables(simplify(load.indices[chosen[load.buffer]]))
+            for axis in [axis for axis in operation.axes if axis in used][-1:]:
+                wish(operation.place, axis)
+    for operation in reversed(computes):
+        if layer := layers.get(operation.output):
+            along = layer.depth.variables[-1]
+        elif operation.output.format is not None:
+            along = operation.axes[-1]
+        elif operation.output in chosen and operation.place.indices == operation.axes:
+            along = operation.axes[chosen[operation.output]]
+        else:
+            continue
+        for load in loads(operation.value):
+            wish(load, along)
+    return chosen
+
+
+def _movable(graph: Graph) -> set[Buffer]:
+    """Plain temporaries that one definition fills, and that nothing but definitions read."""
+    writers = writers_of(graph)
+    filled = (op.output for op in graph.operations if isinstance(op, Compute) and op.place.indices == op.axes)
+    plain = {b for b in filled if b in graph.temporaries and len(writers[b]) == 1 and not (b.format or b.strides)}
+    return plain.difference(*(reads(op) for op in graph.operations if not isinstance(op, Compute)))
+
+
+def _laid_out(buffer: Buffer, innermost: int, cpu: Cpu) -> Buffer:
+    *outer, last = _ending_with(buffer.shape, innermost)
+    if isinstance(last, Const) and last.value * buffer.dtype.nbytes % _CROWDED_BYTES == 0:
+        last += cpu.family.line_bytes // buffer.dtype.nbytes
+    return replace(buffer, shape=(*outer, last))
+
+
+def _ending_with(items: tuple[T, ...], at: int) -> tuple[T, ...]:
+    return *items[:at], *items[at + 1 :], items[at]

@@ -1,0 +1,135 @@
+"""A compiled graph: waves of native kernels, and the memory between them."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
+from bitlathe.ir.stmt import Parameter
+from bitlathe.locks import fork_safe_lock
+from bitlathe.runtime.loader import NativeKernel
+from bitlathe.runtime.memory import ALIGNMENT, address, allocate
+from bitlathe.runtime.pool import shared_pool
+from bitlathe.runtime.pool_kernels import TableColumn
+from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, shape_of, sizes_of
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: NativeKernel
+    arguments: tuple[Parameter | Const, ...]
+
+
+class _Arena:
+    """The temporaries' memory, which one call at a time has."""
+
+    def __init__(self) -> None:
+        self.memory, self.lock = allocate((0,), np.uint8), fork_safe_lock()
+
+
+class Program:
+    """Every parameter has a slot. A call fills the slots that changed, and copies them into the steps' arguments."""
+
+    def __init__(self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]]) -> None:
+        """The temporary buffers in each of `regions` are never live together, and share the memory of its first."""
+        launches = [(launch, launch is wave[-1]) for wave in waves for launch in wave]
+        parameters = [parameter for launch, _ in launches for parameter in launch.arguments]
+        self._slot_of = {parameter: slot for slot, parameter in enumerate(dict.fromkeys(parameters))}
+        self._slots = np.array([p.value if isinstance(p, Const) else 0 for p in self._slot_of], np.int64)
+        self._sources = np.array([self._slot_of[parameter] for parameter in parameters], np.intp)
+        self._arguments = np.zeros(len(parameters), np.int64)
+        self._table = np.zeros((len(launches), len(TableColumn)), np.int64)
+        position = address(self._arguments)
+        for row, (launch, ends_wave) in zip(self._table, launches, strict=True):
+            row[:] = launch.kernel.run, launch.kernel.tasks, position, ends_wave
+            position += 8 * len(launch.arguments)
+        self._kernels = [launch.kernel for launch, _ in launches]  # Keeps alive what the table points at.
+        self._scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels), default=0)
+
+        self._regions = [(region[0].nbytes, [self._slot_of[b] for b in region]) for region in regions]
+        self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
+        self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
+        self._bound_sizes: dict[Expr, int] = {}
+        self._checked: tuple[object, dict[Expr, int]] | None = None  # All that the last check read, and its sizes.
+        self._arena = _Arena()
+        self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the arena that the slots are for.
+
+    def fork(self) -> "Program":
+        """The same steps and temporaries, to which other arrays can be bound."""
+        with self._arena.lock:
+            twin = copy.copy(self)
+            twin._slots, twin._bound, twin._unbound = self._slots.copy(), dict(self._bound), set(self._unbound)
+        return twin
+
+    def takes(self, buffer: Buffer) -> bool:
+        return buffer in self._slot_of
+
+    def bind(self, arrays: Mapping[Buffer, Array]) -> None:
+        """Give some buffers, such as weights, their arrays for all later calls."""
+        with self._arena.lock:
+            self._bound_sizes = sizes_of(arrays, self._bound_sizes)
+            self._attach({buffer: address(array) for buffer, array in arrays.items()})
+            self._bound |= arrays
+            self._unbound -= arrays.keys()
+
+    def reserve(
+        self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> dict[Buffer, Array]:
+        """Give some buffers zeroed memory of their own for all later calls."""
+        self.bind(arrays := {b: allocate(shape_of(b, sizes), b.dtype.numpy, huge_pages) for b in state})
+        return arrays
+
+    def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
+        """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
+        self.prepared(arrays, threads, sizes)()
+
+    def prepared(
+        self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> Callable[[], None]:
+        """A call that is checked once, and may be repeated for as long as the caller keeps the arrays."""
+        check_given(self._unbound, arrays)
+        known, checked = {**self._bound_sizes, **sizes}, self._checked
+        forms = [(buffer, a.dtype, a.shape, a.strides, a.flags.aligned) for buffer, a in arrays.items()], known
+        if checked is None or checked[0] != forms:
+            checked = self._checked = forms, sizes_of(arrays, known)
+        return partial(self.run_at, {buffer: address(array) for buffer, array in arrays.items()}, threads, checked[1])
+
+    def run_at(self, addresses: Mapping[Buffer, int], threads: int, sizes: Mapping[Expr, int]) -> None:
+        """For a caller that has itself checked what lies at these addresses, and knows every size."""
+        with self._arena.lock:
+            self._attach(addresses)
+            if (sizes, len(self._arena.memory)) != self._placed:  # It moves only when it grows.
+                self._resize(sizes)
+            self._arguments[:] = self._slots[self._sources]
+            shared_pool(threads).run(self._table, self._scratch_bytes)
+
+    def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
+        """Any other symbolic size is taken at 1."""
+        return sum(self._lengths(defaultdict(lambda: 1, sizes)))
+
+    def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
+        return [round_up(evaluate(nbytes, sizes), ALIGNMENT) for nbytes, _ in self._regions]
+
+    def _attach(self, addresses: Mapping[Buffer, int]) -> None:
+        for buffer, place in addresses.items():
+            if buffer in self._slot_of:
+                self._slots[self._slot_of[buffer]] = place
+
+    def _resize(self, sizes: Mapping[Expr, int]) -> None:
+        self._placed = None  # In case this is interrupted.
+        lengths = self._lengths(sizes)
+        if sum(lengths) > len(self._arena.memory):
+            self._arena.memory = allocate((sum(lengths),), np.uint8, huge_pages=True)
+        position = address(self._arena.memory)
+        for length, (_, slots) in zip(lengths, self._regions, strict=True):
+            self._slots[slots] = position
+            position += length
+        for symbol, value in sizes.items():
+            if isinstance(symbol, Size) and symbol in self._slot_of:
+                self._slots[self._slot_of[symbol]] = value
+        self._placed = dict(sizes), len(self._arena.memory)

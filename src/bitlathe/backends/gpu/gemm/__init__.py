@@ -1,0 +1,1 @@
+"""The GPU's contraction template, with its `mma` and `wgmma` pipelines."""

@@ -1,0 +1,167 @@
+"""Tiles for a GPU's contraction, and the dealing of their steps to its blocks.
+
+A *tile* is some strips of the weight, one to a warp, by some rows of activations. A *step* takes it through some of the
+sum. The steps of all tiles are numbered in a row, and each block takes an equal *share* of them. A share of one tile is
+data-parallel, one that divides a tile is split-K, and one that fills the machine exactly once is stream-K.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from typing import Final
+
+from bitlathe.ir.expr import ceil_div
+from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
+from bitlathe.targets.ptx import WARP, WARP_GROUP
+
+_LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
+_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
+_MOST_STAGES: Final = 6
+# Rows times columns that are unrolled for a warp's f32 arithmetic. Tensor cores take 8 times as many.
+_LONGEST_STEP: Final = 4096
+_LONGEST_SUM: Final = 1 << 15  # The columns that one block adds up. Its f32 accumulators would drift over more.
+_ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
+_MEMORY_LATENCY: Final = 1000
+_STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
+_EXPOSED: Final = 0.1  # Of the lesser of arithmetic and copying, the share that the other does not hide.
+_SHARING_CYCLES: Final = 2500  # The fences and the ticket of a tile that several blocks share.
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    batches: int
+    rows: int
+    strips: int
+    columns: int
+    instruction: WarpInstruction
+    unit: int  # A step's depth is a multiple of this.
+    weight_bits: float  # Of an element, with its share of the scales.
+    decode: float  # Operations for each weight.
+    factors: int  # That scale each segment's sums: none, a scale, or a scale and an offset.
+    is_packed: bool  # If not, threads gather both operands through their index maps.
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    warps: int  # That multiply.
+    rows: int
+    depth: int
+    stages: int  # Steps that shared memory holds.
+    resident: int  # Blocks on a multiprocessor at once.
+    by_warp_groups: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP + WARP_GROUP * self.by_warp_groups
+
+
+@dataclass(frozen=True, slots=True)
+class WorkPartition:
+    tiles: int
+    steps: int  # Of each.
+    share: int
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.tiles * self.steps, self.share)
+
+    @property
+    def splits_tiles(self) -> bool:
+        return self.share % self.steps != 0
+
+    @property
+    def kind(self) -> str:
+        return "data-parallel" if not self.splits_tiles else "stream-K" if self.steps % self.share else "split-K"
+
+
+def solve(problem: Problem, gpu: Gpu) -> tuple[Tiling, WorkPartition]:
+    """The tiling, which is code, goes by the next power of two of the rows. The share is only an argument."""
+    tiling = _best_tiling(replace(problem, rows=min(1 << (problem.rows - 1).bit_length(), _LARGEST_BATCH)), gpu)
+    return tiling, min(partitions(problem, tiling, gpu), key=lambda partition: cycles(problem, tiling, partition, gpu))
+
+
+@lru_cache(maxsize=1024)
+def _best_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+    def time(tiling: Tiling) -> float:
+        return min(cycles(problem, tiling, partition, gpu) for partition in partitions(problem, tiling, gpu))
+
+    return min(tilings(problem, gpu), key=time)
+
+
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
+    """Each that fits the registers and the shared memory."""
+    on_tensor_cores = bool(problem.instruction.types)
+    by_groups = on_tensor_cores and gpu.has_warp_groups and problem.is_packed
+    sums_per_row, least = (1 + bool(problem.factors), 8) if on_tensor_cores else (4, 1)
+    # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
+    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
+    most = MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2)
+    counts = [
+        rows for rows in (least << n for n in range(8)) if rows <= most and (rows == least or rows < 2 * problem.rows)
+    ]
+    depths = [depth for depth in (problem.unit << n for n in range(3)) if problem.columns % depth == 0 and depth <= 256]
+    for warps, rows, depth, resident in product((4, 8), counts, depths or [problem.unit], (1, 2, 3, 4)):
+        tiling = Tiling(warps, rows, depth, 2, resident, by_groups)
+        room = gpu.capacity(0) // resident - 3 * RESERVED_SHARED_BYTES  # With barriers, and what alignment wastes.
+        stages = min(int(room // _stage_bytes(problem, tiling)), _MOST_STAGES if problem.is_packed else 2)
+        # A block that is alone can hand its producers' registers to the warps that multiply.
+        threads = warps * WARP if resident == 1 else tiling.threads
+        registers = rows * (sums_per_row + 4 * (not on_tensor_cores)) + _OTHER_REGISTERS
+        fits = registers * threads * resident <= REGISTERS
+        if stages >= 2 and fits and (rows == least or rows * depth <= _LONGEST_STEP * (8 if on_tensor_cores else 1)):
+            yield replace(tiling, stages=stages)
+
+
+def partitions(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[WorkPartition]:
+    tiles = problem.batches * ceil_div(problem.strips, tiling.warps) * ceil_div(problem.rows, tiling.rows)
+    steps, slots = problem.columns // tiling.depth, gpu.multiprocessors * tiling.resident
+    if problem.columns > _LONGEST_SUM:
+        yield WorkPartition(tiles, steps, min(_LONGEST_SUM // tiling.depth, ceil_div(tiles * steps, slots)))
+        return
+    yield WorkPartition(tiles, steps, steps)
+    # With more, blocks that run together would no longer find each other's operands in the cache.
+    if tiles < 4 * slots:
+        yield from (WorkPartition(tiles, steps, steps // parts) for parts in (2, 4, 8, 16) if steps % parts == 0)
+        yield WorkPartition(tiles, steps, ceil_div(tiles * steps, slots))
+
+
+def memory_bytes(problem: Problem) -> float:
+    """Each array once."""
+    outputs, element = problem.strips * STRIP, problem.instruction.activations.element
+    rows = problem.rows * (problem.columns + outputs) * element.nbytes
+    return problem.batches * (outputs * problem.columns * problem.weight_bits / 8 + rows)
+
+
+def cache_bytes(problem: Problem, tiling: Tiling, partition: WorkPartition) -> float:
+    """What all the multiprocessors take from the cache."""
+    return partition.tiles * partition.steps * _step_bytes(problem, tiling)
+
+
+def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu) -> float:
+    together = min(tiling.resident, ceil_div(partition.blocks, gpu.multiprocessors))
+    weights, per_unit = tiling.warps * STRIP * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
+    multiplying = weights * tiling.rows / problem.instruction.per_cycle
+    decoding = weights * (problem.decode + 0.5) / _ISSUED
+    arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
+    # Two warps on each of the four schedulers hide most of each other's waits.
+    arithmetic *= together / min(together * tiling.warps / 8, 1) ** 0.5
+    streaming = memory_bytes(problem) / gpu.levels[-1].bandwidth
+    waves = ceil_div(partition.blocks, gpu.multiprocessors * together)
+    copying = max(together * _step_bytes(problem, tiling) / per_unit, streaming / (waves * partition.share))
+    # A stage is refilled while the others are worked on, and must be back in good time.
+    step = max(arithmetic + _STEP_CYCLES, copying, (_MEMORY_LATENCY + copying) / (tiling.stages - 1.25))
+
+    block = partition.share * step + _MEMORY_LATENCY * (1 + partition.share // partition.steps)
+    partial = tiling.warps * STRIP * tiling.rows * 4 / per_unit
+    sharing = partition.splits_tiles * (_SHARING_CYCLES + partial * (2 + partition.steps / partition.share))
+    return waves * (block + partition.share * _EXPOSED * min(arithmetic, copying)) + sharing
+
+
+def _step_bytes(problem: Problem, tiling: Tiling) -> float:
+    activations = tiling.rows * problem.instruction.activations.element.nbytes
+    return tiling.depth * (activations + tiling.warps * STRIP * problem.weight_bits / 8)
+
+
+def _stage_bytes(problem: Problem, tiling: Tiling) -> float:
+    return _step_bytes(problem if problem.is_packed else replace(problem, weight_bits=0), tiling)

@@ -1,0 +1,37 @@
+"""A contraction's launch: the solver's tiling, in the pipeline that it chose."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from bitlathe.backends.gpu.gemm.cost import Tiling, WorkPartition
+from bitlathe.backends.gpu.gemm.finish import partials_per_block
+from bitlathe.backends.gpu.gemm.mma_pipeline import mma_pipeline
+from bitlathe.backends.gpu.gemm.product import SHARE, Product, Work
+from bitlathe.backends.gpu.gemm.wgmma_pipeline import ROWS_MAP, wgmma_pipeline
+from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Boxes, Launch
+from bitlathe.decode.activations import Activations
+from bitlathe.errors import ShapeError
+from bitlathe.ir.builder import Builder
+from bitlathe.ir.stmt import Kernel
+from bitlathe.targets.nvidia import STRIP
+
+
+def contraction(product: Product, rows: int, tiling: Tiling, partition: WorkPartition) -> Launch:
+    if max(partition.blocks * partition.share + partition.steps, rows + tiling.rows) >= MOST_BLOCKS:
+        raise ShapeError("this product is too large for one launch. Take its rows in parts.")
+    blocks, x = partition.blocks * partition.splits_tiles, product.view.x
+    sizes = {SHARE: partition.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
+    maps = {ROWS_MAP: Boxes(x.values, tiling.rows)} if isinstance(x, Activations) and tiling.by_warp_groups else {}
+    tiles = {
+        "warp": {"m": tiling.rows, "n": STRIP},
+        "step": {"m": tiling.rows, "n": tiling.warps * STRIP, "k": tiling.depth},
+    }
+    return Launch(_kernel(product, tiling), "wg" * tiling.by_warp_groups + product.instruction.name, tiles, sizes, maps)
+
+
+@lru_cache(maxsize=256)
+def _kernel(product: Product, tiling: Tiling) -> Kernel:
+    work = Work(Builder(), product, tiling)
+    for block, thread in work.k.grid(work.blocks, tiling.threads):
+        (wgmma_pipeline if tiling.by_warp_groups else mma_pipeline)(work, block, thread)
+    return replace(work.k.kernel("contraction"), resident=tiling.resident)

@@ -1,0 +1,65 @@
+"""Definitions that are joined row by row: a team of threads takes a row through all of them."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from bitlathe.backends.cpu.fused import Fused
+from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.gpu.launch import Launch
+from bitlathe.backends.gpu.loops import THREADS, in_team, team_size
+from bitlathe.ir.builder import Builder
+from bitlathe.ir.compute import Compute, without_reductions
+from bitlathe.ir.expr import Buffer, Expr, Load, Memory, ceil_div, lift, minimum, select, unflatten
+from bitlathe.ir.stmt import Kernel, Let
+from bitlathe.ir.walk import loads, rewrite
+from bitlathe.targets import ptx
+from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import WARP
+
+
+def by_rows(group: Fused, rows: int, gpu: Gpu) -> Launch:
+    team = max(WARP, *(team_size(definition, rows, gpu) for definition in _definitions(group)))
+    return Launch(_kernel(group, team), "f32 scalars", {"row": {"thread": team}})
+
+
+def _definitions(group: Fused) -> list[Compute]:
+    return [member.definition for member in group.members if isinstance(member, ByRule)]
+
+
+@lru_cache(maxsize=256)
+def _kernel(group: Fused, team: int) -> Kernel:
+    k, threads, rows = Builder(), max(team, THREADS), lift(group.rows)
+    numbers: dict[Buffer, Expr] = {}  # Of the results that have one for a row. Every thread of the team holds it.
+    pending: set[Buffer] = set()  # Written since the last barrier.
+
+    def held(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer in numbers:
+            return numbers[expr.buffer] if expr.mask is None else select(expr.mask, numbers[expr.buffer], 0)
+        return expr
+
+    for block, thread in k.grid(ceil_div(rows, threads // team), threads):
+        row, member = block * (threads // team) + thread // team, thread % team
+        k.add(Let(group.start, minimum(row, rows - 1)))  # A team past the end keeps step, so that barriers are met.
+        for definition in _definitions(group):
+            definition = Compute(
+                definition.axes, definition.shape, *rewrite((definition.place, definition.value), held)
+            )
+            if any(load.buffer in pending for load in loads(definition.place, definition.value)):
+                k.run(ptx.block_barrier())
+                pending.clear()
+            length = math.prod(definition.shape, start=lift(1))
+            if length is lift(1):
+                place, value = definition.at(*(lift(0) for _ in definition.axes))
+                value = without_reductions(k, value, partial(in_team, thread=thread, team=team, threads=threads))
+                numbers[place.buffer] = value = k.let(place.buffer.name, value)
+                if place.buffer.memory is Memory.GLOBAL:
+                    with k.when((row < rows) & member.equals(0)):
+                        k.store(place, value)
+                continue
+            with k.when(row < rows):
+                for trip in k.serial(ceil_div(length - member, team), "trip"):
+                    place, value = definition.at(lift(0), *unflatten(trip * team + member, definition.shape[1:]))
+                    k.store(place, without_reductions(k, value))
+            pending.add(definition.output)
+    return replace(k.kernel("rows"), resident=max(512 // threads, 1))

@@ -1,1 +1,0 @@
-"""Building IR, from our own Python or from a user's, and rewriting it."""

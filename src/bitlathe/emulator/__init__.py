@@ -1,0 +1,1 @@
+"""An emulator for PTX. Its public names are in `bitlathe.sim.ptx`."""

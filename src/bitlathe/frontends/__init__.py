@@ -1,0 +1,1 @@
+"""From what users write to graphs: arrays, einsum, traced functions, index expressions and kernels."""

@@ -1,0 +1,1 @@
+"""Index expressions as text, for `explain` and `export`."""

@@ -1,0 +1,106 @@
+"""Where a call's arrays are, and so its target, its stream and the kind of its result."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bitlathe.backends.cpu.program import Program
+from bitlathe.backends.gpu.program import GpuProgram
+from bitlathe.decode.decoder import Decoder
+from bitlathe.errors import BitlatheError, DeviceError
+from bitlathe.formats.codec import Array
+from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, is_torch, like, type_name
+from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
+from bitlathe.frontends.weight import Weight, planes_of
+from bitlathe.ir.expr import Buffer, Expr
+from bitlathe.ir.types import DType, f32, f64
+from bitlathe.runtime.device import DeviceArray
+from bitlathe.runtime.pool import thread_count
+from bitlathe.runtime.sizes import NO_SIZES
+from bitlathe.targets.host import find_target
+
+
+class Placement:
+    def __init__(self, arrays: Mapping[str, Any], example: Any, target: str | None) -> None:
+        """`arrays` are by the names that an error would give them. The result is of the same kind as `example`."""
+        homes = {name: gpu_of(value) for name, value in arrays.items()}
+        if len(set(homes.values())) > 1:
+            places = (f"{name} is on {'the CPU' if gpu is None else f'cuda:{gpu}'}" for name, gpu in homes.items())
+            raise DeviceError(f"{', '.join(places)}. Move them to one device.")
+        self.gpu = next(iter(homes.values()), None)
+        self.target = find_target(target, self.gpu)
+        self._example, self._library = example, _library_of(example)
+        self.stream = 0 if self.gpu is None else self._current_stream()
+
+    def read(self, value: Any, name: str, types: Mapping[str, DType] = NATIVE_TYPES) -> Array | DeviceArray:
+        """With any strides, and copied only if native code could not read its elements as one of the `types`."""
+        if self.gpu is not None:
+            return self._on_gpu(value, name, types)
+        values = as_numpy(value, name)
+        if values.dtype.itemsize > f64.nbytes and f64 in types.values():
+            raise BitlatheError(f"{name} holds {values.dtype}, which no target has. Convert it to float64.")
+        dtype = types.get(type_name(values.dtype), f32).numpy
+        return values if values.dtype == dtype and values.flags.aligned else values.astype(dtype)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> Any:
+        """On a GPU it comes from the caller's own library, and so from its pool of memory."""
+        if self.gpu is None:
+            return (np.zeros if zeroed else np.empty)(shape, dtype)
+        if self._library:
+            library = sys.modules[self._library]
+        elif hasattr(self._example, "__array_namespace__"):
+            library = self._example.__array_namespace__()
+        else:
+            raise BitlatheError(
+                f"there is no way to make a result of type {type(self._example).__name__} on the GPU. "
+                "Pass the arrays through torch.from_dlpack or cupy.from_dlpack."
+            )
+        make = library.zeros if zeroed else library.empty
+        if self._library != "cupy":
+            return make(shape, dtype=getattr(library, dtype.name), device=self._example.device)
+        with self._example.device:
+            return make(shape, dtype)
+
+    def returned(self, result: Any) -> Any:
+        return like(self._example, result) if self.gpu is None else result
+
+    def run(
+        self,
+        program: Program | GpuProgram,
+        arrays: Mapping[Buffer, Any],
+        weights: Mapping[Decoder, Weight],
+        threads: int | None = None,
+        sizes: Mapping[Expr, int] = NO_SIZES,
+    ) -> None:
+        given = dict(arrays)
+        for decoder, weight in weights.items():
+            given |= planes_of(weight, decoder, self.target, self.stream)
+        if isinstance(program, Program):
+            return program(given, thread_count(threads), sizes)
+        program(given, stream=self.stream, sizes=sizes)
+        if self.gpu is not None and not self._library:  # Its own streams are unknown.
+            with program.device.current(self.stream):
+                program.device.wait(self.stream)
+        return None
+
+    def _on_gpu(self, value: Any, name: str, types: Mapping[str, DType]) -> DeviceArray:
+        library = _library_of(value)
+        stream = SAME_STREAM if library and library == self._library else self.stream
+        if library != "torch":
+            return on_gpu(value, name, stream, types)
+        with sys.modules["torch"].cuda.device(self.gpu):  # It exports only from its current device.
+            return on_gpu(value.detach().resolve_neg(), name, stream, types)
+
+    def _current_stream(self) -> int:
+        if self._library == "torch":
+            return int(sys.modules["torch"].cuda.current_stream(self.gpu).cuda_stream)
+        return int(sys.modules["cupy"].cuda.get_current_stream(self.gpu).ptr) if self._library == "cupy" else 0
+
+
+def _library_of(value: Any) -> str | None:
+    """If it is one whose current stream can be found."""
+    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        return "cupy"
+    return "torch" if is_torch(value) else None

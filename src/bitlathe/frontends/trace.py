@@ -1,0 +1,139 @@
+"""A graph that is recorded while a Python function runs on stand-ins for its arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Final
+
+import numpy as np
+
+from bitlathe.analysis.bounds_checks import Check
+from bitlathe.decode.decoder import Decoder
+from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.formats.codec import Array
+from bitlathe.formats.format import Format
+from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy
+from bitlathe.frontends.kernels.tile import Tile
+from bitlathe.frontends.kernels.values import Values
+from bitlathe.frontends.weight import Weight, packed_planes
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Buffer
+from bitlathe.ir.stmt import Source
+from bitlathe.ir.types import DType, f32
+
+_current: Final = ContextVar["Trace"]("trace")
+
+
+class StandIn:
+    """An array whose elements a graph will compute."""
+
+    def __init__(self, trace: "Trace", buffer: Buffer) -> None:
+        if 0 in buffer.extents:
+            raise ShapeError(f"an array of shape {buffer.extents} is empty, so there is nothing to compile. Drop it.")
+        self.trace, self.buffer = trace, buffer
+
+
+class WeightStandIn(Weight):
+    """Any weight of one shape and format."""
+
+    def __init__(self, trace: "Trace", buffer: Buffer) -> None:
+        self.trace, self.buffer = trace, buffer
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.buffer.extents
+        return rows, columns
+
+    @property
+    def format(self) -> Format:
+        assert self.buffer.format is not None
+        return self.buffer.format
+
+    def __getitem__(self, key: Any) -> Tile:
+        return Tile(Values.of(self.buffer))[key]
+
+    def dequantize(self) -> Any:
+        raise BitlatheError("a weight's values are unknown while a function is traced. Index it in a lang.compute.")
+
+
+class Trace:
+    """Unless it `is_guarded`, accesses that may be out of bounds are left for something later to check."""
+
+    types: Mapping[str, DType] = NATIVE_TYPES  # Those that arrays keep. Any other becomes f32.
+
+    def __init__(self, is_guarded: bool = True) -> None:
+        self.graph, self.is_guarded = Graph(), is_guarded
+        self.checks: list[Check] = []
+        self.sources: dict[Buffer, Source | None] = {}  # Where computes were written.
+        self._constants: dict[Buffer, Array | Weight] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def buffer(self, value: Any, name: str = "a constant", types: Mapping[str, DType] | None = None) -> Buffer:
+        """Whatever is no stand-in is a constant, with the values that it has now."""
+        if isinstance(value, StandIn | WeightStandIn):
+            if value.trace is not self:
+                raise BitlatheError(
+                    "the function uses an array from another export or function. Pass it in as an input."
+                )
+            return value.buffer
+        types = types or self.types
+        if not isinstance(value, Weight):
+            values = as_numpy(value, name)
+            value = np.array(values, types.get(values.dtype.name, f32).numpy, order="C")
+        known = next((buffer for buffer, held in self._constants.items() if _are_same(held, value)), None)
+        buffer = known or (
+            nn.weight("weight", value.shape, value.format)
+            if isinstance(value, Weight)
+            else array("constant", types[value.dtype.name], *value.shape)
+        )
+        self._constants.setdefault(buffer, value)
+        return buffer
+
+    @property
+    def captured(self) -> Mapping[Buffer, Array | Weight]:
+        return self._constants
+
+    def constants(self, decoders: Mapping[Buffer, Decoder]) -> dict[Buffer, Array]:
+        return constant_arrays(self._constants, decoders)
+
+
+def constant_arrays(
+    constants: Mapping[Buffer, Array | Weight], decoders: Mapping[Buffer, Decoder]
+) -> dict[Buffer, Array]:
+    """With the planes of each weight that is read in its place."""
+    arrays = {}
+    for buffer, value in constants.items():
+        if not isinstance(value, Weight):
+            arrays[buffer] = value
+        elif decoder := decoders.get(buffer):
+            arrays.update(zip(decoder.planes, packed_planes(value, decoder.packing), strict=True))
+    return arrays
+
+
+def is_tracing() -> bool:
+    return _current.get(None) is not None
+
+
+def current_trace() -> Trace:
+    if not is_tracing():
+        raise BitlatheError("this works only inside a function that is marked with @lang.function, or is exported.")
+    return _current.get()
+
+
+def stand_in_among(values: Iterable[Any]) -> StandIn | None:
+    return next((value for value in values if isinstance(value, StandIn)), None)
+
+
+def _are_same(a: Array | Weight, b: Array | Weight) -> bool:
+    if isinstance(a, Weight) or isinstance(b, Weight):
+        return a is b
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -1,0 +1,267 @@
+"""Recognise attention from its parts: a product, any elementwise work, a softmax, and another product.
+
+Whatever lies between the two products is written out as one expression, so views and casts need no rules of their own.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+from typing import Final
+
+from bitlathe.backends.cpu.attention.cost import page_size
+from bitlathe.backends.cpu.attention.dense import DenseAttention
+from bitlathe.backends.cpu.gemm.view import Epilogue
+from bitlathe.graph.fusion.write_through import write_through
+from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.passes.dce import eliminate_dead_code
+from bitlathe.ir.affine import Sum, is_size
+from bitlathe.ir.builder import loop_variable
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import (
+    Binary,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Math,
+    MathOp,
+    Op,
+    Reduce,
+    Select,
+    Var,
+    lift,
+    unflatten,
+)
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import f32, i64
+from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
+from bitlathe.targets.cpu import Cpu
+
+_MOST_PARTS: Final = 32
+_PEAKS: Final = (Op.MAX, Op.NAN_MAX)  # With either, a NaN reaches its whole row through the norm.
+_LARGEST_GROUP: Final = 64  # A task holds all of a group's rows.
+_LARGEST_HEAD: Final = 1024  # A page of larger ones would not stay in a core's caches.
+
+
+@dataclass(frozen=True, slots=True)
+class _Softmax:
+    score: Expr
+    hidden_rows_are_zero: bool
+
+
+def find_attention(graph: Graph, cpu: Cpu) -> Graph:
+    """Only where nothing else reads the scores, or anything that is made of them."""
+    if not any(map(_finds_peaks, graph.operations)):
+        return graph
+    read = _reads_by_id(graph)
+    for first in filter(_products, graph.operations):
+        if parts := _parts(graph, first, read):
+            merged, last = write_through(graph, parts[-1])
+            if (found := _attention(parts, last, cpu)) and _can_wait(graph, first, found, read):
+                graph = eliminate_dead_code(
+                    Graph([found if op is last else op for op in merged.operations], merged.temporaries)
+                )
+                read = _reads_by_id(graph)
+    return graph
+
+
+def _reads_by_id(graph: Graph) -> dict[int, list[Buffer]]:
+    return {id(operation): reads(operation) for operation in graph.operations}
+
+
+def _finds_peaks(operation: Operation) -> bool:
+    return any(isinstance(node, Reduce) and node.op in _PEAKS for node in walk(operation.value))
+
+
+def _products(operation: Operation) -> list[Reduce]:
+    return _products_in(operation.value) if isinstance(operation, Compute) else []
+
+
+def _products_in(expr: Expr) -> list[Reduce]:
+    sums = (node for node in walk(expr) if isinstance(node, Reduce) and node.op is Op.ADD and node.dtype == f32)
+    return [each for each in sums if isinstance(each.body, Binary) and each.body.op is Op.MUL]
+
+
+def _parts(graph: Graph, first: Operation, read: Mapping[int, list[Buffer]]) -> list[Compute]:
+    """`first` and all that follows from it, as far as another product, if nothing else needs any but that."""
+    parts: list[Compute] = []
+    made: set[Buffer] = set()
+    is_whole = False
+    for operation in graph.operations:
+        if operation is first or not made.isdisjoint(read[id(operation)]):
+            if is_whole or len(parts) == _MOST_PARTS or not isinstance(operation, Compute):
+                return []
+            parts.append(operation)
+            is_whole = operation is not first and bool(_products(operation))
+            if not is_whole:
+                if operation.output not in graph.temporaries or operation.place.indices != operation.axes:
+                    return []
+                made.add(operation.output)
+    return parts if is_whole and any(map(_finds_peaks, parts)) and not any(p.output.format for p in parts) else []
+
+
+def _can_wait(graph: Graph, first: Operation, attention: DenseAttention, read: Mapping[int, list[Buffer]]) -> bool:
+    """Whether nothing that it reads is overwritten once the parts have begun to read it."""
+    needed, begun = set(reads(attention)), set[Buffer]()
+    for operation in dropwhile(lambda operation: operation is not first, graph.operations):
+        begun.update(needed.intersection(read[id(operation)]))
+        if operation.output in begun:
+            return False
+    return True
+
+
+def _written_out(parts: Sequence[Compute], last: Compute) -> Expr:
+    values: dict[Buffer, Compute] = {}
+
+    def opened(expr: Expr) -> Expr:
+        match expr:
+            case Load(buffer, indices, None) if buffer in values:
+                return values[buffer].at(*indices)[1]
+        return expr
+
+    for part in parts[:-1]:
+        values[part.output] = replace(part, value=rewrite(part.value, opened))
+    return rewrite(last.value, opened)
+
+
+def _attention(parts: Sequence[Compute], last: Compute, cpu: Cpu) -> DenseAttention | None:
+    extents = {axis: extent for axis, extent in zip(last.axes, last.shape, strict=True) if extent is not lift(1)}
+    ones = {axis: lift(0) for axis in last.axes if axis not in extents}
+    place, value = simplify(substitute((last.place, _written_out(parts, last)), ones))
+    made = {part.output for part in parts[:-1]}
+    is_opaque = any(load.buffer.format or load.buffer in made for load in loads(value)) or loads(*place.indices)
+    if is_opaque or not (products := _products_in(value)):  # Simplifying may have shown that it is never chosen.
+        return None
+    outer, total, product = products[0], Var("total", f32), Var("product", f32)
+    for weight, cell in _factors(outer):
+        if not (softmax := _softmax(_unrounded(weight, cell), outer)):
+            continue
+        for inner in _products_in(softmax.score)[:1]:
+            for query, key in _factors(inner):
+                score, result = substitute(softmax.score, {inner: product}), substitute(value, {outer: total})
+                found = _Found(extents, outer, inner, query, key, cell, product, score, Epilogue(total, place, result))
+                if found.fits():
+                    return found.operation(softmax.hidden_rows_are_zero, cpu)
+    return None
+
+
+def _factors(product: Reduce) -> Iterator[tuple[Expr, Expr]]:
+    assert isinstance(product.body, Binary)
+    yield product.body.a, product.body.b
+    yield product.body.b, product.body.a
+
+
+def _unrounded(weight: Expr, cell: Expr) -> Expr:
+    """Weights that are rounded only to be of the values' type keep their precision: their norm comes too late."""
+    match weight, cell:
+        case Cast(Cast(exact, narrow)), Cast(stored) if (
+            exact.dtype == f32 and narrow.is_float and narrow == stored.dtype
+        ):
+            return _unrounded(exact, cell)
+    return weight
+
+
+def _softmax(weight: Expr, outer: Reduce) -> _Softmax | None:
+    """Along the axis of `outer`."""
+
+    def is_over(reduction: Expr, op: Op, term: Expr) -> bool:
+        match reduction:
+            case Reduce(own, axis, extent, body) if own is op and extent is outer.extent:
+                return outer.axis not in variables(body) and simplify(substitute(body, {axis: outer.axis})) is term
+        return False
+
+    match weight:
+        case Select(Binary(Op.EQ, peak, Const(least)), Const(0), share) if least == -math.inf:
+            plain = _softmax(share, outer)
+            return _Softmax(plain.score, True) if plain and is_over(peak, Op.NAN_MAX, plain.score) else None
+        case Binary(Op.DIV, power, norm) | Binary(Op.MUL, power, Binary(Op.DIV, Const(1), norm)):
+            match power:
+                case Math(MathOp.EXP, (Binary(Op.SUB, score, peak),)):
+                    if any(is_over(peak, op, score) for op in _PEAKS) and is_over(norm, Op.ADD, power):
+                        return _Softmax(score, False)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Found:
+    """The pieces, in terms of the axes of the last operation."""
+
+    extents: dict[Var, Expr]
+    outer: Reduce  # Over positions.
+    inner: Reduce  # Over the elements of a key.
+    query: Expr
+    key: Expr
+    cell: Expr
+    product: Var
+    score: Expr
+    epilogue: Epilogue
+
+    @property
+    def columns(self) -> list[Var]:
+        return [axis for axis in self.extents if axis not in variables(self.query, self.key, self.score)]
+
+    def fits(self) -> bool:
+        sizes = [self.inner.extent, *(self.extents[axis] for axis in self.columns)]
+        pieces = walk(self.query, self.key, self.cell, self.score, self.epilogue.value)
+        return (
+            len(sizes) == 2
+            and all(isinstance(size, Const) and 0 < size.value <= _LARGEST_HEAD for size in sizes)
+            and self.outer.axis not in variables(self.query)
+            and lift(0) not in (self.outer.extent, *self.extents.values())
+            and is_size(self.outer.extent)
+            and not any(isinstance(node, Reduce) for node in pieces)
+        )
+
+    def operation(self, hidden_rows_are_zero: bool, cpu: Cpu) -> DenseAttention:
+        """The last axis that keys and values do not depend on is the token. All other rows are numbered as heads."""
+        (column,), position, keyed = self.columns, self.outer.axis, variables(self.key, self.cell)
+        rows = sorted((axis for axis in self.extents if axis is not column), key=lambda axis: axis not in keyed)
+        token = rows.pop() if rows and rows[-1] not in keyed else loop_variable("token", 1)
+        shape = tuple(self.extents[axis] for axis in rows)
+        heads = simplify(math.prod(shape, start=lift(1)))
+        head, epilogue = loop_variable("head", heads), self.epilogue
+        pieces = self.query, self.key, self.cell, self.score, epilogue.place, epilogue.value
+        numbered = dict(zip(rows, unflatten(head, shape), strict=True))
+        query, key, cell, score, place, result = simplify(substitute(pieces, numbered))
+        # Skipping a position is not quite weighing it by zero, as it may hold a NaN. Only SDPA's semantics allow that.
+        score, diagonal = _without_causality(score, token, position) if hidden_rows_are_zero else (score, None)
+        return DenseAttention(
+            axes=(token, head, self.inner.axis),
+            value=query,
+            output=place.buffer,
+            shape=(self.extents.get(token, lift(1)), heads, self.outer.extent, self.inner.extent, self.extents[column]),
+            group=_group((key, cell), head, heads),
+            page_size=page_size(cpu),
+            position=position,
+            column=column,
+            key=key,
+            cell=cell,
+            product=self.product,
+            scored=score,
+            diagonal=diagonal,
+            hidden_rows_are_zero=hidden_rows_are_zero,
+            epilogue=Epilogue(epilogue.total, place, result),
+        )
+
+
+def _group(shared: tuple[Expr, ...], head: Var, heads: Expr) -> int:
+    """The longest runs of heads for which `shared` is the same."""
+    count = Sum.of(heads)
+    multiple = math.gcd(count.constant, *count.terms.values())
+    for group in (group for group in range(_LARGEST_GROUP, 1, -1) if multiple % group == 0):
+        run, member = loop_variable("run", heads // group), loop_variable("member", group)
+        if member not in variables(*simplify(substitute(shared, {head: run * group + member}))):
+            return group
+    return 1
+
+
+def _without_causality(score: Expr, token: Var, position: Var) -> tuple[Expr, Expr | None]:
+    """The score of the positions that are seen, and the last that the first token sees."""
+    match score:
+        case Select(Binary(Op.LE, a, b), seen, Const(least)) if least == -math.inf and a.dtype == i64:
+            diagonal = simplify(b - a + position - token)
+            if is_size(diagonal):
+                return seen, diagonal
+    return score, None

@@ -1,0 +1,1 @@
+"""Operators, each defined by its mathematics."""

@@ -1,0 +1,101 @@
+"""Operators, each defined once, by its mathematics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from bitlathe.formats.format import Format
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import compute, reduce
+from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, select, sqrt, static, unflatten
+from bitlathe.ir.functions import silu
+from bitlathe.ir.types import f32
+
+
+def weight(name: str, shape: tuple[int, int], format: Format) -> Buffer:
+    return replace(array(name, f32, *shape), format=format)
+
+
+def elementwise(g: Graph, name: str, function: Callable[..., Expr], *inputs: Buffer) -> Buffer:
+    """An input with fewer dimensions than the first is repeated along the leading ones."""
+    return g.compute(name, inputs[0].shape, lambda *i: function(*(x[i[len(i) - len(x.shape) :]] for x in inputs)))
+
+
+def add(g: Graph, a: Buffer, b: Buffer) -> Buffer:
+    return elementwise(g, "sum", lambda x, y: x + y.cast(x.dtype), a, b)
+
+
+def swiglu(g: Graph, gate: Buffer, up: Buffer) -> Buffer:
+    return elementwise(g, "swiglu", lambda x, y: silu(x) * y, gate, up)
+
+
+def reshape_rows(g: Graph, x: Buffer, *row_shape: int) -> Buffer:
+    """Each row with another shape."""
+    shape = tuple(map(lift, row_shape))
+    return g.compute(x.name, (x.shape[0], *shape), lambda row, *i: x[row, *unflatten(flatten(i, shape), x.shape[1:])])
+
+
+def take_rows(g: Graph, table: Buffer, rows: Buffer) -> Buffer:
+    """The caller promises that `rows` are in bounds."""
+    return g.compute("rows", (rows.shape[0], table.shape[1]), lambda i, j: table[rows[i], j])
+
+
+def take_columns(g: Graph, x: Buffer, columns: Buffer) -> Buffer:
+    """The caller promises that `columns` are in bounds."""
+    return g.compute("columns", (x.shape[0], columns.shape[0]), lambda i, j: x[i, columns[j]])
+
+
+def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
+    """Along the last axis."""
+    inverse = _inverse_rms(g, x, lambda *i: x[i], epsilon)
+    return g.compute("normed", x.shape, lambda *i: x[i] * inverse[i[:-1]] * gain[i[-1]])
+
+
+def layer_norm(g: Graph, x: Buffer, gain: Buffer, bias: Buffer, epsilon: float) -> Buffer:
+    """Along the last axis. The variance is taken about the mean, so a large mean cancels nothing."""
+    width = static(x.shape[-1])
+    mean = g.compute("mean", x.shape[:-1], lambda *row: reduce(Op.ADD, width, lambda j: x[*row, j]) / width)
+
+    def centred(*i: Expr) -> Expr:
+        return x[i] - mean[i[:-1]]
+
+    inverse = _inverse_rms(g, x, centred, epsilon)
+    return g.compute("normed", x.shape, lambda *i: centred(*i) * inverse[i[:-1]] * gain[i[-1]] + bias[i[-1]])
+
+
+def _inverse_rms(g: Graph, x: Buffer, element: Callable[..., Expr], epsilon: float) -> Buffer:
+    """Of `element` along each row of x."""
+    width = static(x.shape[-1])
+
+    def inverse(*row: Expr) -> Expr:
+        return 1 / sqrt(reduce(Op.ADD, width, lambda j: element(*row, j) * element(*row, j)) / width + epsilon)
+
+    return g.compute("inverse_rms", x.shape[:-1], inverse)
+
+
+def convert(g: Graph, x: Buffer, format: Format) -> Buffer:
+    """A matrix rounded to `format`, and stored as the contractions that read it want."""
+    copy = compute("activations", x.shape, lambda i, j: x[i, j].cast(f32))
+    return g.create(replace(copy, place=replace(copy.output, format=format)[copy.axes]))
+
+
+def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None, loops: Sequence[str] = "mnk") -> Buffer:
+    """`x @ w.T + bias`. It takes the contraction template if `x` comes from `convert` and `w` from `weight`."""
+
+    def element(m: Expr, n: Expr) -> Expr:
+        return reduce(Op.ADD, w.shape[1], lambda k: x[m, k] * w[n, k], loops[2])
+
+    y = g.create(compute("product", (x.shape[0], w.shape[0]), element, loops[:2]))
+    return y if bias is None else add(g, y, bias)
+
+
+def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer) -> Buffer:
+    """RoPE on [tokens, heads, size], pairing i with i + size / 2. `turns[position]` is the cosines, then the sines."""
+    size = static(x.shape[2])
+    half = size // 2
+
+    def element(token: Expr, head: Expr, i: Expr) -> Expr:
+        cosine, sine = turns[positions[token], i % half], turns[positions[token], half + i % half]
+        return x[token, head, i] * cosine + x[token, head, (i + half) % size] * select(i < half, -sine, sine)
+
+    return g.compute("rotated", x.shape, element)

@@ -1,0 +1,1 @@
+"""Rewrites of a graph that every back end wants."""

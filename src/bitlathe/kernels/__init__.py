@@ -1,1 +1,0 @@
-"""The templates, and the rules for everything else."""

@@ -1,1 +1,0 @@
-"""Chooses schedules from a cost model. It never runs a candidate."""
