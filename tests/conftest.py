@@ -7,7 +7,10 @@ from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, is_hypothesis_test, settings
-from support import SMOLLM, TARGETS, USUAL_EXAMPLES, save_llama
+
+from tests.support.cpus import TARGETS
+from tests.support.models import SMOLLM, save_llama
+from tests.support.sampling import USUAL_EXAMPLES
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("whole", SEEDED, max_examples=USUAL_EXAMPLES)
@@ -45,7 +48,7 @@ def pytest_configure(config):
 
 def mark_for_the_card(items):
     """Tests that take their target from gpus.py need the card whenever it takes the emulator's place."""
-    from gpus import CARD_TARGETS, GPU_TARGETS
+    from tests.support.gpus import CARD_TARGETS, GPU_TARGETS
 
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()

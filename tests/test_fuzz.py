@@ -3,13 +3,14 @@
 import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
-from support import python
+
+from tests.support.commands import python
+from tests.support.paths import ROOT
 
 _FIRST_FAULT = """
-from fuzzing.run import outcomes
+from tests.fuzzing.run import outcomes
 from bitlathe.codegen import approximations, pipeline
 {plant}
 fault = next(outcome for outcome in outcomes(range(60)) if outcome.is_fault)
@@ -18,12 +19,12 @@ print(fault.kind, fault.detail)
 
 
 def fuzzing(code, cache):
-    return python(code, PYTHONPATH=os.pathsep.join([str(Path(__file__).parent), *sys.path]), BITLATHE_CACHE=str(cache))
+    return python(code, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), BITLATHE_CACHE=str(cache))
 
 
 @pytest.mark.slow
 def test_random_graphs_agree_with_the_interpreter(tmp_path):
-    result = fuzzing("from fuzzing.__main__ import main; exit(main(['0-59']))", tmp_path)
+    result = fuzzing("from tests.fuzzing.__main__ import main; exit(main(['0-59']))", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     counts = {kind: int(count) for count, kind in re.findall(r"(\d+) ([a-z ]+)", result.stdout.splitlines()[-1])}
     assert counts["passed"] > 45, "most bounds must be sharp enough to show a small error"

@@ -2,12 +2,12 @@
 
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
+from tests.support.paths import ROOT
+
 build = pytest.importorskip("hatchling.build")
-ROOT = Path(__file__).parents[1]
 
 
 def files_under(folder):

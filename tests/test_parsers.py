@@ -1,6 +1,6 @@
 """Whatever is done to a valid input, its parser gives a result or a BitlatheError, soon and in little memory.
 
-`python tests/test_parsers.py SECONDS [PARSER...]` gives each parser so much time, and shows each kind of fault once.
+`python -m tests.test_parsers SECONDS [PARSER...]` gives each parser so much time, and shows each kind of fault once.
 """
 
 import asyncio
@@ -22,9 +22,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import small_models as small
-from mutations import NUMBERS, mutated_bytes, mutated_json, mutated_text, mutated_value
-from ptx_support import kernel
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -45,6 +42,10 @@ from bitlathe.llm.server.service import Service
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.sim import ptx
 from bitlathe.targets.host import describe_target
+from tests.support import small_models as small
+from tests.support.mutations import NUMBERS, mutated_bytes, mutated_json, mutated_text, mutated_value
+from tests.support.paths import ROOT
+from tests.support.ptx import kernel
 
 HANG_SECONDS, MOST_BYTES = 10, 1 << 30
 HI = [{"role": "user", "content": "abc é <|end|>"}]
@@ -351,7 +352,7 @@ def request_bodies(folder):
 @parser(1000)
 def ptx_text(folder):
     """A kernel of a few statements, from those of the emulator's other tests."""
-    source = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("test_ptx_*.py")))
+    source = "".join(path.read_text() for path in sorted(ROOT.glob("tests/emulator/test_ptx_*.py")))
     declarations = [".global .align 4 .u32 table[2][2] = {{1, 2}, {3, 0x4}};", ".const .f32 x[] = {0f3F800000, 1.5};"]
     statements = [
         "{ .reg .b32 x<4>; top: @!%p1 bra top; }",

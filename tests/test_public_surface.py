@@ -1,6 +1,6 @@
 """Users' code depends on every line of public_surface.txt, so a line may be added, and never changed or removed.
 
-`python tests/test_public_surface.py` prints the surface as it is.
+`python -m tests.test_public_surface` prints the surface as it is.
 """
 
 import enum
@@ -25,8 +25,8 @@ from bitlathe.llm.server.app import create_app
 from bitlathe.report.explain import Explanation
 from bitlathe.sim import ptx
 from bitlathe.torch.options import Options
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 FIGURES = "bank_conflicts global_bytes instructions sectors wavefronts"
 OPERATORS = {"__call__", "__iter__", "__len__", *(name for name in dir(operator) if name.startswith("__"))}
 # These have helpers that are internal. Of any other class, every member with no leading underscore is public.

@@ -1,12 +1,12 @@
-"""`PYTHONPATH=tests python -m fuzzing 0-999 1234` runs those seeds, and lists each case that fails."""
+"""`python -m tests.fuzzing 0-999 1234` runs those seeds, and lists each case that fails."""
 
 import argparse
 import os
 import sys
 from collections import Counter
 
-from fuzzing.generate import generate
-from fuzzing.run import outcomes
+from tests.fuzzing.generate import generate
+from tests.fuzzing.run import outcomes
 
 
 def seeds_in(text):
@@ -22,7 +22,9 @@ def listing(seed):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser("python -m fuzzing", description="Compare compiled graphs with the interpreter.")
+    parser = argparse.ArgumentParser(
+        "python -m tests.fuzzing", description="Compare compiled graphs with the interpreter."
+    )
     parser.add_argument("seeds", nargs="+", type=seeds_in, help="such as 7 or 0-999")
     parser.add_argument("--verbose", action="store_true", help="give every case's outcome and time")
     arguments = parser.parse_args(argv)

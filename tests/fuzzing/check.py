@@ -8,9 +8,9 @@ from bitlathe.backends.staged import compile_staged
 from bitlathe.decode.packing import pack
 from bitlathe.graph.pipeline import compile_graph
 from bitlathe.runtime.sizes import shape_of
-from fuzzing.formats import as_multiplied, random_weight
-from fuzzing.guards import Guards, guarding
-from fuzzing.oracle import Bounded, expected
+from tests.fuzzing.formats import as_multiplied, random_weight
+from tests.fuzzing.guards import Guards, guarding
+from tests.fuzzing.oracle import Bounded, expected
 
 
 class WrongResult(AssertionError):

@@ -3,9 +3,9 @@
 from bitlathe.graph.graph import reads
 from bitlathe.graph.ops import nn
 from bitlathe.ir.types import bf16, f16, f32
-from fuzzing.case import Case
-from fuzzing.layers import LAYERS, attention, convolution, einsum, linear, matmul
-from fuzzing.steps import (
+from tests.fuzzing.case import Case
+from tests.fuzzing.layers import LAYERS, attention, convolution, einsum, linear, matmul
+from tests.fuzzing.steps import (
     ELEMENTWISE,
     REDUCTIONS,
     TYPES,

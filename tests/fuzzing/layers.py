@@ -10,9 +10,9 @@ from bitlathe.graph.ops.quantized_convolution import quantized_convolution
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, lift, static
 from bitlathe.ir.types import bf16, boolean, f16, f32
-from fuzzing.formats import random_activations, random_format
-from fuzzing.paged import paged_attention
-from fuzzing.steps import is_static, need, with_rank
+from tests.fuzzing.formats import random_activations, random_format
+from tests.fuzzing.paged import paged_attention
+from tests.fuzzing.steps import is_static, need, with_rank
 
 _MOST_TERMS = 200_000
 

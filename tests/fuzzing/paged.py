@@ -14,7 +14,7 @@ from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, ceil_div, static
 from bitlathe.ir.types import f32, i64, u8
 from bitlathe.runtime.sizes import evaluate
-from fuzzing.steps import is_static, need, with_rank
+from tests.fuzzing.steps import is_static, need, with_rank
 
 _FORMATS = ("f32", "f16", "f16", "bf16", "int8", "int8_g8", "fp8_e4m3", "mxfp8")
 

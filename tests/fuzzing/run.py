@@ -13,8 +13,8 @@ from multiprocessing import Pipe
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.elements import bfloat16
-from fuzzing.check import check
-from fuzzing.generate import generate
+from tests.fuzzing.check import check
+from tests.fuzzing.generate import generate
 
 _CASES_PER_CHILD = 100  # Compiled code is never unloaded.
 _MOST_CPU_SECONDS = 60

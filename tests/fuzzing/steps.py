@@ -14,7 +14,7 @@ from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Const, Op, binary, lift, maximum, minimum, select, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8
-from fuzzing.formats import random_format
+from tests.fuzzing.formats import random_format
 
 TYPES = (f32, f32, f32, f32, f16, bf16, f64, i8, u8, i16, i32, i64, boolean)
 

@@ -1,0 +1,144 @@
+"""The kernels as code: what NVIDIA's assembler makes of them, and what the emulator counts."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import bitlathe as bl
+from bitlathe.backends.gpu.attention.template import attention_launches
+from bitlathe.backends.gpu.program import device_of
+from bitlathe.formats.format import F16
+from bitlathe.runtime import device as devices
+from bitlathe.runtime.emulated import EmulatedDevice
+from bitlathe.runtime.loader import ptx_of
+from bitlathe.sim.ptx import EmulationError, Fault
+from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import GPUS
+from tests.backends.cpu import test_attention
+from tests.support.arrays import normal
+from tests.support.gpus import assemble, linear_launches
+
+SHAPES = [(m, n, k) for m in (1, 16, 32, 128, 4096) for n, k in ((14336, 57344), (8192, 28672))]
+
+
+def assert_assembles_well(launches, gpu, folder, opcode):
+    for launch in launches:
+        binary = ptx_of(launch.kernel, gpu)
+        result = assemble(binary.code, gpu.architecture, folder)
+        assert result.spilled_bytes == 0 and not re.search("C75|serializ|arning", result.log), result.log
+        assert (binary.scratch_bytes + 1024) * launch.kernel.resident <= gpu.capacity(0)
+        if b"setmaxnreg" in binary.code:  # With fewer at its start, a warp group would wait for ever for more.
+            assert result.registers == 168
+    assert re.search(opcode, result.sass)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["int4_g128", "f16"])
+@pytest.mark.parametrize("name", GPUS)
+def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name, weights, tmp_path):
+    for shape in SHAPES:
+        launches = linear_launches(*shape, weights, "f16", GPUS[name])
+        assert_assembles_well(launches[shape[0] > 1 :], GPUS[name], tmp_path, "HGMMA" if name == "sm_90a" else "HMMA")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "m", "weights", "activations", "opcode"),
+    [
+        ("sm_80", 1, "int4_g128", "f32", "FFMA"),
+        ("sm_80", 4096, "f32", "f32", "FFMA"),
+        ("sm_80", 4096, "q4_k", "int8_g32", "IMMA"),
+        ("sm_89", 128, "fp8_e4m3", "fp8_e4m3", "QMMA"),
+        ("sm_90a", 4096, "nf4", "bf16", r"HGMMA\S*BF16"),
+        ("sm_90a", 4096, "int3_g128", "f16", "HGMMA"),
+        ("sm_90a", 16, "mxfp4", "f16", "HGMMA"),
+        ("sm_90a", 4096, "f32", "tf32", r"HGMMA\S*TF32"),
+        ("sm_90a", 4096, "int8", "int8", "IGMMA"),
+        ("sm_90a", 4096, "fp8_e4m3", "fp8_e4m3", "QGMMA"),
+    ],
+)
+def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, tmp_path):
+    assert_assembles_well(
+        linear_launches(m, 8192, 28672, weights, activations, GPUS[name]), GPUS[name], tmp_path, opcode
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "may_round", "opcode"), [(1, False, "FFMA"), (512, False, "FFMA"), (512, True, "HMMA")]
+)
+def test_attention_assembles_well(tokens, may_round, opcode, tmp_path):
+    attention = replace(test_attention.case([(1, 1)], 32, 8, 128, 32, F16)[0].operations[0], may_round=may_round)
+    assert_assembles_well(
+        attention_launches(attention, tokens, 1, 256, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode
+    )
+
+
+def test_explain_names_the_instruction_the_decoder_and_the_deal(tiny):
+    sizes, formats = {"m": 16, "n": 8192, "k": 28672}, {"X": "f16", "W": "int4_g128"}
+    explanation = bl.explain("Y[m,n] += X[m,k] * W[n,k]", sizes=sizes, formats=formats, target="sm_90a")
+    assert all(words in str(explanation) for words in ("wgmma.f32.f16.f16", "int4_g128 packed as", "stream-K", "TMA"))
+    assert "wgmma.mma_async" in explanation.emit("asm") and "<svg" in explanation.to_html()
+    assert "attention" in str(bl.explain(tiny, weights="nf4", target="sm_80"))
+
+
+def counted(name, weights, activations, m):
+    x, w = normal(m, 2048), bl.quantize(normal(256, 2048), weights, method="nearest")
+    bl.linear(x, w, activations=activations, target=f"emulate:{name}")
+    kernel, counters = device_of(find_target(f"emulate:{name}")).history[-1]
+    assert kernel == "contraction"
+    return counters, w
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "weights", "activations", "m"),
+    [
+        ("sm_80", "int4_g128", "f16", 32),
+        ("sm_80", "int4_g32", "f32", 1),
+        ("sm_89", "f16", "f16", 8),
+        ("sm_89", "int3_g32", "int8_g32", 16),
+        ("sm_90a", "mxfp4", "f16", 32),
+        ("sm_90a", "q4_k", "f16", 8),
+    ],
+)
+def test_weights_move_16_bytes_at_a_time_and_no_bank_conflicts(name, weights, activations, m):
+    counters, w = counted(name, weights, activations, m)
+    copies = counters.matching("cp.async.bulk" if name == "sm_90a" else "cp.async.cg")
+    assert (
+        sum(line.global_bytes for line in copies) >= 0.98 * w.nbytes
+    )  # q4_k's few outer scales come through the cache.
+    assert name == "sm_90a" or {line.bytes_per_thread for line in copies if line.threads} == {16}
+    assert counters.wavefronts and not counters.conflicted()
+
+
+def test_elementwise_work_is_coalesced():
+    bl.einsum("ij,ij->ij", normal(64, 96), normal(64, 96), target="emulate:sm_80")
+    assert device_of(find_target("emulate:sm_80")).history[-1][1].sectors == 3 * 64 * 96 * 4 // 32
+
+
+@pytest.mark.parametrize(
+    ("name", "removed", "faults"),
+    [
+        ("sm_80", r"bar\.sync 0;", {Fault.RACE, Fault.MISSING_WAIT}),
+        ("sm_80", r"cp\.async\.wait_group \d;", {Fault.MISSING_WAIT}),
+        ("sm_90a", r"wgmma\.wait_group\S* 0;", {Fault.MISSING_WAIT}),
+        ("sm_90a", r"\{ \.reg \.pred ready;.*\}", {Fault.MISSING_WAIT, Fault.UNINITIALISED, Fault.UNDEFINED}),
+    ],
+)
+def test_our_own_kernels_are_caught_without_their_synchronisation(name, removed, faults, monkeypatch):
+    def damaged(kernel, gpu):
+        binary = ptx_of(kernel, gpu)
+        return replace(binary, code=re.sub(removed.encode(), b"", binary.code))
+
+    device = device_of(find_target(f"emulate:{name}"))
+    assert isinstance(device, EmulatedDevice)
+    monkeypatch.setattr(devices, "ptx_of", damaged)
+    monkeypatch.setattr(device, "_functions", {})
+    with pytest.raises(EmulationError) as caught:
+        bl.linear(
+            normal(9, 256).astype(np.float16), bl.quantize(normal(len(removed), 256), "f16"), target=f"emulate:{name}"
+        )
+    assert caught.value.kind in faults

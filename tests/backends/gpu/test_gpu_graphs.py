@@ -1,0 +1,131 @@
+"""The rules, attention and whole models on a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import bitlathe as bl
+from bitlathe.backends.gpu.attention import template as attention
+from bitlathe.formats.format import BF16, F16, F32
+from bitlathe.frontends.expressions.graph import expression_graph
+from bitlathe.frontends.expressions.statements import Statements
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Size
+from bitlathe.ir.types import f32
+from bitlathe.targets.host import find_target
+from tests.backends.cpu import test_attention
+from tests.support.arrays import normal
+from tests.support.commands import bitlathe
+from tests.support.gpus import GPU_TARGETS, NEWEST
+from tests.support.models import save_llama
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shape"),
+    [
+        ("ij->ji", (37, 61)),
+        ("ij->i", (70, 300)),
+        ("ij->j", (9, 3000)),
+        ("ijk->", (7, 30, 41)),
+        ("ij->i", (2, 1500)),
+        ("ii->i", (5, 5)),
+    ],
+)
+def test_reductions_and_copies_match_numpy(subscripts, shape):
+    x = normal(*shape)
+    np.testing.assert_allclose(
+        bl.einsum(subscripts, x, target=NEWEST), np.einsum(subscripts, x.astype(float)), atol=1e-4
+    )
+
+
+def test_softmax_matches_pytorch():
+    text = "M[i] max= X[i,j]; S[i] += exp(X[i,j] - M[i]); Y[i,j] = exp(X[i,j] - M[i]) / S[i]"
+    (graph, buffers), x = expression_graph(Statements.parse(text, {"i": 5, "j": 1100}, {})), 30 * normal(5, 1100)
+    y = np.empty_like(x)
+    compile_graph(graph, "softmax", find_target(GPU_TARGETS[0])).program({buffers["X"]: x, buffers["Y"]: y})
+    np.testing.assert_allclose(y, torch.softmax(torch.from_numpy(x), 1), rtol=1e-5, atol=1e-36)
+
+
+def test_a_norm_takes_any_number_of_rows():
+    g, x, gain = Graph(), array("x", f32, Size("rows"), 200), array("gain", f32, 200)
+    y = g.output(nn.rms_norm(g, x, gain, 1e-5))
+    program = compile_graph(g, "norm", find_target(NEWEST)).program
+    for rows in (1, 0, 19):
+        arrays = {x: normal(rows, 200), gain: normal(200), y: np.empty((rows, 200), np.float32)}
+        program(arrays)
+        expected = torch.nn.functional.rms_norm(
+            torch.from_numpy(arrays[x]), [200], torch.from_numpy(arrays[gain]), 1e-5
+        )
+        np.testing.assert_allclose(arrays[y], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "shape", "most_parts"),
+    [
+        ([(1, 1), (37, 12), (9, 0), (70, 4)], (6, 2, 64, 32, F16), 1),
+        ([(100, 3)], (2, 2, 6, 32, F32), 3),
+        ([(65, 1), (1, 1), (32, 1)], (7, 1, 80, 32, BF16), 2),
+        ([(40, 1)], (20, 1, 16, 32, F16), 1),
+        ([(70, 9), (3, 3)], (2, 1, 8, 32, F16, 5), 1),
+        ([(130, 1)], (2, 1, 8, 32, "int8", 70), 2),
+    ],
+)
+def test_attention_over_shuffled_pages_matches_pytorch(sequences, shape, most_parts, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_PARTS", most_parts)
+    test_attention.attend(NEWEST, sequences, *shape)
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 64, 32, F16), (7, 1, 16, 32, BF16), (1, 1, 128, 32, F16)], ids=str)
+def test_attention_on_tensor_cores_matches_pytorch(shape):
+    g, arrays, y, expected, _ = test_attention.case([(1, 1), (70, 45), (9, 0), (33, 2)], *shape)
+    g.operations[0] = replace(g.operations[0], may_round=True)
+    compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
+    error = np.abs(arrays[y] - expected).max()
+    assert 1e-5 < error < (3e-3 if shape[-1] is F16 else 3e-2)  # A smaller one would mean that it ran in f32.
+
+
+def test_a_window_on_tensor_cores_matches_pytorch():
+    g, arrays, y, expected, _ = test_attention.case([(110, 40)], 2, 1, 16, 32, F16, 20)
+    g.operations[0] = replace(g.operations[0], may_round=True)
+    compile_graph(g, "attention", find_target("emulate:sm_80")).program(arrays)
+    assert 1e-5 < np.abs(arrays[y] - expected).max() < 3e-3
+
+
+def test_an_overflowed_value_cannot_reach_earlier_tokens(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_PARTS", 1)
+    g, arrays, y, expected, _ = test_attention.case([(9, 9)], 2, 2, 16, 32, F16)
+    arrays[g.operations[0].values.codes][:, :, 8] = np.inf
+    compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
+    np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
+    assert not np.isfinite(arrays[y][8]).any()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 64}
+    return save_llama(tmp_path_factory.mktemp("llama"), **sizes)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("target", "weights", "activations", "tolerance"),
+    [(GPU_TARGETS[0], None, None, 1e-4), (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3), (NEWEST, "int4_g32", "f16", 2e-2)],
+)
+def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations, tolerance):
+    tokens = [5, 77, 200, 3, 41, 9, 120]
+    expected = bl.LLM(llama, weights, activations=activations).logits(tokens)
+    np.testing.assert_allclose(
+        bl.LLM(llama, weights, activations=activations, target=target).logits(tokens), expected, atol=tolerance
+    )
+
+
+@pytest.mark.slow
+def test_the_command_decodes_as_on_the_cpu(llama):
+    options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8"]
+    on_gpu, on_cpu = bitlathe(*options, "--target", NEWEST), bitlathe(*options, "--activations", "f32")
+    assert (on_gpu.returncode, on_gpu.stdout) == (0, on_cpu.stdout), on_gpu.stderr

@@ -1,0 +1,184 @@
+"""Packed layouts and compiled decoders, against the reference decoder."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import bitlathe as bl
+from bitlathe.decode.activations import derive_feed
+from bitlathe.decode.packing import derive_packing, pack, unpack
+from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.elements import code_values
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import BUILT_IN, F32
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Size
+from bitlathe.ir.layout import Axis
+from bitlathe.ir.types import f32, i64
+from bitlathe.targets.host import find_target, host
+from tests.support.arrays import guarded, normal
+from tests.support.cpus import TARGETS
+from tests.support.sampling import examples
+from tests.support.strategies import formats, random_codes, small_floats
+
+MX = [name for name in BUILT_IN if name.startswith("mx")]
+ACTIVATIONS = ["f16", "bf16", "int8", "int8_g32", "int8_g24", "fp8_e4m3", "fp8_e5m2_g128", "fp8_e4m3fnuz_g32", *MX]
+activations = st.one_of(st.sampled_from(ACTIVATIONS), st.builds(bl.Format, small_floats(), st.just(16)))
+
+
+def packed(encoded, packing):
+    planes = tuple(guarded(np.zeros(plane.shape, plane.dtype.numpy)) for plane in packing.planes)
+    step = math.lcm(encoded.format.rows_together(encoded.shape), *(plane.covers[0] for plane in packing.planes))
+    for start in range(0, encoded.shape[0], step):
+        pack(planes, encoded.rows(start, start + step), packing, start)
+    return planes
+
+
+def compiled(g, weights, target):
+    """The program, with each weight's planes bound."""
+    result = compile_graph(g, "test", target)
+    for buffer, encoded in weights.items():
+        decoder = result.weights[buffer]
+        result.program.bind(dict(zip(decoder.planes, packed(encoded, decoder.packing), strict=True)))
+    return result.program
+
+
+def multiplier(encoded, format, target):
+    g, (n, k) = Graph(), encoded.shape
+    x, w = array("x", f32, Size("rows"), k), nn.weight("w", (n, k), encoded.format)
+    y = g.output(nn.linear(g, nn.convert(g, x, format), w))
+    program = compiled(g, {w: encoded}, target)
+
+    def multiply(values):
+        result = guarded(np.full((len(values), n), np.nan, np.float32))
+        program({x: guarded(values), y: result}, 2)
+        return result
+
+    return multiply
+
+
+def check_product(encoded, format, target, rows=(1, 3, 40)):
+    """To within rounding, of terms as large as the codes and the offsets that they are summed from."""
+    multiply, exact = multiplier(encoded, format, target), decode(encoded).astype(float)
+    sizes, packing = np.abs(exact), derive_packing(encoded.shape, encoded.format, target)
+    if encoded.scale:
+        extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()
+        scales = {"scale": encoded.scale}
+        plain = bl.Format(encoded.format.element, encoded.format.group, encoded.format.scale)
+        peaks = np.abs(decode(Encoded(plain, np.full_like(encoded.codes, extreme), **scales))).astype(float)
+        sizes += 2 * peaks * bool(encoded.zero or encoded.minimum)
+        if derive_feed(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
+            sizes += peaks / 254 / 3e-6  # The table is rounded to int8.
+    for m in rows:
+        x = normal(m, encoded.shape[1], seed=m)
+        rounded = decode(encode(x, format, "nearest")).astype(float)
+        assert (np.abs(multiply(x) - rounded @ exact.T) <= 3e-6 * (np.abs(rounded) @ sizes.T)).all()
+
+
+@examples(200)
+@given(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150))
+def test_packing_loses_nothing(format, target, rows, columns):
+    encoded = random_codes(format, (rows, columns), np.random.default_rng(0))
+    packing = derive_packing((rows, columns), format, find_target(target))
+    np.testing.assert_array_equal(decode(unpack(packed(encoded, packing), packing)), decode(encoded))
+
+
+def test_the_packed_layout_ends_in_the_instructions_operand(target):
+    packing = derive_packing((64, 64), weight_format("int4_g32"), find_target(target))
+    operand, layout = packing.recipe.instruction.weights, packing.tile.layout
+    assert layout.digits[-len(operand.layout.digits) :] == operand.layout.digits
+    assert layout.extent(Axis.BYTE) * layout.extent(Axis.FIELD) * 4 == operand.element.bits
+
+
+@pytest.mark.parametrize(
+    "name", [*BUILT_IN, *(f"uint{bits}_g32" for bits in range(1, 9)), "fp8_e4m3_g128x128", "ternary"]
+)
+@pytest.mark.parametrize("columns", [256, 4096])
+def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
+    packing = derive_packing((256, columns), weight_format(name), find_target(target))
+    held = sum(math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
+    assert held <= 1.002 * packing.format.nbytes(256, columns)
+
+
+@examples(20)
+@given(formats(), activations, st.sampled_from(TARGETS), st.integers(1, 70), st.sampled_from([7, 32, 100, 256, 531]))
+def test_any_format_multiplies_as_the_reference_decodes(format, activations, target, n, k):
+    encoded = random_codes(format, (n, k), np.random.default_rng(n))
+    check_product(encoded, activation_format(activations), find_target(target))
+
+
+@examples(12)
+@given(formats(), st.sampled_from(TARGETS), st.integers(1, 40), st.sampled_from([7, 64, 131]))
+def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, name, n, k):
+    encoded, target = random_codes(format, (n, k), np.random.default_rng(n)), find_target(name)
+    np.testing.assert_array_equal(multiplier(encoded, F32, target)(np.eye(k, dtype=np.float32)).T, decode(encoded))
+    g, w, rows = Graph(), nn.weight("w", (n, k), format), array("rows", i64, n)
+    taken, result = g.output(nn.take_rows(g, w, rows)), np.empty((n, k), np.float32)
+    compiled(g, {w: encoded}, target)({rows: np.arange(n)[::-1].copy(), taken: result}, 1)
+    np.testing.assert_array_equal(result[::-1], decode(encoded))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", sorted({str(weight_format(n)) for n in (*BUILT_IN, "uint4_g128", "fp8_e5m2fnuz")}))
+def test_built_in_formats_with_int8_activations(name):
+    encoded = random_codes(weight_format(name), (40, 4096), np.random.default_rng(0))
+    check_product(encoded, activation_format("int8_g32"), host())
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6_e3m2", "mxfp8_e5m2", "mxint8"])
+def test_huge_and_tiny_blocks_give_finite_right_products(name):
+    values, x = normal(5, 75) * np.float32([[0], [1e-36], [1e-20], [1e20], [1e36]]), normal(3, 75, seed=1) / 16
+    w, rounded = bl.quantize(values, name), bl.quantize(x, bl.Format(bl.Int(8), 32, F32)).dequantize().astype(float)
+    error = np.abs(bl.linear(x, w, activations="int8_g32") - rounded @ w.dequantize().T)
+    assert (error <= 1e-4 * (np.abs(rounded) @ np.abs(w.dequantize().T))).all()
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "mxfp8", "mxfp4"])
+def test_narrow_activations_pass_on_what_is_not_finite(name):
+    x, w = normal(3, 75), bl.quantize(normal(9, 75), "int4_g32")
+    x[0, 3], x[1, 70] = np.nan, -np.inf
+    assert np.isfinite(bl.linear(x, w, activations=name)).sum(axis=1).tolist() == [0, 0, 9]
+
+
+def test_explain_says_when_a_table_is_rounded():
+    def decoder(activations):
+        sizes, formats = {"m": 4, "n": 64, "k": 64}, {"X": activations, "W": "nf4"}
+        return str(bl.explain("Y[m,n] += X[m,k] * W[n,k]", sizes=sizes, formats=formats, target="znver3"))
+
+    assert "rounded to int8" in decoder("int8_g32") and "rounded" not in decoder("f32")
+
+
+@examples(4)
+@given(
+    st.sampled_from(["f32", *(name for name in ACTIVATIONS if name not in ("int8", "fp8_e4m3"))]),
+    st.sampled_from(["int4_g32", "q4_k", "int3_g128", "mxfp8", "f16"]),
+    st.sampled_from(TARGETS),
+    st.sampled_from([8, 75, 96, 1000]),
+)
+@example("int8_g32", "q4_k", host().name, 1000)
+@example("mxfp8", "f16", host().name, 75)
+def test_an_epilogue_writes_activations_as_their_own_kernel_would(between, name, target, width):
+    target, format = find_target(target), activation_format(between)
+    first, second = encode(normal(width, 64), weight_format("int4_g32")), encode(normal(24, width), weight_format(name))
+    g, x = Graph(), array("x", f32, Size("rows"), 64)
+    up, down = nn.weight("up", first.shape, first.format), nn.weight("down", second.shape, second.format)
+    hidden = nn.linear(g, nn.convert(g, x, F32), up)
+    y = g.output(nn.linear(g, nn.convert(g, hidden, format), down))
+    assert [type(group).__name__ for group in form_groups(g, target).groups] == ["Encode", "Contraction", "Contraction"]
+
+    program, apart = (
+        compiled(g, {up: first, down: second}, target),
+        (multiplier(first, F32, target), multiplier(second, format, target)),
+    )
+    for rows in (1, 7, 150):
+        result = guarded(np.empty((rows, 24), np.float32))
+        program({x: normal(rows, 64), y: result}, 2)
+        np.testing.assert_array_equal(result, apart[1](apart[0](normal(rows, 64))))

@@ -1,0 +1,141 @@
+"""Where an answer ends, and what of it is in the text. The model's tokens are scripted."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import bitlathe as bl
+from bitlathe.checkpoints.folder import Folder
+from bitlathe.cli.commands import app
+from bitlathe.llm.stops import StopStrings
+from bitlathe.llm.tokenizer import Tokenizer
+from tests.support.models import edit_json
+
+
+@pytest.fixture
+def script(tiny, monkeypatch):
+    """Makes every model say a text, over and over. Returns the list to which their prompts are added."""
+
+    def say(text):
+        tokenizer, prompts = Tokenizer(Folder(tiny)), []
+        tokens = tokenizer.encode(text)
+
+        def step(self, chunks):
+            sequence = chunks[0].sequence
+            if chunks[0].start == 0:
+                prompts.append(tokenizer.decode(sequence.tokens))
+            return [
+                np.eye(258, dtype=np.float32)[[tokens[(len(sequence.tokens) - sequence.prompt_length) % len(tokens)]]]
+            ]
+
+        monkeypatch.setattr("bitlathe.llm.runner.Runner.step", step)
+        return prompts
+
+    return say
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_any_of_three_files_can_name_the_ending_token(file, script, tiny_copy):
+    script("ab!cd")
+    token = Tokenizer(Folder(tiny_copy)).encode("!")[0]
+    edit_json(tiny_copy / file, **{"eos_token": "!"} if "tokenizer" in file else {"eos_token_id": token})
+    out = bl.LLM(tiny_copy).generate("Hi")
+    assert (out.text, out.tokens[2:], out.finish_reason) == ("ab", [token], "stop")
+
+
+def test_an_ending_token_that_is_not_flagged_special_is_not_in_the_text(script, tiny_copy):
+    script("ab<|end|>")
+    added = json.loads((tiny_copy / "tokenizer.json").read_text())["added_tokens"]
+    edit_json(tiny_copy / "tokenizer.json", added_tokens=[token | {"special": False} for token in added])
+    assert [piece.text for piece in bl.LLM(tiny_copy).generate("Hi", stream=True)] == ["a", "b", ""]
+
+
+def test_a_stop_string_can_hold_special_tokens(script, tiny):
+    script("a.<|start|>b.<|end|>")
+    llm = bl.LLM(tiny)
+    for stop, text, count in [
+        ("<|start|>", "a.", 3),
+        (".<|start|>b", "a", 4),
+        (".b", "a", 4),
+        (".<|end|>", "a.b", 6),
+        ("<|start|>c", "a.b.", 6),
+    ]:
+        out = llm.generate("Hi", stop=stop)
+        assert (out.text, len(out.tokens), out.finish_reason) == (text, count, "stop"), stop
+
+
+@given(st.lists(st.text("abXY", min_size=1, max_size=4), min_size=1, max_size=3), st.text("abXY", max_size=12))
+def test_streaming_finds_the_stop_that_a_search_of_the_whole_text_finds(strings, text):
+    """Capitals stand for hidden tokens."""
+
+    def visible(part):
+        return "".join(filter(str.islower, part))
+
+    stops, shown = StopStrings(strings), ""
+    for end, letter in enumerate(text, 1):
+        shown += stops.add(visible(letter), letter * letter.isupper(), is_last=end == len(text))
+        spelled, seen = text[:end], visible(text[:end])
+        cuts = [visible(spelled.partition(string)[0]) for string in strings if string in spelled]
+        cuts += [seen.partition(string)[0] for string in strings if string in seen]
+        assert stops.is_found == bool(cuts)
+        if cuts:
+            assert shown == min(cuts, key=len)
+            return
+    assert shown == visible(text)
+
+
+def run(model, *arguments, **options):
+    return CliRunner().invoke(app, ["run", str(model), "--raw", *arguments], catch_exceptions=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("said", "options", "length", "note"),
+    [
+        ("a" * 300 + "<|end|>", [], 300, None),
+        ("a", [], 399, "the context is full"),
+        ("a", ["--max-tokens=500"], 399, "the context is full"),
+        ("a", ["--max-tokens=5"], 5, "it reached --max-tokens"),
+    ],
+    ids=["ends", "context", "context before the limit", "limit"],
+)
+def test_run_goes_on_to_the_end_or_says_why_not(said, options, length, note, script, tiny):
+    script(said)
+    result = run(tiny, "Hi", *options)
+    assert result.stdout == "a" * length + "\n"
+    assert f"cut short, because {note}" in result.stderr if note else "note" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("piped", "prompt"),
+    [(b"A\r\nB\r\n", "A\nB\n\nSum up."), ("\xe9\n".encode("utf-16"), "\xe9\n\nSum up."), (b"\n", "Sum up.")],
+)
+def test_piped_text_joins_the_prompt(piped, prompt, script, tiny):
+    prompts = script("<|end|>")
+    run(tiny, "Sum up.", input=piped)
+    assert prompts == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("piped", "message"), [(b"\x80", "is not UTF-8"), (b"y\n" * 10**5, "has over")], ids=["binary", "endless"]
+)
+def test_piped_bytes_that_cannot_be_a_prompt_are_refused(piped, message, tiny):
+    with pytest.raises(bl.BitlatheError, match=f"standard input {message}"):
+        run(tiny, "Hi", input=piped)
+
+
+def test_run_with_a_prompt_does_not_wait_for_a_terminal(tiny):
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "bitlathe", "run", tiny, "Hi", "--max-tokens=2"]
+    try:
+        assert subprocess.run(command, stdin=terminal, capture_output=True, timeout=120).returncode == 0
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
