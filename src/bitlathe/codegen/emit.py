@@ -48,7 +48,7 @@ def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
         counter.out.text(f"{linkage}i64 @{prefix}{TASKS}(ptr %arguments) #0"),
         runner.out.text(f"{linkage}void @{prefix}{RUN}(ptr %arguments, i64 %task, ptr noalias align 64 %scratch) #0"),
     )
-    return Emitted((*functions, *runner.values.declarations), runner.scratch_peak)
+    return Emitted((*functions, *runner.out.declarations), runner.scratch_peak)
 
 
 def module_text(parts: Iterable[str], target: Cpu) -> str:

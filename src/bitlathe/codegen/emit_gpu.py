@@ -48,7 +48,7 @@ def emit_gpu(kernel: Kernel, target: Gpu) -> tuple[str, int]:
         f'target triple = "{GPU_TRIPLE}"',
         f"@shared = external addrspace(3) global [0 x i8], align {TILE_ALIGNMENT}",
         out.text(f"ptx_kernel void @{kernel.name}({', '.join(parameters)}) #0"),
-        *values.declarations,
+        *out.declarations,
         f'attributes #0 = {{ nounwind convergent "nvvm.reqntid"="{count}" "nvvm.maxnreg"="{registers}" }}',
     ]
     return "\n\n".join(parts), emitter.scratch_peak

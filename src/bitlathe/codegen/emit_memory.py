@@ -2,33 +2,34 @@
 
 import math
 from functools import lru_cache
-from typing import TYPE_CHECKING, Final
+from typing import Final, Protocol
 
-from bitlathe.codegen.llvm_text import mangled
+from bitlathe.codegen.llvm_text import FunctionText, mangled
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import Sum, lane_stride, run_start
 from bitlathe.ir.expr import Buffer, Expr, Memory
 from bitlathe.ir.types import DType, boolean, llvm_type
 
-if TYPE_CHECKING:
-    from bitlathe.codegen.emit_values import ValueEmitter
-
 _SHORT_STRIDES: Final = (-1, 2, 3)
 ADDRESS_SPACES: Final = {Memory.GLOBAL: "ptr addrspace(1)", Memory.SHARED: "ptr addrspace(3)"}  # A GPU's.
 
 
+class Values(Protocol):
+    """Writes the expressions that an access holds: its index, its mask and its data."""
+
+    def value(self, expr: Expr) -> str | int: ...
+    def text(self, expr: Expr) -> str: ...
+    def typed(self, expr: Expr, lanes: int) -> str: ...
+
+
 class MemoryEmitter:
-    def __init__(self, values: "ValueEmitter", on_gpu: bool) -> None:
-        self.out, self._values, self._on_gpu = values.out, values, on_gpu
+    def __init__(self, out: FunctionText, values: Values, on_gpu: bool) -> None:
+        self.out, self._values, self._on_gpu = out, values, on_gpu
         self.pointers: dict[Buffer, str] = {}
         self._loaded: dict[Memory, dict[str, str]] = {}
 
     def may_differ(self) -> None:
         self._loaded = {}
-
-    def _forget(self, written: Buffer) -> None:
-        """Memories of different kinds never overlap."""
-        self._loaded.pop(written.memory, None)
 
     def load(self, place: e.Load, dtype: DType) -> str:
         type = llvm_type(dtype)
@@ -57,13 +58,16 @@ class MemoryEmitter:
         return loaded[instruction]
 
     def store(self, place: e.Load, value: Expr) -> None:
+        self._write(place, value)
+        self._loaded.pop(place.buffer.memory, None)  # Memories of different kinds never overlap.
+
+    def _write(self, place: e.Load, value: Expr) -> None:
         data = self._values.typed(value, place.lanes)
         if elements := _strided_elements(place):
             for lane, element in enumerate(elements):
                 scalar = self.out.pure(f"extractelement {data}, i32 {lane}")
                 pointer, _ = self._pointer(element)
                 self.out.line(f"store {llvm_type(element.dtype)} {scalar}, {pointer}, align {self._alignment(place)}")
-            self._forget(place.buffer)
             return
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
@@ -73,7 +77,6 @@ class MemoryEmitter:
             self.out.line(
                 f"call void {self._masked_call(place, pointer, 'store' if is_contiguous else 'scatter', data)}"
             )
-        self._forget(place.buffer)
 
     def address(self, buffer: Buffer, index: Expr) -> str:
         """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
@@ -129,7 +132,7 @@ class MemoryEmitter:
     def _or_zeros(self, pointer: str, condition: Expr, dtype: DType) -> str:
         """Where all lanes share one condition, choosing an address is cheaper than a branch or a masked load."""
         zeros = f"@zeros.{dtype.nbytes}"
-        self._values.declarations[f"{zeros} = private constant [{dtype.nbytes} x i8] zeroinitializer, align 64"] = None
+        self.out.declarations[f"{zeros} = private constant [{dtype.nbytes} x i8] zeroinitializer, align 64"] = None
         return self.out.pure(f"select {self._values.typed(condition, 1)}, {pointer}, ptr {zeros}", hoist=True)
 
 

@@ -55,8 +55,7 @@ class ValueEmitter:
         self._lane_register = cpu and cpu.machine.family.architecture.lane_register
         self._parses_assembly = cpu is not None and parses_assembly(cpu)
         self.variables: dict[Expr, Operand] = {}
-        self.memory = MemoryEmitter(self, self._on_gpu)
-        self.declarations: dict[str, None] = {}
+        self.memory = MemoryEmitter(out, self, self._on_gpu)
         self._known: dict[Expr, Operand] = {}
 
     def begin_statement(self) -> None:
@@ -280,7 +279,7 @@ class ValueEmitter:
                 self.out.line(line.strip())
             return result
 
-        self.declarations |= dict.fromkeys(intrinsic.declarations)
+        self.out.declarations |= dict.fromkeys(intrinsic.declarations)
         if intrinsic.meaning is not None:
             return self.out.once(f"{id(intrinsic)} {arguments}", write)
         if intrinsic.changes_memory:
@@ -291,8 +290,8 @@ class ValueEmitter:
         """Lane by lane, from a constant in memory."""
         entry, type, lanes = llvm_type(lookup.type), llvm_type(lookup.dtype), lookup.lanes
         table = f"@table.{entry}.{hashlib.sha256(lookup.table).hexdigest()[:16]}"
-        entries = constant_vector(lookup.entries, lookup.type, "[]")
-        self.declarations[f"{table} = private unnamed_addr constant [{len(lookup.entries)} x {entry}] {entries}"] = None
+        entries = f"[{len(lookup.entries)} x {entry}] {constant_vector(lookup.entries, lookup.type, '[]')}"
+        self.out.declarations[f"{table} = private unnamed_addr constant {entries}"] = None
         indices, vector = self.typed(lookup.index.cast(i32), lanes), "poison"
         for lane in range(lanes):
             index = f"i32 {self.out.pure(f'extractelement {indices}, i32 {lane}')}" if lanes > 1 else indices

@@ -40,4 +40,4 @@ def _as_function(intrinsic: Intrinsic, target: Cpu) -> Intrinsic:
     name = f"@{intrinsic.name.replace('+', '.')}.{hashlib.sha256(out.text(formal).encode()).hexdigest()[:16]}"
     call = f"{{out}} = call {result} {name}({', '.join(f'{type} {{{n}}}' for n, type in enumerate(types))})"
     function = out.text(f"internal {result} {name}({formal}) #0")
-    return replace(intrinsic, llvm=call, assembly=None, declarations=(*values.declarations, function))
+    return replace(intrinsic, llvm=call, assembly=None, declarations=(*out.declarations, function))

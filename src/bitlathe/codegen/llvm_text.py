@@ -52,6 +52,7 @@ class _Region:
 
 class FunctionText:
     def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}  # What the function needs in its module, in order and once each.
         self._entry: list[str] = []
         self._runs: list[list[str]] = [[]]  # A loop ends a run of lines, which can still be added to.
         self._regions = [_Region()]
