@@ -12,10 +12,10 @@ run: $(VENV)/.run
 	$(BIN)/bitlathe run "$(MODEL)" "$(PROMPT)" --weights int4_g32 < /dev/null
 
 test: $(VENV)/.test
-	$(PYTEST) --sweeps sample
+	$(PYTEST) -m "not sweep"
 
 test-sweeps: $(VENV)/.test
-	$(PYTEST) --sweeps rest
+	$(PYTEST) -m sweep
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

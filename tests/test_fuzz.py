@@ -22,7 +22,7 @@ def fuzzing(code, cache):
     return python(code, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), BITLATHE_CACHE=str(cache))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_random_graphs_agree_with_the_interpreter(tmp_path):
     result = fuzzing("from tests.fuzzing.__main__ import main; exit(main(['0-59']))", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -30,7 +30,7 @@ def test_random_graphs_agree_with_the_interpreter(tmp_path):
     assert counts["passed"] > 45, "most bounds must be sharp enough to show a small error"
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [

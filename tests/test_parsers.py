@@ -21,7 +21,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -46,6 +45,7 @@ from tests.support import small_models as small
 from tests.support.mutations import NUMBERS, mutated_bytes, mutated_json, mutated_text, mutated_value
 from tests.support.paths import ROOT
 from tests.support.ptx import kernel
+from tests.support.sampling import sweep_over
 
 HANG_SECONDS, MOST_BYTES = 10, 1 << 30
 HI = [{"role": "user", "content": "abc é <|end|>"}]
@@ -438,8 +438,7 @@ def outcome(make, read, seed):
     return "accepted"
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", PARSERS)
+@sweep_over("name", PARSERS)
 def test_a_damaged_input_gives_a_result_or_a_clear_error(name, tmp_path):
     function, cases = PARSERS[name]
     make, read = function(tmp_path)

@@ -7,7 +7,6 @@ from fractions import Fraction as F
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
@@ -22,7 +21,7 @@ from bitlathe.analysis.subspaces import identity, intersection, kernel, lattice,
 from bitlathe.analysis.tiling import Cut, cuts_of
 from bitlathe.targets.target import Level
 from tests.support.nests import MATMUL, SKEW, WORD, convolution, nest_of, nests, schedules
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
 HALVES = [F(1, 2)] * 3
 MTTKRP = "O[i,r] += X[i,j,k] * B[j,r] * C[k,r]"
@@ -98,7 +97,7 @@ def test_a_loop_that_no_subscript_sees_has_no_exponent_but_has_a_bound():
     assert lower_bound(nest, 8 * WORD).bits == 128 * WORD
 
 
-@given(st.lists(st.lists(st.tuples(*[st.integers(-3, 3)] * 4), max_size=3), min_size=2, max_size=2))
+@for_all(st.lists(st.lists(st.tuples(*[st.integers(-3, 3)] * 4), max_size=3), min_size=2, max_size=2))
 def test_subspaces_agree_with_numpy(pair):
     def rank(vectors):
         return np.linalg.matrix_rank(np.array([*vectors, (0,) * 4]))
@@ -237,7 +236,7 @@ def test_an_optimiser_that_stops_anywhere_still_gives_a_valid_certificate(monkey
         assert tightest(nest, next(systems(nest)), 1024).is_valid()
 
 
-@given(nests())
+@for_all(nests())
 def test_footprints_agree_with_counting(nest):
     trace = replay(nest, [])
     for access in nest.accesses:
@@ -248,8 +247,7 @@ def test_references_to_one_array_count_once():
     assert compulsory_bits(nest_of("C[i,j] += A[i,k] * A[j,k]", (8, 8, 100))) == (64 + 800) * WORD
 
 
-@examples(200)
-@given(st.data())
+@for_all(st.data(), examples=200)
 def test_no_simulated_schedule_moves_less_than_the_bound(data):
     known = [MATMUL, SKEW, MTTKRP, N_BODY, "O[k,x] += I[c,2*x+r] * F[k,c,r]", "C[i,j] += A[i,k] * A[j,k]"]
     named = st.builds(nest_of, st.sampled_from(known), st.tuples(*[st.integers(4, 14)] * 4))
@@ -261,8 +259,7 @@ def test_no_simulated_schedule_moves_less_than_the_bound(data):
     assert through_cache(trace, cache).bits >= lower_bound(nest, 8 * cache.capacity).bits * (1 - 1e-9)
 
 
-@examples(40)
-@given(st.tuples(*[st.integers(2, 12)] * 3), st.tuples(*[st.integers(1, 4)] * 3), st.data())
+@for_all(st.tuples(*[st.integers(2, 12)] * 3), st.tuples(*[st.integers(1, 4)] * 3), st.data(), examples=40)
 def test_the_busiest_of_several_processors_moves_no_less_than_its_bound(sizes, grid, data):
     nest = nest_of(MATMUL, sizes)
     shares = [-(-extent // count) for extent, count in zip(sizes, grid, strict=True)]

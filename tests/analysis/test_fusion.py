@@ -19,13 +19,7 @@ from bitlathe.frontends.weight import packed_planes
 from bitlathe.graph.pipeline import compile_graph, group_graph
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
-from tests.support.nests import MATMUL, nest_of, scratchpad
-
-MLP = "H[t,f] += X[t,d] * U[f,d]; G[t,f] = gelu(H[t,f]); Y[t,e] += G[t,f] * V[e,f]"
-ATTENTION = (
-    "S[i,j] += Q[i,d] * K[j,d]; M[i] max= S[i,j]; P[i,j] = exp(S[i,j] - M[i]); L[i] += P[i,j];"
-    "A[i,e] += P[i,j] * V[j,e]; O[i,e] = A[i,e] / L[i]"
-)
+from tests.support.nests import ATTENTION, MATMUL, MLP, nest_of, scratchpad
 
 
 def chain_of(text, **sizes):

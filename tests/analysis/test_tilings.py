@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -26,7 +25,7 @@ from bitlathe.graph.pipeline import Plan
 from bitlathe.targets.accelerators import GEMMINI
 from bitlathe.targets.target import Level, Target
 from tests.support.nests import MATMUL, SKEW, WORD, boxes, convolution, nest_of, nests, scratchpad
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 
 
 def exhaustive(nest, bits, every_order=True):
@@ -43,14 +42,14 @@ def simulated(nest, chosen, level=1):
     return through_scratchpad(replay(nest, chosen.cuts(level), chosen.loops))
 
 
-@given(nests(projective=True), st.data())
+@for_all(nests(projective=True), st.data())
 def test_the_model_is_exact_for_projective_nests(nest, data):
     sides, order = data.draw(boxes(nest))
     traffic = through_scratchpad(replay(nest, cuts_of(sides, order)))
     assert (traffic.bits, traffic.peak_bits) == (traffic_bits(nest, sides, order), footprint_bits(nest.accesses, sides))
 
 
-@given(nests(), st.data())
+@for_all(nests(), st.data())
 def test_the_model_is_never_hopeful_for_any_nest(nest, data):
     sides, order = data.draw(boxes(nest))
     traffic = through_scratchpad(replay(nest, cuts_of(sides, order)))
@@ -88,13 +87,12 @@ def test_cubes_and_divisors_move_more(size, tile, words):
     assert min(traffic_bits(nest, tile, order) for order in orders(nest)) == words * WORD
 
 
-@examples(60)
-@given(nests(longest=40), st.integers(32, 2000))
+@for_all(nests(longest=40), st.integers(32, 2000), examples=60)
 def test_a_few_orders_stand_for_all(nest, nbytes):
     assert exhaustive(nest, 8 * nbytes, every_order=False) == exhaustive(nest, 8 * nbytes)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("text", "longest"),
     [
@@ -131,15 +129,14 @@ def test_skewed_tiles_beat_every_box():
     assert lower_bound(nest, 127 * WORD).bits <= traffic.bits < exhaustive(nest, 127 * WORD) / 3
 
 
-@examples(60)
-@given(nests())
+@for_all(nests(), examples=60)
 def test_new_loops_run_every_point_once(nest):
     for loops in filter(None, (skew(nest), split_filters(nest))):
         if loops.nest.iterations < 10**6:
             assert sorted(map(tuple, replay(nest, [], loops).points.T)) == [*np.ndindex(nest.extents)]
 
 
-@given(*[st.sampled_from([1, 2, 3, 4, -2])] * 2, st.integers(1, 9), st.integers(1, 9))
+@for_all(*[st.sampled_from([1, 2, 3, 4, -2])] * 2, st.integers(1, 9), st.integers(1, 9))
 def test_split_filters_name_the_same_elements(stride, dilation, width, taps):
     nest = nest_of(f"O[x] += I[{stride}*x + {dilation}*r] * F[r]", (width, taps))
     if split := split_filters(nest):
@@ -194,8 +191,7 @@ def test_the_integer_program_matches_brute_force_on_two_levels_and_a_mesh():
         assert traffic.bits <= chosen.traffic(level) and traffic.peak_bits <= 8 * levels[level - 1].capacity
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("text", "sizes"),
     [(MATMUL, (160, 128, 192)), (MATMUL, (157, 131, 191)), (convolution(1), (1, 32, 16, 16, 32, 3, 3))],
 )

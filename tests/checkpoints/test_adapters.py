@@ -20,6 +20,7 @@ from bitlathe.progress import silent
 from tests.support import small_models as small
 from tests.support.arrays import normal
 from tests.support.models import edit_json, save_llama
+from tests.support.sampling import sweep_over
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about embeddings.
 
@@ -64,8 +65,7 @@ CASES = {
 }
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("config", "settings"), CASES.values(), ids=CASES)
+@sweep_over(("config", "settings"), CASES.values(), ids=CASES)
 def test_an_adapter_alone_gives_pefts_logits(config, settings, tmp_path):
     expected = train(save_llama(tmp_path / "base", **config), tmp_path / "adapter", **settings)
     assert_logits(tmp_path / "adapter", expected)

@@ -8,7 +8,6 @@ import tracemalloc
 import numpy as np
 import pytest
 import safetensors
-from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save, save_file
 
@@ -19,6 +18,7 @@ from bitlathe.errors import ModelError
 from tests.support import small_models as small
 from tests.support.arrays import normal
 from tests.support.reading import assert_same_bits, opened, values
+from tests.support.sampling import for_all
 
 UP = f"{small.UP}.weight"
 
@@ -110,7 +110,7 @@ def test_a_matrix_that_is_read_by_columns_is_read_once_and_then_let_go(tmp_path,
         tracemalloc.stop()
 
 
-@given(
+@for_all(
     dtype=st.sampled_from(["F32", "I32", "F16", "BF16", "BOOL", "F8_E4M3", "F4", "C64", "float", 4]),
     shape=st.sampled_from([[2, 3], [6], [12], [24], [48], [3], [], [-2, -3], [2.0, 3], [True, 6], 6]),
     offsets=st.sampled_from([[0, 24], [0, 24], [0, 24], [0, 12], [4, 28], [24, 0], [0], None]),

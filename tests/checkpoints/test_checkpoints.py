@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
-from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from bitsandbytes import functional as bnb
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -25,10 +24,11 @@ import bitlathe as bl
 from bitlathe.errors import ModelError
 from bitlathe.formats.names import activation_format
 from bitlathe.llm.precision import Precision
-from tests.llm.test_llm import reference, reference_logits
 from tests.support.arrays import normal
+from tests.support.gptq import gptq, linear, uniform
 from tests.support.models import edit_json, save_llama
 from tests.support.reading import assert_same_bits, opened, values
+from tests.support.reference_models import reference, reference_logits
 
 LAYER = "model.layers.0.mlp.up_proj"
 WEIGHT = f"{LAYER}.weight"
@@ -38,16 +38,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor"
 
 def weight(rows, columns, seed=0):
     return torch.from_numpy(0.15 * normal(rows, columns, seed=seed))
-
-
-def uniform(shape, low, high):
-    return torch.from_numpy(np.random.default_rng(1).uniform(low, high, shape).astype(np.float32))
-
-
-def linear(matrix):
-    layer = torch.nn.Linear(*matrix.shape[::-1], bias=False)
-    layer.weight.data = matrix
-    return layer
 
 
 def save_shards(folder, tensors):
@@ -70,23 +60,6 @@ def check(folder, settings, parts, expected, format):
     assert re.sub("_[0-9a-f]{12}", "", name) == format  # A table's digest.
     assert_same_bits(values(stored) + np.float32(0), expected.numpy() + np.float32(0))  # Some oracles lose a 0's sign.
     return stored
-
-
-def gptq(matrix, bits=4, group=32, version=1, symmetric=False, groups=None):
-    """The settings, the tensors, and the values that auto-round's layer multiplies by."""
-    rows, columns = matrix.shape
-    shape = rows, 1 if group == -1 else -(-columns // group)
-    scales = (uniform(shape, 0.5, 1) / 2**bits).half()
-    zeros = 2 ** (bits - 1) if symmetric else uniform(shape, version == 1, 2**bits).int()
-    layer = (qlinear_torch_zp if version == 1 else qlinear_torch).QuantLinear(bits, group, columns, rows, bias=False)
-    layer.device = "cpu"
-    layer.pack(linear(matrix), scales, zeros)
-    parts = dict(layer.state_dict())
-    if groups is not None:
-        parts["g_idx"] = layer.g_idx = torch.tensor(groups, dtype=torch.int32)
-    layer.scales = layer.scales.float()
-    settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": groups is not None}
-    return settings | ({"checkpoint_format": "gptq_v2"} if version == 2 else {}), parts, layer(torch.eye(columns)).T
 
 
 def shuffled(sizes):

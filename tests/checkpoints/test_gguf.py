@@ -21,23 +21,13 @@ from bitlathe.errors import ModelError
 from bitlathe.formats.names import weight_format
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.tokenizer import Tokenizer
-from tests.llm.test_llm import reference, reference_logits
 from tests.support.arrays import normal
+from tests.support.gguf_files import EMBEDDING, KEYS, TEXTS, write
 from tests.support.models import CHAT_TEMPLATE, save_llama
 from tests.support.reading import assert_same_bits, opened, values
+from tests.support.reference_models import reference, reference_logits
 
 TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ2_0 MXFP4".split()  # noqa: SIM905
-KEYS = {
-    "llama.block_count": 1,
-    "llama.context_length": 400,
-    "llama.embedding_length": 64,
-    "llama.feed_forward_length": 256,
-    "llama.attention.head_count": 4,
-    "llama.attention.head_count_kv": 2,
-    "llama.attention.layer_norm_rms_epsilon": 1e-3,
-    "llama.rope.freq_base": 500.0,
-    "llama.rope.dimension_count": 16,
-}
 BYTES = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "gpt-2",
@@ -47,28 +37,6 @@ BYTES = {
     "tokenizer.ggml.eos_token_id": 257,
     "tokenizer.chat_template": CHAT_TEMPLATE,
 }
-EMBEDDING = {"token_embd.weight": (normal(259, 64), Type.F32)}
-TEXTS = [
-    "Hello, world! It's 2024, and they'RE paying 1234567.89 for it...",
-    "  leading and trailing  \n\n\tdef f(x):\r\n        return x/2   ",
-    "naïve café, 日本語のテキスト, привет 🙂🙂 ½ ٣",
-    " ",
-    "",
-]
-
-
-def write(path, keys=KEYS, tensors=EMBEDDING, architecture="llama", **options):
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    for key, value in keys.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, (data, type) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def random_blocks(type, rows, columns, largest=1e30, spare=3):
@@ -123,7 +91,7 @@ def converted(tmp_path_factory):
     return folder, model, source
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_split_model_matches_transformers(converted):
     folder, model, _ = converted
     tokens = np.random.default_rng(0).integers(259, size=100).tolist()

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -34,6 +33,7 @@ from tests.support.arrays import normal
 from tests.support.commands import python
 from tests.support.paths import DATA
 from tests.support.reading import assert_same_bits, opened, values
+from tests.support.sampling import for_all
 
 UP = "model.layers.0.mlp.up_proj.weight"
 CUSTOM = Format(Table([-1, -0.3, 0, 0.2, 1]), 16, Format(Int(5, signed=False), 3, BF16))
@@ -75,7 +75,7 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@given(st.integers(1, 8), st.integers(1, 70), st.data())
+@for_all(st.integers(1, 8), st.integers(1, 70), st.data())
 def test_a_bit_stream_is_a_little_endian_number(bits, count, data):
     codes = data.draw(st.lists(st.integers(0, 2**bits - 1), min_size=count, max_size=count))
     stream = sum(code << bits * place for place, code in enumerate(codes)).to_bytes(-(-bits * count // 8), "little")

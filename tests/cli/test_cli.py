@@ -10,6 +10,7 @@ import bitlathe as bl
 from bitlathe.cli.status import Status
 from tests.support.commands import COMMAND, bitlathe, python
 from tests.support.models import SMOLLM, edit_json, edit_tensor
+from tests.support.sampling import sweep_over
 
 
 def test_run_answers_with_no_pytorch_and_no_compiler(smollm, tmp_path):
@@ -40,8 +41,7 @@ def test_bench_and_info_report(tiny):
     assert re.search(r"instructions: +fma.*threads: +3\n", bitlathe("info", BITLATHE_THREADS="3").stdout, re.DOTALL)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("prepare", "message"),
     [
         (lambda m: [m, "Hi", "--weights", "int9"], "'int9': integers of 9 bits"),

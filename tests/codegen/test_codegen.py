@@ -1,7 +1,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
 
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import iota
@@ -9,11 +8,11 @@ from bitlathe.ir.functions import flushed_exp
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
-from tests.ir.test_ir import FREE, SMALL, indices
 from tests.support.arrays import normal
 from tests.support.commands import python
+from tests.support.indices import FREE, SMALL, indices
 from tests.support.kernels import run_interpreted, run_native
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
 
 def mapped(function, values, source, result, target):
@@ -53,8 +52,7 @@ def test_the_flushed_exp_is_within_two_units_in_the_last_place(target):
     )
 
 
-@examples(60)
-@given(indices)
+@for_all(indices, examples=60)
 def test_compiled_indices_agree_with_the_interpreter(index):
     k, y, table = Builder(), array("y", i64, 40, 4, 4), array("table", i64, 37)
     for free in k.serial(40):

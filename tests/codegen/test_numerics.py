@@ -18,7 +18,7 @@ from bitlathe.ir.interpret import evaluate
 from bitlathe.ir.printer import show
 from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
-from tests.support.cpus import TARGETS
+from tests.support.cpus import TARGET_CASES
 from tests.support.gpus import GPU_TARGETS
 from tests.support.kernels import run_graph
 from tests.support.paths import ROOT
@@ -29,7 +29,7 @@ SPECIAL = np.array([sign * x for x in SPECIAL for sign in (1.0, -1.0)], np.float
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=[*TARGETS, GPU_TARGETS[0]])
+@pytest.fixture(params=[*TARGET_CASES, GPU_TARGETS[0]])
 def anywhere(request):
     return request.param
 

@@ -4,21 +4,17 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import example, given
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.decode.activations import derive_feed
-from bitlathe.decode.packing import derive_packing, pack, unpack
-from bitlathe.formats.codec import Encoded, decode
-from bitlathe.formats.elements import code_values
+from bitlathe.decode.packing import derive_packing, unpack
+from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.layout import Axis
@@ -26,7 +22,8 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
-from tests.support.sampling import examples
+from tests.support.packed_products import check_product, compiled, multiplier, packed
+from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import formats, random_codes, small_floats
 
 MX = [name for name in BUILT_IN if name.startswith("mx")]
@@ -34,57 +31,7 @@ ACTIVATIONS = ["f16", "bf16", "int8", "int8_g32", "int8_g24", "fp8_e4m3", "fp8_e
 activations = st.one_of(st.sampled_from(ACTIVATIONS), st.builds(bl.Format, small_floats(), st.just(16)))
 
 
-def packed(encoded, packing):
-    planes = tuple(guarded(np.zeros(plane.shape, plane.dtype.numpy)) for plane in packing.planes)
-    step = math.lcm(encoded.format.rows_together(encoded.shape), *(plane.covers[0] for plane in packing.planes))
-    for start in range(0, encoded.shape[0], step):
-        pack(planes, encoded.rows(start, start + step), packing, start)
-    return planes
-
-
-def compiled(g, weights, target):
-    """The program, with each weight's planes bound."""
-    result = compile_graph(g, "test", target)
-    for buffer, encoded in weights.items():
-        decoder = result.weights[buffer]
-        result.program.bind(dict(zip(decoder.planes, packed(encoded, decoder.packing), strict=True)))
-    return result.program
-
-
-def multiplier(encoded, format, target):
-    g, (n, k) = Graph(), encoded.shape
-    x, w = array("x", f32, Size("rows"), k), nn.weight("w", (n, k), encoded.format)
-    y = g.output(nn.linear(g, nn.convert(g, x, format), w))
-    program = compiled(g, {w: encoded}, target)
-
-    def multiply(values):
-        result = guarded(np.full((len(values), n), np.nan, np.float32))
-        program({x: guarded(values), y: result}, 2)
-        return result
-
-    return multiply
-
-
-def check_product(encoded, format, target, rows=(1, 3, 40)):
-    """To within rounding, of terms as large as the codes and the offsets that they are summed from."""
-    multiply, exact = multiplier(encoded, format, target), decode(encoded).astype(float)
-    sizes, packing = np.abs(exact), derive_packing(encoded.shape, encoded.format, target)
-    if encoded.scale:
-        extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()
-        scales = {"scale": encoded.scale}
-        plain = bl.Format(encoded.format.element, encoded.format.group, encoded.format.scale)
-        peaks = np.abs(decode(Encoded(plain, np.full_like(encoded.codes, extreme), **scales))).astype(float)
-        sizes += 2 * peaks * bool(encoded.zero or encoded.minimum)
-        if derive_feed(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
-            sizes += peaks / 254 / 3e-6  # The table is rounded to int8.
-    for m in rows:
-        x = normal(m, encoded.shape[1], seed=m)
-        rounded = decode(encode(x, format, "nearest")).astype(float)
-        assert (np.abs(multiply(x) - rounded @ exact.T) <= 3e-6 * (np.abs(rounded) @ sizes.T)).all()
-
-
-@examples(200)
-@given(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150))
+@for_all(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150), examples=200)
 def test_packing_loses_nothing(format, target, rows, columns):
     encoded = random_codes(format, (rows, columns), np.random.default_rng(0))
     packing = derive_packing((rows, columns), format, find_target(target))
@@ -108,15 +55,20 @@ def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
     assert held <= 1.002 * packing.format.nbytes(256, columns)
 
 
-@examples(20)
-@given(formats(), activations, st.sampled_from(TARGETS), st.integers(1, 70), st.sampled_from([7, 32, 100, 256, 531]))
+@for_all(
+    formats(),
+    activations,
+    st.sampled_from(TARGETS),
+    st.integers(1, 70),
+    st.sampled_from([7, 32, 100, 256, 531]),
+    examples=20,
+)
 def test_any_format_multiplies_as_the_reference_decodes(format, activations, target, n, k):
     encoded = random_codes(format, (n, k), np.random.default_rng(n))
     check_product(encoded, activation_format(activations), find_target(target))
 
 
-@examples(12)
-@given(formats(), st.sampled_from(TARGETS), st.integers(1, 40), st.sampled_from([7, 64, 131]))
+@for_all(formats(), st.sampled_from(TARGETS), st.integers(1, 40), st.sampled_from([7, 64, 131]), examples=12)
 def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, name, n, k):
     encoded, target = random_codes(format, (n, k), np.random.default_rng(n)), find_target(name)
     np.testing.assert_array_equal(multiplier(encoded, F32, target)(np.eye(k, dtype=np.float32)).T, decode(encoded))
@@ -126,8 +78,7 @@ def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, 
     np.testing.assert_array_equal(result[::-1], decode(encoded))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", sorted({str(weight_format(n)) for n in (*BUILT_IN, "uint4_g128", "fp8_e5m2fnuz")}))
+@sweep_over("name", sorted({str(weight_format(n)) for n in (*BUILT_IN, "uint4_g128", "fp8_e5m2fnuz")}))
 def test_built_in_formats_with_int8_activations(name):
     encoded = random_codes(weight_format(name), (40, 4096), np.random.default_rng(0))
     check_product(encoded, activation_format("int8_g32"), host())
@@ -156,15 +107,14 @@ def test_explain_says_when_a_table_is_rounded():
     assert "rounded to int8" in decoder("int8_g32") and "rounded" not in decoder("f32")
 
 
-@examples(4)
-@given(
+@for_all(
     st.sampled_from(["f32", *(name for name in ACTIVATIONS if name not in ("int8", "fp8_e4m3"))]),
     st.sampled_from(["int4_g32", "q4_k", "int3_g128", "mxfp8", "f16"]),
     st.sampled_from(TARGETS),
     st.sampled_from([8, 75, 96, 1000]),
+    examples=4,
+    including=[("int8_g32", "q4_k", host().name, 1000), ("mxfp8", "f16", host().name, 75)],
 )
-@example("int8_g32", "q4_k", host().name, 1000)
-@example("mxfp8", "f16", host().name, 75)
 def test_an_epilogue_writes_activations_as_their_own_kernel_would(between, name, target, width):
     target, format = find_target(target), activation_format(between)
     first, second = encode(normal(width, 64), weight_format("int4_g32")), encode(normal(24, width), weight_format(name))

@@ -9,6 +9,7 @@ import pytest
 
 from bitlathe.sim.ptx import Fault, Memory, launch, parse, tensor_map
 from tests.support.ptx import download, faults, upload
+from tests.support.sampling import sweep_over
 
 triton = pytest.importorskip("triton")
 
@@ -188,9 +189,8 @@ def test_mma_with_narrow_tiles():
     assert ran(pipelined("f16", 80, tile=(16, 8, 16), warps=1), "ldmatrix.*x2")
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
-@pytest.mark.parametrize("name", INPUTS)
+@sweep_over("name", INPUTS)
 def test_wgmma_with_a_in_registers(name, swizzle):
     assert ran(warpgroup(name, swizzle, True), rf"wgmma.*m64n32.*\.{name}\.{name}.*}}, ?{{")
 

@@ -12,43 +12,11 @@ import torch
 import bitlathe as bl
 from bitlathe.targets.host import host
 from tests.support.arrays import normal
+from tests.support.c_callers import CALLER, GENERATOR, called, caller
 from tests.support.commands import bitlathe
 from tests.support.paths import ROOT
+from tests.support.sampling import sweep_over
 from tests.support.toolchains import STRICT, toolchain
-
-CALLER = r"""
-#include <stdio.h>
-#include "net.h"
-
-int main(int given, char **arguments) {
-    net_handle *net;
-    net_status status = net_open(&net, arguments[1], given > 2 ? atoi(arguments[2]) : 0);
-    FILE *input = fopen("input", "rb");
-    %s
-    net_close(net);
-    fclose(input);
-    fputs(net_message(status), stderr);
-    return status;
-}
-"""
-
-
-def caller(header):
-    """A program that reads every input from a file, runs twice, and writes every output."""
-    arrays = re.findall(r"(\w+) \*((?:in|out)_\w+)", re.search(r"net_run\(.*\);", header.read_text())[0])
-    lines = [f"static {type} {name}[NET_{name}_COUNT];" for type, name in arrays]
-    lines += [f"if (!fread({name}, sizeof {name}, 1, input)) return 99;" for _, name in arrays if name[0] == "i"]
-    lines += [f"if (!status) status = net_run(net, {', '.join(name for _, name in arrays)});"] * 2
-    return CALLER % "\n".join(lines + [f"fwrite({n}, sizeof {n}, 1, stdout);" for _, n in arrays if n[0] == "o"])
-
-
-def called(files, inputs, tools, *flags, threads=3):
-    folder = files.header.parent
-    (folder / "input").write_bytes(b"".join(np.ascontiguousarray(x).tobytes() for x in inputs))
-    tools.build(folder, caller(files.header), "-std=c99", files.object, *flags)
-    result = tools.run(folder, files.weights, threads)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def exported(function, inputs, folder, target="generic"):
@@ -86,8 +54,7 @@ def network(target):
     return net
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("target", ["znver3", "neoverse-v1", "cortex-a72", "sapphirerapids"])
+@sweep_over("target", ["znver3", "neoverse-v1", "cortex-a72", "sapphirerapids"])
 def test_a_c_program_gets_pythons_results_from_a_quantised_network(target, tmp_path):
     for actual, expected in exported(network(f"emulate:{target}"), [normal(37, 96, seed=1)], tmp_path, target):
         np.testing.assert_allclose(actual, expected, atol=3e-5)
@@ -202,8 +169,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", FUNCTIONS)
+@sweep_over("name", FUNCTIONS)
 @np.errstate(all="ignore")
 def test_traced_functions_follow_numpy(name, tmp_path):
     a, b = normal(3, 5, 7, seed=1), normal(7, seed=2)
@@ -288,22 +254,7 @@ def test_the_command_exports_an_expression(tmp_path):
     assert called(files, [x], tools) == bl.linear(x, bl.quantize(w, "nf4"), activations="int8_g32").tobytes()
 
 
-GENERATOR = r"""
-    int64_t ids[80], beyond = 258;
-    float logits[NET_out_logits_COUNT];
-    if (fread(ids, 8, 80, input) != 80) return 99;
-    for (int64_t position = 0, count = 77; !status && position < 80; position += count, count = 1) {
-        status = net_run(net, position, count, ids + position, logits);
-        fwrite(logits, sizeof logits, 1, stdout);
-    }
-    if (net_run(net, 99, 2, ids, logits) != NET_BAD_ARGUMENT || net_run(net, 0, 0, ids, logits) != NET_BAD_ARGUMENT
-        || net_run(net, -1, 1, ids, logits) != NET_BAD_ARGUMENT
-        || net_run(net, 0, 1, &beyond, logits) != NET_BAD_ARGUMENT)
-        return 98;
-"""
-
-
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["znver3", "neoverse-v1", "sapphirerapids"])
 def test_an_exported_language_model_has_pythons_logits(target, tiny, tmp_path):
     tools, ids = toolchain(target), np.random.default_rng(0).integers(258, size=80)

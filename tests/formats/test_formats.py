@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -21,7 +20,7 @@ from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import parse_format, weight_format
 from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
 from tests.support.arrays import normal
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 from tests.support.strategies import elements, formats
 
 SMALL_TYPES = {
@@ -83,7 +82,7 @@ def test_integers_have_the_range_of_ml_dtypes(name):
     assert code_values(parse_format(name).element).tolist() == list(range(info.min, info.max + 1))
 
 
-@given(elements)
+@for_all(elements)
 def test_no_level_is_nearer_than_the_one_that_rounding_gives(element):
     levels = levels_of(element).values
     values = np.concatenate([levels, levels * normal(len(levels)), levels[:-1] * 0.3 + levels[1:] * 0.7])
@@ -171,8 +170,7 @@ def test_a_search_keeps_what_is_exact_already(name):
     np.testing.assert_array_equal(bl.quantize(values, name).dequantize()[is_exact], values[is_exact])
 
 
-@examples(150)
-@given(formats(), st.integers(0, 20), st.integers(0, 150), st.sampled_from(["nearest", "search"]))
+@for_all(formats(), st.integers(0, 20), st.integers(0, 150), st.sampled_from(["nearest", "search"]), examples=150)
 def test_any_format_encodes_any_shape(format, rows, columns, method):
     values = normal(rows, columns) / 16
     values[::3, :64] = 0
@@ -225,7 +223,7 @@ def test_no_two_small_formats_print_alike():
     assert str(bl.Table([-1, -0.0, 2])) == str(bl.Table([-1, 0, 2])) != str(bl.Table([0, -1, 2]))
 
 
-@given(st.lists(formats(), min_size=2, max_size=8))
+@for_all(st.lists(formats(), min_size=2, max_size=8))
 def test_a_name_and_a_declaration_each_stand_for_one_format(some):
     some = [*some, *map(weight_format, BUILT_IN)]
     for spell in (str, repr, lambda format: json.dumps(to_json(format))):  # Cache keys use `repr`.

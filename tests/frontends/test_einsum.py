@@ -5,7 +5,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -18,7 +17,7 @@ from bitlathe.targets.host import describe_cpu, find_target
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
 from tests.support.kernels import run_interpreted, run_native
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 
 
 def operands_of(*shapes):
@@ -60,8 +59,7 @@ def test_numpys_rules(subscripts, shapes, target):
     assert_like_numpy(subscripts, *operands_of(*shapes), target=target)
 
 
-@examples(60)
-@given(st.data())
+@for_all(st.data(), examples=60)
 def test_any_subscripts_and_strides_match_numpy(data):
     sizes = dict(zip("abcde", data.draw(st.tuples(*[st.sampled_from([1, 2, 3, 7, 8, 17])] * 5)), strict=True))
     terms = data.draw(st.lists(st.text("abcde", min_size=1, max_size=3), min_size=2, max_size=3))
@@ -102,8 +100,7 @@ def contraction_of(subscripts, operands, cpu):
     return contraction, arrays, output
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("subscripts", "shapes"),
     [
         ("ik,kj", [(23, 75), (75, 61)]),
@@ -188,8 +185,7 @@ TYPED = {
 }
 
 
-@examples(40)
-@given(st.sampled_from([*TYPED]), st.data())
+@for_all(st.sampled_from([*TYPED]), st.data(), examples=40)
 def test_the_type_and_the_value_are_numpys(subscripts, data):
     types = st.sampled_from(["f8", ">f8", "f4", "i8", "u8", "i4", "u4", "i2", "i1", "u1", "?"])
     operands = [guarded(past_f32(data.draw(types), shape, seed)) for seed, shape in enumerate(TYPED[subscripts])]

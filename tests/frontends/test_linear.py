@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -21,7 +20,7 @@ from bitlathe.ir.types import f32
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 
 F32_SCALES = bl.Format(bl.Int(4), 32, scale=bl.Format(bl.Float(8, 23)))
 PAIRS = [
@@ -62,28 +61,26 @@ def check(x, w, activations="f32", target=None, bias=None):
     assert (np.abs(y - (left @ right.T + offset)) <= 2e-6 * (np.abs(left) @ np.abs(right.T) + np.abs(offset))).all()
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("weights", "activations"), PAIRS, ids=str)
+@sweep_over(("weights", "activations"), PAIRS, ids=str)
 def test_matches_numpy_at_every_number_of_rows(weights, activations, target):
     w = bl.quantize(normal(83, 211), weights)
     for rows in (0, 1, 2, 3, 5, 7, 13, 17, 31, 307):
         check(guarded(normal(rows, 211, seed=rows)), w, activations, target, guarded(normal(83)))
 
 
-@examples(40)
-@given(
+@for_all(
     st.sampled_from(PAIRS),
     st.sampled_from(TARGETS),
     st.integers(0, 40),
     st.sampled_from([0, 1, 2, 17, 64, 131]),
     st.sampled_from([0, 1, 7, 32, 33, 97, 256, 521]),
+    examples=40,
 )
 def test_matches_numpy_at_any_shape(pair, target, m, n, k):
     check(guarded(normal(m, k, seed=1)), bl.quantize(normal(n, k), pair[0]), pair[1], target)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("weights", "activations"), [("f32", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32")])
+@sweep_over(("weights", "activations"), [("f32", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32")])
 def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(weights, activations, target, monkeypatch):
     x, w = normal(300, 5003, seed=1), bl.quantize(normal(200, 5003), weights)  # Deep enough to be blocked.
     check(x, w, activations, target)
@@ -93,8 +90,7 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(weights, activa
         np.testing.assert_array_equal(bl.linear(x[rows], w, activations=activations, target=target), whole[rows])
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("weights", "activations", "codes"),
     [
         ("int4_g32", "int8_g32", (-8, 7)),

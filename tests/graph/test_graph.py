@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from bitlathe.checkpoints.folder import Folder
@@ -24,7 +23,7 @@ from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
 WIDTH = 24
 MATRIX, GAIN = normal(WIDTH, WIDTH, seed=2) / 5, normal(WIDTH, seed=3)
@@ -41,8 +40,7 @@ def run(g, arrays, weights=()):
     return arrays
 
 
-@examples(60)
-@given(st.data())
+@for_all(st.data(), examples=60)
 def test_random_graphs_match_numpy(data):
     g, rows = Graph(), Size("rows")
     x, state, gain = array("x", f32, rows, WIDTH), array("state", f32, rows, WIDTH), array("gain", f32, WIDTH)

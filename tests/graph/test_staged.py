@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from bitlathe.analysis.access_patterns import gathers
@@ -33,7 +32,7 @@ from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
 from tests.support.gpus import GPU_TARGETS
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 
 
 class Model:
@@ -100,8 +99,13 @@ def relu(g, x):
     return nn.elementwise(g, "relu", lambda value: maximum(value, 0), x)
 
 
-@examples(25)
-@given(st.sampled_from(TARGETS), st.integers(1, 2), st.sampled_from(["constant", "constant", "input"]), st.data())
+@for_all(
+    st.sampled_from(TARGETS),
+    st.integers(1, 2),
+    st.sampled_from(["constant", "constant", "input"]),
+    st.data(),
+    examples=25,
+)
 def test_chains_of_convolutions_match_numpy(target, rank, role, data):
     def each(low, high):
         return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
@@ -211,8 +215,7 @@ def test_channels_that_fill_no_group_are_still_quantised_nearly_right(channels, 
     assert 1e-4 < error < 0.02
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("target", "dtype", "weights", "activations"),
     [
         *((target, dtype, None, None) for target in (None, GPU_TARGETS[0]) for dtype in (f32, f16)),
@@ -354,7 +357,7 @@ def test_common_work_is_shared_unless_a_write_comes_between():
     np.testing.assert_allclose(m.run(y), np.exp(values) + np.exp(np.exp(values) * 0.5), rtol=1e-5)
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3), st.integers(0, 99), st.booleans()), max_size=30))
+@for_all(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3), st.integers(0, 99), st.booleans()), max_size=30))
 def test_temporaries_that_share_a_region_fit_it_and_never_live_together(entries):
     rows = Size("rows")
     lives = {array("t", u8, n, rows if grows else 1): range(t, t + more + 1) for t, more, n, grows in entries}

@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bitlathe.errors import InvalidIRError
 from bitlathe.ir.affine import bounds, lane_stride
-from bitlathe.ir.builder import Builder, array, loop_variable
-from bitlathe.ir.expr import Op, Size, Var, binary, iota, lift, maximum, minimum, select
+from bitlathe.ir.builder import Builder, array
+from bitlathe.ir.expr import Size, Var, iota, lift, maximum, minimum
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import evaluate
 from bitlathe.ir.printer import show
@@ -14,25 +12,12 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import LoopKind
 from bitlathe.ir.types import f16, f32, i32
 from bitlathe.ir.verify import verify
+from tests.support.indices import FREE, SMALL, indices
 from tests.support.kernels import run_interpreted
-from tests.support.sampling import examples
-
-SMALL, FREE = loop_variable("small", 4), Var("free")
-constants = st.sampled_from([1, 2, 3, 4, 6, 8, 16, 32])
-indices = st.recursive(
-    st.sampled_from([SMALL, FREE, iota(4), FREE * 4 + iota(4), FREE * 4 + SMALL]) | st.integers(-9, 9).map(lift),
-    lambda inner: st.one_of(
-        st.builds(binary, st.sampled_from([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX]), inner, inner),
-        st.builds(binary, st.sampled_from([Op.MUL, Op.FLOOR_DIV, Op.MOD]), inner, constants),
-        st.builds(lambda x, d, w: x // d * (d * w) + x % d * w, inner, constants, constants),
-        st.builds(lambda op, a, b: select(binary(op, a, b), a + 1, b), st.sampled_from([Op.LT, Op.LE]), inner, inner),
-    ),
-    max_leaves=6,
-)
+from tests.support.sampling import for_all
 
 
-@examples(400)
-@given(indices)
+@for_all(indices, examples=400)
 def test_simplifying_keeps_an_indexs_value_and_bounds_hold_it(index):
     simpler = simplify(index)
     assert simpler.dtype == index.dtype

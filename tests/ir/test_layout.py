@@ -1,10 +1,10 @@
 import itertools
 
 import numpy as np
-from hypothesis import given
 from hypothesis import strategies as st
 
 from bitlathe.ir.layout import Axis, Digit, Layout, repeat, replicate, spatial
+from tests.support.sampling import for_all
 
 AXES = [Axis.STEP, Axis.LANE, Axis.SLOT]
 digits = st.builds(Digit, st.sampled_from(AXES), st.integers(0, 1), st.integers(2, 3))
@@ -16,7 +16,7 @@ def positions(layout):
     return [dict(zip(AXES, values, strict=True)) for values in itertools.product(*ranges)]
 
 
-@given(layouts)
+@for_all(layouts)
 def test_every_element_has_one_position_and_locate_finds_it(layout):
     elements = [layout.coordinates(position) for position in positions(layout)]
     assert sorted(elements) == list(np.ndindex(layout.shape))
@@ -24,7 +24,7 @@ def test_every_element_has_one_position_and_locate_finds_it(layout):
         assert position.items() <= layout.locate(element).items()
 
 
-@given(layouts, layouts)
+@for_all(layouts, layouts)
 def test_a_product_puts_an_inner_tile_at_each_outer_element(outer, inner):
     product = outer * inner
     for position in positions(product):

@@ -20,14 +20,15 @@ from bitlathe.llm.models import read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.tokenizer import Tokenizer
 from bitlathe.targets.host import host
-from tests.checkpoints.test_checkpoints import gptq
-from tests.checkpoints.test_gguf import TEXTS, write
-from tests.exporting.test_export import CALLER, GENERATOR
-from tests.llm.test_llm import reference, reference_logits
-from tests.llm.test_quantize import TEXT, command
+from tests.support.c_callers import CALLER, GENERATOR
+from tests.support.commands import command
+from tests.support.gguf_files import TEXTS, write
+from tests.support.gptq import gptq
 from tests.support.gpus import GPU_TARGETS
-from tests.support.models import edit_json, save_llama
+from tests.support.models import TEXT, edit_json, save_llama
 from tests.support.reading import opened, values
+from tests.support.reference_models import reference, reference_logits
+from tests.support.sampling import sweep_over
 from tests.support.toolchains import toolchain
 
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
@@ -60,8 +61,7 @@ def copied(saved, tmp_path):
     return lambda name: shutil.copytree(saved(name), tmp_path / "model")
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", MODELS)
+@sweep_over("name", MODELS)
 def test_logits_match_transformers_and_have_the_same_bits_when_decoded(name, saved):
     logits = bl.LLM(saved(name)).logits(TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(saved(name)), TOKENS), atol=2e-4)
@@ -158,7 +158,7 @@ def test_a_gguf_file_gives_the_logits_of_its_source(name, saved, tmp_path):
     np.testing.assert_array_equal(bl.LLM(tmp_path / "saved").logits(TOKENS), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_gpt2_is_explained_and_exported(saved, tmp_path):
     folder, tools = saved("gpt2"), toolchain(host().name)
     assert "c_attn" in str(bl.explain(folder))
@@ -205,7 +205,7 @@ def test_gptq_has_turned_round_only_the_conv1d_layers_that_it_quantised(copied):
         np.testing.assert_array_equal(values(opened(folder).tensors.find(f"{layer}.weight", (64, 64))), matrix)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
 def test_a_gpu_matches_transformers(name, saved):
     logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(TOKENS[:5])
@@ -227,7 +227,7 @@ def test_a_vocabulary_and_its_merges_stand_for_a_tokenizer(name, settings, copie
         assert ours.encode(text) == ids and ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_distilgpt2_matches_transformers():
     name, prompt = "distilbert/distilgpt2", "The first compiler was written in 1952, and"
     llm, folder = bl.LLM(name), opened(name)

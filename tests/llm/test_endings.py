@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -18,6 +17,7 @@ from bitlathe.cli.commands import app
 from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import Tokenizer
 from tests.support.models import edit_json
+from tests.support.sampling import for_all
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_stop_string_can_hold_special_tokens(script, tiny):
         assert (out.text, len(out.tokens), out.finish_reason) == (text, count, "stop"), stop
 
 
-@given(st.lists(st.text("abXY", min_size=1, max_size=4), min_size=1, max_size=3), st.text("abXY", max_size=12))
+@for_all(st.lists(st.text("abXY", min_size=1, max_size=4), min_size=1, max_size=3), st.text("abXY", max_size=12))
 def test_streaming_finds_the_stop_that_a_search_of_the_whole_text_finds(strings, text):
     """Capitals stand for hidden tokens."""
 

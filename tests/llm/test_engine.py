@@ -77,7 +77,7 @@ def test_what_a_recycled_page_held_does_no_harm(cache, tiny):
     assert llm.generate(PROMPTS[4], **OPTIONS) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_batch_on_a_gpu_agrees_with_the_cpu(tiny):
     prompts, options = [PROMPTS[4][:5], PROMPTS[1]], {"max_tokens": 2, "logprobs": 0}
     ours, expected = (bl.LLM(tiny, target=target).generate(prompts, **options) for target in ("emulate:sm_80", None))

@@ -18,8 +18,8 @@ from bitlathe.llm.tokenizer import TextStream, Tokenizer
 from bitlathe.runtime import loader
 from tests.support.arrays import normal
 from tests.support.models import edit_json, edit_tensor, save_llama
-
-TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # Several chunks, and several pages.
+from tests.support.reference_models import TOKENS, reference, reference_logits
+from tests.support.sampling import sweep_over
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +29,6 @@ def short_chunks(monkeypatch):
 
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
-
-def reference_logits(model, tokens):
-    return model(torch.tensor([tokens])).logits[0].numpy()
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +57,7 @@ def test_other_configs_match_transformers(settings, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("weights", "head"), [("int4_g32", "int8_g32"), ("int8", "int8"), ("bf16", "bf16")])
 def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights, head, tiny):
     model = reference(tiny)
@@ -80,8 +72,7 @@ def test_quantised_logits_match_transformers_on_the_same_rounded_weights(weights
     assert np.abs(default - expected).mean() < 0.04 * expected.std()
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("weights", ["f32", "int4_g32"])
+@sweep_over("weights", ["f32", "int4_g32"])
 def test_a_tokens_bits_are_the_same_decoded_or_in_a_prompt_on_any_threads(weights, tiny, target):
     precision = Precision.parse(weights, None, None)
     whole = Engine(tiny, precision, target, threads=2).logits(TOKENS)

@@ -6,10 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import bitlathe as bl
-from bitlathe.cli.commands import app
 from bitlathe.formats.codec import decode
 from bitlathe.formats.compensation import Compensation
 from bitlathe.formats.encoder import encode
@@ -19,13 +17,11 @@ from bitlathe.llm import calibration
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision, Role
 from bitlathe.progress import silent
-from tests.llm.test_llm import TOKENS, reference
 from tests.support.arrays import normal
-from tests.support.commands import bitlathe
-from tests.support.models import save_llama
+from tests.support.commands import bitlathe, command
+from tests.support.models import TEXT, save_llama
+from tests.support.reference_models import TOKENS, reference
 
-WORDS = np.random.default_rng(0).choice(["the", "lathe", "turns", "bits", "é", "<|end|>", "\n"], 200)
-TEXT = " ".join(WORDS)
 MIXED = {"*": "int4_g32", "down_proj": "q6_k", "layers.0.*.[qk]_proj": "fp8_e4m3"}
 
 
@@ -33,11 +29,6 @@ MIXED = {"*": "int4_g32", "down_proj": "q6_k", "layers.0.*.[qk]_proj": "fp8_e4m3
 def text(tmp_path):
     (tmp_path / "text.txt").write_bytes(TEXT.encode())
     return tmp_path / "text.txt"
-
-
-def command(*arguments):
-    """In this process, whose compiled kernels are shared between tests."""
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
 
 
 def formats_of(model, precision):

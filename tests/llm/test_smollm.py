@@ -12,9 +12,9 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.tokenizer import Tokenizer
-from tests.llm.test_llm import reference, reference_logits
 from tests.support.models import SMOLLM
 from tests.support.paths import ROOT
+from tests.support.reference_models import reference, reference_logits
 
 MESSAGES = [
     {"role": "user", "content": "Explain, step by step and at length, how a compiler turns a program into code."}
@@ -48,7 +48,7 @@ def test_int4_stays_near_and_decodes_to_the_bits_of_a_prompt(expected):
     np.testing.assert_array_equal(decoding.logits(tokens), whole)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_example_runs_a_new_format_in_five_lines(smollm, capsys):
     example = ROOT / "examples" / "new_format.py"
     runpy.run_path(str(example))

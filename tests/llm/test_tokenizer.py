@@ -7,7 +7,6 @@ import shutil
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -15,6 +14,7 @@ from bitlathe.checkpoints.files import user_text
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.llm.tokenizer import Tokenizer
 from tests.support.models import edit_json
+from tests.support.sampling import for_all
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}<go> {{ m.content }} {{ eos_token }}{{ turn_token }}x{% endfor %}"
 TEXTS = [
@@ -138,7 +138,7 @@ def test_a_model_keeps_the_tokenizer_and_template_that_it_started_with(tiny, tin
 LINES = st.text(st.characters(exclude_categories=["C"]), min_size=1).map("{} and\nso on\n".format)
 
 
-@given(LINES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+@for_all(LINES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
 def test_utf8_and_marked_text_is_read_right(text, encoding):
     assert user_text(text.replace("\n", "\r\n").encode(encoding), "it") == text
 

@@ -5,9 +5,9 @@ from html.parser import HTMLParser
 import pytest
 
 import bitlathe as bl
-from tests.analysis.test_fusion import ATTENTION, MLP
 from tests.support.commands import bitlathe
-from tests.support.nests import MATMUL, SKEW, convolution
+from tests.support.nests import ATTENTION, MATMUL, MLP, SKEW, convolution
+from tests.support.sampling import sweep_over
 
 CUBE = dict.fromkeys("ijk", 1024)
 MARKUP = '<script>alert(1)</script><img src="x">'
@@ -103,8 +103,7 @@ def test_no_level_is_said_to_beat_its_bound(text, sizes, target):
     assert_never_below_the_bound(bl.explain(text, sizes=sizes, target=target))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("sizes", [None, {"tokens": 1, "context": 300}])
+@sweep_over("sizes", [None, {"tokens": 1, "context": 300}])
 @pytest.mark.parametrize("machine", [{}, {"memory": 4096}], ids=str)
 def test_a_whole_model(tiny, sizes, machine):
     explanation = bl.explain(tiny, weights="int4_g32", sizes=sizes, **machine)
@@ -154,8 +153,7 @@ def test_a_faulty_expression_is_pointed_at(text, message, rest):
     assert message in complaint and shown[caret.index("^") :] == rest
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("options", "message"),
     [
         ("--sizes i=4,j=4,k=4 --memory 11", "too small for one tile: it has 11 bytes .* needs 12"),

@@ -1,6 +1,5 @@
 """The code that talks to NVIDIA's driver: against a stand-in for it everywhere, and against PyTorch on a card."""
 
-import gc
 import sys
 
 import numpy as np
@@ -11,44 +10,23 @@ from bitlathe.backends.gpu.program import device_of
 from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
-from bitlathe.frontends import einsum, linear
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import silent
 from bitlathe.runtime import device as devices
-from bitlathe.targets import cuda_driver
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
 from tests.support.gpus import CARD_TARGETS, card_targets
 from tests.support.small_models import write_folder
 
 pytest.importorskip("cuda.bindings")
-from tests.support.fake_cuda import HAS_DRIVER, CuPy, FakeDriver, Library, Mode, Torch
+from tests.support.fake_cuda import HAS_DRIVER, CuPy, Library, Mode, Torch, forget_cards, forget_programs
 from tests.support.paths import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"
 N, K = 40, 128
 without_a_driver = pytest.mark.skipif(HAS_DRIVER, reason="this machine has NVIDIA's driver")
-
-
-def forget_programs():
-    linear._compile.cache_clear()
-    einsum._compile.cache_clear()
-    gc.collect(0)
-
-
-def forget_cards():
-    for cached in (cuda_driver.bindings, cuda_driver._card_count, cuda_driver.card, device_of):
-        cached.cache_clear()
-    forget_programs()
-
-
-@pytest.fixture
-def fake(monkeypatch):
-    forget_cards()
-    yield FakeDriver(monkeypatch)
-    forget_cards()
 
 
 @pytest.fixture

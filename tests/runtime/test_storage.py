@@ -144,7 +144,7 @@ def test_a_mapped_entry_is_read_only_and_outlives_its_replacement_and_its_folder
     assert entry.tolist() == [1] * 50_000
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_kill_leaves_a_cache_entry_whole_or_absent(tmp_path):
     script = """
 def save(folder, key="new", size=50_000):

@@ -41,7 +41,7 @@ def is_harmless(p, step, seed):
             return False
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_step_is_refused_or_changes_nothing_and_most_legal_ones_are_accepted():
     accepted, needless, needed = Counter(), Counter(), Counter()
     for seed in SEEDS:

@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from bitlathe.backends.cpu.loops import ByRule
@@ -17,8 +17,9 @@ from bitlathe.ir.walk import walk
 from bitlathe.schedule.primitives import parallel, reorder, split, vectorize
 from bitlathe.targets.host import find_target
 from tests.support.kernels import run_interpreted, run_native
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
+STEPS = ["split", "reorder", "vectorize", "parallel"]
 ROWS = Size("rows")
 A, B = array("a", f32, ROWS, 7), array("b", f32, 7, 6)
 CASES = {
@@ -61,24 +62,44 @@ def check(kernel, name, rows, target=None):
     np.testing.assert_array_equal(run_native(kernel, arrays, target)[definition.output], expected)
 
 
-@examples(150)
-@given(st.sampled_from(list(CASES)), st.integers(1, 9), st.data())
+def loops_of(kernel):
+    return [node.var for node in walk(*kernel.body) if isinstance(node, For)]
+
+
+def after(step, kernel, at, factor):
+    """`at` counts the loops in the order of the text."""
+    loops = loops_of(kernel)
+    if step == "reorder":
+        return reorder(kernel, *reversed(loops[at : at + 2]))
+    if step == "parallel":
+        return parallel(kernel, loops[0])
+    kernel, _, inner = split(kernel, loops[at], factor)
+    return vectorize(kernel, inner) if step == "vectorize" else kernel
+
+
+@for_all(st.sampled_from(list(CASES)), st.integers(1, 9), st.data(), examples=150)
 def test_any_accepted_schedule_computes_the_same(name, rows, data):
-    kernel = loop_nest(CASES[name][0], "scheduled")
-    for step in data.draw(st.lists(st.sampled_from(["split", "reorder", "vectorize", "parallel"]), max_size=5)):
-        if not (loops := [node.var for node in walk(*kernel.body) if isinstance(node, For)]):
+    """An example counts only if it changed the kernel. Hypothesis fails the test if none does."""
+    kernel = plain = loop_nest(CASES[name][0], "scheduled")
+    for step in data.draw(st.lists(st.sampled_from(STEPS), min_size=1, max_size=5)):
+        if not (loops := loops_of(kernel)):
             break
-        at = data.draw(st.integers(0, len(loops) - 1))
+        at, factor = data.draw(st.integers(0, len(loops) - 1)), data.draw(st.sampled_from([1, 2, 3, 4, 8]))
         with suppress(ScheduleError):
-            if step == "reorder":
-                kernel = reorder(kernel, *reversed(loops[at : at + 2]))
-            elif step == "parallel":
-                kernel = parallel(kernel, loops[0])
+            kernel = after(step, kernel, at, factor)
+            if step == "parallel":
                 break
-            else:
-                kernel, _, inner = split(kernel, loops[at], data.draw(st.sampled_from([1, 2, 3, 4, 8])))
-                kernel = vectorize(kernel, inner) if step == "vectorize" else kernel
+    assume(show(kernel) != show(plain))
     check(kernel, name, rows)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("name", ["transpose", "shift"])
+def test_independent_loops_take_every_step(name, step):
+    plain = loop_nest(CASES[name][0], "scheduled")
+    kernel = after(step, plain, at=int(step == "vectorize"), factor=4)
+    assert show(kernel) != show(plain)
+    check(kernel, name, rows=9)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,7 +112,7 @@ def test_the_rules_vectorise_every_group(name, target):
 
 def test_illegal_steps_are_refused_with_the_reason():
     kernel = loop_nest(CASES["matmul"][0], "matmul")
-    i, j, r = (node.var for node in walk(*kernel.body) if isinstance(node, For))
+    i, j, r = loops_of(kernel)
     halved, _, _ = split(kernel, r, 2)
     for step, message in [
         (lambda: parallel(kernel, r), "Its iterations would race"),

@@ -5,6 +5,7 @@ missing dependency, or memory freed too soon, gives a wrong result or one of the
 """
 
 import ctypes
+import gc
 import itertools
 import math
 from contextlib import contextmanager, suppress
@@ -15,8 +16,11 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver
 
+from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.elements import bfloat16
+from bitlathe.frontends import einsum, linear
 from bitlathe.sim import ptx
+from bitlathe.targets import cuda_driver
 
 Result, Mode, Capturing = driver.CUresult, driver.CUstreamCaptureMode, driver.CUstreamCaptureStatus
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuThread")
@@ -477,3 +481,15 @@ class CuPy(Library):
     @property
     def cuda(self):
         return SimpleNamespace(get_current_stream=lambda card: SimpleNamespace(ptr=self.stream))
+
+
+def forget_programs():
+    linear._compile.cache_clear()
+    einsum._compile.cache_clear()
+    gc.collect(0)
+
+
+def forget_cards():
+    for cached in (cuda_driver.bindings, cuda_driver._card_count, cuda_driver.card, device_of):
+        cached.cache_clear()
+    forget_programs()

@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
@@ -54,3 +56,7 @@ def edit_tensor(folder, name, change):
     tensors = load_file(folder / "model.safetensors")
     tensors[name] = change(tensors[name].copy())
     save_file({key: value for key, value in tensors.items() if value is not None}, folder / "model.safetensors")
+
+
+WORDS = np.random.default_rng(0).choice(["the", "lathe", "turns", "bits", "é", "<|end|>", "\n"], 200)
+TEXT = " ".join(WORDS)

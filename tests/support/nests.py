@@ -61,3 +61,10 @@ def schedules(draw, nest):
     """Up to three levels of tiles, each in its own order."""
     levels = [draw(boxes(nest)) for _ in range(draw(st.integers(1, 3)))]
     return [Cut((loop,), sides[loop]) for sides, order in levels for loop in order]
+
+
+MLP = "H[t,f] += X[t,d] * U[f,d]; G[t,f] = gelu(H[t,f]); Y[t,e] += G[t,f] * V[e,f]"
+ATTENTION = (
+    "S[i,j] += Q[i,d] * K[j,d]; M[i] max= S[i,j]; P[i,j] = exp(S[i,j] - M[i]); L[i] += P[i,j];"
+    "A[i,e] += P[i,j] * V[j,e]; O[i,e] = A[i,e] / L[i]"
+)

@@ -1,10 +1,12 @@
 """Each record of an instruction against the real one, and the assembly that the template makes with it."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import bitlathe as bl
 from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.expand_lookups import expand_lookups
@@ -13,9 +15,10 @@ from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import iota, lookup
 from bitlathe.ir.types import DType, Kind
 from bitlathe.targets.host import describe_target
-from tests.backends.cpu.test_contraction import contraction_case
+from tests.support.contractions import contraction_case
 from tests.support.cpus import EVERY_FAMILY
 from tests.support.kernels import run_interpreted, run_native
+from tests.support.sampling import sweep_over
 from tests.support.toolchains import run_real
 
 TRIALS = 40
@@ -72,8 +75,7 @@ def test_each_real_instruction_does_what_its_record_says(name, tmp_path):
     assert_same_arrays(run_real(kernel, arrays, name, tmp_path), run_interpreted(kernel, arrays))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", EVERY_FAMILY)
+@sweep_over("name", EVERY_FAMILY)
 def test_each_emulated_instruction_does_what_its_record_says(name):
     cpu = describe_target(name)
     kernel, arrays = every_intrinsic(cpu)
@@ -101,6 +103,12 @@ def test_the_bf16_instructions_take_subnormals_as_zero(name, instruction, is_rea
     assert after[result][:5].any(axis=1).tolist() == [False, False, False, False, True]
 
 
+def with_its_table_in_int8(weight):
+    """What an integer instruction multiplies by, for a table whose largest entry is 1."""
+    table = bl.Table(np.rint(127 * np.array(weight.format.element.values)) / 127)
+    return replace(weight, format=replace(weight.format, element=table))
+
+
 def inner_loops(name, weights, activations):
     cpu = describe_target(name)
     kernel = contraction_case(1, 960, 960, weights, activations, cpu).contraction.build(cpu)
@@ -111,8 +119,7 @@ def inner_loops(name, weights, activations):
     return [loop[0] for loop in loops if loop] + [block for block in blocks if "\ttdpb" in block]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("name", "weights", "activations", "opcodes"),
     [
         ("znver3", "int4_g32", "int8_g32", ["vpmaddubsw"]),
@@ -139,8 +146,7 @@ def test_the_inner_loops_have_the_intended_instructions(name, weights, activatio
         assert all(len(re.findall(spill, loop)) <= allowed for loop in loops if re.search(opcodes[0], loop))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("name", "weights", "activations", "opcode"),
     [
         ("skylake-avx512", "nf4", "int8_g32", "vpshufb"),
@@ -159,10 +165,9 @@ def test_other_decoders_mean_what_they_should_and_compile(weights, activations, 
     case = contraction_case(1, 19, 43, weights, activations, cpu)
     encoded, schedule = run_interpreted(case.encode.build(cpu), case.arrays), case.contraction.schedules(cpu)[0]
     kernel = expand_lookups(case.contraction.instantiate((schedule,), cpu), cpu)
-    is_rounded = (weights, activations) == ("nf4", "int8_g32")
-    np.testing.assert_allclose(
-        run_interpreted(kernel, encoded)[case.y], case.expected, atol=0.15 if is_rounded else 1e-4
-    )
+    if (weights, activations) == ("nf4", "int8_g32"):
+        case = replace(case, weight=with_its_table_in_int8(case.weight))
+    np.testing.assert_allclose(run_interpreted(kernel, encoded)[case.y], case.expected, atol=1e-4)
     text, _ = llvm_module(kernel, cpu, Dump("unused"))
     assert opcode in machine.assembly(text, cpu) and machine.object_code(text, cpu)
 

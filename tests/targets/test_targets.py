@@ -5,7 +5,6 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -15,13 +14,13 @@ from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.targets import arm, features, host, x86
 from bitlathe.targets.host import describe_target, find_target
-from tests.backends.cpu import test_attention
-from tests.backends.cpu.test_contraction import contraction_case
-from tests.decode.test_decoders import check_product
+from tests.support import paged_attention
 from tests.support.arrays import normal
+from tests.support.contractions import contraction_case
 from tests.support.cpus import EVERY_FAMILY
 from tests.support.kernels import run_interpreted, run_native
-from tests.support.sampling import examples
+from tests.support.packed_products import check_product
+from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import OWN_3_BITS, formats, random_codes
 from tests.support.toolchains import run_real
 
@@ -37,23 +36,26 @@ PAIRS = [
 TALL = ["sapphirerapids", "neoverse-v1"]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("weights", "activations"), PAIRS, ids=lambda format: str(format)[:8])
+@sweep_over(("weights", "activations"), PAIRS, ids=lambda format: str(format)[:8])
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_emulated_products_match_numpy(name, weights, activations):
     encoded = encode(normal(83, 250), weight_format(weights))
     check_product(encoded, activation_format(activations), find_target(f"emulate:{name}"), rows=(1, 3, 15, 49))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("shape", [(6, 2, 64, 64, F16), (2, 2, 6, 32, F32), (7, 1, 80, 64, BF16)], ids=str)
+@sweep_over("shape", [(6, 2, 64, 64, F16), (2, 2, 6, 32, F32), (7, 1, 80, 64, BF16)], ids=str)
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_emulated_attention_matches_pytorch(name, shape):
-    test_attention.attend(f"emulate:{name}", [(1, 1), (70, 70), (9, 0), (65, 1), (200, 37)], *shape)
+    paged_attention.attend(f"emulate:{name}", [(1, 1), (70, 70), (9, 0), (65, 1), (200, 37)], *shape)
 
 
-@examples(10)
-@given(formats(), st.sampled_from(["f32", "bf16", "int8", "int8_g32", "mxfp4"]), st.sampled_from(TALL), st.data())
+@for_all(
+    formats(),
+    st.sampled_from(["f32", "bf16", "int8", "int8_g32", "mxfp4"]),
+    st.sampled_from(TALL),
+    st.data(),
+    examples=10,
+)
 def test_any_format_runs_on_the_tall_targets(format, activations, name, data):
     shape = data.draw(st.integers(1, 70)), data.draw(st.sampled_from([7, 64, 100, 531]))
     encoded = random_codes(format, shape, np.random.default_rng(0))
@@ -92,8 +94,7 @@ def tall_kernel(case, cpu, draw):
 TALL_CASES = [(name, *pair) for name in TALL for pair in (*PAIRS[2:4], ("q4_k", "int8_g32"))] + [(TALL[0], *PAIRS[1])]
 
 
-@examples(14)
-@given(st.sampled_from(TALL_CASES), st.integers(1, 50), st.data())
+@for_all(st.sampled_from(TALL_CASES), st.integers(1, 50), st.data(), examples=14)
 def test_no_schedule_of_a_tall_instruction_changes_a_bit(subject, m, data):
     cpu = find_target(f"emulate:{subject[0]}")
     case = contraction_case(m, 70, 300, *subject[1:], cpu)
@@ -103,8 +104,7 @@ def test_no_schedule_of_a_tall_instruction_changes_a_bit(subject, m, data):
     np.testing.assert_array_equal(run_native(tall_kernel(case, cpu, data.draw), encoded, cpu)[case.y], solved)
 
 
-@examples(6)
-@given(st.sampled_from(TALL), st.data())
+@for_all(st.sampled_from(TALL), st.data(), examples=6)
 def test_a_band_that_lacks_rows_reads_nothing_out_of_bounds(name, data):
     cpu = describe_target(name)
     case = contraction_case(5, 19, 43, "uint4_g32", "int8_g32", cpu)
@@ -113,8 +113,7 @@ def test_a_band_that_lacks_rows_reads_nothing_out_of_bounds(name, data):
     np.testing.assert_allclose(result, case.expected, atol=1e-4)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("weights", "activations"), PAIRS[1:5])
+@sweep_over(("weights", "activations"), PAIRS[1:5])
 @pytest.mark.parametrize("name", ["alderlake", "znver4", "sapphirerapids", "cortex-a72", "neoverse-n1", "neoverse-v1"])
 def test_real_code_agrees_with_numpy(name, weights, activations, tmp_path):
     cpu = describe_target(name)

@@ -12,7 +12,6 @@ from bitlathe.torch.inspect import traced
 from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
-from tests.runtime.test_cuda import fake  # noqa: F401
 from tests.support.fake_cuda import Library
 from tests.support.torch_backend import assert_same, events  # noqa: F401
 
@@ -44,7 +43,7 @@ def traced_on_card(function, *tensors):
         return traced(function, [torch.empty(x.shape, dtype=x.dtype, device=CARD) for x in tensors])
 
 
-def test_kernels_run_on_the_current_stream_and_assert_their_indices(fake, monkeypatch):  # noqa: F811
+def test_kernels_run_on_the_current_stream_and_assert_their_indices(fake, monkeypatch):
     def function(table, indices):
         return F.embedding(indices, table).softmax(-1) * 2
 

@@ -32,7 +32,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_tensor_parallelism_equals_the_whole_model(tmp_path):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import bitlathe as bl
 from bitlathe.torch import quantize
-from tests.exporting.test_export import called
+from tests.support.c_callers import called
 from tests.support.commands import python
+from tests.support.sampling import sweep_over
 from tests.support.toolchains import toolchain
 
 
@@ -168,9 +169,8 @@ def test_explain_names_mistakes(arguments, message):
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
 
 
-@pytest.mark.sweep
 @torch.no_grad()
-@pytest.mark.parametrize(
+@sweep_over(
     ("config", "dtype", "heads"),
     [
         (transformers.BertConfig(vocab_size=50, **SMALL), torch.float32, 8),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as t
 
+from tests.support.sampling import sweep_over
 from tests.support.torch_backend import assert_same, compiled, events  # noqa: F401
 
 WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -35,8 +36,7 @@ MODELS = {
 }
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", MODELS)
+@sweep_over("name", MODELS)
 @torch.no_grad()
 def test_the_forward_pass_is_one_native_call(name, events):  # noqa: F811
     model, inputs = MODELS[name][0]().eval(), MODELS[name][1]()
@@ -44,7 +44,7 @@ def test_the_forward_pass_is_one_native_call(name, events):  # noqa: F811
     assert events == ["compile", "prepare", "call"]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_generate_does_not_compile_for_each_token(name, events):  # noqa: F811
     model, inputs = MODELS[name][0]().eval(), text()

@@ -8,12 +8,13 @@ import torch
 
 from bitlathe.torch.operators import RULES
 from tests.support.operator_samples import CLAIMED, Tally, check, database, dtypes_of, run, samples_of
+from tests.support.sampling import sweep_over
 
 PARTS = 8
 WITHOUT_RULES = {"aten._adaptive_avg_pool3d.default", "aten._local_scalar_dense.default"}  # A few samples need these.
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("part", range(PARTS))
 def test_a_sample_of_every_operator(part):
     """One in three has another type than its first. Each has symbolic sizes, or gaps between its elements."""
@@ -26,8 +27,7 @@ def test_a_sample_of_every_operator(part):
     assert tally.passed.total() >= 0.8 * len(names), tally.refused
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@sweep_over("dtype", [torch.float32, torch.float16])
 def test_elementwise_operators_at_special_values(dtype):
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import bitlathe as bl
 from bitlathe.torch import quantize, quantized_ops
 from tests.support.paths import DATA
+from tests.support.sampling import sweep_over
 from tests.support.strategies import OWN_3_BITS
 
 FIXTURE = DATA / "torch_state_v1.safetensors"
@@ -56,10 +57,7 @@ def convolutions():
     )
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("make", "shape", "format"), [(mlp, (2, 5, 64), OWN_3_BITS), (convolutions, (2, 3, 11, 9), "uint4_g32")]
-)
+@sweep_over(("make", "shape", "format"), [(mlp, (2, 5, 64), OWN_3_BITS), (convolutions, (2, 3, 11, 9), "uint4_g32")])
 def test_results_and_gradients_are_those_of_the_rounded_weights(make, shape, format):
     model, x = make(), torch.randn(shape, requires_grad=True)
     reference = rounded(model, format)
@@ -262,9 +260,8 @@ def through_torch(value, **options):
     return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
-@pytest.mark.sweep
 @torch.no_grad()
-@pytest.mark.parametrize("format", ["int3_g32", "q4_k", "nvfp4", "bf16"])
+@sweep_over("format", ["int3_g32", "q4_k", "nvfp4", "bf16"])
 def test_a_state_dict_gives_the_same_bits(format):
     floats, x = mlp(), torch.randn(3, 64)
     model, other = quantize(copy.deepcopy(floats), format), quantize(mlp(), format)

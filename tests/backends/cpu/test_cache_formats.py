@@ -14,8 +14,8 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target
-from tests.backends.cpu.test_attention import attend, by_slot, declared, put, stale
 from tests.support.arrays import guarded, normal
+from tests.support.paged_attention import attend, by_slot, declared, put, stale
 
 GPU = "emulate:sm_80"
 COMPANDED = bl.Format(bl.Table(np.random.default_rng(0).permutation(np.sinh(np.arange(-100, 101) / 40))))

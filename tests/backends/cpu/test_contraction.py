@@ -2,63 +2,33 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, table_of
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
-from bitlathe.decode.packing import pack
 from bitlathe.decode.recipe import Route, derive_recipe
-from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
-from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph.fusion.groups import form_groups
-from bitlathe.graph.graph import Graph
-from bitlathe.graph.ops import nn
-from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Size
+from bitlathe.formats.names import weight_format
+from bitlathe.ir.expr import Buffer
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import f32, i8, i32
+from bitlathe.ir.types import i8, i32
 from bitlathe.schedule.policy import predict
 from bitlathe.targets import x86
 from bitlathe.targets.cpu import Caches, Cpu
 from bitlathe.targets.host import find_target
 from bitlathe.targets.instruction import Instruction, InstructionOperand, lanewise
-from tests.support.arrays import normal
+from tests.support.contractions import contraction_case
 from tests.support.cpus import TARGETS
 from tests.support.kernels import run_interpreted, run_native
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
 EXOTIC = [("q4_k", "int8_g32"), ("mxfp6", "mxfp4"), ("mxfp8", "fp8_e4m3"), ("nf4", "bf16")]
-
-
-@dataclass
-class Case:
-    encode: object
-    contraction: object
-    arrays: dict
-    y: Buffer
-    expected: np.ndarray
-
-
-def contraction_case(m, n, k, weights, activations, target):
-    g, rows, values = Graph(), Size("rows"), normal(m, k, seed=1)
-    x, w = array("x", f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
-    y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
-    first, second = form_groups(g, target).groups
-    arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
-    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
-    arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
-    pack(tuple(map(arrays.get, second.view.w.planes)), encode(normal(n, k), w.format), second.view.w.packing)
-    expected = decode(encode(values, activation_format(activations))) @ decode(encode(normal(n, k), w.format)).T
-    return Case(first, second, arrays, y, expected)
 
 
 def interpreted(case, target):
@@ -66,8 +36,7 @@ def interpreted(case, target):
     return encoded, run_interpreted(case.contraction.build(target), encoded)[case.y]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("m", "weights", "activations"), [(m, *pair) for m in (1, 19) for pair in PAIRS] + [(2, *pair) for pair in EXOTIC]
 )
 def test_the_interpreter_agrees_with_numpy(m, weights, activations, target):
@@ -86,8 +55,7 @@ def test_lowering_keeps_a_kernels_meaning(target):
     np.testing.assert_array_equal(run_interpreted(lowered, arrays)[flat[case.y]], expected.ravel())
 
 
-@examples(25)
-@given(st.sampled_from(TARGETS), st.sampled_from(PAIRS + EXOTIC), st.integers(1, 40), st.data())
+@for_all(st.sampled_from(TARGETS), st.sampled_from(PAIRS + EXOTIC), st.integers(1, 40), st.data(), examples=25)
 def test_no_schedule_changes_a_bit(name, pair, m, data):
     target = find_target(name)
     case = contraction_case(m, 120, 150, *pair, target)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bitlathe.backends.cpu.attention.dense import DenseAttention
@@ -21,7 +20,7 @@ from bitlathe.ir.types import bf16, boolean, f16, f32
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
 from tests.support.kernels import run_graph, run_interpreted
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
 
@@ -78,17 +77,19 @@ ORDERS = st.sampled_from([None, (0, 2, 1, 3), (0, 1, 3, 2), (2, 3, 0, 1)])
 SIZES = st.sampled_from([3, 8, 20, 64, 72])
 
 
-@examples(10)
-@given(
+@for_all(
     shape=st.tuples(*[st.integers(1, 3)] * 3, st.integers(1, 80), st.integers(2, 150), SIZES, SIZES),
     dtype=st.sampled_from([f32, f32, f16, bf16]),
     mask=st.sampled_from([None, ("add", 0b1111), ("add", 0b1001), ("keep", 0b0011), ("keep", 0b1010)]),
     is_causal=st.booleans(),
     is_symbolic=st.booleans(),
     orders=st.tuples(ORDERS, ORDERS, ORDERS),
+    examples=10,
+    including=[
+        ((1, 2, 3, 1, 200, 64, 64), f32, None, False, True, (None,) * 3),
+        ((2, 1, 1, 300, 131, 20, 43), f32, ("keep", 0b0011), True, False, ((0, 2, 1, 3),) * 3),
+    ],
 )
-@example((1, 2, 3, 1, 200, 64, 64), f32, None, False, True, (None,) * 3)
-@example((2, 1, 1, 300, 131, 20, 43), f32, ("keep", 0b0011), True, False, ((0, 2, 1, 3),) * 3)
 def test_it_is_one_kernel_and_matches_pytorch(shape, dtype, mask, is_causal, is_symbolic, orders):
     q, k, v = (x.astype(dtype.numpy) for x in operands(*shape))
     bias = None

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 from bitlathe.analysis.access_patterns import gathers
@@ -30,7 +29,7 @@ from tests.support.arrays import normal
 from tests.support.commands import bitlathe
 from tests.support.gpus import GPU_TARGETS, assemble
 from tests.support.kernels import run_graph
-from tests.support.sampling import examples
+from tests.support.sampling import for_all
 
 
 def declared(values, symbolic=(), dtype=f32):
@@ -186,8 +185,7 @@ def test_lengths_may_be_empty_or_come_from_data():
 extents = st.sampled_from([1, 2, 3, 8, 17, 40, 300])
 
 
-@examples(40)
-@given(st.data())
+@for_all(st.data(), examples=40)
 def test_random_views_windows_and_reductions_match_numpy(data):
     """On whole numbers, so that no order of summation rounds."""
     shape = data.draw(st.lists(extents, min_size=1, max_size=4).filter(lambda shape: np.prod(shape) < 200_000))

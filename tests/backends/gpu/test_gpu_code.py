@@ -16,9 +16,10 @@ from bitlathe.runtime.loader import ptx_of
 from bitlathe.sim.ptx import EmulationError, Fault
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
-from tests.backends.cpu import test_attention
+from tests.support import paged_attention
 from tests.support.arrays import normal
 from tests.support.gpus import assemble, linear_launches
+from tests.support.sampling import sweep_over
 
 SHAPES = [(m, n, k) for m in (1, 16, 32, 128, 4096) for n, k in ((14336, 57344), (8192, 28672))]
 
@@ -34,7 +35,7 @@ def assert_assembles_well(launches, gpu, folder, opcode):
     assert re.search(opcode, result.sass)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["int4_g128", "f16"])
 @pytest.mark.parametrize("name", GPUS)
 def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name, weights, tmp_path):
@@ -43,8 +44,7 @@ def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name,
         assert_assembles_well(launches[shape[0] > 1 :], GPUS[name], tmp_path, "HGMMA" if name == "sm_90a" else "HMMA")
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("name", "m", "weights", "activations", "opcode"),
     [
         ("sm_80", 1, "int4_g128", "f32", "FFMA"),
@@ -65,12 +65,12 @@ def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, 
     )
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tokens", "may_round", "opcode"), [(1, False, "FFMA"), (512, False, "FFMA"), (512, True, "HMMA")]
 )
 def test_attention_assembles_well(tokens, may_round, opcode, tmp_path):
-    attention = replace(test_attention.case([(1, 1)], 32, 8, 128, 32, F16)[0].operations[0], may_round=may_round)
+    attention = replace(paged_attention.case([(1, 1)], 32, 8, 128, 32, F16)[0].operations[0], may_round=may_round)
     assert_assembles_well(
         attention_launches(attention, tokens, 1, 256, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode
     )
@@ -92,8 +92,7 @@ def counted(name, weights, activations, m):
     return counters, w
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("name", "weights", "activations", "m"),
     [
         ("sm_80", "int4_g128", "f16", 32),

@@ -18,11 +18,12 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
-from tests.backends.cpu import test_attention
+from tests.support import paged_attention
 from tests.support.arrays import normal
 from tests.support.commands import bitlathe
 from tests.support.gpus import GPU_TARGETS, NEWEST
 from tests.support.models import save_llama
+from tests.support.sampling import sweep_over
 
 
 @pytest.mark.parametrize(
@@ -77,12 +78,12 @@ def test_a_norm_takes_any_number_of_rows():
 )
 def test_attention_over_shuffled_pages_matches_pytorch(sequences, shape, most_parts, monkeypatch):
     monkeypatch.setattr(attention, "_MOST_PARTS", most_parts)
-    test_attention.attend(NEWEST, sequences, *shape)
+    paged_attention.attend(NEWEST, sequences, *shape)
 
 
 @pytest.mark.parametrize("shape", [(6, 2, 64, 32, F16), (7, 1, 16, 32, BF16), (1, 1, 128, 32, F16)], ids=str)
 def test_attention_on_tensor_cores_matches_pytorch(shape):
-    g, arrays, y, expected, _ = test_attention.case([(1, 1), (70, 45), (9, 0), (33, 2)], *shape)
+    g, arrays, y, expected, _ = paged_attention.case([(1, 1), (70, 45), (9, 0), (33, 2)], *shape)
     g.operations[0] = replace(g.operations[0], may_round=True)
     compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
     error = np.abs(arrays[y] - expected).max()
@@ -90,7 +91,7 @@ def test_attention_on_tensor_cores_matches_pytorch(shape):
 
 
 def test_a_window_on_tensor_cores_matches_pytorch():
-    g, arrays, y, expected, _ = test_attention.case([(110, 40)], 2, 1, 16, 32, F16, 20)
+    g, arrays, y, expected, _ = paged_attention.case([(110, 40)], 2, 1, 16, 32, F16, 20)
     g.operations[0] = replace(g.operations[0], may_round=True)
     compile_graph(g, "attention", find_target("emulate:sm_80")).program(arrays)
     assert 1e-5 < np.abs(arrays[y] - expected).max() < 3e-3
@@ -98,7 +99,7 @@ def test_a_window_on_tensor_cores_matches_pytorch():
 
 def test_an_overflowed_value_cannot_reach_earlier_tokens(monkeypatch):
     monkeypatch.setattr(attention, "_MOST_PARTS", 1)
-    g, arrays, y, expected, _ = test_attention.case([(9, 9)], 2, 2, 16, 32, F16)
+    g, arrays, y, expected, _ = paged_attention.case([(9, 9)], 2, 2, 16, 32, F16)
     arrays[g.operations[0].values.codes][:, :, 8] = np.inf
     compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
     np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
@@ -111,8 +112,7 @@ def llama(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("llama"), **sizes)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("target", "weights", "activations", "tolerance"),
     [(GPU_TARGETS[0], None, None, 1e-4), (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3), (NEWEST, "int4_g32", "f16", 2e-2)],
 )
@@ -124,7 +124,7 @@ def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations,
     )
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_command_decodes_as_on_the_cpu(llama):
     options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8"]
     on_gpu, on_cpu = bitlathe(*options, "--target", NEWEST), bitlathe(*options, "--activations", "f32")

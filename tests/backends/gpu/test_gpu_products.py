@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
 from hypothesis import strategies as st
 
 import bitlathe as bl
@@ -30,7 +29,7 @@ from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal
 from tests.support.gpus import GPU_TARGETS, NEWEST, linear_launches
-from tests.support.sampling import examples
+from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import OWN_3_BITS, formats, random_codes
 
 # Of each product: what rounding a weight to the instruction's type may cost, or an f32 sum.
@@ -84,18 +83,14 @@ def weights(format, n=83, k=300):
     return encode(normal(n, k), weight_format(format))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "format", ["f16", "int4_g128", "nf4", "mxfp4", "fp8_e4m3", OWN_3_BITS], ids=lambda f: str(f)[:9]
-)
+@sweep_over("format", ["f16", "int4_g128", "nf4", "mxfp4", "fp8_e4m3", OWN_3_BITS], ids=lambda f: str(f)[:9])
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_every_template_matches_numpy_at_ragged_sizes(target, format):
     assert check(weights(format), "f32", target, rows=[1]) == "fma"
     assert check(weights(format), "f16", target, rows=[21]) == "mma.f32.f16.f16"
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
+@sweep_over(
     ("format", "activations", "instruction"),
     [
         ("f32", "f32", "fma"),
@@ -133,21 +128,19 @@ def test_huge_weights_meet_tiny_activations():
     np.testing.assert_allclose(bl.linear(x, w, activations="int8", target=NEWEST), expected, atol=1e-4)
 
 
-@examples(16)
-@given(
+@for_all(
     formats(),
     st.sampled_from(["f32", "bf16", "tf32", "int8", "int8_g32", "mxfp8"]),
     st.sampled_from(GPU_TARGETS),
     st.tuples(st.integers(1, 70), st.sampled_from([7, 64, 100, 531])),
     st.sampled_from([1, 2, 11]),
+    examples=16,
 )
 def test_any_format_multiplies_as_the_reference_decodes(format, activations, target, shape, m):
     check(random_codes(format, shape, np.random.default_rng(0)), activations, target, [m], offsets=0)
 
 
-@examples(8)
-@given(formats(), st.sampled_from(GPU_TARGETS))
-@example(weight_format("mxfp8_e5m2"), NEWEST)
+@for_all(formats(), st.sampled_from(GPU_TARGETS), examples=8, including=[(weight_format("mxfp8_e5m2"), NEWEST)])
 def test_on_tensor_cores_a_weight_is_its_nearest_f16(format, target):
     encoded = encode(normal(40, 64) / 1000 + np.abs(normal(40, 1)) / 1000, format, "nearest")
     product = multiplier(encoded, activation_format("f16"), find_target(target))(np.eye(64, dtype=np.float32)).T
@@ -161,12 +154,12 @@ def scheduled(choose):
         yield
 
 
-@examples(14)
-@given(
+@for_all(
     st.sampled_from(GPU_TARGETS),
     st.sampled_from([("int4_g128", "f16"), ("f16", "f16"), ("int3_g32", "f32"), ("uint4_g64", "int8_g64")]),
     st.sampled_from([3, 20, 150]),
     st.randoms(),
+    examples=14,
 )
 def test_any_tiling_and_any_share_of_the_steps_is_right(target, pair, m, random):
     def choose(problem, gpu):
@@ -180,7 +173,7 @@ def test_any_tiling_and_any_share_of_the_steps_is_right(target, pair, m, random)
         check(weights(pair[0], n=300, k=700), pair[1], target, [min(m, 20) if pair[1] == "f32" else m])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", GPU_TARGETS[-2:])
 def test_the_largest_tile_runs_through_its_ring_and_leaves_its_tickets_at_zero(target):
     def choose(problem, gpu):

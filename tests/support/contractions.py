@@ -1,0 +1,44 @@
+"""A linear layer's two groups, with their arrays and NumPy's result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitlathe.decode.packing import pack
+from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.types import f32
+from tests.support.arrays import normal
+
+
+@dataclass
+class Case:
+    encode: object
+    contraction: object
+    arrays: dict
+    y: Buffer
+    inputs: np.ndarray  # As rounded.
+    weight: Encoded
+
+    @property
+    def expected(self):
+        return self.inputs @ decode(self.weight).T
+
+
+def contraction_case(m, n, k, weights, activations, target):
+    g, rows, values = Graph(), Size("rows"), normal(m, k, seed=1)
+    x, w = array("x", f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
+    y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
+    first, second = form_groups(g, target).groups
+    arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
+    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
+    arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
+    weight = encode(normal(n, k), w.format)
+    pack(tuple(map(arrays.get, second.view.w.planes)), weight, second.view.w.packing)
+    return Case(first, second, arrays, y, decode(encode(values, activation_format(activations))), weight)

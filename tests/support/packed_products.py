@@ -1,0 +1,68 @@
+"""Products with a packed weight, against the reference decoder."""
+
+import math
+
+import numpy as np
+
+import bitlathe as bl
+from bitlathe.decode.activations import derive_feed
+from bitlathe.decode.packing import derive_packing, pack
+from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.elements import code_values
+from bitlathe.formats.encoder import encode
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import compile_graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Size
+from bitlathe.ir.types import f32
+from tests.support.arrays import guarded, normal
+
+
+def packed(encoded, packing):
+    planes = tuple(guarded(np.zeros(plane.shape, plane.dtype.numpy)) for plane in packing.planes)
+    step = math.lcm(encoded.format.rows_together(encoded.shape), *(plane.covers[0] for plane in packing.planes))
+    for start in range(0, encoded.shape[0], step):
+        pack(planes, encoded.rows(start, start + step), packing, start)
+    return planes
+
+
+def compiled(g, weights, target):
+    """The program, with each weight's planes bound."""
+    result = compile_graph(g, "test", target)
+    for buffer, encoded in weights.items():
+        decoder = result.weights[buffer]
+        result.program.bind(dict(zip(decoder.planes, packed(encoded, decoder.packing), strict=True)))
+    return result.program
+
+
+def multiplier(encoded, format, target):
+    g, (n, k) = Graph(), encoded.shape
+    x, w = array("x", f32, Size("rows"), k), nn.weight("w", (n, k), encoded.format)
+    y = g.output(nn.linear(g, nn.convert(g, x, format), w))
+    program = compiled(g, {w: encoded}, target)
+
+    def multiply(values):
+        result = guarded(np.full((len(values), n), np.nan, np.float32))
+        program({x: guarded(values), y: result}, 2)
+        return result
+
+    return multiply
+
+
+def check_product(encoded, format, target, rows=(1, 3, 40)):
+    """To within rounding, of terms as large as the codes and the offsets that they are summed from."""
+    multiply, exact = multiplier(encoded, format, target), decode(encoded).astype(float)
+    sizes, packing = np.abs(exact), derive_packing(encoded.shape, encoded.format, target)
+    if encoded.scale:
+        extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()
+        scales = {"scale": encoded.scale}
+        plain = bl.Format(encoded.format.element, encoded.format.group, encoded.format.scale)
+        peaks = np.abs(decode(Encoded(plain, np.full_like(encoded.codes, extreme), **scales))).astype(float)
+        sizes += 2 * peaks * bool(encoded.zero or encoded.minimum)
+        if derive_feed(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
+            sizes += peaks / 254 / 3e-6  # The table is rounded to int8.
+    for m in rows:
+        x = normal(m, encoded.shape[1], seed=m)
+        rounded = decode(encode(x, format, "nearest")).astype(float)
+        assert (np.abs(multiply(x) - rounded @ exact.T) <= 3e-6 * (np.abs(rounded) @ sizes.T)).all()
