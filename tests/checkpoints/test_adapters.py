@@ -15,6 +15,7 @@ import bitlathe as bl
 from bitlathe.checkpoints.locate import locate
 from bitlathe.cli.commands import app
 from bitlathe.formats.codec import decode
+from bitlathe.formats.compensation import Compensation
 from bitlathe.llm.models import read_architecture
 from bitlathe.progress import silent
 from tests.support import small_models as small
@@ -106,15 +107,29 @@ def test_a_sum_is_not_rounded_to_the_bases_type_on_its_way_to_another(tmp_path):
     assert_logits(tmp_path / "adapter", expected, weights="f32")
 
 
-def test_a_save_neither_merges_an_adapter_twice_nor_rounds_its_base(tiny, tmp_path):
+def test_calibration_starts_from_the_unrounded_sum(tmp_path, monkeypatch):
+    train(base := save_llama(tmp_path / "base", "bfloat16"), adapter := tmp_path / "adapter")
+    (text := tmp_path / "text.txt").write_text("Some words to calibrate on.")
+    given, encode = {}, Compensation.encode
+    monkeypatch.setattr(Compensation, "encode", lambda self, w, *r: encode(self, given.setdefault(r[-1], w), *r))
+    arguments = ["quantize", str(adapter), "--weights=int4_g32", f"--calibrate={text}", f"--output={tmp_path}/out"]
+    CliRunner().invoke(app, arguments, catch_exceptions=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    merged = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().state_dict()
+    name = "model.layers.0.mlp.up_proj.weight"
+    np.testing.assert_allclose(given[name].astype(np.float32), merged[name], atol=1e-6)
+
+
+def test_a_save_neither_merges_an_adapter_twice_nor_replaces_its_base(tiny, tmp_path):
     def save(model, output, *options):
         CliRunner().invoke(app, ["quantize", str(model), "--output", str(output), *options], catch_exceptions=False)
 
     save(tiny, base := tmp_path / "base")
     train(tiny, adapter := tmp_path / "adapter")
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
-    with pytest.raises(bl.BitlatheError, match="the model being read"):
-        save(adapter, base, "--weights=int8")
+    for options in (["--weights=int8"], ["--weights=f32"], []):  # In any format, the merge would replace the base.
+        with pytest.raises(bl.BitlatheError, match="the model being read"):
+            save(adapter, base, *options)
     shutil.copytree(adapter, base, dirs_exist_ok=True)
     with pytest.raises(bl.BitlatheError, match="holds an adapter"):
         save(base, base)

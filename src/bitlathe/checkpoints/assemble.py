@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError
-from bitlathe.formats.codec import Array, Encoded, decode
+from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.elements import Element
 from bitlathe.formats.format import F32, Format, Group, Shape
 from bitlathe.formats.names import GROUP_MULTIPLE
@@ -43,13 +43,8 @@ def select_columns(stored: Stored, columns: Array) -> Stored:
     return assemble(shape, stored.format.element, lambda rows: stored.read(rows.start, rows.stop).codes[:, columns])
 
 
-def runnable(stored: Stored) -> Stored:
-    """Kernels take groups of whole steps. A tensor with any other group becomes the f32 values that it stands for."""
+def runnable(stored: Stored, name: str) -> Stored:
+    """The tensor itself, or its values in f32 if no kernel takes its group size."""
     if (stored.format.group_width or 0) % GROUP_MULTIPLE == 0:
         return stored
-
-    def read(start: int, stop: int) -> Encoded:
-        source, extra = stored.read_around(start, stop)
-        return Encoded(F32, decode(source)[extra:])
-
-    return replace(stored, format=F32, read=read)
+    return replace(stored, format=F32, read=lambda start, stop: Encoded(F32, stored.values(start, stop, name)))

@@ -16,7 +16,7 @@ from bitlathe.checkpoints.shards import WIDE_FLOATS, Raw, read_header
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
-from bitlathe.formats.codec import Array, Encoded, check_codes, decode
+from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32, Format
 
@@ -154,8 +154,7 @@ def _sum(base: Stored, delta: Callable[[slice], Array], name: str) -> Stored:
     """`base` plus `delta`, in the type of `base`. A quantised one becomes f16, as its own steps would lose the sum."""
 
     def read(format: Format, start: int, stop: int) -> Encoded:
-        source, extra = base.read_around(start, stop) if len(base.shape) > 1 else (base.read(start, stop), 0)
-        values = decode(check_codes(source, name))[extra:]
+        values = base.values(start, stop, name)
         if base.order:
             values = values[:, np.argsort(base.order())]
         with np.errstate(all="ignore"):  # `encode` refuses a sum that is not finite.

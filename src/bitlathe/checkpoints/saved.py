@@ -52,9 +52,9 @@ def check_save(
     With `overwrite`, it may replace its own source, and a file of the user's for which the source has another text.
     """
     path, description = check_destination(folder), _description(source)
-    if not overwrite and _holds_weights_of(path, source) and _rounds_any(tensors, source):
+    if not overwrite and _holds_weights_of(path, source) and _is_lossy(tensors, source):
         raise ModelError(
-            f"{path} is the model being read, and saving would replace it with a less exact copy. "
+            f"{path} is the model being read, and saving would replace it with a merged or less exact copy. "
             "Name another folder, or pass --overwrite."
         )
     users = _users_files(path)
@@ -135,8 +135,10 @@ def _holds_weights_of(folder: Path, source: Checkpoint) -> bool:
     return folder.exists() and any(owner.exists() and owner.samefile(folder) for owner in owners)
 
 
-def _rounds_any(tensors: Mapping[str, Stored], source: Checkpoint) -> bool:
-    return any(each.format not in (F32, source.tensors.find(name, each.shape).format) for name, each in tensors.items())
+def _is_lossy(tensors: Mapping[str, Stored], source: Checkpoint) -> bool:
+    """Whether the source's weights could not be recovered from `tensors`. Merging an adapter loses its base's."""
+    rounded = (each.format not in (F32, source.tensors.find(name, each.shape).format) for name, each in tensors.items())
+    return isinstance(source, Adapted) or any(rounded)
 
 
 def _users_files(folder: Path) -> set[str]:

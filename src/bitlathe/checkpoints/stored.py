@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bitlathe.formats.codec import Array, Encoded
+from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.format import Format
 
 
@@ -22,7 +22,8 @@ class Stored:
     activations: Format | str | None = None
     unrounded: "Stored | None" = None  # If the values are computed, as a merged adapter's are: the same in f32.
 
-    def read_around(self, start: int, stop: int) -> tuple[Encoded, int]:
-        """A matrix's rows from any `start`, after those that share something with them, and how many those are."""
+    def values(self, start: int, stop: int, name: str) -> Array:
+        """The checked values of any range of rows, as exactly as they are known. Wide floats keep their type."""
         extra = start % self.format.rows_together((self.shape[0], self.shape[-1]))
-        return self.read(start - extra, stop), extra
+        encoded = check_codes((self.unrounded or self).read(start - extra, stop), name)
+        return (decode(encoded) if encoded.format.is_scaled else encoded.codes)[extra:]

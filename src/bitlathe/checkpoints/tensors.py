@@ -76,7 +76,7 @@ class Tensors:
     def _open(self, name: str) -> Stored:
         if name not in self._opened:
             try:
-                self._opened[name] = runnable(self._openers[name]())
+                self._opened[name] = runnable(self._openers[name](), name)
             except FormatError as error:
                 raise ModelError(f"cannot load {self._spell(name)} from {self._source}: {error}") from error
         return self._opened[name]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
-from bitlathe.formats.codec import Array, check_codes, decode
+from bitlathe.formats.codec import Array
 from bitlathe.formats.compensation import Compensation
 from bitlathe.formats.format import F32
 from bitlathe.ir.expr import Buffer, static
@@ -45,8 +45,7 @@ def calibrated_tensors(
             compensation, done = Compensation(moments.pop(0)), done + 1
             for matrix in matrices:
                 name, stored = matrix.name, net.matrices[matrix]
-                source = check_codes(stored.read(0, stored.shape[0]), name)
-                values = decode(source) if source.format.is_scaled else source.codes  # A head in f32 takes gigabytes.
+                values = stored.values(0, stored.shape[0], name)
                 encoded = compensation.encode(values, tensors[name].format, precision.method, name)
                 tensors[name] = replace(tensors[name], read=encoded.rows)
     return tensors

@@ -26,9 +26,7 @@ def in_format(name: str, stored: Stored, format: Format, method: Method | None) 
     def read(start: int, stop: int) -> Encoded:
         if format == stored.format:
             return check_codes(stored.read(start, stop), name)
-        source, extra = (stored.unrounded or stored).read_around(start, stop)
-        values = decode(check_codes(source, name)) if source.format.is_scaled else source.codes
-        return encode(values[extra:], format, method, name)
+        return encode(stored.values(start, stop, name), format, method, name)
 
     return replace(
         stored, format=format, read=read, activations=stored.activations if format == stored.format else None
