@@ -35,8 +35,8 @@ from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
-from bitlathe.llm.server.answers import Answer
-from bitlathe.llm.server.orders import Chat, Completion, read_order
+from bitlathe.llm.server.protocol import ChatRequest, CompletionRequest, parse_request
+from bitlathe.llm.server.responses import ResponseBuilder
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.sim import ptx
@@ -339,12 +339,14 @@ def request_bodies(folder):
 
     def make(rng):
         is_chat = rng.random() < 0.5
-        return mutated_json(rng, bodies[is_chat]), Chat if is_chat else Completion
+        return mutated_json(rng, bodies[is_chat]), ChatRequest if is_chat else CompletionRequest
 
     def read(case):
-        order = read_order(*case)
+        order = parse_request(*case)
         replies = asyncio.run(service.replies(order))
-        json.dumps(Answer(order, replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False)
+        json.dumps(
+            ResponseBuilder(order, replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False
+        )
 
     return make, read
 

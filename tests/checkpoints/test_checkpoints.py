@@ -113,7 +113,7 @@ def test_autogptqs_own_files_are_found_and_its_settings_are_part_of_the_identity
     np.testing.assert_array_equal(values(before.find(WEIGHT, (64, 96))), expected)
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings | {"format": "gptq_v2"}))
     after = opened(tmp_path).tensors
-    assert before.identity() != after.identity() and (values(after.find(WEIGHT, (64, 96))) != expected.numpy()).all()
+    assert before.identity != after.identity and (values(after.find(WEIGHT, (64, 96))) != expected.numpy()).all()
 
 
 def awq(matrix, group=32):

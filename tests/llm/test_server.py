@@ -31,9 +31,9 @@ from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.server.access import Access
+from bitlathe.llm.server.errors import ApiError
 from bitlathe.llm.server.listen import Server, listen
-from bitlathe.llm.server.orders import Chat, Completion, read_order
-from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.protocol import ChatRequest, CompletionRequest, parse_request
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.tokenizer import Tokenizer
 
@@ -232,8 +232,8 @@ def test_a_bad_request_gets_an_error_and_the_server_carries_on(path, body, statu
     ],
 )
 def test_an_error_names_the_parameter_and_what_to_use(body, text):
-    with pytest.raises(Refusal, match=f"^{re.escape(text)}$"):
-        read_order(json.dumps(body).encode(), Chat if "messages" in body else Completion)
+    with pytest.raises(ApiError, match=f"^{re.escape(text)}$"):
+        parse_request(json.dumps(body).encode(), ChatRequest if "messages" in body else CompletionRequest)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_only_an_allowed_origin_gets_cors(origin, is_allowed, server):
 
 def test_what_is_allowed_by_default_and_by_a_star():
     for headers in ({"host": "other.example"}, {"origin": "http://other.example"}):
-        with pytest.raises(Refusal, match="is not allowed"):
+        with pytest.raises(ApiError, match="is not allowed"):
             Access().check_sender(headers)
         Access(None, ["*"], ["*"]).check_sender(headers)
     for options in ({"hosts": ["https://a.example"]}, {"hosts": ["*.example"]}, {"origins": ["a.example"]}):
@@ -291,7 +291,9 @@ def test_only_the_start_of_an_overlong_prompt_is_tokenised(is_chat, tiny, monkey
     monkeypatch.delattr(Tokenizer, "encode_chat")
     body = {"messages": HI * 30_000} if is_chat else {"prompt": ["a", "ab cd " * 170_000]}
     with pytest.raises(bl.BitlatheError, match=r"has over \d+ tokens, but only 400 fit"):
-        asyncio.run(service.replies(read_order(json.dumps(body).encode(), Chat if is_chat else Completion)))
+        asyncio.run(
+            service.replies(parse_request(json.dumps(body).encode(), ChatRequest if is_chat else CompletionRequest))
+        )
     assert sum(lengths) < 20_000
 
 

@@ -23,14 +23,14 @@ def has_adapter(folder: Path) -> bool:
 
 
 def adapter_settings(folder: Path) -> Config:
-    """The config of an adapter whose kind is implemented."""
+    """Read an adapter's config, and refuse any kind but plain LoRA."""
     path = folder / ADAPTER_CONFIG
     check_settings(settings := Config(str(path), parse_json(read_text(path), path)))
     return settings
 
 
 class Adapted(Checkpoint):
-    """The adapter's tokenizer and generation config, where it has its own, replace those of the base."""
+    """A base model with a LoRA adapter merged in. The adapter's tokenizer and generation config win, if it has them."""
 
     def __init__(self, folder: Path, settings: Config, base: Checkpoint) -> None:
         super().__init__(folder)
@@ -51,7 +51,7 @@ class Adapted(Checkpoint):
         return self._holder(file).origin(file)
 
     def _holder(self, file: str) -> Checkpoint:
-        """The files that complete a tokenizer's config come from the same folder as it does."""
+        """The checkpoint that supplies a file. A tokenizer's side files come from the same one as its config."""
         goes_with_config = file not in (GENERATION_CONFIG, TOKENIZER) and self._own.has(TOKENIZER_CONFIG)
         return self._own if file != CONFIG and (self._own.has(file) or goes_with_config) else self.base
 

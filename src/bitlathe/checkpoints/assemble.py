@@ -15,12 +15,12 @@ Rows: TypeAlias = Callable[[slice], Array]
 
 
 def as_matrix(shape: tuple[int, ...]) -> Shape:
-    """A vector is one row."""
+    """A tensor's rows and columns. A vector is one row."""
     return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
 
 
 def assemble(shape: tuple[int, ...], element: Element, codes: Rows, group: Group = None, **parts: Stored) -> Stored:
-    """`parts` are the scale, zero point and minimum, which must have an entry for each group."""
+    """A tensor from a reader of its codes and its `parts`: a scale, zero point or minimum with an entry per group."""
     format = Format(element, group, **{role: part.format for role, part in parts.items()})
     for role, part in parts.items():
         if part.shape != (needed := format.part_shape(as_matrix(shape))):
@@ -38,7 +38,7 @@ def assemble(shape: tuple[int, ...], element: Element, codes: Rows, group: Group
 
 
 def select_columns(stored: Stored, columns: Array) -> Stored:
-    """Some columns, in any order and any number of times, of a matrix whose entries share nothing."""
+    """Gather columns, in any order and with repeats, from a matrix that has no scales of its own."""
     shape = stored.shape[0], len(columns)
     return assemble(shape, stored.format.element, lambda rows: stored.read(rows.start, rows.stop).codes[:, columns])
 

@@ -18,7 +18,7 @@ def stream_bytes(count: int, bits: int) -> int:
 
 
 def unpack(streams: Array, bits: int, count: int) -> Array:
-    """The first `count` codes of each row, a byte each. The rows can be of any type."""
+    """The first `count` codes of each row's bit stream, a byte each. The rows can be of any dtype."""
     runs = _runs(np.ascontiguousarray(streams).view(np.uint8), bits, -(-count // 8))
     words = _runs(runs, 8, 1).view(_WORD)[..., 0, 0]
     codes = np.empty((*words.shape, 8), np.uint8)
@@ -28,7 +28,7 @@ def unpack(streams: Array, bits: int, count: int) -> Array:
 
 
 def pack(codes: Array, bits: int) -> Array:
-    """The inverse of `unpack`. The spare bits of a row's last byte are zeros."""
+    """Pack each row's codes into a bit stream. The spare bits of its last byte are zeros."""
     count = codes.shape[-1]
     runs = _runs(codes, 8, -(-count // 8))
     words = np.zeros((*runs.shape[:-1], 1), _WORD)

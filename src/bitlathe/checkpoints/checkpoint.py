@@ -34,7 +34,7 @@ _FIXED_CLASSES: Final = {"qwen2": "Qwen2Tokenizer", "mistral": "TokenizersBacken
 
 
 class Checkpoint(ABC):
-    """The files of `DESCRIPTION`, as they were when it was opened, and the tensors. Each is parsed on first use."""
+    """A model's config and tokenizer files, as they were when it was opened, and its tensors. All are parsed lazily."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,12 +55,12 @@ class Checkpoint(ABC):
         """Where a file's text comes from, for error messages."""
 
     def settings(self, file: str, optional: bool = False) -> Config:
-        """A JSON file. An optional one that is absent has no keys."""
+        """Parse one of the model's JSON files. An optional one that is absent has no keys."""
         origin = self.origin(file)
         return Config(origin, {} if optional and not self.has(file) else parse_json(self.text(file), origin))
 
     def tokenizer_settings(self) -> Config:
-        """As in transformers, the map of special tokens overrides an old config, and a newer one has no use for it."""
+        """The tokenizer's config. As in transformers, special_tokens_map.json overrides only an old one."""
         settings = self.settings(TOKENIZER_CONFIG, optional=True)
         if "additional_special_tokens" in settings and not settings.values.get(EXTRA_TOKENS):  # Its older name.
             settings = replace(

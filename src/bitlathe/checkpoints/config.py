@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    """A key that is absent or null takes its default; with no default, it is an error.
+    """Settings with typed getters. An absent or null key takes its default; with no default, it is an error.
 
     Errors name the file, `source`, and the key as `spell` gives it, which is how the user will find it there.
     """
@@ -65,7 +65,7 @@ class Config:
         return Config(self.source, values, lambda key: self.spell(prefix + key))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """For keys that are absent. One that is null stays so, as it may mean something else, such as no window."""
+        """Fill in absent keys. A null one stays null, as that may mean something, such as no sliding window."""
         return replace(self, values={**defaults, **self.values})
 
     def require(self, key: str, *implemented: Any) -> Any:
@@ -80,7 +80,7 @@ class Config:
         return value
 
     def choose(self, key: str, table: Mapping[str, T]) -> T:
-        """The entry that a setting names. There is no default."""
+        """The entry of `table` that the setting `key` names. There is no default."""
         if key not in self:
             raise self.invalid(key, " or ".join(map(repr, table)))
         return table[self.require(key, *table)]

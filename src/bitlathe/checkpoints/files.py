@@ -35,7 +35,7 @@ def read_user_text(path: str | os.PathLike[str]) -> str:
 
 
 def user_text(raw: bytes, source: object) -> str:
-    """A text that is no part of a model, so that no download would mend it."""
+    """Decode a user's prompt or corpus. Unlike a model's file, a bad one is not mended by downloading it again."""
     try:
         text = _decode_text(raw)
     except UnicodeDecodeError as error:
@@ -56,8 +56,12 @@ def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
 
 
 def _decode_text(raw: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends."""
+    """Decode UTF-8, UTF-16 or UTF-32, and turn CRLF into LF."""
     return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"{path} is cut off or damaged: {cause}. Delete it and download it again.")
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:

@@ -9,12 +9,11 @@ from bitlathe.checkpoints import layout
 from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY, byte_pair_tokenizer, has_byte_pairs
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.files import model_text, read_bytes
-from bitlathe.checkpoints.methods import QUANTIZATION_KEYS, Method, read_method
+from bitlathe.checkpoints.files import model_text, read_bytes, unreadable
+from bitlathe.checkpoints.methods import METHODS, QUANTIZATION_KEYS, QuantMethod
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Openers, Tensors
-from bitlathe.errors import ModelError
 from bitlathe.locks import cached_property
 
 GPTQ_CONFIG: Final = "quantize_config.json"
@@ -43,7 +42,7 @@ class Folder(Checkpoint):
         if self._is_derived(file):
             return json.dumps(byte_pair_tokenizer(self))
         if file not in self._contents:
-            raise ModelError(f"{self.path / file} is missing. Download the whole model, or name its folder.")
+            raise unreadable(self.path / file, FileNotFoundError())
         return model_text(self._contents[file], self.path / file)
 
     def origin(self, file: str) -> str:
@@ -52,11 +51,11 @@ class Folder(Checkpoint):
     def _is_derived(self, file: str) -> bool:
         return file == TOKENIZER and file not in self._contents and has_byte_pairs(self)
 
-    def method(self) -> Method | None:
-        """How another tool quantised the weights, if one did. This reads none of them."""
+    def method(self) -> QuantMethod | None:
+        """How another tool quantised the weights, if one did. Only the config is read."""
         settings = self._quantization
         is_foreign = settings.values and settings.values != layout.QUANTIZATION_CONFIG
-        return read_method(settings) if is_foreign else None
+        return settings.choose("quant_method", METHODS)(settings) if is_foreign else None
 
     @cached_property
     def _quantization(self) -> Config:
@@ -75,8 +74,8 @@ class Folder(Checkpoint):
         return Tensors(openers, identity, str(self), self.origin(CONFIG))
 
 
-def _openers(shards: Shards, method: Method | None, transposed: tuple[str, ...]) -> Openers:
-    """The tensors of a quantised layer make one weight. Any other is plain, and `transposed` by its name's end."""
+def _openers(shards: Shards, method: QuantMethod | None, transposed: tuple[str, ...]) -> Openers:
+    """An opener per weight. A quantised layer's tensors make one; those that end in `transposed` are transposed."""
 
     def plain(name: str) -> Stored:
         raw = shards.get(name, WIDE_FLOATS)

@@ -60,7 +60,7 @@ class Plane:
 
 
 def metadata(tensors: Mapping[str, Stored]) -> dict[str, str]:
-    """In the oldest version that can express it, which the most releases read."""
+    """The safetensors metadata for `tensors`, in the oldest version that can express them."""
     entries = {name: _entry(stored) for name, stored in tensors.items()}
     version = VERSIONS[any(stored.activations for stored in tensors.values())]
     return {VERSION_KEY: version, _TENSORS_KEY: json.dumps(entries, separators=(",", ":"))}
@@ -77,7 +77,7 @@ def _entry(stored: Stored) -> dict[str, Any]:
 
 
 def planes(name: str, stored: Stored) -> Iterator[tuple[str, Plane]]:
-    """What the file holds of a tensor."""
+    """The name and extent of each flat tensor that stores `stored`: its codes, its parts and its column order."""
 
     def walk(name: str, format: Format, shape: Shape) -> Iterator[tuple[str, Plane]]:
         yield name, Plane.of(format, shape)
@@ -110,7 +110,7 @@ def openers(shards: Shards) -> Openers:
 
 
 def entries_of(metadata: Mapping[str, str], source: object, versions: Sequence[str] = VERSIONS) -> Config:
-    """A section for each tensor, if the layout's version is one of `versions`."""
+    """Each tensor's section of a file's metadata. A layout whose version is not in `versions` is refused."""
     if (version := metadata.get(VERSION_KEY)) not in versions:
         raise ModelError(
             f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads versions up to "
@@ -121,7 +121,7 @@ def entries_of(metadata: Mapping[str, str], source: object, versions: Sequence[s
 
 
 def declared(entry: Config) -> tuple[Format, tuple[int, ...]]:
-    """A tensor's format and shape."""
+    """The format and shape that a tensor's entry in the metadata declares."""
     format = from_json(entry.values.get("format"))
     if format != format.completed(F16) or format.element == E8M0:
         raise FormatError(f"its format, {format}, lacks a part. Quantise the original model again.")

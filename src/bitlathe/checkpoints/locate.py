@@ -25,7 +25,7 @@ _HUB_GGUF: Final = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/){{0,3}}\w[\w.+-]
 
 
 def locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
-    """A model that is already here is used with no network. `accept` can refuse one before its weights are fetched."""
+    """Open a model, with no network if it is on disk. `accept` can refuse one before its weights are fetched."""
     found = _locate(model, accept, progress)
     is_local = os.path.isdir(path := os.path.expanduser(model))
     folder = Path(path) if is_local else found.path
@@ -71,7 +71,7 @@ def _locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object
 
 
 def _seems_gguf(path: Path) -> bool:
-    """A damaged file's name is enough, so that the error is about the damage."""
+    """Whether a file has GGUF's suffix or magic. The suffix is enough, so that a damaged file is reported as such."""
     return path.suffix.lower() == ".gguf" or is_gguf(path)
 
 

@@ -84,12 +84,12 @@ class Lora:
 
 
 class MergedTensors(Tensors):
-    """A tied embedding and head are parted if the adapter changes either, since that is how it was trained."""
+    """A base model's tensors plus an adapter's. As in training, adapting a tied embedding or head unties them."""
 
     def __init__(self, base: Tensors, lora: Lora, is_tied: bool) -> None:
         self._lora = lora
-        self._merged: dict[str, Callable[[], Stored]] = {name: partial(base._open, name) for name in base._openers}
-        self._is_gpt2 = any(name.endswith(".c_attn.weight") for name in self._merged)
+        self._adapted: dict[str, Callable[[], Stored]] = {name: partial(base.open, name) for name in base.openers}
+        self._is_gpt2 = any(name.endswith(".c_attn.weight") for name in self._adapted)
         # A GPT-2 that was saved without its head has no prefix.
         prefix = "transformer." if "wte.weight" in base else ""
         self._names = {module: module.removeprefix(prefix) for module in lora.modules}
@@ -99,30 +99,30 @@ class MergedTensors(Tensors):
             self._untie(embedding, *shared)
         for module, parts in lora.modules.items():
             self._adapt(module, parts)
-        identity = json.dumps([base.identity(), lora.file.stamp, lora.settings.values])
-        super().__init__(self._merged, identity, f"{base._source} with {lora.file.path}", base._config, base._spell)
+        identity = json.dumps([base.identity, lora.file.stamp, lora.settings.values])
+        super().__init__(self._adapted, identity, f"{base.source} with {lora.file.path}", base.config, base.spell)
 
     def _untie(self, embedding: str, stored: str) -> None:
         changed = {f"{name}.weight": self._lora.modules[module] for module, name in self._names.items()}
         if changed.keys() & {embedding, _HEAD}:
             # A wrapped layer's own weight is still the shared one.
             wrapped = (changed.get(name, {}).get("base_layer.weight") for name in (embedding, _HEAD))
-            opener = next((raw.floats for raw in wrapped if raw), self._merged[stored])
-            self._merged[embedding] = self._merged[_HEAD] = opener
+            opener = next((raw.floats for raw in wrapped if raw), self._adapted[stored])
+            self._adapted[embedding] = self._adapted[_HEAD] = opener
 
     def _adapt(self, module: str, tensors: Mapping[str, Raw]) -> None:
         parts, layer = dict(tensors), self._names[module]
         for kind in ("weight", "bias"):  # Whole tensors: `modules_to_save`, trained biases and resized embeddings.
             for part in (prefix + kind for prefix in _WRAPPED):
-                if (name := f"{layer}.{kind}") in self._merged and (raw := parts.pop(part, None)):
+                if (name := f"{layer}.{kind}") in self._adapted and (raw := parts.pop(part, None)):
                     is_transposed = self._is_gpt2 and name.endswith(CONV1D) and len(raw.shape) == 2
-                    self._merged[name] = raw.transposed if is_transposed else raw.floats
+                    self._adapted[name] = raw.transposed if is_transposed else raw.floats
         for first, second in _FACTORS:
-            if (name := f"{layer}.weight") in self._merged and first in parts and second in parts:
+            if (name := f"{layer}.weight") in self._adapted and first in parts and second in parts:
                 factors = parts.pop(first), parts.pop(second), "embedding" in first
-                self._merged[name] = partial(self._weight, self._merged[name], module, *factors)
-        if (name := f"{layer}.bias") in self._merged and "lora_B.bias" in parts:
-            self._merged[name] = partial(self._bias, self._merged[name], module, parts.pop("lora_B.bias"))
+                self._adapted[name] = partial(self._weight, self._adapted[name], module, *factors)
+        if (name := f"{layer}.bias") in self._adapted and "lora_B.bias" in parts:
+            self._adapted[name] = partial(self._bias, self._adapted[name], module, parts.pop("lora_B.bias"))
         if parts:
             raise self._lora.unknown(f"{module}.{min(parts)}")
 

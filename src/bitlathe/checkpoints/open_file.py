@@ -40,8 +40,7 @@ class OpenFile:
             now = os.fstat(self._descriptor)
         except OSError as error:
             raise unreadable(self.path, error) from error
-        if done < len(content) or not _is_unchanged(self._status, now):
-            raise _changed(self.path)
+        check_unchanged(self.path, self._status, now, is_short=done < len(content))
         return content
 
 
@@ -61,17 +60,9 @@ class Region:
         return self.file.read(self.start + start, self.start + stop)
 
 
-def check_unchanged(path: object, before: os.stat_result, after: os.stat_result) -> None:
-    """Refuse what was read from an open file between two calls of `fstat`, if it may mix two versions."""
-    if not _is_unchanged(before, after):
-        raise _changed(path)
-
-
-def _is_unchanged(before: os.stat_result, after: os.stat_result) -> bool:
-    """A writer can put the modification time back, but not the change time, which linking and unlinking set too."""
-    is_untouched = after.st_ctime_ns == before.st_ctime_ns or after.st_nlink != before.st_nlink
-    return is_untouched and (after.st_size, after.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
-
-
-def _changed(path: object) -> ModelError:
-    return ModelError(f"{path} changed while it was being read. Try again when nothing is writing to it.")
+def check_unchanged(path: object, before: os.stat_result, after: os.stat_result, is_short: bool = False) -> None:
+    """Refuse a read that came up short, or that may mix two versions of a file, given an `fstat` on each side of it."""
+    # A writer can put the modification time back, but not the change time, which linking and unlinking set too.
+    is_touched = after.st_ctime_ns != before.st_ctime_ns and after.st_nlink == before.st_nlink
+    if is_short or is_touched or (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise ModelError(f"{path} changed while it was being read. Try again when nothing is writing to it.")

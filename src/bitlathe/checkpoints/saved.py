@@ -129,7 +129,7 @@ def _metadata_in(folder: Path) -> dict[str, str]:
 
 
 def _holds_weights_of(folder: Path, source: Checkpoint) -> bool:
-    """Under any of its names, or as the target of the source's symbolic link."""
+    """Whether `folder` holds the weights that `source` reads, under any name or through a symbolic link."""
     path = source.base.path if isinstance(source, Adapted) else source.path
     owners = path, Path(os.path.realpath(path / SINGLE_FILE)).parent
     return folder.exists() and any(owner.exists() and owner.samefile(folder) for owner in owners)
@@ -169,7 +169,7 @@ def _description(source: Checkpoint) -> dict[str, str]:
 def _write_weights(
     path: Path, tensors: Mapping[str, Stored], metadata: dict[str, str], progress: Progress, threads: int
 ) -> int:
-    """The formats fix where every row goes, so no row waits in memory for another, as it would with the library."""
+    """Write a safetensors file in parallel, each range of rows at its offset. The library would hold all in memory."""
     planes = {name: plane for each, stored in tensors.items() for name, plane in layout.planes(each, stored)}
     header: dict[str, Any] = {"__metadata__": metadata}
     size = 0

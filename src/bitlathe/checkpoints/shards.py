@@ -11,7 +11,7 @@ from typing import Any, Final
 import numpy as np
 
 from bitlathe.checkpoints.assemble import Rows, assemble
-from bitlathe.checkpoints.files import parse_json, read_text
+from bitlathe.checkpoints.files import damaged, parse_json, read_text
 from bitlathe.checkpoints.open_file import OpenFile, Region
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import ModelError
@@ -77,7 +77,7 @@ class Raw:
         return assemble(self.shape, _FLOATS[self.dtype], matrix.rows)
 
     def as_scales(self) -> Stored:
-        """A matrix of floats, of which writers leave out the axes of one."""
+        """This tensor as a matrix of scales, with the axes of length one that writers leave out."""
         return replace(self, shape=(*self.shape, 1, 1)[: max(len(self.shape), 2)]).floats()
 
     def transposed(self) -> Stored:
@@ -96,10 +96,17 @@ class Shards:
         self.metadata: dict[str, str] = {}
         self.files: list[OpenFile] = []
         for path in weight_files(folder):
-            self._add(path)
+            if not os.path.isfile(path):  # Unlike Path's method, it takes a name that is too long.
+                raise ModelError(
+                    f"{path} is missing. Download the whole model; its weights must be safetensors or GGUF."
+                )
+            metadata, tensors = read_header(file := OpenFile(path))
+            self.metadata |= metadata
+            self.tensors |= tensors
+            self.files.append(file)
 
     def get(self, name: str, dtypes: Collection[str] | None, *shapes: tuple[int | None, ...]) -> Raw:
-        """A tensor that must have one of these types and, if any are given, shapes. None stands for any."""
+        """The named tensor, checked against `dtypes` and, if any are given, `shapes`. None matches anything."""
         if name not in self.tensors:
             raise ModelError(f"{self.folder} has no tensor {name}. Its config and weights do not match.")
         raw = self.tensors[name]
@@ -112,14 +119,6 @@ class Shards:
             wanted = " or ".join(map(str, shapes)).replace("None", "any") or "some values"
             raise ModelError(f"{name} has shape {raw.shape} in {self.folder}, but needs {wanted}. Download it again.")
         return raw
-
-    def _add(self, path: Path) -> None:
-        if not os.path.isfile(path):  # Unlike Path's method, it takes a name that is too long.
-            raise ModelError(f"{path} is missing. Download the whole model; its weights must be safetensors or GGUF.")
-        metadata, tensors = read_header(file := OpenFile(path))
-        self.metadata |= metadata
-        self.tensors |= tensors
-        self.files.append(file)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -139,15 +138,15 @@ def read_header(file: OpenFile) -> tuple[dict[str, str], dict[str, Raw]]:
     """A safetensors file's metadata and tensors. The format's own library would map the file to read them."""
     start = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
     if start > min(file.size, _MOST_HEADER_BYTES):
-        raise _damaged(file, "its header is longer than it can be")
+        raise damaged(file.path, "its header is longer than it can be")
     header = parse_json(file.read(8, start).tobytes(), file.path)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise _damaged(file, "its metadata is not text")
+        raise damaged(file.path, "its metadata is not text")
     tensors = {name: _tensor(file, start, name, entry) for name, entry in header.items()}
     extents = sorted(entry["data_offsets"] for entry in header.values())
     if [*(first for first, _ in extents), file.size - start] != [0, *(last for _, last in extents)]:
-        raise _damaged(file, "its tensors do not fill it exactly")
+        raise damaged(file.path, "its tensors do not fill it exactly")
     return metadata, tensors
 
 
@@ -158,11 +157,7 @@ def _tensor(file: OpenFile, start: int, name: str, entry: Any) -> Raw:
             kind = _DTYPE.fullmatch(dtype)
             if kind and are_counts and math.prod(shape) * int(kind[1] or 8) == 8 * (last - first):
                 return Raw(dtype, tuple(shape), Region(file, start + first, start + last))
-    raise _damaged(file, f"the type, shape and bytes of {name!r:.80} do not agree")
-
-
-def _damaged(file: OpenFile, cause: str) -> ModelError:
-    return ModelError(f"{file.path} is cut off or damaged: {cause}. Delete it and download it again.")
+    raise damaged(file.path, f"the type, shape and bytes of {name!r:.80} do not agree")
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:

@@ -9,7 +9,7 @@ from bitlathe.formats.format import Format
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """`read(start, stop)` gives some rows, from a multiple of `format.rows_together`. A vector is one row.
+    """A lazy tensor: `read(start, stop)` gives rows from a multiple of `format.rows_together`. A vector is a row.
 
     With an `order`, the columns were sorted to make their groups contiguous: column j is the model's `order()[j]`.
     """

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from bitlathe.checkpoints.assemble import runnable
@@ -14,43 +15,35 @@ from bitlathe.formats.format import Format
 Openers: TypeAlias = Mapping[str, Callable[[], Stored]]
 
 
+@dataclass(eq=False)
 class Tensors:
-    """Errors name the weights' `source`, the `config` that they must fit, and a tensor as `spell` gives it."""
+    """A model's tensors, opened lazily. Errors name the `source`, the `config`, and a tensor as `spell` gives it."""
 
-    def __init__(
-        self,
-        openers: Openers,
-        identity: str,
-        source: str,
-        config: str,
-        spell: Callable[[str], str] = str,
-    ) -> None:
-        self._openers, self._identity = openers, identity
-        self._source, self._config, self._spell = source, config, spell
-        self._opened: dict[str, Stored] = {}
+    openers: Openers
+    identity: str  # Changes whenever a decoded value could, and costs nothing to compute.
+    source: str
+    config: str
+    spell: Callable[[str], str] = str
+    _opened: dict[str, Stored] = field(default_factory=dict, init=False)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._openers
-
-    def identity(self) -> str:
-        """Changes whenever a decoded value could, and costs nothing to compute."""
-        return self._identity
+        return name in self.openers
 
     def main_format(self) -> Format | None:
         """The format that holds the most weights."""
         counts: Counter[Format] = Counter()
-        for stored in (self._open(name) for name in self._openers if name.endswith(".weight")):
+        for stored in (self.open(name) for name in self.openers if name.endswith(".weight")):
             counts[stored.format] += math.prod(stored.shape)
         return max(counts, key=counts.__getitem__, default=None)
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
-        """A tensor that must exist and have this shape. None of its codes are read yet."""
+        """The named tensor, which must have this shape. None of its codes are read yet."""
         if name not in self:
-            raise ModelError(f"{self._source} has no tensor {self._spell(name)}. Its config and weights do not match.")
-        stored = self._open(name)
+            raise ModelError(f"{self.source} has no tensor {self.spell(name)}. Its config and weights do not match.")
+        stored = self.open(name)
         if stored.shape != shape:
             raise ModelError(
-                f"{self._spell(name)} has shape {stored.shape}, but {self._config} implies {shape}. "
+                f"{self.spell(name)} has shape {stored.shape}, but {self.config} implies {shape}. "
                 "Use the config that was published with these weights."
             )
         return stored
@@ -62,21 +55,21 @@ class Tensors:
         writers give to every layer.
         """
         roots = {name.partition(".")[0] for name in used}
-        for name in sorted(self._openers.keys() - used):
+        for name in sorted(self.openers.keys() - used):
             if name.partition(".")[0] in roots and not (name.endswith(".bias") and self._is_zero(name)):
                 raise ModelError(
-                    f"{self._source} has the tensor {self._spell(name)}, which the model in {self._config} does not "
+                    f"{self.source} has the tensor {self.spell(name)}, which the model in {self.config} does not "
                     "use. Use the config that was published with these weights, or a model without that tensor."
                 )
 
     def _is_zero(self, name: str) -> bool:
-        stored = self._open(name)
+        stored = self.open(name)
         return len(stored.shape) == 1 and not decode(stored.read(0, 1)).any()
 
-    def _open(self, name: str) -> Stored:
+    def open(self, name: str) -> Stored:
         if name not in self._opened:
             try:
-                self._opened[name] = runnable(self._openers[name](), name)
+                self._opened[name] = runnable(self.openers[name](), name)
             except FormatError as error:
-                raise ModelError(f"cannot load {self._spell(name)} from {self._source}: {error}") from error
+                raise ModelError(f"cannot load {self.spell(name)} from {self.source}: {error}") from error
         return self._opened[name]

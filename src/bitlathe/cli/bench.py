@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bitlathe.cli.options import Activations, Cache, Head, Method, Model, TargetName, Threads, Weights, precision_of
+from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
@@ -13,21 +13,21 @@ from bitlathe.llm.timing import decode_rate, prompt_rate
 
 
 def bench(
-    model: Model,
-    weights: Weights = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
+    model: options.Model,
+    weights: options.Weights = None,
+    head: options.Head = None,
+    activations: options.Activations = None,
+    method: options.Method = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt to time.")] = 512,
     decode_tokens: Annotated[int, typer.Option(min=1, help="The number of decode steps to time.")] = 128,
     repeat: Annotated[int, typer.Option(min=1, help="Timed runs of each; the median is reported.")] = 5,
-    target: TargetName = None,
-    threads: Threads = None,
-    cache: Cache = None,
+    target: options.TargetName = None,
+    threads: options.Threads = None,
+    cache: options.Cache = None,
 ) -> None:
     """Measure tokens per second, for a prompt and for decoding."""
     with Status() as status:
-        engine = Engine(model, precision_of(weights, head, activations, method, cache), target, threads, status)
+        engine = Engine(model, options.precision_of(weights, head, activations, method, cache), target, threads, status)
         if (longest := max(prompt_tokens, decode_tokens)) > engine.geometry.context:
             raise BitlatheError(
                 f"{longest} tokens do not fit the model's context of {engine.geometry.context}. "

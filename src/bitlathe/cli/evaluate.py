@@ -11,18 +11,7 @@ from typing import Annotated
 
 import typer
 
-from bitlathe.cli.options import (
-    Activations,
-    Cache,
-    Calibrate,
-    Head,
-    Method,
-    Model,
-    TargetName,
-    Threads,
-    precision_of,
-    split_weights,
-)
+from bitlathe.cli import options
 from bitlathe.cli.quantize import check_calibration, save_quantised
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
@@ -36,25 +25,27 @@ from bitlathe.report import quality
 
 
 def evaluate(
-    model: Model,
+    model: options.Model,
     text: Annotated[Path, typer.Option(metavar="FILE", help="The text to predict.")],
     weights: Annotated[list[str] | None, typer.Option(help="One format or a list, such as int4_g32,nf4.")] = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
-    calibrate: Calibrate = None,
+    head: options.Head = None,
+    activations: options.Activations = None,
+    method: options.Method = None,
+    calibrate: options.Calibrate = None,
     reference: Annotated[str | None, typer.Option(help="The unquantised model. Default: MODEL as stored.")] = None,
     windows: Annotated[int, typer.Option(min=1, help="The most windows to score, from the text's start.")] = 8,
     window_tokens: Annotated[int, typer.Option(min=4, help="The length of a window.")] = 512,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot to a .png, .svg or .pdf file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    target: TargetName = None,
-    threads: Threads = None,
-    cache: Cache = None,
+    target: options.TargetName = None,
+    threads: options.Threads = None,
+    cache: options.Cache = None,
 ) -> None:
     """Measure perplexity and the distance from the unquantised model, beside size and speed."""
-    choices = split_weights(weights) or [[]] * bool(reference or head or activations or cache)
-    precisions = {",".join(items) or model: precision_of(items, head, activations, method, cache) for items in choices}
+    choices = options.split_weights(weights) or [[]] * bool(reference or head or activations or cache)
+    precisions = {
+        ",".join(items) or model: options.precision_of(items, head, activations, method, cache) for items in choices
+    }
     for precision in precisions.values() or [Precision()]:
         check_calibration(calibrate, precision)
     if plot is not None:
@@ -70,9 +61,10 @@ def evaluate(
             raise BitlatheError(f"{reference} and {model} differ in their tokens. Name the model's own original.")
         for precision in precisions.values():
             engine.network(precision)  # Refuses a pattern that matches nothing, before the slow work.
-        with Evaluation(tokens, status) as evaluation:
+        with tempfile.TemporaryFile() as scratch:
+            evaluation = Evaluation(tokens, scratch, status)
             stored = original.checkpoint.tensors.main_format()
-            as_stored = precision_of(None, None, activations if stored and stored.is_scaled else None)
+            as_stored = options.precision_of(None, None, activations if stored and stored.is_scaled else None)
             scores = [evaluation.score(f"{stored}, as stored", original.batcher(as_stored))]
             for name, precision in precisions.items():
                 with batcher_of(engine, precision, calibrate, status) as batcher:
@@ -88,7 +80,7 @@ def evaluate(
 
 @contextmanager
 def batcher_of(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
-    """A calibrated model is saved and loaded again, so that what is scored is what `quantize` would write."""
+    """The batcher to score. A calibrated model is saved and loaded again, so that it is what `quantize` would write."""
     if text is None:
         yield engine.batcher(precision)
         return

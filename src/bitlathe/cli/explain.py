@@ -1,6 +1,5 @@
 """The `explain` command."""
 
-import io
 import json
 import sys
 from pathlib import Path
@@ -9,30 +8,20 @@ from typing import Annotated
 import typer
 
 from bitlathe.checkpoints.atomic import is_of_another_kind
-from bitlathe.cli.options import (
-    Activations,
-    Cache,
-    Formats,
-    Head,
-    Weights,
-    formats_of,
-    parse_bytes,
-    parse_sizes,
-    precision_of,
-)
+from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 
 
 def explain(
-    subject: Annotated[str, typer.Argument(help='Such as "C[i,j] += A[i,k] * B[j,k]", or a model\'s name or folder.')],
+    subject: options.Subject,
     sizes: Annotated[
         list[str] | None, typer.Option(help="Such as i=16,j=4096,k=4096, or tokens=1,context=512.")
     ] = None,
-    formats: Formats = None,
-    weights: Weights = None,
-    head: Head = None,
-    activations: Activations = None,
+    formats: options.Formats = None,
+    weights: options.Weights = None,
+    head: options.Head = None,
+    activations: options.Activations = None,
     target: Annotated[
         str | None, typer.Option(help="Any CPU or GPU by name, or gemmini. Default: this machine.")
     ] = None,
@@ -42,7 +31,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts.")] = None,
     emit: Annotated[str | None, typer.Option(metavar="ir|llvm|asm", help="Print the kernels' code.")] = None,
-    cache: Cache = None,
+    cache: options.Cache = None,
 ) -> None:
     """Show each kernel's schedule, and its traffic beside the least possible."""
     from bitlathe.report.explain import explained  # The other commands start faster without it.
@@ -52,11 +41,11 @@ def explain(
     with Status() as status:
         explanation = explained(
             subject,
-            parse_sizes(sizes),
-            formats_of(formats),
-            precision_of(weights, head, activations, cache=cache),
+            options.parse_sizes(sizes),
+            options.formats_of(formats),
+            options.precision_of(weights, head, activations, cache=cache),
             target,
-            None if memory is None else parse_bytes(memory),
+            None if memory is None else options.parse_bytes(memory),
             status,
         )
         status("Compiling" if emit else "Writing", 0, 0)
@@ -69,8 +58,6 @@ def explain(
         except OSError as error:
             raise BitlatheError(f"cannot write {html}: {error.strerror}. Give --html another path.") from error
         print(f"wrote {html}", file=sys.stderr)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     if as_json:
         print(json.dumps(explanation.to_dict(), indent=2))
     elif code is not None or html is None:

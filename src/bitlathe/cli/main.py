@@ -15,7 +15,7 @@ _YOUNG_OBJECTS = 50_000  # Between collections. At the default, they take a tent
 
 
 def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops an interrupt that arrives inside a finaliser, and compiling runs thousands of those."""
+    """Resend an interrupt that Python dropped because it arrived in a finaliser. Compiling runs thousands of those."""
     if isinstance(lost.exc_value, KeyboardInterrupt):
         threading.Timer(_RETRY_SECONDS, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     else:
@@ -26,6 +26,8 @@ def main() -> None:
     sys.unraisablehook = _keep_interrupts
     gc.set_threshold(_YOUNG_OBJECTS)
     sys.stderr = sys.stderr or io.StringIO()  # If it is closed, `print` would put progress among the answer.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         from bitlathe.cli.commands import app  # Slow enough to be interrupted.
 

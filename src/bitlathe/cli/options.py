@@ -14,6 +14,7 @@ from bitlathe.formats.format import Format
 from bitlathe.llm.precision import EVERY_LAYER, Precision
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
+Subject = Annotated[str, typer.Argument(help='Such as "C[i,j] += A[i,k] * B[j,k]", or a model\'s name or folder.')]
 Weights = Annotated[
     list[str] | None,
     typer.Option(help="Such as int4_g32, or int4_g32,down_proj=int6_g32, or FORMAT.json. Default: as stored."),
@@ -21,7 +22,7 @@ Weights = Annotated[
 Method = Annotated[str | None, typer.Option(help="nearest or search. Default: search, unless the format has a rule.")]
 Formats = Annotated[list[str] | None, typer.Option(help="Such as A=f16,B=int4_g128. Default: f32.")]
 Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to fit the rounding to.")]
-Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: int8_g32 below 8 bits.")]
+Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: 8 bits or more.")]
 Activations = Annotated[
     str | None,
     typer.Option(help="Default: int8_g32 with quantised weights on a CPU, otherwise f32. A GPU is fastest with f16."),
@@ -57,7 +58,7 @@ def precision_of(
 
 
 def split_weights(texts: list[str] | None) -> list[list[str]]:
-    """A list of choices. Each is a format and the patterns that follow it, or an option that starts with a pattern."""
+    """Split `eval`'s --weights into the choices to compare: each format, with the patterns that follow it."""
     choices: list[list[str]] = []
     for text in texts or ():
         for place, item in enumerate(_items([text])):
@@ -86,7 +87,7 @@ def named_or_declared(text: str) -> str | Format:
 
 
 def assignments(option: str, texts: list[str] | None, example: str) -> dict[str, str]:
-    """From one or more lists such as `i=16,j=4096`."""
+    """Parse the name=value pairs of one or more lists such as `i=16,j=4096`."""
     result: dict[str, str] = {}
     for item in _items(texts):
         name, _, value = map(str.strip, item.partition("="))
@@ -98,7 +99,7 @@ def assignments(option: str, texts: list[str] | None, example: str) -> dict[str,
 
 
 def _items(texts: list[str] | None) -> list[str]:
-    """A comma in a pattern's brackets separates nothing."""
+    """Split lists at their commas, except those within a pattern's brackets."""
     return [item.strip() for item in re.split(r",(?![^[]*\])", ",".join(texts or ())) if item.strip()]
 
 

@@ -8,7 +8,7 @@ import typer
 
 from bitlathe.checkpoints.files import read_user_text
 from bitlathe.checkpoints.saved import check_destination, check_save, save_checkpoint
-from bitlathe.cli.options import Calibrate, Head, Method, Model, Threads, Weights, precision_of
+from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.calibration import calibrated_tensors
@@ -19,19 +19,21 @@ from bitlathe.progress import Progress
 
 
 def quantize(
-    model: Model,
+    model: options.Model,
     output: Annotated[str, typer.Option(metavar="FOLDER", help="A new folder, or a saved model to replace.")],
-    weights: Weights = None,
-    head: Head = None,
-    method: Method = None,
-    calibrate: Calibrate = None,
-    threads: Threads = None,
+    weights: options.Weights = None,
+    head: options.Head = None,
+    method: options.Method = None,
+    calibrate: options.Calibrate = None,
+    threads: options.Threads = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace even the model being read, or files of it that you edited.")
     ] = False,
 ) -> None:
     """Save a model in other formats, as safetensors that any machine can load."""
-    precision = precision_of(weights, head, "f32", method)  # Nothing runs, so any checkpoint's activations will do.
+    precision = options.precision_of(
+        weights, head, "f32", method
+    )  # Nothing runs, so any checkpoint's activations will do.
     check_destination(output)
     check_calibration(calibrate, precision)
     with Status() as status:

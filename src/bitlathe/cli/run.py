@@ -10,19 +10,7 @@ from typing import Annotated, Final
 import typer
 
 from bitlathe.checkpoints.files import user_text
-from bitlathe.cli.options import (
-    Activations,
-    Cache,
-    CacheBytes,
-    Head,
-    Method,
-    Model,
-    TargetName,
-    Threads,
-    Weights,
-    cache_bytes_of,
-    precision_of,
-)
+from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError, ContextError
 from bitlathe.llm.engine import Engine
@@ -37,14 +25,14 @@ _STDIN: Final = "standard input"
 
 
 def run(
-    model: Model,
+    model: options.Model,
     prompt: Annotated[
         str | None, typer.Argument(help="A question, or with --raw a text to continue. Leave it out to chat.")
     ] = None,
-    weights: Weights = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
+    weights: options.Weights = None,
+    head: options.Head = None,
+    activations: options.Activations = None,
+    method: options.Method = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate. Default: no limit.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
@@ -52,18 +40,19 @@ def run(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End an answer before this text.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")] = False,
-    target: TargetName = None,
-    threads: Threads = None,
-    cache: Cache = None,
-    cache_bytes: CacheBytes = None,
+    target: options.TargetName = None,
+    threads: options.Threads = None,
+    cache: options.Cache = None,
+    cache_bytes: options.CacheBytes = None,
 ) -> None:
     """Answer a prompt, after any text that is piped in. With no prompt, each line of input is a turn of a chat."""
     most = _UNLIMITED if max_tokens is None else max_tokens
     sampling = Sampling(most, temperature, top_k, top_p, seed, stop=stop_strings(stop))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     with Status() as status:
-        precision, limits = precision_of(weights, head, activations, method, cache), Limits(cache_bytes_of(cache_bytes))
+        precision, limits = (
+            options.precision_of(weights, head, activations, method, cache),
+            Limits(options.cache_bytes_of(cache_bytes)),
+        )
         engine = Engine(model, precision, target, threads, status, limits)
         chat = _Chat(engine, sampling, raw)
         if prompt is not None:
@@ -89,7 +78,7 @@ def _piped_text(context: int, status: Status) -> str:
 
 
 def _converse(chat: "_Chat") -> None:
-    """At a terminal, a mistake or an interrupt ends only its own turn."""
+    """Take a turn of the chat for each line of input. At a terminal, a mistake or an interrupt ends only its turn."""
     if sys.stdin is None:
         return
     is_terminal = sys.stdin.isatty()
@@ -107,7 +96,7 @@ def _converse(chat: "_Chat") -> None:
 
 
 class _Chat:
-    """A model with no chat template continues each line by itself."""
+    """A conversation's history. With no chat template, each line is continued by itself."""
 
     def __init__(self, engine: Engine, sampling: Sampling, is_raw: bool) -> None:
         self._engine, self._sampling = engine, sampling
@@ -142,7 +131,7 @@ class _Chat:
         print("; ".join(_rates(reply, times)) or "no tokens were asked for", file=sys.stderr)
 
     def _room(self) -> int:
-        """For a prompt that leaves some to its answer."""
+        """The most tokens that a prompt may have, leaving some of the context to its answer."""
         context, most = self._engine.load().context, self._sampling.max_tokens
         return context - min(_ANSWER_TOKENS if most == _UNLIMITED else most, context // 2)
 

@@ -6,20 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bitlathe.cli.options import (
-    Activations,
-    Cache,
-    CacheBytes,
-    Head,
-    Method,
-    Model,
-    TargetName,
-    Threads,
-    Weights,
-    cache_bytes_of,
-    parse_bytes,
-    precision_of,
-)
+from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
@@ -29,7 +16,7 @@ from bitlathe.llm.server.access import Access
 
 
 def serve(
-    model: Model,
+    model: options.Model,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="BITLATHE_API_KEY", help="What clients must send.")] = None,
@@ -46,14 +33,14 @@ def serve(
         int | None, typer.Option(min=1, help="The most tokens in a step. Default: by the model and the machine.")
     ] = None,
     body_bytes: Annotated[str, typer.Option(help="The largest request.")] = "1MiB",
-    weights: Weights = None,
-    head: Head = None,
-    activations: Activations = None,
-    method: Method = None,
-    target: TargetName = None,
-    threads: Threads = None,
-    cache: Cache = None,
-    cache_bytes: CacheBytes = None,
+    weights: options.Weights = None,
+    head: options.Head = None,
+    activations: options.Activations = None,
+    method: options.Method = None,
+    target: options.TargetName = None,
+    threads: options.Threads = None,
+    cache: options.Cache = None,
+    cache_bytes: options.CacheBytes = None,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's interface."""
     try:
@@ -64,10 +51,10 @@ def serve(
         raise BitlatheError(f"`serve` needs {error.name}. {remedy}") from error
     own_name = [host] if host and ":" not in host else []
     access = Access(api_key, [*own_name, *(allow_host or ())], allow_origin or ())
-    if (most_bytes := parse_bytes(body_bytes, "--body-bytes")) <= 0:
+    if (most_bytes := options.parse_bytes(body_bytes, "--body-bytes")) <= 0:
         raise BitlatheError(f"--body-bytes is {body_bytes}, which would refuse every request. Use more, such as 1MiB.")
-    precision = precision_of(weights, head, activations, method, cache)
-    limits = Limits(cache_bytes_of(cache_bytes), step_tokens, sequences)
+    precision = options.precision_of(weights, head, activations, method, cache)
+    limits = Limits(options.cache_bytes_of(cache_bytes), step_tokens, sequences)
 
     with listen(host, port) as listener:  # First, so that a port in use is known at once.
         with Status() as status:

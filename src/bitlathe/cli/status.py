@@ -13,7 +13,7 @@ _TICKS_PER_LINE: Final = 30
 
 
 class Status:
-    """Call it to say where work stands. A thread of its own draws, so a report costs the worker nothing."""
+    """A `Progress` callback that draws on standard error from its own thread, so that a report costs nothing."""
 
     def __init__(self) -> None:
         self._latest = ("Starting", 0, 0)

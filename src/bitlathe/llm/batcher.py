@@ -24,7 +24,7 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 
 
 class Continuation(Sequence):
-    """A prompt that grows by a token for each row of logits that it gets."""
+    """A sequence that is being generated: a prompt that grows by a token for each row of logits."""
 
     def __init__(
         self, prompt: list[int], sampling: Sampling, context: int, end_tokens: frozenset[int], shares_prefix: bool
@@ -46,13 +46,13 @@ class Continuation(Sequence):
         return self.has_overflowed or self.ending(len(self.tokens)) is not None
 
     def ending(self, length: int) -> FinishReason | None:
-        """Why it ends with so many of its tokens, if it does."""
+        """The finish reason if the sequence ends at `length` tokens, or else None."""
         if length > self.prompt_length and self.tokens[length - 1] in self._end_tokens:
             return "stop"
         return "length" if length == self._most else None
 
     def draw(self, row: int) -> Draw:
-        """A position's random number is the same however often it is asked for."""
+        """How to sample the next token from `row` of the logits. A position always gets the same random number."""
         if not self.sampling.temperature:
             return Draw(row, self.sampling, 0)
         if self._uniforms is None:
@@ -69,7 +69,7 @@ class Continuation(Sequence):
 
 
 class _Reading(Sequence):
-    """Tokens that are all given, and whose outputs are kept from the position `first` on."""
+    """A prefill-only sequence, whose outputs are kept from the position `first` on."""
 
     def __init__(self, tokens: list[int], first: int, widths: list[int]) -> None:
         super().__init__(tokens, shares_prefix=False)
@@ -91,7 +91,7 @@ class _Reading(Sequence):
 
 
 class Batcher:
-    """It has no thread of its own: whoever waits for a sequence runs steps, and each step serves every sequence."""
+    """Continuous batching with no thread of its own: whoever waits for a sequence runs steps, which serve them all."""
 
     def __init__(self, net: Network, outputs: list[Buffer], threads: int, limits: Limits, progress: Progress) -> None:
         """`outputs` are the logits, or else matrices inside the network that are to be observed."""
@@ -120,7 +120,7 @@ class Batcher:
 
     @contextmanager
     def serving(self, sequences: Iterable[Sequence]) -> Iterator[None]:
-        """Steps advance these sequences meanwhile. Leaving takes no lock, so even the garbage collector may do it."""
+        """Schedule `sequences` within the block. Leaving takes no lock, so even the garbage collector may do it."""
         sequences = list(sequences)
         try:
             self.scheduler.sequences.extend(sequences)

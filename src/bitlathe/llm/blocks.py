@@ -1,4 +1,4 @@
-"""Who holds each page of the KV cache, and which prefix it still remembers."""
+"""The KV cache's block manager: reference counts, prefix caching and LRU eviction."""
 
 from collections import Counter, OrderedDict
 from itertools import count
@@ -11,7 +11,7 @@ _EMPTY_PREFIX: Final = 0
 
 
 class Blocks:
-    """A full block is never written again, so sequences share it, and it outlives them until its room is needed."""
+    """Allocates the cache's blocks. A full one is immutable, so sequences share it, and it stays until evicted."""
 
     def __init__(self, total: int, size: int) -> None:
         self.total, self.size = total, size
@@ -51,7 +51,7 @@ class Blocks:
         return taken
 
     def remember(self, tokens: list[int], blocks: list[int], index: int) -> None:
-        """`blocks[index]` has just been filled. If a twin was filled first, that one is the one to be found."""
+        """Enter the full `blocks[index]` in the prefix cache. If an equal block is there already, that one stays."""
         key, block = self._key(tokens, blocks, index), blocks[index]
         if (twin := self._remembered.setdefault(key, block)) == block:
             self._keys[block], self._names[block] = key, next(self._new_names)

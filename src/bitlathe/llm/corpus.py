@@ -8,7 +8,7 @@ from bitlathe.llm.engine import Engine
 
 
 def windows_of(engine: Engine, path: str | os.PathLike[str], length: int) -> list[list[int]]:
-    """As llama-perplexity cuts them: each starts as a prompt would. A text too short for one is a shorter window."""
+    """Cut a text as llama-perplexity does: each window starts as a prompt would. A short text is one short window."""
     start, tokens = engine.tokenizer.encode_document(read_user_text(path))
     tokens, length = start + tokens, min(length, engine.geometry.context)
     if min(len(tokens), length) < 4:

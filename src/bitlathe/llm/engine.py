@@ -28,7 +28,7 @@ from bitlathe.targets.target import Target
 
 
 class Engine:
-    """Making one finds the model and reads its config. The slow work comes later, so a bad prompt need not wait."""
+    """A model, its tokenizer and its batcher. Compiling is left to `load`, so that a bad prompt is refused at once."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Engine:
         return self.load().outputs(ids)[0]
 
     def replies(self, prompts: Sequence[Any], sampling: Sampling) -> list[Reply]:
-        """For texts or lists of token ids, which are all checked. Nothing runs until the batcher serves them."""
+        """Check texts or lists of token ids, and make a reply for each. Nothing runs until the batcher serves them."""
         if sampling.stop and not self.tokenizer.exists:
             raise BitlatheError("stop strings need a tokenizer, and this model has none. Leave `stop` out.")
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
@@ -97,14 +97,14 @@ class Engine:
         ]
 
     def stream(self, replies: Sequence[Reply], progress: Progress = silent) -> Generator[Generation, None, None]:
-        """Each reply's pieces in order, among those of the others. Closing it cancels what is left."""
+        """Generate the replies, and yield their pieces interleaved. Closing the generator cancels what is left."""
         batcher, unfinished = self.load(), deque(replies)
         with batcher.serving(reply.sequence for reply in replies):
             while True:
                 # They run in order, so a long list of those that wait need not be looked at.
                 first = [unfinished.popleft() for _ in range(min(len(unfinished), batcher.scheduler.most_running))]
                 for reply in first:
-                    yield from reply.news()
+                    yield from reply.new_pieces()
                 unfinished.extendleft(reply for reply in reversed(first) if not reply.is_finished)
                 if not unfinished:
                     return

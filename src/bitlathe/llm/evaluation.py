@@ -5,10 +5,9 @@ Only the second half of each window is scored, so that every token has some cont
 
 import math
 import statistics
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final, Self
+from typing import IO, Final
 
 import numpy as np
 
@@ -35,17 +34,10 @@ class Score:
 
 
 class Evaluation:
-    """The first model that it scores is the reference. Its predictions wait in a file, as they can take gigabytes."""
+    """Scores models against the first one scored, whose predictions, of up to gigabytes, wait in a `scratch` file."""
 
-    def __init__(self, windows: Sequence[list[int]], progress: Progress) -> None:
-        self._windows, self._progress = windows, progress
-        self._reference = tempfile.TemporaryFile()  # noqa: SIM115
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._reference.close()
+    def __init__(self, windows: Sequence[list[int]], scratch: IO[bytes], progress: Progress) -> None:
+        self._windows, self._reference, self._progress = windows, scratch, progress
 
     def score(self, name: str, batcher: Batcher) -> Score:
         is_reference = self._reference.tell() == 0

@@ -1,4 +1,4 @@
-"""How much the engine takes on at once."""
+"""The engine's limits on memory and on the size of a batch."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,7 +12,7 @@ _USUAL_CACHE_BYTES: Final = 1 << 30
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """None stands for what suits the model and the machine."""
+    """The KV cache's bytes, and a step's tokens and sequences. None stands for what suits the model and the machine."""
 
     cache_bytes: int | None = None
     step_tokens: int | None = None
@@ -23,7 +23,7 @@ class Limits:
             raise BitlatheError(f"cache_bytes is {self.cache_bytes!r:.40}. Use a whole number, such as 2**30.")
 
     def pages(self, page_bytes: int, context_pages: int) -> int:
-        """By default, a whole context and at least 1 GiB, but no more than half of the memory that may be used."""
+        """The KV cache's pages. By default, a whole context and at least 1 GiB, but at most half the usable memory."""
         usual = min(max(context_pages * page_bytes, _USUAL_CACHE_BYTES), usable_memory() // 2)
         allowed = usual if self.cache_bytes is None else int(self.cache_bytes)
         if allowed < page_bytes:

@@ -30,7 +30,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Precision:
-    """None stands for the default."""
+    """The formats of a model's weights, head, activations and KV cache. None stands for the default."""
 
     weights: Format | None = None
     head: Format | None = None
@@ -69,7 +69,7 @@ class Precision:
         return self.head or self.named(name) or self._default_head(stored, role)
 
     def _default_head(self, stored: Format, role: Role) -> Format:
-        """A head's errors reach the logits undiluted, so it is rounded no further than its role allows."""
+        """The head's format if none is given. Its errors reach the logits undiluted, so it keeps more bits."""
         if (weights := self.weights) is None or weights in (stored, F32, F16):
             return weights or stored
         if role is Role.FRAGILE_HEAD:
@@ -78,7 +78,7 @@ class Precision:
         return weights if is_fine or not weights.is_scaled else stored if stored.is_scaled else _HEAD
 
     def of_activations(self, weight: Format, stored: Stored, may_round: bool = True) -> Format:
-        """A checkpoint's own wish holds for the weights that it came with."""
+        """A matrix's input format: the user's, or the checkpoint's if the weight is as stored, or the default."""
         wish = self.activations or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
             raise ModelError(
@@ -88,7 +88,7 @@ class Precision:
         return wish or (_ACTIVATIONS if weight.is_scaled and may_round else F32)
 
     def of_cache(self, stored: Format | None) -> Format:
-        """`stored` is the format of most of the checkpoint. A model in f32 is rounded nowhere."""
+        """The KV cache's format, given that of most `stored` weights. A model in f32 is rounded nowhere."""
         return self.cache or (F32 if (self.weights or stored) == F32 else F16)
 
     def check_patterns(self, names: Collection[str]) -> None:
@@ -99,5 +99,5 @@ class Precision:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """As in a shell, against any run of the name's dotted parts."""
+    """Whether a shell pattern matches any run of a name's dotted parts."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

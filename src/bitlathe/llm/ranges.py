@@ -24,12 +24,12 @@ _PIECE_ELEMENTS: Final = 1 << 20
 
 
 def norm_bound(gain: Stored, bias: Stored | None) -> Bound:
-    """Divided by this, a norm's result also has a Euclidean length of at most the root of two."""
+    """A bound on each element of a norm's result. Divided by it, the result's length is at most sqrt(2)."""
     return lambda: math.sqrt(gain.shape[0]) * (_magnitudes(gain) + _magnitudes(bias))
 
 
 def projection_bound(normed: Bound, matrix: Stored, bias: Stored | None) -> Bound:
-    """Of a norm's result times a matrix, given the `norm_bound`."""
+    """A bound on each output of a linear layer whose input is a norm's result, with the `norm_bound` `normed`."""
 
     @cache
     def bound() -> Array:
@@ -43,12 +43,12 @@ def projection_bound(normed: Bound, matrix: Stored, bias: Stored | None) -> Boun
 
 
 def rotation_bound(heads: Bound) -> Bound:
-    """RoPE turns each element with the one half a head away."""
+    """A bound after RoPE, which mixes each element with the one half a head away."""
     return lambda: np.hypot(each := heads(), np.roll(each, each.shape[-1] // 2, axis=-1))
 
 
 def f16_factors(bound: Bound, shape: tuple[int, int]) -> Array:
-    """For each head and element, what it is multiplied by before it is rounded to f16, and then the inverse."""
+    """[2, heads, head size]: the powers of two that bring each element into f16's range, and their inverses."""
     _, exponents = np.frexp(np.broadcast_to(bound(), shape))
     shifts = np.clip(np.clip(exponents, *_SAFE_EXPONENTS) - exponents, -_WIDEST_SHIFT, _WIDEST_SHIFT)
     return np.ldexp(1.0, [shifts, -shifts])

@@ -1,4 +1,4 @@
-"""A sequence's new tokens as text, while they come."""
+"""Incremental detokenisation: a sequence's new tokens as text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,14 +21,14 @@ class Generation:
 
 
 def joined(pieces: Sequence[Generation]) -> Generation:
-    """The whole of one prompt's pieces."""
+    """Join one prompt's streamed pieces into a whole generation."""
     last, tokens = pieces[-1], [token for piece in pieces for token in piece.tokens]
     logprobs = None if last.logprobs is None else [each for piece in pieces for each in piece.logprobs or ()]
     return Generation("".join(piece.text for piece in pieces), tokens, logprobs, last.finish_reason, last.index)
 
 
 class Reply:
-    """It only reads its sequence, which another thread may be extending, and cancels it at a stop string."""
+    """Turns a sequence's tokens into text while another thread may extend it, and cancels it at a stop string."""
 
     def __init__(self, sequence: Continuation, tokenizer: Tokenizer, index: int, is_midway: bool) -> None:
         self.sequence, self.is_finished = sequence, False
@@ -36,7 +36,7 @@ class Reply:
         self._text = TextStream(tokenizer, is_midway) if tokenizer.exists else None
         self._tokenizer, self._stops = tokenizer, StopStrings(sequence.sampling.stop)
 
-    def news(self) -> Iterator[Generation]:
+    def new_pieces(self) -> Iterator[Generation]:
         """A piece for each token that has come since the last call, or an empty one if none was asked for."""
         has_overflowed, end = self.sequence.has_overflowed, len(self.sequence.tokens)
         while not self.is_finished and (self._position < end or self.sequence.ending(end)):

@@ -16,7 +16,7 @@ _LONGEST_CONTEXT: Final = 1 << 24  # Past it, f32 cannot tell positions apart.
 
 
 def _llama3(rope: Config, plain: Frequencies) -> Frequencies:
-    """Pairs that turn often in the original context stay, those that turn seldom slow down, and the rest blend."""
+    """Llama 3's scaling: high frequencies stay, low ones are divided by the factor, and those between are blended."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         raise rope.invalid("high_freq_factor", f"more than low_freq_factor, {low}")
@@ -61,6 +61,6 @@ def read_rope(config: Config, head_size: int, context: int) -> tuple[int, Freque
 
 
 def turns(frequencies: Frequencies, positions: range) -> NDArray[np.float32]:
-    """For each position, the cosines and then the sines."""
+    """RoPE's table: for each position, the cosines and then the sines."""
     angles = np.outer(np.array(positions, np.float32), frequencies).astype(np.float64)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Choosing tokens from logits. A compiled graph weighs the whole vocabulary; what is left here is to look things up."""
+"""Sampling tokens from logits. A compiled graph takes the softmax of the whole vocabulary, and NumPy searches it."""
 
 import math
 from dataclasses import dataclass
@@ -38,8 +38,8 @@ class Choice:
     logprobs: dict[int, float] | None  # The likeliest tokens in order, and then the chosen one if it is not among them.
 
 
-class _Weighed(NamedTuple):
-    """Softmax before its division. Think of the tokens as a table, each of whose rows is a run."""
+class _Softmax(NamedTuple):
+    """One row's unnormalised softmax. The tokens are viewed as a matrix, each of whose rows is a run of `_RUN`."""
 
     logits: Floats
     weights: Floats  # The likeliest token's is 1. Zeros fill the last run.
@@ -48,75 +48,77 @@ class _Weighed(NamedTuple):
 
 
 def choose(logits: Floats, draws: list[Draw], threads: int) -> list[Choice | None]:
-    """None where the logits are not finite."""
+    """Sample a token for each draw, or give None where the logits are not finite."""
     best = logits.argmax(axis=1)  # A NaN counts as the greatest.
-    peaks = logits[np.arange(len(logits)), best]
+    maxima = logits[np.arange(len(logits)), best]
     wanted = [(draw.row, draw.sampling.temperature) for draw in draws if draw.sampling.temperature]
     wanted += [(draw.row, 1) for draw in draws if draw.sampling.logprobs is not None]  # Those are the model's own.
-    weighed = _scales(logits.shape[1]).weigh(logits, peaks, list(dict.fromkeys(wanted)), threads) if wanted else {}
+    weighed = (
+        _softmax_kernel(logits.shape[1]).weigh(logits, maxima, list(dict.fromkeys(wanted)), threads) if wanted else {}
+    )
 
     def choice(draw: Draw) -> Choice | None:
-        row, sampling, peak = draw.row, draw.sampling, float(peaks[draw.row])
-        if not math.isfinite(peak):
+        row, sampling, row_max = draw.row, draw.sampling, float(maxima[draw.row])
+        if not math.isfinite(row_max):
             return None
         token = int(_sample(weighed[row, sampling.temperature], draw) if sampling.temperature else best[row])
         if sampling.logprobs is None:
             return Choice(token, None)
         listed = [*(_likeliest(weighed[row, 1], sampling.logprobs).tolist() if sampling.logprobs else ()), token]
         log_total = math.log(weighed[row, 1].sums.sum(dtype=float))
-        return Choice(token, {each: logits.item(row, each) - peak - log_total for each in listed})
+        return Choice(token, {each: logits.item(row, each) - row_max - log_total for each in listed})
 
     return [choice(draw) for draw in draws]
 
 
-class _Scales:
-    """It runs on the host, whatever the model's target."""
+class _SoftmaxKernel:
+    """The compiled softmax for one size of vocabulary. It runs on the host, whatever the model's target."""
 
     def __init__(self, vocabulary: int) -> None:
         g, count, runs = Graph(), Size("count"), math.ceil(vocabulary / _RUN)
         logits, rows = array("logits", f32, Size("rows"), vocabulary), array("chosen", i64, count)
-        peaks, sharpness = array("peaks", f32, count), array("sharpness", f32, count)
+        maxima, sharpness = array("maxima", f32, count), array("sharpness", f32, count)
 
         def weight(i: Expr, token: Expr) -> Expr:
-            return where(token < vocabulary, flushed_exp((logits[rows[i], token] - peaks[i]) * sharpness[i]))
+            return where(token < vocabulary, flushed_exp((logits[rows[i], token] - maxima[i]) * sharpness[i]))
 
         w = g.compute("weights", (count, runs * _RUN), weight)
         sums = g.compute("sums", (count, runs), lambda i, run: reduce(Op.ADD, _RUN, lambda j: w[i, run * _RUN + j]))
         tops = g.compute("tops", (count, _RUN), lambda i, j: reduce(Op.MAX, runs, lambda run: w[i, run * _RUN + j]))
-        self._buffers = logits, rows, peaks, sharpness, *map(g.output, (w, sums, tops))
+        self._buffers = logits, rows, maxima, sharpness, *map(g.output, (w, sums, tops))
         self._widths = runs * _RUN, runs, _RUN
         self._program = compile_graph(g, "softmax", host()).program
 
     def weigh(
-        self, logits: Floats, peaks: Floats, wanted: list[tuple[int, float]], threads: int
-    ) -> dict[tuple[int, float], _Weighed]:
-        """For each pair of a row and a temperature."""
+        self, logits: Floats, maxima: Floats, wanted: list[tuple[int, float]], threads: int
+    ) -> dict[tuple[int, float], _Softmax]:
+        """The softmax for each wanted pair of a row of the logits and a temperature."""
         rows = np.array([row for row, _ in wanted], np.int64)
         sharpness = [1 / min(max(temperature, 1 / _SHARPEST), _SHARPEST) for _, temperature in wanted]
         weights, sums, tops = (np.empty((len(wanted), width), np.float32) for width in self._widths)
-        arrays = logits, rows, peaks[rows], np.array(sharpness, np.float32), weights, sums, tops
+        arrays = logits, rows, maxima[rows], np.array(sharpness, np.float32), weights, sums, tops
         self._program(dict(zip(self._buffers, arrays, strict=True)), threads)
         tops.sort()
-        return {pair: _Weighed(logits[pair[0]], weights[i], sums[i], tops[i]) for i, pair in enumerate(wanted)}
+        return {pair: _Softmax(logits[pair[0]], weights[i], sums[i], tops[i]) for i, pair in enumerate(wanted)}
 
 
-_scales: Final = cache(_Scales)
+_softmax_kernel: Final = cache(_SoftmaxKernel)
 
 
-def _sample(row: _Weighed, draw: Draw) -> int:
+def _sample(row: _Softmax, draw: Draw) -> int:
     top_k, top_p = draw.sampling.top_k, draw.sampling.top_p
     if top_k and top_k < len(row.logits):
         tokens = _likeliest(row, top_k, _LEAST_WEIGHT)
         tokens = np.sort(tokens) if top_p == 1 else _nucleus(row, tokens, top_p * row.weights[tokens].sum(dtype=float))
-        return int(tokens[_place(row.weights[tokens], draw.uniform)[0]])
-    run, uniform = _place(row.sums, draw.uniform)
-    column, uniform = _place(row.weights[run * _RUN : (run + 1) * _RUN], uniform)
+        return int(tokens[_inverse_cdf(row.weights[tokens], draw.uniform)[0]])
+    run, uniform = _inverse_cdf(row.sums, draw.uniform)
+    column, uniform = _inverse_cdf(row.weights[run * _RUN : (run + 1) * _RUN], uniform)
     token = run * _RUN + column
     return token if top_p == 1 else _kept_or_redrawn(row, token, top_p, uniform)
 
 
-def _kept_or_redrawn(row: _Weighed, token: int, top_p: float, uniform: float) -> int:
-    """A token drawn from all is kept if it is in the nucleus. Usually the tops show that, with no sorting."""
+def _kept_or_redrawn(row: _Softmax, token: int, top_p: float, uniform: float) -> int:
+    """Top-p by rejection: keep a token that is in the nucleus, or else draw again. It seldom needs a sort."""
     total, weight = float(row.sums.sum()), row.weights[token]
     if weight + row.tops[: row.tops.searchsorted(weight)].sum() > (1 - top_p) * total:
         return token
@@ -126,23 +128,23 @@ def _kept_or_redrawn(row: _Weighed, token: int, top_p: float, uniform: float) ->
     least = tops.item(enough) if enough < _RUN else (1 - top_p) * total / len(row.logits) / 2
     (tokens,) = (row.weights >= least).nonzero()
     nucleus = _nucleus(row, tokens[(-row.weights[tokens]).argsort(kind="stable")], top_p * total)
-    return token if token in nucleus else int(nucleus[_place(row.weights[nucleus], uniform)[0]])
+    return token if token in nucleus else int(nucleus[_inverse_cdf(row.weights[nucleus], uniform)[0]])
 
 
-def _nucleus(row: _Weighed, ranked: NDArray[np.intp], mass: float) -> NDArray[np.intp]:
+def _nucleus(row: _Softmax, ranked: NDArray[np.intp], mass: float) -> NDArray[np.intp]:
     return ranked[: row.weights[ranked].astype(float).cumsum().searchsorted(mass) + 1]
 
 
-def _place(weights: Floats, uniform: float) -> tuple[int, float]:
-    """Of weights laid end to end, the one `uniform` of the way along; and how far into it, which is uniform too."""
+def _inverse_cdf(weights: Floats, uniform: float) -> tuple[int, float]:
+    """The index at which the weights' CDF reaches `uniform`, and how far into that weight, which is uniform too."""
     ends = weights.astype(float).cumsum()
     point = min(uniform * ends.item(-1), math.nextafter(ends.item(-1), 0))
     index = int(ends.searchsorted(point, side="right"))
     return index, (point - (ends.item(index - 1) if index else 0)) / weights.item(index)
 
 
-def _likeliest(row: _Weighed, count: int, least: float = 0) -> NDArray[np.intp]:
-    """In order, of those that weigh at least `least`. Of equals, the lowest token comes first."""
+def _likeliest(row: _Softmax, count: int, least: float = 0) -> NDArray[np.intp]:
+    """The top `count` tokens in order, of those that weigh at least `least`. Ties go to the lowest id."""
     if count <= _RUN:
         least = max(least, 0.999 * row.tops.item(-count))  # Rounding may swap two weights that are nearly equal.
     (tokens,) = (row.weights[: len(row.logits)] >= least).nonzero()

@@ -1,4 +1,4 @@
-"""What a caller may ask of generation."""
+"""Sampling parameters, and their checks."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from bitlathe.errors import BitlatheError
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Temperature comes first, then top-k, then top-p. A temperature of 0 is greedy, and a `top_k` of 0 keeps all."""
+    """Sampling parameters. Temperature applies first, then top-k, then top-p. A `top_k` of 0 keeps every token."""
 
     max_tokens: int
     temperature: float = 0

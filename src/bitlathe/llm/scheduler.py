@@ -9,7 +9,7 @@ from bitlathe.llm.sequences import Chunk, Sequence
 
 
 class Scheduler:
-    """Sequences get blocks in order of arrival and lose them in reverse, so those that run are always the first few.
+    """First come, first served. Sequences get blocks in order of arrival, and are preempted in reverse.
 
     Any thread may append to `sequences`. The oldest always advances, provided that it would fit the cache alone.
     """
@@ -26,7 +26,7 @@ class Scheduler:
         return list(takewhile(lambda sequence: sequence.blocks, self.sequences[: self.most_running]))
 
     def plan(self) -> list[Chunk]:
-        """Until `advance` is told of it, a plan may be dropped."""
+        """Admit and preempt sequences, and choose the next step's chunks. A plan may be dropped until `advance`."""
         with self._changing():
             self._retire()
             running: list[Sequence] = []
@@ -41,7 +41,7 @@ class Scheduler:
         return self._share(running)
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """These are now in the cache."""
+        """Record that a step has put these chunks' keys and values in the cache."""
         with self._changing():
             for chunk in chunks:
                 sequence, size = chunk.sequence, self.blocks.size
@@ -51,7 +51,7 @@ class Scheduler:
             self._retire()
 
     def _share(self, running: list[Sequence]) -> list[Chunk]:
-        """Equal shares of the step. What one does not need, such as one that decodes, is left to the others."""
+        """Give each sequence an equal share of a step's tokens. What one does not need goes to the others."""
         chunks, left = list[Chunk](), self.step_tokens
         for sequence in sorted(running, key=lambda each: len(each.tokens) - each.computed):
             start = sequence.computed
@@ -61,7 +61,7 @@ class Scheduler:
         return chunks
 
     def _admit(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """With blocks for all its tokens, so that no prompt is begun that there is no room to finish."""
+        """Admit a waiting sequence if there are blocks for all its tokens, so that every prefill can finish."""
         tokens, size = sequence.tokens, self.blocks.size
         limit = sequence.wanted if sequence.shares_prefix else 0
         found = self.blocks.find(tokens, limit)
@@ -77,7 +77,7 @@ class Scheduler:
         return bool(sequence.blocks)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """False if it had to give way itself."""
+        """Give a sequence the blocks it needs, preempting the youngest. False if it was preempted itself."""
         while sequence.blocks and len(sequence.blocks) < self.blocks.needed(len(sequence.tokens)):
             if fresh := self.blocks.take([], 1):
                 sequence.blocks += fresh
@@ -98,7 +98,7 @@ class Scheduler:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """After an interrupt or a fork in the midst of a change, the cache is forgotten and all are computed anew."""
+        """Guard a change of state. After an interrupt or a fork within one, the cache is dropped and recomputed."""
         if self._is_changing:
             self.blocks = Blocks(self.blocks.total, self.blocks.size)
             for sequence in self.sequences:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 class Sequence(ABC):
-    """Tokens are only ever appended. All else follows from them, so the cache can be dropped at any moment."""
+    """A request's tokens and cache blocks. Tokens are only appended, so the blocks can be recomputed at any time."""
 
     def __init__(self, tokens: list[int], shares_prefix: bool) -> None:
         self.tokens, self.shares_prefix = list(tokens), shares_prefix
@@ -17,7 +17,7 @@ class Sequence(ABC):
     @property
     @abstractmethod
     def wanted(self) -> int:
-        """The first position whose outputs it still needs."""
+        """The first position whose outputs this sequence still needs."""
 
     @property
     @abstractmethod

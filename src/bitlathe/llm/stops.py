@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 
 class StopStrings:
-    """A stop string is looked for both in the visible text, and in that text with its hidden tokens spelled out."""
+    """Matches stop strings both in the visible text, and in that text with its special tokens spelled out."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.is_found, self._strings = False, strings

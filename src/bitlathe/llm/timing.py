@@ -16,7 +16,7 @@ def prompt_rate(batcher: Batcher, count: int) -> float:
 
 
 def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1) -> float:
-    """The total of greedy steps, each sequence's `count` of them following `depth` tokens that are not timed."""
+    """Tokens per second over all `sequences`, each decoding `count` tokens greedily after `depth` untimed ones."""
     prompts = random_prompts(batcher, sequences, depth + 1)
     decoding = [batcher.continuation(prompt, Sampling(count), shares_prefix=depth > 0) for prompt in prompts]
     with batcher.serving(decoding):

@@ -26,7 +26,7 @@ class ChatPrompt(list[int]):
 
 
 class Tokenizer:
-    """Its files are parsed when they are first needed, so a model without them still takes token ids."""
+    """A model's tokenizer and chat template. They are parsed lazily, so a model without them still takes token ids."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -41,16 +41,16 @@ class Tokenizer:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The id of its `eos_token`, if it has one."""
+        """The id of the tokenizer's `eos_token`, if it has one."""
         text = self._configured.named_tokens.get("eos_token") if self.exists else None
         return frozenset([self._configured.backend.token_to_id(text)] if text else [])
 
     def is_special(self, token: int) -> bool:
-        """Whether `decode` leaves it out."""
+        """Whether a token is special, and so left out by `decode`."""
         return token in self._special
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt, in which special tokens may be spelled out."""
+        """Tokenise a raw prompt, in which special tokens may be spelled out."""
         return _ids(self._backend, text, add_special_tokens=True)
 
     def encode_document(self, text: str) -> tuple[list[int], list[int]]:
@@ -59,7 +59,7 @@ class Tokenizer:
         return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), _ids(self._literal, text, False)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
-        """Only the template can produce special tokens: in a message, `<|im_end|>` is just text."""
+        """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text."""
         pattern = self._special_pattern
         mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
 
@@ -88,7 +88,7 @@ class Tokenizer:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the midst of a text, which may be part of a character."""
+        """The bytes that a token adds in the midst of a text, which may be part of a character."""
         once, twice = (self._backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
         if _INVALID not in twice:
             return str(twice[len(once) :]).encode()
@@ -133,7 +133,7 @@ class TextStream:
     """The text of tokens as they come, never splitting a character."""
 
     def __init__(self, tokenizer: Tokenizer, is_midway: bool = False) -> None:
-        """Some tokenizers drop the space that begins a text. It is kept if this one `is_midway` through another."""
+        """With `is_midway`, the text continues another, and keeps the leading space that some tokenizers drop."""
         self._decode = tokenizer.decode
         # The last piece's tokens. They decide such things as the next one's leading space.
         self._shown = tokenizer.encode("a") if is_midway else []

@@ -49,11 +49,9 @@ def _sentence_piece(backend: Any, scheme: str, strips_space: bool) -> None:
 
 
 def _llama(backend: Any, settings: Config) -> None:
-    """A legacy tokenizer also puts a space after each special token."""
-    adds_space, scheme = (
-        settings.flag("add_prefix_space", True),
-        "always" if settings.flag("legacy", False) else "first",
-    )
+    """Configure a backend as `LlamaTokenizer` does. With `legacy`, a space also follows each special token."""
+    adds_space = settings.flag("add_prefix_space", True)
+    scheme = "always" if settings.flag("legacy", False) else "first"
     _sentence_piece(backend, scheme if adds_space else "never", strips_space=adds_space)
 
 

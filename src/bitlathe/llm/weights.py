@@ -59,7 +59,7 @@ def load_weights(
 
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
     contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
-    key = cache.cache_key("weights", net.tensors.identity(), str(net.precision.method), *contents)
+    key = cache.cache_key("weights", net.tensors.identity, str(net.precision.method), *contents)
     progress("Loading weights", 0, 0)
     content = cache.load(key)
     return views(cache.save(key, size, fill) if content is None else content)

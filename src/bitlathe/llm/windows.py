@@ -12,14 +12,14 @@ _SLIDING: Final = "sliding_attention"
 
 @dataclass(frozen=True, slots=True)
 class Windows:
-    """In one of these `layers`, a token sees `length` positions, of which its own is the last. None is all of them."""
+    """Sliding-window attention: in these `layers`, a token sees the last `length` positions, its own included."""
 
     length: int | None = None
     layers: Container[int] = ()
 
     @staticmethod
     def read(config: Config, count: int, length: int | None, first: int = 0) -> "Windows":
-        """Of `count` layers, those from the `first` slide, unless the config lists each one's type."""
+        """The windows of `count` layers: those from `first` on slide, unless the config lists each layer's type."""
         if "layer_types" not in config:
             return Windows(length, range(first, count))
         types, allowed = config.items("layer_types", str, count), (_FULL, _SLIDING) if length else (_FULL,)

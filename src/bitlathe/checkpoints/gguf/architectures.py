@@ -6,7 +6,7 @@ from typing import Final
 
 
 @dataclass(frozen=True, slots=True)
-class Architecture:
+class NameMap:
     class_name: str
     keys: Mapping[str, str]  # From config.json's to GGUF's, without the architecture's name.
     flags: Mapping[str, str]  # From a key of config.json to the tensor whose presence sets it.
@@ -20,7 +20,7 @@ class Architecture:
         return "rope_theta" in self.keys
 
 
-_LLAMA: Final = Architecture(
+_LLAMA: Final = NameMap(
     "LlamaForCausalLM",
     keys={
         "num_hidden_layers": "block_count",
@@ -57,7 +57,7 @@ _QWEN3: Final = replace(
     flags={"attention_bias": "blk.0.attn_q.bias"},
     layer_modules={**_QWEN2.layer_modules, "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"},
 )
-_GPT2: Final = Architecture(
+_GPT2: Final = NameMap(
     "GPT2LMHeadModel",
     keys={
         "n_layer": "block_count",

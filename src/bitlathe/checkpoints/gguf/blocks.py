@@ -14,7 +14,7 @@ from bitlathe.formats.names import weight_format
 
 @dataclass(frozen=True, slots=True)
 class BlockType:
-    """A block's fields have these `sizes` in bytes.
+    """A GGUF block type, which holds `values` weights in fields of `sizes` bytes.
 
     `split` takes the fields and returns the codes of the format and of its parts, depth first: the elements, the scale,
     the scale's scale, the minimum, and the minimum's scale.
@@ -33,7 +33,7 @@ class BlockType:
         return columns // self.values * sum(self.sizes)
 
     def unpack(self, rows: Array) -> Encoded:
-        """From the bytes of some rows."""
+        """The codes and scales of some rows, from their bytes as the file stores them."""
         fields = np.split(rows.reshape(-1, sum(self.sizes)), np.cumsum(self.sizes)[:-1], axis=1)
         return _encoded(self.format, (codes.reshape(len(rows), -1) for codes in self.split(*fields)))
 
@@ -52,12 +52,12 @@ def _bits(field: Array, bits: int, run: int) -> Array:
 
 
 def _signed(field: Array) -> Array:
-    """From two's complement to offset binary."""
+    """Convert bytes from two's complement to offset binary."""
     return field ^ 0x80
 
 
 def _negated(half: Array) -> Array:
-    """K-quants subtract their minimums, and a format adds them."""
+    """Flip the sign of an f16's bytes: K-quants subtract their minimums, and a `Format` adds them."""
     return half ^ np.array([0, 0x80], np.uint8)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.files import damaged
 from bitlathe.checkpoints.gguf.blocks import BLOCK_TYPES, OTHER_TYPES, BlockType
 from bitlathe.checkpoints.open_file import OpenFile, Region
 from bitlathe.errors import ModelError
@@ -37,7 +38,7 @@ class Tensor:
     data: Region
 
     def rows(self, start: int, stop: int) -> Array:
-        """As [rows, bytes]. A vector is one row."""
+        """The bytes of a range of rows, as [rows, bytes]. A vector is one row."""
         row_bytes = self.type.row_bytes(self.shape[-1])
         return self.data[start * row_bytes : stop * row_bytes].reshape(-1, row_bytes)
 
@@ -82,15 +83,15 @@ def _tensor(file: OpenFile, start: int, name: str, shape: tuple[int, ...], type_
         )
     type = BLOCK_TYPES[type_id]
     if not all(shape) or shape[-1] % type.values:
-        raise _damaged(path, f"{name} has shape {shape}, which is not whole blocks of {type.name}")
+        raise damaged(path, f"{name} has shape {shape}, which is not whole blocks of {type.name}")
     rows, row_bytes = math.prod(shape[:-1]), type.row_bytes(shape[-1])
     if (end := start + offset + rows * row_bytes) > file.size:
-        raise _damaged(path, f"{name} ends {end - file.size} bytes past the end of the file")
+        raise damaged(path, f"{name} ends {end - file.size} bytes past the end of the file")
     return Tensor(type, shape, Region(file, start + offset, end))
 
 
 class _Header:
-    """Reads on from `position`."""
+    """A cursor over a GGUF header, which checks each read against the file's size."""
 
     def __init__(self, file: OpenFile) -> None:
         self.position, self._content = 0, bytearray()
@@ -105,11 +106,11 @@ class _Header:
     def count(self, things: str) -> int:
         (count,) = self.numbers("Q", 1)
         if count > min(self._end - self.position, _MOST_ENTRIES):
-            raise _damaged(self._path, f"its header claims {count} {things}, more than it can hold")
+            raise damaged(self._path, f"its header claims {count} {things}, more than it can hold")
         return int(count)
 
     def strings(self, count: int) -> list[str]:
-        """A vocabulary makes this loop most of a warm start's reading, so it seldom calls anything of ours."""
+        """Read `count` strings. It is inlined by hand, as a vocabulary makes it most of a warm start's reading."""
         content, available, position, strings = self._content, len(self._content), self.position, []
         for _ in range(count):
             if (start := position + _LENGTH.size) > available:
@@ -125,7 +126,7 @@ class _Header:
         for _ in range(count):
             (name,) = self.strings(1)
             if name in entries or len(name) > _LONGEST_NAME or not name.isprintable():
-                raise _damaged(self._path, f"its header has a repeated or unreadable {kind}, {name!r:.80}")
+                raise damaged(self._path, f"its header has a repeated or unreadable {kind}, {name!r:.80}")
             entries[name] = read(name)
         return entries
 
@@ -140,22 +141,18 @@ class _Header:
         """A tensor's shape, type and offset."""
         (axes,) = self.numbers("I", 1)
         if not 1 <= axes <= _MOST_AXES:
-            raise _damaged(self._path, f"{name} has {axes} axes")
+            raise damaged(self._path, f"{name} has {axes} axes")
         return self.numbers("Q", axes)[::-1], self.numbers("I", 1)[0], self.numbers("Q", 1)[0]
 
     def _values(self, key: str, kind: int, count: int) -> list[Any]:
         if kind != _STRING and kind not in _NUMBERS:
-            raise _damaged(self._path, f"{key} has the unknown value type {kind}")
+            raise damaged(self._path, f"{key} has the unknown value type {kind}")
         return self.strings(count) if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))
 
     def _read_to(self, position: int) -> int:
         """Extend the content to at least `position`, and return its length."""
         if position > self._end:
-            raise _damaged(self._path, f"its header runs past byte {self._end}")
+            raise damaged(self._path, f"its header runs past byte {self._end}")
         if position > len(self._content):
             self._content += self._file.read(len(self._content), min(position + _READ_AHEAD, self._end)).data
         return len(self._content)
-
-
-def _damaged(path: Path, cause: str) -> ModelError:
-    return ModelError(f"{path} is cut off or damaged: {cause}. Delete it and download it again.")

@@ -11,7 +11,7 @@ _PART: Final = re.compile(r"(.*-)[0-9]{5}(-of-([0-9]{5})[^/]*)", re.DOTALL)
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all the parts, from that of any."""
+    """The file names of all the parts of a split model, given any one of them."""
     if not (match := _PART.fullmatch(name)):
         return [name]
     return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)] or [name]

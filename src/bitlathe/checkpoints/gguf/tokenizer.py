@@ -87,7 +87,7 @@ class Vocabulary:
         }
 
     def _sentence_piece(self) -> Json:
-        """It joins the neighbours that make the best-scoring piece: BPE, with a merge for each cut of each piece."""
+        """SentencePiece, which joins the best-scoring neighbours, as BPE with a merge for each cut of each piece."""
         scores, pieces = self.settings.items("scores", float, len(self._tokens)), self._ids(Kind.NORMAL)
         cuts = [
             (-scores[token], -at, piece[:at], piece[at:])  # A tie goes to the left, which then grows first.
@@ -114,7 +114,7 @@ class Vocabulary:
         return {"type": "BPE", "vocab": used, "merges": merges, **options}
 
     def _ends(self, adds_bos: bool) -> Json:
-        """What goes around a raw prompt."""
+        """The post-processor, which puts BOS and EOS around a raw prompt if the file asks for them."""
         defaults = {"bos": adds_bos and self._role("bos") is not None, "eos": False}
         ends = {
             role: self._roles.index(f"{role}_token_id", len(self._tokens))
@@ -157,7 +157,7 @@ class Vocabulary:
 
     @cached_property
     def _kinds(self) -> list[int]:
-        """As in llama.cpp, a token that ends a text by its spelling is a control token, whatever the file says."""
+        """Each token's type. As in llama.cpp, one that ends a text by its spelling is always a control token."""
         count = len(self._tokens)
         kinds: list[int] = (
             self.settings.items("token_type", int, count) if "token_type" in self.settings else [Kind.NORMAL] * count

@@ -81,19 +81,19 @@ class Translation:
         return _renamed(name, modules, self._architecture.layers, "blk", layer_modules) or name
 
     def _rope_scaling(self) -> dict[str, Any] | None:
-        """Llama 3's scaling comes as its result, a divisor for each frequency."""
+        """The config's `rope_scaling`. GGUF stores Llama 3's as its result, a divisor for each frequency."""
         settings, tensor = self._settings, self._file.tensors.get(_ROPE_DIVISORS)
         keys = [key for key in _ROPE_FACTOR_KEYS if settings.values.get(key)]
         factor = settings.number(keys[0]) if keys and settings.values.get("rope.scaling.type") != "none" else 1
-        stretch: dict[str, Any] = {} if factor == 1 else {"factor": factor}
-        if stretch and settings.values.get(_ORIGINAL_CONTEXT):
-            stretch["original_max_position_embeddings"] = settings.count(_ORIGINAL_CONTEXT)
+        scaling: dict[str, Any] = {} if factor == 1 else {"factor": factor}
+        if scaling and settings.values.get(_ORIGINAL_CONTEXT):
+            scaling["original_max_position_embeddings"] = settings.count(_ORIGINAL_CONTEXT)
         if tensor is None:
-            return {"rope_type": "linear", **stretch} if stretch else None
+            return {"rope_type": "linear", **scaling} if scaling else None
         if tensor.shape != (self._head_size // 2,):
             raise ModelError(f"{_ROPE_DIVISORS} in {settings.source} does not fit the head size. Convert it again.")
         divisors = decode(tensor.type.unpack(tensor.rows(0, 1)))[0] * factor
-        return {"rope_type": "divisors", "divisors": divisors.tolist(), **stretch}
+        return {"rope_type": "divisors", "divisors": divisors.tolist(), **scaling}
 
     def _stored(self, name: str, tensor: Tensor) -> Stored:
         is_vector, is_interleaved = len(tensor.shape) == 1, name.split(".")[-2] in self._architecture.interleaved
@@ -118,12 +118,12 @@ class Translation:
 
 
 def _halves(rows: int, head_size: int) -> Array:
-    """From the two rows that RoPE turns together side by side, to Hugging Face's order: half a head apart."""
+    """The row permutation from GGUF's interleaved RoPE pairs to Hugging Face's, which lie half a head apart."""
     return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _renamed(name: str, modules: Mapping[str, str], old: str, new: str, layer_modules: Mapping[str, str]) -> str | None:
-    """Layer i's prefix goes from `old.i` to `new.i`, and modules go by the tables."""
+    """Translate a tensor's name: layer i's prefix from `old.i` to `new.i`, and its module by the tables."""
     match = re.fullmatch(rf"(?:{old}\.([0-9]+)\.)?(.+)\.(weight|bias)", name)
     if not match:
         return None

@@ -15,20 +15,16 @@ from bitlathe.checkpoints.stored import Stored
 QUANTIZATION_KEYS: Final = ("quantization_config", "compression_config")  # The second is compressed-tensors' old one.
 
 
-class Method(Protocol):
+class QuantMethod(Protocol):
     parts: ClassVar[tuple[str, ...]]  # A layer with any tensor of these names is quantised.
 
     def weight(self, shards: Shards, layer: str) -> Stored: ...
 
 
-METHODS: Final[dict[str, Callable[[Config], Method]]] = {
+METHODS: Final[dict[str, Callable[[Config], QuantMethod]]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
 }
-
-
-def read_method(settings: Config) -> Method:
-    return settings.choose("quant_method", METHODS)(settings)

@@ -60,7 +60,7 @@ def _state(shards: Shards, name: str) -> Config:
 
 
 def _scales(shards: Shards, name: str, state: Config, count: int) -> Callable[[Array], Array]:
-    """From blocks to their scales. Double quantisation's groups cross rows, so it is undone here, exactly."""
+    """A function from block numbers to scales. Double quantisation's groups cross rows, so it is undone, exactly."""
     if "nested_blocksize" not in state:
         return partial(_take, shards.get(f"{name}.absmax", ["F32"], (count,)))
     group = state.count("nested_blocksize")

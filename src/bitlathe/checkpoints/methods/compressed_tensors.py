@@ -54,7 +54,7 @@ class CompressedTensors:
                 )
 
     def weight(self, shards: Shards, layer: str) -> Stored:
-        """A layer's name binds tighter than a pattern, and that than its class. An ignored layer has no scales."""
+        """A layer's weight, by the scheme that targets its name, or else a pattern, or else its class."""
         patterns = (t for t in sorted(self._schemes) if t.startswith("re:") and re.match(t.removeprefix("re:"), layer))
         for target in (layer, *patterns, "Embedding" if "embed" in layer else "Linear"):
             if target in self._schemes:
@@ -96,7 +96,7 @@ class _Scheme:
         return (pairs.shape[0], columns), Float(2, 1), lambda rows: unpack(pairs.rows(rows), 4, columns)
 
     def _integers(self, shards: Shards, name: str) -> tuple[Shape, Int | Float, Rows]:
-        """Codes and zero points have the same offset, so with zero points both can be taken as unsigned."""
+        """An integer weight's shape, element and codes. With zero points, which share their offset, it is unsigned."""
         element = Int(self._bits, signed=self._is_symmetric)
         if f"{name}_packed" not in shards.tensors:
             raw = shards.get(name, ["I8"], (None, None))
@@ -116,7 +116,7 @@ class _Scheme:
         return assemble(scales.shape, FP8[scales.dtype], scales.rows, "tensor", scale=factor)
 
     def _zero(self, shards: Shards, name: str, shape: tuple[int, ...]) -> Stored:
-        """Packed zero points run down N."""
+        """A weight's zero points. Packed ones run along the output axis."""
         key, element = f"{name}_zero_point", Int(self._bits, signed=False)
         if shards.get(key, ["I8", "I32"]).dtype == "I8":
             values = replace(shards.get(key, None, shape, *([(), (1,)] if shape == (1, 1) else [])), shape=shape)
@@ -126,7 +126,7 @@ class _Scheme:
         return assemble(shape, element, lambda rows: unpacked()[rows])
 
     def _lengths(self, count: int) -> list[int]:
-        """The words that codes take as a bit stream, and in old releases, which put only whole codes in a word."""
+        """The words that `count` codes may take: as a bit stream, or as in old releases, with whole codes in a word."""
         return sorted({-(-count * self._bits // 32), -(-count // (32 // self._bits))})
 
     def _unpack(self, words: Array, count: int) -> Array:
@@ -142,7 +142,7 @@ class _Scheme:
 
 
 def _activations(settings: Config, group: Config) -> Format | str | None:
-    """Of its ways to round inputs, 8 bits with symmetric scales that are found at run time are implemented."""
+    """The format of a group's inputs (dynamic, symmetric and of 8 bits), or else the key that is not implemented."""
     for section, key in ((settings, "kv_cache_scheme"), (group, "output_activations")):
         if key in section:
             return section.spell(key)

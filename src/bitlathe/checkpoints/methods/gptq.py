@@ -1,4 +1,4 @@
-"""GPTQ. Everything is stored transposed: the codes are bit streams down K, and the zero points along N."""
+"""GPTQ. Everything is stored transposed: codes are bit streams along the inputs, and zero points along the outputs."""
 
 from typing import ClassVar, Final
 
@@ -42,7 +42,7 @@ class Gptq:
             groups = even_groups(columns, count, self._group)
 
         def zero_points(streams: Array, count: int) -> Array:
-            """Version 1 stores a zero point of 0 as all ones, so the sum wraps."""
+            """Unpack zero points. Version 1 stores a zero point of 0 as all ones, so the sum wraps."""
             points: Array = unpack(streams, bits, count).T + self._zero_offset
             return points & (1 << bits) - 1
 

@@ -14,7 +14,7 @@ from bitlathe.formats.format import Shape
 
 
 def group_size(settings: Config) -> int | None:
-    """None for whole rows."""
+    """The config's group size, or None for a group per row."""
     return None if settings.values.get("group_size") == -1 else settings.count("group_size", 128)
 
 
@@ -31,7 +31,7 @@ def even_groups(columns: int, count: int, size: int | None) -> Array:
 
 
 def grouped(shape: Shape, element: Element, codes: Rows, groups: Array, **parts: Stored) -> Stored:
-    """Column k takes column `groups[k]` of each part.
+    """A weight whose column k is in group `groups[k]` of each part, with its columns sorted by group.
 
     Sorting the columns makes the groups contiguous. If they then differ in size, each is cut into pieces of the widest
     size that divides them all, and the pieces repeat its parts.

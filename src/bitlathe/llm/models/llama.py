@@ -64,7 +64,7 @@ class Llama:
         return self.linear(net, name, "o_proj", attended, self.width)
 
     def queries_keys_values(self, net: Network, name: str, x: Buffer) -> list[Buffer]:
-        """Each is [tokens, heads, head size]."""
+        """Project `x` to queries, keys and values, each of [tokens, heads, head size]."""
         counts = {"q_proj": self.heads, "k_proj": self.key_heads, "v_proj": self.key_heads}
         projected = (self.linear(net, name, part, x, heads * self.head_size) for part, heads in counts.items())
         return [heads for y in projected for heads in net.heads(y, self.head_size)]

@@ -16,7 +16,7 @@ from typing import Final
 from urllib.parse import urlsplit
 
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.errors import ApiError
 
 _ANY: Final = "*"
 _ORIGIN: Final = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
@@ -39,28 +39,28 @@ class Access:
         host, origin = headers.get("host"), headers.get("origin")
         if host is not None and not ({_ANY, _name(host)} & self._hosts or _is_address(_name(host))):
             message = f"the host {host!r:.80} is not allowed. Start the server with --allow-host to allow it."
-            raise Refusal(message, "host_not_allowed", HTTPStatus.FORBIDDEN)
+            raise ApiError(message, "host_not_allowed", HTTPStatus.FORBIDDEN)
         if origin is not None and not {_ANY, origin} & {*self.origins}:
             message = f"the origin {origin!r:.80} is not allowed. Start the server with --allow-origin to allow it."
-            raise Refusal(message, "origin_not_allowed", HTTPStatus.FORBIDDEN)
+            raise ApiError(message, "origin_not_allowed", HTTPStatus.FORBIDDEN)
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(self._key or ""))
         if self._key is not None and not (is_right and scheme.lower() == "bearer"):
             message = "the API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
-            raise Refusal(message, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
+            raise ApiError(message, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
 
 
 def _name(host: str) -> str:
-    """In lower case and without its port. It is empty if there is none."""
+    """A host's name in lower case and without its port, or "" if it has none."""
     with suppress(ValueError):
         return urlsplit(f"//{host}").hostname or ""
     return ""
 
 
 def _is_address(name: str) -> bool:
-    """No page can point an address anywhere else, so every one is allowed."""
+    """Whether a host is an IP address. DNS rebinding needs a name, so every address is allowed."""
     with suppress(ValueError):
         return ipaddress.ip_address(name) is not None
     return False

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes."""
 
 import asyncio
 import json
@@ -14,9 +14,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from bitlathe.llm.server.access import Access
-from bitlathe.llm.server.answers import Answer, Json
-from bitlathe.llm.server.orders import Chat, Completion, Order, read_order
-from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.errors import ApiError
+from bitlathe.llm.server.protocol import ApiRequest, ChatRequest, CompletionRequest, parse_request
+from bitlathe.llm.server.responses import Json, ResponseBuilder
 from bitlathe.llm.server.service import Service
 
 _HEADERS: Final[dict[int, dict[str, str]]] = {
@@ -53,30 +53,30 @@ def create_app(service: Service, access: Access, body_bytes: int) -> FastAPI:
 
     @v1.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return _Answering(service, read_order(await _body(request, body_bytes), Chat))
+        return _GenerationResponse(service, parse_request(await _body(request, body_bytes), ChatRequest))
 
     @v1.post("/completions")
     async def complete(request: Request) -> Response:
-        return _Answering(service, read_order(await _body(request, body_bytes), Completion))
+        return _GenerationResponse(service, parse_request(await _body(request, body_bytes), CompletionRequest))
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             message = f"there is no route {request.method} {request.scope['path']:.80}. Try POST /v1/chat/completions."
-            return _json(Refusal(message, "unknown_route").body, error.status_code, dict(error.headers or {}))
-        return _refused(Refusal.of(error))
+            return _json(ApiError(message, "unknown_route").body, error.status_code, dict(error.headers or {}))
+        return _error_response(ApiError.of(error))
 
-    for kind in (Refusal, HTTPException, Exception):
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     app.include_router(v1)
     return app
 
 
-class _Answering(Response):
-    """Its work starts as it is sent, and is cancelled as soon as the client leaves, whether or not it streams."""
+class _GenerationResponse(Response):
+    """A response that generates while it is sent, streamed or not, and is cancelled when the client leaves."""
 
-    def __init__(self, service: Service, order: Order) -> None:
+    def __init__(self, service: Service, request: ApiRequest) -> None:
         super().__init__()
-        self._service, self._order, self._has_begun = service, order, False
+        self._service, self._request, self._has_begun = service, request, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_leaves() -> None:
@@ -89,28 +89,28 @@ class _Answering(Response):
             leaving.add_done_callback(lambda _: answering.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, order = self._service, self._order
+        service, request = self._service, self._request
         try:
-            with service.admitting(order):
-                replies = await service.replies(order)
-                answer = Answer(order, replies, service.name, service.engine.tokenizer)
+            with service.admitting(request):
+                replies = await service.replies(request)
+                answer = ResponseBuilder(request, replies, service.name, service.engine.tokenizer)
                 async with aclosing(service.pieces(replies)) as pieces:
-                    if order.stream:
+                    if request.stream:
                         await self._send_events(send, *answer.opening())
                         async for piece in pieces:
                             await self._send_events(send, *answer.chunks(piece))
                     else:
                         whole = answer.whole([piece async for piece in pieces])
             # Its place in the queue is free by now, so a client's next request never finds this one in its way.
-            if order.stream:
+            if request.stream:
                 await self._send_events(send, *answer.closing(), is_last=True)
             else:
                 await _json(whole)(scope, receive, send)
         except Exception as error:
             if self._has_begun:
-                await self._send_events(send, Refusal.of(error).body, is_last=True)
+                await self._send_events(send, ApiError.of(error).body, is_last=True)
             else:
-                await _refused(Refusal.of(error))(scope, receive, send)
+                await _error_response(ApiError.of(error))(scope, receive, send)
 
     async def _send_events(self, send: Send, *events: Json, is_last: bool = False) -> None:
         if not self._has_begun:
@@ -122,13 +122,13 @@ class _Answering(Response):
 
 
 async def _body(request: Request, limit: int) -> bytes:
-    """No more than the limit is ever held, whatever length was declared."""
+    """Read a JSON body, holding no more than `limit` bytes whatever length was declared."""
     # A browser sends a form or plain text to any server, but JSON only to one that has agreed to it.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         message = "the body is not declared to be JSON. Send the header `Content-Type: application/json`."
-        raise Refusal(message, "unsupported_media_type", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+        raise ApiError(message, "unsupported_media_type", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
     message = f"the body has more than {limit} bytes. Shorten it, or start the server with a larger --body-bytes."
-    too_large, body = Refusal(message, "body_too_large", HTTPStatus.REQUEST_ENTITY_TOO_LARGE), bytearray()
+    too_large, body = ApiError(message, "body_too_large", HTTPStatus.REQUEST_ENTITY_TOO_LARGE), bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     try:
@@ -137,14 +137,14 @@ async def _body(request: Request, limit: int) -> bytes:
                 raise too_large
             body += part
     except ClientDisconnect:
-        raise Refusal("the body was cut off.", "invalid_json") from None
+        raise ApiError("the body was cut off.", "invalid_json") from None
     return bytes(body)
 
 
-def _refused(refusal: Refusal) -> Response:
-    return _json(refusal.body, refusal.status, _HEADERS.get(refusal.status))
+def _error_response(error: ApiError) -> Response:
+    return _json(error.body, error.status, _HEADERS.get(error.status))
 
 
 def _json(body: Json, status: int = HTTPStatus.OK, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since a message may quote a client's lone surrogate, which UTF-8 cannot hold."""
+    """A JSON response in ASCII, since a message may quote a client's lone surrogate, which UTF-8 cannot hold."""
     return Response(json.dumps(body), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""A port, and uvicorn on it."""
+"""The listening socket, and the uvicorn server on it."""
 
 import asyncio
 import errno
@@ -17,7 +17,7 @@ _UNREAD_SECONDS: Final = 60  # A client that takes nothing of its answer for so 
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Connections wait in its backlog until a server takes it."""
+    """Bind a listening socket. Connections wait in its backlog until a server takes it."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -42,6 +42,6 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _hang_up(self) -> None:
-        """Each request ends as if its client had left. Uvicorn's own timeout would log a traceback for it."""
+        """Abort every connection, as if its client had left. Uvicorn's own timeout would log a traceback for each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,4 +1,4 @@
-"""The engine, as an event loop sees it."""
+"""An asyncio interface to the engine."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -10,15 +10,15 @@ from typing import Final
 from bitlathe.errors import ContextError, ModelError
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.replies import Generation, Reply
-from bitlathe.llm.server.orders import Chat, Order
-from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.errors import ApiError
+from bitlathe.llm.server.protocol import ApiRequest, ChatRequest
 
 _PIECE_CHARACTERS: Final = 1 << 14
 _TOKENS_PER_CUT: Final = 256  # Far more than cutting a text in two can add to its tokens.
 
 
 class Service:
-    """Steps run on a thread of their own. After each, every request reads its own sequences: no queue lies between."""
+    """Admits requests and runs the engine's steps on a thread. After each, every request reads its own sequences."""
 
     def __init__(self, engine: Engine, name: str, queue: int) -> None:
         self.engine, self.name, self._batcher = engine, name, engine.load()
@@ -27,7 +27,7 @@ class Service:
         self._tokenising = ThreadPoolExecutor(1, "bitlathe-prompts")  # One prompt at a time, which bounds the memory.
         self._driver: asyncio.Task[None] | None = None
         self._stepped = asyncio.Event()
-        self._failure: Refusal | None = None  # The latest. It ends the requests that began before it.
+        self._failure: ApiError | None = None  # The latest. It ends the requests that began before it.
         self._is_closed = False
 
     def health(self) -> dict[str, str | int]:
@@ -45,42 +45,42 @@ class Service:
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
             message = f"there is no model {name!r:.80} here. Use {self.name!r}."
-            raise Refusal(message, "model_not_found", HTTPStatus.NOT_FOUND, "model")
+            raise ApiError(message, "model_not_found", HTTPStatus.NOT_FOUND, "model")
 
     @contextmanager
-    def admitting(self, order: Order) -> Iterator[None]:
-        self.check_model(order.model)
-        count = 1 if isinstance(order, Chat) else len(order.prompt)
+    def admitting(self, request: ApiRequest) -> Iterator[None]:
+        self.check_model(request.model)
+        count = 1 if isinstance(request, ChatRequest) else len(request.prompt)
         if self._is_closed:
             raise _closing()
         if count > self._capacity:
             message = f"there are {count} prompts, but the server holds {self._capacity}. Send fewer at a time."
-            raise Refusal(message, "invalid_value", parameter="prompt")
+            raise ApiError(message, "invalid_value", parameter="prompt")
         if self._admitted + count > self._capacity:
-            raise Refusal("the queue is full. Try again shortly.", "queue_full", HTTPStatus.TOO_MANY_REQUESTS)
+            raise ApiError("the queue is full. Try again shortly.", "queue_full", HTTPStatus.TOO_MANY_REQUESTS)
         self._admitted += count
         try:
             yield
         finally:
             self._admitted -= count
 
-    async def replies(self, order: Order) -> list[Reply]:
-        tokenizer, sampling = self.engine.tokenizer, order.sampling()
+    async def replies(self, request: ApiRequest) -> list[Reply]:
+        tokenizer, sampling = self.engine.tokenizer, request.sampling()
 
         def checked() -> list[Reply]:
-            if isinstance(order, Chat):
-                messages = [message.for_template() for message in order.messages]
+            if isinstance(request, ChatRequest):
+                messages = [message.for_template() for message in request.messages]
                 self._refuse_overlong(tokenizer.template.render(messages))
                 return self.engine.replies([tokenizer.encode_chat(messages)], sampling)
-            for text in (prompt for prompt in order.prompt if isinstance(prompt, str)):
+            for text in (prompt for prompt in request.prompt if isinstance(prompt, str)):
                 self._refuse_overlong(text)
-            return self.engine.replies(order.prompt, sampling)
+            return self.engine.replies(request.prompt, sampling)
 
         # On a thread, since a long text must not hold up the streams.
         return await asyncio.get_running_loop().run_in_executor(self._tokenising, checked)
 
     def _refuse_overlong(self, text: str) -> None:
-        """Tokenising takes a hundred times a text's size, so a long one is counted in pieces, until it cannot fit."""
+        """Refuse a text that cannot fit, counting it in pieces, since tokenising takes a hundred times its size."""
         context, least_tokens = self._batcher.context, 0
         if len(text) <= max(context, _PIECE_CHARACTERS):
             return
@@ -90,7 +90,7 @@ class Service:
                 raise ContextError(f"the prompt has over {least_tokens} tokens, but only {context} fit. Shorten it.")
 
     async def pieces(self, replies: Sequence[Reply]) -> AsyncGenerator[Generation, None]:
-        """Closing it frees the replies' blocks, at the next step."""
+        """Generate the replies, and yield their pieces. Closing the generator frees their blocks at the next step."""
         earlier_failure = self._failure
         with self._batcher.serving(reply.sequence for reply in replies):
             if self._driver is None or self._driver.done():
@@ -98,10 +98,10 @@ class Service:
             while True:
                 stepped = self._stepped  # Taken first, since steps go on while a slow client takes its pieces.
                 try:
-                    news = [piece for reply in replies for piece in reply.news()]
+                    new_pieces = [piece for reply in replies for piece in reply.new_pieces()]
                 except ModelError as error:
-                    raise Refusal.failure(error) from error
-                for piece in news:
+                    raise ApiError.failure(error) from error
+                for piece in new_pieces:
                     yield piece
                 if all(reply.is_finished for reply in replies):
                     return
@@ -122,7 +122,7 @@ class Service:
             try:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._batcher.step)
             except Exception as error:  # Such as no memory. The server outlives the requests that were open.
-                self._failure = Refusal.failure(error)
+                self._failure = ApiError.failure(error)
                 for sequence in sequences:
                     sequence.is_cancelled = True
             self._wake()
@@ -132,5 +132,5 @@ class Service:
         self._stepped = asyncio.Event()
 
 
-def _closing() -> Refusal:
-    return Refusal("the server is stopping.", "server_stopping", HTTPStatus.SERVICE_UNAVAILABLE)
+def _closing() -> ApiError:
+    return ApiError("the server is stopping.", "server_stopping", HTTPStatus.SERVICE_UNAVAILABLE)

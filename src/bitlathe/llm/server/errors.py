@@ -7,7 +7,7 @@ from typing import Any
 from bitlathe.errors import BitlatheError, ContextError
 
 
-class Refusal(BitlatheError):
+class ApiError(BitlatheError):
     def __init__(
         self, message: str, code: str, status: int = HTTPStatus.BAD_REQUEST, parameter: str | None = None
     ) -> None:
@@ -15,23 +15,23 @@ class Refusal(BitlatheError):
         self.code, self.status, self.parameter = code, status, parameter
 
     @staticmethod
-    def of(error: Exception) -> "Refusal":
+    def of(error: Exception) -> "ApiError":
         match error:
-            case Refusal():
+            case ApiError():
                 return error
             case ContextError():
-                return Refusal(str(error), "context_length_exceeded")
+                return ApiError(str(error), "context_length_exceeded")
             case BitlatheError():
-                return Refusal(str(error), "invalid_request")
-        return Refusal.failure(error)
+                return ApiError(str(error), "invalid_request")
+        return ApiError.failure(error)
 
     @staticmethod
-    def failure(error: Exception) -> "Refusal":
-        """No fault of the client's. Only the log has the details of an error that was not foreseen."""
+    def failure(error: Exception) -> "ApiError":
+        """Log a fault of the server's, and make it a 500. Only the log has the details of an unforeseen one."""
         is_foreseen = isinstance(error, BitlatheError | MemoryError)
         logging.getLogger("bitlathe").error("a request failed: %s", error, exc_info=None if is_foreseen else error)
         message = str(error) if is_foreseen else "the server failed. Its log says why."
-        return Refusal(message, "server_error", HTTPStatus.INTERNAL_SERVER_ERROR)
+        return ApiError(message, "server_error", HTTPStatus.INTERNAL_SERVER_ERROR)
 
     @property
     def body(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Final, TypeAlias
 
 from bitlathe.llm.replies import Generation, Reply, joined
-from bitlathe.llm.server.orders import Chat, Order
+from bitlathe.llm.server.protocol import ApiRequest, ChatRequest
 from bitlathe.llm.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
@@ -16,19 +16,19 @@ Json: TypeAlias = dict[str, Any]
 _LEAST_LOGPROB: Final = -9999.0  # JSON has no infinity.
 
 
-class Answer:
-    """To one order: either `whole`, or else the chunks of `opening`, of each piece, and of `closing`."""
+class ResponseBuilder:
+    """The JSON for one request: either `whole`, or a stream of `opening`, each piece's `chunks`, and `closing`."""
 
-    def __init__(self, order: Order, replies: Sequence[Reply], model: str, tokenizer: Tokenizer) -> None:
-        self._order, self._replies, self._tokenizer = order, replies, tokenizer
-        is_chat = isinstance(order, Chat)
-        kind = "chat.completion.chunk" if order.stream else "chat.completion"
+    def __init__(self, request: ApiRequest, replies: Sequence[Reply], model: str, tokenizer: Tokenizer) -> None:
+        self._request, self._replies, self._tokenizer = request, replies, tokenizer
+        is_chat = isinstance(request, ChatRequest)
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
-        } | ({"usage": None} if order.stream_options.include_usage else {})
+        } | ({"usage": None} if request.stream_options.include_usage else {})
         self._tokens = 0
         self._offsets = Counter[int]()  # Of each choice's next token, in its text.
 
@@ -40,7 +40,7 @@ class Answer:
         return self._head | {"choices": [self._choice(joined(each)) for each in own], "usage": self._usage()}
 
     def opening(self) -> Iterator[Json]:
-        if isinstance(self._order, Chat):
+        if isinstance(self._request, ChatRequest):
             delta = {"role": "assistant", "content": ""}
             yield self._head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}]}
 
@@ -50,13 +50,13 @@ class Answer:
             yield self._head | {"choices": [self._choice(piece)]}
 
     def closing(self) -> Iterator[Json]:
-        if self._order.stream_options.include_usage:
+        if self._request.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
 
     def _choice(self, piece: Generation) -> Json:
-        if not isinstance(self._order, Chat):
+        if not isinstance(self._request, ChatRequest):
             text: Json = {"text": piece.text}
-        elif self._order.stream:
+        elif self._request.stream:
             text = {"delta": {"content": piece.text}}
         else:
             text = {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
@@ -67,8 +67,8 @@ class Answer:
             return None
         listed = [{token: self._entry(token, value) for token, value in each.items()} for each in piece.logprobs]
         chosen = [entries[token] for token, entries in zip(piece.tokens, listed, strict=True)]
-        if isinstance(self._order, Chat):
-            likeliest = ([*islice(entries.values(), self._order.top_logprobs or 0)] for entries in listed)
+        if isinstance(self._request, ChatRequest):
+            likeliest = ([*islice(entries.values(), self._request.top_logprobs or 0)] for entries in listed)
             return {"content": [own | {"top_logprobs": top} for own, top in zip(chosen, likeliest, strict=True)]}
         offsets = []
         for entry in chosen:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.server.refusal import Refusal
+from bitlathe.llm.server.errors import ApiError
 
 _IGNORED: Final = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 # What clients send when they ask for nothing by it. So is null, for every parameter.
@@ -74,7 +74,7 @@ class _StreamOptions(_Object):
 
 
 class _Request(_Object):
-    """The defaults are OpenAI's."""
+    """The parameters that completions and chats share, with OpenAI's defaults."""
 
     model: _Text = None
     max_completion_tokens: _Count = None
@@ -95,7 +95,7 @@ class _Request(_Object):
         return Sampling(tokens, self.temperature, top_k, top_p, seed, self.ignore_eos, stop, logprobs)
 
 
-class Completion(_Request):
+class CompletionRequest(_Request):
     prompt: Annotated[list[_Prompt], _OR_PROMPT] = Field(
         fail_fast=True, description="a string or a list of token ids, or a list of those"
     )
@@ -105,7 +105,7 @@ class Completion(_Request):
         return self._sampling(16, self.logprobs)
 
 
-class Chat(_Request):
+class ChatRequest(_Request):
     messages: list[_Message] = Field(
         min_length=1, fail_fast=True, description='a list such as [{"role": "user", "content": "Hello"}]'
     )
@@ -118,26 +118,26 @@ class Chat(_Request):
         return self._sampling(sys.maxsize, (self.top_logprobs or 0) if self.logprobs else None)
 
 
-Order: TypeAlias = Completion | Chat
+ApiRequest: TypeAlias = CompletionRequest | ChatRequest
 
 
-def read_order(body: bytes, kind: type[Order]) -> Order:
+def parse_request(body: bytes, kind: type[ApiRequest]) -> ApiRequest:
     try:
         return kind.model_validate(values := json.loads(body))
     except ValidationError as error:
-        raise _refusal(error.errors()[0], values, kind) from None
+        raise _api_error(error.errors()[0], values, kind) from None
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"the body is not JSON that can be read ({error}). Mend it.", "invalid_json") from error
+        raise ApiError(f"the body is not JSON that can be read ({error}). Mend it.", "invalid_json") from error
 
 
-def _refusal(error: ErrorDetails, values: Any, kind: type[Order]) -> Refusal:
+def _api_error(error: ErrorDetails, values: Any, kind: type[ApiRequest]) -> ApiError:
     if error["type"] == "model_type":
         path = _path(*error["loc"])
-        return Refusal(f"{path or 'the body'} must be a JSON object.", "invalid_type", parameter=path or None)
+        return ApiError(f"{path or 'the body'} must be a JSON object.", "invalid_type", parameter=path or None)
     if error["type"] == "unsupported":
         path = _path(*error["loc"], (key := error["ctx"]["name"])[:60])
         remedy = f"Leave it out, or use {json.dumps(_NEUTRAL[key][0])}" if key in _NEUTRAL else "Leave it out"
-        return Refusal(f"{path} is not supported. {remedy}.", "unsupported_parameter", parameter=path)
+        return ApiError(f"{path} is not supported. {remedy}.", "unsupported_parameter", parameter=path)
     fields = _Part.model_fields | _Message.model_fields | _StreamOptions.model_fields | kind.model_fields
     *outer, name = error["loc"]
     while name not in fields:  # An item of a list is reported as the list.
@@ -145,9 +145,9 @@ def _refusal(error: ErrorDetails, values: Any, kind: type[Order]) -> Refusal:
     return _invalid(_path(*outer, name), reduce(getitem, outer, values).get(name), fields[str(name)].description)
 
 
-def _invalid(path: str, given: Any, wanted: str | None) -> Refusal:
+def _invalid(path: str, given: Any, wanted: str | None) -> ApiError:
     shown = "missing" if given is None else type(given).__name__ if isinstance(given, dict | list) else repr(given)
-    return Refusal(f"{path} is {shown:.60}. Use {wanted}.", "invalid_value", parameter=path)
+    return ApiError(f"{path} is {shown:.60}. Use {wanted}.", "invalid_value", parameter=path)
 
 
 def _path(*keys: int | str) -> str:
