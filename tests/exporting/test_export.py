@@ -165,6 +165,9 @@ FUNCTIONS = {
     "long": lambda a, b: (np.concatenate([b * 2, b] * 100), functools.reduce(lambda x, _: x / 2 + b, range(400), b)),
     "rounded": lambda a, b: np.where(~np.concatenate([(b * 0 + 0.1).astype("f2") == 0.1, b < 0]), 1, b[0]),
     "choice_of_numbers": lambda a, b: np.where(np.maximum(b, 0).astype("f2"), 0.1, 1e5),
+    "masks": lambda a, b: (np.where((a > 0) & (TABLE < 0), a, np.where(b > 0, 1, 2)), (a > 0).mean(), (a > 0) @ b),
+    "functions": lambda a, b: (np.log(abs(a)), np.floor(a * 3) % 2, abs(b) ** b, np.where(np.isnan(a), 0, a)),
+    "doubles": lambda a, b: (b @ np.eye(7), bl.einsum("i,i->i", b, np.ones(7)), b + np.arange(7), b.astype("f8")),
     "halves": lambda a, b: (a.astype(np.float16) * 3 + b.astype(np.float16), a.astype(ml_dtypes.bfloat16) + b),
 }
 
@@ -203,17 +206,16 @@ def in_place(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.sin, "np.sin cannot be traced. Use"),
+        (np.arcsin, "np.arcsin cannot be traced. Use"),
         (np.sort, "np.sort cannot be traced"),
         (torch.relu, "PyTorch's relu .* cannot be traced"),
         (lambda x: x if x.sum() > 0 else -x, "needs the values of an array"),
         (lambda x: x[[0, 1]], "indexing by an array"),
         (lambda x: x.var(ddof=1), "var with ddof cannot"),
         (lambda x: np.where(x > 0), "np.where with these arguments"),
-        (lambda x: (x > 0) @ (x > 0).T, "product of conditions"),
         (lambda x: x[:0], "is empty"),
-        (lambda x: x**x, "np.power of these operands"),
-        (lambda x: x + normal(5), r"cannot broadcast the shapes \(3, 4\) and \(5,\)"),
+        (lambda x: (x > 0) * (x > 1), "np.multiply of conditions alone"),
+        (lambda x: x + normal(5), r"the shapes \[3, 4\] and \[5\] do not broadcast"),
         (lambda x: x > 0, "Return an array of floats"),
         (lambda x: 1.0, "returned 1.0"),
         (lambda x, y: x, "cannot take 1 examples"),

@@ -483,7 +483,10 @@ def test_the_public_surface_of_the_language():
         "where zeros"
     )
     assert public(lang.Layout) == "on repeat shape spatial workers"
-    assert public(lang.Tile) == "T convert dtype map max min pad reshape shape sum"
+    assert (
+        public(lang.Tile)
+        == "T convert dtype flatten map max mean min ndim pad reshape shape size sum swapaxes transpose var"
+    )
     assert public(lang.Procedure).split() == sorted(f"{steps} apply emit interpret loops schedule".split())
     assert public(lang.Schedule).split() == sorted(
         f"{steps} automatic convolution edited from_json hbl mip to_json".split()

@@ -78,7 +78,7 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
         reason = f"{check.text} is not proved to be in bounds, and an export cannot report that. Clamp its indices."
         raise KernelError(reason, check.source)
     results = returned if isinstance(returned, tuple | list) else (returned,)
-    if not results or not all(isinstance(result, Traced) and not result.is_condition for result in results):
+    if not results or not all(isinstance(result, Traced) and result.dtype != bool for result in results):
         raise BitlatheError(
             f"the function returned {returned!r:.60}. Return an array of floats that it computed from its inputs, "
             "or a tuple of them."

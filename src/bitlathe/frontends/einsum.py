@@ -105,7 +105,7 @@ def _result_type(inputs: list[Buffer], is_copy: bool) -> DType:
 
 def _recorded(stand_in: StandIn, subscripts: str, operands: tuple[Any, ...]) -> StandIn:
     trace = stand_in.trace
-    inputs = [trace.buffer(operand, f"operand {number}", ELEMENTS) for number, operand in enumerate(operands)]
+    inputs = [trace.buffer(operand, f"operand {number}") for number, operand in enumerate(operands)]
     equation = parse_equation(subscripts, [buffer.extents for buffer in inputs])
     return type(stand_in)(trace, _add_einsum(trace.graph, equation, inputs))
 

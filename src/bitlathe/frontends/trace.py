@@ -15,13 +15,14 @@ from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy
 from bitlathe.frontends.kernels.tile import Tile
 from bitlathe.frontends.kernels.values import Values
+from bitlathe.frontends.kernels.writer import Promotion, Writer
 from bitlathe.frontends.weight import Weight, packed_planes
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.stmt import Source
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, boolean, f32
 
 _current: Final = ContextVar["Trace"]("trace")
 
@@ -36,7 +37,7 @@ class StandIn:
 
 
 class WeightStandIn(Weight):
-    """Any weight of one shape and format."""
+    """The stand-in for a weight that is an argument, of which only the shape and format are known."""
 
     def __init__(self, trace: "Trace", buffer: Buffer) -> None:
         self.trace, self.buffer = trace, buffer
@@ -59,14 +60,16 @@ class WeightStandIn(Weight):
 
 
 class Trace:
-    """Unless it `is_guarded`, accesses that may be out of bounds are left for something later to check."""
+    """The graph of a function so far. If it `is_guarded`, accesses that may be out of bounds get run-time checks."""
 
-    types: Mapping[str, DType] = NATIVE_TYPES  # Those that arrays keep. Any other becomes f32.
+    types: Mapping[str, DType] = NATIVE_TYPES | {"bool": boolean}  # The types that arrays keep. Any other becomes f32.
+    float_type = f32  # Of a float that comes from indices and Python's numbers alone.
 
     def __init__(self, is_guarded: bool = True) -> None:
         self.graph, self.is_guarded = Graph(), is_guarded
         self.checks: list[Check] = []
         self.sources: dict[Buffer, Source | None] = {}  # Where computes were written.
+        self.weak: set[Buffer] = set()  # Integers that come from conditions and Python's numbers alone.
         self._constants: dict[Buffer, Array | Weight] = {}
 
     @contextmanager
@@ -77,8 +80,11 @@ class Trace:
         finally:
             _current.reset(token)
 
+    def writer(self, graph: Graph | None = None) -> Writer:
+        return Writer(Promotion(self.float_type, sum_bits=64, weak=self.weak), graph)
+
     def buffer(self, value: Any, name: str = "a constant", types: Mapping[str, DType] | None = None) -> Buffer:
-        """Whatever is no stand-in is a constant, with the values that it has now."""
+        """The buffer of a stand-in. Any other array or weight becomes a constant, with its present values."""
         if isinstance(value, StandIn | WeightStandIn):
             if value.trace is not self:
                 raise BitlatheError(
@@ -109,7 +115,7 @@ class Trace:
 def constant_arrays(
     constants: Mapping[Buffer, Array | Weight], decoders: Mapping[Buffer, Decoder]
 ) -> dict[Buffer, Array]:
-    """With the planes of each weight that is read in its place."""
+    """The contents of each constant buffer. A weight gives the packed planes that its decoder reads."""
     arrays = {}
     for buffer, value in constants.items():
         if not isinstance(value, Weight):

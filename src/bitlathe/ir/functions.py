@@ -151,16 +151,17 @@ def pow(base: Value, exponent: Value) -> Expr:
     """An integer's exponent must be a Python int, and not negative."""
     if isinstance(base, Expr) and isinstance(exponent, int | float):
         if exponent in (0, 1, 2, 3) or (not base.dtype.is_float and exponent > 0):
-            return _multiplied(base, int(exponent))
+            return multiplied(base, int(exponent))
         if base.dtype.is_float and exponent in (-1, -2):
-            return 1 / _multiplied(base, -int(exponent))
+            return 1 / multiplied(base, -int(exponent))
     return _math(MathOp.POW, base, exponent)
 
 
-def _multiplied(x: Expr, times: int) -> Expr:
+def multiplied(x: Expr, times: int) -> Expr:
+    """`x ** times`, by repeated squaring."""
     if times < 2:
         return x if times else lift(1, x.dtype).broadcast(x.lanes)
-    half = _multiplied(x, times // 2)
+    half = multiplied(x, times // 2)
     return half * half * x if times % 2 else half * half
 
 

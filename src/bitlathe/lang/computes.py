@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
+
 from bitlathe.analysis.accesses import Scope, accesses
 from bitlathe.analysis.bounds_checks import guarded, refuse_strays
 from bitlathe.errors import KernelError
@@ -14,16 +16,16 @@ from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.kernels.values import Values, as_values, describe, scope_over
-from bitlathe.frontends.kernels.writer import Point, Writer, writer
+from bitlathe.frontends.kernels.writer import Point, writer
 from bitlathe.frontends.trace import Trace, current_trace
 from bitlathe.frontends.traced import Traced
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
 from bitlathe.ir.stmt import LoopKind, Source, Store
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType
 
-_PACKAGE: Final = str(Path(__file__).parent.parent)
+_LIBRARIES: Final = str(Path(__file__).parent.parent), str(Path(np.__file__).parent)
 
 
 class FunctionTrace(Trace):
@@ -39,11 +41,7 @@ class FunctionTrace(Trace):
 class Made(Traced):
     """An array that a kernel may write, as long as no view of it has been taken."""
 
-    has_views = is_blank = False
-
-    def _view(self, buffer: Buffer) -> Traced:
-        self.has_views = True
-        return super()._view(buffer)
+    is_blank = False
 
 
 def compute(shape: Any, element: Callable[..., Any], name: str | None = None) -> Any:
@@ -51,8 +49,7 @@ def compute(shape: Any, element: Callable[..., Any], name: str | None = None) ->
     trace, extents = current_trace(), as_shape(shape)
     code = getattr(element, "__code__", None)
     source = Source(code.co_filename, code.co_firstlineno) if code else None
-    float_type = trace.float_type if isinstance(trace, FunctionTrace) else f32
-    with _at_the_users_line(source), Writer(is_pure=True, float_type=float_type).active():
+    with _at_the_users_line(source), trace.writer().active():
         axes, value = _applied(element, extents)
     place = Buffer(name or "computed", value.dtype, extents)[axes]
     nest = nested(zip(axes, extents, strict=True), LoopKind.INDEPENDENT, (Store(place, value, source=source),))
@@ -121,6 +118,6 @@ def _at_the_users_line(default: Source | None) -> Iterator[None]:
         own = [
             Source(at.filename, at.lineno or 0)
             for at in frames
-            if not at.filename.startswith(_PACKAGE) and "contextlib" not in at.filename
+            if not at.filename.startswith(_LIBRARIES) and "contextlib" not in at.filename
         ]
         raise KernelError(error.reason, error.source or (own[-1] if own else default)) from None

@@ -22,14 +22,12 @@ from bitlathe.frontends.trace import StandIn, Trace, current_trace, is_tracing
 from bitlathe.frontends.under_torch import writing
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph, KernelCall
-from bitlathe.graph.ops import nn
 from bitlathe.graph.pipeline import compile_graph, group_graph
 from bitlathe.ir.compute import compute
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, Kernel, Parameter
-from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
 from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, strides_of, where_it_lies
 from bitlathe.lang.computes import Made
@@ -135,11 +133,6 @@ class Execution:
         )
         sizes, copies = interface.sizes(values, grid), []
         buffers = {buffer: trace.buffer(values[name], name, ELEMENTS) for name, buffer in interface.buffers.items()}
-        buffers |= {  # A trace keeps a comparison as numbers.
-            own: nn.elementwise(trace.graph, "condition", lambda x: x.cast(boolean), buffer)
-            for own, buffer in buffers.items()
-            if own.dtype == boolean != buffer.dtype
-        }
         buffers |= {buffer: trace.buffer(value, types=ELEMENTS) for buffer, value in interface.captured.items()}
         for name in self._writes:
             array = given[name]

@@ -21,7 +21,7 @@ from bitlathe.graph.ops import nn
 from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift, static
-from bitlathe.ir.types import boolean, f32, f64
+from bitlathe.ir.types import f32, f64
 from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import Runnable, is_array, strides_of, wants_interpreter
 from bitlathe.lang.computes import FunctionTrace
@@ -128,9 +128,8 @@ class Function:
 def _result(array: Traced) -> Buffer:
     """Make an array an output of its graph. An argument, or an array that is returned twice, is copied."""
     g, buffer = array.trace.graph, array.buffer
-    dtype = boolean if array.is_condition else buffer.dtype
-    if buffer not in g.temporaries or buffer.dtype != dtype:
-        buffer = nn.elementwise(g, "result", lambda value: value.cast(dtype), buffer)
+    if buffer not in g.temporaries:
+        buffer = nn.elementwise(g, "result", lambda value: value, buffer)
     return g.output(buffer)
 
 

@@ -1,16 +1,18 @@
 """Types of elements, and functions of them. Each function takes numbers and tiles, and broadcasts."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
+
+import numpy as np
 
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.tile import Tile, Type, applying
 from bitlathe.frontends.kernels.types import ELEMENTS
+from bitlathe.frontends.kernels.ufuncs import UFUNCS
 from bitlathe.frontends.kernels.values import Values, chosen
 from bitlathe.ir import functions
-from bitlathe.ir.expr import Expr, Op, Size
+from bitlathe.ir.expr import Size
 
 f16, bf16, f32, f64 = (Type(ELEMENTS[name]) for name in ("float16", "bfloat16", "float32", "float64"))
 i8, i16, i32, i64 = (Type(ELEMENTS[f"int{bits}"]) for bits in (8, 16, 32, 64))
@@ -25,35 +27,21 @@ def size(name: str) -> Tile:
     return Tile(Values(Size(name)))
 
 
-def _of_floats(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
-    return partial(applying, lambda x: numbers.implemented(function(numbers.as_float(x))))
-
-
-def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
-    """A rounding function for tiles. It leaves an integer as it is, since an f32 may not hold it."""
-
-    def rounded(x: numbers.Operand) -> Expr:
-        dtype = numbers.type_of(x)
-        return numbers.converted(x, dtype) if dtype.is_integer else function(numbers.as_float(x))
-
-    return partial(applying, rounded)
-
-
-exp, log, sqrt, tanh, erf = map(
-    _of_floats, (functions.exp, functions.log, functions.sqrt, functions.tanh, functions.erf)
+exp, log, sqrt, tanh, sin, cos, floor, ceil = (
+    partial(applying, UFUNCS[ufunc]) for ufunc in (np.exp, np.log, np.sqrt, np.tanh, np.sin, np.cos, np.floor, np.ceil)
 )
-sin, cos = map(_of_floats, (functions.sin, functions.cos))
-floor, ceil, round = map(_rounding, (functions.floor, functions.ceil, functions.round_even))
+erf = partial(applying, numbers.of_floats(functions.erf))
+round = partial(applying, numbers.rounding(functions.round_even))
 
 
 def maximum(a: Any, b: Any) -> Tile:
     """The greater of two values, element by element. It is NaN if either is."""
-    return applying(partial(numbers.arithmetic, Op.NAN_MAX), a, b)
+    return applying(UFUNCS[np.maximum], a, b)
 
 
 def minimum(a: Any, b: Any) -> Tile:
     """The lesser of two values, element by element. It is NaN if either is."""
-    return applying(partial(numbers.arithmetic, Op.NAN_MIN), a, b)
+    return applying(UFUNCS[np.minimum], a, b)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Tile:

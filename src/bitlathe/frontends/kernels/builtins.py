@@ -11,7 +11,16 @@ from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels import numbers, syntax
 from bitlathe.frontends.kernels.loops import counting
 from bitlathe.frontends.kernels.tile import MARK, Tile, applying, as_item, converted
-from bitlathe.frontends.kernels.values import Values, as_values, assign, broadcast_shape, chosen, describe, fresh
+from bitlathe.frontends.kernels.values import (
+    Values,
+    as_values,
+    assign,
+    broadcast_shape,
+    chosen,
+    common_type,
+    describe,
+    fresh,
+)
 from bitlathe.frontends.kernels.writer import writer
 from bitlathe.ir.expr import Const, Expr, Op, iota, static, unflatten
 from bitlathe.ir.stmt import If, LoopKind, Print
@@ -37,7 +46,7 @@ def _choose(test: Any, if_true: Delayed, if_false: Delayed) -> Any:
     items = [item for _, item, _ in sides]
     if not any(needed for *_, needed in sides):
         return applying(_select, test, *(Tile(item) if isinstance(item, Values) else item for item in items))
-    dtype = numbers.common_type(*(item.expr if isinstance(item, Values) else item for item in items))
+    dtype = common_type(*items)
     result = fresh("chosen", dtype, broadcast_shape(*(as_values(item).shape for item in items)))
     for holds, item, needed in sides:
         with w.within(w.scope.given(holds)) as last:

@@ -1,5 +1,6 @@
-"""The moves on a tile that keep its values: slicing and other subscripts, padding, and mapping to a layout."""
+"""The moves on a tile that keep its values: subscripts, reshaping, transposing, padding and mapping to a layout."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,9 @@ from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.barriers import Barrier
 from bitlathe.frontends.kernels.values import (
     Item,
+    ShapeMismatch,
     Values,
+    as_extents,
     as_index,
     as_values,
     assign,
@@ -27,6 +30,7 @@ from bitlathe.frontends.kernels.values import (
     spelled,
 )
 from bitlathe.frontends.kernels.writer import Point, writer
+from bitlathe.graph.ops.arrays import reshaped_point
 from bitlathe.ir.expr import Const, Expr, Load, Memory, Var, ceil_div, lift, maximum, select, static
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.simplify import simplify
@@ -81,6 +85,26 @@ def _confined(part: Values, sides: Sequence[Expr]) -> Values:
     first, *others = place.indices
     place = Load(place.buffer, (select(reduce(operator.and_, unproved), first, -1), *others), place.mask)
     return replace(part, expr=place, place=None if part.place is None else place)
+
+
+def transposed(values: Values, order: Sequence[int]) -> Values:
+    return values.reindexed(tuple(values.axes[n] for n in order), tuple(values.shape[n] for n in order), values.axes)
+
+
+def reshaped(values: Values, *extents: Item) -> Values:
+    """The values in another shape, in row-major order. One extent may be -1, which stands for what is left."""
+    rest = as_extents([n for n in extents if n != -1])
+    free = Values(_size(values.shape) // simplify(maximum(_size(rest), 1)))
+    shape = as_extents([free if n == -1 and len(rest) == len(extents) - 1 else n for n in extents])
+    if _size(shape) is not _size(values.shape):
+        given = spelled(tuple(as_index(n, "an extent") for n in extents))
+        raise ShapeMismatch(f"cannot reshape {describe(values)} to {given}. Keep the number of its elements.")
+    axes = axes_for(shape)
+    return values.reindexed(axes, shape, reshaped_point(axes, shape, values.shape))
+
+
+def _size(shape: Point) -> Expr:
+    return simplify(math.prod(shape, start=lift(1)))
 
 
 def padded(values: Values, shape: Point, fill: Item) -> Values:

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 
 from bitlathe.errors import KernelError
-from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.snapshots import Namespace
 from bitlathe.frontends.kernels.tile import Tile, as_item
-from bitlathe.frontends.kernels.values import Item, Values, assign, broadcast_shape, fresh, is_settled, settled
+from bitlathe.frontends.kernels.values import (
+    Item,
+    Values,
+    assign,
+    broadcast_shape,
+    common_type,
+    fresh,
+    is_settled,
+    settled,
+)
 from bitlathe.frontends.kernels.writer import Point, writer
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.types import DType
@@ -27,7 +35,7 @@ class Room:
     def for_all(*items: Item) -> "Room | None":
         """The least room that holds each of the items, or None if their shapes do not broadcast."""
         blocks = [item for item in items if isinstance(item, Values)]
-        dtype = numbers.common_type(*(item.expr if isinstance(item, Values) else item for item in items))
+        dtype = common_type(*items)
         try:
             shape = broadcast_shape(*(block.shape for block in blocks))
         except KernelError:

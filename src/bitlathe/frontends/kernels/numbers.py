@@ -1,24 +1,23 @@
-"""Arithmetic on operands of mixed types, by NumPy's rules.
+"""Arithmetic on operands of mixed types, by NumPy's rules, for tiles and traced arrays alike.
 
 Floats of 16 bits are only for storage, so arithmetic widens them to f32. An index is as weak as one of Python's
-integers: beside a float it takes that float's type, and at least f32. In a kernel, so is every integer.
+integers: beside a float it takes that float's type, and at least f32. The writer's `Promotion` says what else is weak.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, Final, TypeAlias
-
-import numpy as np
+from collections.abc import Callable
+from typing import Final, TypeAlias
 
 from bitlathe.errors import KernelError
-from bitlathe.frontends.kernels.writer import is_writing, writer
+from bitlathe.frontends.kernels.writer import promotion
 from bitlathe.ir import functions
 from bitlathe.ir.expr import Expr, Math, Op, binary, lift
-from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64, u64
+from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64, promoted
 from bitlathe.ir.walk import loads, walk
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = Expr | Number
 
+_MOST_FACTORS: Final = 8  # Of a power that is multiplied out.
 _BITWISE: Final = (Op.AND, Op.OR, Op.XOR)
 _SHIFTS: Final = (Op.SHL, Op.SHR)
 _OF_INTEGERS: Final = {Op.NAN_MAX: Op.MAX, Op.NAN_MIN: Op.MIN}
@@ -31,43 +30,34 @@ _OF_FLOATS: Final[dict[Op, Callable[[Expr, Expr], Expr]]] = {
 def type_of(operand: Operand) -> DType:
     if isinstance(operand, Expr):
         return operand.dtype
-    return boolean if isinstance(operand, bool) else i64 if isinstance(operand, int) else _default_float()
+    return boolean if isinstance(operand, bool) else i64 if isinstance(operand, int) else promotion().float_type
+
+
+def is_weak(x: Expr) -> bool:
+    """Whether it is an integer that takes the type of a float beside it. One from an array of integers does not."""
+    rules = promotion()
+    arrays = (load.buffer for load in loads(x) if load.dtype.is_integer)
+    return x.dtype.is_integer and (rules.weak is None or rules.weak.issuperset(arrays))
+
+
+def is_typed_integer(x: Operand) -> bool:
+    return isinstance(x, Expr) and x.dtype.is_integer and not is_weak(x)
 
 
 def common_type(*operands: Operand) -> DType:
     """The type that operands are promoted to. A Python number takes the type of an operand of its own kind."""
-    strong = [operand.dtype for operand in operands if isinstance(operand, Expr)]
-    weak = [type_of(operand) for operand in operands if not isinstance(operand, Expr)]
-    if floats := {dtype for dtype in strong if dtype.is_float}:
-        floats |= {f64 if x.dtype.bits > 16 else f32 for x in _integer_data(operands)}
-        widest = floats.pop() if len(floats) == 1 else f64 if f64 in floats else f32
-        return widened(widest) if any(dtype.is_integer for dtype in strong) else widest
-    if any(dtype.is_float for dtype in weak):
-        return _quotient_type(*operands)
-    integers = [dtype for dtype in strong if dtype != boolean] or [dtype for dtype in weak if dtype != boolean]
-    if not integers:
-        return boolean
-    mixed = np.result_type(*(dtype.numpy for dtype in integers))
-    return DType(Kind(mixed.kind), 8 * mixed.itemsize) if mixed.kind in "iu" else f64 if _in_compute() else i64
+    typed = [x for x in operands if isinstance(x, Expr) and x.dtype != boolean]
+    if any(x.dtype.is_float for x in typed):
+        return promoted(*(f32 if is_weak(x) else x.dtype for x in typed))
+    if any(isinstance(x, float) for x in operands):
+        return f64 if any(map(is_typed_integer, typed)) else promotion().float_type
+    dtype = promoted(*map(type_of, typed or operands))
+    return i64 if dtype.is_float and all(map(is_weak, typed)) else dtype  # NumPy takes u64 with a signed type to f64.
 
 
-def _in_compute() -> bool:
-    return is_writing() and writer().is_pure
-
-
-def _default_float() -> DType:
-    return writer().float_type if is_writing() else f32
-
-
-def _integer_data(operands: Iterable[Operand]) -> list[Expr]:
-    """The integers among a compute's operands that come from arrays of integers, and are not just indices."""
-    integers = (x for x in operands if _in_compute() and isinstance(x, Expr) and x.dtype.is_integer)
-    return [x for x in integers if any(load.dtype.is_integer for load in loads(x))]
-
-
-def _quotient_type(*operands: Operand) -> DType:
-    """The float that integers give when they are divided, or meet one of Python's floats."""
-    return f64 if _integer_data(operands) else _default_float()
+def float_type(*operands: Operand) -> DType:
+    """The type in which operands are divided."""
+    return widened(common_type(*operands, 1.0))
 
 
 def widened(dtype: DType) -> DType:
@@ -86,8 +76,8 @@ def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
     dtype = widened(common_type(a, b))
     if dtype.is_float and op in _BITWISE + _SHIFTS:
         raise KernelError(f"{op.value} takes integers, not {dtype}. Put comparisons in parentheses, or convert.")
-    if op is Op.DIV and not dtype.is_float:
-        dtype = _quotient_type(a, b)
+    if op is Op.DIV:
+        dtype = float_type(a, b)
     elif dtype == boolean and op not in (*_BITWISE, Op.EQ, Op.NE, Op.NAN_MAX, Op.NAN_MIN):
         dtype = i32
     elif (
@@ -104,22 +94,41 @@ def negated(operand: Expr) -> Expr:
     return -operand.cast(i32 if operand.dtype == boolean else widened(operand.dtype))
 
 
+def inverted(operand: Expr) -> Expr:
+    return ~operand if operand.dtype == boolean else arithmetic(Op.XOR, operand, lift(-1, operand.dtype))
+
+
+def reciprocal(operand: Expr) -> Expr:
+    if not operand.dtype.is_float:
+        raise KernelError(f"np.reciprocal takes floats, not {operand.dtype}. Write 1 / x.")
+    return arithmetic(Op.DIV, 1, operand)
+
+
 def power(base: Operand, exponent: Operand) -> Expr:
-    dtype = widened(common_type(base, exponent))
+    """A small whole exponent is multiplied out, and one of a half is a square root. So those take f64 too."""
+    dtype = common_type(base, exponent)
     if not dtype.is_float and isinstance(exponent, int) and exponent >= 0:
         return functions.pow(converted(base, i32 if dtype == boolean else dtype), exponent)
-    dtype = dtype if dtype.is_float else _quotient_type(base, exponent)
-    own: Any = exponent if isinstance(exponent, int | float) else exponent.cast(dtype)
-    return implemented(functions.pow(converted(base, dtype), own))
+    x = converted(base, float_type(base, exponent))
+    if isinstance(exponent, Expr) or abs(exponent) not in (0.5, *range(_MOST_FACTORS + 1)):
+        return implemented(functions.pow(x, converted(exponent, x.dtype)))
+    raised = functions.sqrt(x) if abs(exponent) == 0.5 else functions.multiplied(x, int(abs(exponent)))
+    return 1 / raised if exponent < 0 else raised
 
 
-def as_float(operand: Operand) -> Expr:
-    """An operand converted to the float type in which a function such as `sqrt` takes it."""
-    return converted(operand, common_type(operand, lift(0, f32 if _is_typed(operand) else _default_float())))
+def of_floats(function: Callable[[Expr], Expr]) -> Callable[[Operand], Expr]:
+    """A function such as `sqrt`, for any operand. An integer becomes the least float that holds it, or f32."""
+
+    def applied(x: Operand) -> Expr:
+        dtype = promoted(type_of(x), f32) if is_typed_integer(x) else float_type(x)
+        return implemented(function(converted(x, dtype)))
+
+    return applied
 
 
-def _is_typed(operand: Operand) -> bool:
-    return isinstance(operand, Expr) and (operand.dtype.is_float or bool(_integer_data([operand])))
+def rounding(function: Callable[[Expr], Expr]) -> Callable[[Operand], Expr]:
+    """A function such as `floor`, for any operand. It leaves an integer as it is, since an f32 may not hold it."""
+    return lambda x: of_floats(function)(x) if type_of(x).is_float else converted(x, type_of(x))
 
 
 def as_condition(operand: Operand) -> Expr:
@@ -127,12 +136,11 @@ def as_condition(operand: Operand) -> Expr:
 
 
 def as_term(op: Op, operand: Operand) -> tuple[Op, Expr]:
-    """A reduction's operator and term. A compute sums integers in 64 bits, and a kernel in at least 32."""
-    dtype = widened(type_of(operand))
-    if op is Op.ADD and not dtype.is_float and _in_compute():
-        dtype = u64 if dtype.kind is Kind.UINT else i64
-    term = converted(operand, i32 if op is Op.ADD and dtype.bits < 32 else dtype)
-    return op if dtype.is_float else _OF_INTEGERS.get(op, op), term
+    """A reduction's operator, and its term in the type that it is accumulated in."""
+    dtype, bits = widened(type_of(operand)), promotion().sum_bits
+    if op is Op.ADD and not dtype.is_float and dtype.bits < bits:
+        dtype = DType(Kind.UINT if dtype.kind is Kind.UINT and bits == 64 else Kind.INT, bits)
+    return op if dtype.is_float else _OF_INTEGERS.get(op, op), converted(operand, dtype)
 
 
 def implemented(result: Expr) -> Expr:

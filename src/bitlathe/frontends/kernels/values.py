@@ -1,18 +1,22 @@
 """What a kernel computes with: numbers and blocks of them, each an expression of its own indices."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, TypeAlias
 
+from numpy.lib.array_utils import normalize_axis_tuple
+
 from bitlathe.analysis.accesses import Scope
 from bitlathe.analysis.bounds_checks import TRUE, only_if
 from bitlathe.analysis.dependences import may_repeat
-from bitlathe.errors import KernelError
+from bitlathe.errors import KernelError, ShapeError
 from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.numbers import Number, Operand
 from bitlathe.frontends.kernels.writer import Point, writer
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import counter
-from bitlathe.ir.expr import Buffer, Expr, Load, Memory, Op, Reduce, Var, lift, select
+from bitlathe.ir.expr import Buffer, Const, Expr, Load, Memory, Op, Reduce, Var, lift, select
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.printer import show
 from bitlathe.ir.simplify import simplify
@@ -20,6 +24,10 @@ from bitlathe.ir.types import DType, i64
 from bitlathe.ir.walk import Tree, applied, loads, walk
 
 _MOST_LEVELS: Final = 64  # Of an expression that a name stands for. The passes recurse through it.
+
+
+class ShapeMismatch(KernelError, ShapeError):
+    """The shapes of tiles, or of traced arrays, do not fit together."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,6 +72,7 @@ class Values:
 
 
 Item: TypeAlias = Values | Number
+Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 def axes_for(shape: Point) -> tuple[Var, ...]:
@@ -86,6 +95,21 @@ def as_index(item: Item, role: str) -> Expr:
     return values.expr.cast(i64)
 
 
+def as_extents(items: Sequence[Item]) -> Point:
+    extents = simplify(tuple(as_index(item, "an extent") for item in items))
+    if any(bounds(extent).high < 0 for extent in extents):
+        raise KernelError(f"the shape {spelled(extents)} has a negative extent. Give each one in full.")
+    return extents
+
+
+def common_type(*items: Item) -> DType:
+    return numbers.common_type(*(item.expr if isinstance(item, Values) else item for item in items))
+
+
+def as_type(item: Item, dtype: DType) -> Values:
+    return elementwise(lambda x: numbers.converted(x, dtype), item)
+
+
 def describe(values: Values) -> str:
     return f"{values.dtype}{spelled(values.shape) * bool(values.shape)}"
 
@@ -99,7 +123,8 @@ def broadcast_shape(*shapes: Point) -> Point:
     for axis in range(-max(map(len, shapes), default=0), 0):
         extents = {simplify(shape[axis]) for shape in shapes if len(shape) >= -axis} - {lift(1)}
         if len(extents) > 1:
-            raise KernelError(f"the shapes {' and '.join(map(spelled, shapes))} do not broadcast. Reshape or pad one.")
+            shown = " and ".join(map(spelled, shapes))
+            raise ShapeMismatch(f"the shapes {shown} do not broadcast. Reshape or pad one.")
         result.append(extents.pop() if extents else lift(1))
     return tuple(result)
 
@@ -202,11 +227,21 @@ def _store(target: Values, values: Values, in_order: bool) -> None:
 
 def settled(values: Values, name: str) -> Values:
     """A copy of the values, computed at this point of the kernel, that no later store can change."""
+    if graph := writer().graph:
+        buffer = _whole_array(values) or graph.compute(name, values.shape, lambda *i: values.at(i, values.expr))
+        return replace(Values.of(buffer), place=None, is_view=False)
     copy = fresh(name, values.dtype, values.shape, layout=values.layout)
     assign(copy, values)
     assert copy.place is not None
     writer().settled.add(copy.place.buffer)
     return replace(copy, place=None, is_view=False)
+
+
+def _whole_array(values: Values) -> Buffer | None:
+    """The array that the values are, if they are all of one, in its own order."""
+    if not isinstance(expr := values.at(values.axes, values.expr), Load) or expr.buffer.shape != values.shape:
+        return None
+    return expr.buffer if expr is values.at(values.axes, expr.buffer[values.axes]) else None
 
 
 def is_settled(values: Values) -> bool:
@@ -226,23 +261,32 @@ def _is_deep(expr: Expr) -> bool:
     return bool(level)
 
 
-def reduced(op: Op, values: Values, axes: Sequence[int], keeps_axes: bool) -> Values:
-    shape = tuple(lift(1) if axis in axes else extent for axis, extent in enumerate(values.shape))
+def reduced(op: Op, values: Values, axis: Axes, keepdims: bool) -> Values:
+    """The values combined along some axes, computed at this point."""
+    rank = len(values.shape)
+    axes = range(rank) if axis is None else sorted(normalize_axis_tuple(axis, rank))
+    kept = [number for number in range(rank) if number not in axes]
 
     def element(point: Point) -> Expr:
-        own = axes_for(values.shape)
-        indices = tuple(own[axis] if axis in axes else index for axis, index in enumerate(point))
-        combine, total = numbers.as_term(op, values.at(indices, values.expr))
-        for axis in sorted(axes, reverse=True):
-            total = Reduce(combine, own[axis], values.shape[axis], total)
+        own = {n: counter("r" if writer().is_pure else f"axis{n}", values.shape[n]) for n in axes}
+        indices: dict[int, Expr] = {**own, **dict(zip(kept, point, strict=True))}
+        combine, total = numbers.as_term(op, values.at(tuple(indices[n] for n in range(rank)), values.expr))
+        for n in reversed(axes):
+            total = total if values.shape[n] is lift(1) else Reduce(combine, own[n], values.shape[n], total)
         return total
 
-    totals = settled(Values.over(shape, element), op.name.lower().removeprefix("nan_"))
-    if keeps_axes:
-        return totals
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
-    indices = tuple(lift(0) if axis in axes else own for axis, own in enumerate(totals.axes))
-    return totals.reindexed(tuple(totals.axes[axis] for axis in kept), tuple(shape[axis] for axis in kept), indices)
+    name = op.name.lower().removeprefix("nan_")
+    totals = settled(Values.over(tuple(values.shape[n] for n in kept), element), name)
+    shape = tuple(lift(1) if n in axes else extent for n, extent in enumerate(values.shape))
+    spread = axes_for(shape)
+    return totals.reindexed(spread, shape, tuple(spread[n] for n in kept)) if keepdims else totals
+
+
+def averaged(values: Values, axis: Axes, keepdims: bool) -> Values:
+    total = reduced(Op.ADD, as_type(values, numbers.float_type(values.expr)), axis, keepdims)
+    extents = values.shape if axis is None else [values.shape[n] for n in normalize_axis_tuple(axis, len(values.shape))]
+    count = math.prod(extents, start=lift(1))
+    return elementwise(lambda x: x / (count.value if isinstance(count, Const) else count.cast(x.dtype)), total)
 
 
 def product(a: Values, b: Values) -> Values:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from bitlathe.analysis.accesses import Scope
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels.effects import Watch
 from bitlathe.frontends.kernels.reads import Reads, now
+from bitlathe.graph.graph import Graph
 from bitlathe.ir.builder import Builder, counter, loop_variable
 from bitlathe.ir.compute import without_reductions
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Memory, Op, Value, Var, lift, static
@@ -36,6 +37,18 @@ class Team:
     allocations: list[Stmt]  # What its threads have in common. They go before it.
 
 
+class Promotion(NamedTuple):
+    """Where the types of a kernel, which are the defaults, differ from those of a traced function."""
+
+    float_type: DType = f32  # Of a float that comes from weak integers and Python's numbers alone.
+    sum_bits: int = 32  # Narrower integers are summed in so many bits.
+    weak: set[Buffer] | None = None  # The arrays whose integers are as weak as indices. None means all.
+
+
+def promotion() -> Promotion:
+    return writer().promotion if is_writing() else Promotion()
+
+
 def writer() -> "Writer":
     if (found := _current.get(None)) is None:
         raise KernelError("this works only inside a @lang.kernel, or on the elements of a lang.compute.")
@@ -47,19 +60,22 @@ def is_writing() -> bool:
 
 
 class Writer(Builder):
-    """Builds the IR of a user's kernel. One that `is_pure` serves a `compute`, and takes no statements."""
+    """Builds the IR of a user's kernel, or with a `promotion` the expressions of a traced function.
 
-    def __init__(self, is_pure: bool = False, float_type: DType = f32) -> None:
+    The latter `is_pure`: it takes no statements, and if it has a `graph` it stores values as operations of that.
+    """
+
+    def __init__(self, promotion: Promotion | None = None, graph: Graph | None = None) -> None:
         super().__init__()
-        self.is_pure, self.scope = is_pure, Scope()
-        self.float_type = float_type  # Of floats that come from indices and Python's numbers alone.
+        self.is_pure, self.promotion, self.graph = promotion is not None, promotion or Promotion(), graph
+        self.scope = Scope()
         self.source: Source | None = None
         self.naming: str | None = None  # What the value of the line is about to be called.
         self.team: Team | None = None
         self.programs: tuple[Var, ...] = ()
         self.allocations: list[Buffer] = []
-        self.layouts: dict[Buffer, Layout] = {}  # Of tiles that are dealt to threads. Each is [thread, step].
-        self.settled: set[Buffer] = set()  # What holds a value, and is never written again.
+        self.layouts: dict[Buffer, Layout] = {}  # Of the tiles that are dealt to threads, as [thread, step].
+        self.settled: set[Buffer] = set()  # Buffers that are never written again.
         self.reads = Reads()
         self.watches: list[Watch] = []  # Of the run-time loops and branches that are open, the innermost last.
         self.formatted: list[tuple[object, str]] = []  # What f-strings hold, for `print`.

@@ -41,19 +41,24 @@ def broadcast(g: Graph, name: str, shape: Sequence[Index], function: Callable[..
 
 def reshape(g: Graph, x: Buffer, shape: Sequence[Index]) -> Buffer:
     extents = tuple(map(lift, shape))
-    return x if extents == x.shape else g.compute(x.name, shape, lambda *point: x[_reshaped(point, extents, x.shape)])
+    return (
+        x if extents == x.shape else g.compute(x.name, shape, lambda *point: x[reshaped_point(point, extents, x.shape)])
+    )
 
 
-def _reshaped(point: Point, new: Point, old: Point) -> Point:
-    """Runs of axes that hold the same elements are taken apart, as nothing simplifies a division by a symbol."""
+def reshaped_point(point: Point, new: Point, old: Point) -> Point:
+    """The point of the shape `old` that has the same row-major position as a point of the shape `new`.
+
+    Runs of axes that hold the same elements are mapped separately, as nothing simplifies a division by a symbol.
+    """
     if old and old[0] is lift(1):
-        return (lift(0), *_reshaped(point, new, old[1:]))
+        return (lift(0), *reshaped_point(point, new, old[1:]))
     if new and new[0] is lift(1):
-        return _reshaped(point[1:], new[1:], old)
+        return reshaped_point(point[1:], new[1:], old)
     runs = ((i, j) for i in range(1, len(new)) for j in range(1, len(old)))
     for i, j in runs:
         if _product(new[:i]) == _product(old[:j]) or _product(new[i:]) == _product(old[j:]):
-            return (*_reshaped(point[:i], new[:i], old[:j]), *_reshaped(point[i:], new[i:], old[j:]))
+            return (*reshaped_point(point[:i], new[:i], old[:j]), *reshaped_point(point[i:], new[i:], old[j:]))
     return unflatten(flatten(point, new), old)
 
 
@@ -63,13 +68,6 @@ def _product(extents: Point) -> Monomial:
 
 def permute(g: Graph, x: Buffer, axes: Sequence[int]) -> Buffer:
     return g.compute(x.name, [x.shape[a] for a in axes], lambda *i: x[tuple(i[place] for place in np.argsort(axes))])
-
-
-def take_ranges(g: Graph, x: Buffer, ranges: Sequence[range]) -> Buffer:
-    def element(*point: Expr) -> Expr:
-        return x[tuple(r.start + index * r.step for r, index in zip(ranges, point, strict=True))]
-
-    return g.compute(x.name, [*map(len, ranges)], element)
 
 
 def within(x: Buffer, point: Point, axes: Collection[int], otherwise: Expr) -> Expr:
