@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import typer
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import bitlathe as bl
 import bitlathe.torch
@@ -60,7 +61,8 @@ def members(name, kind, example=None):
     for key in sorted(present.intersection(public)):
         member = getattr(kind, key, None)
         yield f"{name}.{key}{signature(member) if inspect.isroutine(member) else ''}"
-    operators = (key.strip("_") for key in sorted(own & OPERATORS) if callable(getattr(kind, key)))
+    mixed_in = vars(NDArrayOperatorsMixin).keys() if issubclass(kind, NDArrayOperatorsMixin) else set()
+    operators = (key.strip("_") for key in sorted((own | mixed_in) & OPERATORS) if callable(getattr(kind, key)))
     if kind not in MEMBERS and (listed := " ".join(operators)):
         yield f"{name} has {listed}"
 

@@ -2,10 +2,12 @@
 
 import array
 import collections
+import ctypes
 import enum
 import functools
 import io
 import itertools
+import mmap
 import os
 import random
 import threading
@@ -96,6 +98,8 @@ EFFECTS = {
     "set": lambda: {1, 2, 3}.pop,
     "bytearray": lambda: bytearray(b"abc").pop,
     "array.array": lambda: array.array("i", [1, 2]).pop,
+    "ctypes array": lambda: acting((ctypes.c_int * 2)(), lambda x: x.__setitem__(0, x[0] + 1) or x[0]),
+    "mapped memory": lambda: acting(mmap.mmap(-1, 1), lambda x: x.__setitem__(0, x[0] + 1) or x[0]),
     "iterator": lambda: acting(iter(range(9)), next),
     "iterator of a dict": lambda: acting(iter({1: 0, 2: 0}), next),
     "iterator's method": lambda: iter([1, 1, 2]).__next__,
@@ -287,6 +291,8 @@ def read_scale():
 def test_a_change_to_anything_that_was_read_is_seen(run, monkeypatch):
     deep, slotted, table, tensor = Plain(inner=Plain(items=[{"a": 1}])), Slotted(1), np.ones((3, 3)), torch.ones(2)
     layer, settings = torch.nn.Linear(1, 1), types.ModuleType("settings")
+    mapped, cell = mmap.mmap(-1, 1), [1]
+    ufunc = np.frompyfunc(lambda x: x * cell[0], 1, 1)
     settings.value, layer.bias.data[0] = 1, 1
     monkeypatch.setattr(Plain, "shared", 1)
     monkeypatch.setenv("TEST_SCALE", "1")
@@ -298,6 +304,8 @@ def test_a_change_to_anything_that_was_read_is_seen(run, monkeypatch):
         (lambda: table.T[2, 1], lambda: table[1].fill(2)),
         (lambda: tensor[1].item(), lambda: tensor.numpy().fill(2)),
         (lambda: layer.bias.item(), lambda: layer.bias.data.fill_(2)),
+        (lambda: mapped[0] + 1, lambda: mapped.write_byte(1)),
+        (lambda: ufunc(1), lambda: cell.insert(0, 2)),
         (lambda: read_scale(), lambda: monkeypatch.setitem(globals(), "SCALE", 2.0)),
         (lambda: read_scale() / 2, lambda: monkeypatch.setitem(globals(), "read_scale", lambda: 4)),
         (lambda: int(os.getenv("TEST_SCALE")), lambda: monkeypatch.setenv("TEST_SCALE", "2")),

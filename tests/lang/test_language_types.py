@@ -88,3 +88,21 @@ def test_a_product_with_a_weight_is_f32_and_exp_refuses_f64():
     np.testing.assert_array_equal(found, operand("u1") / np.float32(2), strict=True)
     with pytest.raises(bl.BitlatheError, match="not implemented for f64"):
         lang.function(lambda x: np.exp(x))(operand("f8"))
+
+
+def test_integers_compare_exactly_where_no_type_holds_both():
+    def comparisons(a, b):
+        pairs = (a, b), (b, a), (a, -1), (-1, a), (b, 2**63), (2**63, b), (b, -(2**63) - 1)
+        return [compare(x, y) for x, y in pairs for compare in (np.less, np.greater_equal, np.equal, np.not_equal)]
+
+    a, b = np.array([2**63 + 1, 5, 2**62 + 1, 7, 2**64 - 1], "u8"), np.array([2**63 - 1, -1, 2**62, 7, -1])
+    np.testing.assert_array_equal(lang.function(comparisons)(a, b), comparisons(a, b), strict=True)
+
+
+def test_pythons_float_keeps_an_f64_in_a_kernel():
+    @lang.kernel
+    def offset(x):
+        x[0] = float(x[0]) - 1.7e9
+
+    offset(x := np.array([1.7e9 + 1]))
+    assert x[0] == 1

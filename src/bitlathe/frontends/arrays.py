@@ -16,12 +16,12 @@ NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}  # Any 
 
 @lru_cache(maxsize=64)
 def type_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out afresh each time, which takes as long as a small product."""
+    """`dtype.name`, cached: NumPy works it out afresh each time, which takes as long as a small product."""
     return dtype.name
 
 
 def as_numpy(value: Any, name: str) -> Array:
-    """A view where that is possible."""
+    """Any array of real numbers as NumPy's, sharing its memory where that is possible."""
     try:
         if is_torch(value):
             torch, tensor = sys.modules["torch"], value.detach()

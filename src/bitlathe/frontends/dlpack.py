@@ -38,7 +38,7 @@ _opened: Final = ctypes.PYFUNCTYPE(ctypes.POINTER(Tensor), ctypes.py_object, cty
 
 
 def gpu_of(value: Any) -> int | None:
-    """The number of the one that holds it."""
+    """The number of the GPU that holds an array, or None if it is not on one."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     try:
@@ -49,7 +49,7 @@ def gpu_of(value: Any) -> int | None:
 
 
 def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType] = NATIVE_TYPES) -> DeviceArray:
-    """Its owner makes it ready on `stream`. The capsule is only borrowed, so it still frees what it holds."""
+    """The address and layout of an array on a GPU, made ready on `stream`. Its capsule still owns the memory."""
     try:
         capsule = value.__dlpack__(stream=stream or _DEFAULT_STREAM)
     except (BufferError, RuntimeError, TypeError) as error:

@@ -62,7 +62,7 @@ def _unnamed(place: int) -> str:
 
 
 def _term(text: str, start: int, end: int) -> list[Subscript | None]:
-    """None stands for `...`."""
+    """The subscripts of one operand or of the output, with None in the place of `...`."""
     items: list[Subscript | None] = []
     for item in _ITEM.finditer(text, start, end):
         if item[0] == "..." and None not in items:
@@ -103,7 +103,7 @@ def _output(text: str, start: int, uses: Counter[str], broadcast: list[str]) -> 
 
 
 def _plain_sizes(operands: list[list[Subscript]], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """Between operands, an axis of 1 is repeated to match the others."""
+    """The extent of each loop that indexes an axis alone. Between operands, an axis of 1 broadcasts."""
     sizes: dict[str, int] = {}
     for number, (operand, shape) in enumerate(zip(operands, shapes, strict=True)):
         own: dict[str, int] = {}

@@ -12,7 +12,7 @@ from bitlathe.frontends.einsum import einsum
 from bitlathe.frontends.kernels import moves, numbers
 from bitlathe.frontends.kernels.ndarray import NDArray
 from bitlathe.frontends.kernels.tile import Tile, as_items, as_key
-from bitlathe.frontends.kernels.values import Item, Values, as_type, common_type, describe, settled
+from bitlathe.frontends.kernels.values import Item, Values, as_type, common_type, describe, in_graph
 from bitlathe.frontends.kernels.writer import is_writing
 from bitlathe.frontends.trace import StandIn
 from bitlathe.frontends.weight import Weight
@@ -75,10 +75,9 @@ class Traced(StandIn, NDArray):
             values = function(*items)
             self.has_views |= values.is_view
             kept = {*self.trace.types.values(), *(item.dtype for item in items if isinstance(item, Values))}
-            result = settled(values if values.dtype in kept else as_type(values, f32), name)
-            is_weak = numbers.is_weak(values.expr)
-        buffer = result.expr.buffer  # type: ignore[attr-defined]
-        self.trace.weak.update([buffer] * is_weak)
+            buffer = in_graph(self.trace.graph, name, values if values.dtype in kept else as_type(values, f32))
+            if numbers.is_weak(values.expr):
+                self.trace.weak.add(buffer)
         return Traced(self.trace, buffer)
 
     def _calculate(self, name: str, function: Callable[..., Values], *operands: Any) -> Any:
@@ -95,9 +94,8 @@ class Traced(StandIn, NDArray):
         return self._apply(name, function if any(isinstance(x, Tile) for x in operands) else rounded, *operands)
 
     def _cast(self, array: Any, dtype: DType) -> "Traced":
-        return Traced(
-            self.trace, nn.elementwise(self.trace.graph, "cast", lambda x: x.cast(dtype), self.trace.buffer(array))
-        )
+        buffer = self.trace.buffer(array)
+        return Traced(self.trace, nn.elementwise(self.trace.graph, "cast", lambda x: x.cast(dtype), buffer))
 
     def _items(self, operands: Sequence[Any]) -> list[Item]:
         """The operands as values and numbers. An array that is no stand-in becomes a constant of the graph."""

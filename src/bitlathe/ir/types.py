@@ -104,13 +104,13 @@ SHIFTER: Final = 1.5 * 2**23
 
 @cache
 def llvm_type(dtype: DType) -> str:
-    """16-bit floats are held as integers: nothing but a cast ever looks inside them."""
+    """A type in LLVM's spelling. 16-bit floats are held as integers: nothing but a cast ever looks inside them."""
     scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")
     return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
 
 
 def float_type(element: Element) -> DType:
-    """Of a float of 16 bits or more."""
+    """The IR's type for a format's element, which must be f32, f16 or bf16."""
     return next(dtype for dtype in (f32, f16, bf16) if str(dtype) == str(element))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.formats.format import Format
+from bitlathe.frontends.arrays import type_name
 from bitlathe.frontends.kernels.checks import check
 from bitlathe.frontends.kernels.reader import read
 from bitlathe.frontends.kernels.scatters import with_ordered_updates
@@ -148,7 +149,7 @@ class _Definition:
         if isinstance(declared := annotation or value, ArrayType):
             return _Array(declared.dtype, declared.shape)
         if isinstance(value, np.ndarray | DeviceArray | Traced):
-            return _Array(ELEMENTS[value.dtype.name], tuple(map(lift, value.shape)))
+            return _Array(ELEMENTS[type_name(value.dtype)], tuple(map(lift, value.shape)))
         return None
 
     def _build(

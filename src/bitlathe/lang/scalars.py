@@ -1,6 +1,6 @@
 """Types of elements, and functions of them. Each function takes numbers and tiles, and broadcasts."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -12,7 +12,7 @@ from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.kernels.ufuncs import UFUNCS
 from bitlathe.frontends.kernels.values import Values, chosen
 from bitlathe.ir import functions
-from bitlathe.ir.expr import Size
+from bitlathe.ir.expr import Expr, Size
 
 f16, bf16, f32, f64 = (Type(ELEMENTS[name]) for name in ("float16", "bfloat16", "float32", "float64"))
 i8, i16, i32, i64 = (Type(ELEMENTS[f"int{bits}"]) for bits in (8, 16, 32, 64))
@@ -27,11 +27,13 @@ def size(name: str) -> Tile:
     return Tile(Values(Size(name)))
 
 
-exp, log, sqrt, tanh, sin, cos, floor, ceil = (
-    partial(applying, UFUNCS[ufunc]) for ufunc in (np.exp, np.log, np.sqrt, np.tanh, np.sin, np.cos, np.floor, np.ceil)
-)
-erf = partial(applying, numbers.of_floats(functions.erf))
-round = partial(applying, numbers.rounding(functions.round_even))
+def _on_tiles(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
+    return lambda x: applying(function, x)
+
+
+exp, log, sqrt, tanh = (_on_tiles(UFUNCS[ufunc]) for ufunc in (np.exp, np.log, np.sqrt, np.tanh))
+sin, cos, floor, ceil = (_on_tiles(UFUNCS[ufunc]) for ufunc in (np.sin, np.cos, np.floor, np.ceil))
+erf, round = _on_tiles(numbers.of_floats(functions.erf)), _on_tiles(numbers.rounding(functions.round_even))
 
 
 def maximum(a: Any, b: Any) -> Tile:

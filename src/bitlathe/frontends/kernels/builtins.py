@@ -10,7 +10,7 @@ from bitlathe.analysis.bounds_checks import only_if
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels import numbers, syntax
 from bitlathe.frontends.kernels.loops import counting
-from bitlathe.frontends.kernels.tile import MARK, Tile, applying, as_item, converted
+from bitlathe.frontends.kernels.tile import MARK, Tile, applying, as_item
 from bitlathe.frontends.kernels.values import (
     Values,
     as_values,
@@ -24,7 +24,7 @@ from bitlathe.frontends.kernels.values import (
 from bitlathe.frontends.kernels.writer import writer
 from bitlathe.ir.expr import Const, Expr, Op, iota, static, unflatten
 from bitlathe.ir.stmt import If, LoopKind, Print
-from bitlathe.ir.types import DType, boolean, f32, i64
+from bitlathe.ir.types import boolean, i64
 
 Delayed = Callable[[], Any]
 
@@ -80,12 +80,12 @@ def _extreme(op: Op, own: Callable[..., Any], *operands: Any, **options: Any) ->
     return reduce(partial(applying, partial(numbers.arithmetic, op)), items)
 
 
-def _conversion(own: type, dtype: DType) -> type:
+def _conversion(own: type, convert: Callable[[Expr], Expr]) -> type:
     """A stand-in for `int`, `float` or `bool` that also converts tiles, and still works in `isinstance`."""
 
     class Converting(type):
         def __call__(cls, *given: Any) -> Any:
-            return converted(given[0], dtype) if given and isinstance(given[0], Tile) else own(*given)
+            return applying(convert, given[0]) if given and isinstance(given[0], Tile) else own(*given)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, own)
@@ -118,9 +118,9 @@ BUILTINS: Final = vars(builtins) | {
     "range": _range,
     "min": partial(_extreme, Op.NAN_MIN, min),
     "max": partial(_extreme, Op.NAN_MAX, max),
-    "int": _conversion(int, i64),
-    "float": _conversion(float, f32),
-    "bool": _conversion(bool, boolean),
+    "int": _conversion(int, lambda x: x.cast(i64)),
+    "float": _conversion(float, lambda x: x.cast(numbers.float_type(x))),
+    "bool": _conversion(bool, lambda x: x.cast(boolean)),
     "len": lambda sized: sized.shape[0] if isinstance(sized, Tile) and sized.shape else len(sized),
     "print": _print,
 }

@@ -150,5 +150,5 @@ class NDArray(NDArrayOperatorsMixin):
 
     @classmethod
     def _refuse(cls, what: str) -> NoReturn:
-        known = ", ".join(sorted(function.__name__ for function in (*UFUNCS, *cls._functions)))
+        known = ", ".join(sorted({f.__name__ for f in UFUNCS} | {f.__name__ for f in cls._functions}))
         raise KernelError(f"{what} cannot be traced. Use Bitlathe's own functions, slices, and NumPy's {known}.")

@@ -10,8 +10,8 @@ from typing import Final, TypeAlias
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels.writer import promotion
 from bitlathe.ir import functions
-from bitlathe.ir.expr import Expr, Math, Op, binary, lift
-from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64, promoted
+from bitlathe.ir.expr import Expr, Math, Op, binary, lift, select
+from bitlathe.ir.types import DType, Kind, boolean, f32, f64, i32, i64, promoted, u64
 from bitlathe.ir.walk import loads, walk
 
 Number: TypeAlias = bool | int | float
@@ -19,6 +19,7 @@ Operand: TypeAlias = Expr | Number
 
 _MOST_FACTORS: Final = 8  # Of a power that is multiplied out.
 _BITWISE: Final = (Op.AND, Op.OR, Op.XOR)
+_HOLD_IF_LESS: Final = (Op.LT, Op.LE, Op.NE)
 _SHIFTS: Final = (Op.SHL, Op.SHR)
 _OF_INTEGERS: Final = {Op.NAN_MAX: Op.MAX, Op.NAN_MIN: Op.MIN}
 _OF_FLOATS: Final[dict[Op, Callable[[Expr, Expr], Expr]]] = {
@@ -73,6 +74,8 @@ def converted(operand: Operand, dtype: DType) -> Expr:
 
 
 def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
+    if op.compares and type_of(a).is_integer and type_of(b).is_integer:
+        return _compared(op, a, b)
     dtype = widened(common_type(a, b))
     if dtype.is_float and op in _BITWISE + _SHIFTS:
         raise KernelError(f"{op.value} takes integers, not {dtype}. Put comparisons in parentheses, or convert.")
@@ -80,14 +83,25 @@ def arithmetic(op: Op, a: Operand, b: Operand) -> Expr:
         dtype = float_type(a, b)
     elif dtype == boolean and op not in (*_BITWISE, Op.EQ, Op.NE, Op.NAN_MAX, Op.NAN_MIN):
         dtype = i32
-    elif (
-        op.compares and dtype.is_integer and not all(isinstance(x, Expr) or dtype.holds(int(x), int(x)) for x in (a, b))
-    ):
-        dtype = i64
     x, y = converted(a, dtype), converted(b, dtype)
     if not dtype.is_float:
         return binary(_OF_INTEGERS.get(op, op), x, y)
     return implemented(_OF_FLOATS[op](x, y)) if op in _OF_FLOATS else binary(op, x, y)
+
+
+def _compared(op: Op, a: Operand, b: Operand) -> Expr:
+    """A comparison of integers, which is exact even where no type holds them both."""
+    is_mixed = isinstance(a, Expr) and isinstance(b, Expr) and promoted(a.dtype, b.dtype).is_float
+    dtype = u64 if is_mixed else common_type(a, b)
+    for x, is_first in ((a, True), (b, False)):
+        if_below, if_above = (
+            lift(op in _HOLD_IF_LESS if less else op is Op.NE, boolean) for less in (is_first, not is_first)
+        )
+        if not isinstance(x, Expr) and not dtype.holds(int(x), int(x)):
+            return if_below if x < 0 else if_above
+        if is_mixed and isinstance(x, Expr) and x.dtype.kind is Kind.INT:
+            return select(x < 0, if_below, binary(op, converted(a, dtype), converted(b, dtype)))
+    return binary(op, converted(a, dtype), converted(b, dtype))
 
 
 def negated(operand: Expr) -> Expr:

@@ -7,6 +7,7 @@ The walk starts from named values. It follows containers, attributes, classes, a
 into objects that are written in C through the pickle protocol. It does not follow the code of libraries.
 """
 
+import ctypes
 import gc
 import marshal
 import sys
@@ -38,6 +39,7 @@ from bitlathe.frontends.kernels.mentions import MISSING, Mention, dictionary_of,
 _Description: TypeAlias = tuple[object, Iterable[Any]]
 
 _SCALARS: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
+_ROUTINES: Final = frozenset({FunctionType, np.ufunc, type(np.sum)})
 # Instances of these packages' classes are immutable values, or else are known by their identity.
 _OWN: Final = ("bitlathe.frontends.", "bitlathe.schedule.", "bitlathe.formats.", "bitlathe.lang.")
 
@@ -69,6 +71,8 @@ class Snapshot:
             self._owners.append(owner)
             if type(value) in _SCALARS:
                 tokens.append(marshal.dumps(value, 2))  # It tells 2 from 2.0, 1 from True and 0.0 from -0.0.
+            elif type(value) in _ROUTINES and _is_fixed(value):
+                tokens.append(value)
             elif (first := self._positions.setdefault(id(value), position)) != position:
                 tokens.append(first)
             else:
@@ -109,7 +113,8 @@ class Snapshot:
         if kind is BuiltinFunctionType:
             owner = None if isinstance(value.__self__, ModuleType) else value.__self__
             return (value.__module__, value.__qualname__), (owner, *hidden_state(value))
-        if kind.__module__.startswith(_OWN):
+        # The type of a ctypes array is shared, and is named after whichever module made it first.
+        if kind.__module__.startswith(_OWN) and not isinstance(value, ctypes.Array):
             wrapped = dictionary_of(value).get("__wrapped__")
             return (kind, value) if _is_hashable(value) else self._identity(value), (wrapped,) if wrapped else ()
         if value is MISSING or kind in (object, CodeType, FrameType) or value is sys.stdout or value is sys.stderr:
@@ -148,14 +153,18 @@ class Snapshot:
                 return (base, value.shape), value.flat
             self._arrays[len(self._owners) - 1] = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
             return (base, value.dtype, value.shape), dictionary_of(value).values()
-        if issubclass(base, np.generic | np.dtype | np.ufunc):
+        if issubclass(base, np.generic | np.dtype):
             return (base, value.dtype, value.tobytes()) if isinstance(value, np.generic) else (base, value), ()
+        if base is np.ufunc:  # One from `np.frompyfunc` refers to a user's function.
+            return self._identity(value), gc.get_referents(value)
         if base is GeneratorType:  # Its referents are its variables, and the iterators of its open loops.
             return (base, value.gi_frame and value.gi_frame.f_lasti), gc.get_referents(value)
         if base is ContextVar:
             return base, (value.get(MISSING),)
         if issubclass(base, weakref.ref):
             return base, (value(),)
+        with suppress(TypeError, ValueError):  # Memory that it lends, as a ctypes array or an mmap does.
+            self._arrays[len(self._owners) - 1] = memoryview(value).tobytes()
         try:
             return base, _pickled_state(value, base)
         except Exception:  # Each class refuses in its own way.
@@ -165,6 +174,11 @@ class Snapshot:
     def _identity(self, value: object) -> int:
         self._pinned.append(value)
         return id(value)
+
+
+def _is_fixed(routine: Any) -> bool:
+    """Whether a function is NumPy's or Bitlathe's own, and so reads nothing that a user can change."""
+    return str(getattr(routine, "__module__", "")).partition(".")[0] in ("numpy", "bitlathe")
 
 
 def _pickled_state(value: Any, base: type) -> Iterable[Any]:

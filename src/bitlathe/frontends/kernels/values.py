@@ -14,6 +14,7 @@ from bitlathe.errors import KernelError, ShapeError
 from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.numbers import Number, Operand
 from bitlathe.frontends.kernels.writer import Point, writer
+from bitlathe.graph.graph import Graph
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import counter
 from bitlathe.ir.expr import Buffer, Const, Expr, Load, Memory, Op, Reduce, Var, lift, select
@@ -228,8 +229,7 @@ def _store(target: Values, values: Values, in_order: bool) -> None:
 def settled(values: Values, name: str) -> Values:
     """A copy of the values, computed at this point of the kernel, that no later store can change."""
     if graph := writer().graph:
-        buffer = _whole_array(values) or graph.compute(name, values.shape, lambda *i: values.at(i, values.expr))
-        return replace(Values.of(buffer), place=None, is_view=False)
+        return replace(Values.of(in_graph(graph, name, values)), place=None, is_view=False)
     copy = fresh(name, values.dtype, values.shape, layout=values.layout)
     assign(copy, values)
     assert copy.place is not None
@@ -237,11 +237,13 @@ def settled(values: Values, name: str) -> Values:
     return replace(copy, place=None, is_view=False)
 
 
-def _whole_array(values: Values) -> Buffer | None:
-    """The array that the values are, if they are all of one, in its own order."""
-    if not isinstance(expr := values.at(values.axes, values.expr), Load) or expr.buffer.shape != values.shape:
-        return None
-    return expr.buffer if expr is values.at(values.axes, expr.buffer[values.axes]) else None
+def in_graph(graph: Graph, name: str, values: Values) -> Buffer:
+    """A buffer that holds the values: a new operation's, unless they are already the whole of an array."""
+    expr = values.at(values.axes, values.expr)
+    for load in loads(expr):
+        if load.buffer.shape == values.shape and expr is values.at(values.axes, load.buffer[values.axes]):
+            return load.buffer
+    return graph.compute(name, values.shape, lambda *point: values.at(point, values.expr))
 
 
 def is_settled(values: Values) -> bool:
