@@ -24,6 +24,7 @@ from bitlathe.ir.expr import Buffer
 from bitlathe.ir.stmt import Source
 from bitlathe.ir.types import DType, boolean, f32
 
+_EXPORTED: Final = NATIVE_TYPES | {"bool": boolean}
 _current: Final = ContextVar["Trace"]("trace")
 
 
@@ -62,11 +63,12 @@ class WeightStandIn(Weight):
 class Trace:
     """The graph of a function so far. If it `is_guarded`, accesses that may be out of bounds get run-time checks."""
 
-    types: Mapping[str, DType] = NATIVE_TYPES | {"bool": boolean}  # The types that arrays keep. Any other becomes f32.
-    float_type = f32  # Of a float that comes from indices and Python's numbers alone.
-
-    def __init__(self, is_guarded: bool = True) -> None:
+    def __init__(
+        self, is_guarded: bool = True, types: Mapping[str, DType] = _EXPORTED, float_type: DType = f32
+    ) -> None:
         self.graph, self.is_guarded = Graph(), is_guarded
+        self.types = types  # The types that arrays keep. Any other becomes f32.
+        self.float_type = float_type  # Of a float that comes from indices and Python's numbers alone.
         self.checks: list[Check] = []
         self.sources: dict[Buffer, Source | None] = {}  # Where computes were written.
         self.weak: set[Buffer] = set()  # Integers that come from conditions and Python's numbers alone.

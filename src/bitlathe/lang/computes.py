@@ -14,28 +14,16 @@ from bitlathe.analysis.bounds_checks import guarded, refuse_strays
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
-from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.kernels.values import Values, as_values, describe, scope_over
 from bitlathe.frontends.kernels.writer import Point, writer
-from bitlathe.frontends.trace import Trace, current_trace
+from bitlathe.frontends.trace import current_trace
 from bitlathe.frontends.traced import Traced
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
 from bitlathe.ir.stmt import LoopKind, Source, Store
-from bitlathe.ir.types import DType
 
 _LIBRARIES: Final = str(Path(__file__).parent.parent), str(Path(np.__file__).parent)
-
-
-class FunctionTrace(Trace):
-    """The trace of a `@function`. Floats that its computes make from indices and Python's numbers are `float_type`."""
-
-    types = ELEMENTS
-
-    def __init__(self, is_guarded: bool, float_type: DType) -> None:
-        super().__init__(is_guarded)
-        self.float_type = float_type
 
 
 class Made(Traced):

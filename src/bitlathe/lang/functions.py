@@ -24,7 +24,6 @@ from bitlathe.ir.expr import Buffer, lift, static
 from bitlathe.ir.types import f32, f64
 from bitlathe.ir.walk import variables
 from bitlathe.lang.calls import Runnable, is_array, strides_of, wants_interpreter
-from bitlathe.lang.computes import FunctionTrace
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
@@ -92,7 +91,7 @@ class Function:
         return procedure_of(interface, plain_loops(trace.graph, trace.sources), Origin(self._body, constants))
 
     def _traced(self, constants: Mapping[str, Any], kinds: Kinds, is_guarded: bool) -> tuple[Trace, Interface]:
-        trace = FunctionTrace(is_guarded, f64 if any(kind and kind.element == f64 for kind in kinds) else f32)
+        trace = Trace(is_guarded, ELEMENTS, f64 if any(kind and kind.element == f64 for kind in kinds) else f32)
         buffers, arguments = dict[str, Buffer](), dict[str, Any]()
         for name, kind in zip(self._signature.parameters, kinds, strict=True):
             if kind is None:
