@@ -49,6 +49,10 @@ def pytest_collection_finish():
     gc.freeze()  # With PyTorch loaded, each full collection would walk a million objects.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report, at exit, all that was frozen as leaked.
+
+
 @pytest.fixture(params=TARGET_CASES)
 def target(request):
     """One target of each instruction set that this machine can run."""

@@ -1,7 +1,10 @@
+import io
 import os
 import re
 import signal
 import subprocess
+import time
+from contextlib import redirect_stderr
 
 import numpy as np
 import pytest
@@ -95,11 +98,17 @@ def test_only_slow_work_shows_progress(capsys, monkeypatch):
     with Status() as status:
         status("Quick", 1, 2)
     assert capsys.readouterr().err == ""
-    code = (
-        "import time\nfrom bitlathe.cli.status import Status\nwith Status() as s: s('[red]Slow', 1, 4); time.sleep(2)"
-    )
-    assert "[red]Slow... 25%" in python(code, TTY_INTERACTIVE="0").stderr
-    assert "[red]Slow" in python(code, TTY_COMPATIBLE="1", TTY_INTERACTIVE="1", TERM="xterm").stderr
+    monkeypatch.setattr("bitlathe.cli.status._QUIET_SECONDS", 0.01)
+    for is_terminal, expected in (("0", "[red]Slow... 25%"), ("1", "[red]Slow")):
+        for name, value in {"TTY_COMPATIBLE": is_terminal, "TTY_INTERACTIVE": is_terminal, "TERM": "xterm"}.items():
+            monkeypatch.setenv(name, value)
+        shown, deadline = "", time.monotonic() + 30
+        with redirect_stderr(io.StringIO()) as stderr, Status() as status:
+            status("[red]Slow", 1, 4)
+            while expected not in shown:
+                assert time.monotonic() < deadline, shown
+                time.sleep(0.01)
+                shown = stderr.getvalue()
 
 
 def test_the_public_surface():
