@@ -1,4 +1,4 @@
-"""The Python function that runs some steps of a partition: PyTorch's nodes, and a call for each subgraph."""
+"""Assembling a partitioned graph into one Python function: PyTorch's own nodes, and a call for each subgraph."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ Runner = Callable[..., Sequence[torch.Tensor]]  # Of the sizes and a subgraph's 
 
 
 def assemble(parts: Partition, runner: Callable[[Subgraph], Runner]) -> Callable[[list[Any]], Any]:
-    """It empties its list of arguments, so that each is freed after its last use."""
+    """The function that runs a partition. It empties its list of arguments, so each is freed after its last use."""
     source, sources = parts.module.graph, parts.symbols.sources
 
     def read_sizes(*values: Any) -> Sizes:
@@ -37,7 +37,7 @@ def assemble(parts: Partition, runner: Callable[[Subgraph], Runner]) -> Callable
 
 
 def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Marked for AOTAutograd as taking one list."""
+    """Mark a function for AOTAutograd's boxed calling convention, in which it takes one list of arguments."""
     marked = partial(run)
     marked._boxed_call = True  # type: ignore[attr-defined]
     return marked
@@ -59,7 +59,7 @@ class _Writer:
         self.sizes: Node | None = None
 
     def copy(self, node: Node) -> Node:
-        """With the views and sizes that it needs."""
+        """Copy a node into the new graph, with the views and sizes that it needs."""
         if node not in self.copies:
             if (size := self._parts.sizes.get(node)) is not None:
                 self.copies[node] = self.graph.call_function(_evaluator(size), (self.sizes,))

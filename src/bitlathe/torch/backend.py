@@ -27,7 +27,7 @@ Compiler = Callable[[GraphModule, Weights], Callable[[list[Any]], Any]]  # Of a 
 def backend(
     module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    """Every `mode` means the same here, since nothing is tuned."""
+    """Compile one of Dynamo's graphs. Every `mode` means the same here, since nothing is tuned."""
     chosen = Options.parse(options)
     return through_aten(module, inputs, chosen, partial(compile_aten, chosen))
 
@@ -41,7 +41,7 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
 
     def forward(graph: GraphModule, _: Any) -> Any:
         fix_head_sizes(graph.graph)
-        literals, weights = _literals(graph), _weights(graph, inputs)
+        literals, weights = graph.graph.find_nodes(op="get_attr"), _weights(graph, inputs)
         if is_frozen or options.weights or options.activations:
             return compiler(graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen))
         # While training, the backward pass takes the activations, and so fixes their layouts.
@@ -75,10 +75,6 @@ def forbid(fallbacks: Sequence[Fallback]) -> None:
         raise BitlatheError(f"these operators would run in PyTorch, which fallback=False forbids:{lines}")
 
 
-def _literals(module: GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if node.op == "get_attr"]
-
-
 def _weights(module: GraphModule, inputs: Sequence[Any]) -> list[Node]:
     """The parameters and buffers whose shapes are fixed, and that the graph itself does not change."""
     metadata, arguments = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
@@ -87,7 +83,7 @@ def _weights(module: GraphModule, inputs: Sequence[Any]) -> list[Node]:
 
 
 def _hides_writes(argument: Node, inputs: Sequence[Any]) -> bool:
-    """A buffer that was made in inference mode has no version, and may be state that another graph writes."""
+    """Whether an input is a buffer made in inference mode, which has no version to show another graph's writes."""
     origin = argument.meta.get("desc")
     tensor = inputs[origin.idx] if isinstance(origin, PlainAOTInput) else None
     return isinstance(tensor, torch.Tensor) and tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)

@@ -11,7 +11,7 @@ from bitlathe.errors import BitlatheError
 
 
 def arguments_of(examples: Any) -> tuple[list[Any], dict[str, Any]]:
-    """One argument, a sequence of them, or a mapping of keywords."""
+    """Positional and keyword arguments, from one example, a sequence of them, or a mapping of keywords."""
 
     def tensor(value: Any) -> Any:
         return torch.tensor(value) if isinstance(value, np.ndarray) else value

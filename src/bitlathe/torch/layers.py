@@ -26,7 +26,7 @@ def check_plain(weight: Any, key: str) -> None:
 
 
 class QuantizedWeight(nn.Module):  # type: ignore[misc]
-    """A module of its own, so that tied layers go on sharing it when they are moved, copied or loaded."""
+    """A packed weight. It is a module, so that tied layers go on sharing it when moved, copied or loaded."""
 
     packed: torch.Tensor
     example: torch.Tensor
@@ -58,7 +58,7 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         return state.entries(key, self.packed, Spec.of(self.spec).packing)
 
     def take(self, key: str, entries: dict[str, Any]) -> None:
-        """From a state dict, whose entries it removes."""
+        """Load this weight from a state dict, and remove its entries."""
         if any(name.startswith(f"{key}.") for name in entries):
             self.packed = state.take(key, entries, Spec.of(self.spec).packing).to(self.example.device)
         else:
@@ -73,14 +73,14 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         return f"{spec.format}, activations={spec.activations}"
 
     def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedWeight":
-        """Its bytes only ever move: `Module.type` would cast even them."""
+        """Move the packed bytes to another device, but never cast them, as `Module.type` would."""
         self.example = function(self.example)
         is_cast = (moved := function(self.packed)).dtype != torch.uint8
         self.packed = self.packed.to(moved.device) if is_cast else moved
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """With nothing that is of this machine."""
+        """Pickle the portable entries of a state dict, and not the bytes that are packed for this machine."""
         return {**super().__getstate__(), "_buffers": {"example": self.example}, "entries": self.entries("weight")}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -96,7 +96,7 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> torch.Tensor:
-        """For code that reads it, and does not call the layer. A compiler drops the values if they go unused."""
+        """The decoded weight, read-only, for code that does not call the layer. A compiler drops it if it is unused."""
         own = self.quantized
         if torch.compiler.is_compiling():
             return read_only_in_graph(own.dequantize(own.packed, own.example.dtype))
@@ -124,7 +124,7 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(entries, prefix, metadata, strict, missing, *others)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Its class has no name that could be imported."""
+        """Pickle by way of the float class, since this one is made at run time and cannot be imported."""
         return new_layer, (self.float_class,), self.__getstate__()
 
 
@@ -140,26 +140,24 @@ class _Linear(nn.Linear):  # type: ignore[misc]
         return ops.linear(_autocast(input), self.quantized.packed, self.bias, self.quantized.spec)
 
 
-def _convolve(layer: Any, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _convolve(layer: Any, input: torch.Tensor) -> torch.Tensor:
     if input.dim() == len(layer.order) - 1:
-        return _convolve(layer, input[None], bias)[0]
+        return _convolve(layer, input[None])[0]
     padding, own = layer.padding, layer.quantized
     if layer.padding_mode != "zeros" or isinstance(padding, str):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         input, padding = nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode), [0] * len(layer.stride)
     return ops.convolution(
-        _autocast(input), own.packed, bias, own.spec, layer.stride, padding, layer.dilation, layer.groups
+        _autocast(input), own.packed, layer.bias, own.spec, layer.stride, padding, layer.dilation, layer.groups
     )
 
 
 class _Conv1d(nn.Conv1d):  # type: ignore[misc]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _convolve(self, input, self.bias)
+    forward = _convolve
 
 
 class _Conv2d(nn.Conv2d):  # type: ignore[misc]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _convolve(self, input, self.bias)
+    forward = _convolve
 
 
 class _Transposed:
@@ -170,7 +168,7 @@ class _Transposed:
 
 @cache
 def quantized_class(original: type) -> type[QuantizedLayer] | None:
-    """If its layers can be quantised. A subclass keeps its own `forward`, and reaches ours through `super`."""
+    """The quantised subclass of a layer's class, if it has one. A user's `forward` reaches ours through `super`."""
     if issubclass(original, QuantizedLayer):
         return None
 
@@ -187,5 +185,5 @@ def quantized_class(original: type) -> type[QuantizedLayer] | None:
 
 
 def new_layer(original: type) -> Any:
-    """Pickles name this function, so it stays where it is."""
+    """An empty quantised layer, for unpickling. Pickles name this function, so it must not move."""
     return object.__new__(quantized_class(original) or original)

@@ -1,4 +1,4 @@
-"""From nodes of a traced graph to operations of ours."""
+"""Lowering the nodes of an ATen graph to a Bitlathe `Graph`."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ from bitlathe.graph.graph import Graph, reads
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import scatter
-from bitlathe.ir.expr import Buffer, Const, Expr, lift, static
+from bitlathe.ir.expr import Buffer, Const, lift, static
 from bitlathe.torch.operators import RULES, Site
 from bitlathe.torch.operators.scalars import converted
 from bitlathe.torch.values import Symbols, Unsupported
@@ -27,7 +27,7 @@ class Lowered:
 
 
 def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node], symbols: Symbols) -> Lowered:
-    """Each of `views` is lowered wherever it is read. Any other node outside `nodes` is an input."""
+    """Lower `nodes`. Each of `views` is lowered wherever it is read, and any other node that they read is an input."""
     lowering = _Lowering(symbols, views)
     for node in nodes:
         lowering.define(node)
@@ -82,7 +82,7 @@ class _Lowering:
         self._values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
 
     def output(self, node: Node) -> Buffer:
-        """In memory of its own, laid out as PyTorch would."""
+        """Make a node's value an output of the graph, in memory of its own and with PyTorch's strides."""
         value, wanted = self._values[node], self._symbols.buffer(node.name, node.meta["val"])
         if _is_empty(wanted):
             return wanted
@@ -106,7 +106,8 @@ class _Lowering:
                 case torch.Tensor() as tensor:
                     self._values[node] = self.inputs[node] = self._symbols.buffer(node.name, tensor)
                 case int() | torch.SymInt() as size:
-                    return _plain(self._symbols.index(size))
+                    index = self._symbols.index(size)
+                    return static(index) if isinstance(index, Const) else index
                 case torch.SymFloat() as number:
                     return self._symbols.real(number)
                 case other:
@@ -131,7 +132,7 @@ class _Lowering:
 
 
 def _arguments(node: Node) -> list[Any]:
-    """All that the schema has, in its order."""
+    """All of a node's arguments, with defaults filled in, in the order of its schema."""
     others = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in others)]
 
@@ -147,7 +148,3 @@ def _check_devices(node: Node) -> None:
 
 def _is_empty(buffer: Buffer) -> bool:
     return lift(0) in buffer.shape
-
-
-def _plain(size: Expr) -> Expr | int:
-    return static(size) if isinstance(size, Const) else size

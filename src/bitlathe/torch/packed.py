@@ -39,7 +39,7 @@ class Spec:
 
     @cached_property
     def text(self) -> str:
-        """An operator's arguments can only be PyTorch's own types."""
+        """This spec as JSON, since a custom operator's arguments can only be PyTorch's own types."""
         activations = str(TF32) if self.activations == TF32 else to_json(self.activations)  # That has only a name.
         return json.dumps([self.shape, to_json(self.format), activations], separators=(",", ":"))
 
@@ -51,14 +51,14 @@ class Spec:
 
 
 def weight_for(buffer: Buffer, packed: torch.Tensor) -> Weight:
-    """That which a graph's weight stands for."""
+    """The `Weight` that a graph's quantised `buffer` stands for, given the tensor of its packed bytes."""
     assert buffer.format is not None
     rows, columns = buffer.extents
     return weight_in(packed, derive_packing((rows, columns), buffer.format, host()))
 
 
 def weight_in(packed: torch.Tensor, packing: Packing) -> Weight:
-    """On the CPU it reads the tensor's own memory, and does not keep that alive."""
+    """The `Weight` in a tensor of packed bytes. On the CPU it borrows their memory, and does not keep that alive."""
     stamp = packed.data_ptr(), packed.shape, packed.dtype, packed.is_inference() or packed._version, packing
     known = _weights.get(storage := packed.untyped_storage())
     if known and known[0] == stamp:

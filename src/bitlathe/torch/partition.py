@@ -85,7 +85,7 @@ def _excess_depth(node: Node, views: Collection[Node]) -> str | None:
 
 
 def _bases(node: Node, parts: Partition) -> list[Node]:
-    """What it reads, seen through views."""
+    """The nodes that a node reads, seen through views."""
     found: list[Node] = []
     for argument in node.all_input_nodes:
         if argument in parts.views:
@@ -101,10 +101,10 @@ def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iter
     for node, read in bases.items():
         for base in read:
             readers[base].append(node)
-    turns = defaultdict[int, list[Node]](list)
-    for node, turn in _turns(work, native, bases).items():
-        turns[turn].append(node)
-    for _, nodes in sorted(turns.items()):
+    phases = defaultdict[int, list[Node]](list)
+    for node, phase in _phases(work, native, bases).items():
+        phases[phase].append(node)
+    for _, nodes in sorted(phases.items()):
         if nodes[0] not in native:
             yield from nodes
             continue
@@ -115,16 +115,16 @@ def _steps(work: list[Node], native: Collection[Node], parts: Partition) -> Iter
             yield Subgraph([*own], [*inputs], outputs, device)
 
 
-def _turns(work: list[Node], native: Collection[Node], bases: dict[Node, list[Node]]) -> dict[Node, int]:
-    """PyTorch has the even turns and we the odd. Each of its nodes runs as early as it can, which makes them fewest."""
-    after, turns = _predecessors(work, bases), dict[Node, int]()
+def _phases(work: list[Node], native: Collection[Node], bases: dict[Node, list[Node]]) -> dict[Node, int]:
+    """Each node's phase: even in PyTorch, odd in native code. PyTorch's run as early as can be, for the fewest."""
+    after, phases = _predecessors(work, bases), dict[Node, int]()
     for node in work:
-        earliest = max((turns[other] for other in after[node]), default=0)
-        turns[node] = earliest + (earliest % 2 != (node in native))
+        earliest = max((phases[other] for other in after[node]), default=0)
+        phases[node] = earliest + (earliest % 2 != (node in native))
 
-    deadlines = dict.fromkeys(work, max((turns[node] for node in native), default=0))
+    deadlines = dict.fromkeys(work, max((phases[node] for node in native), default=0))
     for node in reversed(work):
-        latest = deadlines[node] if node in native else turns[node] - 1
+        latest = deadlines[node] if node in native else phases[node] - 1
         for other in after[node]:
             deadlines[other] = min(deadlines[other], latest)
 
@@ -132,15 +132,15 @@ def _turns(work: list[Node], native: Collection[Node], bases: dict[Node, list[No
     current = 1
     for node in filter(native.__contains__, work):
         if node.target is operator.getitem:
-            turns[node] = turns[node.args[0]]
+            phases[node] = phases[node.args[0]]
         else:
-            turns[node] = max(turns[node], min(current, deadlines[node]), *(turns[other] for other in after[node]))
-            current = max(current, turns[node])
-    return turns
+            phases[node] = max(phases[node], min(current, deadlines[node]), *(phases[other] for other in after[node]))
+            current = max(current, phases[node])
+    return phases
 
 
 def _predecessors(work: list[Node], bases: dict[Node, list[Node]]) -> dict[Node, list[Node]]:
-    """Effects and random numbers keep their order, and nothing passes a write to a tensor."""
+    """What must run before each node. Effects and random numbers keep their order, and nothing passes a write."""
     after: dict[Node, list[Node]] = {}
     effect, write, since_write = list[Node](), list[Node](), list[Node]()
     for node in work:
@@ -165,7 +165,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def _is_bookkeeping(node: Node) -> bool:
-    """Python's arithmetic on sizes, and assertions about them."""
+    """Whether a node is only Python's arithmetic on sizes, or an assertion about them."""
     examples = [argument.meta.get("val") for argument in node.all_input_nodes]
     is_scalar = isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float, type(None)))
     return is_scalar and bool(examples) and all(isinstance(value, (*_SYMBOLIC, int, float)) for value in examples)

@@ -30,7 +30,9 @@ def quantize(
     or patterns such as "*.experts.*". If most of the other weights cannot be quantised, that is an error.
     """
     formats = weight_format(format), activation_format("f32" if activations is None else activations)
-    modules = _modules(model)
+    if not isinstance(model, nn.Module):
+        raise BitlatheError(f"a {type(model).__name__} is no torch.nn.Module. For a matrix, use bitlathe.quantize.")
+    modules = dict(model.named_modules())
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     # By identity, so that each float weight is freed as soon as its layers are done.
     tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, type]]] = {}
@@ -51,12 +53,6 @@ def quantize(
     for module in modules.values():
         _leave_fused_path(module)
     return model
-
-
-def _modules(model: Any) -> dict[str, Any]:
-    if not isinstance(model, nn.Module):
-        raise BitlatheError(f"a {type(model).__name__} is no torch.nn.Module. For a matrix, use bitlathe.quantize.")
-    return dict(model.named_modules())
 
 
 def _skipped(model: Any, patterns: Collection[str]) -> set[int]:
@@ -98,7 +94,7 @@ def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped
 
 
 def _leave_fused_path(module: Any) -> None:
-    """PyTorch's encoder would pass float copies of its layers' weights to one kernel, and never call the layers."""
+    """Turn off the encoder's fast path, which would pass float copies of the weights to one kernel."""
     if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.linear1, QuantizedLayer):
         module.activation_relu_or_gelu = 0  # Which activations that kernel has. Nothing else reads it.
     if isinstance(module, nn.TransformerEncoder):

@@ -31,7 +31,7 @@ def read_only_in_graph(values: torch.Tensor) -> torch.Tensor:
 
 
 class ReadOnly(torch.Tensor):  # type: ignore[misc]
-    """Its views are read-only too, as are NumPy's."""
+    """A tensor that is decoded on demand and refuses writes, through its views and NumPy's too."""
 
     _make: Callable[[], torch.Tensor]
 

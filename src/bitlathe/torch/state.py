@@ -37,7 +37,7 @@ def entries(key: str, packed: torch.Tensor, packing: Packing) -> dict[str, torch
 
 
 def take(key: str, state: MutableMapping[str, Any], packing: Packing) -> torch.Tensor:
-    """The packed bytes, from entries that it removes."""
+    """Pack a weight from its entries in a state dict, and remove them."""
 
     def pop(name: str, dtype: str, items: int | None = None) -> Raw:
         tensor = state.pop(name, None)

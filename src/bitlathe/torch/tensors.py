@@ -27,7 +27,7 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Form:
-    """What tracing promised of a tensor, at the sizes of one call."""
+    """The shape, strides, dtype and device that tracing promised for a tensor, at the sizes of one call."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -41,7 +41,7 @@ class Form:
         return tensor
 
     def conformed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """An operator's real kernel may choose other strides than the one that traced it."""
+        """The tensor, or a copy with these strides. An operator's real kernel may not choose the traced ones."""
         if tensor.shape != self.shape or tensor.dtype is not self.dtype or tensor.device != self.device:
             raise Unreadable
         if not (address := tensor.data_ptr()) and tensor.numel():
@@ -54,7 +54,7 @@ class Form:
         return copy.copy_(tensor.detach())
 
     def array(self, tensor: torch.Tensor) -> Array | DeviceArray:
-        """It does not keep the tensor alive. `Tensor.numpy` would, and would forbid resizing it for ever after."""
+        """An array that borrows a tensor's memory. `Tensor.numpy` would keep it alive, and forbid resizing it."""
         dtype = DTYPES[self.dtype].numpy
         strides = tuple(stride * dtype.itemsize for stride in self.strides)
         if tensor.is_cuda:
@@ -86,7 +86,7 @@ class SymbolicForm:
 
 
 class Forms:
-    """Of some buffers, at the sizes of the latest call."""
+    """The `Form` of each of some buffers, cached for the sizes of the latest call."""
 
     def __init__(self, forms: Mapping[Buffer, SymbolicForm]) -> None:
         self._sharers: dict[SymbolicForm, list[Buffer]] = {}  # The layers of a model have few forms among them.
@@ -112,7 +112,7 @@ class _Borrowed:
 
 
 def _advise_huge_pages(storage: torch.UntypedStorage) -> None:
-    """Faults on a large result's fresh pages can take longer than computing it."""
+    """Ask for huge pages, since faults on a large result's fresh pages can take longer than computing it."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -storage.data_ptr() % mmap.PAGESIZE
         whole = max(storage.nbytes() - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -13,7 +13,7 @@ _PROCESS: Final = os.getpid()  # In a forked child, OpenMP would wait for ever f
 
 
 class pytorch_threads:
-    """Within this, programs run on the threads that PyTorch's kernels use. It gives their number."""
+    """A context in which programs run on PyTorch's OpenMP threads. Entering it gives their number."""
 
     def __enter__(self) -> int:
         self._previous = lender.set(_open_mp() if os.getpid() == _PROCESS else None)
@@ -25,7 +25,7 @@ class pytorch_threads:
 
 @cache
 def _open_mp() -> OpenMp | None:
-    """PyTorch loads its runtime globally. GNU's, LLVM's and Intel's all have these two functions."""
+    """The entry points of the OpenMP runtime that PyTorch loads. GNU's, LLVM's and Intel's all have these two."""
     functions = [getattr(ctypes.CDLL(None), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
     return OpenMp(*addresses) if len(addresses) == 2 and torch.backends.openmp.is_available() else None

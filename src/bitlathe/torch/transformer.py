@@ -1,4 +1,4 @@
-"""The single operators that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` become in inference, as parts."""
+"""Decompositions of the fused operators that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` use."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def _attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> Any:
-    """As in PyTorch's kernel, a mask hides wherever it is not zero, and a row that sees nothing is NaN."""
+    """Multi-head attention. As in PyTorch's kernel, a nonzero mask hides, and a row that sees nothing is NaN."""
     if query.is_nested:
         return NotImplemented
     projected = map(functional.linear, (query, key, value), weight.chunk(3), bias.chunk(3))
@@ -35,11 +35,11 @@ def _attention(
     scores = (q * (width // heads) ** -0.5) @ k.mT
     if mask is not None:
         scores = scores.masked_fill((mask[:, None, None] if mask_type == _OF_KEYS else mask) != 0, -math.inf)
-    shares = scores.softmax(-1)
-    result = functional.linear((shares @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    probabilities = scores.softmax(-1)
+    result = functional.linear((probabilities @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
     if not need_weights:
         return result, None
-    return result, shares.mean(1) if average_attn_weights else shares
+    return result, probabilities.mean(1) if average_attn_weights else probabilities
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any, **masking: Any) -> Any:

@@ -30,7 +30,7 @@ Observer = Callable[[torch._ops.OpOverload, Sequence[torch.Tensor]], None]  # Of
 
 
 class Uncompiled(TorchDispatchMode):  # type: ignore[misc]
-    """Within this, each operator that computes on arrays outside a graph of ours is shown to the observer."""
+    """A dispatch mode that shows its observer each operator that computes on tensors outside a compiled graph."""
 
     supports_higher_order_operators = True
 
@@ -106,7 +106,7 @@ def _forbid(operator: torch._ops.OpOverload, _: Sequence[torch.Tensor]) -> None:
 
 
 def _forbid_layers(operator: torch._ops.OpOverload, operands: Sequence[torch.Tensor]) -> None:
-    """Embeddings, backward passes and optimisers use the float weights in any case."""
+    """Refuse a forward operator on a float weight. Embeddings, backward passes and optimisers always use those."""
     bases = (operand if operand._base is None else operand._base for operand in operands)
     is_layer = any(isinstance(base, torch.nn.Parameter) and base.dim() > 1 for base in bases)
     is_forward = torch._C._current_graph_task_id() < 0 and not operator._schema.is_mutable

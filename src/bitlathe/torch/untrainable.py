@@ -14,7 +14,7 @@ _replaced: Final = WeakIdKeyDictionary()  # The key of each float parameter that
 
 
 def note_replaced(parameter: torch.Tensor, key: str) -> None:
-    """An optimiser may still hold it, though no gradient will reach it through the layer again."""
+    """Remember a parameter that was quantised: an optimiser may still hold it, though no gradient will reach it."""
     if isinstance(parameter, torch.nn.Parameter):
         _replaced[parameter] = key
         watch_optimizers()

@@ -1,4 +1,4 @@
-"""PyTorch's types and symbolic sizes as ours."""
+"""Translating PyTorch's dtypes and symbolic sizes to the IR's."""
 
 import math
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SymbolSource:
     """Where a call finds a symbol's value: in an integer, or along one axis of a tensor's shape or strides."""
 
     node: torch.fx.Node
@@ -47,15 +47,15 @@ class Symbols:
     """The sizes that a graph's inputs determine. Any other depends on data."""
 
     def __init__(self, graph: torch.fx.Graph) -> None:
-        self.sources: dict[Expr, Source] = {}
+        self.sources: dict[Expr, SymbolSource] = {}
         self._expressions: dict[sympy.Expr, Expr] = {}
         for node in graph.find_nodes(op="placeholder"):
             value = node.meta.get("val")
-            self._bind(value, Source(node))
+            self._bind(value, SymbolSource(node))
             if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
                 for method in ("size", "stride"):
                     for axis, size in enumerate(getattr(value, method)()):
-                        self._bind(size, Source(node, method, axis))
+                        self._bind(size, SymbolSource(node, method, axis))
 
     def index(self, size: int | torch.SymInt) -> Expr:
         return lift(size) if isinstance(size, int) else self._translated(size.node.expr)
@@ -67,7 +67,7 @@ class Symbols:
         return tuple(map(self.index, tensor.shape))
 
     def buffer(self, name: str, tensor: torch.Tensor) -> Buffer:
-        """With the tensor's own layout."""
+        """A buffer with a traced tensor's dtype, shape and strides."""
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             raise Unsupported("only plain strided tensors are implemented")
         shape, strides = self.shape(tensor), tuple(map(self.index, tensor.stride()))
@@ -75,7 +75,7 @@ class Symbols:
         in_order = all(a is b or extent is lift(1) for a, b, extent in zip(strides, row_major, shape, strict=True))
         return Buffer(name, dtype_of(tensor.dtype), shape, strides=None if in_order else strides)
 
-    def _bind(self, size: Any, source: Source) -> None:
+    def _bind(self, size: Any, source: SymbolSource) -> None:
         if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol and symbol not in self._expressions:
             least = size.node.shape_env.bound_sympy(symbol).lower
             bounds = Interval(min(int(least), 2)) if isinstance(least, sympy.Integer) else Interval()

@@ -1,6 +1,6 @@
 """The rules from ATen's operators to operations of a graph. Importing a file enters its rules in the table."""
 
-from bitlathe.torch.operators import (
+from bitlathe.torch.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -15,18 +15,4 @@ from bitlathe.torch.operators import (
 )
 from bitlathe.torch.operators.table import RULES, Site
 
-__all__ = [
-    "RULES",
-    "Site",
-    "activations",
-    "arithmetic",
-    "attention",
-    "elementwise",
-    "fills",
-    "indexing",
-    "norms",
-    "products",
-    "reductions",
-    "shapes",
-    "windows",
-]
+__all__ = ["RULES", "Site"]

@@ -27,7 +27,7 @@ def _subtract_from(site: Site, a: Operand, b: Operand, alpha: Number) -> Buffer:
 
 
 def _second_type(site: Site, b: Operand) -> DType:
-    """A factor or a divisor that is one number is not rounded to a 16-bit type."""
+    """The type in which to read a factor or a divisor. PyTorch does not round a scalar one to 16 bits."""
     is_number = not isinstance(b, Buffer) or all(extent is lift(1) for extent in b.shape)
     return s.wide(site.dtype) if is_number else site.dtype
 
@@ -85,7 +85,7 @@ def _forbid_zero(site: Site, divisor: Operand) -> None:
 
 @rule(aten.pow.Tensor_Tensor)
 def _power_of_tensors(site: Site, base: Buffer, exponent: Buffer) -> Buffer:
-    """With dynamic shapes, PyTorch turns `size ** -0.5` into this, in float64."""
+    """A tensor to a tensor's power. With dynamic shapes, PyTorch turns `size ** -0.5` into this, in float64."""
     source = site.node.args[1]
     if exponent.dtype == f64 and source.target is aten.scalar_tensor.default and isinstance(source.args[0], float):
         return _constant_power(site, base, source.args[0])

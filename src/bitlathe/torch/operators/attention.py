@@ -48,7 +48,7 @@ def _biased(
 
 
 def fix_head_sizes(graph: torch.fx.Graph) -> None:
-    """The flash template needs them constant. Asking for a size's value adds a guard on it."""
+    """Specialise attention's head sizes, which the flash template needs constant. Reading a size adds a guard."""
     for node in graph.nodes:
         if node.op == "call_function" and RULES.get(node.target) in (_attention, _flash, _biased):
             for operand in node.args[:3]:

@@ -1,4 +1,4 @@
-"""Functions of one element at a time, comparisons, choices and casts."""
+"""Functions of one element at a time, comparisons and choices."""
 
 import math
 import operator
@@ -145,15 +145,3 @@ def _where(site: Site, condition: Buffer, a: Operand, b: Operand) -> Buffer:
 @rule(*overloads("masked_fill"))
 def _masked_fill(site: Site, x: Buffer, mask: Buffer, value: Operand) -> Buffer:
     return _where(site, mask, value if isinstance(value, Buffer) else fitting(value, site.dtype), x)
-
-
-@rule(
-    aten._to_copy.default,
-    aten.clone.default,
-    aten.lift_fresh_copy.default,
-    aten.alias.default,
-    aten.detach.default,
-    torch.ops.prims.convert_element_type.default,
-)
-def _same_elements(site: Site, x: Buffer, *_: Any) -> Buffer:
-    return x

@@ -1,4 +1,4 @@
-"""Reading at indices that are themselves data. Each is checked, and clamped so that a wrong one reads nothing amiss."""
+"""Gathers, embeddings and losses. Each index is checked, and clamped so that a wrong one reads nothing amiss."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _INDEX_TYPES: Final = (i32, i64)
 def _checked(
     site: Site, indices: Buffer, extent: Expr, wraps: bool = False, ignored: Expr | int | None = None
 ) -> Buffer:
-    """If it `wraps`, a negative index counts from the end."""
+    """Indices clamped to `extent`, with a fault for any outside it. If it `wraps`, negatives count from the end."""
     if indices.dtype not in _INDEX_TYPES:
         raise Unsupported(f"the indices are {indices.dtype}, not int32 or int64")
     if extent is lift(0):
@@ -42,7 +42,7 @@ def _checked(
 
 
 def _read(x: Buffer, point: Point) -> Expr:
-    """No clamp keeps an index inside an axis that a call finds empty."""
+    """An element of `x`, masked in case `x` is empty at run time, when no clamp could keep the index inside it."""
     size = math.prod(x.shape, start=lift(1))
     return x[point] if bounds(size).low > 0 else where(size > 0, x[point])
 
@@ -75,7 +75,7 @@ def _gather(site: Site, x: Buffer, dim: int, indices: Buffer, sparse_grad: bool)
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(site: Site, x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
-    """The indices broadcast together. Their axes stand where the indexed ones did if those are adjacent, else first."""
+    """Advanced indexing. The broadcast indices' axes replace the indexed ones if adjacent, and else come first."""
     chosen = {axis: _checked(site, own, x.shape[axis], wraps=True) for axis, own in enumerate(indices) if own}
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     end = first + max(len(own.shape) for own in chosen.values())

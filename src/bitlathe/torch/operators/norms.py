@@ -19,39 +19,39 @@ def _sums(site: Site, axes: Collection[int], term: Callable[..., Expr]) -> Calla
     return lambda point: sums[without(point, axes)]
 
 
-def _peaks(site: Site, x: Buffer, axes: Collection[int]) -> Callable[[Point], Expr]:
+def _row_maxima(site: Site, x: Buffer, axes: Collection[int]) -> Callable[[Point], Expr]:
     if not x.dtype.is_float:
         raise Unsupported("softmax is implemented for floats")
-    peaks = reduce_axes(site.g, "peaks", Op.NAN_MAX, x.shape, axes, lambda *i: single(widened(x[i])))
-    return lambda point: peaks[without(point, axes)]
+    maxima = reduce_axes(site.g, "maxima", Op.NAN_MAX, x.shape, axes, lambda *i: single(widened(x[i])))
+    return lambda point: maxima[without(point, axes)]
 
 
-def _shares(site: Site, x: Buffer, dim: int) -> tuple[Callable[[Point], Expr], Callable[[Point], Expr]]:
-    peak = _peaks(site, x, axes := axes_of(dim, x))
-    weights = site.g.compute("weights", x.shape, lambda *i: f.exp(widened(x[i]) - peak(i)))
-    norm = _sums(site, axes, lambda *i: weights[i])
-    return peak, lambda point: weights[point] / norm(point)
+def _softmax_terms(site: Site, x: Buffer, dim: int) -> tuple[Callable[[Point], Expr], Callable[[Point], Expr]]:
+    row_max = _row_maxima(site, x, axes := axes_of(dim, x))
+    weights = site.g.compute("weights", x.shape, lambda *i: f.exp(widened(x[i]) - row_max(i)))
+    denominator = _sums(site, axes, lambda *i: weights[i])
+    return row_max, lambda point: weights[point] / denominator(point)
 
 
 @rule(aten._softmax.default)
 def _softmax(site: Site, x: Buffer, dim: int, _: bool) -> Buffer:
-    _peak, share = _shares(site, x, dim)
-    return site.compute(lambda *i: share(i))
+    probability = _softmax_terms(site, x, dim)[1]
+    return site.compute(lambda *i: probability(i))
 
 
 @rule(aten._safe_softmax.default)
 def _safe_softmax(site: Site, x: Buffer, dim: int, _: Any) -> Buffer:
-    """A row that is all minus infinity gives zeros."""
-    peak, share = _shares(site, x if x.dtype == site.dtype else site.compute(lambda *i: x[i]), dim)
-    return site.compute(lambda *i: select(peak(i).equals(-math.inf), 0, share(i)))
+    """Softmax, but a row that is all minus infinity gives zeros."""
+    row_max, probability = _softmax_terms(site, site.promoted(x), dim)
+    return site.compute(lambda *i: select(row_max(i).equals(-math.inf), 0, probability(i)))
 
 
 @rule(aten._log_softmax.default)
 def _log_softmax(site: Site, x: Buffer, dim: int, _: bool) -> Buffer:
-    peak = _peaks(site, x, axes := axes_of(dim, x))
-    norms = reduce_axes(site.g, "norms", Op.ADD, x.shape, axes, lambda *i: f.exp(widened(x[i]) - peak(i)))
-    logs = site.g.compute("logs", norms.shape, lambda *i: f.log(norms[i]))
-    return site.compute(lambda *i: widened(x[i]) - peak(i) - logs[without(i, axes)])
+    row_max = _row_maxima(site, x, axes := axes_of(dim, x))
+    sums = reduce_axes(site.g, "sums", Op.ADD, x.shape, axes, lambda *i: f.exp(widened(x[i]) - row_max(i)))
+    logs = site.g.compute("logs", sums.shape, lambda *i: f.log(sums[i]))
+    return site.compute(lambda *i: widened(x[i]) - row_max(i) - logs[without(i, axes)])
 
 
 @rule(aten._softmax_backward_data.default)
@@ -109,11 +109,11 @@ def _group_norm(
     groups: int,
     epsilon: float,
 ) -> tuple[Buffer, ...]:
-    share = channels // groups
-    means, _, inverses = _moments(site, reshape(site.g, x, (batch, groups, share, pixels)), (2, 3), epsilon)
+    group_size = channels // groups
+    means, _, inverses = _moments(site, reshape(site.g, x, (batch, groups, group_size, pixels)), (2, 3), epsilon)
 
     def element(*point: Expr) -> Expr:
-        group = point[0], point[1] // share
+        group = point[0], point[1] // group_size
         return _affine((widened(x[point]) - means[group]) * inverses[group], gain, bias, point[1:2])
 
     return site.compute(element), means, inverses
@@ -130,7 +130,7 @@ def _frozen_batch_norm(
     momentum: float,
     epsilon: float,
 ) -> tuple[Buffer | None, ...]:
-    """One multiplication and one addition, by what depends on the parameters alone."""
+    """Batch norm in inference, as a scale and a shift that depend on the parameters alone."""
 
     def shift(channel: Expr) -> Expr:
         return _affine(-widened(means[channel]) * scales[channel], None, bias, (channel,))

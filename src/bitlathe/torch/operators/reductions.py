@@ -70,7 +70,7 @@ def _extreme(op: Op, site: Site, x: Buffer, dims: Dims = None, *_: Any) -> Buffe
 
 
 def _extreme_and_place(op: Op, site: Site, x: Buffer, dim: int | None, *_: Any) -> tuple[Buffer, Buffer]:
-    """The first place, if there are several."""
+    """The maximum or minimum along an axis, and the index of its first occurrence."""
     extremes, axes = _extreme(op, site, x, dim), axes_of(dim, x)
 
     def place(*point: Expr) -> Expr:
@@ -96,7 +96,7 @@ rule(aten.argmin.default)(lambda *arguments: _extreme_and_place(Op.NAN_MIN, *arg
 
 @rule(aten.var_mean.correction)
 def _variance_and_mean(site: Site, x: Buffer, dims: Dims, correction: s.Number | None, *_: Any) -> tuple[Buffer, ...]:
-    """In two passes and in f64, so that a large mean costs no digits."""
+    """The variance and the mean, in two passes and in f64, so that a large mean costs no digits."""
     axes = axes_of(dims, x)
     means = average(site, x.shape, axes, lambda *i: s.converted(x[i], f64))
 

@@ -14,7 +14,7 @@ Number: TypeAlias = Expr | bool | int | float
 
 
 def wide(dtype: DType) -> DType:
-    """The type in which its arithmetic is done."""
+    """The type in which PyTorch does a dtype's arithmetic: f32 for the 16-bit floats."""
     return f32 if dtype in (f16, bf16) else dtype
 
 
@@ -23,7 +23,7 @@ def widened(x: Expr) -> Expr:
 
 
 def converted(x: Expr, dtype: DType) -> Expr:
-    """As in C++, a float wraps into a narrow integer by way of a wide one."""
+    """Cast as PyTorch does. As in C++, a float wraps into a narrow integer by way of a wide one."""
     return x.cast(i64).cast(dtype) if x.dtype.is_float and dtype == u8 else x.cast(dtype)
 
 
@@ -48,7 +48,7 @@ def number(value: Number, dtype: DType) -> Expr:
 
 
 def fitting(value: Number, dtype: DType) -> Expr:
-    """As `number`, for an argument that PyTorch checks for overflow."""
+    """A Python number as a value of `dtype`, for an argument that PyTorch checks for overflow."""
     result = number(value, dtype)
     if isinstance(result, Const) and not isinstance(value, Expr) and math.isfinite(value) and dtype != boolean:
         largest = 65504 if dtype == f16 else math.inf

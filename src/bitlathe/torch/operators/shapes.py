@@ -1,8 +1,10 @@
-"""Views, and operators that only move elements."""
+"""Views, casts, and operators that only move elements."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
+
+import torch
 
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.ops.arrays import Point, replaced, within, without
@@ -13,15 +15,12 @@ from bitlathe.torch.operators.table import Site, aten, axes_of, axis_of, rule
 from bitlathe.torch.values import Unsupported
 
 
-@rule(
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.unsqueeze.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-)
-def _reshape(site: Site, x: Buffer, *_: Any) -> Buffer:
+@rule(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+@rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+@rule(aten.clone.default, aten.lift_fresh_copy.default, aten.alias.default, aten.detach.default)
+@rule(aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+def _same_elements(site: Site, x: Buffer, *_: Any) -> Buffer:
+    """Reshapes, copies and casts: every rule's result is given the right shape and type afterwards."""
     return x
 
 
@@ -42,7 +41,7 @@ def _transpose(site: Site, x: Buffer, first: int = 0, second: int = -1) -> Buffe
 
 
 def _position(index: Expr | int | None, extent: Expr) -> Expr:
-    """Counted from the end if it is negative. The result's shape keeps what follows it in bounds."""
+    """An index along an axis, counted from the end if it is negative. The result's shape bounds what follows it."""
     start = lift(0 if index is None else index)
     return simplify(select(start < 0, maximum(start + extent, 0), start))
 
@@ -119,10 +118,8 @@ def _repeat(site: Site, x: Buffer, counts: Sequence[Index]) -> Buffer:
 
 @rule(aten.cat.default)
 def _concatenate(site: Site, parts: Sequence[Buffer], dim: int) -> Buffer:
-    def promoted(x: Buffer) -> Buffer:
-        return x if x.dtype == site.dtype else site.compute(lambda *i: x[i], x.shape)
-
-    return arrays.concatenate(site.g, [promoted(x) for x in parts if lift(0) not in x.shape], dim % len(site.shape))
+    filled = [site.promoted(x) for x in parts if lift(0) not in x.shape]
+    return arrays.concatenate(site.g, filled, dim % len(site.shape))
 
 
 @rule(aten.stack.default)
@@ -143,7 +140,7 @@ def _sliced_in(
 ) -> Buffer:
     """`base`, or zeros, with `part` in place of a slice."""
     first = _position(start, site.shape[axis])
-    source = part if part.dtype == site.dtype else site.compute(lambda *i: part[i], part.shape)
+    source = site.promoted(part)
 
     def element(*point: Expr) -> Expr:
         distance, old = point[axis] - first, _or_zero(site, base, point)
@@ -168,7 +165,7 @@ def _or_zero(site: Site, x: Buffer | None, point: Point) -> Expr:
 
 
 def _check_storage_is_unseen(site: Site) -> None:
-    """PyTorch's functional form of a write copies its tensor's whole storage, and `as_strided` could tell."""
+    """Refuse a write in a graph that has `as_strided`, which could see that PyTorch copies the whole storage."""
     for operator in (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default):
         if site.node.graph.find_nodes(op="call_function", target=operator):
             raise Unsupported("as_strided may read the storage around its result")

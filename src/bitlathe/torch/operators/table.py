@@ -37,7 +37,7 @@ def rule(*operators: torch._ops.OpOverload) -> Callable[[RuleT], RuleT]:
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """One use of an operator."""
+    """One call of an operator in a graph: what its rule builds on, and the results that it must give."""
 
     g: Graph
     node: torch.fx.Node
@@ -59,12 +59,16 @@ class Site:
         return self._first.dtype
 
     def compute(self, element: Callable[..., Expr], shape: Sequence[Index] | None = None) -> Buffer:
-        """In the first result's type and, unless another is given, its shape."""
+        """Add an operation with the first result's type and, unless another is given, its shape."""
         extents = self.shape if shape is None else shape
         return self.g.compute(self.name, extents, lambda *point: converted(element(*point), self.dtype))
 
+    def promoted(self, x: Buffer) -> Buffer:
+        """A whole tensor in the first result's type."""
+        return x if x.dtype == self.dtype else self.compute(lambda *i: x[i], x.shape)
+
     def read(self, operand: Operand, point: Point, dtype: DType | None = None) -> Expr:
-        """Its element at a point of the result, promoted to `dtype` or the result's, and ready for arithmetic."""
+        """An operand's element at a point of the result, promoted to `dtype` or the result's, and widened."""
         if isinstance(operand, Buffer):
             return widened(converted(arrays.broadcast_at(operand, point, self.shape), dtype or self.dtype))
         return number(operand, dtype or self.dtype)
@@ -73,7 +77,7 @@ class Site:
         return self.compute(lambda *point: function(*(self.read(operand, point, dtype) for operand in operands)))
 
     def forbid(self, shape: Sequence[Index], is_wrong: Callable[..., Expr]) -> None:
-        """The call is in error if this holds at any point. The rule must still keep within its arrays."""
+        """Make the call an error if `is_wrong` holds at any point. The rule must still keep within its arrays."""
         self.faults.append(self.g.compute("fault", (), lambda: arrays.reduce_box(Op.OR, shape, is_wrong)))
 
     @property
@@ -96,6 +100,6 @@ def axis_of(dim: int, x: Buffer) -> int:
 
 
 def axes_of(dims: Any, x: Buffer) -> list[int]:
-    """None, or an empty list, means all."""
+    """The sorted, non-negative axes that `dims` names. None, or an empty list, means all."""
     chosen = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     return sorted(dim % len(x.shape) for dim in chosen) if x.shape else []

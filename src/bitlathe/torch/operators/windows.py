@@ -49,7 +49,7 @@ def _convolution(
 
 @dataclass(frozen=True, slots=True)
 class _Window:
-    """Over the last two axes."""
+    """A pooling window over the last two axes."""
 
     size: list[int]
     strides: list[int]
@@ -81,20 +81,20 @@ def _is_inside(point: Point, shape: Point) -> Expr:
 
 @rule(aten.max_pool2d_with_indices.default)
 def _max_pool(site: Site, x: Buffer, *geometry: Any) -> tuple[Buffer, Buffer]:
-    """The place is that of the last NaN, or else of the first maximum."""
+    """Max pooling. The index is that of the last NaN, or else of the first maximum."""
     window, x, area = _Window.of(*geometry[:4]), _wide(site, x), x.shape[-2] * x.shape[-1]
 
-    def peak(*point: Expr) -> Expr:
+    def window_max(*point: Expr) -> Expr:
         return window.reduce(Op.NAN_MAX, point, lambda at: _pixel(site, x, at, -math.inf))
 
     def rank(point: Point, at: Point) -> Expr:
         value, position = _pixel(site, x, at, -math.inf), flatten(at[-2:], x.shape[-2:])
-        is_peak = value.equals(peaks[point]) & _is_inside(at, x.shape)
-        return select(is_nan(value), -1 - position, select(is_peak, position, area))
+        is_max = value.equals(maxima[point]) & _is_inside(at, x.shape)
+        return select(is_nan(value), -1 - position, select(is_max, position, area))
 
-    peaks = site.g.compute(site.name, site.shape, peak)
+    maxima = site.g.compute(site.name, site.shape, window_max)
     ranks = site.g.compute("ranks", site.shape, lambda *i: window.reduce(Op.MIN, i, lambda at: rank(i, at)))
-    return peaks, site.g.compute("places", site.shape, lambda *i: minimum(maximum(ranks[i], -1 - ranks[i]), area - 1))
+    return maxima, site.g.compute("places", site.shape, lambda *i: minimum(maximum(ranks[i], -1 - ranks[i]), area - 1))
 
 
 @rule(aten.avg_pool2d.default)
@@ -123,7 +123,7 @@ def _average_pool(
 
 @rule(aten._adaptive_avg_pool2d.default)
 def _adaptive_average_pool(site: Site, x: Buffer, counts: Sequence[Index]) -> Buffer:
-    """Part i of n covers from floor(i * length / n) to ceil((i + 1) * length / n)."""
+    """Adaptive average pooling: window i of n runs from floor(i * length / n) to ceil((i + 1) * length / n)."""
     x, axes = _wide(site, x), list(zip(x.shape[-2:], _per_axis(counts, 2), strict=True))
     longest = [length // count if length % count is lift(0) else length // count + 2 for length, count in axes]
 
