@@ -1,4 +1,4 @@
-"""Transcendental functions of f32 as arithmetic with no branches.
+"""Transcendental functions of f32 as arithmetic with no branches. Each is named as its `MathOp` is.
 
 Coefficients start at the lowest power. Each polynomial has the least largest relative error of its function's result
 over the stated range, by Lawson's iteration.
@@ -48,14 +48,14 @@ def exp(x: Expr) -> Expr:
 
 
 def exp2(x: Expr) -> Expr:
-    """Of f32 or f64."""
+    """`2**x` in f32, of an f32 or an f64."""
     x = _clamped(x, -254, 129)
     n = round_even(x)
     return _scaled(_exp_near_zero(((x - n) * math.log(2)).cast(f32)), n.cast(f32) + SHIFTER)
 
 
 def flushed_exp(x: Expr) -> Expr:
-    """As 2**(n - 1) * 2 * exp(r). The first factor is zero at the lower clamp, and finite at the upper one."""
+    """`exp` as 2**(n - 1) * 2 * exp(r). The first factor is zero at the lower clamp, and finite at the upper one."""
     n, r = _exponent_and_rest(_clamped(x, -87.3, 89))
     return _polynomial(r, [2 * coefficient for coefficient in (1, 1, *_EXP)]) * _power_of_two(n, -1)
 
@@ -142,7 +142,7 @@ def pow(x: Expr, y: Expr) -> Expr:
 
 
 def _exponent_and_significand(x: Expr) -> tuple[Expr, Expr]:
-    """Of a positive number. The significand is within a factor of sqrt(2) of 1."""
+    """Split a positive number into an exponent, and a significand within a factor of sqrt(2) of 1."""
     is_subnormal = x < 2**-126
     bits = select(is_subnormal, x * 2**23, x).bitcast(i32) - _ROOT_HALF
     exponent = (bits >> 23).cast(f32) - select(is_subnormal, lift(23, f32), 0)
@@ -156,7 +156,7 @@ def _log(exponent: Expr, significand: Expr) -> Expr:
 
 
 def _wide_log2(x: Expr) -> Expr:
-    """In f64, and good to 35 bits."""
+    """`log2` in f64, good to 35 bits."""
     exponent, significand = _exponent_and_significand(x)
     s = (significand.cast(f64) - 1) / (significand.cast(f64) + 1)
     return fma(s, _polynomial(s * s, _LOG2), _at_ends_of_log(x, exponent).cast(f64))
@@ -216,7 +216,7 @@ def atan2(y: Expr, x: Expr) -> Expr:
 
 
 def fmod(x: Expr, y: Expr) -> Expr:
-    """Long division in f64, with a digit for every 28 bits by which two f32 values can differ. It is exact."""
+    """The exact remainder, by long division in f64, with a digit for every 28 bits by which two f32s can differ."""
     rest, divisor = fabs(x).cast(f64), fabs(y).cast(f64)
     for digit in reversed(range(10)):
         unit = 2.0 ** (digit * _DIGIT_BITS)

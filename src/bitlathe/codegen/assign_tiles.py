@@ -1,4 +1,4 @@
-"""The operands of a tile unit's instructions, from arrays of long vectors to that unit's numbered registers.
+"""Register allocation for a tile unit such as AMX: from arrays of long vectors to its numbered registers.
 
     sums[i] = 0                              configure_tiles()
     weights[j] = panel[step, j]              zero_tile(i)
@@ -24,8 +24,8 @@ from bitlathe.targets.instruction import Instruction, InstructionOperand, TileUn
 
 
 @dataclass(frozen=True, slots=True)
-class _Home:
-    """The registers of one array."""
+class _Bank:
+    """The tile registers that hold one array."""
 
     instruction: Instruction
     unit: TileUnit
@@ -35,82 +35,82 @@ class _Home:
 
 def assign_tiles(kernel: Kernel, target: Cpu) -> Kernel:
     instructions = {each.apply: each for each in target.family.tall_instructions}
-    homes: dict[Buffer, _Home] = {}
+    assigned: dict[Buffer, _Bank] = {}
     for call in walk(*kernel.body):
         if isinstance(call, Call) and (instruction := instructions.get(call.intrinsic)) and (unit := instruction.tiles):
             first = 0
-            for place, (operand, count) in zip(call.operands, _banks(instruction, unit), strict=True):
+            for place, (operand, count) in zip(call.operands, _bank_sizes(instruction, unit), strict=True):
                 assert isinstance(place, Load) and place.buffer.extents[0] <= count, "the operands must fit the tiles"
-                homes[place.buffer] = _Home(instruction, unit, first, operand.vector.nbytes // operand.vectors)
+                assigned[place.buffer] = _Bank(instruction, unit, first, operand.vector.nbytes // operand.vectors)
                 first += count
-    configured = replace(kernel, body=_configured(kernel.body, homes))
-    return rewrite(configured, statement=lambda stmt: _lowered(stmt, homes))
+    configured = replace(kernel, body=_configured(kernel.body, assigned))
+    return rewrite(configured, statement=lambda stmt: _lowered(stmt, assigned))
 
 
-def _banks(instruction: Instruction, unit: TileUnit) -> list[tuple[InstructionOperand, int]]:
+def _bank_sizes(instruction: Instruction, unit: TileUnit) -> list[tuple[InstructionOperand, int]]:
     return [(instruction.sums, unit.side**2), (instruction.weights, unit.side), (instruction.activations, unit.side)]
 
 
-def _configured(block: Block, homes: dict[Buffer, _Home]) -> Block:
-    """Configuring is slow and clears the registers, so it goes around the outermost loop that needs only one."""
+def _configured(block: Block, assigned: dict[Buffer, _Bank]) -> Block:
+    """Add the tiles' configuration, which is slow and clears them, around the outermost loop that needs only one."""
 
-    def around(statements: Block, home: _Home) -> Block:
-        k, banks = Builder(), _banks(home.instruction, home.unit)
-        k.run(home.unit.configure([operand for operand, count in banks for _ in range(count)])())
+    def around(statements: Block, bank: _Bank) -> Block:
+        k, sizes = Builder(), _bank_sizes(bank.instruction, bank.unit)
+        k.run(bank.unit.configure([operand for operand, count in sizes for _ in range(count)])())
         for stmt in statements:
             k.add(stmt)
-        k.run(home.unit.release())
+        k.run(bank.unit.release())
         return k.block()
 
     def within(stmt: Stmt) -> Block:
-        used = {homes[place.buffer].instruction: homes[place.buffer] for place in loads(stmt) if place.buffer in homes}
+        used = {bank.instruction: bank for place in loads(stmt) if (bank := assigned.get(place.buffer))}
         match stmt:
             case For(kind=LoopKind.SERIAL) if len(used) == 1:
                 return around((stmt,), *used.values())
             case For(body=body) if used:
-                return (replace(stmt, body=_configured(body, homes)),)
+                return (replace(stmt, body=_configured(body, assigned)),)
             case If(condition, then, otherwise) if used:
-                return (If(condition, _configured(then, homes), _configured(otherwise, homes)),)
+                return (If(condition, _configured(then, assigned), _configured(otherwise, assigned)),)
         return (stmt,)
 
-    if held := [homes[stmt.buffer] for stmt in block if isinstance(stmt, Allocate) and stmt.buffer in homes]:
+    if held := [assigned[stmt.buffer] for stmt in block if isinstance(stmt, Allocate) and stmt.buffer in assigned]:
         return around(block, held[0])
     return tuple(new for stmt in block for new in within(stmt))
 
 
-def _lowered(stmt: Stmt, homes: dict[Buffer, _Home]) -> Stmt | Block:
+def _lowered(stmt: Stmt, assigned: dict[Buffer, _Bank]) -> Stmt | Block:
     def number(place: Expr) -> Expr:
         assert isinstance(place, Load)
-        return place.indices[0] + homes[place.buffer].first
+        return place.indices[0] + assigned[place.buffer].first
 
     k = Builder()
     match stmt:
-        case Allocate(buffer) if buffer in homes:
+        case Allocate(buffer) if buffer in assigned:
             pass
-        case Store(place, Call(intrinsic, operands)) if (home := homes.get(place.buffer)) and (
-            intrinsic is home.instruction.apply
+        case Store(place, Call(intrinsic, operands)) if (bank := assigned.get(place.buffer)) and (
+            intrinsic is bank.instruction.apply
         ):
             assert operands[0] is place, "a tile accumulates in place"
-            k.run(_by_number(home.instruction)(*map(number, operands)))
-        case Store(place, Const(0)) if home := homes.get(place.buffer):
-            k.run(home.unit.zero(number(place)))
-        case Store(place, value) if home := homes.get(place.buffer):
-            if not (rows := _rows_in_memory(value, home.row_bytes)):
+            k.run(_by_number(bank.instruction)(*map(number, operands)))
+        case Store(place, Const(0)) if bank := assigned.get(place.buffer):
+            k.run(bank.unit.zero(number(place)))
+        case Store(place, value) if bank := assigned.get(place.buffer):
+            if not (rows := _rows_in_memory(value, bank.row_bytes)):
                 computed = k.scratch("tile", place.dtype, 1)[0]
                 k.store(computed, value)
-                rows = Address(computed), home.row_bytes
-            k.run(home.unit.load(number(place), *rows))
-        case Store(place, Load(buffer) as value) if home := homes.get(buffer):
-            rows = _rows_in_memory(place, home.row_bytes)
+                rows = Address(computed), bank.row_bytes
+            k.run(bank.unit.load(number(place), *rows))
+        case Store(place, Load(buffer) as value) if bank := assigned.get(buffer):
+            rows = _rows_in_memory(place, bank.row_bytes)
             assert rows, "a tile is stored to rows of memory"
-            k.run(home.unit.store(number(value), *rows))
+            k.run(bank.unit.store(number(value), *rows))
         case _:
             return stmt
     return k.block()
 
 
 def _rows_in_memory(value: Expr, row_bytes: int) -> tuple[Expr, int] | None:
-    """The address of its first row and the bytes to the next, if a value is only read."""
+    """The address of a tile's first row and its stride in bytes, if the value is only a load of evenly spaced rows."""
     if not (isinstance(value, Pick) and value.only_joins and value.sources[0].dtype.nbytes == row_bytes):
         return (Address(start), row_bytes) if (start := _start(value)) is not None else None
     starts = [start for source in value.sources if (start := _start(source)) is not None]

@@ -19,7 +19,7 @@ class Dump:
         self._count = 0
 
     def write(self, stage: str, text: Callable[[], str]) -> None:
-        """`text` is called only if it is wanted."""
+        """Write the next numbered file, if dumping is on. Only then is `text` called."""
         if self._folder is None:
             return
         try:

@@ -1,4 +1,4 @@
-"""Each of a target's own instructions as its meaning, so that its schedules and layouts run on another CPU."""
+"""Replacing a target's instructions by their meanings, so that its schedules and layouts run on another CPU."""
 
 import hashlib
 from dataclasses import replace

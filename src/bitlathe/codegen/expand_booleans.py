@@ -1,4 +1,4 @@
-"""A truth value in memory is a byte, where LLVM would pack a vector of them into bits."""
+"""Storing truth values as bytes, where LLVM would pack a vector of them into bits."""
 
 from dataclasses import replace
 from functools import cache

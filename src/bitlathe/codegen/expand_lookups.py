@@ -24,7 +24,7 @@ def expand_lookups(kernel: Kernel, target: Cpu) -> Kernel:
 
 
 def _tree(shuffle: Shuffle, table: bytes, index: Expr) -> Expr:
-    """Each bit of the index that the shuffle ignores chooses between two halves of the table."""
+    """A look-up as a tree of shuffles: each bit of the index that they ignore selects between halves of the table."""
     entries = len(table) // shuffle.element.nbytes
     if entries <= shuffle.entries:
         return _with_table(shuffle, table, index.dtype)(index)

@@ -28,24 +28,7 @@ _ROUNDINGS: Final[dict[MathOp, Callable[..., Expr]]] = {
     MathOp.CEIL: lambda x: -_floor(-x),
     MathOp.TRUNC: lambda x: copy_sign(_floor(fabs(x)), x),
 }
-_APPROXIMATIONS: Final[dict[MathOp, Callable[..., Expr]]] = {
-    MathOp.EXP: approximations.exp,
-    MathOp.FLUSHED_EXP: approximations.flushed_exp,
-    MathOp.EXP2: approximations.exp2,
-    MathOp.EXPM1: approximations.expm1,
-    MathOp.LOG: approximations.log,
-    MathOp.LOG2: approximations.log2,
-    MathOp.LOG10: approximations.log10,
-    MathOp.LOG1P: approximations.log1p,
-    MathOp.POW: approximations.pow,
-    MathOp.SIN: approximations.sin,
-    MathOp.COS: approximations.cos,
-    MathOp.TAN: approximations.tan,
-    MathOp.ATAN2: approximations.atan2,
-    MathOp.TANH: approximations.tanh,
-    MathOp.ERF: approximations.erf,
-    MathOp.FMOD: approximations.fmod,
-}
+_APPROXIMATIONS: Final = {op: getattr(approximations, op.value) for op in MathOp if not op.is_basic}
 
 
 def expand_math(kernel: Kernel, target: Cpu | Gpu) -> Kernel:

@@ -111,7 +111,7 @@ class FunctionText:
 
     @contextmanager
     def loop(self, entry: str) -> Iterator[None]:
-        """`entry` is the jump into it."""
+        """The region of a loop, whose invariant values can be hoisted before `entry`, the jump into it."""
         self._regions.append(_Region(preheader=self._runs[-1]))
         self._runs.append([f"  {entry}"])
         yield

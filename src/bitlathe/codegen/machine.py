@@ -25,7 +25,7 @@ def assembly(text: str, target: Cpu | Gpu) -> str:
 
 
 def parses_assembly(target: Cpu) -> bool:
-    """Of the assembly parsers, llvmlite has only the host's."""
+    """Whether inline assembly can be used for a target. llvmlite has only the host's assembly parser."""
     return target.machine.family.architecture.name == host_architecture()
 
 
@@ -46,7 +46,7 @@ def target_machine(target: Cpu | Gpu) -> Any:
 
 @contextmanager
 def _module(text: str, target: Cpu | Gpu) -> Iterator[Any]:
-    """The emitter has already unrolled and vectorised. All that is left is to turn register arrays into values."""
+    """Parse and verify a module, and run SROA. The emitter has already unrolled and vectorised."""
     # LLVM's global context would keep every module's constants for ever.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(target_machine(target).target_data)

@@ -16,8 +16,8 @@ _MOST_PENDING: Final = (1 << 20) - 1
 
 
 @dataclass(slots=True)
-class _Meeting:
-    """One use of a named barrier, from the first arrival to the last."""
+class _BarrierPhase:
+    """One phase of a named barrier, from the first arrival to the last."""
 
     expected: int | None  # None for every thread that has not exited.
     clock: Array
@@ -30,7 +30,7 @@ class _Meeting:
 class NamedBarriers:
     def __init__(self, everyone: Lanes, clocks: Clocks) -> None:
         self._clocks, self._everyone = clocks, everyone
-        self._meetings: dict[int, _Meeting] = {}
+        self._phases: dict[int, _BarrierPhase] = {}
         self._nobody = everyone - everyone
         self.held = self._nobody
 
@@ -38,47 +38,47 @@ class NamedBarriers:
         if name >= _NAMES or (expected is not None and (expected == 0 or expected % WARP)):
             detail = f"barrier {name} with {expected} threads: names are below 16, and counts are multiples of 32."
             raise EmulationError(Fault.UNDEFINED, detail, lanes.first)
-        meeting = self._meeting(name, expected)
-        if meeting.expected != expected or meeting.arrived & lanes:
+        phase = self._phase(name, expected)
+        if phase.expected != expected or phase.arrived & lanes:
             detail = f"barrier {name} is still in use, by these same threads or with another count."
             raise EmulationError(Fault.UNDEFINED, detail, lanes.first)
-        meeting.arrived |= lanes
+        phase.arrived |= lanes
         if wait:
-            meeting.waiting |= lanes
+            phase.waiting |= lanes
             self.held |= lanes
         if expected is not None:
-            self._clocks.converge((complete(meeting.arrived, live) & lanes).warps)
-            np.maximum(meeting.clock, self._clocks.release(lanes), out=meeting.clock)
+            self._clocks.converge((complete(phase.arrived, live) & lanes).warps)
+            np.maximum(phase.clock, self._clocks.release(lanes), out=phase.clock)
         self.settle(live)
 
     def vote(self, name: int, expected: int | None, votes: int, on_end: Callable[[int, int], None]) -> None:
-        """Add to a reduction, before arriving. `on_end` gets the number of votes and of voters."""
-        meeting = self._meeting(name, expected)
-        meeting.votes += votes
-        meeting.on_end.append(on_end)
+        """Add votes to a barrier's reduction, before arriving. `on_end` gets the number of votes and of voters."""
+        phase = self._phase(name, expected)
+        phase.votes += votes
+        phase.on_end.append(on_end)
 
     def settle(self, live: Lanes) -> None:
-        """End every meeting that has all its threads. An exit may do that, as well as an arrival."""
-        for name, meeting in list(self._meetings.items()):
-            if meeting.expected is None:
-                if live - meeting.arrived:
+        """End every phase that has all its threads. An exit may do that, as well as an arrival."""
+        for name, phase in list(self._phases.items()):
+            if phase.expected is None:
+                if live - phase.arrived:
                     continue
                 self._clocks.converge(self._everyone.warps)
-                meeting.clock = self._clocks.release(self._everyone)
-            elif (count := complete(meeting.arrived, live).warp_count * WARP) < meeting.expected:
+                phase.clock = self._clocks.release(self._everyone)
+            elif (count := complete(phase.arrived, live).warp_count * WARP) < phase.expected:
                 continue
-            elif count > meeting.expected:
-                raise EmulationError(Fault.UNDEFINED, f"{count} threads are at barrier {name} for {meeting.expected}.")
-            self._clocks.assign(meeting.waiting, meeting.clock)
-            self.held -= meeting.waiting
-            for on_end in meeting.on_end:
-                on_end(meeting.votes, meeting.arrived.count)
-            del self._meetings[name]
+            elif count > phase.expected:
+                raise EmulationError(Fault.UNDEFINED, f"{count} threads are at barrier {name} for {phase.expected}.")
+            self._clocks.assign(phase.waiting, phase.clock)
+            self.held -= phase.waiting
+            for on_end in phase.on_end:
+                on_end(phase.votes, phase.arrived.count)
+            del self._phases[name]
 
-    def _meeting(self, name: int, expected: int | None) -> _Meeting:
-        if name not in self._meetings:
-            self._meetings[name] = _Meeting(expected, self._clocks.blank(), self._nobody, self._nobody)
-        return self._meetings[name]
+    def _phase(self, name: int, expected: int | None) -> _BarrierPhase:
+        if name not in self._phases:
+            self._phases[name] = _BarrierPhase(expected, self._clocks.blank(), self._nobody, self._nobody)
+        return self._phases[name]
 
 
 class MBarrier:

@@ -47,22 +47,22 @@ class Block:
         self.copy_groups = CommitGroups(size)
         self.wgmma_groups = CommitGroups(size // WARP)
         self.warp_groups = [WarpGroup() for _ in range(0, size, WARP_GROUP)]
-        self.dozing = live - live  # Threads that found nothing new when they polled, and let the others run.
+        self.spinning = live - live  # Threads that found nothing new when they polled, and let the others run.
         self.polls: dict[tuple[int, int], bytes] = {}  # For a line and thread, what it last saw in global memory.
         self.progress = 0  # Counts whatever might end another thread's wait.
 
     def converge(self, lanes: Lanes) -> None:
         self.clocks.converge(complete(lanes, self.live).warps)
 
-    def doze(self, lanes: Lanes) -> Lanes:
-        self.dozing |= lanes
+    def spin(self, lanes: Lanes) -> Lanes:
+        self.spinning |= lanes
         return lanes
 
     def poll(self, lanes: Lanes, line: int, addresses: Array, values: Array) -> Lanes | None:
-        """Threads that see the same in global memory as they last did here are spinning, so they doze."""
+        """Record what a polling load saw. Threads that see the same as last time are spinning, and yield to others."""
         seen = addresses.tobytes() + values.tobytes()
         if self.polls.get((line, lanes.first)) == seen:
-            return self.doze(lanes)
+            return self.spin(lanes)
         self.polls[line, lanes.first] = seen
         self.progress += 1
         return None
@@ -74,7 +74,7 @@ class Block:
         return self.mbarriers[address]
 
     def load(self, space: str, threads: Array, addresses: Array, width: int, line: int) -> Array:
-        """A row of `width` bytes for each thread."""
+        """Load a row of `width` bytes for each thread, from any state space."""
         if space == "generic":
             values = np.empty((len(threads), width), np.uint8)
             for actual, part, within in resolve(addresses):

@@ -93,11 +93,11 @@ class Clocks:
         return clock
 
     def finish(self, agents: Array, times: Array | int) -> None:
-        """The owners of these agents have seen their accesses end, up to these times."""
+        """Record that the owners of these agents have seen their accesses end, up to these times."""
         self._own[GENERIC, agents] = np.maximum(self._own[GENERIC, agents], times)
 
     def converge(self, warps: Array) -> None:
-        """The warps ran an instruction together. Their earlier reads are over, but this publishes no write."""
+        """Record that these warps ran an instruction together. That ends their reads, but publishes no write."""
         self._own[GENERIC, self.warp_reads + warps] = self.now
 
     def release(self, lanes: Lanes) -> Array:

@@ -26,7 +26,7 @@ class LineCounters:
     bytes_per_thread: int = 0  # The width of a global access.
 
     def count_shared(self, slots: Array, addresses: Array, width: int) -> None:
-        """`slots` number the accesses as threads are numbered: neighbours share a pass if their banks differ."""
+        """Count a shared access. Neighbouring `slots`, numbered as threads are, share a pass if their banks differ."""
         wavefronts, fewest = _wavefronts(slots.tobytes(), addresses.tobytes(), width)
         self.wavefronts += wavefronts
         self.bank_conflicts += wavefronts - fewest

@@ -1,4 +1,4 @@
-"""The means by which an opcode turns one statement into a closure: its modifiers, and access to its operands."""
+"""What an opcode uses to decode one statement into a closure: its modifiers, and access to its operands."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -73,7 +73,7 @@ class Decoder:
         raise refusal(f"{self.statement.opcode} is emulated only with one of .{' .'.join(choices)}.")
 
     def align(self, size: int = WARP) -> None:
-        """Let a thread run this only together with the rest of its warp or warp group."""
+        """Let a thread run this instruction only together with the rest of its warp or warp group."""
         self.gather = lambda block, lanes: complete(lanes, block.live, size)
 
     def operand(self) -> str:
@@ -114,7 +114,7 @@ class Decoder:
         return self._slot(Slot(self.statement.scope.variable(name) or literal_bits(name, type_name), dtype))
 
     def source(self, type_name: str, name: str | None = None, truncate: bool = False) -> Reader:
-        """The next operand, or the named one. With `truncate`, its register may be wider than the type."""
+        """A reader of the next operand, or the named one. With `truncate`, its register may be wider than the type."""
         name = name or self.operand()
         element, dtype = ELEMENTS[type_name], storage_of(type_name)
         if type_name == "pred" and name.startswith("!"):
@@ -129,7 +129,7 @@ class Decoder:
         return lambda registers: registers[slot].view(element)
 
     def destination(self, type_name: str, name: str | None = None, extend: bool = False) -> Writer:
-        """As `source`. With `extend`, a wider register gets the value extended as its type says."""
+        """A writer of the next operand, or the named one. With `extend`, a wider register gets the value extended."""
         name = name or self.operand()
         if name == "_":
             return lambda registers, lanes, value: None
@@ -149,12 +149,12 @@ class Decoder:
         return write
 
     def destinations(self, first: str, second: str) -> tuple[Writer, Writer]:
-        """An operand `a|b`, of which `|b` may be left out."""
+        """The writers of an operand `a|b`, of which `|b` may be left out."""
         a, _, b = self.operand().partition("|")
         return self.destination(first, a), self.destination(second, b or "_")
 
     def address(self, text: str | None = None) -> Reader:
-        """An operand `[base + offset]`, as int64."""
+        """A reader of an operand `[base + offset]`, as int64."""
         text = text or self.operand()
         found = _ADDRESS.fullmatch(text)
         if not found:

@@ -42,7 +42,7 @@ class Lanes:
         return lanes_of(self.mask & condition)
 
     def pick(self, values: Array) -> Array:
-        """Of a value for each thread of the block, those of these threads."""
+        """These threads' entries, from an array that has one for each thread of the block."""
         return values if self.everyone else values[self.threads]
 
     def spread(self, values: Array) -> Array:

@@ -76,7 +76,7 @@ class Memory:
         _mark_written(allocation, span)
 
     def read(self, address: int, nbytes: int) -> Array:
-        """A copy of the bytes, all of which must have been written."""
+        """A copy of a range of bytes, all of which must have been written."""
         allocation, span = self._span(address, nbytes)
         if allocation.written is not None and not allocation.written[span].all():
             offset = int(allocation.written[span].argmin())

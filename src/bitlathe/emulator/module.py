@@ -1,7 +1,5 @@
 """A module's kernels, with every instruction decoded once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bitlathe.emulator.decoder import Decoder, Gather, Reader, Run, Slot
@@ -13,7 +11,7 @@ from bitlathe.emulator.syntax import Entry, Statement, Target, Variable, read_mo
 
 
 @dataclass(frozen=True, slots=True)
-class Instruction:
+class DecodedInstruction:
     line: int
     text: str
     run: Run
@@ -29,7 +27,7 @@ class DecodedKernel:
     parameters: list[Variable]
     tuning: dict[str, tuple[int, ...]]
     slots: list[Slot]
-    code: list[Instruction]
+    code: list[DecodedInstruction]
     ranks: list[int]  # Of threads at different instructions, those at the lowest rank run first.
 
 
@@ -49,13 +47,18 @@ def _decode_kernel(entry: Entry, target: Target) -> DecodedKernel:
     slots: dict[Slot, int] = {}
     decoded = []
     for statement in entry.statements:
-        with _blaming(statement):
+        try:
             decoded.append(_decode(statement, target, slots))
+        except EmulationError as error:
+            error.locate(statement.line, statement.text)
+            raise
     watched = registers_to_watch([decoder for decoder, _, _ in decoded])
     code, successors = [], []
     for index, (decoder, run, guard) in enumerate(decoded):
         run, text = watching(watched, decoder, run), decoder.statement.text
-        code.append(Instruction(decoder.line, text, run, guard, decoder.gather, decoder.jumps, decoder.choose_jump))
+        code.append(
+            DecodedInstruction(decoder.line, text, run, guard, decoder.gather, decoder.jumps, decoder.choose_jump)
+        )
         goes_on = guard is not None or not (decoder.jumps or decoder.name in ("ret", "exit", "trap"))
         successors.append([index + 1] * goes_on + list(decoder.jumps))
     return DecodedKernel(entry.name, entry.parameters, entry.tuning, list(slots), code, ranks(successors))
@@ -71,12 +74,3 @@ def _decode(statement: Statement, target: Target, slots: dict[Slot, int]) -> tup
     if decoder.operands:
         raise refusal(f"the operand {decoder.operands[0]} is one too many.")
     return decoder, run, guard
-
-
-@contextmanager
-def _blaming(statement: Statement) -> Iterator[None]:
-    try:
-        yield
-    except EmulationError as error:
-        error.locate(statement.line, statement.text)
-        raise

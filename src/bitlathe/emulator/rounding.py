@@ -47,7 +47,7 @@ def sticky_sum(a: Array, b: Array, mode: str) -> Array:
 
 
 def flush(x: Array) -> Array:
-    """Subnormal numbers become zeros of the same sign."""
+    """Flush subnormal numbers to zeros of the same sign."""
     return np.where(np.abs(x) < float_info(x.dtype).smallest_normal, np.copysign(np.zeros_like(x), x), x)
 
 
@@ -57,5 +57,5 @@ def saturate(x: Array) -> Array:
 
 
 def rectify(x: Array) -> Array:
-    """Negative numbers become 0, and NaN stays."""
+    """ReLU: negative numbers become 0, and NaN stays."""
     return np.where(x <= 0, np.zeros_like(x), x)

@@ -3,7 +3,7 @@
 from bitlathe.emulator.block import Block
 from bitlathe.emulator.faults import EmulationError, Fault
 from bitlathe.emulator.lanes import Lanes
-from bitlathe.emulator.module import DecodedKernel, Instruction
+from bitlathe.emulator.module import DecodedInstruction, DecodedKernel
 
 
 class Scheduler:
@@ -15,14 +15,14 @@ class Scheduler:
         # Threads, by the index of an instruction:
         self._ready = {0: block.live}  # about to run it;
         self._gathering: dict[int, Lanes] = {}  # waiting for the rest of their warp to reach it;
-        self._stopped: dict[int, Lanes] = {}  # having run it, and held at a barrier or dozing.
+        self._stopped: dict[int, Lanes] = {}  # having run it, and held at a barrier or spinning.
 
     def advance(self) -> None:
         """Run until the block ends, or until another look by its waiting threads shows them nothing new."""
         block, progress = self.block, None
         while block.live and progress != block.progress:
             progress = block.progress
-            block.dozing -= block.dozing
+            block.spinning -= block.spinning
             while self._gathering:  # Those that they wait for may have exited.
                 _add(self._ready, *self._gathering.popitem())
             while self._ready or self._wake():
@@ -45,7 +45,7 @@ class Scheduler:
     def _wake(self) -> bool:
         block, stopped, self._stopped = self.block, self._stopped, {}
         for index, lanes in stopped.items():
-            waiting = lanes & (block.barriers.held | block.dozing)
+            waiting = lanes & (block.barriers.held | block.spinning)
             _add(self._stopped, index, waiting)
             _add(self._ready, index + 1, (lanes - waiting) & block.live)
         return bool(self._ready)
@@ -82,7 +82,7 @@ class Scheduler:
             self._locate(error, index, active or lanes)
             raise
 
-    def _jump(self, instruction: Instruction, lanes: Lanes) -> None:
+    def _jump(self, instruction: DecodedInstruction, lanes: Lanes) -> None:
         choose = instruction.choose_jump
         for choice, part in lanes.split(choose(self.block.registers)) if choose else [(0, lanes)]:
             if choice >= len(instruction.jumps):

@@ -95,7 +95,7 @@ class SharedMemory:
         self._written[address // self._cell : (address + MBARRIER_BYTES) // self._cell] = NEVER
 
     def _cells(self, threads: Array, addresses: Array, width: int) -> Array:
-        """The records of the accesses, with a row for each of `threads`."""
+        """Check some accesses, and return the indices of their records, with a row for each of `threads`."""
         blamed = np.broadcast_to(threads, addresses.shape) if len(threads) != len(addresses) else threads
         outside = (addresses < SHARED_START) | (addresses > self._end - width)
         problem = f"with {width} bytes is outside shared memory, {SHARED_START:#x} to {self._end:#x}"

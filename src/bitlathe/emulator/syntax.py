@@ -57,7 +57,7 @@ class Scope:
     variables: dict[str, Variable] = field(default_factory=dict)
 
     def register(self, name: str) -> "tuple[Scope, str] | None":
-        """Where the register was declared, and its type."""
+        """The scope in which a register was declared, and its type."""
         if name in self.registers:
             return self, self.registers[name]
         stem = name.rstrip("0123456789")

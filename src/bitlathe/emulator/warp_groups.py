@@ -6,7 +6,7 @@ from bitlathe.emulator.faults import EmulationError, Fault
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
+class Wgmma:
     line: int
     shape: str
     accumulators: frozenset[int]
@@ -14,7 +14,7 @@ class Operation:
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class RegisterAccess:
     """What an instruction other than wgmma does to registers."""
 
     line: int
@@ -25,14 +25,14 @@ class Access:
 
 class WarpGroup:
     def __init__(self) -> None:
-        self._in_flight: dict[Operation, int] = {}  # When each was last issued.
+        self._in_flight: dict[Wgmma, int] = {}  # When each was last issued.
         self._ever_fenced = False
         # Since the last fence:
         self._touched: dict[int, int] = {}  # Registers, and the lines that touched them.
         self._computed: set[int] = set()
-        self._issued: set[Operation] = set()
+        self._issued: set[Wgmma] = set()
 
-    def touch(self, access: Access) -> None:
+    def touch(self, access: RegisterAccess) -> None:
         registers = access.registers
         for operation in self._in_flight:
             if not (registers.isdisjoint(operation.accumulators) and registers.isdisjoint(operation.inputs)):
@@ -49,7 +49,7 @@ class WarpGroup:
         self._computed.clear()
         self._issued.clear()
 
-    def issue(self, new: Operation, time: int) -> None:
+    def issue(self, new: Wgmma, time: int) -> None:
         if not self._ever_fenced:
             raise EmulationError(Fault.MISSING_FENCE, "a wgmma.fence must come before the first wgmma.")
         if self._touched and (touched := (new.accumulators | new.inputs).intersection(self._touched)):
@@ -67,7 +67,7 @@ class WarpGroup:
         self._in_flight = {operation: time for operation, time in self._in_flight.items() if time > until}
 
 
-def _still_in_use(operation: Operation) -> EmulationError:
+def _still_in_use(operation: Wgmma) -> EmulationError:
     detail = f"this touches a register of the wgmma at line {operation.line}, which no wgmma.wait_group has covered."
     return EmulationError(Fault.MISSING_WAIT, detail)
 

@@ -1,4 +1,4 @@
-"""A matrix in a format, in the form that no machine has shaped, and the reference decoder."""
+"""A quantised matrix in its portable, unpacked form, and the reference decoder."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ Array: TypeAlias = NDArray[Any]
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """One code to an array element: a byte that indexes `code_values`, or else the wide float itself."""
+    """A matrix's codes and parts. A code is a byte that indexes `code_values`, or else the wide float itself."""
 
     format: Format
     codes: Array  # [rows, columns]
@@ -38,14 +38,14 @@ class Encoded:
         return {role: part for role in PARTS if (part := getattr(self, role)) is not None}
 
     def rows(self, start: int, stop: int) -> "Encoded":
-        """`start` is a multiple of `format.rows_together`."""
+        """A range of rows with their parts. `start` must be a multiple of `format.rows_together`."""
         height = self.format.block(self.shape)[0]
         parts = {role: part.rows(start // height, -(-stop // height)) for role, part in self.parts.items()}
         return Encoded(self.format, self.codes[start:stop], **parts)
 
 
 def decode(encoded: Encoded) -> NDArray[np.float32]:
-    """Each operation is rounded to f32."""
+    """Dequantise: `(element - zero) * scale + minimum`, with each operation rounded to f32."""
     element = encoded.format.element
     values = encoded.codes.astype(np.float32) if element.bits > 8 else code_values(element)[encoded.codes]
     with np.errstate(over="ignore", invalid="ignore"):
@@ -56,7 +56,7 @@ def decode(encoded: Encoded) -> NDArray[np.float32]:
 
 
 def spread(shared: Array, format: Format, shape: Shape) -> Array:
-    """From an entry for each block to one for each element."""
+    """Repeat an entry for each block, such as its scale, into one for each element."""
     height, width = format.block(shape)
     return shared.repeat(height, axis=0)[: shape[0]].repeat(width, axis=1)[:, : shape[1]]
 
@@ -68,7 +68,7 @@ def check_finite(values: Array, name: str) -> None:
 
 
 def check_codes(encoded: Encoded, name: str) -> Encoded:
-    """Kernels do not look for the codes that are not numbers, so no weight may hold one."""
+    """Refuse a weight that holds NaN or infinity, since kernels do not look for those codes."""
     element = encoded.format.element
     if element.bits > 8:
         check_finite(encoded.codes, name)

@@ -21,7 +21,7 @@ _CHUNK_ELEMENTS: Final = 1 << 22
 
 
 class Compensation:
-    """For the matrices that take one input, given its second moment."""
+    """GPTQ's error compensation for the matrices that share one input, given its second moment (the Hessian)."""
 
     def __init__(self, moment: Array) -> None:
         from scipy.linalg import cholesky, lapack  # Slow to import.
@@ -40,7 +40,7 @@ class Compensation:
         self.shares = work[::-1, ::-1].astype(np.float32, order="C")  # Of a column's error, for each later one.
 
     def encode(self, values: Array, format: Format, method: Method | None, name: str) -> Encoded:
-        """Rows are independent, so any that share no scale with the others can be given alone."""
+        """Quantise a matrix. Rows are independent, so any that share no scale with the others can be given alone."""
         rows, columns = shape = len(values), values.shape[1]
         parts = choose_parts(values, format, method or usual_method(format), name, self.importance)
         decoded, (height, width) = {role: decode(part) for role, part in parts.items()}, format.block(shape)

@@ -18,7 +18,7 @@ _DEEPEST: Final = 8  # Far more than `Format` allows, and far less than the stac
 
 
 def to_json(format: Format) -> dict[str, Any]:
-    """Tables and parts are spelled out, so that the result means the same whatever formats are built in."""
+    """A format's declaration, with tables and parts spelled out, so that it does not depend on built-in names."""
     element, group = format.element, format.group
     declaration: dict[str, Any] = {"element": list(element.values) if isinstance(element, Table) else str(element)}
     if group is not None:

@@ -114,7 +114,7 @@ class Float:
         return self.magnitude(self.last_finite_code)
 
     def magnitude(self, code: int) -> float:
-        """Of a finite code with no sign bit."""
+        """The value of a finite code that has no sign bit."""
         exponent, fraction = divmod(code, 1 << self.mantissa)
         if exponent == 0 and self.signed:
             return math.ldexp(fraction, 1 - self.bias - self.mantissa)

@@ -1,4 +1,4 @@
-"""From values to a format, with no data but the values: each block's scale, and then the nearest codes."""
+"""Quantising without calibration: choose each block's scale, and then the nearest codes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -29,7 +29,7 @@ def checked_method(method: object) -> Method | None:
 
 
 def usual_method(format: Format) -> Method:
-    """MX and NVFP4 specify their scales. At 8 bits a search gains next to nothing."""
+    """A format's default method. MX and NVFP4 specify their scales, and at 8 bits a search gains next to nothing."""
     is_specified = format.scale == Format(E8M0) or format == BUILT_IN["nvfp4"]
     return "nearest" if is_specified or format.element.bits >= 8 else "search"
 
@@ -79,7 +79,7 @@ def unscaled(values: Array, shared: Mapping[str, Array]) -> Array:
 
 
 def rescaled(levels: Array, shared: Mapping[str, Array]) -> Array:
-    """The inverse of `unscaled`."""
+    """Apply the decoded zero point, scale and minimum to an element's levels. The inverse of `unscaled`."""
     return np.asarray((levels - shared.get("zero", 0)) * shared["scale"] + shared.get("minimum", 0))
 
 
@@ -101,7 +101,7 @@ def _encode(values: Array, format: Format, method: Method, name: str, subject: s
 
 
 def _scales(wanted: Array, format: Format, name: str) -> Encoded:
-    """Near zero a format is coarse. There a scale rounds up, or it would clip its block, or erase it."""
+    """Encode scales. Near zero, where a format is coarse, they round up, so as not to clip or erase a block."""
     scales = _encode(wanted, format, "nearest", name, "needs scales")
     sizes, is_wide = np.abs(decode(scales)).astype(float), format.element.bits > 8
     short = sizes * (1 + (_WIDE_SHORTFALL if is_wide else _NARROW_SHORTFALL)) < np.abs(wanted)
@@ -117,7 +117,7 @@ def _scales(wanted: Array, format: Format, name: str) -> Encoded:
 
 
 def _best_neighbours(values: Array, format: Format, parts: Mapping[str, Encoded], importance: Array | None) -> Encoded:
-    """A scale of few bits is far from the one that was wanted, and the code on either side of it may do better."""
+    """For each scale of few bits, the best of its code and the two beside it, by the block's weighted error."""
     scale, decoded = parts["scale"], {role: decode(part) for role, part in parts.items()}
     is_finite = np.isfinite(code_values(scale.format.element))
     tried = [scale.codes]
@@ -137,7 +137,7 @@ def _best_neighbours(values: Array, format: Format, parts: Mapping[str, Encoded]
 
 
 def _chunks(values: Array, format: Format) -> Iterator[tuple[slice, slice]]:
-    """Some rows of the values, and the rows of their scales."""
+    """Slices that cover the values in cache-sized pieces: some rows, and the rows of their scales."""
     height = format.block((len(values), values.shape[1]))[0]
     count = max(_CHUNK_ELEMENTS // max(height * values.shape[1], 1), 1)
     for first in range(0, -(-len(values) // height) if values.size else 0, count):

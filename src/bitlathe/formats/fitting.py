@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 
 
 def fit_range(blocks: Array, format: Format) -> Fit:
-    """The rule that the formats' specifications give: a block's extremes go to the element's."""
+    """Min-max scaling, as the formats' specifications give it: a block's extremes go to the element's."""
     assert format.scale
     levels, top, bottom = levels_of(format.element), blocks.max(axis=0).astype(float), blocks.min(axis=0).astype(float)
     if format.zero or format.minimum:
@@ -104,7 +104,7 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
 
 
 def _stretches(format: Format, size: int) -> list[float]:
-    """From putting the peak on the last level but one, to clipping it. Few levels and large blocks gain from more."""
+    """Factors to try, from putting the peak on the last level but one to clipping it, the more so with few levels."""
     assert format.scale
     levels = levels_of(format.element)
     extreme, neighbour = levels.values[:2] if -levels.lowest > levels.highest else levels.values[:-3:-1]
@@ -132,5 +132,5 @@ def _binade(values: Array) -> Array:
 
 
 def _dot(*factors: Array) -> Array:
-    """The sum of their product down each column, in one pass."""
+    """The sum down each column of the factors' product, in one pass."""
     return np.asarray(np.einsum(",".join(["ij"] * len(factors)) + "->j", *factors))

@@ -70,7 +70,7 @@ class Format:
         return width if isinstance(width, int) else None
 
     def completed(self, scale: "Format") -> "Format":
-        """With every default filled in. `scale` is the default one."""
+        """This format with every default filled in. `scale` is the default format of scales."""
         if self.element.bits > 8:
             return self
         parts = {role: _completed_part(role, part, scale) for role, part in self.parts.items()}
@@ -91,7 +91,7 @@ class Format:
         return rows, columns
 
     def part_shape(self, shape: Shape) -> Shape:
-        """That of a matrix's scales. Blocks at the edges may be short."""
+        """The shape of a matrix's scales, zero points or minimums. Blocks at the edges may be short."""
         height, width = self.block(shape)
         return -(-shape[0] // height), -(-shape[1] // width)
 
@@ -101,7 +101,7 @@ class Format:
         return self.block(shape)[0] * math.lcm(*inner)
 
     def bits(self, shape: Shape) -> int:
-        """Of a matrix's codes and all that its blocks share, with no padding."""
+        """The bits of a matrix's codes and of all its parts, with no padding."""
         return math.prod(shape) * self.element.bits + sum(p.bits(self.part_shape(shape)) for p in self.parts.values())
 
     def bits_per_element(self, shape: Shape) -> float:
@@ -128,7 +128,7 @@ class Format:
 
 
 def _spelled_out(format: Format) -> str:
-    """With every part and no default, as in `int4_g32(scale=f32)`. A part with no brackets stands for itself."""
+    """A name with every part and no default, as in `int4_g32(scale=f32)`. A part with no brackets is unscaled."""
     parts = ", ".join(f"{role}={_spelled_out(part)}" for role, part in format.parts.items())
     return f"{format.element}{_group_suffix(format.group)}{f'({parts})' if parts else ''}"
 

@@ -52,7 +52,7 @@ def activation_format(name: str | Format) -> Format:
 
 
 def cache_format(name: str | Format) -> Format:
-    """For keys and values. A row is one head of one token."""
+    """The format of a KV cache, in which a row is one head of one token."""
     format = _for_values(name).completed(F32)
     if format.element.bits < 8 or format == TF32:
         raise FormatError(f"a KV cache in {format} is not implemented. Use f32, f16, bf16, or 8 bits, such as int8.")

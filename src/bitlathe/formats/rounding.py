@@ -75,7 +75,7 @@ def _shifted(values: Array, element: Float) -> tuple[Array, Array]:
 
 
 def _ranks(values: Array, levels: Levels) -> Array:
-    """A tie goes to the lower level."""
+    """The index of the level nearest to each value. A tie goes to the lower level."""
     boundaries = levels.values[:-1] / 2 + levels.values[1:] / 2
     if len(boundaries) >= _COMPARED_LEVELS:
         return np.searchsorted(boundaries, values)

@@ -1,4 +1,4 @@
-"""What can be known of an index without running it: its bounds, and its form as a weighted sum."""
+"""Affine analysis of indices: their bounds, and their form as weighted sums."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,12 @@ _NOMINAL_INDEX: Final = 1 << 31  # Stands for a variable that has no bounds.
 
 
 def is_size(expr: Expr) -> bool:
-    """Whether it is the same throughout a call."""
+    """Whether an expression depends only on symbolic sizes, and so is the same throughout a call."""
     return all(isinstance(var, Size) for var in variables(expr)) and not loads(expr)
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:
-    """The conditions that must all hold for it to."""
+    """The terms of a conjunction."""
     match condition:
         case Binary(Op.AND, a, b):
             yield from (*conjuncts(a), *conjuncts(b))
@@ -40,7 +40,7 @@ def may_wrap(value: Expr) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def _reach(value: Expr) -> int:
-    """How far from zero it gets. Symbolic sizes count for nothing: their products describe arrays that exist."""
+    """A bound on an integer's magnitude. Symbolic sizes count as 1: their products describe arrays that exist."""
     match value:
         case Const(number) | Iota(number):
             return abs(int(number))
@@ -69,7 +69,7 @@ def _reach(value: Expr) -> int:
 
 @lru_cache(maxsize=1 << 14)
 def bounds(index: Expr) -> Interval:
-    """Nothing is known of a narrower integer, since it wraps."""
+    """The interval of an i64 expression. Nothing is known of a narrower integer, since it wraps."""
     if index.dtype.scalar != i64:
         return Interval()
     if not isinstance(index, Const | Var) and may_wrap(index):
@@ -186,6 +186,6 @@ def lane_stride(index: Expr) -> tuple[Expr, int] | None:
 
 
 def run_start(index: Expr) -> Expr | None:
-    """The index of the first lane, if the others follow it."""
+    """The first lane of a vector index, if its lanes are consecutive."""
     form = lane_stride(index)
     return form[0] if form and form[1] == 1 else None

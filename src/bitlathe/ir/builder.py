@@ -10,7 +10,7 @@ kernel = k.kernel("double_lower_triangle")
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from bitlathe.ir.affine import bounds, may_wrap
@@ -41,7 +41,7 @@ def loop_variable(name: str, extent: Index) -> Var:
 
 
 def counter(name: str, extent: Expr) -> Var:
-    """For a loop that may be scheduled. A bound that follows from other loops would not survive their being split."""
+    """A variable for a loop that may be scheduled. It keeps no bound from other loops, which may be split."""
     return loop_variable(name, extent) if isinstance(extent, Const) else Var(name, extent.dtype, Interval(0))
 
 
@@ -54,14 +54,14 @@ def array(name: str, dtype: DType, *shape: Index, memory: Memory = Memory.GLOBAL
 
 
 def nested(loops: Iterable[tuple[Var, Expr]], kind: LoopKind, body: Block, source: Source | None = None) -> Block:
-    """Each loop is its variable and its extent, the outermost first."""
+    """Wrap `body` in loops, given as pairs of a variable and an extent, outermost first."""
     for var, extent in reversed([*loops]):
         body = (For(var, extent, kind, body, source),)
     return body
 
 
 def coordinates(mapping: Layout, step: Expr) -> tuple[Expr, ...]:
-    """What the lanes of a vector take in one step of a task mapping."""
+    """The coordinates that a vector's lanes take in one step of a task mapping."""
     return tuple(map(lift, mapping.coordinates({Axis.STEP: step, Axis.LANE: iota(mapping.extent(Axis.LANE))})))
 
 
@@ -110,7 +110,7 @@ class Builder:
         return self._allocate(array(name, dtype, *shape, memory=Memory.REGISTER))
 
     def variable(self, name: str, initial: Value) -> Load:
-        """A register that can be stored to again."""
+        """A mutable scalar or vector in a register, with its initial value."""
         place = self.registers(name, lift(initial).dtype)[()]
         self.store(place, initial)
         return place
@@ -135,7 +135,7 @@ class Builder:
         return self.loop(loop_variable("task", extent), extent, LoopKind.PARALLEL)
 
     def grid(self, blocks: Index, threads: int) -> Iterator[tuple[Expr, Expr]]:
-        """A GPU's kernel: each block, and each of its threads."""
+        """Loop over a GPU's launch grid: each block, and each of its threads."""
         for block in self.parallel(blocks):
             for thread in self.loop(loop_variable("thread", threads), threads, LoopKind.THREADS):
                 yield block, thread
@@ -145,23 +145,17 @@ class Builder:
         for step in self.unrolled(mapping.extent(Axis.STEP), "step"):
             yield step, coordinates(mapping, step)
 
-    @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: If(condition, body)):
-            yield
+    def when(self, condition: Expr) -> AbstractContextManager[None]:
+        return self._block(lambda body: If(condition, body))
 
-    @contextmanager
-    def otherwise(self) -> Iterator[None]:
+    def otherwise(self) -> AbstractContextManager[None]:
         """The other branch of the `when` just before it."""
         branch = self._blocks[-1].pop()
         assert isinstance(branch, If) and not branch.otherwise, "`otherwise` must follow `when`"
-        with self._block(lambda body: replace(branch, otherwise=body)):
-            yield
+        return self._block(lambda body: replace(branch, otherwise=body))
 
-    @contextmanager
-    def while_(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: While(condition, body)):
-            yield
+    def while_(self, condition: Expr) -> AbstractContextManager[None]:
+        return self._block(lambda body: While(condition, body))
 
     def _counted(self, name: str, extent: Index, kind: LoopKind) -> Iterator[Expr]:
         if lift(extent) is lift(1):

@@ -27,7 +27,7 @@ Index: TypeAlias = "Expr | int"
 
 
 class Op(Enum):
-    """Integers wrap. On truth values ADD is OR, and MUL is AND."""
+    """A binary operator. Integers wrap. On truth values ADD is OR, and MUL is AND."""
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every new expression needs it.
 
@@ -82,7 +82,7 @@ class MathOp(Enum):
 
     @property
     def is_basic(self) -> bool:
-        """Whether it is an instruction on most targets, and takes f64 as well as f32."""
+        """Whether this function is an instruction on most targets, and takes f64 as well as f32."""
         return self in (MathOp.SQRT, MathOp.FMA, MathOp.ROUND, MathOp.FLOOR, MathOp.CEIL, MathOp.TRUNC)
 
 
@@ -121,7 +121,7 @@ class Intrinsic:
 
     @cached_property
     def definition(self) -> tuple[tuple[Var, ...], Expr]:
-        """Its meaning, of a variable for each operand."""
+        """The intrinsic's meaning as a variable for each operand, and an expression of those."""
         assert self.meaning, f"{self.name} has only effects"
         parameters = tuple(Var(f"operand{number}", dtype) for number, dtype in enumerate(self.operands))
         return parameters, self.meaning(*parameters)
@@ -183,7 +183,7 @@ class Node:
         return type(self), self.fields
 
     def _derive(self, fields: tuple[Any, ...]) -> None:
-        """Every pass reads these of every node, so they are plain attributes."""
+        """Store `fields` and `children` as plain attributes, since every pass reads them of every node."""
         children = [
             item for part in fields for item in (part if type(part) is tuple else (part,)) if isinstance(item, Node)
         ]
@@ -295,7 +295,7 @@ class Math(Expr):
 
 @node
 class Select(Expr):
-    """Both sides are evaluated."""
+    """A choice between two values, both of which are evaluated."""
 
     condition: Expr
     if_true: Expr
@@ -304,7 +304,7 @@ class Select(Expr):
 
 @node
 class Cast(Expr):
-    """Floats narrow to the nearest, ties to even, by way of f32. Integers wrap. All but zero is true.
+    """A conversion. Floats narrow to nearest, ties to even, by way of f32. Integers wrap. All but zero is true.
 
     A float becomes an integer by truncation, of 32 bits or more at first. If it does not fit, any integer may result.
     """
@@ -327,7 +327,7 @@ class Broadcast(Expr):
 
 @node
 class Pick(Expr):
-    """The lanes at some `positions` of the `sources`, which are vectors of one type, laid end to end."""
+    """A shuffle: the lanes at some `positions` of the `sources`, which are vectors of one type, laid end to end."""
 
     sources: tuple[Expr, ...]
     positions: tuple[int, ...]
@@ -339,7 +339,7 @@ class Pick(Expr):
 
 @node
 class Fold(Expr):
-    """Combines a vector's lanes, a power of two of them, by joining its upper half to its lower until one is left."""
+    """A horizontal reduction of a power of two of lanes, which joins the upper half to the lower until one is left."""
 
     op: Op
     source: Expr
@@ -347,7 +347,7 @@ class Fold(Expr):
 
 @node
 class Load(Expr):
-    """Lanes where the mask is false touch no memory and give zero."""
+    """An access to a buffer. Lanes where the mask is false touch no memory and give zero."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -451,7 +451,7 @@ def _integer(value: float, dtype: DType) -> Expr:
 
 
 def lift_alike(*values: Value) -> tuple[Expr, ...]:
-    """Numbers take the type of the first expression among them."""
+    """Lift values to expressions. Numbers take the type of the first expression among them."""
     dtype = next((value.dtype for value in values if isinstance(value, Expr)), i64)
     return tuple(lift(value, dtype) for value in values)
 
@@ -520,7 +520,7 @@ def exp(x: Expr) -> Expr:
 
 
 def lookup(entries: Array, index: Expr) -> Expr:
-    """In a table of bytes or of f32."""
+    """The entry at `index` of a constant table of bytes or of f32."""
     return Lookup(entries.tobytes(), {dtype.numpy: dtype for dtype in (u8, f32)}[entries.dtype], index)
 
 

@@ -22,7 +22,7 @@ class Fingerprint:
 
 
 def fingerprint(root: object) -> Fingerprint:
-    """`root` is made of IR, composites, tuples, and hashable values that their `repr` describes in full."""
+    """Digest `root`, which is made of IR, composites, tuples, and hashable values that `repr` describes in full."""
     words: list[str] = []
     numbers: dict[Any, int] = {}
 

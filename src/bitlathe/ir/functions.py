@@ -4,6 +4,8 @@ Each works lane by lane on every target. The transcendental ones take f32 alone,
 """
 
 import math
+from collections.abc import Callable
+from typing import Final
 
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Expr, Load, Math, MathOp, Op, Value, binary, lift, lift_alike, maximum, select
@@ -15,6 +17,33 @@ from bitlathe.ir.walk import rewrite
 
 def _math(op: MathOp, *operands: Value) -> Expr:
     return Math(op, lift_alike(*operands))
+
+
+def _unary(op: MathOp) -> Callable[[Expr], Expr]:
+    return lambda x: _math(op, x)
+
+
+def _rounding(op: MathOp) -> Callable[[Expr], Expr]:
+    return lambda x: _math(op, x) if x.dtype.is_float else x
+
+
+floor: Final = _rounding(MathOp.FLOOR)
+ceil: Final = _rounding(MathOp.CEIL)
+trunc: Final = _rounding(MathOp.TRUNC)
+round_even: Final = _rounding(MathOp.ROUND)
+exp2: Final = _unary(MathOp.EXP2)
+expm1: Final = _unary(MathOp.EXPM1)
+log: Final = _unary(MathOp.LOG)
+log2: Final = _unary(MathOp.LOG2)
+log10: Final = _unary(MathOp.LOG10)
+log1p: Final = _unary(MathOp.LOG1P)
+sin: Final = _unary(MathOp.SIN)
+cos: Final = _unary(MathOp.COS)
+tan: Final = _unary(MathOp.TAN)
+tanh: Final = _unary(MathOp.TANH)
+erf: Final = _unary(MathOp.ERF)
+# A little faster than `exp`, and zero where that is subnormal: some cores are slow to multiply by those.
+flushed_exp: Final = _unary(MathOp.FLUSHED_EXP)
 
 
 def _bits(x: Expr) -> Expr:
@@ -30,12 +59,12 @@ def is_infinite(x: Expr) -> Expr:
 
 
 def sign_bit(x: Expr) -> Expr:
-    """Whether it is negative, or -0.0."""
+    """Whether a value is negative, or is -0.0."""
     return (_bits(x) if x.dtype.is_float else x) < 0
 
 
 def fabs(x: Expr) -> Expr:
-    """Of a float or an integer. The least integer is its own."""
+    """The absolute value of a float or an integer. The least integer is its own."""
     if x.dtype.is_float:
         return (_bits(x) & (1 << x.dtype.bits - 1) - 1).bitcast(x.dtype)
     return maximum(x, -x) if x.dtype.kind is Kind.INT else x
@@ -46,33 +75,13 @@ def copy_sign(magnitude: Value, sign: Expr) -> Expr:
 
 
 def nan_maximum(a: Value, b: Value) -> Expr:
-    """NaN if either is."""
+    """The maximum, or NaN if either operand is."""
     return binary(Op.NAN_MAX, a, b)
 
 
 def nan_minimum(a: Value, b: Value) -> Expr:
-    """NaN if either is."""
+    """The minimum, or NaN if either operand is."""
     return binary(Op.NAN_MIN, a, b)
-
-
-def _whole(op: MathOp, x: Expr) -> Expr:
-    return _math(op, x) if x.dtype.is_float else x
-
-
-def floor(x: Expr) -> Expr:
-    return _whole(MathOp.FLOOR, x)
-
-
-def ceil(x: Expr) -> Expr:
-    return _whole(MathOp.CEIL, x)
-
-
-def trunc(x: Expr) -> Expr:
-    return _whole(MathOp.TRUNC, x)
-
-
-def round_even(x: Expr) -> Expr:
-    return _whole(MathOp.ROUND, x)
 
 
 def fmod(a: Value, b: Value) -> Expr:
@@ -84,7 +93,7 @@ def fmod(a: Value, b: Value) -> Expr:
 
 
 def remainder(a: Value, b: Value) -> Expr:
-    """With the sign of `b`, as in Python."""
+    """The remainder with the sign of `b`, as in Python."""
     a, b = lift_alike(a, b)
     if not a.dtype.is_float:
         return a % b
@@ -99,7 +108,7 @@ def trunc_divide(a: Value, b: Value) -> Expr:
 
 
 def floor_divide(a: Value, b: Value) -> Expr:
-    """As in Python, where 1 // 0.1 is 9 although 1 / 0.1 rounds to 10."""
+    """The floored quotient, as in Python, where 1 // 0.1 is 9 although 1 / 0.1 rounds to 10."""
     a, b = lift_alike(a, b)
     if not a.dtype.is_float:
         return a // b
@@ -118,37 +127,8 @@ def rsqrt(x: Expr) -> Expr:
     return 1 / sqrt(x)
 
 
-def flushed_exp(x: Expr) -> Expr:
-    """A little faster than `exp`, and zero where that is subnormal: some cores are slow to multiply by those."""
-    return _math(MathOp.FLUSHED_EXP, x)
-
-
-def exp2(x: Expr) -> Expr:
-    return _math(MathOp.EXP2, x)
-
-
-def expm1(x: Expr) -> Expr:
-    return _math(MathOp.EXPM1, x)
-
-
-def log(x: Expr) -> Expr:
-    return _math(MathOp.LOG, x)
-
-
-def log2(x: Expr) -> Expr:
-    return _math(MathOp.LOG2, x)
-
-
-def log10(x: Expr) -> Expr:
-    return _math(MathOp.LOG10, x)
-
-
-def log1p(x: Expr) -> Expr:
-    return _math(MathOp.LOG1P, x)
-
-
 def pow(base: Value, exponent: Value) -> Expr:
-    """An integer's exponent must be a Python int, and not negative."""
+    """`base ** exponent`. An integer's exponent must be a Python int, and not negative."""
     if isinstance(base, Expr) and isinstance(exponent, int | float):
         if exponent in (0, 1, 2, 3) or (not base.dtype.is_float and exponent > 0):
             return multiplied(base, int(exponent))
@@ -163,18 +143,6 @@ def multiplied(x: Expr, times: int) -> Expr:
         return x if times else lift(1, x.dtype).broadcast(x.lanes)
     half = multiplied(x, times // 2)
     return half * half * x if times % 2 else half * half
-
-
-def sin(x: Expr) -> Expr:
-    return _math(MathOp.SIN, x)
-
-
-def cos(x: Expr) -> Expr:
-    return _math(MathOp.COS, x)
-
-
-def tan(x: Expr) -> Expr:
-    return _math(MathOp.TAN, x)
 
 
 def atan2(y: Value, x: Value) -> Expr:
@@ -204,12 +172,8 @@ def cosh(x: Expr) -> Expr:
 
 
 def _half_exp(x: Expr) -> Expr:
-    """It is finite a little further than `exp` is."""
+    """`exp(x) / 2`, which is finite a little further than `exp` is."""
     return exp(x - 1) * (math.e / 2)
-
-
-def tanh(x: Expr) -> Expr:
-    return _math(MathOp.TANH, x)
 
 
 def asinh(x: Expr) -> Expr:
@@ -228,10 +192,6 @@ def _log1p_or_doubled(x: Expr, excess: Expr) -> Expr:
 
 def atanh(x: Expr) -> Expr:
     return copy_sign(0.5 * log1p(2 * fabs(x) / (1 - fabs(x))), x)
-
-
-def erf(x: Expr) -> Expr:
-    return _math(MathOp.ERF, x)
 
 
 def sigmoid(x: Expr) -> Expr:

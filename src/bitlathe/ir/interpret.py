@@ -1,4 +1,4 @@
-"""What a kernel means, slowly and in NumPy. It shares nothing with the simplifier or the emitter.
+"""The reference interpreter of kernels, in NumPy. It shares nothing with the simplifier or the emitter.
 
 Every access is checked. One out of bounds is an error, as is the use of a local element that was never written, and a
 race between the programs or the threads of a user's kernel.
@@ -74,7 +74,7 @@ def interpret(kernel: s.Kernel, arguments: Mapping[Any, Array | int]) -> None:
 
 
 def evaluate(expr: Expr, arguments: Mapping[Any, Array | int]) -> Array:
-    """The lanes of `expr`."""
+    """The value of each lane of `expr`."""
     with np.errstate(all="ignore"):
         return Machine(arguments).value(expr)
 
@@ -117,7 +117,7 @@ class Machine:
                 arrays = (np.resize(self.value(value), shape)[()] for value, shape in zip(values, shapes, strict=True))
                 print(template.format(*arrays))
             case s.For(kind=s.LoopKind.BLOCK) if not _is_ragged(stmt):
-                self.sweep(stmt)
+                self.block_loop(stmt)
             case s.For():
                 self.loop(stmt)
             case s.While(condition, body):
@@ -138,8 +138,8 @@ class Machine:
             self.run(loop.body)
         self.races = enclosing
 
-    def sweep(self, outermost: s.For) -> None:
-        """All the points of a block at once, as lanes."""
+    def block_loop(self, outermost: s.For) -> None:
+        """Run a nest of block loops, with all its points at once as lanes."""
         loops = [node for node in walk(outermost) if isinstance(node, s.For)]
         points = np.indices([self.value(loop.extent).item() for loop in loops]).reshape(len(loops), -1)
         self.values.update(zip((loop.var for loop in loops), points, strict=True))
@@ -241,6 +241,6 @@ class Machine:
 
 
 def _is_ragged(loop: s.For) -> bool:
-    """Whether the length of a reduction may differ among the points."""
+    """Whether the length of a reduction may differ among the points of a block loop."""
     extents = (node.extent for node in walk(loop) if isinstance(node, e.Reduce))
     return any(isinstance(node, e.Var | e.Load) and not isinstance(node, e.Size) for node in walk(*extents))

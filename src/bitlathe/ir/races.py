@@ -1,4 +1,4 @@
-"""For the interpreter: which iteration of a parallel loop has touched each element."""
+"""The interpreter's race detector: which iteration of a parallel loop has touched each element."""
 
 from typing import Final
 

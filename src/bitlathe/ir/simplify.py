@@ -76,7 +76,7 @@ def _index(op: Op, a: Expr, b: Expr) -> Expr:
 
 
 def _for_all_lanes(comparison: Expr) -> Expr:
-    """A limit that never falls within a vector is one test: 8 * i + iota(8) < 32 is i < 4."""
+    """Make a vector comparison scalar if all lanes agree: 8 * i + iota(8) < 32 is i < 4."""
     if not isinstance(comparison, Binary) or may_wrap(difference := comparison.a - comparison.b):
         return comparison
     quotient, _ = _divide(Sum.of(difference - int(comparison.op is Op.LE)), comparison.lanes)

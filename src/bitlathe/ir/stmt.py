@@ -50,7 +50,7 @@ class Let(Stmt):
 
 @node
 class Allocate(Stmt):
-    """The contents start undefined."""
+    """Declares a local buffer, whose contents start undefined."""
 
     buffer: Buffer
     source: Source | None = None
@@ -77,7 +77,7 @@ class Prefetch(Stmt):
 
 @node
 class Print(Stmt):
-    """Only the interpreter runs it. The lanes of each value are an array of its shape, for a `{}` in the template."""
+    """Prints each value's lanes, as an array of its shape, for a `{}` in the template. Only the interpreter runs it."""
 
     template: str
     values: tuple[Expr, ...]

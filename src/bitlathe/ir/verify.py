@@ -55,7 +55,7 @@ def _use_problem(stmt: s.Stmt, scope: _Scope) -> str | None:
 
 @lru_cache(maxsize=1 << 14)  # A pass leaves most expressions as they were.
 def _examined(expr: Expr) -> tuple[str | None, _Names]:
-    """The first problem with it in any scope, and what it needs to have in scope."""
+    """An expression's first problem in any scope, and the names that it needs to have in scope."""
     problem = _expression_problem(expr)
     names: _Names = frozenset([expr] if isinstance(expr, e.Var) else [expr.buffer] if isinstance(expr, e.Load) else [])
     for inner_problem, inner_names in map(_examined, expr.children):

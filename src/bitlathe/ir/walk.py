@@ -82,7 +82,7 @@ def relocated(
     buffers: Mapping[Buffer, Buffer],
     indices: Callable[[Load], tuple[Expr, ...]] = lambda access: access.indices,
 ) -> Tree:
-    """With other buffers in the place of some, and with the `indices` that each access then takes."""
+    """Redirect the accesses and allocations of some buffers to others, with the `indices` that each access takes."""
     return rewrite(
         tree,
         lambda e: Load(buffers[e.buffer], indices(e), e.mask) if isinstance(e, Load) and e.buffer in buffers else e,

@@ -1,4 +1,4 @@
-"""Intel's tile unit: eight registers, each of up to 16 rows of 64 bytes."""
+"""Intel's AMX: eight tile registers, each of up to 16 rows of 64 bytes."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -20,7 +20,7 @@ def _flushed(x: Expr) -> Expr:
 
 
 def flushing_multiply_add(sums: Expr, factors: Factors) -> Expr:
-    """The bf16 instructions take every subnormal, in or out, as zero."""
+    """Accumulate products as the bf16 instructions do, which take every subnormal, in or out, as zero."""
     sums = _flushed(sums)
     for weight, activation in factors:
         sums = _flushed(fma(_flushed(weight), _flushed(activation), sums))
@@ -28,7 +28,7 @@ def flushing_multiply_add(sums: Expr, factors: Factors) -> Expr:
 
 
 def _two_chains(sums: Expr, factors: Factors) -> Expr:
-    """The even products and the odd ones are summed apart, from zero."""
+    """Accumulate as `tdpbf16ps` does: the even products and the odd ones are summed apart, from zero."""
     even, odd = (flushing_multiply_add(lift(0, f32), factors[first::2]) for first in (0, 1))
     return _flushed(_flushed(sums) + _flushed(even + odd))
 
@@ -41,7 +41,7 @@ def _load_configuration(content: bytes) -> Intrinsic:
 
 
 def _configure(registers: Sequence[InstructionOperand]) -> Intrinsic:
-    """The palette, then each register's bytes in a row, then its rows."""
+    """The `ldtilecfg` for these registers: the palette, then each one's bytes in a row, then each one's rows."""
     widths = b"".join((held.vector.nbytes // held.vectors).to_bytes(2, "little") for held in registers)
     heights = bytes(held.vectors for held in registers)
     return _load_configuration(b"\1".ljust(16, b"\0") + widths.ljust(32, b"\0") + heights.ljust(16, b"\0"))
@@ -58,7 +58,7 @@ _TILES: Final = TileUnit(
 
 
 def _product(name: str, depth: int, sums: DType, weights: DType, activations: DType) -> Instruction:
-    """Each row of the weights' tile is one operand of the vector instruction for the same elements."""
+    """A tile instruction. Each row of its weights is one operand of the vector instruction for the same elements."""
     slots = 4 // weights.nbytes
     return Instruction(
         name,

@@ -18,13 +18,13 @@ def _selector(lanes: range) -> str:
 
 
 def _part(whole: str, element: str, lanes: int, number: int, parts: int) -> str:
-    """One of the registers that a value fills."""
+    """LLVM that extracts register `number` of the `parts` that a long vector fills."""
     type = f"<{parts * lanes} x {element}>"
     return f"shufflevector {type} {whole}, {type} poison, {_selector(range(number * lanes, (number + 1) * lanes))}"
 
 
 def _product(name: str, result: str, sums: str, first: str, second: str) -> str:
-    """Empty assembly keeps LLVM from starting on later steps, whose operands would not fit the registers."""
+    """LLVM for a dot product. Empty assembly stops LLVM from hoisting later steps, whose operands would spill."""
     operands = f"<4 x i32> {sums}, <16 x i8> {first}, <16 x i8> {second}"
     return f"""
         {result}.sum = call <4 x i32> @llvm.aarch64.neon.{name}.v4i32.v16i8({operands})

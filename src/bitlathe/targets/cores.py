@@ -28,14 +28,14 @@ def cgroup_quotas(root: Path, membership: str) -> list[int]:
 
 
 def usable_memory() -> int:
-    """In bytes: the least of the machine's, and of the limit of each cgroup that holds this process."""
+    """The bytes that this process may use: the least of the machine's memory and its cgroups' limits."""
     groups = _cgroups(_CGROUPS, _read(_MEMBERSHIP), "memory")
     limits = [_read(group / "memory.max") or _read(group / "memory.limit_in_bytes") for group in groups]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
 
 
 def data_cache(level: int) -> tuple[int, int] | None:
-    """Its KiB and its ways."""
+    """The KiB and the ways of the data cache at a level, if the operating system reports them."""
     for cache in sorted(_CPUS.glob(f"cpu{min(_allowed_cpus())}/cache/index*")):
         figures = _read(cache / "size").removesuffix("K"), _read(cache / "ways_of_associativity")
         is_wanted = _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction"

@@ -66,7 +66,7 @@ class Cpu(Target):
 
     @staticmethod
     def of(name: str, triple: str, family: Family, caches: Caches, cores: int) -> "Cpu":
-        """Bandwidths and the clock are typical ones. Schedules depend on their ratios, which vary little."""
+        """A CPU with typical bandwidths and clock. Schedules depend on their ratios, which vary little."""
 
         def cache(index: int, bandwidth: float, units: int = 1) -> Level:
             capacity, ways = caches.kib[index] << 10, caches.ways[index]
@@ -90,7 +90,7 @@ class Cpu(Target):
 
     @property
     def machine(self) -> "Cpu":
-        """The one that LLVM compiles for."""
+        """The CPU that LLVM compiles for: the emulator's if this one is emulated."""
         return self.emulator or self
 
     @cached_property
@@ -107,11 +107,11 @@ class Cpu(Target):
         return self.family.instructions[0]
 
     def occupancy(self, instruction: Instruction) -> float:
-        """What it costs the vector units, counting those that must stay idle because they cannot run it."""
+        """An instruction's cost in vector ports, counting those that stay idle because they cannot run it."""
         return max(instruction.operations, self.family.vector_ports / instruction.per_cycle)
 
     def shuffle(self, element: DType, entries: int) -> Shuffle | None:
-        """The one to look a table up with, unless a gather is cheaper."""
+        """The cheapest shuffle for a table of `entries`, or None if a gather is cheaper."""
         usable = (s for s in self.family.shuffles if s.element == element and entries <= _MOST_LEAVES * s.entries)
         return min(usable, key=lambda shuffle: _tree_operations(shuffle, entries), default=None)
 
@@ -124,6 +124,6 @@ class Cpu(Target):
 
 
 def _tree_operations(shuffle: Shuffle, entries: int) -> int:
-    """A longer table takes several shuffles, the selections that join them, and a shift for each level of those."""
+    """A look-up's cost. A long table takes several shuffles, the selects that join them, and a shift per level."""
     leaves = max(entries // shuffle.entries, 1)
     return leaves * shuffle.operations + leaves - 1 + leaves.bit_length() - 1

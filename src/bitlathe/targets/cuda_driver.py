@@ -22,7 +22,7 @@ def bindings() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Its result if it has one, and a list if it has several."""
+    """Call a function of the driver, and raise if it fails. Returns its result, or a list if it has several."""
     driver = bindings()
     status, *results = getattr(driver, function)(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -52,7 +52,7 @@ def _card_count() -> int:
 
 @cache
 def card(number: int, architecture: str | None) -> Gpu:
-    """With the best code that it can run, unless another is named."""
+    """The target for GPU `number`, with the best architecture that it can run unless another is named."""
     if not 0 <= number < _card_count():
         raise TargetError(f"there is no GPU {number}: the driver has {_card_count()}. Use one of those. {_INSTEAD}")
     major, minor = capability_of(number)

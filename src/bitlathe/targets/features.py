@@ -37,7 +37,7 @@ X86_BITS: Final = {
 
 @cache
 def host_triple() -> str:
-    """Asked once: llvmlite takes a lock for it, which a child that is forked meanwhile could never take."""
+    """LLVM's triple for this process. It is cached, as llvmlite takes a lock for it that a fork could leave held."""
     return str(llvm.get_process_triple())
 
 
@@ -57,12 +57,12 @@ def host_features() -> frozenset[str]:
 
 
 def _may_use_tiles() -> bool:
-    """Until a process has asked, its first tile instruction is illegal. The answer holds for its threads and forks."""
+    """Ask Linux to allow AMX, whose instructions are illegal until then. The answer holds for threads and forks."""
     return sys.platform == "linux" and bool(_libc().syscall(*map(ctypes.c_long, TILE_PERMISSION)) == 0)
 
 
 def _arm_has(feature: str) -> bool:
-    """LLVM does not report these."""
+    """Whether this Arm CPU has a feature, according to the operating system. LLVM does not report these."""
     libc = _libc()
     if hasattr(libc, "getauxval"):
         word, bit = ARM_CAPABILITIES[feature]

@@ -111,7 +111,7 @@ def _cpu(name: str, family: Family, caches: Caches) -> Cpu:
 
 @cache
 def _own_families() -> list[Family]:
-    """Best first. The last needs no feature."""
+    """The families of this machine's architecture, best first. The last needs no feature."""
     known = [family for family in FAMILIES if family.architecture.name == host_architecture()]
     return known or [portable(Architecture(host_architecture()))]
 

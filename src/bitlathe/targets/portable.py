@@ -10,7 +10,7 @@ from bitlathe.targets.instruction import Instruction, InstructionOperand, lanewi
 
 @cache
 def lanewise_multiply_add(lanes: int, dtype: DType = f32) -> Instruction:
-    """Of one type throughout. A vector holds `lanes` of 32 bits, so each operand of a 64-bit type takes two."""
+    """A multiply-add in one dtype. A vector holds `lanes` of 32 bits, so each 64-bit operand takes two."""
     v, vectors = llvm_type(dtype.vector(lanes)), dtype.bits // 32
     if dtype.is_float:
         llvm = f"{{out}} = call {v} @llvm.fmuladd.v{lanes}{dtype}({v} {{1}}, {v} {{2}}, {v} {{0}})"
@@ -25,7 +25,7 @@ def lanewise_multiply_add(lanes: int, dtype: DType = f32) -> Instruction:
 
 
 def _pair_multiply_add(lanes: int) -> Instruction:
-    """Written in the shape that LLVM's back ends recognise as a widening multiply-add."""
+    """A multiply-add of pairs of i16 into i32, in the shape that LLVM's back ends recognise."""
     narrow, wide, sums = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", f"<{lanes} x i32>"
     even, odd = (", ".join(f"i32 {2 * lane + slot}" for lane in range(lanes)) for slot in range(2))
     llvm = f"""

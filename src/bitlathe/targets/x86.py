@@ -14,12 +14,12 @@ X86: Final = Architecture("x86_64", "x86-64", "call void @llvm.x86.sse2.pause()"
 
 
 def _pinned(vector: str) -> str:
-    """Left alone, LLVM reassociates integer sums across an unrolled body and spills. Empty assembly keeps the order."""
+    """Empty assembly that stops LLVM from reassociating integer sums across an unrolled body, which spills."""
     return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
 
 
 def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
-    """Best as one piece of assembly: given two, LLVM starts multiplications far ahead of the additions, and spills."""
+    """Bytes into 16-bit accumulators. It is one piece of assembly, or LLVM would hoist the products and spill."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
     both = f"{{{{{shorts}, {shorts}}}}}"
     code = 'asm sideeffect "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", "=v,=&v,0,v,v"'
@@ -44,7 +44,7 @@ def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
 
 
 def _vpmaddubsw_widened(lanes: int, intrinsic: str, widening: str) -> Instruction:
-    """For codes so large that 16-bit sums would have to end after a step or two."""
+    """Bytes into 32-bit accumulators, for codes so large that 16-bit ones would fill after a step or two."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
     return Instruction(
         "vpmaddubsw+vpmaddwd",
@@ -106,7 +106,7 @@ def _pairs_of_products(a: Expr, b: Expr) -> Expr:
 
 
 def _widen_halves(lanes: int) -> Intrinsic:
-    """By way of the stack: from memory `vcvtph2ps` is twice as fast, and the upper half needs no extracting."""
+    """f16 to f32 by way of the stack: from memory `vcvtph2ps` is twice as fast, and no half needs extracting."""
     halves, floats = f"<{lanes} x half>", f"<{lanes} x float>"
     both = ", ".join(f"i32 {lane}" for lane in range(2 * lanes))
     llvm = f"""

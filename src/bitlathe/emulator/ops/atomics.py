@@ -33,7 +33,7 @@ _UPDATES: Final[dict[str, tuple[Callable[..., Array], tuple[str, ...]]]] = {
 
 
 def _turns(addresses: Array) -> Iterator[Array]:
-    """Indices, in batches within which no address repeats."""
+    """The indices of `addresses`, in batches within which no address repeats."""
     waiting = np.arange(len(addresses))
     while len(waiting):
         first = np.unique(addresses[waiting], return_index=True)[1]
@@ -44,7 +44,7 @@ def _turns(addresses: Array) -> Iterator[Array]:
 def _update(
     block: Block, space: str, threads: Array, addresses: Array, operands: Array, update: Callable[..., Array], line: int
 ) -> Array:
-    """`operands` is [operand, thread, element]. Returns what each thread found, as [thread, element]."""
+    """Apply an atomic update with `operands` [operand, thread, element]. Returns the old values, [thread, element]."""
     found: Array = np.empty_like(operands[0])
     width = found[0].nbytes
     if space == "shared":

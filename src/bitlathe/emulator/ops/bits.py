@@ -108,7 +108,7 @@ def _permute(d: Decoder) -> Run:
 
 
 def _lookup_logic(d: Decoder) -> Run:
-    """The truth table is rewritten as an exclusive or of products, which for the usual tables has few terms."""
+    """`lop3`. Its truth table is rewritten as an exclusive or of products, which usually has few terms."""
 
     def evaluate(*inputs: Array) -> Array:
         products = [reduce(np.bitwise_and, [inputs[index] for index in term]) for term in terms]

@@ -93,7 +93,7 @@ def _vote(d: Decoder) -> Callable[[Block, Lanes, int, int | None], None]:
 
 
 def _fence(d: Decoder) -> Run:
-    """The emulator makes one access at a time, so these order nothing more."""
+    """`fence` and `membar`, which do nothing, since the emulator makes one access at a time."""
     d.optional("sc", "acq_rel", "acquire", "release")
     d.choice(*(("cta", "gl", "sys") if d.name == "membar" else SCOPES))
     return nothing

@@ -64,7 +64,7 @@ def _to_integer(d: Decoder, result: str, source: str) -> list[_Step]:
 
 
 def _clamp_whole(x: Array, dtype: DType, source: str) -> Array:
-    """NaN gives zero, or just the highest bit if either type has 64 bits."""
+    """Saturate whole floats to an integer type. NaN gives zero, or just the highest bit if either type has 64 bits."""
     limits = np.iinfo(dtype)
     of_nan = np.array(1 << limits.bits - 1 if limits.bits == 64 or source == "f64" else 0, np.uint64).astype(dtype)
     inside = np.where(np.isnan(x), of_nan, np.maximum(x, limits.min).astype(dtype))
@@ -95,7 +95,7 @@ def _to_float(d: Decoder, result: str, source: str) -> list[_Step]:
 
 
 def _rounding_mode(d: Decoder, result: str, source: str) -> str | None:
-    """None if the conversion is exact, when PTX forbids a mode."""
+    """A conversion's rounding mode, or None if it is exact, when PTX forbids one."""
     if result == "tf32":
         if (mode := d.choice("rna", "rn", "rz")) != "rna":
             d.require(90)

@@ -49,14 +49,14 @@ def fragment(d: Decoder, count: int, type_name: str = "b32", writable: bool = Fa
 
 
 def require_whole(block: Block, lanes: Lanes, size: int = WARP) -> None:
-    """Tensor cores need every lane, so none may have exited."""
+    """Raise unless all `size` lanes are present: tensor cores need every one, so none may have exited."""
     if lanes.count % size or lanes.count != lanes.warp_count * WARP:
         raise EmulationError(Fault.UNDEFINED, f"this needs all {size} threads, but some have exited or never ran.")
     block.clocks.converge(lanes.warps)
 
 
 def read_words(block: Block, lanes: Lanes, slots: Sequence[int]) -> Array:
-    """[register, thread]"""
+    """The 32-bit words in some registers, as [register, thread]."""
     words = np.array([block.registers[slot] for slot in slots])
     return words if lanes.everyone else words.take(lanes.threads, axis=1)
 
@@ -80,7 +80,7 @@ def values_of(bits: Array, type_name: str) -> Array:
 
 
 def input_matrix(words: Array, type_name: str, rows: int) -> Array:
-    """[warp, row, k], from [register, thread]. The rows of B are its columns in the product."""
+    """An operand as [warp, row, k], from its fragments [register, thread]. B's rows are the product's columns."""
     warps = words.shape[1] // WARP
     tiles = values_of(words, type_name).reshape(len(words) * 8 // rows, rows // 8, warps, 8, -1)
     return tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1)

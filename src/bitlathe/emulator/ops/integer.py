@@ -78,7 +78,7 @@ def _multiply(d: Decoder) -> Run:
 
 
 def _quotient(a: Array, b: Array) -> Array:
-    """Rounded towards zero. The ISA leaves division by zero unspecified, but does not trap."""
+    """The quotient, rounded towards zero. The ISA leaves division by zero unspecified, but does not trap."""
     return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
 
 

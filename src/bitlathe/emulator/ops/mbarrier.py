@@ -116,7 +116,7 @@ def _wait(d: Decoder) -> Run:
         for mbarrier, part in _each(block, lanes, read_address):
             failed -= mbarrier.test(part, phases)
         write(block.registers, lanes, ~failed.mask)
-        return block.doze(failed)
+        return block.spin(failed)
 
     return run
 

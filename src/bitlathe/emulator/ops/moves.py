@@ -116,7 +116,7 @@ def _set_predicate(d: Decoder) -> Run:
 
 
 def _set(d: Decoder) -> Run:
-    """True is 1.0 in a floating-point result, and all ones in an integer."""
+    """`set`, for which true is 1.0 in a floating-point result, and all ones in an integer."""
     result, source = d.choice("u32", "s32", *FLOATS[:-1]), d.choice(*BITS, *INTEGERS, *FLOATS)
     if result in FLOATS and result.endswith("x2") != source.endswith("x2"):
         raise refusal(f"set cannot make .{result} from .{source}.")

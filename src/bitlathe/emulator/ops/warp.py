@@ -18,10 +18,10 @@ _SOURCE_LANES: Final[dict[str, Callable[[Array, Array, Array], Array]]] = {
     "idx": lambda lane, b, segment: lane & segment | b & ~segment,
 }
 _VOTES: Final[dict[str, Callable[[Array, Array], Array]]] = {
-    "ballot": lambda ayes, voters: ayes,
-    "all": lambda ayes, voters: ayes == voters,
-    "any": lambda ayes, voters: ayes != 0,
-    "uni": lambda ayes, voters: (ayes == 0) | (ayes == voters),
+    "ballot": lambda votes, voters: votes,
+    "all": lambda votes, voters: votes == voters,
+    "any": lambda votes, voters: votes != 0,
+    "uni": lambda votes, voters: (votes == 0) | (votes == voters),
 }
 _REDUCTIONS: Final[dict[str, np.ufunc]] = {
     "add": np.add,
@@ -39,7 +39,7 @@ def _ballot(mask: Array) -> Array:
 
 
 def _members(d: Decoder) -> Reader:
-    """The mask, which is the last operand. A thread waits for all the lanes in it that have not exited."""
+    """A reader of the member mask, the last operand. A thread waits for all the lanes in it that have not exited."""
     read = d.source("b32", d.operands.pop() if d.operands else None)
 
     def gather(block: Block, lanes: Lanes) -> Lanes:
@@ -88,8 +88,8 @@ def _vote(d: Decoder) -> Run:
     return run
 
 
-def _teams(block: Block, lanes: Lanes, members: Array) -> list[Lanes]:
-    return [team for _, team in lanes.split(block.threads // WARP << 32 | members)]
+def _member_groups(block: Block, lanes: Lanes, members: Array) -> list[Lanes]:
+    return [group for _, group in lanes.split(block.threads // WARP << 32 | members)]
 
 
 def _reduce(d: Decoder) -> Run:
@@ -99,8 +99,8 @@ def _reduce(d: Decoder) -> Run:
 
     def run(block: Block, lanes: Lanes) -> None:
         values = read(block.registers).copy()
-        for team in _teams(block, lanes, read_members(block.registers)):
-            values[team.threads] = _REDUCTIONS[operation].reduce(values[team.threads], dtype=values.dtype)
+        for group in _member_groups(block, lanes, read_members(block.registers)):
+            values[group.threads] = _REDUCTIONS[operation].reduce(values[group.threads], dtype=values.dtype)
         write(block.registers, lanes, values)
 
     return run
@@ -124,8 +124,8 @@ def _synchronise(d: Decoder) -> Run:
     read_members = _members(d)
 
     def run(block: Block, lanes: Lanes) -> None:
-        for team in _teams(block, lanes, read_members(block.registers)):
-            block.clocks.assign(team, block.clocks.release(team))
+        for group in _member_groups(block, lanes, read_members(block.registers)):
+            block.clocks.assign(group, block.clocks.release(group))
 
     return run
 

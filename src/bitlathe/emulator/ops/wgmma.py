@@ -26,7 +26,7 @@ from bitlathe.emulator.ops.fragments import (
     write_words,
 )
 from bitlathe.emulator.types import WARP_GROUP, Array, size_of
-from bitlathe.emulator.warp_groups import Access, Operation, WarpGroup
+from bitlathe.emulator.warp_groups import RegisterAccess, WarpGroup, Wgmma
 
 _Matrix: TypeAlias = Callable[[Block, Lanes], Array]
 
@@ -37,7 +37,7 @@ _INTEGER_COLUMNS: Final = (8, 16, 24, *range(32, 257, 16))
 
 
 def registers_to_watch(kernel: list[Decoder]) -> set[int]:
-    """Those that some wgmma uses, and those that are copied to them."""
+    """The registers that some wgmma uses, and those that are copied to them."""
     watched = {slot for d in kernel if d.name == _MULTIPLY for slot in d.registers}
     copies = [d.copy for d in kernel if d.copy]
     while sources := {source for to, source in copies if to in watched} - watched:
@@ -49,7 +49,7 @@ def watching(registers: set[int], d: Decoder, run: Run) -> Run:
     """`run`, with a check if it touches any of `registers`."""
     if d.name == _MULTIPLY or registers.isdisjoint(d.registers):
         return run
-    access = Access(d.line, frozenset(d.registers), frozenset(d.results), d.copy[1] if d.copy else None)
+    access = RegisterAccess(d.line, frozenset(d.registers), frozenset(d.results), d.copy[1] if d.copy else None)
 
     def watched(block: Block, lanes: Lanes) -> Lanes | None:
         for index, _ in _by_warp_group(lanes):
@@ -84,7 +84,7 @@ def _uniform(read: Reader, block: Block, group: Lanes) -> int:
 
 
 def _in_shared(read_descriptor: Reader, type_name: str, extent: int, transposed: bool, line: int) -> _Matrix:
-    """[extent, k]"""
+    """A loader of the [extent, k] matrix that a descriptor names in shared memory."""
 
     def load(block: Block, group: Lanes) -> Array:
         addresses = chunk_addresses(_uniform(read_descriptor, block, group), extent, transposed)
@@ -117,7 +117,7 @@ def _multiply(d: Decoder) -> Run:
     load_a = _in_shared(read_a, a_type, _ROWS, a_transposed, d.line) if read_a else _in_registers(a_slots, a_type)
     load_b = _in_shared(read_b, b_type, columns, b_transposed, d.line)
     d.registers &= {*totals, *a_slots}  # The descriptors are read at once, and so are free to change.
-    operation = Operation(d.line, shape, frozenset(totals), frozenset(a_slots))
+    operation = Wgmma(d.line, shape, frozenset(totals), frozenset(a_slots))
 
     def run(block: Block, lanes: Lanes) -> None:
         results = []

@@ -1,7 +1,7 @@
 """Scheduling primitives. Each returns a kernel that computes the same, or refuses with the statement and the reason.
 
 Only the order of a reduction's terms may change, and with it how floats round. A loop that is marked independent is
-taken at its word. For any other, `dsl.dependences` decides.
+taken at its word. For any other, `analysis.dependences` decides.
 """
 
 from bitlathe.schedule.primitives.loops import fission, fuse, reorder, split

@@ -19,7 +19,7 @@ SIDE_BY_SIDE = (LoopKind.PARALLEL, LoopKind.THREADS, LoopKind.INDEPENDENT)
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """One step in the making."""
+    """A kernel that one primitive is rewriting, with the checks that can refuse the rewrite."""
 
     kernel: Kernel
     action: str  # What follows "cannot".
@@ -44,19 +44,19 @@ class Edit:
         return next(scope for found, scope, _ in statements(self.kernel.body, Scope()) if found is stmt)
 
     def require_fixed(self, stmt: For | If, *blocks: Stmt) -> None:
-        """Its extent or its condition will be evaluated again, or at another time."""
+        """Refuse if a loop's extent or a guard's condition reads what `stmt` or `blocks` write."""
         expr = stmt.extent if isinstance(stmt, For) else stmt.condition
         if changed := [load.buffer for load in loads(expr) if load.buffer in written(stmt, *blocks)]:
             self.refuse(f"{show(expr)} changes as {changed[0].name} is written. Give it a name before the loop.", stmt)
 
     def require_independent(self, variables: Collection[Var], buffers: Collection[Buffer] | None = None) -> None:
-        """Of those among these loops whose iterations are to run side by side."""
+        """Refuse if any parallel or independent loop over one of `variables` has a race."""
         for stmt, scope, _ in statements(self.kernel.body, Scope()):
             if isinstance(stmt, For) and stmt.var in variables and stmt.kind in SIDE_BY_SIDE:
                 self.forbid(next(races(stmt, scope, buffers), None), f"{stmt.var.name} would have a race.")
 
     def replacing(self, old: Stmt | Sequence[Stmt], new: Block) -> "Edit":
-        """The new block takes the place of the first of the old statements."""
+        """Put `new` in the place of the first of the `old` statements, and remove the others."""
         first, *others = [old] if isinstance(old, Stmt) else old
         return self.becoming(rewrite(self.kernel, statement=lambda s: new if s is first else () if s in others else s))
 
@@ -67,7 +67,7 @@ class Edit:
 
 
 def copied(block: Block) -> Block:
-    """With its own variables and allocations, and statements that are none of the original's."""
+    """A deep copy of a block, with fresh variables, allocations and statements."""
     declared = [n.axis if isinstance(n, Reduce) else n.var for n in walk(*block) if isinstance(n, For | Let | Reduce)]
     block = relocated(block, {buffer: replace(buffer) for buffer in allocated(*block)})
     return rewrite(
@@ -76,7 +76,7 @@ def copied(block: Block) -> Block:
 
 
 def under(condition: Expr, body: Block) -> Block:
-    """A guard goes inside directly nested loops, so that they can still be reordered."""
+    """Guard `body` by `condition`. The guard goes inside directly nested loops, so that they can still be reordered."""
     match body:
         case (For() as loop,) if loop.kind is not LoopKind.BLOCK and not loads(condition, loop.extent):
             assert loop.var not in variables(condition)

@@ -21,7 +21,7 @@ Tail = Literal["guard", "cut", "perfect"]
 def split(
     kernel: Kernel, var: Var, factor: int, tail: Tail = "guard", names: tuple[str, str] | None = None
 ) -> tuple[Kernel, Var, Var]:
-    """Also returns the outer and the inner variable. What is left over is guarded, or cut off as a loop of its own.
+    """Split a loop, and return the outer and inner variables too. The tail is guarded, or cut off as its own loop.
 
     for i in range(n):        for o in range(ceil(n / factor)):
         body(i)         ->        for j in range(factor):
@@ -184,7 +184,7 @@ def _count(loop: For) -> Expr:
 
 
 def _between(kernel: Kernel, a: Stmt, b: Stmt) -> Block | None:
-    """None unless they are in one block, in this order."""
+    """The statements between `a` and `b`, or None unless they are in one block, in this order."""
     blocks = [kernel.body, *(field for node in walk(*kernel.body) for field in node.fields if type(field) is tuple)]
     block = next(block for block in blocks if any(stmt is a for stmt in block))
     later = block[block.index(a) + 1 :]

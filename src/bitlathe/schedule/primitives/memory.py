@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from bitlathe.analysis.accesses import Access, Scope, accesses, statements
 from bitlathe.analysis.bounds_checks import inside, is_inside
 from bitlathe.analysis.dependences import races
-from bitlathe.ir.affine import Sum, bounds
+from bitlathe.ir.affine import Sum, bounds, is_size
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.expr import Buffer, Const, Expr, Iota, Load, Memory, Size, Var, lift
 from bitlathe.ir.printer import show
@@ -80,11 +80,10 @@ def lift_allocation(kernel: Kernel, buffer: Buffer, out_of: Var, expand: bool = 
 
 
 def _can_size(extent: Expr, is_outermost: bool) -> bool:
-    """Only what a whole procedure allocates may follow symbolic sizes."""
+    """Whether an allocation can have this extent: a constant, or at the outermost level, of symbolic sizes."""
     if isinstance(extent, Const):
         return extent.value >= 0
-    follows_sizes = not loads(extent) and all(isinstance(var, Size) for var in variables(extent))
-    return is_outermost and follows_sizes and bounds(extent).low >= 0
+    return is_outermost and is_size(extent) and bounds(extent).low >= 0
 
 
 def _box(found: Sequence[Access], scope: Scope) -> _Window:
@@ -134,7 +133,7 @@ def _packed(edit: Edit, found: Sequence[Access], scope: Scope, order: Sequence[V
 def _copy(
     name: str, window: _Window, scope: Scope, source: Source | None, sides: Callable[[Indices], tuple[Load, Load]]
 ) -> Block:
-    """Its loops are the name with each axis's number. A window may reach past the buffer's edge."""
+    """A loop nest that copies a window, guarded where that passes the buffer's edge. Loop N is called `{name}N`."""
     point = tuple(counter(f"{name}{dim}", extent) for dim, extent in enumerate(window.shape))
     place, value = simplify(sides(point))
     for var, extent in zip(point, window.shape, strict=True):

@@ -1,4 +1,4 @@
-"""Filling a loop's buffers some iterations before they are used."""
+"""Software pipelining: filling a loop's buffers some iterations before they are used."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,7 +14,7 @@ from bitlathe.schedule.primitives.edit import Edit, copied
 
 
 def pipeline(kernel: Kernel, var: Var, buffers: Collection[Buffer] = (), stages: int = 2) -> Kernel:
-    """The buffers are those that the loop allocates, and its first statements fill. Each gets a part for each stage.
+    """Multi-buffer the buffers that a loop allocates and its first statements fill, with a part for each stage.
 
     for i in range(n):        t[0] = fill(0)
         t = fill(i)     ->    for i in range(n):

@@ -1,4 +1,4 @@
-"""An instruction in the place of loops that compute what it means.
+"""Instruction selection: replacing loops by an instruction that means the same.
 
 Both are run on symbols, so it matters only what they leave in memory, and not how their loops are arranged.
 """
@@ -30,7 +30,7 @@ Spelling: TypeAlias = Callable[[Cpu | Gpu], Callable[..., Expr]]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unspelled(Intrinsic):
-    """It gives way to a target's own spelling, once the target is known."""
+    """A placeholder intrinsic, which is replaced by the target's own once the target is known."""
 
     spelling: Spelling = field(repr=False)
 
@@ -153,7 +153,7 @@ def _elements(buffer: Buffer) -> list[Load]:
 
 
 def _as_vector(shape: tuple[int, ...], elements: Sequence[Load]) -> Load | None:
-    """One access to them all, if each axis of the shape moves their indices by a constant."""
+    """One vector load of all the `elements`, if each axis of `shape` moves their indices by a constant."""
     first, offsets = elements[0], [_offsets(element, elements[0]) for element in elements]
     if None in offsets:
         return None
@@ -179,7 +179,7 @@ def _offsets(element: Load, origin: Load) -> tuple[int, ...] | None:
 
 
 def _outcome(block: Block) -> dict[Load, Expr]:
-    """What it leaves in each element that outlives it, in terms of what memory held before."""
+    """Execute a block symbolically: what it leaves in each element that outlives it, from what memory held before."""
     held: dict[tuple[Buffer, tuple[int, ...]], tuple[Load, Expr]] = {}
     origins, changed, budget = dict[Buffer, Load](), written(*block), iter(range(_MOST_STORES))
 

@@ -19,7 +19,7 @@ _PLAIN: Final = (LoopKind.SERIAL, LoopKind.INDEPENDENT, LoopKind.UNROLLED)
 
 
 def vectorize(kernel: Kernel, var: Var) -> Kernel:
-    """Each statement runs for all the iterations before the next does, and branches become masks.
+    """Make a loop's iterations lanes: each statement runs for all before the next does, and branches become masks.
 
     The terms of a reduction over the loop are combined as a tree.
     """
@@ -39,14 +39,16 @@ def vectorize(kernel: Kernel, var: Var) -> Kernel:
     own = {buffer: replace(buffer, dtype=buffer.dtype.vector(lanes)) for buffer in allocated(*loop.body)}
     body = substitute(relocated(loop.body, own), {var: iota(lanes)})
     branches = any(isinstance(node, If) and len(allocated(node)) < len(own) for node in walk(*body))
-    return edit.replacing(loop, _Lanes(edit, lanes, branches).block(body, None, scope) if lanes > 1 else body).kernel
+    return edit.replacing(
+        loop, _Vectorizer(edit, lanes, branches).block(body, None, scope) if lanes > 1 else body
+    ).kernel
 
 
 def _check_order(edit: Edit, loop: For, scope: Scope) -> None:
     own = allocated(*loop.body)
 
     def are_folded(a: Access, b: Access) -> bool:
-        """Two lanes of one store cannot both add to an element, unless all do."""
+        """Whether two accesses commute. Two lanes of one store cannot both add to an element, unless all do."""
         varies = any(
             loop.var in variables(x.place) or set(own) & {load.buffer for load in loads(x.place)} for x in (a, b)
         )
@@ -57,7 +59,7 @@ def _check_order(edit: Edit, loop: For, scope: Scope) -> None:
 
 
 def _cleared(buffer: Buffer) -> Block:
-    """A store to some of its lanes reads the others."""
+    """Statements that zero a buffer of vectors, since a store to some of its lanes reads the others."""
     point = tuple(loop_variable(f"{buffer.name}_clear{dim}", extent) for dim, extent in enumerate(buffer.shape))
     return nested(
         zip(point, buffer.shape, strict=True), LoopKind.UNROLLED, (Store(buffer[point], lift(0, buffer.dtype)),)
@@ -65,13 +67,15 @@ def _cleared(buffer: Buffer) -> Block:
 
 
 @dataclass(frozen=True, slots=True)
-class _Lanes:
-    """A scope is None where every access is known to be in bounds whenever its own lanes are."""
+class _Vectorizer:
+    """Vectorises statements under a mask. A scope is None where every active lane is known to be in bounds."""
 
     edit: Edit
     count: int
     branches: bool  # Whether some branch of its body may write what was allocated outside that branch.
-    homes: dict[Buffer, Expr | None] = field(default_factory=dict)  # The mask under which each was allocated.
+    allocation_masks: dict[Buffer, Expr | None] = field(
+        default_factory=dict
+    )  # The mask under which each was allocated.
 
     def block(self, body: Block, mask: Expr | None, scope: Scope | None) -> Block:
         return tuple(new for stmt in body for new in self.statement(stmt, mask, scope))
@@ -83,7 +87,7 @@ class _Lanes:
             case For(var, extent, kind, body) if kind in _PLAIN and self.read(extent, mask, scope).lanes == 1:
                 return (replace(stmt, body=self.block(body, mask, scope and scope.over(var, extent))),)
             case Allocate(buffer) if buffer.memory is not Memory.SHARED:
-                self.homes[buffer] = mask
+                self.allocation_masks[buffer] = mask
                 return (stmt, *_cleared(buffer)) if self.branches else (stmt,)
             case Store():
                 return (self.store(stmt, mask, scope),)
@@ -111,7 +115,9 @@ class _Lanes:
             return replace(store, place=self.read(place, mask, scope), value=value)
         if self.read(place, mask, scope) is not place or (place.mask is not None and place.mask.lanes > 1):
             self.edit.refuse(f"{show(place)} may be out of bounds when no lane takes it.", store)
-        if is_own and mask is not None and mask is not self.homes[place.buffer]:  # The other lanes keep what they had.
+        if (
+            is_own and mask is not None and mask is not self.allocation_masks[place.buffer]
+        ):  # The other lanes keep what they had.
             return replace(
                 store,
                 value=select(mask, value if combine is None else binary(combine, place, value), place),
