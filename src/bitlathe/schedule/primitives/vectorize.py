@@ -39,9 +39,8 @@ def vectorize(kernel: Kernel, var: Var) -> Kernel:
     own = {buffer: replace(buffer, dtype=buffer.dtype.vector(lanes)) for buffer in allocated(*loop.body)}
     body = substitute(relocated(loop.body, own), {var: iota(lanes)})
     branches = any(isinstance(node, If) and len(allocated(node)) < len(own) for node in walk(*body))
-    return edit.replacing(
-        loop, _Vectorizer(edit, lanes, branches).block(body, None, scope) if lanes > 1 else body
-    ).kernel
+    body = _Vectorizer(edit, lanes, branches).block(body, None, scope) if lanes > 1 else body
+    return edit.replacing(loop, body).kernel
 
 
 def _check_order(edit: Edit, loop: For, scope: Scope) -> None:
@@ -73,9 +72,7 @@ class _Vectorizer:
     edit: Edit
     count: int
     branches: bool  # Whether some branch of its body may write what was allocated outside that branch.
-    allocation_masks: dict[Buffer, Expr | None] = field(
-        default_factory=dict
-    )  # The mask under which each was allocated.
+    masks: dict[Buffer, Expr | None] = field(default_factory=dict)  # The mask under which each was allocated.
 
     def block(self, body: Block, mask: Expr | None, scope: Scope | None) -> Block:
         return tuple(new for stmt in body for new in self.statement(stmt, mask, scope))
@@ -87,7 +84,7 @@ class _Vectorizer:
             case For(var, extent, kind, body) if kind in _PLAIN and self.read(extent, mask, scope).lanes == 1:
                 return (replace(stmt, body=self.block(body, mask, scope and scope.over(var, extent))),)
             case Allocate(buffer) if buffer.memory is not Memory.SHARED:
-                self.allocation_masks[buffer] = mask
+                self.masks[buffer] = mask
                 return (stmt, *_cleared(buffer)) if self.branches else (stmt,)
             case Store():
                 return (self.store(stmt, mask, scope),)
@@ -115,9 +112,7 @@ class _Vectorizer:
             return replace(store, place=self.read(place, mask, scope), value=value)
         if self.read(place, mask, scope) is not place or (place.mask is not None and place.mask.lanes > 1):
             self.edit.refuse(f"{show(place)} may be out of bounds when no lane takes it.", store)
-        if (
-            is_own and mask is not None and mask is not self.allocation_masks[place.buffer]
-        ):  # The other lanes keep what they had.
+        if is_own and mask is not None and mask is not self.masks[place.buffer]:  # The other lanes keep what they had.
             return replace(
                 store,
                 value=select(mask, value if combine is None else binary(combine, place, value), place),
