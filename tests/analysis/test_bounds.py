@@ -10,11 +10,11 @@ import pytest
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from bitlathe.analysis.accelerator.convolution import split_filters
 from bitlathe.analysis.certificate import Certificate
+from bitlathe.analysis.convolution import split_filters
 from bitlathe.analysis.footprint import footprint, footprint_bits, touched
 from bitlathe.analysis.hbl import exponent, inequalities, systems
-from bitlathe.analysis.lower_bounds import Argument, compulsory_bits, lower_bound, tightest
+from bitlathe.analysis.lower_bounds import Argument, certified, compulsory_bits, least_bits, lower_bound
 from bitlathe.analysis.simulator.memories import through_cache, through_scratchpad
 from bitlathe.analysis.simulator.replay import replay
 from bitlathe.analysis.subspaces import identity, intersection, kernel, lattice, span
@@ -219,8 +219,7 @@ def test_a_certificate_is_checked_without_a_solver(monkeypatch):
     nest = nest_of(SKEW, 4096)
     bound = lower_bound(nest, 128 * WORD)
     monkeypatch.delattr("scipy.optimize.linprog")
-    monkeypatch.delattr("scipy.optimize.minimize")
-    inequalities.cache_clear()
+    monkeypatch.delattr("numpy.linalg.solve")
     certificate = bound.certificate
     assert certificate.is_valid()
     assert certificate.stretch_bound(nest.iterations, 128 * WORD, bound.stretch) == bound.bits
@@ -228,12 +227,10 @@ def test_a_certificate_is_checked_without_a_solver(monkeypatch):
     assert not replace(certificate, s=tuple(s * F(999, 1000) for s in certificate.s)).is_valid()
 
 
-def test_an_optimiser_that_stops_anywhere_still_gives_a_valid_certificate(monkeypatch):
+def test_an_optimiser_that_stops_anywhere_still_gives_a_valid_certificate():
     nest = nest_of(convolution(1), 16)
     for value in (0, 0.3, np.nan):
-        answer = type("Result", (), {"x": np.full(10, value)})
-        monkeypatch.setattr("scipy.optimize.minimize", lambda *_, answer=answer, **__: answer)
-        assert tightest(nest, next(systems(nest)), 1024).is_valid()
+        assert certified(nest, next(systems(nest)), np.full(10, value)).is_valid()
 
 
 @for_all(nests())
@@ -255,6 +252,7 @@ def test_no_simulated_schedule_moves_less_than_the_bound(data):
     trace = replay(nest, data.draw(schedules(nest)))
     traffic = through_scratchpad(trace)
     assert traffic.bits >= lower_bound(nest, traffic.peak_bits).bits * (1 - 1e-9)
+    assert traffic.bits >= least_bits(nest, np.array([traffic.peak_bits]), 1) * (1 - 1e-9)
     cache = Level("cache", data.draw(st.sampled_from([32, 64, 128])), 1, granule=4, ways=8)
     assert through_cache(trace, cache).bits >= lower_bound(nest, 8 * cache.capacity).bits * (1 - 1e-9)
 

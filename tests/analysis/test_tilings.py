@@ -11,17 +11,16 @@ from hypothesis import strategies as st
 
 import bitlathe as bl
 from bitlathe.analysis.accelerator import boxes as search
-from bitlathe.analysis.accelerator.convolution import split_filters
-from bitlathe.analysis.accelerator.hierarchy import plan
+from bitlathe.analysis.accelerator.hierarchy import AcceleratorSchedule, plan
 from bitlathe.analysis.accelerator.mip import Stage, solve_mip
 from bitlathe.analysis.accelerator.scratchpad import fits, orders, traffic_bits
 from bitlathe.analysis.accelerator.skew import skew
+from bitlathe.analysis.convolution import split_filters
 from bitlathe.analysis.footprint import footprint, footprint_bits
 from bitlathe.analysis.lower_bounds import lower_bound
 from bitlathe.analysis.simulator.memories import LruCache, through_scratchpad
 from bitlathe.analysis.simulator.replay import replay
 from bitlathe.analysis.tiling import cuts_of
-from bitlathe.graph.pipeline import Plan
 from bitlathe.targets.accelerators import GEMMINI
 from bitlathe.targets.target import Level, Target
 from tests.support.nests import MATMUL, SKEW, WORD, boxes, convolution, nest_of, nests, scratchpad
@@ -178,7 +177,7 @@ def test_the_integer_program_matches_brute_force_on_two_levels_and_a_mesh():
             min(orders(nest), key=lambda order: traffic_bits(nest, inner, order, outer))
             for inner, outer in itertools.pairwise([*sides, nest.extents])
         ]
-        return Plan(target, chosen.loops, tuple(map(Stage, best, sides, [(1, 1, 1), *sides[1:]]))).cycles
+        return AcceleratorSchedule(target, chosen.loops, tuple(map(Stage, best, sides, [(1, 1, 1), *sides[1:]]))).cycles
 
     def inside(a, b):
         return all(x <= y for x, y in zip(a, b, strict=True))
@@ -217,3 +216,17 @@ def test_set_conflicts_depend_on_the_stride(stride, misses):
     rows = [(row * stride // 64 + line, False) for row in range(64) for line in range(4)]
     cache.touch(rows + rows)
     assert cache.misses - 256 == misses
+
+
+@pytest.mark.parametrize("text", [MATMUL, convolution(1)])
+def test_the_search_for_a_box_starts_from_the_hbl_tile(text, monkeypatch):
+    nest, level = nest_of(text, 1000 if text == MATMUL else (4, 64, 30, 30, 64, 3, 3)), Level("scratchpad", 4096, 1)
+
+    def traffic():
+        return search.best_box(nest, level, [1] * len(nest.loops)).traffic
+
+    refined = traffic()
+    monkeypatch.setattr(search, "_MOST_SWEEPS", 0)
+    assert refined <= traffic() < 2 * refined
+    monkeypatch.setattr(search, "hbl_tiles", lambda nest, bits, limits: np.ones(np.shape(limits)))
+    assert traffic() > 10 * refined

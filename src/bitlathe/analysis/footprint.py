@@ -21,8 +21,11 @@ def product(factors: Any) -> Numbers:
 
 
 def footprint(access: Access, sides: Sides) -> Numbers:
-    """Exact unless a subscript folds several directions together, as `i + j + k` does. Then it may be too large."""
-    return product(_component(access.restricted(loops), [sides[i] for i in loops]) for loops in access.components)
+    """The elements that a box touches. It may be too large where a subscript folds three loops, as `i + j + k` does."""
+    return product(
+        _component(access.restricted(loops), [sides[i] for i in loops]) if len(loops) > 1 else sides[loops[0]]
+        for loops in access.components
+    )
 
 
 def tiled_footprint(access: Access, sides: Sides, extents: Sequence[int]) -> Numbers:
@@ -45,8 +48,6 @@ def touched(access: Access, nest: Nest) -> int:
 
 
 def _component(subscripts: Matrix, sides: Sides) -> Numbers:
-    if len(sides) == 1:
-        return sides[0]
     match kernel(subscripts, len(sides)):
         case ():
             return product(sides)

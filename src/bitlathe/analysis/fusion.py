@@ -50,7 +50,7 @@ class Chain:
         self._frontiers: dict[range, _Frontier] = {}
 
     def fused(self, operators: range, capacity: float) -> Sharing | None:
-        """None if no tile fits in so many bits."""
+        """The operators as one group, under the tile that moves the least. None if no tile fits in `capacity` bits."""
         if operators not in self._frontiers:
             self._frontiers[operators] = self._group(operators).frontier()
         frontier = self._frontiers[operators]
@@ -61,7 +61,7 @@ class Chain:
         return Sharing(operators, float(frontier.traffic[best]), tile)
 
     def in_blocks(self, operators: range, capacity: float, least_blocks: int) -> Sharing | None:
-        """Tiled along each operator's first loop alone, by the longest of the blocks that move the least."""
+        """The operators as one group, tiled along their first loops, by the longest block that moves the least."""
         group, first = self._group(operators), (0,) * len(operators)
         if first not in group.loops:
             return None
@@ -125,7 +125,7 @@ class _Group:
 
     @cached_property
     def loops(self) -> tuple[SharedLoop, ...]:
-        """Loops are one if they index an array alike. A tile of it must be finished, and whole, before it is read."""
+        """The loops that all operators share: they index arrays alike, and a tile is finished before it is read."""
         classes = {(at, loop): {(at, loop)} for at, nest in enumerate(self.nests) for loop in range(len(nest.loops))}
         barred = {
             (at, loop)

@@ -46,17 +46,21 @@ class Inequalities:
         return ranks, np.array([len(row.subspace) for row in self.rows], float)
 
 
-@lru_cache(maxsize=256)
 def inequalities(nest: Nest, accesses: tuple[int, ...]) -> Inequalities | None:
-    """Those of some accesses. None if they cannot all be listed: a missing row would make the bound false.
+    """The HBL inequalities of some accesses. None if they cannot all be listed: one missing would falsify a bound."""
+    maps = tuple(tuple(nest.accesses[j].restricted(loops) for j in accesses) for loops in nest.components)
+    return _inequalities(nest.components, maps, accesses)
 
-    Loops that meet in no subscript have separate rows. Among the rest, it is enough to take the subspaces that sums
-    and intersections make of the maps' kernels.
-    """
-    found: list[tuple[tuple[int, ...], list[Matrix], tuple[Subspace, ...]]] = []
+
+@lru_cache(maxsize=256)
+def _inequalities(
+    components: tuple[tuple[int, ...], ...], component_maps: tuple[tuple[Matrix, ...], ...], accesses: tuple[int, ...]
+) -> Inequalities | None:
+    """Each component has its own rows, for the subspaces that sums and intersections make of its maps' kernels."""
+    found: list[tuple[tuple[int, ...], tuple[Matrix, ...], tuple[Subspace, ...]]] = []
     boxes: list[tuple[int, ...]] = []
-    for loops in nest.components:
-        size, maps = len(loops), [nest.accesses[j].restricted(loops) for j in accesses]
+    for loops, maps in zip(components, component_maps, strict=True):
+        size = len(loops)
         kernels = frozenset(kernel(matrix, size) for matrix in maps)
         if members := lattice(kernels | {kernel((axis,), size) for axis in identity(size)}, size, _LATTICE_LIMIT):
             boxes += [(loop,) for loop in loops]
@@ -87,7 +91,7 @@ def systems(nest: Nest) -> Iterator[Inequalities]:
 
 @dataclass(frozen=True, slots=True)
 class Exponent:
-    """With M words and large extents, a tile runs at most M ** sigma iterations."""
+    """The HBL optimum for unlimited extents: with M words, a tile runs at most M ** sigma iterations."""
 
     system: Inequalities
     s: tuple[Fraction, ...]

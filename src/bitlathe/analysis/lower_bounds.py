@@ -13,17 +13,19 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.analysis.accelerator.convolution import split_filters
 from bitlathe.analysis.certificate import Certificate, log_box_sizes, narrowest_bits
+from bitlathe.analysis.convolution import split_filters
 from bitlathe.analysis.footprint import touched
 from bitlathe.analysis.hbl import Inequalities, rational, systems
+from bitlathe.analysis.hbl_program import solve_hbl
 from bitlathe.analysis.nest import Nest
 
 SCOPE: Final = (
     "The bound covers every order of these iterations, with caches empty at the start and results written back. "
     "It says nothing of Strassen, Winograd, FFTs, lookup tables, skipped zeros or a product factored another way."
 )
-_STRETCHES: Final = tuple(2 ** (quarter / 4) for quarter in range(-12, 36))  # As multiples of the memory.
+_STRETCHES: Final = 2 ** (np.arange(-12, 36) / 4)  # As multiples of the memory.
+_GAP: Final = 1e-8
 _REFINEMENTS: Final = 8
 
 
@@ -45,7 +47,7 @@ class Bound:
 
 @lru_cache(maxsize=256)
 def lower_bound(nest: Nest, memory: float, processors: int = 1) -> Bound:
-    """Each processor has `memory` bits to itself. One of them runs at least its even share of the iterations."""
+    """The strongest bound on the busiest of some processors, each of which has `memory` bits to itself."""
     found = [Bound(compulsory_bits(nest) / processors, Argument.COMPULSORY)]
     share, split = nest.iterations / processors, split_filters(nest)
     for form in (nest, split.nest) if split else (nest,):
@@ -59,32 +61,26 @@ def lower_bound(nest: Nest, memory: float, processors: int = 1) -> Bound:
 
 
 def compulsory_bits(nest: Nest) -> float:
+    """The traffic if every element that the nest touches moves just once."""
     return sum(
         bits * max(touched(access, nest) for access in nest.accesses if access.array == array)
         for array, bits in narrowest_bits(nest).items()
     )
 
 
-def tightest(nest: Nest, system: Inequalities, bits: float) -> Certificate:
-    """The exponents that allow the fewest iterations on `bits` bits. The problem is convex."""
-    from scipy.optimize import LinearConstraint, minimize
+def least_bits(nest: Nest, memories: np.ndarray, processors: np.ndarray) -> np.ndarray:
+    """A quicker and weaker `lower_bound`, for several machines at once and with no certificate. It is for pruning."""
+    stretches = 2 * memories  # The best length for a matrix product.
+    most = solve_hbl(nest, next(systems(nest)), memories + stretches, gap=0.3).iterations
+    by_stretches = stretches * (nest.iterations / processors / most - 1)
+    return np.asarray(np.maximum(compulsory_bits(nest) / processors, by_stretches))
 
-    count, widths = len(system.accesses), narrowest_bits(nest)
-    member = np.array([[nest.accesses[j].array == array for j in system.accesses] for array in widths], float)
-    log_room, log_boxes = np.log(bits / np.array([*widths.values()])), np.array(log_box_sizes(nest, system))
 
-    def log_iterations(exponents: np.ndarray) -> tuple[float, np.ndarray]:
-        shares = np.maximum(member @ exponents[:count], 1e-12)
-        slopes = np.concatenate([(np.log(shares / shares.sum()) + log_room) @ member, log_boxes])
-        return float(slopes @ exponents), slopes
-
-    ranks, dimensions = system.arrays()
-    start, rows = np.ones(ranks.shape[1]), LinearConstraint(ranks, lb=dimensions)
-    options = {"ftol": 1e-12, "maxiter": 200}
-    result = minimize(  # type: ignore[call-overload]
-        log_iterations, start, jac=True, method="SLSQP", bounds=[(0, 1)] * len(start), constraints=rows, options=options
-    )
-    exponents = [rational(round(value, 6)) for value in np.nan_to_num(result.x, nan=1)]
+def certified(nest: Nest, system: Inequalities, proposed: np.ndarray) -> Certificate:
+    """The solver's exponents as small fractions that meet the inequalities exactly."""
+    count, log_boxes = len(system.accesses), log_box_sizes(nest, system)
+    is_used = [True] * count + [size > 0 for size in log_boxes]  # A box of one point may have any exponent.
+    exponents = [rational(round(value, 6)) for value in np.nan_to_num(proposed, nan=1) * is_used]
     for row in system.rows:  # Whatever rounding took from a row, its smallest box gives back.
         if (missing := row.shortfall(exponents)) > 0:
             box = min((g for g in range(len(log_boxes)) if row.ranks[count + g]), key=log_boxes.__getitem__)
@@ -93,26 +89,21 @@ def tightest(nest: Nest, system: Inequalities, bits: float) -> Certificate:
 
 
 def _by_stretches(nest: Nest, system: Inequalities, iterations: float, memory: float) -> Bound:
-    def around(stretch: float) -> Bound:
-        certificate = tightest(nest, system, memory + stretch)
-        multiples = [*_STRETCHES, *([1 / (certificate.sigma - 1)] if certificate.sigma > 1.01 else [])]
-        bits, best = max((certificate.stretch_bound(iterations, memory, m * memory), m * memory) for m in multiples)
-        return Bound(bits, Argument.STRETCHES, certificate, best)
-
-    best = max((around(multiple * memory) for multiple in _STRETCHES[::8]), key=lambda bound: bound.bits)
-    for _ in range(_REFINEMENTS):
-        assert best.stretch is not None
-        if (better := around(best.stretch)).bits <= best.bits:
-            break
-        best = better
-    return best
+    stretches = memory * _STRETCHES
+    solution = solve_hbl(nest, system, memory + stretches, gap=_GAP)
+    strongest = np.argmax(stretches * (iterations / solution.iterations - 1))
+    certificate = certified(nest, system, solution.exponents[strongest])
+    tried = [*stretches.tolist(), *([memory / (certificate.sigma - 1)] if certificate.sigma > 1.01 else [])]
+    bits, best = max((certificate.stretch_bound(iterations, memory, stretch), stretch) for stretch in tried)
+    return Bound(bits, Argument.STRETCHES, certificate, best)
 
 
 def _by_footprint(nest: Nest, system: Inequalities, iterations: float) -> Bound:
-    """Each certificate is a tangent to the true curve, so this is Newton's method, from below."""
+    """The fewest bits that so many iterations touch, by Newton's method from below: a certificate is a tangent."""
     best = Bound(0, Argument.FOOTPRINT)
     for _ in range(_REFINEMENTS):
-        certificate = tightest(nest, system, best.bits or sum(narrowest_bits(nest).values()) * math.e)
+        memory = best.bits or sum(narrowest_bits(nest).values()) * math.e
+        certificate = certified(nest, system, solve_hbl(nest, system, memory, gap=_GAP).exponents[0])
         if (bits := certificate.footprint_bound(iterations)) <= best.bits:
             break
         best = Bound(bits, Argument.FOOTPRINT, certificate)

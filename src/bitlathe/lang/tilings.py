@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bitlathe.analysis.accelerator.convolution import split_filters
 from bitlathe.analysis.accelerator.hierarchy import AcceleratorSchedule, plan_as_given
+from bitlathe.analysis.convolution import split_filters
 from bitlathe.analysis.tiling import cuts_of
 from bitlathe.lang.nests import LoopNest, attempted, isolated, tiled, unused
 from bitlathe.lang.primitives import Scheduled, kernel_of
@@ -12,6 +12,7 @@ from bitlathe.targets.target import Level, Target
 
 
 def one_level(procedure: Scheduled, memory: int, splits_filters: bool) -> Scheduled:
+    """Tile the largest nest by the HBL program's solution for `memory` bytes, refined to whole numbers."""
     p, hottest = _largest(procedure)
     nest = hottest.nest()
     if splits_filters and (form := split_filters(nest)):
@@ -26,6 +27,7 @@ def one_level(procedure: Scheduled, memory: int, splits_filters: bool) -> Schedu
 
 
 def all_levels(procedure: Scheduled, target: str | Target | None) -> Scheduled:
+    """Tile the largest nest for every level of a target, by the mixed-integer program."""
     p, hottest = _largest(procedure)
     return _following(p, plan_as_given(hottest.nest(), describe_target(target)))
 

@@ -1,4 +1,4 @@
-"""The box and the order of tile loops that move the least through one scratchpad, for any extents."""
+"""The box and the order of tile loops that move the least through one scratchpad, starting from the HBL tile."""
 
 import math
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from bitlathe.analysis.accelerator.scratchpad import Order, fits, orders, traffic_bits
+from bitlathe.analysis.accelerator.scratchpad import Order, compartments, fits, orders, traffic_bits
 from bitlathe.analysis.footprint import Sides, footprint_bits
+from bitlathe.analysis.hbl_program import hbl_tiles
 from bitlathe.analysis.nest import Nest
 from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.targets.target import Level
 
-_GRID_POINTS: Final = 1 << 16  # A nest with no more boxes than this is searched in full.
-_SWEEP_POINTS: Final = 1 << 17  # The boxes of one sweep, shared among its subsets of loops.
+_SWEEP_POINTS: Final = 1 << 15  # The boxes of one sweep, shared among its subsets of loops.
 _MOST_SIDES: Final = 1024
-_MOST_STARTS: Final = 4
+_MOST_STARTS: Final = 8
 _MOST_SWEEPS: Final = 4
 
 
@@ -52,17 +52,24 @@ def grid(choices: Sequence[Sequence[int]], points: int) -> list[np.ndarray]:
 
 
 def best_box(nest: Nest, level: Level, unit: Sequence[int]) -> Box:
-    """Sides are multiples of `unit`, a tile that must fit."""
+    """The HBL program's tiles, refined to whole numbers. Sides are multiples of `unit`, a tile that must fit.
+
+    The largest tile does not move the least: one array stays in place while the loops that it lacks run a unit at a
+    time. So the program is solved with each array in that role, and with none.
+    """
     choices = [useful_sides(extent, step) for extent, step in zip(nest.extents, unit, strict=True)]
-    coarse = grid(choices, _GRID_POINTS)
-    starts = sorted(filter(None, (_best_of(nest, level, coarse, order) for order in orders(nest))))
-    if math.prod(map(len, choices)) <= _GRID_POINTS:
-        return starts[0]
+    loops = range(len(choices))
+    limits = [nest.extents, *([(nest.extents if i in a.loops else unit)[i] for i in loops] for a in nest.accesses)]
+    room = min(bits for _, bits in compartments(nest, level))
+    tiles = np.vstack([hbl_tiles(nest, [room] * len(limits), limits), unit])
+    rounded = [np.take(choices[i], np.searchsorted(choices[i][1:], tiles[:, i] + 0.5)).astype(float) for i in loops]
+    boxes = (_best_of(nest, level, tile, order) for tile in set(zip(*rounded, strict=True)) for order in orders(nest))
+    starts = sorted(filter(None, boxes))
     return min(_descend(nest, level, choices, start) for start in starts[:_MOST_STARTS])
 
 
 def _descend(nest: Nest, level: Level, choices: list[list[int]], best: Box) -> Box:
-    """Traffic never rises with a side. So try all sides of two loops, each time with a third as long as fits."""
+    """Improve a box by varying two loops' sides at a time, with a third as long as fits: longer never moves more."""
     free = [loop for loop, sides in enumerate(choices) if len(sides) > 1]
     subsets = [
         (*(i for i in some if i != last), last) for some in combinations(free, min(len(free), 3)) for last in some

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from bitlathe.analysis.accelerator.boxes import best_box
-from bitlathe.analysis.accelerator.convolution import split_filters
 from bitlathe.analysis.accelerator.mip import Stage, solve_mip
 from bitlathe.analysis.accelerator.scratchpad import compartments, orders, traffic_bits, unit_tile
 from bitlathe.analysis.accelerator.skew import skew
+from bitlathe.analysis.convolution import split_filters
 from bitlathe.analysis.footprint import footprint_bits
 from bitlathe.analysis.nest import Nest, Reindexing
 from bitlathe.analysis.subspaces import identity
@@ -66,7 +66,7 @@ def plan(nest: Nest, target: Target) -> AcceleratorSchedule:
 
 
 def plan_as_given(nest: Nest, target: Target) -> AcceleratorSchedule:
-    """With boxes in the nest's own loops."""
+    """The best schedule whose tiles are boxes in the nest's own loops."""
     if complaint := _too_small(nest, target):
         raise TargetError(complaint)
     return _solved(Reindexing(nest, identity(len(nest.loops)), (0,) * len(nest.loops)), target)

@@ -17,9 +17,9 @@ _MOST_ORDERS: Final = 64  # Only a nest of many arrays has more. A sample of the
 
 
 def traffic_bits(nest: Nest, sides: Sides, order: Order, enclosing: Sides | None = None) -> Numbers:
-    """Exact for a projective nest, ragged edges included. It is too large by any halo that two tiles in a row share.
+    """The bits that a box tiling loads and stores. Each tile of an `enclosing` level starts afresh.
 
-    Inside the tiles of an `enclosing` level, each of those starts afresh.
+    It is exact for a projective nest, ragged edges included, and too large by any halo that two tiles in a row share.
     """
     return sum(array_traffic_bits(nest, access, sides, order, enclosing) for access in nest.accesses)
 
@@ -27,7 +27,7 @@ def traffic_bits(nest: Nest, sides: Sides, order: Order, enclosing: Sides | None
 def array_traffic_bits(
     nest: Nest, access: Access, sides: Sides, order: Order, enclosing: Sides | None = None, stays: bool = True
 ) -> Numbers:
-    """Unless it `stays`, it passes through anew for every tile."""
+    """One array's part of `traffic_bits`. Unless the array `stays`, it passes through anew for every tile."""
     visits, moves = tiled_footprint(access, sides, nest.extents), np.bool_(not stays)
     for loop in reversed(order):  # It stays put across the loops inside the first that moves it.
         outer = (enclosing or nest.extents)[loop]
@@ -64,7 +64,7 @@ def unit_tile(nest: Nest, levels: Sequence[Level]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=64)
 def orders(nest: Nest) -> tuple[Order, ...]:
-    """One of these is the best. Each keeps one array still for longest, then another inside that, and so on."""
+    """The orders of tile loops that can be best. Each keeps one array still for longest, then another, and so on."""
 
     def inner_orders(loops: Order) -> list[Order]:
         idle = {tuple(loop for loop in loops if loop not in access.loops) for access in nest.accesses} - {loops, ()}

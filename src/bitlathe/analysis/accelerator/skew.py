@@ -16,7 +16,7 @@ _MOST_UNCROSSINGS: Final = 1000
 
 
 def skew(nest: Nest) -> Reindexing | None:
-    """None if the nest's own loops are such a basis already."""
+    """The nest in loops along which its best tile is a box. None if its own loops are such loops already."""
     optimum = exponent(nest)
     if optimum is None:
         return None
@@ -43,7 +43,7 @@ def _embedded(vector: Vector, loops: tuple[int, ...], size: int) -> Vector:
 
 
 def _chain(weights: dict[Subspace, Fraction], size: int) -> list[Subspace]:
-    """Moving weight from two subspaces to their sum and their intersection keeps the optimum."""
+    """Nested subspaces with the same optimum, by moving weight from crossing pairs to their sum and intersection."""
     for _ in range(_MOST_UNCROSSINGS):
         crossing = next(((a, b) for a, b in combinations(weights, 2) if span(a + b) not in (a, b)), None)
         if crossing is None:

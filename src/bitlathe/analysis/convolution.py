@@ -13,7 +13,7 @@ from bitlathe.ir.expr import ceil_div
 
 
 def split_filters(nest: Nest) -> Reindexing | None:
-    """None if no subscript has a stride."""
+    """The nest with each strided filter's loop split into quotient and remainder. None if nothing has a stride."""
     factors: dict[int, int] = {}
     for loops in nest.components:
         sums = {row for access in nest.accesses for row in access.restricted(loops) if all(row)}
