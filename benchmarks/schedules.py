@@ -1,22 +1,25 @@
-"""The solver's one schedule beside many timed alternatives. The product itself never times anything."""
+"""The solver's one schedule beside the best of 100 timed alternatives, on 20 contractions that a seed draws.
+
+Only this benchmark times schedules. To judge the model's constants, use a seed that they were not fitted to.
+"""
 
 import argparse
 import json
 import math
 import os
-import random
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain, cycle, islice
 from pathlib import Path
+from random import Random
 
 import numpy as np
 
 from bitlathe.analysis.access_patterns import at_sizes
-from bitlathe.backends.cpu.gemm import cost as solver
+from bitlathe.backends.cpu.gemm import cost
 from bitlathe.backends.cpu.gemm.cost import Product, Schedule
 from bitlathe.backends.cpu.gemm.template import Contraction
 from bitlathe.backends.cpu.program import Launch, Program
@@ -30,7 +33,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.expr import Buffer, Size, round_up
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
@@ -40,20 +43,43 @@ from bitlathe.schedule.policy import predict
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu
 
-_RUNNERS_UP = 20
-_PASSES = 7
-_FINALISTS = 6
-_ROUNDS = 31
+Run = Callable[[], None]
+
+_SHAPES = 20
+_MULTIPLICATIONS = range(1 << 22, 1 << 30)  # In one shape: from tens of microseconds to about ten milliseconds.
+_LARGEST_MATRIX = 1 << 25
+_FORMATS = (
+    ("int4_g32", "int8_g32"),
+    ("q4_k", "int8_g32"),
+    ("int8_g32", "int8_g32"),
+    ("mxfp4", "int8_g32"),
+    ("nf4", "f32"),
+    ("f16", "f32"),
+    ("bf16", "bf16"),
+)
+_RIVALS = 20  # Of the alternatives, so many are the model's favourites, and as many the choice's neighbours.
+_PASSES = 3
+_FINALISTS = 8
+_ROUNDS = 21
+_TURN_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
 class Case:
     contraction: Contraction
     arrays: dict[Buffer, Array]
-    rows: int | None = None  # If the kernel's are symbolic.
+    rows: int = 1  # Of this call, if the kernel's are symbolic.
 
 
-def einsum_case(subscripts: str, *shapes: tuple[int, ...], cpu: Cpu) -> Case:
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    multiplications: int
+    largest: int  # The elements of the largest operand.
+    case: Callable[[Cpu], Case]
+
+
+def einsum_case(subscripts: str, shapes: tuple[tuple[int, ...], ...], cpu: Cpu) -> Case:
     operands = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed, shape in enumerate(shapes)]
     g, inputs, output = einsum_graph(parse_equation(subscripts, shapes), tuple(map(signature, operands)))
     (contraction,) = form_groups(inline(g), cpu).groups
@@ -62,7 +88,7 @@ def einsum_case(subscripts: str, *shapes: tuple[int, ...], cpu: Cpu) -> Case:
 
 
 def linear_case(m: int, n: int, k: int, weights: str, activations: str, cpu: Cpu) -> Case:
-    weight = quantize(np.random.default_rng(0).standard_normal((n, k), np.float32), weights)
+    weight = quantize(np.random.default_rng(0).standard_normal((n, k), np.float32), weights, method="nearest")
     g, x, w = Graph(), array("x", f32, Size("rows"), k), nn.weight("w", (n, k), weight.format)
     y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
     grouped = form_groups(g, cpu)
@@ -75,136 +101,170 @@ def linear_case(m: int, n: int, k: int, weights: str, activations: str, cpu: Cpu
     return Case(contraction, arrays, m)
 
 
-# At M = 1 the weights are larger than a last-level cache.
-CASES: dict[str, Callable[..., Case]] = {
-    "int4 linear, 1 x 28672 x 8192": partial(linear_case, 1, 28672, 8192, "int4_g32", "int8_g32"),
-    "int4 linear, 16 x 14336 x 4096": partial(linear_case, 16, 14336, 4096, "int4_g32", "int8_g32"),
-    "int4 linear, 512 x 2560 x 960": partial(linear_case, 512, 2560, 960, "int4_g32", "int8_g32"),
-    "f16 linear, 16 x 4096 x 4096": partial(linear_case, 16, 4096, 4096, "f16", "f32"),
-    "f32 linear, 512 x 2048 x 2048": partial(linear_case, 512, 2048, 2048, "f32", "f32"),
-    "ik,kj, 1 x 8192 x 4096": partial(einsum_case, "ik,kj", (1, 4096), (4096, 8192)),
-    "ik,jk, 1 x 8192 x 4096": partial(einsum_case, "ik,jk", (1, 4096), (8192, 4096)),
-    "ik,kj, 16 x 4096 x 4096": partial(einsum_case, "ik,kj", (16, 4096), (4096, 4096)),
-    "ik,kj, 512 x 4096 x 4096": partial(einsum_case, "ik,kj", (512, 4096), (4096, 4096)),
-    "ik,jk, 1021 x 1021 x 1021": partial(einsum_case, "ik,jk", (1021, 1021), (1021, 1021)),
-    "batched, 48 of 128 x 128 x 64": partial(einsum_case, "bik,bjk->bij", (48, 128, 64), (48, 128, 64)),
-    "3 x 3 convolution, 64 channels of 56 x 56": partial(
-        einsum_case, "bc(x+r)(y+s),kcrs->bkxy", (2, 64, 58, 58), (64, 64, 3, 3)
-    ),
-    "3 x 3 convolution, stride 2, channels last, 256 of 14 x 14": partial(
-        einsum_case, "b(2x+r)(2y+s)c,rsck->bxyk", (4, 29, 29, 128), (3, 3, 128, 256)
-    ),
-    "aebf,dfce->abcd, all 32": partial(einsum_case, "aebf,dfce->abcd", (32,) * 4, (32,) * 4),
-}
+def _size(draw: Random, low: int, high: int) -> int:
+    """Log-uniform. Two in three of the larger sizes are round, as most in real models are."""
+    size = round(math.exp(draw.uniform(math.log(low), math.log(high))))
+    return round_up(size, 1 << max(size.bit_length() - 3, 0)) if draw.random() < 2 / 3 else size
 
 
-def products_of(case: Case, cpu: Cpu) -> list[Product]:
-    return [view.product({"rows": case.rows or 1}, cpu) for view in case.contraction.views(cpu)]
+def _einsum(subscripts: str, multiplications: int, *shapes: tuple[int, ...]) -> Shape:
+    name = f"`{subscripts}`, " + " by ".join(" x ".join(map(str, shape)) for shape in shapes)
+    return Shape(name, multiplications, max(map(math.prod, shapes)), partial(einsum_case, subscripts, shapes))
 
 
-def alternatives(products: list[Product], chosen: Schedule, count: int, cpu: Cpu) -> list[Schedule]:
-    """The choice's neighbours, those that the model ranks next, and then legal schedules at random."""
-    ranked: list[tuple[float, Schedule]] = []
+def dense(draw: Random) -> Shape:
+    m, n, k = _size(draw, 2, 2048), _size(draw, 32, 4096), _size(draw, 32, 4096)
+    subscripts, second = draw.choice([("ik,kj", (k, n)), ("ik,jk", (n, k))])
+    return _einsum(subscripts, m * n * k, (m, k), second)
+
+
+def batched(draw: Random) -> Shape:
+    b, m, n, k = _size(draw, 2, 64), *(_size(draw, 16, 512) for _ in range(3))
+    subscripts, second = draw.choice([("bik,bkj->bij", (b, k, n)), ("bik,bjk->bij", (b, n, k))])
+    return _einsum(subscripts, b * m * n * k, (b, m, k), second)
+
+
+def quantised(draw: Random) -> Shape:
+    m, n, k = _size(draw, 1, 512), _size(draw, 256, 16384), round_up(_size(draw, 256, 8192), 256)
+    weights, activations = draw.choice(_FORMATS)
+    name = f"`linear`, {weights} by {activations}, {m} x {n} x {k}"
+    return Shape(name, m * n * k, n * k, partial(linear_case, m, n, k, weights, activations))
+
+
+def convolution(draw: Random) -> Shape:
+    b, c, k, side = _size(draw, 1, 8), _size(draw, 16, 256), _size(draw, 16, 256), _size(draw, 7, 64)
+    taps, stride = draw.choice([(3, 1), (3, 1), (3, 2), (5, 1)])
+    width, step = stride * (side - 1) + taps, stride if stride > 1 else ""
+    window, multiplications = f"({step}x+r)({step}y+s)", b * c * k * (side * taps) ** 2
+    if draw.random() < 1 / 2:
+        return _einsum(f"bc{window},kcrs->bkxy", multiplications, (b, c, width, width), (k, c, taps, taps))
+    return _einsum(f"b{window}c,rsck->bxyk", multiplications, (b, width, width, c), (taps, taps, c, k))
+
+
+def shapes(seed: int) -> Iterator[Shape]:
+    draw = Random(seed)
+    for kind in islice(cycle([dense, batched, quantised, convolution]), _SHAPES):
+        drawn = iter(partial(kind, draw), None)
+        yield next(s for s in drawn if s.multiplications in _MULTIPLICATIONS and s.largest <= _LARGEST_MATRIX)
+
+
+def alternatives(products: list[Product], chosen: Schedule, count: int, draw: Random, cpu: Cpu) -> list[Schedule]:
+    """From every legal schedule, pruned or not: the model's favourites, the choice's neighbours, the rest at random."""
+    favourites, at_random = [], []
+    neighbours: list[Schedule] = []
+    own = cost.table_of([chosen])
     for view, product in enumerate(products):
-        table = solver.space(product, [tile for tile, _ in solver.register_tiles(product, cpu)], solver.SIDES_TRIED)
-        times = predict(solver.candidates(product, table, cpu), cpu).cycles
-        ranked += [(time, solver.schedule_at(table, index, view)) for index, time in enumerate(times)]
-    legal = [schedule for _, schedule in sorted(ranked, key=lambda entry: entry[0])]
-    drawn = random.Random(0).sample(legal, min(count, len(legal)))
-    in_order = [*_neighbours(chosen, legal), *legal[:_RUNNERS_UP], *drawn]
-    return [schedule for schedule in dict.fromkeys(in_order) if schedule != chosen][:count]
+        for tile in _register_tiles(product, cpu):
+            table = cost.legal(product, tile)
+            cycles = predict(cost.candidates(product, table, cpu), cpu).cycles
+            schedule = partial(cost.schedule_at, table, view=view)
+            favourites.append((cycles.min(), schedule(cycles.argmin())))
+            at_random += [schedule(draw.randrange(len(table))) for _ in range(count)]
+            if view == chosen.view:
+                neighbours += map(schedule, np.flatnonzero((table != own).sum(axis=1) == 1))
+    best = [schedule for _, schedule in sorted(favourites, key=lambda entry: entry[0])]
+    draw.shuffle(neighbours)
+    draw.shuffle(at_random)
+    distinct = dict.fromkeys(chain([chosen], best[:_RIVALS], neighbours[:_RIVALS], at_random))
+    return [*distinct][1 : count + 1]
 
 
-def _neighbours(chosen: Schedule, legal: list[Schedule]) -> Iterator[Schedule]:
-    """For each choice, its two nearest values on either side, with the other choices as near as they can stay."""
-    own = asdict(replace(chosen, up_to=0))
-
-    def distance(schedule: Schedule) -> float:
-        return sum(abs(math.log((1 + value) / (1 + (getattr(schedule, name) or 0)))) for name, value in own.items())
-
-    nearest = sorted(legal, key=distance)
-    for name, value in own.items():
-        by_value = {getattr(schedule, name) or 0: schedule for schedule in reversed(nearest)}
-        below, above = sorted(v for v in by_value if v < value), sorted(v for v in by_value if v > value)
-        yield from (by_value[v] for v in (*below[-2:], *above[:2]))
+def _register_tiles(product: Product, cpu: Cpu) -> list[Schedule]:
+    """The solver's own, and those with down to half as many rows, which it never considers. No hint limits a task."""
+    tiles = []
+    for tile, _ in cost.register_tiles(product, cpu):
+        panels = cost.fewest_panels(product.group, tile.vectors * product.instruction.rows)
+        for rows in range(tile.rows, tile.rows // 2, -product.instruction.height):
+            tiles.append(replace(tile, rows=rows, task_rows=rows, panels=panels, depth=product.unit))
+    return [*dict.fromkeys(tiles)]
 
 
-def _runner(kernel: Kernel, arrays: dict[Buffer, Array], cpu: Cpu) -> Callable[[], None]:
+def _runner(kernel: Kernel, arrays: dict[Buffer, Array], cpu: Cpu) -> Run:
     native = load_kernel(fingerprint((kernel.parameters, kernel.body)).digest, lambda: kernel, cpu)
     return partial(Program([[Launch(native, kernel.parameters)]], []), arrays, cpu.cores)
 
 
-def _seconds(run: Callable[[], None], budget: float) -> float:
-    """The median of the runs that fill `budget`, and of one at least."""
-    times: list[float] = []
-    while sum(times) < budget:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median_low(times)
-
-
-def _in_turn(runs: list[Callable[[], None]], rounds: int) -> Array:
-    """[round, run]. A shared machine's speed swings within seconds, so rounds are short, and each has its own order."""
-    seconds = np.empty((rounds, len(runs)))
-    for round_ in range(rounds):
-        for index in random.Random(round_).sample(range(len(runs)), len(runs)):
-            seconds[round_, index] = _seconds(runs[index], 0.005)
-    return seconds
-
-
-def measure(case: Case, count: int, cpu: Cpu) -> dict[str, object]:
-    """The fastest few of all are timed again, in turn with the choice, so that luck picks no winner."""
-    start = time.perf_counter()
+def solved(case: Case, cpu: Cpu) -> Schedule:
     ranges = case.contraction.schedules(cpu)
-    solving = time.perf_counter() - start
-    chosen = replace(next(s for s in ranges if s.up_to is None or (case.rows or 0) <= s.up_to), up_to=None)
+    return replace(next(s for s in ranges if s.up_to is None or case.rows <= s.up_to), up_to=None)
 
+
+def compiled(case: Case, chosen: Schedule, count: int, cpu: Cpu) -> dict[Schedule, Run]:
+    """The choice and then its alternatives, each checked to give the same bits."""
+    products = [view.product({"rows": case.rows}, cpu) for view in case.contraction.views(cpu)]
     runs, result, expected = {}, case.arrays[case.contraction.writes[0]], None
-    for schedule in (chosen, *alternatives(products_of(case, cpu), chosen, count, cpu)):
+    for schedule in (chosen, *alternatives(products, chosen, count, Random(0), cpu)):
         runs[schedule] = _runner(case.contraction.instantiate((schedule,), cpu), case.arrays, cpu)
         result.fill(np.nan)
         runs[schedule]()
         expected = result.copy() if expected is None else expected
         if not np.array_equal(result, expected):
             raise SystemExit(f"{schedule} gives another result than {chosen}")
-    screened = dict(zip(runs, np.quantile(_in_turn([*runs.values()], _PASSES), 0.25, axis=0), strict=True))
+    return runs
 
-    finalists = dict.fromkeys([chosen, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]])
-    rounds = _in_turn([runs[schedule] for schedule in finalists], _ROUNDS)
-    own, share = np.median(rounds[:, 0]), np.median(rounds / rounds[:, :1], axis=0).min()
-    timed = [asdict(schedule) | {"seconds": seconds} for schedule, seconds in screened.items()]
-    return {
-        "solving": solving,
-        "seconds": own,
-        "best": own * share,
-        "alternatives": len(timed) - 1,
-        "timed": timed,
-    }
+
+def _seconds(run: Run) -> float:
+    """The median of the runs that fill one turn, and of one at least."""
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times)
+
+
+def _in_turn(runs: list[Run], rounds: int) -> Array:
+    """Seconds, by round and run. A machine's speed drifts, so rounds are short and each has its own order."""
+    seconds = np.empty((rounds, len(runs)))
+    for round_ in range(rounds):
+        for index in Random(round_).sample(range(len(runs)), len(runs)):
+            seconds[round_, index] = _seconds(runs[index])
+    return seconds
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # Of the choice.
+    share: float  # Its speed over that of the best.
+    screened: list[tuple[Schedule, float]]
+
+
+def measure(runs: dict[Schedule, Run]) -> Result:
+    """Screen all, race the fastest few, and time their winner afresh beside the choice, which is the first of `runs`.
+
+    The rounds that pick the winner are not those that give its time, so luck in the one does not count in the other.
+    """
+    own, *others = runs
+    screened = dict(zip(runs, _in_turn([*runs.values()], _PASSES).min(axis=0), strict=True))
+    finalists = sorted(others, key=screened.__getitem__)[:_FINALISTS]
+    race = _in_turn([runs[schedule] for schedule in finalists], _ROUNDS)
+    winner = finalists[np.median(race / race.mean(axis=1, keepdims=True), axis=0).argmin()]
+    chosen, best = _in_turn([runs[own], runs[winner]], 2 * _ROUNDS).T
+    return Result(float(np.median(chosen)), min(float(np.median(best / chosen)), 1), [*screened.items()])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", type=int, choices=range(len(CASES)), help="cases, by position")
+    parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--alternatives", type=int, default=100)
     parser.add_argument("--target")
     parser.add_argument("--json", type=Path, help="also write every timing to this file")
     arguments = parser.parse_args()
     os.environ["BITLATHE_CACHE_GB"] = "0"  # None of these kernels is wanted again.
-    cpu, results, shares, solving = find_cpu(arguments.target), {}, [], []
+    cpu, results, solving = find_cpu(arguments.target), {}, []
     print(f"{cpu.name}, {cpu.cores} threads\n")
-    print("| Shape | Alternatives | Chosen, ms | Best, ms | Speed | Solving, ms |\n|---|---|---|---|---|---|")
-    for name in [[*CASES][position] for position in arguments.only or range(len(CASES))]:
-        results[name] = found = measure(CASES[name](cpu=cpu), arguments.alternatives, cpu)
-        own, best, solved = (1e3 * float(str(found[key])) for key in ("seconds", "best", "solving"))
-        shares.append(best / own)
-        solving.append(solved)
-        print(f"| {name} | {found['alternatives']} | {own:.2f} | {best:.2f} | {best / own:.0%} | {solved:.0f} |")
-        sys.stdout.flush()
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results))
+    print("| Contraction | Chosen, ms | Share of the best | Solving, ms |\n|---|---|---|---|")
+    for shape in shapes(arguments.seed):
+        case, start = shape.case(cpu), time.perf_counter()
+        chosen = solved(case, cpu)
+        solving.append(1e3 * (time.perf_counter() - start))
+        results[shape.name] = result = measure(compiled(case, chosen, arguments.alternatives, cpu))
+        print(f"| {shape.name} | {1e3 * result.seconds:.2f} | {result.share:.0%} | {solving[-1]:.0f} |", flush=True)
+    shares = [result.share for result in results.values()]
     mean = statistics.geometric_mean(shares)
     print(f"\nGeometric mean {mean:.1%}, least {min(shares):.1%}. Median solve {statistics.median(solving):.0f} ms.")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: asdict(result) for name, result in results.items()}))
 
 
 if __name__ == "__main__":

@@ -8,13 +8,10 @@ import torch
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.backends.cpu.gemm.cost import register_tiles, schedule_at, space
-from bitlathe.frontends.einsum import einsum_graph, signature
-from bitlathe.frontends.subscripts import parse_equation
-from bitlathe.graph.fusion.groups import form_groups
-from bitlathe.graph.passes.inline import inline
+from bitlathe.backends.cpu.gemm.cost import legal, register_tiles, schedule_at
 from bitlathe.targets.host import describe_cpu, find_target
 from tests.support.arrays import guarded, normal
+from tests.support.contractions import einsum_contraction
 from tests.support.cpus import TARGETS
 from tests.support.kernels import run_interpreted, run_native
 from tests.support.sampling import for_all, sweep_over
@@ -92,14 +89,6 @@ def test_a_flipped_filter_is_numpys_convolution():
     np.testing.assert_allclose(bl.einsum("(x-r+6),r->x", signal, taps), np.convolve(signal, taps, "valid"), atol=1e-5)
 
 
-def contraction_of(subscripts, operands, cpu):
-    equation = parse_equation(subscripts, [x.shape for x in operands])
-    g, inputs, output = einsum_graph(equation, tuple(map(signature, operands)))
-    (contraction,) = form_groups(inline(g), cpu).groups
-    arrays = {**dict(zip(inputs, operands, strict=True)), output: np.full(output.extents, np.nan, np.float32)}
-    return contraction, arrays, output
-
-
 @sweep_over(
     ("subscripts", "shapes"),
     [
@@ -112,11 +101,11 @@ def contraction_of(subscripts, operands, cpu):
 )
 def test_no_view_or_schedule_changes_a_bit(subscripts, shapes, target):
     cpu, operands, draw = find_target(target), operands_of(*shapes), random.Random(0)
-    contraction, arrays, output = contraction_of(subscripts, operands, cpu)
+    contraction, arrays, output = einsum_contraction(subscripts, operands, cpu)
     expected = bl.einsum(subscripts, *operands, target=target)
     for number, view in enumerate(contraction.views(cpu)):
         product = view.product({}, cpu)
-        table = space(product, [tile for tile, _ in register_tiles(product, cpu)], 7)
+        table = np.concatenate([legal(product, tile) for tile, _ in register_tiles(product, cpu)])
         for index in draw.sample(range(len(table)), 4):
             kernel = contraction.instantiate((schedule_at(table, index, number),), cpu)
             np.testing.assert_array_equal(run_native(kernel, arrays, target)[output], expected)
@@ -126,14 +115,14 @@ def test_no_view_or_schedule_changes_a_bit(subscripts, shapes, target):
 def test_a_register_tile_takes_no_more_rows_than_share_a_cache_set(depth, is_crowded):
     cpu = describe_cpu("icelake-server")
     operands = [np.zeros(shape, np.float32) for shape in [(1024, depth), (depth, 16)]]
-    (schedule,) = contraction_of("ik,kj", operands, cpu)[0].schedules(cpu)
+    (schedule,) = einsum_contraction("ik,kj", operands, cpu)[0].schedules(cpu)
     assert (schedule.vectors, schedule.stages_rows) == (1, False)
     assert (schedule.rows <= cpu.levels[0].ways) == is_crowded
 
 
 def test_the_interpreter_finds_every_access_in_bounds(target):
     cpu, operands = find_target(target), operands_of((2, 5, 7), (9, 2, 2, 3))
-    contraction, arrays, output = contraction_of("c(x+r)(y+s),kcrs->kxy", operands, cpu)
+    contraction, arrays, output = einsum_contraction("c(x+r)(y+s),kcrs->kxy", operands, cpu)
     expected = torch.conv2d(*map(torch.tensor, operands))
     np.testing.assert_allclose(run_interpreted(contraction.build(cpu), arrays)[output], expected, atol=1e-5)
 

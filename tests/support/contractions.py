@@ -1,4 +1,4 @@
-"""A linear layer's two groups, with their arrays and NumPy's result."""
+"""The groups of a linear layer or an einsum, with their arrays."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,12 @@ from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
+from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.types import f32
@@ -42,3 +45,11 @@ def contraction_case(m, n, k, weights, activations, target):
     weight = encode(normal(n, k), w.format)
     pack(tuple(map(arrays.get, second.view.w.planes)), weight, second.view.w.packing)
     return Case(first, second, arrays, y, decode(encode(values, activation_format(activations))), weight)
+
+
+def einsum_contraction(subscripts, operands, cpu):
+    equation = parse_equation(subscripts, [x.shape for x in operands])
+    g, inputs, output = einsum_graph(equation, tuple(map(signature, operands)))
+    (contraction,) = form_groups(inline(g), cpu).groups
+    arrays = {**dict(zip(inputs, operands, strict=True)), output: np.full(output.extents, np.nan, np.float32)}
+    return contraction, arrays, output

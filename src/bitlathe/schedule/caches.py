@@ -19,7 +19,7 @@ from bitlathe.targets.target import Level, Target
 # second. Sets fill unevenly, so there is no sharp edge.
 _FIRST_MISS: Final = 0.65
 _ALL_MISS: Final = 1.25
-_TRACKED_STREAMS: Final = 8  # That a core follows at full speed.
+_TRACKED_STREAMS: Final = 8  # The runs that a core's prefetchers can follow at once.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,9 @@ class _Tile:
 
 
 class CacheModel:
-    """The traffic is that of the first unit, where cuts are spatial."""
+    """What a tiled nest loads and reloads, in whole granules. Where cuts are spatial, it describes the first unit."""
 
-    def __init__(self, nest: Nest, cuts: Sequence[Cut], stagings: Mapping[int, Staging], line_bytes: int) -> None:
-        """`stagings` are by the position of an access in the nest."""
+    def __init__(self, nest: Nest, cuts: Sequence[Cut], stagings: Mapping[int, Staging], granule: int) -> None:
         self._compulsory: list[tuple[Numbers, Numbers]] = []  # Of the unit, and of all units together.
         self._reloads: list[tuple[int, int, Numbers, _Tile, Numbers]] = []  # Access, cut, bytes, tile, staged.
         self._working_sets: list[Numbers] = [0.0] * len(cuts)
@@ -53,11 +52,11 @@ class CacheModel:
         shapes = list(tiles(nest, cuts))
         for position, access in enumerate(nest.accesses):
             staging = stagings.get(position, Staging(len(cuts), 0, False))
-            outer = share = whole = _tile(access, nest.extents, line_bytes)
+            outer = share = whole = _tile(access, nest.extents, granule)
             count, run = 1.0, 0.0
             for depth, (cut, (sides, steps)) in enumerate(zip(cuts, shapes, strict=True)):
                 moves = [loop in access.loops for loop in cut.axis]
-                inner = _tile(access, sides, line_bytes) if any(moves) else outer
+                inner = _tile(access, sides, granule) if any(moves) else outer
                 size = _staged_bytes(inner, staging) if depth >= staging.cut else inner.nbytes
                 if cut.spatial:
                     share = inner
@@ -98,19 +97,24 @@ class CacheModel:
 
 
 def usable_bytes(level: Level) -> float:
-    """What a cache can be counted on to keep."""
+    """The bytes of the largest working set that a cache can be counted on to keep."""
     return _FIRST_MISS * (level.capacity or math.inf)
 
 
+def most_held(level: Level) -> float:
+    """The bytes of the largest working set of which a cache keeps any part."""
+    return _ALL_MISS * (level.capacity or math.inf)
+
+
 def lines_held(level: Level, apart: int) -> int:
-    """Of lines that are so many bytes apart. A multiple of a large power of two puts them all in a few sets."""
+    """How many lines `apart` bytes apart a cache holds. A multiple of a large power of two crowds them in few sets."""
     assert level.capacity is not None and level.ways, f"{level.name} is not a cache"
     way = level.capacity // level.ways
     return level.capacity // max(math.gcd(apart or 1, way), level.granule)
 
 
 def shared_cache_cycles(nbytes: float, target: Target) -> float:
-    """For one core to draw so much from the last cache, while the others do too."""
+    """The cycles for one core to draw `nbytes` from the last cache, while the other cores do too."""
     return nbytes * target.copies(0) / target.levels[-2].bandwidth
 
 
@@ -118,7 +122,7 @@ def _staged_bytes(tile: _Tile, staging: Staging) -> Numbers:
     return np.where(staging.applies, tile.elements * staging.bits / 8, tile.nbytes)
 
 
-def _tile(access: Access, sides: Sides, line_bytes: int) -> _Tile:
+def _tile(access: Access, sides: Sides, granule: int) -> _Tile:
     elements = footprint(access, sides)
     nbytes = elements * access.bits / 8
     if access.steps is None:
@@ -130,5 +134,5 @@ def _tile(access: Access, sides: Sides, line_bytes: int) -> _Tile:
         alignment, is_whole = alignment + breaks * float(distance & -distance), is_whole & ~breaks
         span = span + is_whole * step * (sides[loop] - 1)
     run = np.minimum(span, elements) * access.bits / 8
-    lines = np.maximum(run, line_bytes)
+    lines = np.maximum(run, granule)
     return _Tile(elements, nbytes * lines / run, lines, alignment)

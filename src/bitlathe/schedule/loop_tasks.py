@@ -18,21 +18,21 @@ _LEAST_TASK_CYCLES: Final = 3000
 
 @dataclass(frozen=True, slots=True)
 class Body:
-    """What one step of the independent loops does. They are the first of the nest's."""
+    """One step of a nest's independent loops, which come first among its loops."""
 
-    units: tuple[int, ...]  # The iterations that it takes along each of them.
+    units: tuple[int, ...]  # The iterations that a step takes along each independent loop.
     cycles: float  # For each iteration of the nest.
 
 
 @dataclass(frozen=True, slots=True)
 class RuleSchedule:
-    loop: int  # Goes outermost, and is dealt to tasks.
-    steps: int  # Of that loop in a task.
+    loop: int  # Goes outermost, and is divided among tasks.
+    steps: int  # The steps of that loop in one task.
     is_blocked: bool  # Whether those steps run innermost, so that a task walks the other loops once and not each step.
 
 
 def solve_rule(samples: Sequence[Nest], body: Body, cpu: Cpu) -> RuleSchedule:
-    """`samples` are the nest at some values of its symbolic sizes, the largest first. Then it keeps its loop order."""
+    """The fastest tasks over `samples`: a nest at some symbolic sizes, largest first. Several keep its loop order."""
     extents = samples[0].extents
     longest = sorted(range(len(body.units)), key=lambda loop: body.units[loop] / extents[loop])[:2]
     loops = sorted({0, *longest}) if len(samples) == 1 else [0]

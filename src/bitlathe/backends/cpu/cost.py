@@ -6,11 +6,11 @@ from typing import Final
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
-_SLACK: Final = 1.1  # With just enough sums to cover an instruction's latency, no delay is ever made up.
+_SLACK: Final = 1.1  # With just enough accumulators to cover an instruction's latency, no delay is ever made up.
 
 
 def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu, reserved: int = 0) -> int:
-    """The rows whose sums fit beside all else that the inner loop holds."""
+    """The most rows of a register tile whose accumulators fit beside all else that the inner loop holds."""
     if unit := instruction.tiles:
         return unit.side * instruction.height * (vectors <= unit.side)
     weights = vectors * instruction.weights.vectors
@@ -34,7 +34,7 @@ def cycles(operations: float, accesses: float, chain: float, target: Cpu) -> flo
 
 
 def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Cpu) -> float:
-    """One step of k on a tile, where each operand of weights takes `decode` operations to make."""
+    """The cycles of one step of k on a register tile, whose every operand of weights takes `decode` operations."""
     bands = rows // instruction.height
     accesses = bands * instruction.activations.vectors + vectors * instruction.weights.vectors
     if instruction.tiles:  # The unit works beside the vector units, but waits for what they decode to be stored.
@@ -48,7 +48,7 @@ def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float
 
 
 def peak_operations(instruction: Instruction, target: Cpu) -> float:
-    """Of one core in a cycle. A multiplication and an addition are two."""
+    """The most operations that one core can do in a cycle. A multiplication and an addition are two."""
     products = instruction.height * instruction.rows * instruction.depth
     return 2 * products * target.family.vector_ports / target.occupancy(instruction)
 

@@ -1,33 +1,44 @@
-"""The candidates for `y[b, m, n] = sum(x[b, m, k] * w[b, n, k])`, and the cycles of their arithmetic."""
+"""The schedule of `y[b, m, n] = sum(x[b, m, k] * w[b, n, k])` on a CPU.
 
-from collections.abc import Iterator, Sequence
+The registers give the register tiles. The HBL program's tile for each cache gives the tasks to try with each. The
+policy predicts their time, and the communication lower bound says when no register tile that is left can win.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from math import ceil, gcd, prod
-from typing import Any, Final
+from math import ceil, gcd, inf, lcm, prod, sqrt
+from operator import itemgetter, neg
+from typing import Final
 
 import numpy as np
 
-from bitlathe.analysis.accelerator.boxes import thinned
+from bitlathe.analysis.footprint import footprint_bits
+from bitlathe.analysis.hbl_program import hbl_tiles
 from bitlathe.analysis.nest import Nest
-from bitlathe.analysis.tiling import Cut
+from bitlathe.analysis.tiling import Cut, tiles
 from bitlathe.backends.cpu.cost import cycles, even_tiles, most_rows, row_tiles, step_cycles
 from bitlathe.decode.activations import ActivationLayout
 from bitlathe.ir.expr import ceil_div, round_up
-from bitlathe.schedule.caches import Staging, lines_held
-from bitlathe.schedule.policy import SAMPLED_ROWS, Candidates, choose, task_sides
+from bitlathe.schedule.caches import Staging, lines_held, usable_bytes
+from bitlathe.schedule.policy import SAMPLED_ROWS, Candidates, cache_bits, choose, cycles_floor, task_sides
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
 OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
+_M, _N, _K = range(3)  # The rows, columns and depth among a tile's sides.
 
 _TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
-_HOPELESS: Final = 1.25  # A register tile whose arithmetic is so many times the best one's is not tiled further.
+_INEFFICIENT: Final = 1.25  # A register tile whose arithmetic is so many times the fastest one's is not used.
+_ALIKE: Final = 1.01  # Arithmetic within this of the fastest is as good.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
-_SEGMENT_CYCLES: Final = 4  # Its loop, its prefetches and the wait for its last sums.
-_PENDING_LINES: Final = 16  # That a core can be fetching at once.
-_PACKING_SPEED: Final = 4  # Of a copy between caches, over that of memory.
-SIDES_TRIED: Final = 7  # Along each axis of a task.
+_SEGMENT_CYCLES: Final = 4  # A scaled segment's loop, its prefetches and the wait for its last sums.
+_PENDING_LINES: Final = 16  # The cache lines that a core can be fetching at once.
+_PACKING_SPEED: Final = 4  # How many times faster a copy between caches is than one from memory.
+_TASKS_PER_CORE: Final = (1, 4, 16, 64)  # Few tasks repeat the least work, and many keep the cores in step.
+_SHALLOWER: Final = 3  # A panel so many times shallower is tried too: the HBL program knows nothing of set conflicts.
+_FIRST_BATCH: Final = 1.15  # Register tiles whose floors are within this of the lowest are predicted together.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,21 +54,21 @@ class Product:
     strips: int  # Vectors that cover the columns.
     unit: int  # A block's depth is a multiple of this.
     decode: float | None  # Operations to make an operand of w in registers. None if it must be staged.
-    stage_cycles: float  # For one operand of w.
+    stage_cycles: float  # To stage one operand of w.
     row_stagings: tuple[bool, ...]  # What `Schedule.stages_rows` may be.
-    row_stage_cycles: float  # For a vector of x.
-    finish_cycles: float  # For a vector of results.
-    feed: ActivationLayout | None = None  # If x is encoded.
-    granule: int = 1  # A task's columns are a multiple of this.
-    segment: int | None = None  # If sums are scaled: their length.
-    is_packed: bool = False  # Whether w is.
+    row_stage_cycles: float  # To pack a vector of x.
+    finish_cycles: float  # To apply the epilogue to a vector of results.
+    feed: ActivationLayout | None = None  # How x is stored, if it is encoded.
+    group: int = 1  # The results in a row that share a scale, and that one task must therefore finish.
+    segment: int | None = None  # The steps whose sum is scaled as one, if sums are scaled.
+    is_packed: bool = False  # Whether w is stored in the order in which register tiles read it.
     symbolic: tuple[int, ...] = ()  # The loops of the rows whose extents are only samples.
 
     def extent(self, axis: tuple[int, ...]) -> int:
         return prod(self.nest.extents[loop] for loop in axis)
 
     def with_rows(self, count: int) -> "Product":
-        """With at least so many, by its last symbolic loop."""
+        """The product with at least `count` rows, which its last symbolic loop provides."""
         extents = [1 if loop in self.symbolic else extent for loop, extent in enumerate(self.nest.extents)]
         extents[self.symbolic[-1]] = ceil_div(count, prod(extents[loop] for loop in self.rows))
         return replace(self, nest=replace(self.nest, extents=tuple(extents)))
@@ -76,7 +87,7 @@ class Schedule:
     depth: int  # The steps of a panel that all of a task's rows take before the next panel is touched.
     stages_rows: bool = False  # Whether a task packs each block of x into scratch.
     rows_first: bool = False  # Whether tasks that follow each other share their columns, and not their rows.
-    view: int = 0  # Which of the products.
+    view: int = 0  # Which of the products given to `solve` it is for.
     up_to: int | None = None  # The largest M that takes this schedule.
 
     @property
@@ -88,81 +99,165 @@ class Schedule:
 _CHOICES: Final = [field.name for field in fields(Schedule) if field.name not in ("view", "up_to")]
 
 
-@lru_cache(maxsize=256)
 def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
-    tiles = [[*register_tiles(product, cpu)] for product in products]
-    # Floats that are packed for their tile come at no cost that another tile could save.
-    is_ready = products[0].is_packed and not products[0].feed and not products[0].decode
-    limit = (1 if is_ready else _HOPELESS) * min(cost for some in tiles for _, cost in some)
-    found = []
-    for view, (product, some) in enumerate(zip(products, tiles, strict=True)):
-        if hopeful := [tile for tile, cost in some if cost <= limit or _is_thin(product, cpu)]:
-            table = space(product, hopeful, SIDES_TRIED)
-            best, time = choose([candidates(product, table, cpu)], cpu)
-            found.append((time, schedule_at(table, best, view)))
-    return min(found, key=lambda entry: entry[0])[1]
+    """The schedule with the fewest predicted cycles, among the candidates of all the ways to see one contraction."""
+    return search(products, cpu)[1]
 
 
 def solve_ranges(products: tuple[Product, ...], cpu: Cpu) -> tuple[Schedule, ...]:
     """Schedules for a symbolic M, that of the smallest range first."""
-    chosen: list[Schedule] = []
-    for samples in dict.fromkeys(tuple(product.with_rows(m) for product in products) for m in SAMPLED_ROWS):
-        best = solve(samples, cpu)
-        if not chosen:
-            chosen.append(best)
-            continue
-        larger, own = (choose([candidates(samples[s.view], table_of([s]), cpu)], cpu)[1] for s in (chosen[0], best))
-        if larger > _TOLERANCE * own:
-            chosen.insert(0, replace(best, up_to=samples[0].extent(samples[0].rows)))
+    largest, *smaller = dict.fromkeys(tuple(product.with_rows(m) for product in products) for m in SAMPLED_ROWS)
+    chosen = [solve(largest, cpu)]
+    for samples in smaller:
+        (own, best), sample = search(samples, cpu), samples[chosen[0].view]
+        if choose([candidates(sample, table_of(chosen[:1]), cpu)], cpu)[1] > _TOLERANCE * own:
+            chosen.insert(0, replace(best, up_to=sample.extent(sample.rows)))
     return tuple(chosen)
 
 
-def fewest_panels(granule: int, width: int) -> int:
-    """Of this width, that make a multiple of `granule` columns."""
-    return granule // gcd(granule, width)
+@lru_cache(maxsize=256)
+def search(products: tuple[Product, ...], cpu: Cpu) -> tuple[float, Schedule]:
+    """The fewest predicted cycles and their schedule, by branch and bound over the register tiles.
+
+    Tiles are taken in the order of their floors: their arithmetic, with the least traffic that any schedule can have.
+    The search ends at the first floor that is no lower than the best time found.
+    """
+    floor = cycles_floor(products[0].nest, cpu)  # The products' nests differ only in the order of their loops.
+    waiting = [(floor(compute), view, tile) for compute, view, tile in _efficient(products, cpu)]
+    found, limit = [], _FIRST_BATCH * waiting[0][0]
+    while waiting:
+        view = waiting[0][1]
+        product, batch = products[view], [entry for entry in waiting if entry[1] == view and entry[0] < limit]
+        table = space(product, [tile for *_, tile in batch], cpu)
+        best, time = choose([candidates(product, table, cpu)], cpu)
+        found.append((time, schedule_at(table, best, view)))
+        limit = min(time for time, _ in found)
+        waiting = [entry for entry in waiting if entry[0] < limit and entry not in batch]
+    return min(found, key=itemgetter(0))
+
+
+def _efficient(products: tuple[Product, ...], cpu: Cpu) -> list[tuple[float, int, Schedule]]:
+    """The register tiles whose arithmetic is near the fastest, with its cycles and their product, fastest first.
+
+    The model knows arithmetic better than traffic, so only a thin product, whose pace memory may set, trades the two.
+    """
+    options = [(compute, view, tile) for view, p in enumerate(products) for tile, compute in register_tiles(p, cpu)]
+    # Floats that are packed for their tile come at no cost that another tile could save.
+    is_ready = products[0].is_packed and not products[0].feed and not products[0].decode
+    limit = (_ALIKE if is_ready else _INEFFICIENT) * min(compute for compute, _, _ in options)
+    is_thin = min(map(products[0].extent, (products[0].rows, products[0].columns))) <= cpu.family.registers
+    return sorted((option for option in options if option[0] <= limit or is_thin), key=itemgetter(0))
+
+
+def fewest_panels(columns: int, width: int) -> int:
+    """The fewest panels of `width` columns that together make a multiple of `columns`."""
+    return columns // gcd(columns, width)
 
 
 def register_tiles(product: Product, cpu: Cpu) -> Iterator[tuple[Schedule, float]]:
-    """Each that fits the registers, as the smallest task, with the cycles of its arithmetic."""
-    instruction, m = product.instruction, product.extent(product.rows)
+    """Each tile that fits the registers, as its unit task, with the fewest cycles that its arithmetic can take."""
+    instruction, m, uncrowded = product.instruction, product.extent(product.rows), _uncrowded_rows(product, cpu)
     height, is_ranged = instruction.height, bool(product.symbolic)
     stagings = (
         [True] if product.decode is None else [False, True] if product.decode or not product.is_packed else [False]
     )
     holdings = {not product.segment} | (set() if instruction.tiles else {True})
     for vectors in range(1, min(cpu.family.widest_panel, product.strips) + 1):
+        panels, depth = _unit_task(product, vectors, cpu)
         for staged, holds in ((s, h) for s in stagings for h in holdings):
-            is_doubled = bool(holds and product.segment)  # Totals beside the sums, and room to scale those.
+            is_doubled = bool(holds and product.segment)  # Totals beside the accumulators, and room to scale those.
             fitting = most_rows(vectors, instruction, bool(product.decode) and not staged, cpu, 2 * is_doubled)
+            per_strip = staged * product.stage_cycles * _steps(product) + m * product.finish_cycles
             if most := min(ceil_div(m, height), fitting // height // (1 + is_doubled)) * height:
                 even = most if is_ranged or height > 1 else ceil_div(m, ceil_div(m, most))
-                for rows in {most, even, min(most, _uncrowded_rows(product, cpu))}:
-                    panels = fewest_panels(product.granule, vectors * instruction.rows)
-                    tile = Schedule(rows, vectors, staged, holds, rows, panels, product.unit)
-                    staging = staged * product.stage_cycles * product.strips * _steps(product)
-                    yield tile, _tile_cycles(product, tile, cpu) + staging
+                for rows in {most, even, min(most, uncrowded)}:
+                    tile = Schedule(rows, vectors, staged, holds, rows, panels, depth)
+                    one_batch = _tile_cycles(product, tile, cpu) + per_strip * product.strips
+                    yield tile, one_batch * product.extent(product.batch)
 
 
-def space(product: Product, tiles: Sequence[Schedule], sides: int) -> np.ndarray:
-    """A row of `Schedule`'s choices for each legal schedule with one of these tiles, at about `sides` sizes an axis."""
+def _unit_task(product: Product, vectors: int, cpu: Cpu) -> tuple[int, int]:
+    """The panels and the depth of the smallest task. Every other task's are multiples of these.
+
+    With a packed w, the first cache's granule is the hint: a task writes at least one of each row of results, and
+    reads whole ones of x. Any other w must be free to take fewer of its rows at a time, for the prefetchers' sake.
+    """
+    width = vectors * product.instruction.rows
+    panels, granule_bits = fewest_panels(product.group, width), 8 * cpu.levels[0].granule
+    if not product.is_packed:
+        return panels, product.unit
+    columns = ceil(granule_bits / product.nest.accesses[OUTPUT].bits)
+    steps = ceil_div(granule_bits, product.instruction.activations.element.bits)
+    is_aligned = product.nest.extents[product.depth[-1]] % steps == 0
+    return round_up(ceil_div(columns, width), panels), lcm(product.unit, steps) if is_aligned else product.unit
+
+
+def space(product: Product, batch: Sequence[Schedule], cpu: Cpu) -> np.ndarray:
+    """A table of the candidates for a batch of register tiles: the legal tasks whose sides are next to wanted ones.
+
+    The HBL tiles give the sides that suit the caches. The program knows nothing of cores or prefetching, so also wanted
+    are sides that share the work evenly, and depths that one burst of prefetches covers.
+    """
+    m, n, k = map(product.extent, (product.rows, product.columns, product.depth))
+    parts = np.multiply(_TASKS_PER_CORE, cpu.cores / product.extent(product.batch))
+    by_width, wanted = {tile.vectors: tile for tile in batch}, {}
+    for vectors, (panel, block, totals) in zip(by_width, cache_tiles(product, by_width.values(), cpu), strict=True):
+        burst = _PENDING_LINES * cpu.levels[0].granule / (vectors * cpu.family.vector_bytes)
+        rows = [*block[1:, _M], totals[1, _M], *m / parts[:-1], m]
+        columns = np.array([*totals[1:, _N], *n / parts, n / sqrt(cpu.cores), 0])
+        depths = [*panel[:, _K], panel[0, _K] / _SHALLOWER, block[1, _K], *([k] if product.is_packed else [burst, 0])]
+        wanted[vectors] = rows, (columns / (vectors * product.instruction.rows)).tolist(), depths
+    return np.concatenate([legal(product, tile, wanted[tile.vectors]) for tile in batch])
+
+
+def cache_tiles(product: Product, batch: Iterable[Schedule], cpu: Cpu) -> np.ndarray:
+    """The HBL program's rows, columns and depth, by register tile, by the array that stays in place, and by cache.
+
+    The template keeps three things in place: a panel of w while register tiles pass, a block of x while panels pass,
+    and the totals while blocks of the sum pass. What passes limits the tile's sides, and the program shapes the rest.
+    """
+    nest, lanes, rooms = product.nest, product.instruction.rows, cache_bits(cpu)
+    staged = replace(nest.accesses[W], bits=product.instruction.weights.element.bits)
+    nest = replace(nest, accesses=(*nest.accesses[:W], staged, *nest.accesses[W + 1 :]))
+    passing = [[(t.rows, t.vectors * lanes, inf), (inf, t.vectors * lanes, inf), (inf, inf, t.depth)] for t in batch]
+    axes, longest = (product.rows, product.columns, product.depth), np.repeat(passing, len(rooms), axis=1)
+    *_, (limits, _) = tiles(nest, [Cut(product.batch, 1), *map(Cut, axes, longest.reshape(-1, len(axes)).T)])
+    by_problem = np.transpose(np.broadcast_arrays(*limits))
+    sides = hbl_tiles(nest, np.resize(rooms, len(by_problem)), by_problem)
+    along_axes = np.transpose([sides[:, axis].prod(axis=1) for axis in axes])
+    return along_axes.reshape(len(passing), -1, len(rooms), len(axes))
+
+
+def legal(product: Product, tile: Schedule, near: Sequence[Sequence[float]] | None = None) -> np.ndarray:
+    """A table of the schedules with one register tile: all of them, or those `near` some rows, panels and depths."""
     m, k = product.extent(product.rows), product.extent(product.depth)
-    depths = thinned([min(depth, k) for depth in task_sides(k, product.unit)][::-1], sides + 2)
+    sides = [
+        task_sides(m, tile.rows),
+        task_sides(ceil_div(product.strips, tile.vectors), tile.panels),
+        [min(depth, k) for depth in task_sides(k, tile.depth)],
+    ]
+    sides = [*map(_next_to, near, sides)] if near else sides
     orders = [0] if product.is_packed else [0, 1]
-    tables = []
-    for tile in tiles:
-        row_counts = task_sides(m, tile.rows)
-        row_counts = row_counts[: sides - 2] + row_counts[sides - 1 : -3 : 2]
-        panels = thinned(task_sides(ceil_div(product.strips, tile.vectors), tile.panels)[::-1], sides + 2)
-        choices: list[Any] = [tile.rows, tile.vectors, tile.staged, tile.holds_totals, row_counts, panels, depths]
-        tables.append(np.stack(np.meshgrid(*choices, product.row_stagings, orders), axis=-1).reshape(-1, len(_CHOICES)))
-    table = np.concatenate(tables).astype(float)
-    rows, vectors, _, _, task_rows, panels_, depth, _, rows_first = table.T
-    is_distinct = (rows_first == 0) | ((task_rows < m) & (panels_ * vectors < product.strips))
+    fixed = [tile.rows], [tile.vectors], [tile.staged], [tile.holds_totals]
+    choices: list[Sequence[int]] = [*fixed, *sides, product.row_stagings, orders]
+    table = np.empty((*map(len, choices), len(choices)))
+    for column, values in enumerate(choices):
+        table.swapaxes(column, -2)[..., column] = values
+    table = table.reshape(-1, len(choices))
+    rows, vectors, _, _, task_rows, panels, depth, _, rows_first = table.T
+    is_distinct = (rows_first == 0) | ((task_rows < m) & (panels * vectors < product.strips))
     # A packed weight that streams is read strip by whole strip, which is what its prefetching expects.
     return table[is_distinct & ((depth == k) | (task_rows > rows) | (not product.is_packed))]  # type: ignore[no-any-return]
 
 
+def _next_to(wanted: Sequence[float], sides: list[int]) -> list[int]:
+    """Of some descending sides, the nearest above and the nearest below each wanted one."""
+    below = {bisect_left(sides, -side, key=neg) for side in wanted}
+    return [side for at, side in enumerate(sides) if at in below or at + 1 in below]
+
+
 def table_of(schedules: Sequence[Schedule]) -> np.ndarray:
+    """A row for each schedule, and a column for each of its choices."""
     return np.array([[getattr(schedule, name) for name in _CHOICES] for schedule in schedules], float)
 
 
@@ -172,14 +267,17 @@ def schedule_at(table: np.ndarray, index: int, view: int) -> Schedule:
 
 
 def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
-    rows, vectors, staged, _, task_rows, panels, depth, stages_rows, rows_first = table.T
+    """A table's schedules as the policy takes them: their loops, what they stage and the cycles of their arithmetic."""
+    rows, vectors, staged, holds_totals, task_rows, panels, depth, stages_rows, rows_first = table.T
+    line = cpu.levels[0].granule
     m, n, k = (product.extent(axis) for axis in (product.rows, product.columns, product.depth))
     all_panels, instruction = np.ceil(product.strips / vectors), product.instruction
     row_blocks, column_blocks = np.ceil(m / task_rows), np.ceil(all_panels / panels)
 
-    keys = table[:, :4] @ (1 << 12, 1 << 2, 2, 1)
-    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    compute = np.array([_tile_cycles(product, schedule_at(table, first, 0), cpu) for first in firsts])[kinds]
+    register_tile = np.stack([rows, vectors, staged, holds_totals])  # A table has runs of rows that share one.
+    starts_run = np.diff(register_tile, prepend=0).any(axis=0)
+    by_run = [_tile_cycles(product, schedule_at(table, int(at), 0), cpu) for at in np.flatnonzero(starts_run)]
+    compute = np.array(by_run)[starts_run.cumsum() - 1]
     entering = np.where(depth > product.unit, _TILE_CYCLES, _TILE_CYCLES / 3)  # One trip needs no loop.
     compute += np.ceil(k / depth) * all_panels * (2 * m * vectors + entering * np.ceil(m / rows))
     operand = instruction.weights.vector.nbytes  # Those that overflow the first cache are written out of it.
@@ -187,14 +285,16 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute += staged * row_blocks * all_panels * vectors * _steps(product) * (product.stage_cycles + spilled)
     compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles
     evicted = np.maximum(1 - _uncrowded_rows(product, cpu) / rows, 0) * (1 - stages_rows)  # Fetched again at each step.
-    compute += evicted * all_panels * m * _steps(product) * cpu.family.line_bytes / cpu.levels[1].bandwidth
+    compute += evicted * all_panels * m * _steps(product) * line / cpu.levels[1].bandwidth
     if not product.is_packed:
-        lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / cpu.family.line_bytes)
-        compute += (task_rows > rows) * row_blocks * lines  # Each is prefetched.
+        lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / line)
+        compute += (m > rows) * row_blocks * lines  # Each is prefetched.
         # A tile asks for its share of a later panel at once, and waits for all that the core cannot have on its way.
         burst = depth * vectors * cpu.family.vector_bytes / np.ceil(task_rows / rows)
-        waited = np.maximum(1 - _PENDING_LINES * cpu.family.line_bytes / burst, 0)
-        compute += waited * n * k * product.nest.accesses[W].bits / 8 * cpu.cores / cpu.levels[-1].bandwidth
+        waited = np.maximum(1 - _PENDING_LINES * line / burst, 0)
+        nbytes = footprint_bits(product.nest.accesses[W : W + 1], product.nest.extents) / 8  # Windows share lines.
+        source = cpu.levels[-2 if nbytes < usable_bytes(cpu.levels[-2]) else -1]
+        compute += waited * nbytes / product.extent(product.batch) * cpu.cores / source.bandwidth
     compute += m * product.strips * product.finish_cycles
 
     scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and product.segment else 0
@@ -223,16 +323,11 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     )
 
 
-def _is_thin(product: Product, cpu: Cpu) -> bool:
-    """Whether memory may set the pace, so that slower arithmetic can still win."""
-    return min(product.extent(product.rows), product.extent(product.columns)) <= cpu.family.registers
-
-
 def _uncrowded_rows(product: Product, cpu: Cpu) -> int:
     """The rows of x, where it lies, of which the first cache can hold a line each."""
     x = product.nest.accesses[X]
     if product.feed or not product.rows:  # Encoded rows are an odd number of lines apart.
-        return lines_held(cpu.levels[0], cpu.family.line_bytes)
+        return lines_held(cpu.levels[0], cpu.levels[0].granule)
     # A stride that only the call will tell is most likely that of a dense matrix.
     step = abs(x.steps[product.rows[-1]]) if x.steps else product.extent(product.depth)
     return lines_held(cpu.levels[0], ceil(step * x.bits / 8))
@@ -243,7 +338,7 @@ def _steps(product: Product) -> float:
 
 
 def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
-    """The inner loops of one batch."""
+    """The cycles of one batch's inner loops under a register tile, with its operands always at hand."""
     instruction, feed, rows, vectors = product.instruction, product.feed, tile.rows, tile.vectors
     decode, m, height = 0 if tile.staged else product.decode or 0, product.extent(product.rows), instruction.height
 
