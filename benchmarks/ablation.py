@@ -22,17 +22,19 @@ import numpy as np
 from method import each_round, print_table
 from models import DECODE_TOKENS, PROMPT_TOKENS, check_answer
 
+from bitlathe.backends.cpu.backend import CpuBackend
 from bitlathe.backends.cpu.gemm.cost import Schedule, fewest_panels
-from bitlathe.backends.cpu.gemm.template import Contraction
+from bitlathe.backends.cpu.gemm.template import Gemm
+from bitlathe.backends.cpu.gemm.view import views_of
 from bitlathe.decode import packing
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.reader import Reader
 from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe
 from bitlathe.formats.codec import Array, Encoded
-from bitlathe.graph import pipeline as compile
-from bitlathe.graph.fusion import groups
+from bitlathe.graph import pipeline
+from bitlathe.graph.fusion import grouping
 from bitlathe.graph.passes import inline
-from bitlathe.ir.expr import Buffer, Expr, iota, join, lift, unflatten
+from bitlathe.ir.expr import Buffer, Expr, iota, join, lift, static, unflatten
 from bitlathe.ir.types import i16
 from bitlathe.llm import engine, weights
 from bitlathe.llm.precision import Precision
@@ -94,22 +96,22 @@ def without_instructions(is_dropped: Callable[[Instruction], bool]) -> None:
 
 
 def without_solved_tiles() -> None:
-    def schedules(self: Contraction, cpu: Cpu) -> tuple[Schedule]:
-        view = self.views(cpu)[0]
-        bundle = fewest_panels(view.epilogue.granule, cpu.lanes)
+    def schedules(self: Gemm, cpu: Cpu) -> tuple[Schedule]:
+        view = views_of(self.contraction, cpu)[0]
+        bundle = fewest_panels(view.c.epilogue.granule, cpu.lanes)
         panels = max(_PLAIN_TASK // cpu.lanes // bundle, 1) * bundle
-        stages_rows = view.product({}, cpu).row_stagings[0]
-        return (Schedule(1, 1, False, True, _PLAIN_TASK, panels, view.steps, stages_rows),)
+        stages_rows = view.product({}).row_stagings[0]
+        return (Schedule(1, 1, False, True, _PLAIN_TASK, panels, static(view.c.length), stages_rows),)
 
-    _replace(Contraction, "schedules", schedules)
+    _replace(Gemm, "schedules", schedules)
 
 
 def without_fusion() -> None:
     fused = inline._fused
     _replace(inline, "_fused", lambda producer, *rest: fused(producer, *rest) if inline._is_view(producer) else None)
-    _replace(groups._Grouper, "host", lambda *_: None)
-    _replace(groups, "share_tiles", lambda *_: ())
-    _replace(compile, "fuse_rows", lambda grouped, *_: grouped)
+    _replace(grouping._Grouper, "host", lambda *_: None)
+    _replace(CpuBackend, "row_blocks", lambda *_: ())
+    _replace(pipeline, "fuse_rows", lambda grouped, *_: grouped)
 
 
 def without_threads() -> None:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from method import Rate, in_turn, rate_of
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.attention import dense_attention
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import lift
 from bitlathe.ir.types import f32

@@ -25,15 +25,14 @@ from numpy.typing import NDArray
 import bitlathe as bl
 from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.backends.gpu.program import device_of
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.registry import backend_for
 from bitlathe.codegen.pipeline import compile_kernel
-from bitlathe.decode.packing import derive_packing
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import weight_format
 from bitlathe.frontends.weight import Weight, packed_planes
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import group_graph
+from bitlathe.graph.pipeline import lower
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f16
@@ -100,7 +99,7 @@ def enlarged(sample: Weight, outputs: int, gpu: Gpu) -> tuple[Weight, NDArray[np
 
     Quantising it whole would take many minutes. Only `linear` on this GPU can use it.
     """
-    small, large = (derive_packing((n, sample.shape[1]), sample.format, gpu) for n in (sample.shape[0], outputs))
+    small, large = (backend_for(gpu).packing((n, sample.shape[1]), sample.format) for n in (sample.shape[0], outputs))
     height = math.lcm(*(plane.covers[0] for plane in large.planes))
     assert sample.shape[0] % height == outputs % height == 0, f"the rows of {sample.format} go in groups of {height}"
     # In no order, so that a kernel which reads the wrong strip gives a wrong result.
@@ -205,7 +204,7 @@ def product_ptx(m: int, n: int, k: int, format: str, gpu: Gpu) -> bytes:
     g, rows = Graph(), Size("rows")
     y = nn.linear(g, nn.convert(g, array("x", f16, rows, k), F16), nn.weight("w", (n, k), weight_format(format)))
     g.output(nn.elementwise(g, "y", lambda value: value.cast(f16), y))
-    (launch,) = launches_of(group_graph(g, Dump("graph"), gpu).groups[-1], partial(evaluate, sizes={rows: m}), gpu)
+    (launch,) = launches_of(lower(g, backend_for(gpu)).steps[-1], partial(evaluate, sizes={rows: m}), gpu)
     return compile_kernel(launch.kernel, gpu).code
 
 

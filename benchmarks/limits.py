@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import Launch, Program
+from bitlathe.backends.cpu.program import CpuProgram, Launch
 from bitlathe.formats.codec import Array
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Op, iota, lift
@@ -83,5 +83,5 @@ def probes(target: Cpu, threads: int) -> list[Probe]:
 def _runner(k: Builder, arrays: Mapping[Buffer, Array], target: Cpu, threads: int) -> Callable[[], None]:
     kernel = k.kernel("probe")
     native = load_kernel(fingerprint(kernel.body).digest, lambda: kernel, target)
-    program = Program([[Launch(native, kernel.parameters)]], [])
+    program = CpuProgram([[Launch(native, kernel.parameters)]], [])
     return lambda: program(arrays, threads)

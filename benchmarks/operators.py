@@ -16,8 +16,8 @@ import torch
 from method import in_turn, rate_of
 from torch.nn import functional
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, static

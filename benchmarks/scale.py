@@ -25,9 +25,9 @@ from limits import read_probe
 from method import Rate, in_turn, print_table, rate_of
 from random_llama import LLAMA_3_8B, write_llama
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.cli.commands import app
 from bitlathe.errors import BitlatheError
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.llm import LLM
@@ -86,7 +86,7 @@ def compile_model(model: Path) -> tuple[float, int]:
     start, precision, totals = time.perf_counter(), Precision.parse(WEIGHTS), [0]
     net, logits = Engine(model, precision).network(precision)
     net.graph.output(logits)
-    compile_graph(net.graph, "model", net.target, lambda activity, done, total: totals.append(total))
+    compile_graph(net.graph, "model", net.target, progress=lambda activity, done, total: totals.append(total))
     return time.perf_counter() - start, max(totals)
 
 

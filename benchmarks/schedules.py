@@ -21,14 +21,14 @@ import numpy as np
 from bitlathe.analysis.access_patterns import at_sizes
 from bitlathe.backends.cpu.gemm import cost
 from bitlathe.backends.cpu.gemm.cost import Product, Schedule
-from bitlathe.backends.cpu.gemm.template import Contraction
-from bitlathe.backends.cpu.program import Launch, Program
+from bitlathe.backends.cpu.program import Launch
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.einsum import einsum_graph, signature
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.frontends.weight import packed_planes, quantize
-from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.contraction import Contraction
+from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.inline import inline
@@ -39,6 +39,7 @@ from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
+from bitlathe.runtime.program import Program
 from bitlathe.schedule.policy import predict
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu

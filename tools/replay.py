@@ -20,7 +20,7 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.backends.staged import stage
+from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.locate import locate
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
@@ -34,7 +34,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.attention import dense_attention
 from bitlathe.graph.ops.convolution import convolution
-from bitlathe.graph.pipeline import group_fused, group_graph, plan_groups
+from bitlathe.graph.pipeline import Lowering, lower
 from bitlathe.ir.builder import array, free_parameters
 from bitlathe.ir.expr import Buffer, Size, maximum
 from bitlathe.ir.printer import show
@@ -42,7 +42,6 @@ from bitlathe.ir.types import f32
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import silent
-from bitlathe.report.gpu_kernels import launches_at
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import CPUS, describe_target
 from bitlathe.targets.nvidia import GPUS, Gpu
@@ -114,26 +113,17 @@ PROGRAMS: Final[dict[str, Callable[[Cpu | Gpu], Program]]] = {
 
 
 def hashes_of(program: Program, target: Cpu | Gpu) -> dict[str, str]:
-    (graph, constants), dump = program, Dump("replay")
-    if constants:
-        grouped = group_fused(stage(graph, constants, dump, target).late, target)
-    else:
-        grouped = group_graph(graph, dump, target)
-    plan = plan_groups(grouped, dump)
-    code = {}
+    (graph, constants), backend, code = program, backend_for(target), {}
+    plan = lower(graph, backend, Lowering(constants))
     for digest, (group, _) in plan.groups.items():
-        built = (
-            [each.kernel for each in launches_at(group, SIZES, target)]
-            if isinstance(target, Gpu)
-            else [group.build(target)]
-        )
+        built = backend.kernels(group, SIZES)
         # In the order of their first use, which no dataclass's order of fields can change.
         kernels = (replace(kernel, name="kernel", parameters=free_parameters(kernel.body)) for kernel in built)
-        code[digest] = _hash(llvm_module(kernel, target, dump)[0] for kernel in kernels)
+        code[digest] = _hash(llvm_module(kernel, target, Dump("replay"))[0] for kernel in kernels)
     numbers = {digest: number for number, digest in enumerate(plan.groups)}
     waves = [[numbers[step.digest] for step in wave] for wave in plan.waves]
     regions = sorted(show(region[0].nbytes) for region in plan.regions)
-    packed = (plane.tobytes() for decoder in grouped.weights.values() for plane in _packed(decoder.packing))
+    packed = (plane.tobytes() for decoder in plan.weights.values() for plane in _packed(decoder.packing))
     return {"code": _hash(code.values()), "plan": _hash([str((waves, regions))]), "weights": _hash(packed)}
 
 

@@ -7,8 +7,7 @@ import torch
 import bitlathe as bl
 from bitlathe.analysis.accelerator.hierarchy import plan
 from bitlathe.analysis.fusion import Chain
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format
@@ -16,9 +15,10 @@ from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.frontends.trace import constant_arrays
 from bitlathe.frontends.weight import packed_planes
-from bitlathe.graph.pipeline import compile_graph, group_graph
+from bitlathe.graph.groups import Fused
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
+from tests.support.lowering import groups_of
 from tests.support.nests import ATTENTION, MATMUL, MLP, nest_of, scratchpad
 
 
@@ -76,7 +76,7 @@ def run(text, sizes, inputs, target):
         else:
             arrays[buffers[name]] = guarded(value)
     compiled.program(arrays, 2)
-    return [type(group) for group in group_graph(graph, Dump("unused"), cpu).groups], arrays[output]
+    return [type(group) for group in groups_of(graph, cpu)], arrays[output]
 
 
 @pytest.mark.parametrize("format", [None, "int4_g32"])

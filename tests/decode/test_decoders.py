@@ -7,12 +7,13 @@ import pytest
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.decode.packing import derive_packing, unpack
+from bitlathe.backends.registry import backend_for
+from bitlathe.decode.packing import unpack
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
@@ -22,6 +23,7 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
+from tests.support.lowering import packing_of
 from tests.support.packed_products import check_product, compiled, multiplier, packed
 from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import formats, random_codes, small_floats
@@ -34,12 +36,12 @@ activations = st.one_of(st.sampled_from(ACTIVATIONS), st.builds(bl.Format, small
 @for_all(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150), examples=200)
 def test_packing_loses_nothing(format, target, rows, columns):
     encoded = random_codes(format, (rows, columns), np.random.default_rng(0))
-    packing = derive_packing((rows, columns), format, find_target(target))
+    packing = packing_of((rows, columns), format, find_target(target))
     np.testing.assert_array_equal(decode(unpack(packed(encoded, packing), packing)), decode(encoded))
 
 
 def test_the_packed_layout_ends_in_the_instructions_operand(target):
-    packing = derive_packing((64, 64), weight_format("int4_g32"), find_target(target))
+    packing = packing_of((64, 64), weight_format("int4_g32"), find_target(target))
     operand, layout = packing.recipe.instruction.weights, packing.tile.layout
     assert layout.digits[-len(operand.layout.digits) :] == operand.layout.digits
     assert layout.extent(Axis.BYTE) * layout.extent(Axis.FIELD) * 4 == operand.element.bits
@@ -50,7 +52,7 @@ def test_the_packed_layout_ends_in_the_instructions_operand(target):
 )
 @pytest.mark.parametrize("columns", [256, 4096])
 def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
-    packing = derive_packing((256, columns), weight_format(name), find_target(target))
+    packing = packing_of((256, columns), weight_format(name), find_target(target))
     held = sum(math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
     assert held <= 1.002 * packing.format.nbytes(256, columns)
 
@@ -122,7 +124,11 @@ def test_an_epilogue_writes_activations_as_their_own_kernel_would(between, name,
     up, down = nn.weight("up", first.shape, first.format), nn.weight("down", second.shape, second.format)
     hidden = nn.linear(g, nn.convert(g, x, F32), up)
     y = g.output(nn.linear(g, nn.convert(g, hidden, format), down))
-    assert [type(group).__name__ for group in form_groups(g, target).groups] == ["Encode", "Contraction", "Contraction"]
+    assert [type(group).__name__ for group in form_groups(g, backend_for(target)).groups] == [
+        "Encode",
+        "Contraction",
+        "Contraction",
+    ]
 
     program, apart = (
         compiled(g, {up: first, down: second}, target),

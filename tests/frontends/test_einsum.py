@@ -9,6 +9,14 @@ from hypothesis import strategies as st
 
 import bitlathe as bl
 from bitlathe.backends.cpu.gemm.cost import legal, register_tiles, schedule_at
+from bitlathe.backends.cpu.gemm.cost import register_tiles, schedule_at, space
+from bitlathe.backends.cpu.gemm.template import Gemm
+from bitlathe.backends.cpu.gemm.view import views_of
+from bitlathe.backends.registry import backend_for
+from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.subscripts import parse_equation
+from bitlathe.graph.fusion.grouping import form_groups
+from bitlathe.graph.passes.inline import inline
 from bitlathe.targets.host import describe_cpu, find_target
 from tests.support.arrays import guarded, normal
 from tests.support.contractions import einsum_contraction
@@ -103,8 +111,8 @@ def test_no_view_or_schedule_changes_a_bit(subscripts, shapes, target):
     cpu, operands, draw = find_target(target), operands_of(*shapes), random.Random(0)
     contraction, arrays, output = einsum_contraction(subscripts, operands, cpu)
     expected = bl.einsum(subscripts, *operands, target=target)
-    for number, view in enumerate(contraction.views(cpu)):
-        product = view.product({}, cpu)
+    for number, view in enumerate(views_of(contraction.contraction, cpu)):
+        product = view.product({})
         table = np.concatenate([legal(product, tile) for tile, _ in register_tiles(product, cpu)])
         for index in draw.sample(range(len(table)), 4):
             kernel = contraction.instantiate((schedule_at(table, index, number),), cpu)

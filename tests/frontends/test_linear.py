@@ -7,19 +7,18 @@ import torch
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.backends.cpu.encode import Encode
-from bitlathe.backends.cpu.gemm.template import Contraction
-from bitlathe.codegen.dump import Dump
 from bitlathe.formats.format import F32
 from bitlathe.frontends.linear import add_layer
+from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Encode
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import group_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.types import f32
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
+from tests.support.lowering import groups_of
 from tests.support.sampling import for_all, sweep_over
 
 F32_SCALES = bl.Format(bl.Int(4), 32, scale=bl.Format(bl.Float(8, 23)))
@@ -203,7 +202,7 @@ def test_a_narrow_weight_of_floats_reads_x_in_place_and_gives_the_same_bits(weig
     for weight, kernels in ((narrow, [Contraction]), (wide, [Encode, Contraction])):
         g = Graph()
         g.output(add_layer(g, array("x", f32, *x.shape), nn.weight("w", weight.shape, weight.format), None, F32))
-        assert [type(group) for group in group_graph(g, Dump("linear"), host()).groups] == kernels
+        assert [type(group) for group in groups_of(g, host())] == kernels
 
 
 @pytest.mark.parametrize(("weights", "activations"), [("f16", "f32"), ("int8_g32", "f32"), ("int8_g32", "int8_g32")])

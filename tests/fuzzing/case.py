@@ -180,7 +180,7 @@ class Case:
         return strided
 
     def __str__(self):
-        way = f"compile_staged({self.weights}, {self.activations})" if self.is_staged else "compile_graph"
+        way = f"with constants in ({self.weights}, {self.activations})" if self.is_staged else "compile_graph"
         calls = "; ".join(" ".join(f"{size.name}={n}" for size, n in sizes.items()) for sizes in self.calls)
         lines = [f"seed {self.seed}: {way} for {self.target_name}, {self.threads} threads, guards at {self.guard}"]
         lines += [f"steps: {', '.join(self.steps)}", *[f"calls: {calls}"] * self.is_symbolic]

@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from bitlathe.backends.staged import compile_staged
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.decode.packing import pack
-from bitlathe.graph.pipeline import compile_graph
+from bitlathe.graph.pipeline import Lowering
 from bitlathe.runtime.sizes import shape_of
 from tests.fuzzing.formats import as_multiplied, random_weight
 from tests.fuzzing.guards import Guards, guarding
@@ -61,8 +61,8 @@ def _compiled(case, weights, guards):
         return lambda arrays, sizes: compiled.program(arrays | planes, case.threads, sizes=sizes)
 
     constants = {buffer for buffer, how in case.inputs.items() if how.is_constant and not buffer.format}
-    staged = compile_staged(case.graph, constants, "fuzz", case.target, *case.formats)
-    planes = planes_for(staged.decoders)
+    staged = compile_graph(case.graph, constants, "fuzz", case.target, Lowering(constants, (), *case.formats))
+    planes = planes_for(staged.weights)
 
     def call(arrays, sizes):
         staged.prepare({buffer: arrays[buffer] for buffer in constants} | planes, case.threads)

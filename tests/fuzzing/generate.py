@@ -1,6 +1,5 @@
 """From a seed to a case."""
 
-from bitlathe.graph.graph import reads
 from bitlathe.graph.ops import nn
 from bitlathe.ir.types import bf16, f16, f32
 from tests.fuzzing.case import Case
@@ -82,7 +81,7 @@ def generate(seed):
     for value in dict.fromkeys([x, *c.results, *(value for value in c.values if c.chance(0.1))]):
         if value in c.graph.temporaries:
             c.graph.output(value)
-    used = {buffer for operation in c.graph.operations for buffer in (*reads(operation), operation.output)}
+    used = {buffer for operation in c.graph.operations for buffer in (*operation.reads, operation.output)}
     c.inputs = {buffer: how for buffer, how in c.inputs.items() if buffer in used}
     return c
 

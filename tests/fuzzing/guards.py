@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import Program
+from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.runtime.pool import Pool
 from bitlathe.runtime.sizes import NO_SIZES, shape_of, sizes_of
 
@@ -66,7 +66,7 @@ class Guards:
 def guarding(guards):
     """What the runtime itself allocates is guarded too: temporaries, packed constants, and the threads' scratch."""
 
-    class GuardedProgram(Program):
+    class GuardedProgram(CpuProgram):
         def __init__(self, waves, regions):
             super().__init__(waves, ())
             self.regions = regions
@@ -90,10 +90,10 @@ def guarding(guards):
         return pool
 
     replacements = {
-        "graph.compile.Program": GuardedProgram,
-        "graph.staged.allocate": guards.zeros,
-        "runtime.program.allocate": guards.zeros,
-        "runtime.program.shared_pool": own_pool,
+        "backends.cpu.backend.CpuProgram": GuardedProgram,
+        "backends.preparation.allocate": guards.zeros,
+        "backends.cpu.program.allocate": guards.zeros,
+        "backends.cpu.program.shared_pool": own_pool,
         "runtime.pool.allocate": for_pool,
     }
     with ExitStack() as stack:

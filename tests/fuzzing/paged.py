@@ -4,9 +4,9 @@ from random import Random
 
 import numpy as np
 
-from bitlathe.backends.cpu.attention.cost import page_size
-from bitlathe.backends.cpu.attention.paged import Batch
+from bitlathe.backends.registry import backend_for
 from bitlathe.formats.elements import code_values
+from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import cache, nn
 from bitlathe.graph.ops.attention import dense_attention
@@ -23,7 +23,7 @@ def paged_attention(c, x):
     q = nn.elementwise(c.graph, "queries", lambda value: value.cast(f32), with_rank(c, x, 3))
     need(is_static(*q.shape[1:]) and c.least(*q.shape))
     tokens, heads, size = q.shape[0], static(q.shape[1]), static(q.shape[2])
-    slots, sequences = page_size(c.target), c.random.randint(1, 3)
+    slots, sequences = backend_for(c.target).page_size, c.random.randint(1, 3)
     pages = ceil_div(c.most(tokens), slots) + c.random.choice([0, 0, 1, 2, 5, 9])
     need(c.most(*q.shape, pages * slots) < 400_000)
     key_heads = c.random.choice([n for n in range(1, heads + 1) if heads % n == 0])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
@@ -9,7 +10,6 @@ from bitlathe.formats.names import weight_format
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import arrays, nn
 from bitlathe.graph.ops.attention import dense_attention
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, Size, exp, lift, select

@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.decode.packing import pack
 from bitlathe.errors import ShapeError
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
-from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.inline import inline
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp
@@ -88,18 +89,18 @@ def test_a_llama_layer_has_no_kernel_for_elementwise_work(tiny):
     architecture = read_architecture(Folder(tiny))
     net = Network(architecture.geometry, Folder(tiny).tensors, Precision.parse("int4_g32", None, None), host())
     net.graph.output(architecture.logits(net))
-    groups = form_groups(inline(net.graph), host()).groups
+    groups = form_groups(inline(net.graph), backend_for(host())).groups
     assert [(type(group).__name__, group.writes[0].name) for group in groups[1:15]] == [
-        ("ByRule", "inverse_rms"),
+        ("Compute", "inverse_rms"),
         ("Encode", "activations.values"),  # With the rest of the norm; one for all three projections.
         ("Contraction", "product"),
         ("Contraction", "product"),
-        ("ByRule", "cache.keys"),  # With RoPE.
+        ("Compute", "cache.keys"),  # With RoPE.
         ("Contraction", "cache.values"),
         ("PagedAttention", "attended"),  # With RoPE.
         ("Encode", "activations.values"),
         ("Contraction", "sum"),  # With the residual.
-        ("ByRule", "inverse_rms"),
+        ("Compute", "inverse_rms"),
         ("Encode", "activations.values"),
         ("Contraction", "product"),
         ("Contraction", "activations.values"),  # With SwiGLU, rounded and laid out for the next.

@@ -7,20 +7,21 @@ import pytest
 from hypothesis import strategies as st
 
 from bitlathe.analysis.access_patterns import gathers
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.backends.cpu.gemm.template import Contraction
-from bitlathe.backends.staged import compile_staged, stage
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.cpu.gemm.steps import in_lanes_along
+from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.fusion.renaming import inverse
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Fused
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.arrays import broadcast, permute, reshape
 from bitlathe.graph.ops.convolution import convolution
 from bitlathe.graph.passes.cse import eliminate_common_subexpressions
+from bitlathe.graph.pipeline import Lowering
 from bitlathe.graph.plan import Footprint, plan_memory
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import compute, reduce, scatter
@@ -32,6 +33,7 @@ from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS
 from tests.support.gpus import GPU_TARGETS
+from tests.support.lowering import groups_of, plan_for
 from tests.support.sampling import for_all, sweep_over
 
 
@@ -60,7 +62,7 @@ class Model:
 
     def compile(self, target=None, weights=None, activations=None):
         formats = weights and weight_format(weights), activations and activation_format(activations)
-        staged = compile_staged(self.g, self.constants, "test", find_target(target), *formats)
+        staged = compile_graph(self.g, "test", find_target(target), Lowering(self.constants, (), *formats))
         staged.prepare(self.constants, 2)
         return staged
 
@@ -71,10 +73,10 @@ class Model:
         return result
 
     def stages(self):
-        return stage(self.g, self.constants, Dump("unused"), host())
+        return plan_for(self.g, constants=self.constants).stages
 
     def groups(self):
-        return form_groups(self.stages().late, host()).groups
+        return groups_of(self.g, constants=self.constants)
 
     def kinds(self):
         return [type(group).__name__ for group in self.groups()]
@@ -145,10 +147,10 @@ def test_a_residual_block_is_one_kernel_for_each_convolution_and_converts_only_a
     y, expected = layer(nn.add(m.g, second, first), second_values + first_values, 1, 3)
     np.testing.assert_allclose(m.run(m.g.output(y)), expected, atol=1e-4)
 
-    assert m.kinds() == ["Contraction", "ByRule", "Contraction", "Contraction"]  # The rule fills a halo.
-    views = [group.view for group in m.groups() if hasattr(group, "view")]
+    assert m.kinds() == ["Contraction", "Compute", "Contraction", "Contraction"]  # The rule fills a halo.
+    views = [group for group in m.groups() if isinstance(group, Contraction)]
     assert [len(loads(view.epilogue.value)) for view in views] == [1, 2, 1]  # One bias each, and the residual.
-    assert [gathers(view.spread(view.epilogue.place, view.columns, host())) for view in views] == [0, 0, 1]
+    assert [gathers(in_lanes_along(view.epilogue.place, view.columns, host())) for view in views] == [0, 0, 1]
 
 
 def test_a_depthwise_convolution_between_others_runs_along_its_channels():
@@ -158,8 +160,8 @@ def test_a_depthwise_convolution_between_others_runs_along_its_channels():
         window = (1, 1), (margin, margin), (1, 1), groups
         y, values = normalized(m, convolution(m.g, y, m.constant(w), *window), convolved(values, w, *window), 1)
     np.testing.assert_allclose(m.run(m.g.output(y)), values, rtol=1e-4, atol=1e-3)
-    assert m.kinds() == ["Contraction", "ByRule", "ByRule", "Contraction"]
-    assert m.groups()[2].summary({}, host()).decoder == "read a vector at a time"
+    assert m.kinds() == ["Contraction", "Compute", "Compute", "Contraction"]
+    assert ByRule(m.groups()[2]).summary({}, host()).decoder == "read a vector at a time"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from rich.console import Console
 
 import bitlathe as bl
 from bitlathe import lang
-from bitlathe.codegen.dump import Dump
 from bitlathe.graph import pipeline as compiling
 from bitlathe.lang import f32, i32, repeat, spatial
 from tests.support.arrays import guarded, normal
@@ -39,9 +38,9 @@ def kernels(monkeypatch):
     """The kinds of those that graphs were compiled to."""
     found, plan = [], compiling.plan_groups
 
-    def noted(grouped, dump: Dump):
+    def noted(grouped, stages):
         found.extend(type(group).__name__ for group in grouped.groups)
-        return plan(grouped, dump)
+        return plan(grouped, stages)
 
     monkeypatch.setattr(compiling, "plan_groups", noted)
     return found

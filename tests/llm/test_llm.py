@@ -25,7 +25,7 @@ from tests.support.sampling import sweep_over
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
     """About 120 tokens, for the tiny model."""
-    monkeypatch.setattr("bitlathe.backends.cpu.chunks._PATIENCE", 13_000_000)
+    monkeypatch.setattr("bitlathe.backends.cpu.backend._PATIENCE", 13_000_000)
 
 
 UP = "model.layers.1.mlp.up_proj.weight"

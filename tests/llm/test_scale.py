@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from bitlathe.checkpoints.saved import save_checkpoint
-from bitlathe.codegen.dump import Dump
-from bitlathe.graph.pipeline import group_graph, plan_groups
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.weights import wanted_tensors
+from tests.support.lowering import plan_for
 from tests.support.models import save_llama
 
 INT4 = Precision.parse("int4_g32")
@@ -25,7 +24,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 def planned(folder):
     """The digests of a model's kernels, and the Python calls that it took to find them."""
-    calls, dump, engine = 0, Dump("graph-model"), Engine(folder, INT4)
+    calls, engine = 0, Engine(folder, INT4)
 
     def count(frame, event, argument):
         nonlocal calls
@@ -35,7 +34,7 @@ def planned(folder):
     try:
         net, logits = engine.network(INT4)
         net.graph.output(logits)
-        return set(plan_groups(group_graph(net.graph, dump, net.target), dump).groups), calls
+        return set(plan_for(net.graph).groups), calls
     finally:
         sys.setprofile(None)
 

@@ -26,7 +26,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.links, self.text = [], [], ""
-        self.feed(html)
+        self.layout(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)

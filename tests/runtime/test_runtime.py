@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitlathe.backends.cpu.program import Launch, Program
+from bitlathe.backends.cpu.program import CpuProgram, Launch
 from bitlathe.codegen.pipeline import compile_kernel
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.ir.builder import Builder, array
@@ -37,7 +37,7 @@ def test_every_task_runs_once_and_each_wave_sees_the_last(threads):
         k.store(b[i], a[n - 1 - i] % 1000 + 1, Op.ADD)
     native = load_kernel("test: add mirrored", lambda: k.kernel("mirror"), host.host())
     waves = [[Launch(native, (b, a, n)), Launch(native, (c, a, n))], [Launch(native, (a, b, n))]] * 50
-    program = Program(waves, [])
+    program = CpuProgram(waves, [])
     for count in (0, 1, 2, 5, 64, 1001):
         arrays = {buffer: np.arange(count) for buffer in (a, b, c)}
         x, y = np.arange(count), np.arange(count)
@@ -182,7 +182,7 @@ def test_code_lives_as_long_as_a_program_holds_it(monkeypatch):
     monkeypatch.setattr(loader, "_recent", deque(maxlen=0))
     kernel = counting_kernel()
     native = load_kernel("test: count", lambda: kernel, host.host())
-    program, counts = Program([[Launch(native, kernel.parameters)]], []), np.zeros(4, np.int64)
+    program, counts = CpuProgram([[Launch(native, kernel.parameters)]], []), np.zeros(4, np.int64)
     native = weakref.ref(native)
     loader._jit.cache_clear()
     program({kernel.parameters[0]: counts}, 2)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitlathe.backends.cpu.encode import EncodeKernel
+from bitlathe.backends.cpu.gemm.template import Gemm
+from bitlathe.backends.registry import backend_for
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.encoder import encode
@@ -11,6 +14,7 @@ from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.frontends.einsum import einsum_graph, signature
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.inline import inline
@@ -38,18 +42,20 @@ def contraction_case(m, n, k, weights, activations, target):
     g, rows, values = Graph(), Size("rows"), normal(m, k, seed=1)
     x, w = array("x", f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
     y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
-    first, second = form_groups(g, target).groups
+    first, second = form_groups(g, backend_for(target)).groups
     arrays = {rows: m, x: values, y: np.full((m, n), np.nan, np.float32)}
-    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.view.w.planes}
+    arrays |= {plane: np.zeros(plane.extents, plane.dtype.numpy) for plane in second.w.decoder.planes}
     arrays |= {p: np.zeros((m, *(e.value for e in p.shape[1:])), p.dtype.numpy) for p in first.output.planes}
     weight = encode(normal(n, k), w.format)
-    pack(tuple(map(arrays.get, second.view.w.planes)), weight, second.view.w.packing)
-    return Case(first, second, arrays, y, decode(encode(values, activation_format(activations))), weight)
+    pack(tuple(map(arrays.get, second.w.decoder.planes)), weight, second.w.decoder.packing)
+    return Case(
+        EncodeKernel(first), Gemm(second), arrays, y, decode(encode(values, activation_format(activations))), weight
+    )
 
 
 def einsum_contraction(subscripts, operands, cpu):
     equation = parse_equation(subscripts, [x.shape for x in operands])
     g, inputs, output = einsum_graph(equation, tuple(map(signature, operands)))
-    (contraction,) = form_groups(inline(g), cpu).groups
+    (contraction,) = form_groups(inline(g), backend_for(cpu)).groups
     arrays = {**dict(zip(inputs, operands, strict=True)), output: np.full(output.extents, np.nan, np.float32)}
-    return contraction, arrays, output
+    return Gemm(contraction), arrays, output

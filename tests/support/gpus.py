@@ -10,18 +10,17 @@ from pathlib import Path
 import pytest
 
 from bitlathe.backends.gpu.launches import launches_of
-from bitlathe.codegen.dump import Dump
 from bitlathe.errors import TargetError
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import group_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f16, f32
 from bitlathe.runtime.sizes import evaluate
 from bitlathe.targets.cuda_driver import capability_of, card
 from bitlathe.targets.nvidia import GPUS, architectures_for
+from tests.support.lowering import groups_of
 
 
 def card_targets():
@@ -44,7 +43,7 @@ def linear_launches(m, n, k, weights, activations, gpu):
     x, w = array("x", f16 if activations == "f16" else f32, rows, k), nn.weight("w", (n, k), weight_format(weights))
     y = nn.linear(g, nn.convert(g, x, activation_format(activations)), w)
     g.output(nn.elementwise(g, "y", lambda value: value.cast(f16), y))
-    groups = group_graph(g, Dump("unused"), gpu).groups
+    groups = groups_of(g, gpu)
     return [launch for group in groups for launch in launches_of(group, lambda e: evaluate(e, {rows: m}), gpu)]
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import Launch, Program
-from bitlathe.graph.pipeline import compile_graph
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.cpu.program import CpuProgram, Launch
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import interpret
@@ -19,7 +19,7 @@ def run_native(kernel, arrays, target=None, threads=2):
     copies = {buffer: guarded(array) for buffer, array in arrays.items() if isinstance(buffer, Buffer)}
     digest = fingerprint((kernel.parameters, kernel.body)).digest
     native = load_kernel(digest, lambda: kernel, find_target(target))
-    Program([[Launch(native, kernel.parameters)]], [])(copies, threads)
+    CpuProgram([[Launch(native, kernel.parameters)]], [])(copies, threads)
     return copies
 
 

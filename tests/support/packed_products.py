@@ -5,18 +5,19 @@ import math
 import numpy as np
 
 import bitlathe as bl
-from bitlathe.decode.activations import derive_feed
-from bitlathe.decode.packing import derive_packing, pack
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.cpu.activations import derive_layout
+from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import encode
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from tests.support.arrays import guarded, normal
+from tests.support.lowering import packing_of
 
 
 def packed(encoded, packing):
@@ -53,14 +54,14 @@ def multiplier(encoded, format, target):
 def check_product(encoded, format, target, rows=(1, 3, 40)):
     """To within rounding, of terms as large as the codes and the offsets that they are summed from."""
     multiply, exact = multiplier(encoded, format, target), decode(encoded).astype(float)
-    sizes, packing = np.abs(exact), derive_packing(encoded.shape, encoded.format, target)
+    sizes, packing = np.abs(exact), packing_of(encoded.shape, encoded.format, target)
     if encoded.scale:
         extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()
         scales = {"scale": encoded.scale}
         plain = bl.Format(encoded.format.element, encoded.format.group, encoded.format.scale)
         peaks = np.abs(decode(Encoded(plain, np.full_like(encoded.codes, extreme), **scales))).astype(float)
         sizes += 2 * peaks * bool(encoded.zero or encoded.minimum)
-        if derive_feed(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
+        if derive_layout(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
             sizes += peaks / 254 / 3e-6  # The table is rounded to int8.
     for m in rows:
         x = normal(m, encoded.shape[1], seed=m)

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from bitlathe.backends.cpu.attention.paged import Batch
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
+from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.cache import PagedCache, attention
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bitlathe.backends.staged import Staged
+from bitlathe.backends.compiled import Compiled
 from bitlathe.torch import native
 
 
@@ -17,11 +17,17 @@ def events(monkeypatch):
         return lambda *args, **kwargs: (seen.append(name), function(*args, **kwargs))[1]
 
     replayer = native.in_pytorch
-    monkeypatch.setattr(native, "compile_staged", recording("compile", native.compile_staged))
+    monkeypatch.setattr(native, "compile_graph", recording("compile", native.compile_graph))
     monkeypatch.setattr(native, "in_pytorch", lambda *args: recording("replay", replayer(*args)))
-    monkeypatch.setattr(Staged, "prepare", recording("prepare", Staged.prepare))
-    monkeypatch.setattr(Staged, "__call__", recording("call", Staged.__call__))
-    monkeypatch.setattr(Staged, "run_at", recording("call", Staged.run_at))
+    monkeypatch.setattr(Compiled, "prepare", recording("prepare", Compiled.prepare))
+    run = native._NativeSubgraph.run
+
+    def recorded_run(*arguments):
+        results = run(*arguments)  # Any preparing comes first.
+        seen.append("call")
+        return results
+
+    monkeypatch.setattr(native._NativeSubgraph, "run", recorded_run)
     torch._dynamo.reset()
     torch.manual_seed(0)
     yield seen

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import bitlathe as bl
 from bitlathe.backends.cpu.gemm.cost import Schedule
+from bitlathe.backends.cpu.gemm.view import views_of
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.formats.names import activation_format, weight_format
@@ -74,8 +75,8 @@ def test_a_rows_bits_do_not_depend_on_the_instruction_that_its_batch_takes(name,
 
 def tall_kernel(case, cpu, draw):
     """Under any schedule that the tall instruction can have."""
-    views = case.contraction.views(cpu)
-    product, height = views[-1].product({}, cpu), views[-1].tall.height
+    views = views_of(case.contraction.contraction, cpu)
+    product, height = views[-1].product({}), views[-1].instruction.height
     rows = height * draw(st.integers(1, 2))
     schedule = Schedule(
         rows=rows,

@@ -16,9 +16,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import bitlathe as bl
 import bitlathe.torch
-from bitlathe.backends import shared_constants, staged
-from bitlathe.codegen.dump import Dump
-from bitlathe.graph.fusion.groups import form_groups
+from bitlathe.backends import preparation, shared_constants
+from bitlathe.backends.registry import backend_for
+from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.ir.expr import static
 from bitlathe.runtime import pool
 from bitlathe.targets.host import host
@@ -28,6 +28,7 @@ from bitlathe.torch.operators import RULES
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback
 from tests.support.commands import python
+from tests.support.lowering import plan_for
 from tests.support.torch_backend import assert_same, compiled, events, follows_eager  # noqa: F401
 
 aten = torch.ops.aten
@@ -118,7 +119,7 @@ def test_a_failure_of_ours_does_not_fail_the_compile(monkeypatch, events):  # no
 
     monkeypatch.setitem(RULES, aten.sin.default, broken)
     follows_eager(function, x := torch.randn(2, 3), fallback=True)
-    monkeypatch.setattr(native, "compile_staged", broken)
+    monkeypatch.setattr(native, "compile_graph", broken)
     with pytest.warns(RuntimeWarning, match="AssertionError: broken.*They run in PyTorch"):
         follows_eager(lambda y: y.t() * 2, x, fallback=True)
     events.remove("replay")
@@ -209,15 +210,15 @@ def test_unfrozen_weights_are_never_stale(options, mode):
 def test_unfrozen_layers_keep_the_layouts_of_frozen_ones_and_prepare_nothing():
     def late(model, x, freeze):
         (call,) = lowered(model, [x], {}, Options(freeze=freeze)).calls
-        stages = staged.stage(call.graph, call.constants, Dump("unused"), host(), unfrozen=call.unfrozen)
+        stages = plan_for(call.graph, constants=call.constants, unfrozen=call.unfrozen).stages
         assert bool(stages.weights) == freeze and not stages.early.operations
         return stages.late
 
     model, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3)), torch.randn(1, 16, 9, 8)
     frozen, unfrozen = ({buffer.extents for buffer in late(model, x, freeze).temporaries} for freeze in (True, False))
     assert unfrozen == frozen and (1, 7, 6, 32) in unfrozen
-    groups = form_groups(late(layer := nn.Linear(70, 19), row := torch.randn(1, 70), False), host()).groups
-    assert {type(group).__name__ for group in groups} == {"ByRule"}
+    groups = form_groups(late(layer := nn.Linear(70, 19), row := torch.randn(1, 70), False), backend_for(host())).groups
+    assert {type(group).__name__ for group in groups} == {"Compute"}
     follows_eager(layer, row, tolerance=1e-5)
 
 
@@ -244,9 +245,9 @@ def test_recompiled_graphs_share_their_packed_weights(options, monkeypatch):
     def held():
         return {id(each.array) for each in shared_constants._in_use.values()} - earlier
 
-    encoded, encode, earlier = [], staged.encode, {id(each.array) for each in shared_constants._in_use.values()}
+    encoded, encode, earlier = [], preparation.encode, {id(each.array) for each in shared_constants._in_use.values()}
     keep = [*shared_constants._in_use.values()]  # noqa: F841  So that no identity is used again.
-    monkeypatch.setattr(staged, "encode", lambda *args, **kwargs: (encoded.append(1), encode(*args, **kwargs))[1])
+    monkeypatch.setattr(preparation, "encode", lambda *args, **kwargs: (encoded.append(1), encode(*args, **kwargs))[1])
     model, x = nn.Linear(32, 16), torch.randn(6, 32)
     run, shapes = compiled(lambda layer, y: layer(y), **options), [x, x[:1], x.view(2, 3, 32)]
     for change in range(2):
@@ -470,8 +471,8 @@ def test_a_model_on_an_emulated_gpu(events):  # noqa: F811
 
 
 def test_attention_at_any_length_has_constant_head_sizes(monkeypatch):
-    graphs, real = [], native.compile_staged
-    monkeypatch.setattr(native, "compile_staged", lambda graph, *rest: (graphs.append(graph), real(graph, *rest))[1])
+    graphs, real = [], native.compile_graph
+    monkeypatch.setattr(native, "compile_graph", lambda graph, *rest: (graphs.append(graph), real(graph, *rest))[1])
     run = compiled(F.scaled_dot_product_attention, dynamic=True)
     for length, size in [(5, 16), (40, 16), (7, 8)]:
         q, k, v = (torch.randn(2, 3, length, size) for _ in range(3))

@@ -1,14 +1,14 @@
 """From a kernel's expressions to what the solver reads: affine accesses, and the cost of a vector of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Final, TypeAlias
 
 from bitlathe.analysis.nest import Access, Nest
 from bitlathe.analysis.subspaces import Vector, unit_vector
-from bitlathe.backends.cpu.cost import cycles
 from bitlathe.ir.affine import Sum, lane_stride
+from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import (
     Binary,
     Buffer,
@@ -20,6 +20,7 @@ from bitlathe.ir.expr import (
     Math,
     MathOp,
     Node,
+    Reduce,
     Select,
     Size,
     Var,
@@ -29,9 +30,6 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, variables, walk
-from bitlathe.schedule.policy import Candidates
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.instruction import Instruction
 
 Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 
@@ -43,20 +41,6 @@ _OPERATIONS: Final = {
     **dict.fromkeys((MathOp.LOG2, MathOp.LOG10), 40),
     **dict.fromkeys((MathOp.POW, MathOp.SIN, MathOp.COS, MathOp.TAN, MathOp.FMOD), 80),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """What a kernel does at some sizes."""
-
-    kind: str
-    instruction: Instruction
-    decoder: str
-    tiles: dict[str, dict[str, int]]  # By the tile's name, its sides.
-    chosen: Candidates  # The one schedule, for the policy to predict.
-    bounded: Nest  # With no padding, and nothing that might overstate a bound.
-    operations: float
-    choices: dict[str, str] = field(default_factory=dict)
 
 
 def at_sizes(extent: Expr, sizes: Sizes) -> int:
@@ -136,12 +120,6 @@ def operations(*roots: Node) -> int:
     return sum(_OPERATIONS.get(node.op, 1) if isinstance(node, Math) else 1 for node in nodes)
 
 
-def vector_cycles(cpu: Cpu, *roots: Node) -> float:
-    """To evaluate a vector of them and store it. A gather or a scatter takes its lanes one at a time."""
-    scattered = gathers(*roots) * cpu.lanes
-    return cycles(operations(*roots) + 3 * scattered, len(loads(*roots)) + 1 + 2 * scattered, 1, cpu)
-
-
 def _static_shape(matrix: Buffer) -> tuple[int, int]:
     return at_sizes(matrix.shape[0], {}), static(matrix.shape[1])
 
@@ -155,3 +133,28 @@ def _weights(index: Expr, loops: Sequence[Expr]) -> Vector | None:
     if any(term not in loops and not variables(term).isdisjoint(loops) for term in terms):
         return None
     return tuple(terms.get(loop, 0) for loop in loops)
+
+
+def nest_of(definition: Compute, sizes: Sizes, exact: bool = False) -> Nest:
+    """A definition's loops and accesses. If `exact`, nothing in it may overstate a lower bound."""
+    loops, places = all_loops(definition), loads(definition.place, definition.value)
+    accesses = tuple(dict.fromkeys(accesses_of([*loops], places, definition.place, exact)))
+    term = definition.value
+    while isinstance(term, Reduce):
+        term = term.body
+    if exact and all_reductions(term):  # Then its loops are no perfect nest.
+        accesses = needed_once(accesses)
+    return Nest(tuple(var.name for var in loops), tuple(at_sizes(e, sizes) for e in loops.values()), accesses)
+
+
+def all_reductions(value: Expr) -> list[Reduce]:
+    return [node for node in walk(value) if isinstance(node, Reduce)]
+
+
+def all_loops(definition: Compute) -> dict[Var, Expr]:
+    return definition.domain | {reduction.axis: reduction.extent for reduction in all_reductions(definition.value)}
+
+
+def is_computed(factor: Expr) -> bool:
+    """Whether an element takes more than a plain load."""
+    return not isinstance(factor, Load) or factor.mask is not None or bool(loads(*factor.indices))

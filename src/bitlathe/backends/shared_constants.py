@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
-from bitlathe.backends.cpu.program import Program
-from bitlathe.backends.gpu.program import GpuProgram
 from bitlathe.formats.codec import Array
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.operation import Operation
 from bitlathe.runtime.device import DeviceArray
+from bitlathe.runtime.program import Program
 
 
 class Origin(NamedTuple):
@@ -45,9 +45,9 @@ def derivation_of(definition: Operation, producers: Mapping[Buffer, Operation], 
 
     `storage` stands for whatever else its bytes depend on, such as the device.
     """
-    operations, written = [definition], {definition.output}
+    operations, written = [definition], {*definition.writes}
     for operation in operations:  # It grows.
-        for buffer in reads(operation):
+        for buffer in operation.reads:
             if buffer in producers and buffer not in written:
                 written.add(buffer)
                 operations.append(producers[buffer])
@@ -57,11 +57,11 @@ def derivation_of(definition: Operation, producers: Mapping[Buffer, Operation], 
 
 
 def producers_of(graph: Graph) -> dict[Buffer, Operation]:
-    return {operation.output: operation for operation in graph.operations}
+    return {buffer: operation for operation in graph.operations for buffer in operation.writes}
 
 
 def claim(
-    program: Program | GpuProgram, derivations: Mapping[Buffer, Derivation], origins: Mapping[Buffer, Origin]
+    program: Program, derivations: Mapping[Buffer, Derivation], origins: Mapping[Buffer, Origin]
 ) -> dict[Buffer, Shared]:
     """Bind each prepared constant to the memory that any graph has for it already, or else to new memory."""
     claimed = {}
@@ -70,5 +70,5 @@ def claim(
         if (shared := _in_use.get(key)) is None:
             shared = _in_use[key] = Shared(program.reserve([buffer], huge_pages=True)[buffer])
         claimed[buffer] = shared
-    program.bind({buffer: shared.array for buffer, shared in claimed.items()})  # type: ignore[misc]
+    program.bind({buffer: shared.array for buffer, shared in claimed.items()})
     return claimed

@@ -29,7 +29,7 @@ class Binary:
     scratch_bytes: int
 
 
-def lower(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
+def lower_kernel(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
     def after(stage: str, result: Kernel) -> Kernel:
         dump.write(f"{stage}.txt", lambda: show(result))
         return result if result == kernel else verify(result)
@@ -51,8 +51,8 @@ def lower(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
 def llvm_module(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> tuple[str, int]:
     """The text of a module that holds one kernel, and the bytes of scratch that a task needs."""
     if isinstance(target, Gpu):
-        return emit_gpu(lower(kernel, target, dump), target)
-    emitted = emit(lower(kernel, target, dump), target)
+        return emit_gpu(lower_kernel(kernel, target, dump), target)
+    emitted = emit(lower_kernel(kernel, target, dump), target)
     return module_text(emitted.parts, target), emitted.scratch_bytes
 
 

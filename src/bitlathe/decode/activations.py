@@ -1,27 +1,15 @@
-"""Activations as an instruction wants them, and the choice of that instruction."""
+"""Activations that are rounded to a format, and stored as an instruction wants them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
 
-from bitlathe.decode.decoder import significant_bits
-from bitlathe.decode.grid import grid_of, longest_segment
 from bitlathe.decode.lanewise import value_of
-from bitlathe.decode.packing import Packing
-from bitlathe.decode.recipe import Route
 from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import levels_of
-from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, iota, lift
+from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, float_type, i32, u8, u32
-from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
-
-_SHORTEST_FLOAT_SEGMENT: Final = 32
-_LONGEST_FLOAT_SEGMENT: Final = 128  # A block of the sum is whole segments, and must fit the first cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,15 +45,6 @@ class ActivationLayout:
         """Whether the instruction can take the values as they are stored. If not, a task widens them into scratch."""
         return self.dtype == self.instruction.activations.element
 
-    def choices(self, target: Cpu) -> list[Instruction | None]:
-        """The tall instruction that can take these activations, and None for their own.
-
-        Integer sums are the same either way. Floats round differently, so one choice must serve any number of rows.
-        """
-        fitting = (tall for tall in target.family.tall_instructions if self.segment % tall.depth == 0)
-        tall = next((tall for tall in fitting if tall.elements == self.instruction.elements), None)
-        return [None, tall] if tall and tall.is_integer else [tall]
-
     def starting_sum(self, total: Expr) -> Expr:
         """Where a sum starts, given the total of the activations that it will take."""
         start = total * -self.bias
@@ -84,66 +63,12 @@ class ActivationLayout:
         return self.dtype.nbytes + 4 * self.format.is_scaled / self.group
 
 
-def derive_feed(packing: Packing, format: Format, target: Cpu, columns: int | None = None) -> ActivationLayout:
-    """A row of activations meets a whole row of the weight, or else so many of its `columns`."""
-    columns, instruction = columns or packing.tile.shape[1], packing.recipe.instruction
-    weights, own = packing.recipe.grid, grid_of(format.element)
-    # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
-    if not (instruction.is_integer and weights and own and own.fits_bytes and (weights.exact or own.counts)):
-        return _float_feed(packing, format, columns, target)
-    levels = levels_of(format.element)
-    peak = round(max(-levels.lowest, levels.highest) / own.unit)
-    common = math.gcd(packing.group, format.block((1, columns))[1], columns)
-    segment = longest_segment(common, weights, instruction, peak)
-    is_short = significant_bits(packing.format) + 2 <= 24
-    shifted = (
-        instruction.sums.element == i32
-        and segment * weights.peak * peak < 1 << 22
-        # Taking the shifter away again must be exact: a short scale, and one rounding.
-        and is_short
-        and target.family.fuses_multiply_add
-    )
-    has_totals = bool(packing.format.zero or packing.format.minimum)
-    return ActivationLayout(
-        format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals
-    )
-
-
-def _float_feed(packing: Packing, format: Format, columns: int, target: Cpu) -> ActivationLayout:
-    """Small floats are slow enough to decode that scaling their sums, and not each of them, is worth a second tile."""
-    instruction = packing.recipe.instruction
-    if not format.is_scaled and float_type(format.element) == instruction.activations.element != f32:
-        return ActivationLayout(format, columns, instruction, columns, scales_sums=False)
-    segment = math.gcd(packing.group, columns, _LONGEST_FLOAT_SEGMENT)
-    is_small_float = packing.recipe.route in (Route.HALVES, Route.FIELDS) and not packing.format.minimum
-    if is_small_float and segment >= _SHORTEST_FLOAT_SEGMENT:
-        return ActivationLayout(format, columns, target.fma, segment)
-    return ActivationLayout(format, columns, target.fma, columns, scales_sums=False)
-
-
 @dataclass(frozen=True, slots=True)
 class Activations(Composite):
-    """The buffers of a feed. For an integer instruction, each segment has a scale, a starting sum and maybe a total."""
+    """Encoded rows. For an integer instruction, each segment has a scale, a starting sum and maybe a total."""
 
-    feed: ActivationLayout
+    layout: ActivationLayout
     planes: tuple[Buffer, ...]
-
-    @staticmethod
-    def allocate(matrix: Buffer, feed: ActivationLayout, target: Cpu) -> "Activations":
-        def plane(name: str, dtype: DType, *row_shape: int) -> Buffer:
-            return array(f"{matrix.name}.{name}", dtype, matrix.shape[0], *row_shape, memory=matrix.memory)
-
-        instruction, segments = feed.instruction, feed.columns // feed.segment
-        per_line = target.family.line_bytes // feed.dtype.nbytes
-        lines = ceil_div(feed.columns, per_line) | 1  # Rows an odd number of lines apart use different cache sets.
-        planes = [plane("values", feed.dtype, lines * per_line)]
-        if instruction.is_integer:
-            planes.append(plane("scales", f32, segments))
-            planes.append(plane("starts", instruction.sums.element, segments, instruction.slots))
-            planes += [plane("totals", f32, segments)] * feed.has_totals
-        elif feed.format.is_scaled:
-            planes.append(plane("scales", f32, ceil_div(feed.columns, feed.group)))
-        return Activations(feed, tuple(planes))
 
     @property
     def values(self) -> Buffer:
@@ -163,33 +88,35 @@ class Activations(Composite):
 
     def element(self, row: Expr, column: Expr) -> Expr:
         """As f32, where they are stored as their own codes."""
-        feed, stored = self.feed, self.values[row, column]
-        if not feed.format.is_scaled:
+        layout, stored = self.layout, self.values[row, column]
+        if not layout.format.is_scaled:
             return stored.cast(f32)
-        return value_of(stored.cast(u32), feed.format.element) * self.scales[row, column // feed.group]
+        return value_of(stored.cast(u32), layout.format.element) * self.scales[row, column // layout.group]
 
     def operand(self, row: Expr, column: Expr) -> Expr:
-        layout = self.feed.instruction.activations.layout
+        layout = self.layout.instruction.activations.layout
         return _in_every_lane(self.values[row, column + iota(layout.extent(Axis.SLOT))], layout.extent(Axis.LANE))
 
     def start(self, row: Expr, segment: Expr) -> Expr:
-        instruction = self.feed.instruction
+        instruction = self.layout.instruction
         if not instruction.is_integer:
             return lift(0, f32)
         return _in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
 
     def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:
         """A total with one more segment's sums, given the weight's factors."""
-        feed, scale, widen = self.feed, factors[0], self.feed.instruction.widen
-        if not feed.instruction.is_integer:
+        layout, scale, widen = self.layout, factors[0], self.layout.instruction.widen
+        if not layout.instruction.is_integer:
             return fma(sums, scale, total)
         own = self.scales[row, segment]
         converted = (widen(sums) if widen else sums).cast(f32)
-        if feed.shifted:
+        if layout.shifted:
             total = fma(fma(sums.bitcast(f32), scale, scale * -SHIFTER), own, total)
         else:  # Scales that meet first take another register, but a sum times a huge one could overflow.
-            total = fma(converted * scale, own, total) if feed.has_short_scales else fma(converted, scale * own, total)
-        return fma(factors[1], self.totals[row, segment], total) if feed.has_totals else total
+            total = (
+                fma(converted * scale, own, total) if layout.has_short_scales else fma(converted, scale * own, total)
+            )
+        return fma(factors[1], self.totals[row, segment], total) if layout.has_totals else total
 
 
 def _in_every_lane(slots: Expr, lanes: int) -> Expr:

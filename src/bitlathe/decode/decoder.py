@@ -8,10 +8,11 @@ from bitlathe.decode.lanewise import value_of, widened, widening_unit
 from bitlathe.decode.packing import Packing
 from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
+from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift, lookup, minimum, pick, select
+from bitlathe.ir.expr import Buffer, Expr, iota, lift, lookup, minimum, pick, select
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8, u16, u32
@@ -44,9 +45,8 @@ class Decoder(Composite):
     def element(self, row: Expr, column: Expr) -> Expr:
         return self._reader.element(row, column)
 
-    def shared(self, strip: Expr, column: Expr) -> dict[str, Expr]:
-        """The scales of a strip's rows at a column, and their zero points or minimums."""
-        return self._reader.shared(self._rows(strip), column)
+    def scaling(self, rows: Expr, column: Expr) -> Scaling:
+        return self._reader.scaling(rows, column)
 
     def unit(self, instruction: Instruction) -> float:
         recipe, element = self.packing.recipe, self.packing.format.element
@@ -64,27 +64,19 @@ class Decoder(Composite):
             return self._slots(self._integers(strip, column), instruction.weights.element, column)
         if not is_scaled:
             return self._level(strip, column)
-        level, shared = self._level(strip, column), self.shared(strip, column)
-        recipe, scale = self.packing.recipe, shared["scale"]
+        recipe, scaling = self.packing.recipe, self.scaling(self.rows(strip), column).in_units(self.unit(instruction))
         bias = self._byte_bias - recipe.grid.centre if recipe.grid and recipe.route is Route.INTEGERS else 0
-        if "zero" in shared:
-            return (level - bias - shared["zero"] if bias else level - shared["zero"]) * scale
-        if 0 < bias < 256 and significant_bits(self.packing.format) + 8 <= 24:
-            value = fma(level, scale, scale * -bias)  # Both products are exact, so this is right even if not fused.
-        else:
-            value = (level - bias if bias else level) * scale
-        return value + self._in_units(shared["minimum"], instruction) if "minimum" in shared else value
+        is_exact = 0 < bias < 256 and significant_bits(self.packing.format) + 8 <= 24
+        return scaling.value(self._level(strip, column), bias, is_exact)
 
-    def factors(self, strip: Expr, column: Expr) -> tuple[Expr, ...]:
+    def factors(self, rows: Expr, column: Expr, instruction: Instruction) -> tuple[Expr, ...]:
         """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
-        recipe, shared = self.packing.recipe, self.shared(strip, column)
-        scale, centre = shared["scale"], recipe.grid.centre if recipe.grid else 0
-        if "zero" in shared:
-            return scale, (centre - shared["zero"]) * scale
-        if "minimum" in shared:
-            minimum = self._in_units(shared["minimum"], recipe.instruction)
-            return scale, fma(scale, centre, minimum) if centre else minimum
-        return (scale,)
+        grid = self.packing.recipe.grid
+        return self.scaling(rows, column).in_units(self.unit(instruction)).factors(grid.centre if grid else 0)
+
+    def rows(self, strip: Expr) -> Expr:
+        """The rows of a strip, one to a lane."""
+        return strip * self.packing.lanes + iota(self.packing.lanes)
 
     @property
     def _reader(self) -> Reader:
@@ -96,17 +88,11 @@ class Decoder(Composite):
         assert self.packing.recipe.grid
         return -self.packing.recipe.grid.lowest
 
-    def _in_units(self, value: Expr, instruction: Instruction) -> Expr:
-        return value if self.unit(instruction) == 1 else value * (1 / self.unit(instruction))
-
-    def _rows(self, strip: Expr) -> Expr:
-        return strip * self.packing.lanes + iota(self.packing.lanes)
-
     def _stored(self, instruction: Instruction, strip: Expr, column: Expr) -> Expr:
         """Floats of 16 bits or more. Where they lie in pairs, they are bf16, and each is the upper half of an f32."""
         packing, plane = self.packing, self.planes[0]
         if packing.span == 1:
-            return self.element(self._rows(strip), column)
+            return self.element(self.rows(strip), column)
         pairs = plane[strip, column // 2, 0, iota(plane.extents[3])]
         if instruction is packing.recipe.instruction:
             return pairs.bitcast(bf16)

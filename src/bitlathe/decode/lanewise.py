@@ -1,9 +1,12 @@
 """Codes to values and values to codes, in expressions that take any number of lanes."""
 
+import math
+
 import numpy as np
 
 from bitlathe.decode.grid import Grid, grid_of
 from bitlathe.formats.elements import E8M0, Element, Float, code_values
+from bitlathe.formats.format import F32, Format
 from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, select
 from bitlathe.ir.functions import round_even
@@ -104,3 +107,22 @@ def _exact_grid(element: Element) -> Grid:
     grid = grid_of(element)
     assert grid and grid.exact, f"{element} has no exact grid"
     return grid
+
+
+def magnitude_bits(value: Expr) -> Expr:
+    """Magnitudes order as their bits do, and compared so, a NaN wins and reaches the result."""
+    return value.bitcast(i32) & 0x7FFFFFFF
+
+
+def ratio_to(scale: Expr, value: Expr) -> Expr:
+    """What is left to round. A group of zeros has a scale of zero."""
+    return value / select(scale.equals(0), lift(1, f32), scale)
+
+
+def scale_for(peak: Expr, format: Format) -> Expr:
+    """From the bits of a group's largest magnitude. It is finite only if that is."""
+    highest = levels_of(format.element).highest
+    if format.scale == F32:
+        return peak.bitcast(f32) / highest
+    power = maximum((peak & 0x7F800000) - (math.frexp(highest)[1] - 1 << 23), 1 << 22)
+    return select(peak < 0x7F800000, minimum(power, 254 << 23), 0x7FC00000).bitcast(f32)

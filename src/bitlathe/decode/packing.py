@@ -14,12 +14,11 @@ Each is packed in the same way into a *plane* of its own, with a lane for each r
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Final
 
 import numpy as np
 
-from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe, derive_recipe, fields_of
+from bitlathe.decode.recipe import Recipe, fields_of
 from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.elements import Float
 from bitlathe.formats.format import Format, Shape
@@ -29,9 +28,6 @@ from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind
 from bitlathe.locks import cached_property
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
 
@@ -61,6 +57,7 @@ class Storage:
 
     @property
     def format(self) -> Format:
+        assert isinstance(self.tile.format, Format)
         return self.tile.format
 
     @property
@@ -105,29 +102,20 @@ class Packing(Storage):
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-@lru_cache(maxsize=256)
-def derive_packing(shape: Shape, format: Format, target: Cpu | Gpu) -> Packing:
-    recipe, width = derive_recipe(format, target), format.block(shape)[1]
-    instruction = recipe.instruction
-    if isinstance(target, Gpu):  # Even activations of a byte each fill the rows of a swizzled tile.
-        granule = instruction.rows, math.lcm(width if width < shape[1] else 1, SWIZZLE_BYTES)
-    else:
-        step = BYTES_PER_LANE if format.element.bits <= 8 or instruction.depth > 1 else 1
-        trip = target.family.unrolled_steps * step
-        granule = instruction.rows * target.family.widest_panel, width if width < shape[1] else trip
-    storage = _storage(shape, Tile((max(shape[0], 1), max(shape[1], 1)), format), recipe.layout, granule)
+def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape) -> Packing:
+    """Pack a matrix in the recipe's layout, padded to multiples of the `granule`."""
+    storage = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, recipe.layout, granule)
     return Packing(storage.shape, storage.tile, storage.sharing, storage.parts, recipe)
 
 
-def _storage(shape: Shape, tile: Tile, vector: Layout, granule: Shape = (1, 1)) -> Storage:
-    format = tile.format
+def _storage(shape: Shape, least: Shape, format: Format, vector: Layout, granule: Shape = (1, 1)) -> Storage:
     layout = spatial(1, fields_of(format.element.bits), axis=Axis.FIELD) * vector
-    tile = tile.pad(*map(math.lcm, granule, layout.shape)).map(layout)
+    tile = Tile(least, format).pad(*map(math.lcm, granule, layout.shape)).map(layout)
     sides = zip(format.block(shape), shape, tile.shape, strict=True)
     height, width = (side if side < extent else padded for side, extent, padded in sides)
     covering = ceil_div(tile.shape[0], height), ceil_div(tile.shape[1], width)
     shared = spatial(layout.shape[0] if height == 1 else 1, 1)
-    parts = {role: _storage(format.part_shape(shape), Tile(covering, p), shared) for role, p in format.parts.items()}
+    parts = {role: _storage(format.part_shape(shape), covering, p, shared) for role, p in format.parts.items()}
     return Storage(shape, tile, (height, width), tuple(parts.items()))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Storage
+from bitlathe.decode.scaling import Scaling
 from bitlathe.ir.expr import Buffer, Expr, lift
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import DType, f32, float_type, u32
@@ -28,15 +29,12 @@ class Reader:
         if element.bits > 8:
             return self.plane[*block, 0, place].bitcast(float_type(element)).cast(f32)
         code = field_of(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), u32, ones=1)
-        value, shared = value_of(code, element), self.shared(row, column)
-        value = value - shared["zero"] if "zero" in shared else value
-        value = value * shared["scale"] if "scale" in shared else value
-        return value + shared["minimum"] if "minimum" in shared else value
+        return self.scaling(row, column).value(value_of(code, element))
 
-    def shared(self, row: Expr, column: Expr) -> dict[str, Expr]:
-        """The parts of the block that holds an element."""
+    def scaling(self, row: Expr, column: Expr) -> Scaling:
+        """The scale and the offset of the group that holds an element."""
         height, width = self.storage.sharing
-        return {role: part.element(row // height, column // width) for role, part in self.parts.items()}
+        return Scaling(**{role: part.element(row // height, column // width) for role, part in self.parts.items()})
 
 
 def field_of(storage: Storage, column: Expr, words: Callable[[Expr], Expr], word: DType, ones: int) -> Expr:

@@ -1,32 +1,21 @@
-"""How a format's codes become operands on a target: every way that exists, and the choice among them by cost.
+"""How a format's codes become an instruction's operands. Each back end chooses among such recipes by their cost.
 
-Every way starts from a vector with one code in each byte, shifted and masked out of a block. Costs are vector
+Every recipe starts from a vector with one code in each byte, shifted and masked out of a block. Costs are vector
 operations for one such vector, which is `BYTES_PER_LANE` columns of a strip.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Final
 
-from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, is_factored, longest_segment
-from bitlathe.decode.lanewise import fits_half
-from bitlathe.formats.elements import Element, Float, Int
-from bitlathe.formats.format import Format
+from bitlathe.decode.grid import Grid
 from bitlathe.ir.expr import Intrinsic
-from bitlathe.ir.layout import Axis, Layout, repeat, spatial
-from bitlathe.ir.types import DType, f32, float_type, i16, u8, u32
-from bitlathe.targets.cpu import Cpu
+from bitlathe.ir.layout import Axis, Layout, spatial
+from bitlathe.ir.types import DType, u32
 from bitlathe.targets.instruction import Instruction
-from bitlathe.targets.nvidia import Gpu
 
 BYTES_PER_LANE: Final = 4
-_TYPICAL_ROWS: Final = 4  # One packing serves every batch. It is chosen for this one, where decoding still counts.
-_FLOAT_DRAG: Final = 1.3  # Float operations wait longer for each other, so fewer run in a cycle. Measured on Zen 3.
-_TYPICAL_SEGMENT: Final = 32
-_FACTORING_OPERATIONS: Final = 11  # Four for the significands, three for the powers, and two for each half's products.
-_SCALING_OPERATIONS: Final = 4  # To widen, convert and scale a segment's sums, and add them to the totals.
 
 
 class Route(Enum):
@@ -77,87 +66,3 @@ class Recipe:
 def fields_of(bits: int) -> int:
     """The fewest codes that fill whole bytes."""
     return 8 // math.gcd(bits, 8)
-
-
-def derive_recipe(format: Format, target: Cpu | Gpu) -> Recipe:
-    if isinstance(target, Gpu):
-        return _for_warps(format, target)
-    bits = format.element.bits
-    if bits > 8:
-        own = (each for each in target.family.instructions if each.weights.element == float_type(format.element))
-        return Recipe(next(own, target.fma), None, Route.STORED, 0, 0 if bits == 32 else 1.5 * BYTES_PER_LANE)
-    grids = [grid_of(format.element, is_centred) for is_centred in (False, bool(format.zero or format.minimum))]
-    recipes = [recipe for grid in grids for recipe in _from_codes(format.element, grid, target)]
-    recipes += _from_fields(format.element, target)
-    best = min(recipes, key=lambda recipe: _cost(recipe, format, target))
-    return replace(best, word=u8) if target.family.architecture.shifts_bytes else best
-
-
-def _for_warps(format: Format, target: Gpu) -> Recipe:
-    """One layout serves every instruction, since each can be given its activations in the order that suits it.
-
-    A thread's share is read 16 bytes at a time, so wider elements take several steps.
-    """
-    element, slots = format.element, min(32 // format.element.bits, 4)
-    row_threads, _, column_threads, _ = target.fma.weights.layout.digits
-    words = spatial(1, 4 // slots).spatial(slots, 1).spatial(1, slots, axis=Axis.SLOT)  # In the order of `mma`'s.
-    layout = Layout(2, (row_threads, *repeat(4 // slots, 1).digits, column_threads)) * words
-    route, operations = Route.TABLE, 4.0  # For each weight, to make an operand of 16 bits.
-    if element.bits > 8:
-        route, operations = Route.STORED, 0
-    elif isinstance(element, Int):
-        route, operations = Route.INTEGERS, 2
-    elif isinstance(element, Float):
-        route, operations = (Route.HALVES, 3.5) if fits_half(element) else (Route.FIELDS, 7)
-    grid = grid_of(element, bool(format.zero or format.minimum))
-    return Recipe(target.fma, grid, route, 1 if grid and grid.counts else 4, operations, own_layout=layout)
-
-
-def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:
-    """Those that take a code as a whole, to count or to index a table, and the one that works on any target."""
-    joining, shuffling = _joining_operations(element.bits, target), None
-    if grid and grid.fits_bytes:
-        shuffling = 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
-
-    routes = {Route.TABLE: BYTES_PER_LANE * (1.5 + target.lookup_operations(f32, 1 << element.bits))}
-    if isinstance(element, Float):
-        routes = {Route.FIELDS: BYTES_PER_LANE * (8.5 if fits_half(element) else 5.5)}
-    if grid and grid.exact and shuffling is not None:
-        routes[Route.INTEGERS] = shuffling + BYTES_PER_LANE * 2.5
-    route = min(routes, key=routes.__getitem__)
-    yield Recipe(target.fma, grid, route, 0, joining + routes[route])
-    for instruction in target.family.instructions:
-        if grid and shuffling is not None and grid.suits(instruction):
-            steps = BYTES_PER_LANE // instruction.depth
-            widening = steps * (steps > 1) + bool(grid.counts and grid.lowest + grid.bias(instruction))
-            yield Recipe(instruction, grid, route, joining + shuffling + widening, joining + routes[route])
-
-
-def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
-    """Those that take a whole vector of small floats apart at once."""
-    family, joining = target.family, _joining_operations(element.bits, target)
-    if isinstance(element, Float) and fits_half(element) and family.widen_halves:
-        yield Recipe(target.fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, family.widen_halves)
-    if is_factored(element) and (multiply := family.multiply_bytes) and target.shuffle(u8, 16):
-        own = joining + _FACTORING_OPERATIONS
-        for instruction in (each for each in family.instructions if each.weights.element == i16):
-            yield Recipe(instruction, grid_of(element), Route.FACTORS, own, own + BYTES_PER_LANE * 2.5, multiply)
-
-
-def _joining_operations(bits: int, target: Cpu) -> float:
-    """A shift and a mask for each byte that a field lies in, and one operation to join two."""
-    starts = [field * bits % 8 for field in range(fields_of(bits))]
-    if target.family.architecture.shifts_bytes:  # A shift then masks what lies above a field.
-        return sum(4 if start + bits > 8 else (start > 0) + (start + bits < 8) for start in starts) / len(starts)
-    return sum(5 if start + bits > 8 else (start > 0) + (bits < 8) for start in starts) / len(starts)
-
-
-def _cost(recipe: Recipe, format: Format, target: Cpu) -> float:
-    instruction = recipe.instruction
-    multiplying = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
-    if recipe.grid and instruction.is_integer:
-        group = format.block((1, _TYPICAL_SEGMENT))[1]
-        segment = longest_segment(group, recipe.grid, instruction, BYTE_PEAK - 1)
-        multiplying += _SCALING_OPERATIONS * BYTES_PER_LANE / segment
-    operations = recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth + _TYPICAL_ROWS * multiplying
-    return operations * (1 if instruction.is_integer else _FLOAT_DRAG)

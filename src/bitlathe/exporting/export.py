@@ -48,7 +48,7 @@ def export(
     if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
         from bitlathe.exporting.modules import of_module  # Nothing else needs PyTorch.
 
-        return write_export(of_module(function, example_inputs, cpu), path, cpu, silent)
+        return write_export(of_module(function, example_inputs), path, cpu, silent)
     return write_export(of_function(function, example_inputs), path, cpu, silent)
 
 

@@ -6,26 +6,30 @@ for each region of temporaries, each size, each input, each output and any fault
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from itertools import accumulate
 
-from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.cpu.templates import build_kernel
+from bitlathe.backends.preparation import Preparation
+from bitlathe.backends.registry import backend_for
 from bitlathe.codegen import machine
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import RUN, TASKS, emit, module_text
-from bitlathe.codegen.pipeline import lower
+from bitlathe.codegen.pipeline import lower_kernel
 from bitlathe.exporting.subjects import Subject
 from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
-from bitlathe.graph.fusion.groups import form_groups
-from bitlathe.graph.pipeline import Plan, build_kernel, group_graph, plan_groups
+from bitlathe.graph.pipeline import Lowering, lower
+from bitlathe.graph.plan import Plan
 from bitlathe.ir.expr import Buffer, Expr, round_up, static
 from bitlathe.progress import Progress
 from bitlathe.runtime import pool_kernels
-from bitlathe.runtime.memory import ALIGNMENT
+from bitlathe.runtime.memory import ALIGNMENT, allocate
+from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.host import host
 
 
 class Base(IntEnum):
@@ -49,14 +53,12 @@ class Image:
 
 
 def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Image:
-    dump = Dump(f"graph-{name}")
-    grouped = form_groups(subject.graph, cpu) if subject.is_fused else group_graph(subject.graph, dump, cpu)
-    temporaries = grouped.temporaries | {definition.output for definition in subject.prelude}
-    groups = [*map(ByRule, subject.prelude), *grouped.groups]
-    plan = plan_groups(replace(grouped, groups=groups, temporaries=temporaries), dump)
+    plan, prepared = _lowered(subject, name, cpu)
     steps = [step for wave in plan.waves for step in wave]
     used = dict.fromkeys(parameter for step in steps for parameter in step.parameters)
-    constants = {buffer: values for buffer, values in subject.constants(grouped.weights).items() if buffer in used}
+    constants = {
+        buffer: values for buffer, values in {**subject.stored(plan.weights), **prepared}.items() if buffer in used
+    }
 
     weights, weight_bytes = _laid_out({buffer: values.nbytes for buffer, values in constants.items()}, HEADER_BYTES)
     state, state_bytes = _laid_out({buffer: static(buffer.nbytes) for buffer in subject.state}, 0)
@@ -82,6 +84,15 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     )  # fmt: skip
 
 
+def _lowered(subject: Subject, name: str, cpu: Cpu, folds_scales: bool = True) -> tuple[Plan, dict[Buffer, Array]]:
+    """The plan, and the constants that its early stage makes. That stage runs here, whatever the target."""
+    plan = lower(subject.graph, backend_for(cpu), Lowering(subject.foldable, folds_scales=folds_scales), name)
+    early = Preparation(plan, backend_for(host()))
+    prepared = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in early.results}
+    is_finite = early.fill({**subject.foldable, **prepared}, thread_count(None))
+    return (plan, prepared) if is_finite else _lowered(subject, name, cpu, folds_scales=False)
+
+
 def _laid_out(sizes: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:
     """Each one's offset, and where the last ends."""
     *offsets, end = accumulate((round_up(size, ALIGNMENT) for size in sizes.values()), initial=start)
@@ -95,7 +106,7 @@ def _kernels(plan: Plan, cpu: Cpu, progress: Progress) -> tuple[list[str], int]:
     for done, (key, build) in enumerate(builders.items()):
         progress("Compiling", done, len(builders))
         kernel = build()
-        emitted = emit(lower(kernel, cpu, Dump(f"{kernel.name}-{key[:8]}")), cpu, _prefix(key))
+        emitted = emit(lower_kernel(kernel, cpu, Dump(f"{kernel.name}-{key[:8]}")), cpu, _prefix(key))
         parts += emitted.parts
         scratch_bytes = max(scratch_bytes, round_up(emitted.scratch_bytes, ALIGNMENT))
     return parts, scratch_bytes

@@ -1,4 +1,4 @@
-"""A PyTorch module as a subject to export. Its constants are folded and packed here, for the target."""
+"""A PyTorch module as a subject to export."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,25 +7,19 @@ import numpy as np
 import torch
 from torch._export.utils import _compiling_state_context
 
-from bitlathe.backends.staged import compile_preparation, has_finite_biases, stage
-from bitlathe.codegen.dump import Dump
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
 from bitlathe.exporting.subjects import Subject, parameter_names
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.trace import constant_arrays
 from bitlathe.ir.expr import Buffer, static
-from bitlathe.runtime.memory import allocate
-from bitlathe.runtime.pool import thread_count
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.host import host
 from bitlathe.torch.examples import arguments_of, name_of, tracing, uncompiled
 from bitlathe.torch.inspect import whole
 from bitlathe.torch.packed import weight_for
 from bitlathe.torch.values import DTYPES
 
 
-def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
+def of_module(module: Any, examples: Any) -> Subject:
     """An example that is no tensor is fixed at its value."""
     module, (args, kwargs) = uncompiled(module), arguments_of(examples)
     given = dict(zip(parameter_names(module.forward, len(args)), args, strict=False)) if args else kwargs
@@ -43,19 +37,13 @@ def of_module(module: Any, examples: Any, cpu: Cpu) -> Subject:
     plain = {buffer: _stored(tensor) for buffer, tensor in call.constants.items() if not buffer.format}
     packed = {buffer: weight_for(buffer, tensor) for buffer, tensor in call.constants.items() if buffer.format}
     views = {buffer: _viewed(buffer, run) for buffer, run in plain.items()}
-    stages = stage(call.graph, plain, dump := Dump("graph-export"), cpu)
-    if stages.biases and not has_finite_biases(stages, views, host()):
-        stages = stage(call.graph, plain, dump, cpu, folds_scales=False)
 
-    def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        preparation = compile_preparation(stages, decoders, "export", host())
-        held = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in preparation.held}
-        preparation.fill(views | held, thread_count(None))
-        return plain | held | constant_arrays(packed, decoders)
+    def stored(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
+        return plain | constant_arrays(packed, decoders)
 
     inputs = dict(zip(tensors, call.inputs, strict=True))
     outputs = {f"result{number}": buffer for number, buffer in enumerate(call.outputs)}
-    return Subject(name_of(module), stages.late, inputs, outputs, constants, fault=call.fault, is_fused=True)
+    return Subject(name_of(module), call.graph, inputs, outputs, stored, views, fault=call.fault)
 
 
 def _check(module: Any, inputs: Mapping[str, torch.Tensor]) -> None:

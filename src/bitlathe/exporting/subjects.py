@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -21,9 +22,9 @@ from bitlathe.frontends.trace import Trace, constant_arrays
 from bitlathe.frontends.traced import Traced
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.ops import nn
-from bitlathe.ir.builder import array
-from bitlathe.ir.compute import Compute, scatter
+from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Expr, Size, static
 from bitlathe.ir.types import f32
 from bitlathe.llm.models import build_network, read_architecture
@@ -43,16 +44,15 @@ class Subject:
     graph: Graph
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
-    constants: Callable[[Mapping[Buffer, Decoder]], Mapping[Buffer, Array]]  # Given how its weights are packed.
+    stored: Callable[[Mapping[Buffer, Decoder]], Mapping[Buffer, Array]]  # Every constant, given the weights' packing.
+    foldable: Mapping[Buffer, Array] = field(default_factory=dict)  # The constants that may be folded and packed.
     description: str = "Computes the outputs from the inputs."
     sizes: Sequence[Size] = ()  # The caller's. None is negative, or beyond 32 bits.
     conditions: Sequence[Expr] = ()  # On those sizes.
     limits: Mapping[Buffer, int] = field(default_factory=dict)  # Inputs that hold indices, and what those stay below.
     fixed_sizes: Mapping[Expr, int] = field(default_factory=dict)
-    prelude: Sequence[Compute] = ()  # Makes some of the graph's inputs from the sizes.
     state: Sequence[Buffer] = ()  # Starts as zeros, and lasts from call to call.
     fault: Buffer | None = None  # A truth value that the graph writes: an index was out of range, or a divisor zero.
-    is_fused: bool = False  # Whether the graph is ready to form groups.
 
 
 def of_function(function: Callable[..., Any], examples: Any) -> Subject:
@@ -87,7 +87,7 @@ def of_function(function: Callable[..., Any], examples: Any) -> Subject:
     copies = (nn.elementwise(trace.graph, "result", lambda value: value, trace.buffer(result)) for result in results)
     outputs = {f"result{number}": trace.graph.output(copy) for number, copy in enumerate(copies)}
     own_name = getattr(function, "__name__", "").strip("<>").replace("lambda", "")
-    return Subject(own_name or "function", trace.graph, inputs, outputs, trace.constants)
+    return Subject(own_name or "function", trace.graph, inputs, outputs, trace.constants, trace.captured_arrays)
 
 
 def parameter_names(function: Callable[..., Any], examples: int) -> Iterator[str]:
@@ -126,7 +126,8 @@ def of_expression(
             f"{packed[0]} is quantised, so it is packed into the weights file. Give --values {packed[0]}=FILE.npy."
         )
     outputs = {name: buffers[name] for name in program.results}
-    return Subject("kernel", graph, inputs, outputs, lambda decoders: constant_arrays(constants, decoders))
+    arrays = {buffer: value for buffer, value in constants.items() if not isinstance(value, Weight)}
+    return Subject("kernel", graph, inputs, outputs, partial(constant_arrays, constants), arrays)
 
 
 def of_model(
@@ -141,8 +142,19 @@ def of_model(
     geometry, batch, position, (tokens,) = net.geometry, net.batch, Size("position"), net.tokens.shape
     assert isinstance(tokens, Size)
 
-    def filled(buffer: Buffer, element: Callable[[Expr], Expr]) -> Compute:
-        return scatter(buffer.shape, lambda i: buffer[i], element)
+    derived: dict[Buffer, Callable[[Expr], Expr]] = {
+        net.positions: lambda i: position + i,
+        net.slots: lambda i: position + i,
+        net.picks: lambda i: tokens - 1,
+        batch.starts: lambda i: i * tokens,
+        batch.lengths: lambda i: position + tokens,
+    }
+    k = Builder()  # As one kernel of given loops, which leaves the model's own kernels as they run in Python.
+    for buffer, element in derived.items():
+        for i in k.serial(buffer.shape[0]):
+            k.store(buffer[i], element(i))
+    net.graph.operations.insert(0, KernelCall("positions", k.block()))
+    net.graph.temporaries.update(derived)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
         angles, pages = turns(geometry.frequencies, range(geometry.context)), np.arange(static(net.pages))
@@ -162,12 +174,5 @@ def of_model(
         conditions=(tokens > 0, position + tokens <= geometry.context),
         limits={net.tokens: static(logits.shape[1])},
         fixed_sizes={net.picks.shape[0]: 1, batch.lengths.shape[0]: 1, batch.block_table.shape[1]: static(net.pages)},
-        prelude=(
-            filled(net.positions, lambda i: position + i),
-            filled(net.slots, lambda i: position + i),
-            filled(net.picks, lambda i: tokens - 1),
-            filled(batch.starts, lambda i: i * tokens),
-            filled(batch.lengths, lambda i: position + tokens),
-        ),
         state=[buffer for cache in net.caches for buffer in cache.buffers],
     )

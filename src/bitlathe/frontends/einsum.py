@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitlathe.backends.compiled import Compiled, compile_graph
 from bitlathe.errors import ExpressionError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import type_name
@@ -18,7 +19,6 @@ from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.einsum import Factor, contract
-from bitlathe.graph.pipeline import Compiled, compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift
 from bitlathe.ir.types import DType, bf16, f16, f32, promoted
@@ -47,7 +47,7 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     example = next((x for x in operands if not isinstance(x, Weight | np.ndarray | float | int)), None)
     place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, example, target)
     values = [x if isinstance(x, Weight) else place.read(x, name, ELEMENTS) for name, x in named.items()]
-    call = _compile(subscripts, tuple(map(signature, values)), place.target)
+    call = _compile(subscripts, tuple(map(signature, values)), place.target_for(values))
     result = place.new(call.output.extents, call.output.dtype.numpy, zeroed=not call.compiled)
     if call.compiled:
         given = dict(zip(call.inputs, values, strict=True))

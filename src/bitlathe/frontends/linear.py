@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import Program
-from bitlathe.backends.gpu.program import GpuProgram
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, ShapeError
 from bitlathe.formats.codec import Array
@@ -22,10 +22,10 @@ from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.arrays import reshape
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.types import DType, f32
+from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -61,7 +61,7 @@ def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: s
     else:
         rows = inputs if len(inputs.shape) == 2 else place.read(x.reshape(shape), "x")
     types = NATIVE_TYPES[type_name(rows.dtype)], None if offsets is None else NATIVE_TYPES[type_name(offsets.dtype)]
-    layer = _compile(weight.shape, weight.format, *types, activations, place.target)
+    layer = _compile(weight.shape, weight.format, *types, activations, place.target_for([weight]))
     result = place.new((shape[0], weight.shape[0]), rows.dtype)
     arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})
     place.run(layer.program, arrays, {layer.weight: weight}, threads)
@@ -103,7 +103,7 @@ def _as_rows(rows: Array) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    program: Program | GpuProgram
+    program: Program
     x: Buffer
     weight: Decoder
     bias: Buffer | None
@@ -122,7 +122,7 @@ def _compile(
     g = Graph()
 
     def last_stride(name: str) -> Expr:
-        return Size(name) if isinstance(target, Gpu) else lift(1)  # Nothing on a GPU is copied to suit a kernel.
+        return Size(name) if backend_for(target).device else lift(1)  # A device's arrays are never copied.
 
     x = replace(array("x", dtype, Size("rows"), shape[1]), strides=(Size("row_stride"), last_stride("column_stride")))
     weight = nn.weight("weight", shape, format)

@@ -1,25 +1,27 @@
 """Where a call's arrays are, and so its target, its stream and the kind of its result."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import Program
-from bitlathe.backends.gpu.program import GpuProgram
+from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, is_torch, like, type_name
 from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
-from bitlathe.frontends.weight import Weight, planes_of
+from bitlathe.frontends.weight import Weight, planes_of, row_peaks
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.types import DType, f32, f64
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.runtime.pool import thread_count
+from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import NO_SIZES
+from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import Gpu
 
 
 class Placement:
@@ -33,6 +35,12 @@ class Placement:
         self.target = find_target(target, self.gpu)
         self._example, self._library = example, _library_of(example)
         self.stream = 0 if self.gpu is None else self._current_stream()
+
+    def target_for(self, operands: Iterable[Any]) -> Cpu | Gpu:
+        """The target, without any instruction that cannot hold the values of the weights among `operands`."""
+        peaks = (row_peaks(each) for each in operands if isinstance(each, Weight))
+        self.target = backend_for(self.target).for_weights(peaks).target
+        return self.target
 
     def read(self, value: Any, name: str, types: Mapping[str, DType] = NATIVE_TYPES) -> Array | DeviceArray:
         """With any strides, and copied only if native code could not read its elements as one of the `types`."""
@@ -68,7 +76,7 @@ class Placement:
 
     def run(
         self,
-        program: Program | GpuProgram,
+        program: Program,
         arrays: Mapping[Buffer, Any],
         weights: Mapping[Decoder, Weight],
         threads: int | None = None,
@@ -77,13 +85,11 @@ class Placement:
         given = dict(arrays)
         for decoder, weight in weights.items():
             given |= planes_of(weight, decoder, self.target, self.stream)
-        if isinstance(program, Program):
-            return program(given, thread_count(threads), sizes)
-        program(given, stream=self.stream, sizes=sizes)
-        if self.gpu is not None and not self._library:  # Its own streams are unknown.
-            with program.device.current(self.stream):
-                program.device.wait(self.stream)
-        return None
+        program(given, thread_count(threads), self.stream, sizes)
+        # An unknown library's own streams are unknown too.
+        if self.gpu is not None and not self._library and (device := backend_for(self.target).device):
+            with device.current(self.stream):
+                device.wait(self.stream)
 
     def _on_gpu(self, value: Any, name: str, types: Mapping[str, DType]) -> DeviceArray:
         library = _library_of(value)

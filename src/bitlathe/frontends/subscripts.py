@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Final
 
 from bitlathe.errors import ExpressionError, ShapeError
-from bitlathe.frontends.expressions.notation import MOST_CHARACTERS, Subscript, parse_subscript, pointing
+from bitlathe.frontends.expressions.notation import MOST_CHARACTERS, parse_subscript, pointing
+from bitlathe.graph.ops.einsum import Subscript
 
 MOST_OPERANDS: Final = 16
 MOST_LOOPS: Final = 32

@@ -110,6 +110,11 @@ class Trace:
     def captured(self) -> Mapping[Buffer, Array | Weight]:
         return self._constants
 
+    @property
+    def captured_arrays(self) -> dict[Buffer, Array]:
+        """The constants that are not packed already."""
+        return {buffer: value for buffer, value in self._constants.items() if not isinstance(value, Weight)}
+
     def constants(self, decoders: Mapping[Buffer, Decoder]) -> dict[Buffer, Array]:
         return constant_arrays(self._constants, decoders)
 

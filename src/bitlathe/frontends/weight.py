@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.backends.gpu.program import device_of
+from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import Packing, derive_packing, pack, unpack
+from bitlathe.decode.packing import Packing, pack, unpack
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array, Encoded, decode
 from bitlathe.formats.encoder import Method, checked_method, encode
@@ -35,7 +35,7 @@ class Weight:
         matrix = as_numpy(values, "the weight")
         if matrix.ndim != 2:
             raise ShapeError(f"the weight has shape {matrix.shape}. It must be a matrix of [outputs, inputs].")
-        packing = derive_packing((matrix.shape[0], matrix.shape[1]), chosen, host())
+        packing = backend_for(host()).packing((matrix.shape[0], matrix.shape[1]), chosen)
         packed = packed_bytes(packing, lambda start, stop: encode(matrix[start:stop], chosen, method))
         self._hold(packed, packing, like(values, np.empty(0, np.float32)))
 
@@ -43,6 +43,7 @@ class Weight:
         self._packing, self._kind = packing, kind
         self._planes = {packing: _planes_in(packed, packing)}
         self._on_devices: dict[Device, tuple[DeviceArray, ...]] = {}
+        self._row_peaks: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -109,11 +110,16 @@ def packed_planes(weight: Weight, packing: Packing) -> tuple[Array, ...]:
 
 
 def planes_of(weight: Weight, decoder: Decoder, target: Cpu | Gpu, stream: Stream) -> dict[Buffer, Array | DeviceArray]:
-    if isinstance(target, Gpu):
-        return dict(
-            zip(decoder.planes, _device_planes(weight, decoder.packing, device_of(target), stream), strict=True)
-        )
-    return dict(zip(decoder.planes, packed_planes(weight, decoder.packing), strict=True))
+    device, packing = backend_for(target).device, decoder.packing
+    planes = _device_planes(weight, packing, device, stream) if device else packed_planes(weight, packing)
+    return dict(zip(decoder.planes, planes, strict=True))
+
+
+def row_peaks(weight: Weight) -> Array:
+    """The largest magnitude in each row. It is worked out once."""
+    if weight._row_peaks is None:
+        weight._row_peaks = np.abs(decode(codes_of(weight))).max(axis=1, initial=0)
+    return weight._row_peaks
 
 
 def _device_planes(weight: Weight, packing: Packing, device: Device, stream: Stream) -> tuple[DeviceArray, ...]:

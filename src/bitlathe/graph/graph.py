@@ -2,37 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field
 
-from bitlathe.backends.cpu.attention.template import Attention
 from bitlathe.ir.compute import Compute, compute
-from bitlathe.ir.expr import Buffer, Expr, Index, Load
+from bitlathe.ir.expr import Buffer, Expr, Index
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.printer import Printer
-from bitlathe.ir.stmt import Block
-from bitlathe.ir.walk import loads, rewrite, written
-
-Operation: TypeAlias = Compute | Attention
-
-
-@dataclass(frozen=True, slots=True)
-class KernelCall:
-    """A user's own loops, which run before the operation at `position`."""
-
-    position: int
-    name: str
-    body: Block
-    copies: tuple[Compute, ...] = ()  # These first fill the buffers that it updates.
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [*written(*self.body), *(copy.output for copy in self.copies)]
-
-    @property
-    def touches(self) -> set[Buffer]:
-        return {
-            load.buffer for load in loads(*self.body, *(x for copy in self.copies for x in (copy.place, copy.value)))
-        }
 
 
 @dataclass(slots=True)
@@ -41,19 +16,23 @@ class Graph:
 
     operations: list[Operation] = field(default_factory=list)
     temporaries: set[Buffer] = field(default_factory=set)  # The compiler may fuse these away, or share their memory.
-    calls: list[KernelCall] = field(default_factory=list)
 
     def compute(self, name: str, shape: Sequence[Index], element: Callable[..., Expr]) -> Buffer:
         return self.create(compute(name, shape, element))
 
     def create(self, operation: Operation) -> Buffer:
         self.operations.append(operation)
-        self.temporaries.add(operation.output)
-        return operation.output
+        self.temporaries.update(operation.writes)
+        return operation.writes[0]
 
-    def update(self, operation: Compute) -> None:
+    def update(self, operation: Operation) -> None:
         """Write into a buffer that the caller owns."""
         self.operations.append(operation)
+
+    @property
+    def computes(self) -> list[Compute]:
+        """The operations that are index expressions, and so can be seen into."""
+        return [operation for operation in self.operations if isinstance(operation, Compute)]
 
     def output(self, buffer: Buffer) -> Buffer:
         """Have the caller supply the memory of a result."""
@@ -63,55 +42,52 @@ class Graph:
     def __str__(self) -> str:
         printer = Printer()
         for operation in self.operations:
-            printer.declare(0, operation.output)
-            if isinstance(operation, Attention):
-                output, *sources = map(printer.name, dict.fromkeys((operation.output, *operation.sources)))
-                printer.line(1, f"{output} = attention({{}}, {', '.join(sources)})", operation.value)
-            else:
+            for buffer in operation.writes:
+                printer.declare(0, buffer)
+            if isinstance(operation, Compute):
                 printer.line(1, "{} = {}", operation.place, operation.value)
+            else:
+                results, sources = (", ".join(map(printer.name, each)) for each in (operation.writes, operation.pinned))
+                given = "{}, " * len(operation.expressions)
+                printer.line(1, f"{results} = {operation.name}({given}{sources})", *operation.expressions)
         return printer.text()
-
-
-def reads(operation: Operation) -> list[Buffer]:
-    """Each buffer that an operation reads, once."""
-    if isinstance(operation, Attention):
-        others = list(operation.sources)
-    else:
-        others = [load.buffer for load in loads(*operation.place.indices)]
-    return list(dict.fromkeys([*(load.buffer for load in loads(operation.value)), *others]))
 
 
 def writers_of(graph: Graph) -> defaultdict[Buffer, list[int]]:
     """The positions of the operations that write each buffer."""
     writers = defaultdict[Buffer, list[int]](list)
     for position, operation in enumerate(graph.operations):
-        writers[operation.output].append(position)
+        for buffer in operation.writes:
+            writers[buffer].append(position)
     return writers
 
 
 def readers_of(graph: Graph) -> defaultdict[Buffer, list[Operation]]:
     readers = defaultdict[Buffer, list[Operation]](list)
     for operation in graph.operations:
-        for buffer in reads(operation):
+        for buffer in operation.reads:
             readers[buffer].append(operation)
     return readers
 
 
+def pinned_in(graph: Graph) -> set[Buffer]:
+    """The buffers that some operation reads in its own way, and that must therefore stay as they are stored."""
+    return {buffer for operation in graph.operations for buffer in operation.pinned}
+
+
+def whole_results(graph: Graph) -> dict[Buffer, Compute]:
+    """The plain temporaries that one index expression writes in full, with that expression."""
+    writers = writers_of(graph)
+    filled = (each for each in graph.computes if each.place.indices == each.axes and each.place.mask is None)
+    private = (each for each in filled if each.output in graph.temporaries and len(writers[each.output]) == 1)
+    return {each.output: each for each in private if not (each.output.format or each.output.strides)}
+
+
 def overwritten(graph: Graph) -> set[Buffer]:
     """The caller's buffers that are written in full before anything reads them."""
-    seen, result = {buffer for call in graph.calls for buffer in call.touches}, set()
+    seen, result = set[Buffer](), set[Buffer]()
     for each in graph.operations:
-        seen.update(reads(each))
-        is_whole = (
-            isinstance(each, Compute) and each.place is each.output[each.axes] and each.shape == each.output.shape
-        )
-        if is_whole and each.output not in seen:
-            result.add(each.output)
+        seen.update(each.reads)
+        if isinstance(each, Compute) and each.place is each.output[each.axes] and each.shape == each.output.shape:
+            result |= {each.output} - seen
     return result - graph.temporaries
-
-
-def with_loads(definition: Compute, function: Callable[[Load], Expr]) -> Compute:
-    """With all that it reads replaced, for its value or for its place."""
-    parts = definition.value, *definition.place.indices
-    value, *indices = rewrite(parts, lambda expr: function(expr) if isinstance(expr, Load) else expr)
-    return replace(definition, place=Load(definition.output, tuple(indices), definition.place.mask), value=value)

@@ -4,10 +4,16 @@ from bisect import bisect_left, insort_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
+from bitlathe.decode.decoder import Decoder
+from bitlathe.graph.groups import Group, Grouped
 from bitlathe.graph.monomials import Monomial
+from bitlathe.graph.passes.constants import Stages
 from bitlathe.ir.expr import Buffer
+from bitlathe.ir.fingerprint import Fingerprint, fingerprint
+from bitlathe.ir.stmt import Parameter
+from bitlathe.runtime.pool_kernels import WAVE_STEPS
 
 _MOST_WASTE: Final = 32  # A region is not kept from larger temporaries by one that is so many times smaller.
 
@@ -16,6 +22,43 @@ _MOST_WASTE: Final = 32  # A region is not kept from larger temporaries by one t
 class Footprint:
     touches: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A graph as kernels: all that running, explaining and exporting start from."""
+
+    # By digest, with its parameters. Groups of one structure, such as a model's layers, are compiled once.
+    groups: dict[str, tuple[Group, tuple[Parameter, ...]]]
+    waves: list[list[Fingerprint]]  # Each step's kernel and arguments. Those of a wave do not depend on each other.
+    regions: list[list[Buffer]]  # Temporaries that share their memory.
+    steps: list[Group]  # In program order.
+    weights: dict[Buffer, Decoder]  # How each weight must be packed, and the buffers that take its planes.
+    stages: Stages  # The graph that it came from, and the work on constants that must be done first.
+
+    def __str__(self) -> str:
+        return "\n".join(" | ".join(self.groups[step.digest][0].name for step in wave) for wave in self.waves)
+
+
+def plan_groups(grouped: Grouped, stages: Stages) -> Plan:
+    def given(parameters: Sequence[Parameter]) -> tuple[Any, ...]:
+        return tuple(grouped.arguments.get(parameter, parameter) for parameter in parameters)
+
+    pairs = [(group, fingerprint(group)) for group in grouped.groups]
+    steps = [Fingerprint(own.digest, given(own.parameters)) for _, own in pairs]
+    footprints = [
+        Footprint(given([p for p in own.parameters if isinstance(p, Buffer)]), given(group.writes))
+        for group, own in pairs
+    ]
+    waves = plan_waves(footprints, WAVE_STEPS)
+    return Plan(
+        {own.digest: (group, own.parameters) for group, own in pairs},
+        [[steps[index] for index in wave] for wave in waves],
+        plan_memory([[footprints[index] for index in wave] for wave in waves], grouped.temporaries),
+        grouped.groups,
+        grouped.weights,
+        stages,
+    )
 
 
 def plan_waves(kernels: Sequence[Footprint], widest: int) -> list[list[int]]:

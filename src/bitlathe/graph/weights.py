@@ -3,24 +3,22 @@
 from dataclasses import dataclass
 
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import derive_packing
+from bitlathe.graph.backend import Backend
 from bitlathe.ir.expr import Buffer, Expr, Load, lift, maximum, minimum, select
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import Tree, rewrite
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
     decoders: dict[Buffer, Decoder]  # It adds to these.
-    target: Cpu | Gpu
+    backend: Backend
 
     def decoder(self, w: Buffer) -> Decoder:
         if w not in self.decoders:
             assert w.format is not None
             rows, columns = w.extents
-            self.decoders[w] = Decoder.for_weight(w.name, derive_packing((rows, columns), w.format, self.target))
+            self.decoders[w] = Decoder.for_weight(w.name, self.backend.packing((rows, columns), w.format))
         return self.decoders[w]
 
     def decoded(self, tree: Tree) -> Tree:

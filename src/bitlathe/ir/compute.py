@@ -1,19 +1,20 @@
 """Saying what to compute, and not how: an element as a function of its indices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from bitlathe.ir.builder import Builder, loop_variable
 from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Node, Op, Reduce, Var, lift
-from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel, LoopKind
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import applied, substitute, walk
 
 
-@dataclass(frozen=True, slots=True)
-class Compute(Composite):
+@dataclass(frozen=True)
+class Compute(Operation):
     """`place = value` at every point of a box. No two points have the same place."""
 
     axes: tuple[Var, ...]
@@ -24,6 +25,21 @@ class Compute(Composite):
     @property
     def output(self) -> Buffer:
         return self.place.buffer
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.output,)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.value, *self.place.indices
+
+    def with_expressions(self, expressions: tuple[Expr, ...]) -> Self:
+        return replace(self, place=Load(self.output, expressions[1:], self.place.mask), value=expressions[0])
+
+    @property
+    def domain(self) -> dict[Var, Expr]:
+        return dict(zip(self.axes, self.shape, strict=True))
 
     @property
     def reduces(self) -> bool:

@@ -3,15 +3,19 @@
 import math
 from functools import partial
 
-from bitlathe.analysis.access_patterns import nominal, vector_cycles
+from bitlathe.analysis.access_patterns import nominal
 from bitlathe.analysis.accesses import Scope
 from bitlathe.analysis.dependences import races
-from bitlathe.backends.cpu.custom import directly_nested
 from bitlathe.backends.cpu.gemm.cost import solve
-from bitlathe.backends.cpu.gemm.view import Epilogue, Loops, View
+from bitlathe.backends.cpu.gemm.view import View
+from bitlathe.backends.cpu.summary import vector_cycles
 from bitlathe.backends.gpu.loops import THREADS
+from bitlathe.backends.registry import has_backend
+from bitlathe.decode.operands import ArrayOperand
 from bitlathe.errors import TargetError
-from bitlathe.ir.expr import Binary, Const, Expr, Op, Var, iota
+from bitlathe.graph.contraction import Contraction, Epilogue
+from bitlathe.ir.expr import Binary, Const, Op, Var, iota
+from bitlathe.ir.loops import Loops
 from bitlathe.ir.stmt import For, LoopKind, Store
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, substitute, variables
@@ -19,19 +23,19 @@ from bitlathe.lang.nests import LoopNest, attempted, isolated, unused
 from bitlathe.lang.primitives import Scheduled, kernel_of
 from bitlathe.lang.steps import buffer_names
 from bitlathe.schedule.loop_tasks import Body, solve_rule
+from bitlathe.schedule.sweeps import directly_nested
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target
-from bitlathe.targets.nvidia import Gpu
 
 
 def automatic(procedure: Scheduled, name: str | None) -> Scheduled:
     p, target, done = procedure, describe_target(name), set[str]()
-    if not isinstance(target, Cpu | Gpu):
+    if not has_backend(target):
         raise TargetError(f"no code is generated for {target.name}. Use Schedule.mip for its tiles.")
     while nest := next(
         (s for s in kernel_of(p).body if LoopNest.of((s,)) and isinstance(s, For) and s.var.name not in done), None
     ):
-        if isinstance(target, Gpu):
+        if not isinstance(target, Cpu):
             result = _on_threads(p, nest)
         else:
             result = attempted(p, partial(_as_product, nest=nest, cpu=target))
@@ -107,7 +111,7 @@ def _vectorized(p: Scheduled, loop: str, lanes: int, order: list[str]) -> Schedu
 def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
     """Give a nest the tiles of the contraction template, if it is a batch of matrix products."""
     hottest = LoopNest.of((nest,))
-    if not (hottest and (view := _view(hottest))):
+    if not (hottest and _view(hottest)):
         return p
     shape, buffer = [*hottest.loops.values()], hottest.store.place.buffer.name
 
@@ -116,10 +120,11 @@ def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
         return next(h for h in nests if h and h.store.place.buffer.name == buffer and [*h.loops.values()] == shape)
 
     p, hottest = isolated(p, product)
-    view = _view(hottest)
-    assert view and isinstance(view.w, Expr)
-    s = solve((view.product({}, cpu),), cpu)
-    batch, (i,), (j,), (k,) = ([var.name for var in loops.variables] for loops in view.groups)
+    c = _view(hottest)
+    assert c and isinstance(c.w, ArrayOperand)
+    view = View(c, cpu, cpu.fma)
+    s = solve((view.product({}),), cpu)
+    batch, (i,), (j,), (k,) = ([var.name for var in loops.variables] for loops in c.loops)
     width = s.vectors * cpu.lanes
     cuts = [(i, s.task_rows), (j, s.panels * width), (k, s.depth), (j, width), (i, s.rows)]
     made = []
@@ -133,7 +138,7 @@ def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
     def in_vectors(p: Scheduled, loop: str) -> Scheduled:
         return p.vectorize(loop, cpu.lanes).unroll(loop)
 
-    for operand in dict.fromkeys(load.buffer.name for load in loads(view.w) if load.indices):
+    for operand in dict.fromkeys(load.buffer.name for load in loads(c.w.value) if load.indices):
         name = _new_buffer(p, f"{operand}_panel")
         p = attempted(p, lambda p: in_vectors(p.stage(operand, panels, name=name, order=(k, j)), f"{name}_in1"))  # noqa: B023
     sums = _new_buffer(p, f"{buffer}_sums")
@@ -141,10 +146,10 @@ def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
     for row, column in ((f"{sums}_in0", f"{sums}_in1"), (i, j), (f"{sums}_out0", f"{sums}_out1")):
         p = in_vectors(p, column).unroll(row)
     step = unused(p, f"{k}_step")
-    return p.split(k, min(view.trip(cpu), s.depth), names=(k, step)).unroll(step)
+    return p.split(k, min(view.trip, s.depth), names=(k, step)).unroll(step)
 
 
-def _view(hottest: LoopNest) -> View | None:
+def _view(hottest: LoopNest) -> Contraction | None:
     match hottest.store:
         case Store(place, Binary(Op.MUL, x, w), Op.ADD) if place.dtype == f32 and place.indices:
             x, w = (x, w) if place.indices[-1] in variables(w) else (w, x)
@@ -162,7 +167,7 @@ def _view(hottest: LoopNest) -> View | None:
     if counts[1:] != [1, 1, 1] or sum(counts) != len(hottest.loops) or not is_static or not is_plain:
         return None
     total = Var("total", f32)
-    return View(*groups, x, w, Epilogue(total, place, total))
+    return Contraction(*groups, ArrayOperand(x), ArrayOperand(w), Epilogue(total, place, total))
 
 
 def _new_buffer(p: Scheduled, name: str) -> str:

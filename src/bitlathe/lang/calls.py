@@ -1,7 +1,7 @@
 """A call's arguments, checked, and a graph that is compiled for them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Final
@@ -9,12 +9,12 @@ from typing import Any, Final
 import numpy as np
 
 from bitlathe.analysis.bounds_checks import Check
+from bitlathe.backends.compiled import Compiled
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.arrays import as_numpy
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.weight import Weight
-from bitlathe.graph.pipeline import Compiled
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
 
@@ -68,11 +68,16 @@ def check_writable(
 class Runnable:
     compiled: Compiled
     checks: Sequence[Check]
+    constants: Collection[Buffer] = ()  # Arguments that it was given when it was prepared.
 
     def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
         decoders = self.compiled.weights
         flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
-        arrays = {buffer: value for buffer, value in arguments.items() if not isinstance(value, Weight)}
+        arrays = {
+            buffer: value
+            for buffer, value in arguments.items()
+            if not (isinstance(value, Weight) or buffer in self.constants)
+        }
         weights = {decoders[buffer]: value for buffer, value in arguments.items() if buffer in decoders}
         place.run(self.compiled.program, arrays | flags, weights, sizes=sizes)
         for check in self.checks:

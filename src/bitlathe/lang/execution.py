@@ -9,10 +9,9 @@ import numpy as np
 
 from bitlathe.analysis.accesses import Scope
 from bitlathe.analysis.bounds_checks import Check, with_checks
-from bitlathe.backends.cpu.custom import Custom
-from bitlathe.backends.gpu.custom import custom_launch
-from bitlathe.backends.listing import generating, listing
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.listing import listing
+from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError
 from bitlathe.frontends.arrays import as_numpy
 from bitlathe.frontends.kernels.types import ELEMENTS
@@ -21,8 +20,9 @@ from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.trace import StandIn, Trace, current_trace, is_tracing
 from bitlathe.frontends.under_torch import writing
 from bitlathe.frontends.weight import Weight
-from bitlathe.graph.graph import Graph, KernelCall
-from bitlathe.graph.pipeline import compile_graph, group_graph
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.kernel_call import KernelCall
+from bitlathe.graph.pipeline import lower
 from bitlathe.ir.compute import compute
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.interpret import interpret
@@ -48,14 +48,8 @@ class Execution:
         self._compiled = lru_cache(REMEMBERED)(self._compile)
 
     def listing(self, stage: str, name: str | None) -> str:
-        target = generating(describe_target(name), stage)
-        groups = group_graph(self._graph(self.body)[0], Dump(self.interface.name), target).groups
-        kernels = (
-            custom_launch(group, target).kernel if isinstance(target, Gpu) else group.build(target)
-            for group in groups
-            if isinstance(group, Custom)
-        )
-        return listing(((self.interface.name, kernel) for kernel in kernels), target, stage)
+        backend = backend_for(describe_target(name))
+        return listing(lower(self._graph(self.body)[0], backend, name=self.interface.name).steps, {}, backend, stage)
 
     def run(self, given: Mapping[str, Any], grid: Mapping[Expr, int], target: str | None, is_interpreted: bool) -> Any:
         interface = self.interface
@@ -122,7 +116,7 @@ class Execution:
 
     def _graph(self, body: Block) -> tuple[Graph, list[Check]]:
         checks: list[Check] = []
-        return Graph(calls=[KernelCall(0, self.interface.name, with_checks(body, Scope(), checks))]), checks
+        return Graph([KernelCall(self.interface.name, with_checks(body, Scope(), checks))]), checks
 
     def _record(self, trace: Trace, given: Mapping[str, Any], grid: Mapping[Expr, int]) -> Any:
         """Add the call to a function's graph. What it writes gets a new buffer, so the graph's values never change."""
@@ -157,7 +151,7 @@ class Execution:
         buffers |= {buffer: replace(buffer, shape=simplify(substitute(buffer.shape, constants))) for buffer in sized}
         body = copied(substitute(relocated(self.body, buffers), constants))
         body = with_checks(body, Scope(), trace.checks) if trace.is_guarded else body
-        trace.graph.calls.append(KernelCall(len(trace.graph.operations), interface.name, body, tuple(copies)))
+        trace.graph.operations += [*copies, KernelCall(interface.name, body)]
         return interface.returned([Made(trace, buffers[buffer]) for buffer in interface.results])
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.einsum import Signature
@@ -17,8 +18,10 @@ from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing
 from bitlathe.frontends.traced import Traced
 from bitlathe.frontends.under_torch import opaque
 from bitlathe.frontends.weight import Weight
+from bitlathe.graph.backend import Backend
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import compile_graph
+from bitlathe.graph.pipeline import Lowering, lower
+from bitlathe.graph.plan import Plan
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift, static
 from bitlathe.ir.types import f32, f64
@@ -29,6 +32,7 @@ from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
 from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
+from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -58,7 +62,7 @@ class Function:
         if wants_interpreter():
             return self.interpret(*args, **kwargs)
         place, values = self._read(args, kwargs, target)
-        runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target)
+        runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target_for(values.values()))
         arguments, results = interface.arguments(values, place)
         runnable.run(place, arguments, {})
         return interface.returned([*map(place.returned, results)])
@@ -84,7 +88,9 @@ class Function:
 
     def _compile(self, constants: Mapping[str, Any], kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
         trace, interface = self._traced(constants, kinds, is_guarded=True)
-        return Runnable(compile_graph(trace.graph, self._name, target), trace.checks), interface
+        compiled = compile_graph(trace.graph, self._name, target, Lowering(arrays := trace.captured_arrays))
+        compiled.prepare(arrays, thread_count(None))
+        return Runnable(compiled, trace.checks, arrays), interface
 
     def _procedure(self, constants: Mapping[str, Any], kinds: Kinds) -> Procedure:
         trace, interface = self._traced(constants, kinds, is_guarded=False)
@@ -122,6 +128,13 @@ class Function:
             results=results,
             returns_tuple=is_tuple,
         )
+
+
+def plan_of(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], backend: Backend) -> Plan:
+    """The kernels that a call with these arguments would run."""
+    values = function._read(args, kwargs, None)[1]
+    trace, _ = function._traced(*_kinds(values, has_strides=True), is_guarded=True)
+    return lower(trace.graph, backend, Lowering(trace.captured_arrays), function._name)
 
 
 def _result(array: Traced) -> Buffer:

@@ -7,7 +7,6 @@ from bitlathe.analysis.accesses import Scope, accesses
 from bitlathe.analysis.bounds_checks import is_inside
 from bitlathe.errors import ScheduleError
 from bitlathe.formats.format import F32
-from bitlathe.graph.fusion.kernel_calls import stretches_of
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.inline import inline
@@ -23,12 +22,8 @@ from bitlathe.schedule.primitives.edit import copied
 
 def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
     body: Block = ()
-    for stretch, call in zip(stretches_of(graph, _inlined), [*graph.calls, None], strict=True):
-        definitions = [*stretch.operations, *(call.copies if call else ())]
-        body += tuple(
-            stmt for each in definitions if isinstance(each, Compute) for stmt in _nest(each, sources.get(each.output))
-        )
-        body += copied(call.body) if call else ()
+    for each in _inlined(graph).operations:
+        body += _nest(each, sources.get(each.output)) if isinstance(each, Compute) else copied(each.loops() or ())
     temporaries = [buffer for buffer in written(*body) if buffer in graph.temporaries]
     if rounded := [buffer.format for buffer in temporaries if buffer.format not in (None, F32)]:
         raise ScheduleError(f"activations that are rounded to {rounded[0]} have no plain loops. Leave them as f32.")
@@ -38,7 +33,7 @@ def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
 
 def _inlined(graph: Graph) -> Graph:
     """An array that may be read out of bounds stays an array, so that such a read can be caught."""
-    nests = (stmt for each in graph.operations if isinstance(each, Compute) for stmt in _nest(each, None))
+    nests = (stmt for each in graph.computes for stmt in _nest(each, None))
     found = (access for access in accesses(tuple(nests), Scope()) if access.place.buffer in graph.temporaries)
     checked = {access.place.buffer for access in found if not is_inside(access.place, access.scope)}
     return inline(eliminate_dead_code(replace(graph, temporaries=graph.temporaries - checked)))

@@ -6,12 +6,13 @@ from typing import Final
 
 import numpy as np
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.errors import TargetError
 from bitlathe.formats.codec import Array
-from bitlathe.graph.graph import Graph, KernelCall
-from bitlathe.graph.pipeline import compile_graph
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Expr, iota
 from bitlathe.ir.interpret import interpret
@@ -52,9 +53,7 @@ def require_true(meaning: Meaning, call: Callable[..., Expr], target: Cpu | Gpu)
     arrays = {buffer: _samples(buffer, generator) for buffer in inputs}
     expected, found = (np.zeros(output.extents, output.dtype.numpy) for _ in range(2))
     interpret(trials(meaning.of), arrays | {output: expected})
-    compile_graph(Graph(calls=[KernelCall(0, "trial", spelled.body)]), "trial", target).program(
-        arrays | {output: found}, 1
-    )
+    compile_graph(Graph([KernelCall("trial", spelled.body)]), "trial", target).program(arrays | {output: found}, 1)
     for trial in range(_TRIALS):
         if not _agree(expected[trial], found[trial], output.dtype):
             given = ", ".join(

@@ -8,13 +8,13 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.backends.cpu.attention.cost import page_size
-from bitlathe.backends.cpu.attention.paged import Batch
+from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F16, F32, Format
+from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
@@ -51,7 +51,7 @@ class Network:
     ) -> None:
         """Unless `pages` says otherwise, the cache holds one whole context."""
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
-        self.target = target
+        self.target, self.backend = target, backend_for(target)
         tokens, sequences = Size("tokens"), Size("sequences")
         self.tokens = array("tokens", i64, tokens)
         self.positions = array("positions", i64, tokens)
@@ -63,7 +63,7 @@ class Network:
             array("block_table", i64, sequences, Size("table_width")),
         )
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
-        self.page_size = page_size(target)  # A page is also one step of the online softmax.
+        self.page_size = self.backend.page_size
         self.pages = ceil_div(geometry.context, self.page_size) if pages is None else pages
         self.caches: list[PagedCache] = []
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
@@ -121,8 +121,8 @@ class Network:
             self.derived[columns] = partial(_checked_order, stored.order, columns.name)
             ordered = nn.take_columns(self.graph, x, columns)
         self.inputs[weight] = ordered
-        may_round = isinstance(self.target, Cpu) and weight not in self._exact_inputs
-        key = ordered, self.precision.of_activations(weight.format, stored, may_round)
+        default = F32 if weight in self._exact_inputs else self.backend.quantised_activations
+        key = ordered, self.precision.of_activations(weight.format, stored, default)
         if key not in self._converted:
             self._converted[key] = nn.convert(self.graph, *key)
         y = nn.linear(self.graph, self._converted[key], weight, bias)
@@ -171,7 +171,7 @@ class Network:
         self.caches.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
         append_to_cache(g, cache, self.slots, keys, values)
-        may_round = isinstance(self.target, Gpu) and self.precision.activations not in (None, F32)
+        may_round = self.precision.activations not in (None, F32)
         attended = attention(g, undo_keys(queries), cache, self.batch, may_round, window)
         return nn.reshape_rows(g, undo_values(attended), width)
 

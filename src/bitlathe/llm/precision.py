@@ -17,7 +17,6 @@ WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 
 EVERY_LAYER: Final = "*"
 _HEAD: Final = weight_format("int8_g32")
-_ACTIVATIONS: Final = activation_format("int8_g32")
 
 
 class Role(Enum):
@@ -77,7 +76,7 @@ class Precision:
         is_fine = weights.element == Int(8) and isinstance(weights.group, int | None)
         return weights if is_fine or not weights.is_scaled else stored if stored.is_scaled else _HEAD
 
-    def of_activations(self, weight: Format, stored: Stored, may_round: bool = True) -> Format:
+    def of_activations(self, weight: Format, stored: Stored, default: Format) -> Format:
         """A matrix's input format: the user's, or the checkpoint's if the weight is as stored, or the default."""
         wish = self.activations or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
@@ -85,7 +84,7 @@ class Precision:
                 f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
                 "choose the activations yourself, as with --activations int8_g32."
             )
-        return wish or (_ACTIVATIONS if weight.is_scaled and may_round else F32)
+        return wish or (default if weight.is_scaled else F32)
 
     def of_cache(self, stored: Format | None) -> Format:
         """The KV cache's format, given that of most `stored` weights. A model in f32 is rounded nowhere."""

@@ -3,16 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.backends.cpu.chunks import rows_per_call
-from bitlathe.backends.cpu.program import Program
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.codec import Array
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.network import Network
@@ -23,9 +19,6 @@ from bitlathe.progress import Progress
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.sizes import evaluate
-from bitlathe.targets.cpu import Cpu
-
-_GPU_STEP_TOKENS: Final = 2048  # More would only take more memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +44,7 @@ class Runner:
         shared_pool(threads)  # Now, so that the first step's time is its own.
         self._outputs = [net.graph.output(buffer) for buffer in outputs]
         self.widths = [static(buffer.shape[1]) for buffer in outputs]
-        compiled = compile_graph(net.graph, "model", net.target, progress)
+        compiled = compile_graph(net.graph, "model", net.target, progress=progress)
         self._program = compiled.program
 
         weights = load_weights(net, compiled.weights, threads, progress)
@@ -61,12 +54,10 @@ class Runner:
         self._program.reserve(state, sizes={net.pages: self.pages})
         self._call: _Call | None = None
 
-        self.step_tokens = _GPU_STEP_TOKENS
-        if isinstance(self._program, Program) and isinstance(net.target, Cpu):
-            products = sum(math.prod(matrix.extents) for matrix in net.matrices)
-            rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
-            token_bytes = self._program.temporary_bytes(rows) / net.page_size
-            self.step_tokens = rows_per_call(products, token_bytes, self.weight_bytes, net.target)
+        products = sum(math.prod(matrix.extents) for matrix in net.matrices)
+        rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
+        token_bytes = self._program.temporary_bytes(rows) / net.page_size
+        self.step_tokens = net.backend.rows_per_call(products, token_bytes, self.weight_bytes)
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""
@@ -108,7 +99,7 @@ class Runner:
         inputs = {buffer: np.empty(shape, np.int64) for buffer, shape in shapes.items()}
         outputs = [np.empty((picks, columns), np.float32) for columns in self.widths]
         arrays: dict[Buffer, Array] = {**inputs, **dict(zip(self._outputs, outputs, strict=True))}
-        run = program.prepared(arrays, self.threads) if isinstance(program, Program) else partial(program, arrays)
+        run = program.prepared(arrays, self.threads)
         self._call = _Call((tokens, picks, sequences, width), [a.reshape(-1) for a in inputs.values()], outputs, run)
         return self._call
 

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Expr, Op, Size

@@ -3,28 +3,32 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
+from inspect import isfunction
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.findings import KernelFindings
 from bitlathe.analysis.lower_bounds import SCOPE
 from bitlathe.analysis.nest import Nest
-from bitlathe.backends.listing import generating, listing
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.listing import listing
+from bitlathe.backends.registry import backend_for, has_backend
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.formats.format import Format
+from bitlathe.frontends.arrays import is_torch
 from bitlathe.frontends.expressions.statements import is_expression
-from bitlathe.graph.fusion.groups import Group
-from bitlathe.graph.pipeline import build_kernel, group_graph
-from bitlathe.ir import stmt
+from bitlathe.graph.groups import Group
+from bitlathe.graph.pipeline import lower
 from bitlathe.ir.expr import Size
 from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.lang.functions import Function, plan_of
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.progress import Progress, silent
 from bitlathe.report import kernels
-from bitlathe.report.findings import Findings, Fusion, KernelFindings
+from bitlathe.report.findings import Findings, Fusion
 from bitlathe.report.fusion import fusion_findings
-from bitlathe.report.gpu_kernels import launches_at, on_gpu
 from bitlathe.report.page import as_html
 from bitlathe.report.subjects import Subject, of_expression, of_model
 from bitlathe.report.text import as_text, machine_line
@@ -64,14 +68,7 @@ class Explanation:
 
     def emit(self, stage: str) -> str:
         """Every kernel's code: "ir" as the template or the rules built it, "llvm" or "asm"."""
-        target = generating(self._target, stage)
-
-        def built(group: Group) -> list[stmt.Kernel]:
-            if isinstance(target, Gpu):
-                return [launch.kernel for launch in launches_at(group, self._findings.sizes, target)]
-            return [build_kernel(group, fingerprint(group).parameters, target)]
-
-        return listing(((group.name, kernel) for group in self._groups for kernel in built(group)), target, stage)
+        return listing(self._groups, self._findings.sizes, backend_for(self._target), stage)
 
 
 def explain(
@@ -95,13 +92,15 @@ def explain(
     one scratchpad of so many bytes. Nothing is run.
 
     A PyTorch module, or a function of tensors, takes `example_inputs` and the `options` of `torch.compile`. It is run
-    once, in PyTorch.
+    once, in PyTorch. A function of NumPy's arrays takes `example_inputs`, and is traced as by `lang.function`.
     """
     if callable(subject):
         if example_inputs is None or any(other is not None for other in (sizes, formats, head, cache, memory)):
             raise BitlatheError(
                 "a module takes example_inputs, and no sizes, formats, head, cache or memory. Give those alone."
             )
+        if not options and weights is activations is None and (call := _numpy_call(subject, example_inputs)):
+            return _of_function(*call, describe_target(target))
         keywords = {"weights": weights, "activations": activations, "target": target}
         return _of_module(subject, example_inputs, options, keywords)
     if example_inputs is not None or options is not None:
@@ -120,18 +119,36 @@ def explained(
     progress: Progress,
 ) -> Explanation:
     target = _machine(target_name, memory)
-    subject = _subject(name, sizes, formats, precision, target if isinstance(target, Cpu | Gpu) else host(), progress)
+    subject = _subject(
+        name, sizes, formats, precision, backend_for(target if has_backend(target) else host()).target, progress
+    )
     groups: list[Group] = []
-    if isinstance(target, Cpu | Gpu):
-        found, groups = _compiled(
-            group_graph(subject.graph(), Dump("graph-explain"), target).groups, subject.sizes, target, progress
-        )
+    if has_backend(target):
+        plan = lower(subject.graph(), backend_for(target), name="explain")
+        found, groups = _compiled(plan.steps, subject.sizes, target, progress)
     else:
         found = _on_scratchpads(subject, target, memory is None, progress)
     progress("Choosing fusions", 0, 0)
     fusion = fusion_findings(subject.chain, subject.chain_names, target)
     findings = _findings(os.fspath(name), subject.sizes, target, found, fusion, memory is None)
     return Explanation(findings, target, groups)
+
+
+def _numpy_call(subject: Any, examples: Any) -> tuple[Function, tuple[Any, ...], Mapping[str, Any]] | None:
+    """The function and its arguments, unless it is PyTorch's to trace."""
+    args = () if isinstance(examples, Mapping) else (*examples,) if isinstance(examples, tuple | list) else (examples,)
+    kwargs = examples if isinstance(examples, Mapping) else {}
+    if isinstance(subject, Function):
+        return subject, args, kwargs
+    values = *args, *kwargs.values()
+    is_numpy = any(isinstance(each, np.ndarray) for each in values) and not any(map(is_torch, values))
+    return (Function(subject), args, kwargs) if is_numpy and isfunction(subject) else None
+
+
+def _of_function(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Target) -> Explanation:
+    found, groups = _compiled(plan_of(function, args, kwargs, backend_for(target)).steps, {}, target, silent)
+    name = getattr(function, "__name__", "function")
+    return Explanation(_findings(name, {}, target, found, Fusion([], [], []), has_speeds=True), target, groups)
 
 
 def _of_module(
@@ -194,7 +211,7 @@ def _subject(
 
 
 def _compiled(
-    every: Iterable[Group], sizes: Sizes, target: Cpu | Gpu, progress: Progress
+    every: Iterable[Group], sizes: Sizes, target: Target, progress: Progress
 ) -> tuple[list[KernelFindings], list[Group]]:
     """Groups that share their code and their sizes are one kernel, called several times."""
     alike: dict[object, list[Group]] = {}
@@ -204,10 +221,7 @@ def _compiled(
     found, groups = [], []
     for done, (group, *others) in enumerate(alike.values()):
         progress("Scheduling", done, len(alike))
-        if isinstance(target, Gpu):
-            found.append(on_gpu(group, 1 + len(others), sizes, target))
-        else:
-            found += kernels.of_group(group, 1 + len(others), sizes, target)
+        found += backend_for(target).findings(group, 1 + len(others), sizes)
         groups.append(group)
     return found, groups
 

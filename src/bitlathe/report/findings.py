@@ -2,50 +2,7 @@
 
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True)
-class Proof:
-    """A bound's certificate: an exponent for each reference to an array, and one for each loop."""
-
-    s: list[tuple[str, str]]
-    z: list[tuple[str, str]]
-    stretch_bytes: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class Boundary:
-    """The traffic between a level and the next, for the busiest of its copies."""
-
-    name: str
-    capacity_bytes: int
-    copies: int
-    traffic_bytes: int
-    lower_bound_bytes: int
-    argument: str
-    certificate: Proof | None
-    simulated_bytes: int | None = None
-
-    @property
-    def ratio(self) -> float:
-        return self.traffic_bytes / max(self.lower_bound_bytes, 1)
-
-
-@dataclass(frozen=True, slots=True)
-class KernelFindings:
-    name: str
-    calls: int
-    kind: str
-    instruction: str | None
-    decoder: str | None
-    loops: dict[str, int]
-    tiles: dict[str, dict[str, int]]  # The nearest first.
-    choices: dict[str, str]
-    exponent: float | None
-    levels: list[Boundary]
-    operations: int
-    memory_bytes: int  # Of all cores together.
-    peak_operations_per_second: float | None
-    predicted_seconds: float | None  # None if the machine has no speeds.
+from bitlathe.analysis.findings import KernelFindings
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bitlathe.backends.staged import stage
-from bitlathe.codegen.dump import Dump
-from bitlathe.errors import BitlatheError, TargetError
-from bitlathe.graph.fusion.groups import Group, form_groups
+from bitlathe.backends.registry import backend_for
+from bitlathe.errors import BitlatheError
+from bitlathe.graph.groups import Group
+from bitlathe.graph.pipeline import Lowering, lower
 from bitlathe.report.findings import Fallback
-from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target, find_target
-from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.target import Target
 from bitlathe.torch.examples import arguments_of, name_of, tracing, uncompiled
 from bitlathe.torch.inspect import lowered
 from bitlathe.torch.options import Options
@@ -21,7 +20,7 @@ from bitlathe.torch.options import Options
 @dataclass(frozen=True, slots=True)
 class Divided:
     name: str
-    target: Cpu | Gpu
+    target: Target
     groups: list[Group]  # Of every call. The work on constants is done once, and is left out.
     fallbacks: list[Fallback]
 
@@ -38,20 +37,11 @@ def of_module(module: Any, examples: Any, options: Mapping[str, Any] | None, key
         found = lowered(module, *arguments_of(examples), chosen)
     gpu = next((call.device.index for call in found.calls if call.device.type == "cuda"), None)
     target = find_target(None, gpu) if chosen.target is None else describe_target(chosen.target)
-    if not isinstance(target, Cpu | Gpu):
-        raise TargetError(f"no code is generated for {target.name}, so it cannot run a module. Use a CPU or a GPU.")
-    groups: list[Group] = []
+    groups, backend = list[Group](), backend_for(target)
     for call in found.calls:
         constants = [buffer for buffer in call.constants if not buffer.format]
-        stages = stage(
-            call.graph,
-            constants,
-            Dump("graph-explain"),
-            target,
-            chosen.weights,
-            chosen.activations,
-            unfrozen=call.unfrozen,
-        )
-        groups += form_groups(stages.late, target).groups
+        groups += lower(
+            call.graph, backend, Lowering(constants, call.unfrozen, chosen.weights, chosen.activations)
+        ).steps
     fallbacks = [Fallback(each.operator, count, each.reason) for each, count in Counter(found.fallbacks).items()]
     return Divided(name_of(module), target, groups, fallbacks)

@@ -7,23 +7,22 @@ from itertools import groupby
 from numbers import Integral
 from typing import Final
 
-from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.access_patterns import Sizes, nest_of
 from bitlathe.analysis.fusion import Chain
 from bitlathe.analysis.nest import Access, Nest
 from bitlathe.analysis.subspaces import identity
-from bitlathe.backends.cpu.attention.cost import attention_nest
-from bitlathe.backends.cpu.attention.template import Attention
-from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.cpu.passes.share_tiles import chain_of
 from bitlathe.checkpoints.locate import locate
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.attention import Attention, attention_nest
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.compute import Compute
+from bitlathe.ir.operation import Operation
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import Progress
@@ -85,13 +84,14 @@ def of_model(
 
 def _name(operation: Operation) -> str:
     """A product goes by its weight."""
-    weights = (buffer for buffer in reads(operation) if buffer.format and buffer.name.endswith(".weight"))
-    return next(weights, operation.output).name
+    weights = (buffer for buffer in operation.reads if buffer.format and buffer.name.endswith(".weight"))
+    return next(weights, operation.writes[0]).name
 
 
 def _nests(operation: Operation, sizes: Sizes) -> list[tuple[str, Nest, Nest]]:
-    if not isinstance(operation, Attention):
-        return [(_name(operation), ByRule(operation).nest(sizes), ByRule(operation).nest(sizes, exact=True))]
+    if isinstance(operation, Compute):
+        return [(_name(operation), nest_of(operation, sizes), nest_of(operation, sizes, exact=True))]
+    assert isinstance(operation, Attention)
     # A score needs whole rows, so for tiles in any order attention is two products, with its scores between them.
     nest = attention_nest(operation.heads, operation.step(sizes))
     output, queries, keys, values = nest.accesses

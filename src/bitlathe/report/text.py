@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from bitlathe.report.findings import Choice, Fallback, Findings, KernelFindings
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
+from bitlathe.analysis.findings import KernelFindings
+from bitlathe.backends.registry import backend_for, has_backend
+from bitlathe.report.findings import Choice, Fallback, Findings
 from bitlathe.targets.target import Target
 
 
@@ -35,11 +35,11 @@ def sides(tile: Mapping[str, int]) -> str:
 
 def machine_line(target: Target) -> str:
     memories = ", ".join(f"{level.name} {size(target.capacity(i))}" for i, level in enumerate(target.levels[:-1]))
-    if isinstance(target, Cpu):
-        return f"{target.family.name}, {target.cores} cores; {memories}; times assume {target.gigahertz:g} GHz"
-    if isinstance(target, Gpu):
-        return f"{target.multiprocessors} multiprocessors; {memories}; times are a model's, at {target.gigahertz:g} GHz"
-    return f"{memories}; scheduled and simulated, not run"
+    return (
+        f"{backend_for(target).description}; {memories}"
+        if has_backend(target)
+        else f"{memories}; scheduled and simulated, not run"
+    )
 
 
 def facts(kernel: KernelFindings) -> dict[str, str]:

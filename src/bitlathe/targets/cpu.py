@@ -103,6 +103,11 @@ class Cpu(Target):
         return self.family.vector_bytes // 4
 
     @property
+    def line_bytes(self) -> int:
+        """The granule in which data moves into the nearest cache."""
+        return self.levels[0].granule
+
+    @property
     def fma(self) -> Instruction:
         return self.family.instructions[0]
 

@@ -11,11 +11,11 @@ from typing import Any, Final
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from bitlathe.backends.compiled import Compiled
 from bitlathe.backends.shared_constants import Origin
-from bitlathe.backends.staged import Staged
 
 # It returns any copies of the weights that it made, which must live as long as its work is used.
-Preparer = Callable[[Staged, Sequence[torch.Tensor], Sequence[Origin]], Sequence[torch.Tensor]]
+Preparer = Callable[[Compiled, Sequence[torch.Tensor], Sequence[Origin]], Sequence[torch.Tensor]]
 
 _version_of: Final = attrgetter("_version")
 
@@ -50,7 +50,7 @@ def _watch_optimizers() -> None:
 
 @dataclass(slots=True)
 class _Instance:
-    staged: Staged
+    compiled: Compiled
     counted: list[bool]  # Whether each tensor has a version.
     storages: list[tuple[weakref.ref[Any], int]]  # And where each was.
     stamp: object = None
@@ -64,21 +64,21 @@ class _Instance:
 class Instances:
     """One compiled subgraph, prepared for each set of weights that it meets, until any of their memory is freed."""
 
-    def __init__(self, staged: Staged, prepare: Preparer, is_always_stale: bool) -> None:
-        self._staged, self._prepare, self._is_always_stale = staged, prepare, is_always_stale
+    def __init__(self, compiled: Compiled, prepare: Preparer, is_always_stale: bool) -> None:
+        self._compiled, self._prepare, self._is_always_stale = compiled, prepare, is_always_stale
         self._known: dict[tuple[int, ...], _Instance] = {}
         _watch_optimizers()
 
-    def prepared(self, weights: Sequence[torch.Tensor]) -> Staged:
+    def prepared(self, weights: Sequence[torch.Tensor]) -> Compiled:
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
         instance = self._known.get(addresses) or self._met(weights, addresses)
         era = object() if self._is_always_stale else _era.current()
         stamp = (era, [*map(_version_of, compress(weights, instance.counted))]) if weights else ()
         if stamp != instance.stamp:
             instance.stamp = None  # In case this is interrupted.
-            instance.copies = self._prepare(instance.staged, weights, [_origin(weight, era) for weight in weights])
+            instance.copies = self._prepare(instance.compiled, weights, [_origin(weight, era) for weight in weights])
             instance.stamp = stamp
-        return instance.staged
+        return instance.compiled
 
     def _met(self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> _Instance:
         known = self._known
@@ -87,7 +87,7 @@ class Instances:
         storages = (weight.untyped_storage() for weight in weights)
         watched = [(weakref.ref(each, lambda _: known.pop(addresses, None)), each.data_ptr()) for each in storages]
         counted = [not weight.is_inference() for weight in weights]
-        known[addresses] = instance = _Instance(self._staged.fork(), counted, watched)
+        known[addresses] = instance = _Instance(self._compiled.fork(), counted, watched)
         return instance
 
 

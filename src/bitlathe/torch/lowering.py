@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import scatter
@@ -34,7 +34,7 @@ def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node
     results = {node: lowering.output(node) for node in outputs}
     fault = lowering.fault()
     graph = eliminate_dead_code(lowering.g)
-    read = {buffer for operation in graph.operations for buffer in reads(operation)}
+    read = {buffer for operation in graph.operations for buffer in operation.reads}
     if lowering.weights.keys() - (set(lowering.inputs.values()) - read):
         raise Unsupported("the bytes of a quantised weight are computed, or are read as bytes")
     inputs = {node: lowering.weights.get(buffer, buffer) for node, buffer in lowering.inputs.items()}

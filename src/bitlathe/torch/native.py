@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from bitlathe.backends.compiled import Compiled, compile_graph
+from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.backends.shared_constants import Origin
-from bitlathe.backends.staged import Staged, compile_staged
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.frontends.weight import planes_of
+from bitlathe.graph.pipeline import Lowering
 from bitlathe.locks import cached_property, fork_safe_lock
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -46,11 +48,11 @@ class Native:
 
     def __init__(self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options) -> None:
         self._parts, self._subgraph, self._options = parts, subgraph, options
-        self._compiled: _Compiled | None = None
+        self._compiled: _NativeSubgraph | None = None
         self._lock = fork_safe_lock()
         target = target_for(subgraph.device, options.target)
         try:
-            self._compiled = _Compiled(parts, subgraph, weights, options, target)
+            self._compiled = _NativeSubgraph(parts, subgraph, weights, options, target)
         except Exception as error:
             self._give_up(error)
 
@@ -76,14 +78,16 @@ class Native:
         self._compiled = None
 
 
-class _Compiled:
+class _NativeSubgraph:
     def __init__(
         self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options, target: Cpu | Gpu
     ) -> None:
         lowered = lower(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
         fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
         unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
-        staged = compile_staged(lowered.graph, fixed, "torch", target, options.weights, options.activations, unfrozen)
+        compiled = compile_graph(
+            lowered.graph, "torch", target, Lowering(fixed, unfrozen, options.weights, options.activations)
+        )
         self._target, self._device, self._fault = target, subgraph.device, lowered.fault
 
         # The buffer for each position among the arguments.
@@ -91,7 +95,7 @@ class _Compiled:
         self._weights = {at: buffer for at, buffer in read.items() if buffer in fixed or buffer.format}
         self._inputs = {at: buffer for at, buffer in read.items() if at not in self._weights}
         self._outputs = [*lowered.outputs.values(), *filter(None, [lowered.fault])]
-        self._instances = Instances(staged, self._prepare, weights.are_volatile)
+        self._instances = Instances(compiled, self._prepare, weights.are_volatile)
 
         examples = {buffer: node.meta["val"] for node, buffer in (*lowered.inputs.items(), *lowered.outputs.items())}
         forms = {buffer: SymbolicForm.of(example, parts.symbols) for buffer, example in examples.items()}
@@ -102,15 +106,15 @@ class _Compiled:
     def run(self, sizes: Sizes, tensors: Sequence[torch.Tensor], threads: int) -> list[torch.Tensor] | None:
         """None if it met a fault."""
         forms = self._forms.at(sizes)
-        staged = self._instances.prepared([*map(tensors.__getitem__, self._weights)])
+        compiled = self._instances.prepared([*map(tensors.__getitem__, self._weights)])
         given = {buffer: forms[buffer].conformed(tensors[at]) for at, buffer in self._inputs.items()}
         results = [forms[buffer].new() for buffer in self._outputs]
         given.update(zip(self._outputs, results, strict=True))
-        if isinstance(self._target, Cpu):
-            staged.run_at({buffer: tensor.data_ptr() for buffer, tensor in given.items()}, threads, sizes)
+        if isinstance(compiled.program, CpuProgram):  # The forms have been checked, so addresses will do.
+            compiled.program.run_at({buffer: tensor.data_ptr() for buffer, tensor in given.items()}, threads, sizes)
         else:
             arrays = {buffer: forms[buffer].array(tensor) for buffer, tensor in given.items()}
-            staged(arrays, threads, current_stream(self._device), sizes)
+            compiled(arrays, threads, current_stream(self._device), sizes)
         if self._fault and self._device.type == "cuda":
             torch._assert_async(~results.pop(), "an index is out of range")  # As PyTorch's kernels do, with no wait.
         elif self._fault and results.pop():
@@ -118,14 +122,14 @@ class _Compiled:
         return results
 
     def _prepare(
-        self, staged: Staged, weights: Sequence[torch.Tensor], origins: Sequence[Origin]
+        self, compiled: Compiled, weights: Sequence[torch.Tensor], origins: Sequence[Origin]
     ) -> list[torch.Tensor]:
         given, forms = dict(zip(self._weights.values(), weights, strict=True)), self._forms.latest
         usable = {buffer: forms[buffer].conformed(weight) for buffer, weight in given.items()}
         arrays = {buffer: forms[buffer].array(weight) for buffer, weight in usable.items() if not buffer.format}
         stream = current_stream(self._device)
-        for buffer, decoder in staged.decoders.items():
+        for buffer, decoder in compiled.weights.items():
             arrays |= planes_of(weight_for(buffer, usable[buffer]), decoder, self._target, stream)
         with pytorch_threads() as threads:
-            staged.prepare(arrays, threads, stream, dict(zip(given, origins, strict=True)))
+            compiled.prepare(arrays, threads, stream, dict(zip(given, origins, strict=True)))
         return [weight for buffer, weight in usable.items() if weight is not given[buffer]]

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from bitlathe.decode.packing import Packing, derive_packing
+from bitlathe.backends.registry import backend_for
+from bitlathe.decode.packing import Packing
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.format import TF32, Format, Shape
@@ -35,7 +36,7 @@ class Spec:
 
     @cached_property
     def packing(self) -> Packing:
-        return derive_packing(self.matrix, self.format, host())
+        return backend_for(host()).packing(self.matrix, self.format)
 
     @cached_property
     def text(self) -> str:
@@ -54,7 +55,7 @@ def weight_for(buffer: Buffer, packed: torch.Tensor) -> Weight:
     """The `Weight` that a graph's quantised `buffer` stands for, given the tensor of its packed bytes."""
     assert buffer.format is not None
     rows, columns = buffer.extents
-    return weight_in(packed, derive_packing((rows, columns), buffer.format, host()))
+    return weight_in(packed, backend_for(host()).packing((rows, columns), buffer.format))
 
 
 def weight_in(packed: torch.Tensor, packing: Packing) -> Weight:

@@ -11,7 +11,7 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch.library import custom_op
 
-from bitlathe.backends.staged import compile_staged
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
 from bitlathe.frontends.linear import add_layer, check_shapes, run_linear
 from bitlathe.frontends.weight import planes_of
@@ -176,17 +176,17 @@ class _Alone:
         """The `buffers` are its inputs, and then its result."""
         g.output(buffers[-1])
         self._buffers, self._target = buffers, target_for(device)
-        self._staged = compile_staged(g, (), "layer", self._target)
-        self._staged.prepare({})
+        self._compiled = compile_graph(g, "layer", self._target)
+        self._compiled.prepare({})
 
     def run(self, packed: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         stream = current_stream(packed.device)
-        ((weight, decoder),) = self._staged.decoders.items()
+        ((weight, decoder),) = self._compiled.weights.items()
         arrays = planes_of(weight_for(weight, packed), decoder, self._target, stream)
         usable = [_row_major(tensor).conformed(tensor) for tensor in tensors]
         arrays |= {buffer: _row_major(x).array(x) for buffer, x in zip(self._buffers, usable, strict=True)}
         with pytorch_threads() as threads:
-            self._staged(arrays, threads, stream)
+            self._compiled(arrays, threads, stream)
         return usable[-1]
 
 

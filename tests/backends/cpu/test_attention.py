@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.format import BF16, F16, F32
-from bitlathe.graph.pipeline import compile_graph, group_fused
 from bitlathe.targets.host import find_target
 from tests.support.kernels import run_interpreted
+from tests.support.lowering import groups_of
 from tests.support.paged_attention import attend, case
 
 
@@ -33,8 +34,11 @@ def test_an_overflowed_value_cannot_reach_earlier_tokens(target):
 
 def test_the_interpreter_agrees_with_pytorch(target):
     g, arrays, y, expected, sizes = case([(19, 7), (3, 1)], 4, 2, 8, 16, F16)
-    kernel = g.operations[0].build(find_target(target))
-    np.testing.assert_allclose(run_interpreted(kernel, arrays | sizes)[y], expected, atol=1e-5)
+    counting, attending, _ = groups_of(g, target)
+    arrays |= {attending.split.total: np.array(-1), attending.records: np.zeros((6, 2, 4, 16), np.float32)}
+    for group in (counting, attending):
+        arrays |= run_interpreted(kernel_for(group, find_target(target)), arrays | sizes)
+    np.testing.assert_allclose(arrays[y], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +67,9 @@ def test_an_overflowed_value_cannot_reach_tokens_whose_window_has_left_it():
 def test_a_long_context_of_one_key_head_is_many_tasks():
     g, arrays, y, expected, sizes = case([(3, 1), (150, 1), (70, 2)], 2, 1, 8, 16, F16)
     cpu = find_target(None)
-    counting, attending, merging = group_fused(g, cpu).groups
+    counting, attending, merging = groups_of(g, cpu)
     arrays |= {attending.split.total: np.array(-1), attending.records: np.full((6, 3, 2, 16), np.nan, np.float32)}
     for group in (counting, attending, merging):
-        arrays |= run_interpreted(group.build(cpu), arrays | sizes)
+        arrays |= run_interpreted(kernel_for(group, cpu), arrays | sizes)
     assert arrays[attending.split.total] == 2  # Beside the task for the last of its three segments.
     np.testing.assert_allclose(arrays[y], expected, atol=1e-5)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import FormatError
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import cache_format
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.cache import append_to_cache
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64

@@ -9,9 +9,11 @@ import pytest
 from hypothesis import strategies as st
 
 from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, table_of
+from bitlathe.backends.cpu.gemm.view import views_of
+from bitlathe.backends.cpu.recipes import derive_recipe
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
-from bitlathe.decode.recipe import Route, derive_recipe
+from bitlathe.decode.recipe import Route
 from bitlathe.formats.names import weight_format
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.layout import repeat
@@ -60,7 +62,7 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
     target = find_target(name)
     case = contraction_case(m, 120, 150, *pair, target)
     encoded = run_native(case.encode.build(target), case.arrays, name)
-    rows, product = data.draw(st.integers(1, 5)), case.contraction.view.product({}, target)
+    rows, product = data.draw(st.integers(1, 5)), views_of(case.contraction.contraction, target)[0].product({})
     schedule = Schedule(
         rows=rows,
         vectors=data.draw(st.sampled_from([1, 2, 3, 4])),
@@ -90,7 +92,7 @@ def test_a_new_instruction_is_only_a_table_entry(weights, activations):
         generic, family=replace(generic.family, instructions=(generic.fma, sdot), tall_instructions=(tall,))
     )
     case = contraction_case(5, 11, 43, weights, activations, target)
-    assert case.contraction.view.w.packing.recipe.instruction is sdot
+    assert case.contraction.contraction.w.decoder.packing.recipe.instruction is sdot
     encoded, result = interpreted(case, target)
     np.testing.assert_allclose(result, case.expected, atol=1e-4)
     if activations != "f32":  # The solver need not have chosen the tall one.
@@ -139,6 +141,8 @@ def test_tiles_follow_the_registers_and_the_caches(family, pair):
     assert family.registers / 4 <= roomy.rows * roomy.vectors < family.registers
     few = largest(cpu(replace(family, registers=family.registers // 2)))
     assert few.rows * few.vectors < family.registers // 2
-    both = candidates(contraction.view.product({"rows": 256}, cpu()), table_of([cramped, roomy]), cpu())
+    both = candidates(
+        views_of(contraction.contraction, cpu())[0].product({"rows": 256}), table_of([cramped, roomy]), cpu()
+    )
     own, others = predict(both, cpu()).traffic[1]
     assert own < others  # Tiles for larger caches overflow these.

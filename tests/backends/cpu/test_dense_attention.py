@@ -8,11 +8,9 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from bitlathe.backends.cpu.attention.dense import DenseAttention
-from bitlathe.codegen.dump import Dump
+from bitlathe.backends.cpu.attention.dense import DenseKernel
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.attention import dense_attention
-from bitlathe.graph.pipeline import group_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp, lift, select
@@ -20,13 +18,10 @@ from bitlathe.ir.types import bf16, boolean, f16, f32
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
 from tests.support.kernels import run_graph, run_interpreted
+from tests.support.lowering import groups_of
 from tests.support.sampling import for_all
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
-
-
-def groups(g, target=None):
-    return group_graph(g, Dump("unused"), find_target(target)).groups
 
 
 def declared(values, shape=None, order=None):
@@ -99,7 +94,7 @@ def test_it_is_one_kernel_and_matches_pytorch(shape, dtype, mask, is_causal, is_
         bias = bias > 0 if mask[0] == "keep" else np.where(bias < -1, -np.inf, bias)
     lengths = (Size("tokens") if shape[3] > 1 else 1, Size("positions")) if is_symbolic else None
     g, inputs, y = attention_of(q, k, v, bias, is_causal, lengths=lengths, orders=orders)
-    assert [type(group) for group in groups(g)] == [DenseAttention]
+    assert [type(group) for group in groups_of(g)] == [DenseKernel]
     rounding = 2.0 ** -{f32: 20, f16: 11, bf16: 8}[dtype]
     np.testing.assert_allclose(exact(run_graph(g, inputs)[y]), expected(q, k, v, bias, is_causal), rounding, 3e-6)
 
@@ -114,7 +109,7 @@ def test_other_targets_match_pytorch(target):
 def test_the_interpreter_finds_no_stray_access():
     q, k, v = operands(key_heads=1, tokens=7, positions=67, size=10, value_size=5)
     g, inputs, y = attention_of(q, k, v, bias := normal(7, 67))
-    (group,) = groups(g)
+    (group,) = groups_of(g)
     result = run_interpreted(group.build(find_target(None)), inputs | {y: np.zeros(y.extents, np.float32)})[y]
     np.testing.assert_allclose(result, expected(q, k, v, bias), atol=3e-6)
 
@@ -136,7 +131,7 @@ def test_no_positions_give_zeros():
 
 def test_grouped_heads_share_their_keys_and_causality_skips_blocks():
     g, _, _ = attention_of(*operands(batch=2, group=3), is_causal=True)
-    (group,) = groups(g)
+    (group,) = groups_of(g)
     assert (group.group, group.diagonal) == (3, lift(0))
 
 
@@ -169,7 +164,7 @@ def by_parts(between=lambda g, shares, q: None, normalised_axis=2):
     weights = (exact(q) @ exact(k).mT / 4).masked_fill(~exact(keep), -math.inf).softmax(normalised_axis)
     wanted = (weights @ exact(v)).transpose(0, 1).reshape(20, 32) @ exact(w).T
     np.testing.assert_allclose(run_graph(g, inputs)[y], wanted, atol=2e-5)
-    return [group for group in groups(g) if isinstance(group, DenseAttention)], wanted
+    return [group.attention for group in groups_of(g) if isinstance(group, DenseKernel)], wanted
 
 
 def test_a_plain_softmax_keeps_its_nan_and_heads_are_written_side_by_side():

@@ -13,9 +13,8 @@ from bitlathe.analysis.access_patterns import gathers
 from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.pipeline import compile_kernel, lower
+from bitlathe.codegen.pipeline import compile_kernel, lower_kernel
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.pipeline import group_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import compute, reduce
 from bitlathe.ir.expr import Math, MathOp, Op, Size, flatten, lift, static, unflatten
@@ -29,15 +28,12 @@ from tests.support.arrays import normal
 from tests.support.commands import bitlathe
 from tests.support.gpus import GPU_TARGETS, assemble
 from tests.support.kernels import run_graph
+from tests.support.lowering import groups_of
 from tests.support.sampling import for_all
 
 
 def declared(values, symbolic=(), dtype=f32):
     return array("x", dtype, *(Size(f"n{axis}") if axis in symbolic else n for axis, n in enumerate(values.shape)))
-
-
-def groups(g, target=None):
-    return group_graph(g, Dump("unused"), find_target(target)).groups
 
 
 def reduced(g, op, x, axes, term=lambda value: value):
@@ -79,9 +75,9 @@ def test_softmax_is_one_kernel(define, symbolic, device):
     values[0, 1, 200], values[1, 2, :9], values[2, 3] = np.nan, -np.inf, -np.inf
     g, x = Graph(), declared(values, symbolic)
     y = g.output(define(g, x, [2]))
-    (group,) = groups(g, device)
+    (group,) = groups_of(g, device)
     if device is None and 2 not in symbolic:
-        definitions = (member.definition.value for member in group.members)
+        definitions = (member.value for member in group.members)
         assert sum(isinstance(node, Math) and node.op is MathOp.EXP for node in walk(*definitions)) == 1
     np.testing.assert_allclose(run_graph(g, {x: values}, device)[y], torch.tensor(values).softmax(2), 2e-6, 1e-30)
 
@@ -97,7 +93,7 @@ def test_a_norm_keeps_the_results_that_others_need(device):
     scale = g.output(g.compute("scale", (37,), lambda i: rsqrt(squares[i, 0] / 1100)))
     y = g.output(g.compute("y", (1, 37, 1100), lambda _, i, j: centred[i, j] * scale[i]))
     flipped = g.output(g.compute("flipped", x.shape, lambda i, j: doubled[36 - i, j]))
-    assert len(groups(g, device)) == 2
+    assert len(groups_of(g, device)) == 2
     results, wide = run_graph(g, {x: values}, device), 2 * values.astype(float)
     np.testing.assert_allclose(results[y][0], (wide - wide.mean(1)[:, None]) / wide.std(1)[:, None], atol=3e-4)
     np.testing.assert_allclose(results[scale], 1 / wide.std(1), rtol=1e-5)
@@ -120,7 +116,7 @@ def test_long_sums_are_shared_out_and_stay_accurate(shape, symbolic):
     values = np.full(shape, 0.1, np.float32)
     g, x = Graph(), declared(values, symbolic)
     y = g.output(reduced(g, Op.ADD, x, [0]))
-    assert [group.name for group in groups(g)] == ["partial", "reduced"]
+    assert [group.name for group in groups_of(g)] == ["partial", "reduced"]
     np.testing.assert_allclose(run_graph(g, {x: values})[y][0], values.sum(0, dtype=float), rtol=1e-6)
 
 
@@ -128,7 +124,7 @@ def test_a_long_sum_takes_many_of_a_gpus_blocks():
     values = normal(70_001)
     g, x = Graph(), declared(values)
     y = g.output(reduced(g, Op.ADD, x, [0]))
-    assert len(groups(g, GPU_TARGETS[0])) == 2
+    assert len(groups_of(g, GPU_TARGETS[0])) == 2
     np.testing.assert_allclose(run_graph(g, {x: values}, GPU_TARGETS[0])[y], values.sum(dtype=float), atol=1e-3)
 
 
@@ -137,7 +133,7 @@ def test_nvidias_assembler_takes_rows_of_every_type(tmp_path):
     scores = g.compute("scores", x.shape, lambda i, j: sin(where(where(j > 0, keep[i, j - 1]), x[i, j]).cast(f32)))
     g.output(softmax(g, scores, [1]))
     gpu = find_target(GPU_TARGETS[0])
-    (launch,) = launches_of(*groups(g, GPU_TARGETS[0]), static, gpu)
+    (launch,) = launches_of(*groups_of(g, GPU_TARGETS[0]), static, gpu)
     assert assemble(compile_kernel(launch.kernel, gpu).code, gpu.architecture, tmp_path).spilled_bytes == 0
 
 
@@ -152,7 +148,7 @@ def test_explain_takes_fused_rows(device):
 def test_a_product_inside_a_definition_gets_the_template():
     g, a, b = Graph(), array("a", f32, 9, 20), array("b", f32, 20, 30)
     y = g.output(g.compute("y", (9, 30), lambda i, j: exp(reduce(Op.ADD, 20, lambda k: a[i, k] * b[k, j]) / 9)))
-    assert [type(group).__name__ for group in groups(g)] == ["Contraction"]
+    assert [type(group).__name__ for group in groups_of(g)] == ["Contraction"]
     arrays = {a: normal(9, 20), b: normal(20, 30, seed=1)}
     np.testing.assert_allclose(run_graph(g, arrays)[y], np.exp(arrays[a] @ arrays[b] / 9), rtol=1e-5)
 
@@ -164,7 +160,7 @@ def test_a_reshape_with_short_rows_is_one_loop_of_vectors_with_masks_only_in_its
     shape = tuple(map(lift, (batch, length, 3, 3)))
     definition = compute("y", shape, lambda b, t, *i: x[b, t, *unflatten(flatten(i, shape[2:]), x.shape[2:])] * 2)
     assert len(merge_loops(definition).axes) == 1
-    kernel = lower(ByRule(definition).build(host()), host(), Dump("unused"))
+    kernel = lower_kernel(ByRule(definition).build(host()), host(), Dump("unused"))
     whole, tail = (node for node in walk(*kernel.body[0].body) if isinstance(node, For))
     assert not gathers(*kernel.body)
     assert all(load.lanes > 1 and load.mask is None for load in loads(whole))

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import bitlathe as bl
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.gpu.attention import template as attention
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32

@@ -10,10 +10,11 @@ import torch
 from hypothesis import strategies as st
 
 import bitlathe as bl
+from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.gpu import launches
+from bitlathe.backends.gpu.activations import derive_warp_layout
 from bitlathe.backends.gpu.gemm.cost import Problem, WorkPartition, partitions, solve, tilings
-from bitlathe.decode.packing import derive_packing, pack
-from bitlathe.decode.warp_feeds import derive_warp_feed
+from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.encoder import encode
@@ -21,7 +22,6 @@ from bitlathe.formats.format import F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.pipeline import compile_graph
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
@@ -29,6 +29,7 @@ from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal
 from tests.support.gpus import GPU_TARGETS, NEWEST, linear_launches
+from tests.support.lowering import packing_of
 from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import OWN_3_BITS, formats, random_codes
 
@@ -63,8 +64,8 @@ def multiplier(encoded, activations, gpu):
 def check(encoded, activations, target, rows, offsets=1.0):
     gpu, format = find_target(target), activation_format(activations)
     multiply, exact = multiplier(encoded, format, gpu), decode(encoded).astype(float)
-    packing = derive_packing(encoded.shape, encoded.format, gpu)
-    instruction = derive_warp_feed(packing, format, gpu).instruction
+    packing = packing_of(encoded.shape, encoded.format, gpu)
+    instruction = derive_warp_layout(packing, format, gpu).instruction
     errors = (3e-6 + ROUNDING.get(instruction.types, 0)) * np.abs(exact) + 2**-25 * (instruction.types == "f32.f16.f16")
     if encoded.scale:
         extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()

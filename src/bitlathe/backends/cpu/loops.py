@@ -8,21 +8,18 @@ from typing import Final
 
 from bitlathe.analysis.access_patterns import (
     Sizes,
-    Summary,
-    accesses_of,
-    at_sizes,
+    all_loops,
+    all_reductions,
     gathers,
-    needed_once,
+    nest_of,
     nominal,
     operations,
-    vector_cycles,
 )
-from bitlathe.analysis.nest import Nest
+from bitlathe.backends.cpu.summary import Summary, vector_cycles
 from bitlathe.errors import ScheduleError
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.compute import Compute, loop_nest
-from bitlathe.ir.expr import Buffer, Const, Expr, Reduce, Size, Var, ceil_div, iota
-from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.expr import Const, Expr, Reduce, Size, Var, ceil_div, iota
 from bitlathe.ir.stmt import Block, For, Kernel, LoopKind, Stmt
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
@@ -48,16 +45,8 @@ class _Vectorized:
 
 
 @dataclass(frozen=True, slots=True)
-class ByRule(Composite):
+class ByRule:
     definition: Compute
-
-    @property
-    def name(self) -> str:
-        return self.definition.output.name
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.definition.output,)
 
     def build(self, cpu: Cpu) -> Kernel:
         vectorized = _vectorized(merge_loops(self.definition), cpu)
@@ -74,7 +63,7 @@ class ByRule(Composite):
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
         vectorized = _vectorized(merge_loops(self.definition), cpu)
-        nest = _nest(vectorized.definition, sizes)
+        nest = nest_of(vectorized.definition, sizes)
         tiles = {"registers": {var.name: lanes for var, lanes in vectorized.spread.items()}}
         chosen, choices = Candidates(nest, (), (), nest.iterations * vectorized.body.cycles), {}
         if vectorized.axes:
@@ -88,30 +77,9 @@ class ByRule(Composite):
         reading = f"{scattered} of its accesses go lane by lane" if scattered else "read a vector at a time"
         work = nest.iterations * (operations(self.definition.value) + self.definition.reduces)
         decoder = reading if vectorized.spread else "not vectorised"
-        return Summary("rule", cpu.fma, decoder, tiles, chosen, self.nest(sizes, exact=True), work, choices)
-
-    def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
-        return _nest(self.definition, sizes, exact)
-
-
-def _nest(definition: Compute, sizes: Sizes, exact: bool = False) -> Nest:
-    loops, places = _loops(definition), loads(definition.place, definition.value)
-    accesses = tuple(dict.fromkeys(accesses_of([*loops], places, definition.place, exact)))
-    term = definition.value
-    while isinstance(term, Reduce):
-        term = term.body
-    if exact and _all_reductions(term):  # Then its loops are no perfect nest.
-        accesses = needed_once(accesses)
-    return Nest(tuple(var.name for var in loops), tuple(at_sizes(e, sizes) for e in loops.values()), accesses)
-
-
-def _all_reductions(value: Expr) -> list[Reduce]:
-    return [node for node in walk(value) if isinstance(node, Reduce)]
-
-
-def _loops(definition: Compute) -> dict[Var, Expr]:
-    axes = dict(zip(definition.axes, definition.shape, strict=True))
-    return axes | {reduction.axis: reduction.extent for reduction in _all_reductions(definition.value)}
+        return Summary(
+            "rule", cpu.fma, decoder, tiles, chosen, nest_of(self.definition, sizes, exact=True), work, choices
+        )
 
 
 def _in_vectors(definition: Compute, loops: Collection[Var], cpu: Cpu) -> tuple[Expr, Expr]:
@@ -122,9 +90,9 @@ def _in_vectors(definition: Compute, loops: Collection[Var], cpu: Cpu) -> tuple[
 def _vectorized(definition: Compute, cpu: Cpu) -> _Vectorized:
     """Reductions take the lanes if they suit them. Otherwise the axis does in which an element costs least."""
     blocked = rewrite(definition.value, lambda expr: in_blocks(expr) if isinstance(expr, Reduce) else expr)
-    if any(map(suits_lanes, _all_reductions(definition.value))):
+    if any(map(suits_lanes, all_reductions(definition.value))):
         return _along_reductions(definition, blocked, cpu)
-    plain, axes, loops = loop_nest(replace(definition, value=blocked), "rule"), definition.axes, _loops(definition)
+    plain, axes, loops = loop_nest(replace(definition, value=blocked), "rule"), definition.axes, all_loops(definition)
 
     def cycles(axis: Var) -> float:
         length = max(nominal(loops[axis]), 1)
@@ -150,14 +118,14 @@ def _along_reductions(definition: Compute, blocked: Expr, cpu: Cpu) -> _Vectoriz
         return in_lanes(expr, lanes(expr)) if isinstance(expr, Reduce) and suits_lanes(expr) else expr
 
     kernel = loop_nest(replace(definition, value=rewrite(blocked, divided)), "rule")
-    spread = {each.axis: lanes(each) for each in _all_reductions(definition.value) if suits_lanes(each)}
+    spread = {each.axis: lanes(each) for each in all_reductions(definition.value) if suits_lanes(each)}
     cycles = vector_cycles(cpu, *_in_vectors(definition, spread, cpu)) / cpu.lanes
     return _Vectorized(definition, kernel, list(definition.axes), spread, Body((1,) * len(definition.axes), cycles))
 
 
 def _interleaved(definition: Compute, cpu: Cpu) -> int:
     """The vectors of f32 in a step: enough to keep the units busy through a chain, or to fill one of a narrow type."""
-    if not all(map(_is_short, _all_reductions(definition.value))):
+    if not all(map(_is_short, all_reductions(definition.value))):
         return cpu.fma.latency
     if operations(definition.value) >= _LONG_CHAIN:
         return 2
@@ -169,13 +137,13 @@ def _lanes(extent: Expr, most: int) -> int:
 
 
 def _is_short(reduction: Reduce) -> bool:
-    steps = math.prod(bounds(each.extent).high for each in _all_reductions(reduction))
+    steps = math.prod(bounds(each.extent).high for each in all_reductions(reduction))
     return steps * max(len(loads(reduction)), operations(reduction) // 2, 1) <= _MOST_UNROLLED
 
 
 def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var]) -> Kernel:
     """Short reductions are unrolled, and the innermost loops lose their masks."""
-    short = {each.axis for each in _all_reductions(vectorized.definition.value) if _is_short(each)}
+    short = {each.axis for each in all_reductions(vectorized.definition.value) if _is_short(each)}
     axes_have_lanes = not vectorized.spread.keys().isdisjoint(vectorized.definition.axes)
 
     def finish(stmt: Stmt) -> Stmt | Block:
@@ -190,6 +158,6 @@ def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var
 
 
 def _schedule(vectorized: _Vectorized, cpu: Cpu) -> RuleSchedule:
-    symbols = [var.name for var in variables(*_loops(vectorized.definition).values()) if isinstance(var, Size)]
+    symbols = [var.name for var in variables(*all_loops(vectorized.definition).values()) if isinstance(var, Size)]
     sizes = (dict.fromkeys(symbols, rows) for rows in SAMPLED_ROWS[: None if symbols else 1])
-    return solve_rule([_nest(vectorized.definition, each) for each in sizes], vectorized.body, cpu)
+    return solve_rule([nest_of(vectorized.definition, each) for each in sizes], vectorized.body, cpu)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.locks import fork_safe_lock
+from bitlathe.runtime.device import Stream
 from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
 from bitlathe.runtime.pool_kernels import TableColumn
+from bitlathe.runtime.program import Arrays, Program
 from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, shape_of, sizes_of
 
 
@@ -32,7 +35,7 @@ class _Arena:
         self.memory, self.lock = allocate((0,), np.uint8), fork_safe_lock()
 
 
-class Program:
+class CpuProgram(Program):
     """Every parameter has a slot. A call fills the slots that changed, and copies them into the steps' arguments."""
 
     def __init__(self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]]) -> None:
@@ -59,8 +62,7 @@ class Program:
         self._arena = _Arena()
         self._placed: tuple[dict[Expr, int], int] | None = None  # The sizes and the arena that the slots are for.
 
-    def fork(self) -> "Program":
-        """The same steps and temporaries, to which other arrays can be bound."""
+    def fork(self) -> Self:
         with self._arena.lock:
             twin = copy.copy(self)
             twin._slots, twin._bound, twin._unbound = self._slots.copy(), dict(self._bound), set(self._unbound)
@@ -69,8 +71,7 @@ class Program:
     def takes(self, buffer: Buffer) -> bool:
         return buffer in self._slot_of
 
-    def bind(self, arrays: Mapping[Buffer, Array]) -> None:
-        """Give some buffers, such as weights, their arrays for all later calls."""
+    def bind(self, arrays: Mapping[Buffer, Any]) -> None:
         with self._arena.lock:
             self._bound_sizes = sizes_of(arrays, self._bound_sizes)
             self._attach({buffer: address(array) for buffer, array in arrays.items()})
@@ -80,18 +81,17 @@ class Program:
     def reserve(
         self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
     ) -> dict[Buffer, Array]:
-        """Give some buffers zeroed memory of their own for all later calls."""
         self.bind(arrays := {b: allocate(shape_of(b, sizes), b.dtype.numpy, huge_pages) for b in state})
         return arrays
 
-    def __call__(self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES) -> None:
-        """Run with an array for every input and output that is not bound. Their shapes give the other `sizes`."""
+    def __call__(
+        self, arrays: Arrays, threads: int = 1, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> None:
         self.prepared(arrays, threads, sizes)()
 
     def prepared(
-        self, arrays: Mapping[Buffer, Array], threads: int, sizes: Mapping[Expr, int] = NO_SIZES
+        self, arrays: Mapping[Buffer, Any], threads: int, sizes: Mapping[Expr, int] = NO_SIZES
     ) -> Callable[[], None]:
-        """A call that is checked once, and may be repeated for as long as the caller keeps the arrays."""
         check_given(self._unbound, arrays)
         known, checked = {**self._bound_sizes, **sizes}, self._checked
         forms = [(buffer, a.dtype, a.shape, a.strides, a.flags.aligned) for buffer, a in arrays.items()], known
@@ -109,7 +109,6 @@ class Program:
             shared_pool(threads).run(self._table, self._scratch_bytes)
 
     def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
-        """Any other symbolic size is taken at 1."""
         return sum(self._lengths(defaultdict(lambda: 1, sizes)))
 
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:

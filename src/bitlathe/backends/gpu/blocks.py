@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Final
 
-from bitlathe.backends.cpu.custom import definition_of, matrix_product, outermost, with_sweeps
 from bitlathe.backends.gpu.loops import across_warp
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder, loop_variable
@@ -35,6 +34,7 @@ from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Block, For, LoopKind
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import allocated, loads, relocated, substitute, walk
+from bitlathe.schedule.sweeps import definition_of, matrix_product, outermost, with_sweeps
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import InstructionOperand
 from bitlathe.targets.nvidia import Gpu, WarpInstruction

@@ -12,15 +12,16 @@ from typing import Final
 from bitlathe.analysis.accesses import Access, Scope, accesses, own_accesses
 from bitlathe.analysis.bounds_checks import TRUE
 from bitlathe.analysis.dependences import hazards, meeting
-from bitlathe.backends.cpu.custom import Custom, contracted, directly_nested, numbered, outermost
 from bitlathe.backends.gpu.blocks import deal_blocks
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.errors import KernelError
+from bitlathe.graph.groups import Custom
 from bitlathe.ir.builder import free_parameters, loop_variable
 from bitlathe.ir.expr import Buffer, Memory, Var, lift, round_up, static
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, Kernel, Let, LoopKind, Stmt, While
 from bitlathe.ir.walk import allocated, loads, relocated, rewrite, substitute, walk, written
+from bitlathe.schedule.sweeps import contracted, directly_nested, numbered, outermost
 from bitlathe.schedule.whole_tiles import trim_loops
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu

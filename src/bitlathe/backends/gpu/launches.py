@@ -3,12 +3,6 @@
 import math
 from collections.abc import Callable
 
-from bitlathe.backends.cpu.attention.paged import PagedAttention
-from bitlathe.backends.cpu.custom import Custom, directly_nested, numbered
-from bitlathe.backends.cpu.encode import Encode
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.backends.cpu.gemm.template import Contraction
-from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.gpu.attention.template import attention_launches
 from bitlathe.backends.gpu.custom import custom_launch
 from bitlathe.backends.gpu.encode import encoding_steps
@@ -18,20 +12,24 @@ from bitlathe.backends.gpu.gemm.template import contraction
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
+from bitlathe.graph.attention import PagedAttention
+from bitlathe.graph.contraction import Contraction
+from bitlathe.graph.groups import Custom, Encode, Fused, Group
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Expr, lift
 from bitlathe.ir.stmt import LoopKind
+from bitlathe.schedule.sweeps import directly_nested, numbered
 from bitlathe.targets.nvidia import Gpu
 
 
-def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
+def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
     def ruled(*definitions: Compute) -> list[Launch]:
         counts = ((each, math.prod(map(size, each.shape))) for each in definitions)
         return [by_rule(each, count, gpu) for each, count in counts if count]
 
     match group:
-        case ByRule(definition):
-            return ruled(definition)
+        case Compute():
+            return ruled(group)
         case Fused(rows):
             return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
         case Custom():
@@ -39,8 +37,8 @@ def launches_of(group: object, size: Callable[[Expr], int], gpu: Gpu) -> list[La
             return [custom_launch(group, gpu)] if size(programs) else []
         case Encode():
             return ruled(*encoding_steps(group))
-        case Contraction(view) if size(view.rows.size) and size(view.columns.size):
-            product = Product.of(view, gpu)
+        case Contraction() if size(group.rows.size) and size(group.columns.size):
+            product = Product.of(group, gpu)
             rows = size(product.view.rows.size)
             return [contraction(product, rows, *solve(product.problem(rows), gpu))]
         case PagedAttention(batch=batch) if tokens := size(group.output.shape[0]):

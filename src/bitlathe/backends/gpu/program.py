@@ -1,21 +1,26 @@
 """A compiled graph on a GPU: launches in a row on the caller's stream, and the memory between them."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
-from typing import Final
+from typing import Final, Self
 
 import numpy as np
 
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
+from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.codegen.emit_gpu import grid_loops
 from bitlathe.errors import DeviceMemoryError, ShapeError
 from bitlathe.formats.codec import Array
+from bitlathe.graph.graph import overwritten
+from bitlathe.graph.groups import Group
+from bitlathe.graph.plan import Plan
 from bitlathe.ir.expr import Buffer, Expr, round_up
 from bitlathe.ir.stmt import Parameter
 from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
+from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, row_major_strides, shape_of, sizes_of
 from bitlathe.targets.nvidia import Gpu
 
@@ -35,8 +40,8 @@ def device_of(gpu: Gpu) -> Device:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    group: object
+class _Step:
+    group: Group
     parameters: tuple[Parameter, ...]  # The group's own.
     arguments: tuple[Parameter, ...]  # What stands for each of them here.
 
@@ -47,21 +52,17 @@ class _Prepared:
     replay: Callable[[Stream], None] | None = None
 
 
-class GpuProgram:
+class GpuProgram(Program):
     """An array of the host's is copied for each call. A call with an earlier one's sizes and places is replayed."""
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        regions: Sequence[Sequence[Buffer]],
-        written: Collection[Buffer],
-        gpu: Gpu,
-        overwritten: Collection[Buffer] = (),
-    ) -> None:
-        """What the `overwritten` buffers hold before a call plays no part in it."""
-        self.device, self._steps, self._regions = device_of(gpu), steps, regions
-        self._written, self._overwritten = written, overwritten
-        self._taken = {p for step in steps for p in step.arguments if isinstance(p, Buffer)}.difference(*regions)
+    def __init__(self, plan: Plan, gpu: Gpu) -> None:
+        self.device, self._plan, self._regions = device_of(gpu), plan, plan.regions
+        self._steps = [_Step(*plan.groups[step.digest], step.parameters) for wave in plan.waves for step in wave]
+        self._written = {buffer for group in plan.steps for buffer in group.writes}
+        self._overwritten = overwritten(plan.stages.late)  # What these hold before a call need not be copied.
+        self._taken = {p for step in self._steps for p in step.arguments if isinstance(p, Buffer)}.difference(
+            *plan.regions
+        )
         self._unbound = set(self._taken)
         self._bound: dict[Buffer, DeviceArray] = {}
         self._bound_sizes: dict[Expr, int] = {}
@@ -69,15 +70,19 @@ class GpuProgram:
         self._workspaces: dict[Buffer | None, Allocation] = {}  # The temporaries are under None.
         self._prepared: OrderedDict[tuple[object, ...], _Prepared] = OrderedDict()
 
-    def fork(self) -> "GpuProgram":
-        """The same steps, with nothing bound."""
-        return GpuProgram(self._steps, self._regions, self._written, self.device.gpu, self._overwritten)
+    def fork(self) -> Self:
+        return type(self)(self._plan, self.device.gpu)
+
+    def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
+        return sum(self._lengths(defaultdict(lambda: 1, sizes)))
+
+    def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
+        return [round_up(evaluate(region[0].nbytes, sizes), _ALIGNMENT) for region in self._regions]
 
     def takes(self, buffer: Buffer) -> bool:
         return buffer in self._taken
 
     def bind(self, arrays: Mapping[Buffer, Array | DeviceArray]) -> None:
-        """Give some buffers, such as weights, their arrays for all later calls. Those of the host are copied."""
         with self.device.current(0):
             self._bound_sizes = sizes_of(arrays, self._bound_sizes)
             self._keep({b: a if isinstance(a, DeviceArray) else self.device.upload(a, 0) for b, a in arrays.items()})
@@ -85,7 +90,6 @@ class GpuProgram:
     def reserve(
         self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
     ) -> dict[Buffer, DeviceArray]:
-        """Give some buffers zeroed memory of their own for all later calls."""
         with self.device.current(0):
             arrays = {b: _row_major(b, sizes, self._zeroed(evaluate(b.nbytes, sizes), 0)) for b in state}
             self._bound_sizes |= sizes
@@ -95,7 +99,7 @@ class GpuProgram:
     def __call__(
         self,
         arrays: Mapping[Buffer, Array | DeviceArray],
-        threads: int = 0,
+        threads: int = 1,
         stream: Stream = 0,
         sizes: Mapping[Expr, int] = NO_SIZES,
     ) -> None:
@@ -156,9 +160,7 @@ class GpuProgram:
         return array.address
 
     def _calls(self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream) -> list[Call]:
-        from bitlathe.backends.gpu.launches import launches_of  # A CPU's programs start faster without the templates.
-
-        planned, solved = list[tuple[Step, Launch, dict[Expr, int]]](), dict[object, list[Launch]]()
+        planned, solved = list[tuple[_Step, Launch, dict[Expr, int]]](), dict[object, list[Launch]]()
         for step in self._steps:
             pairs = zip(step.parameters, step.arguments, strict=True)
             own: dict[Expr, int] = {p: sizes[a] for p, a in pairs if isinstance(p, Expr) and isinstance(a, Expr)}
@@ -167,8 +169,7 @@ class GpuProgram:
             planned += [(step, launch, {**own, **launch.sizes}) for launch in solved[key]]
 
         places = {buffer: array.address for buffer, array in self._bound.items()} | dict(addresses)
-        lengths = (round_up(evaluate(region[0].nbytes, sizes), _ALIGNMENT) for region in self._regions)
-        *offsets, total = accumulate(lengths, initial=0)
+        *offsets, total = accumulate(self._lengths(sizes), initial=0)
         start = self._workspace(None, total, stream)
         places |= {buffer: start + at for region, at in zip(self._regions, offsets, strict=True) for buffer in region}
         for buffer in (PARTIALS, TICKETS):
@@ -176,7 +177,7 @@ class GpuProgram:
             places[buffer] = self._workspace(buffer, length * buffer.dtype.nbytes, stream)
         return [self._call(*each, places) for each in planned]
 
-    def _call(self, step: Step, launch: Launch, sizes: Mapping[Expr, int], places: Mapping[Buffer, int]) -> Call:
+    def _call(self, step: _Step, launch: Launch, sizes: Mapping[Expr, int], places: Mapping[Buffer, int]) -> Call:
         renamed = {p: a for p, a in zip(step.parameters, step.arguments, strict=True) if isinstance(a, Buffer)}
 
         def argument(parameter: Parameter) -> int | bytes:

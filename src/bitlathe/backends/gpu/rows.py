@@ -4,10 +4,9 @@ import math
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import THREADS, in_team, team_size
+from bitlathe.graph.groups import Fused
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.compute import Compute, without_reductions
 from bitlathe.ir.expr import Buffer, Expr, Load, Memory, ceil_div, lift, minimum, select, unflatten
@@ -24,7 +23,7 @@ def by_rows(group: Fused, rows: int, gpu: Gpu) -> Launch:
 
 
 def _definitions(group: Fused) -> list[Compute]:
-    return [member.definition for member in group.members if isinstance(member, ByRule)]
+    return [member for member in group.members if isinstance(member, Compute)]
 
 
 @lru_cache(maxsize=256)

@@ -8,11 +8,11 @@ from typing import Final
 from bitlathe.errors import FormatError
 from bitlathe.formats.format import F16, Format
 from bitlathe.formats.names import activation_format
-from bitlathe.frontends.expressions.notation import Apply, Reference, Statement, Subscript, Term, pointing
+from bitlathe.frontends.expressions.notation import Apply, Reference, Statement, Term, pointing
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.ops.einsum import Factor, Point, contract, over_loops
+from bitlathe.graph.ops.einsum import Factor, Point, Subscript, contract, over_loops
 from bitlathe.graph.ops.rounding import rounded
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Op, exp, lift, maximum, minimum, sqrt

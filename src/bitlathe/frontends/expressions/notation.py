@@ -7,11 +7,12 @@ reference = name "[" subscripts "]", each a sum of whole multiples of loops and 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final, NamedTuple, TypeAlias, TypeVar
 
 from bitlathe.errors import ExpressionError
+from bitlathe.graph.ops.einsum import Subscript
 
 T = TypeVar("T")
 
@@ -25,27 +26,6 @@ _LARGEST_WEIGHT: Final = 1 << 20
 _NUMBER: Final = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _TOKEN: Final = re.compile(rf"\+=|max=|\*\*|//|{_NUMBER}|[^\W\d]\w*|\S")
 _AFFINE: Final = "A subscript is a sum of whole multiples of loops, such as 2*x + r - 1."
-
-
-@dataclass(frozen=True, slots=True)
-class Subscript:
-    weights: dict[str, int]  # By loop.
-    offset: int = 0
-
-    def plus(self, other: "Subscript", times: int = 1) -> "Subscript":
-        loops = {**self.weights, **other.weights}
-        weights = {loop: self.weights.get(loop, 0) + times * other.weights.get(loop, 0) for loop in loops}
-        return Subscript({loop: w for loop, w in weights.items() if w}, self.offset + times * other.offset)
-
-    def reach(self, sizes: Mapping[str, int]) -> tuple[int, int]:
-        """Its least and its greatest value. A loop with no size, or no steps, stays at zero."""
-        ends = [weight * max(sizes.get(loop, 1) - 1, 0) for loop, weight in self.weights.items()]
-        return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends)
-
-    @property
-    def loop(self) -> str | None:
-        """The loop, if the subscript is nothing more."""
-        return next(iter(self.weights)) if [*self.weights.values()] == [1] and not self.offset else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,19 @@
 """Recognising a sum of products, and the elementwise reader that can finish it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Final, TypeGuard
 
-from bitlathe.analysis.access_patterns import gathers
-from bitlathe.backends.cpu.gemm.view import Epilogue, Loops
+from bitlathe.graph.contraction import Epilogue
 from bitlathe.graph.fusion.renaming import inverse
-from bitlathe.graph.graph import Graph, Operation
-from bitlathe.ir.affine import is_size
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.affine import Sum, is_size
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, iota, lift, round_up, static
+from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, lift, round_up, static
+from bitlathe.ir.loops import Loops
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.walk import Tree, loads, substitute, variables, walk
-from bitlathe.targets.cpu import Cpu
 
 _WIDEST_STRIP: Final = 16  # On any CPU.
 _MOST_UNROLLED: Final = 49
@@ -27,12 +28,17 @@ class Match:
     depth: Loops
     x: Expr
     w: Expr
-    weight: Buffer | None = None  # If w just reads one, in the order of `weight_indices`.
+    weight: Buffer | None = None  # If w just reads one: whole rows, one for each column, from `first_row` on.
     converted: Load | None = None  # If, beside that, x just reads converted activations, along their rows.
 
     @property
     def loops(self) -> tuple[Loops, Loops, Loops, Loops]:
         return self.batch, self.rows, self.columns, self.depth
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is one product of two matrices, with no window to slide."""
+        return len(self.depth.variables) == 1 and not self.batch.variables
 
     @property
     def weight_shape(self) -> tuple[Expr, Expr]:
@@ -43,7 +49,24 @@ class Match:
         return simplify((self.batch.position * self._rows_per_batch + self.columns.position, self.depth.position))
 
     def is_in_order(self, weight: Load) -> bool:
-        return (weight.buffer.shape, simplify(weight.indices)) == (self.weight_shape, self.weight_indices)
+        """Whether each batch reads a run of the weight's rows in full, from the start of a strip."""
+        own, moving = replace(self, w=weight), (self.rows + self.columns + self.depth).variables
+        if (weight.buffer.shape[1], simplify(weight.indices[1])) != (self.depth.size, self.weight_indices[1]):
+            return False
+        return variables(own.first_row).isdisjoint(moving) and own.first_strip(_WIDEST_STRIP) is not None
+
+    @property
+    def first_row(self) -> Expr:
+        """The row of the `weight` that a batch's first column reads. It may be loaded from memory."""
+        assert isinstance(self.w, Load)
+        return simplify(self.fixed(self.w.indices[0] - self.columns.position))
+
+    def first_strip(self, height: int) -> Expr | None:
+        """The strip of that height at which a batch's weight starts, if it is sure to start at one."""
+        row = Sum.of(self.first_row)
+        if math.gcd(row.constant, *row.terms.values()) % height:
+            return None
+        return Sum({term: factor // height for term, factor in row.terms.items()}, row.constant // height).expression()
 
     def swapped(self) -> "Match":
         return Match(self.definition, self.batch, self.columns, self.rows, self.depth, self.w, self.x)
@@ -83,7 +106,7 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
         summed[term.axis], term = term.extent, term.body
     if not (summed and isinstance(term, Binary) and term.op is Op.MUL and term.dtype.bits >= 32):
         return None
-    extents = dict(zip(operation.axes, operation.shape, strict=True)) | summed
+    extents = operation.domain | summed
     if not all(map(is_size, extents.values())) or any(isinstance(node, Reduce) for node in walk(term)):
         return None
 
@@ -97,8 +120,9 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
     x, w = (substitute(factor, {var: lift(0) for var in summed if var not in depth}) for factor in (term.a, term.b))
     in_x, in_w, weight = variables(x), variables(w), w if _has_format(w) and w.buffer not in graph.temporaries else None
     free = [*operation.axes] if weight is not None and len(operation.axes) == 2 else running([*operation.axes])
-    batch = [axis for axis in free if axis in in_x and axis in in_w]
-    rows, columns = [axis for axis in free if axis not in in_w], [a for a in free if a in in_w and a not in in_x]
+    picking = variables(*loads(*weight.indices)) if weight is not None else set()  # Each step has a weight of its own.
+    batch = [axis for axis in free if axis in in_w and (axis in in_x or axis in picking)]
+    rows, columns = [axis for axis in free if axis not in in_w], [a for a in free if a in in_w and a not in batch]
     found = Match(operation, loops(batch), loops(rows), loops(columns), loops(depth), x, w)
     if weight is not None and columns and found.is_in_order(weight):
         if _has_format(x) and x.buffer in graph.temporaries and x.indices[1] is depth[-1]:
@@ -111,15 +135,6 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
 
 def _has_format(factor: Expr) -> TypeGuard[Load]:
     return isinstance(factor, Load) and factor.buffer.format is not None and factor.mask is None
-
-
-def runs_along_batch(found: Match, cpu: Cpu) -> bool:
-    """Whether only its batch walks memory in order, as a depthwise convolution's channels do if they are last."""
-
-    def is_in_order(loops: Loops) -> bool:
-        return any(not gathers(*substitute((found.x, found.w), {var: iota(cpu.lanes)})) for var in loops.variables)
-
-    return not found.columns.variables and is_in_order(found.batch) and not is_in_order(found.rows)
 
 
 def plain_epilogue(product: Compute) -> Epilogue:

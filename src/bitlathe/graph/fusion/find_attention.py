@@ -4,16 +4,15 @@ Whatever lies between the two products is written out as one expression, so view
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Final
 
-from bitlathe.backends.cpu.attention.cost import page_size
-from bitlathe.backends.cpu.attention.dense import DenseAttention
-from bitlathe.backends.cpu.gemm.view import Epilogue
+from bitlathe.graph.attention import DenseAttention
+from bitlathe.graph.contraction import Epilogue
 from bitlathe.graph.fusion.write_through import write_through
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.affine import Sum, is_size
 from bitlathe.ir.builder import loop_variable
@@ -34,10 +33,10 @@ from bitlathe.ir.expr import (
     lift,
     unflatten,
 )
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i64
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
-from bitlathe.targets.cpu import Cpu
 
 _MOST_PARTS: Final = 32
 _PEAKS: Final = (Op.MAX, Op.NAN_MAX)  # With either, a NaN reaches its whole row through the norm.
@@ -51,32 +50,26 @@ class _Softmax:
     hidden_rows_are_zero: bool
 
 
-def find_attention(graph: Graph, cpu: Cpu) -> Graph:
+def find_attention(graph: Graph, page_size: int) -> Graph:
     """Only where nothing else reads the scores, or anything that is made of them."""
-    if not any(map(_finds_peaks, graph.operations)):
+    if not any(map(_finds_peaks, graph.computes)):
         return graph
-    read = _reads_by_id(graph)
-    for first in filter(_products, graph.operations):
-        if parts := _parts(graph, first, read):
+    for first in filter(_products, graph.computes):
+        if parts := _parts(graph, first):
             merged, last = write_through(graph, parts[-1])
-            if (found := _attention(parts, last, cpu)) and _can_wait(graph, first, found, read):
+            if (found := _attention(parts, last, page_size)) and _can_wait(graph, first, found):
                 graph = eliminate_dead_code(
                     Graph([found if op is last else op for op in merged.operations], merged.temporaries)
                 )
-                read = _reads_by_id(graph)
     return graph
 
 
-def _reads_by_id(graph: Graph) -> dict[int, list[Buffer]]:
-    return {id(operation): reads(operation) for operation in graph.operations}
-
-
-def _finds_peaks(operation: Operation) -> bool:
+def _finds_peaks(operation: Compute) -> bool:
     return any(isinstance(node, Reduce) and node.op in _PEAKS for node in walk(operation.value))
 
 
-def _products(operation: Operation) -> list[Reduce]:
-    return _products_in(operation.value) if isinstance(operation, Compute) else []
+def _products(operation: Compute) -> list[Reduce]:
+    return _products_in(operation.value)
 
 
 def _products_in(expr: Expr) -> list[Reduce]:
@@ -84,13 +77,13 @@ def _products_in(expr: Expr) -> list[Reduce]:
     return [each for each in sums if isinstance(each.body, Binary) and each.body.op is Op.MUL]
 
 
-def _parts(graph: Graph, first: Operation, read: Mapping[int, list[Buffer]]) -> list[Compute]:
+def _parts(graph: Graph, first: Compute) -> list[Compute]:
     """`first` and all that follows from it, as far as another product, if nothing else needs any but that."""
     parts: list[Compute] = []
     made: set[Buffer] = set()
     is_whole = False
     for operation in graph.operations:
-        if operation is first or not made.isdisjoint(read[id(operation)]):
+        if operation is first or not made.isdisjoint(operation.reads):
             if is_whole or len(parts) == _MOST_PARTS or not isinstance(operation, Compute):
                 return []
             parts.append(operation)
@@ -102,12 +95,12 @@ def _parts(graph: Graph, first: Operation, read: Mapping[int, list[Buffer]]) -> 
     return parts if is_whole and any(map(_finds_peaks, parts)) and not any(p.output.format for p in parts) else []
 
 
-def _can_wait(graph: Graph, first: Operation, attention: DenseAttention, read: Mapping[int, list[Buffer]]) -> bool:
+def _can_wait(graph: Graph, first: Operation, attention: DenseAttention) -> bool:
     """Whether nothing that it reads is overwritten once the parts have begun to read it."""
-    needed, begun = set(reads(attention)), set[Buffer]()
+    needed, begun = set(attention.reads), set[Buffer]()
     for operation in dropwhile(lambda operation: operation is not first, graph.operations):
-        begun.update(needed.intersection(read[id(operation)]))
-        if operation.output in begun:
+        begun.update(needed.intersection(operation.reads))
+        if not begun.isdisjoint(operation.writes):
             return False
     return True
 
@@ -126,7 +119,7 @@ def _written_out(parts: Sequence[Compute], last: Compute) -> Expr:
     return rewrite(last.value, opened)
 
 
-def _attention(parts: Sequence[Compute], last: Compute, cpu: Cpu) -> DenseAttention | None:
+def _attention(parts: Sequence[Compute], last: Compute, page_size: int) -> DenseAttention | None:
     extents = {axis: extent for axis, extent in zip(last.axes, last.shape, strict=True) if extent is not lift(1)}
     ones = {axis: lift(0) for axis in last.axes if axis not in extents}
     place, value = simplify(substitute((last.place, _written_out(parts, last)), ones))
@@ -143,7 +136,7 @@ def _attention(parts: Sequence[Compute], last: Compute, cpu: Cpu) -> DenseAttent
                 score, result = substitute(softmax.score, {inner: product}), substitute(value, {outer: total})
                 found = _Found(extents, outer, inner, query, key, cell, product, score, Epilogue(total, place, result))
                 if found.fits():
-                    return found.operation(softmax.hidden_rows_are_zero, cpu)
+                    return found.operation(softmax.hidden_rows_are_zero, page_size)
     return None
 
 
@@ -214,7 +207,7 @@ class _Found:
             and not any(isinstance(node, Reduce) for node in pieces)
         )
 
-    def operation(self, hidden_rows_are_zero: bool, cpu: Cpu) -> DenseAttention:
+    def operation(self, hidden_rows_are_zero: bool, page_size: int) -> DenseAttention:
         """The last axis that keys and values do not depend on is the token. All other rows are numbered as heads."""
         (column,), position, keyed = self.columns, self.outer.axis, variables(self.key, self.cell)
         rows = sorted((axis for axis in self.extents if axis is not column), key=lambda axis: axis not in keyed)
@@ -233,7 +226,7 @@ class _Found:
             output=place.buffer,
             shape=(self.extents.get(token, lift(1)), heads, self.outer.extent, self.inner.extent, self.extents[column]),
             group=_group((key, cell), head, heads),
-            page_size=page_size(cpu),
+            page_size=page_size,
             position=position,
             column=column,
             key=key,

@@ -8,10 +8,9 @@ from itertools import groupby
 from typing import Final
 
 from bitlathe.analysis.access_patterns import at_sizes, step
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.backends.cpu.loops import ByRule
-from bitlathe.graph.fusion.groups import Group, Grouped
-from bitlathe.graph.graph import Graph, Operation, readers_of, reads
+from bitlathe.graph.backend import Backend
+from bitlathe.graph.graph import Graph, readers_of
+from bitlathe.graph.groups import Fused, Group, Grouped
 from bitlathe.ir.builder import loop_variable
 from bitlathe.ir.compute import Compute, reductions_in
 from bitlathe.ir.expr import (
@@ -30,15 +29,13 @@ from bitlathe.ir.expr import (
     static,
     unflatten,
 )
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 from bitlathe.schedule.merge_loops import merge_loops
 from bitlathe.schedule.reductions import suits_lanes
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
 
-_BLOCK_ELEMENTS: Final = 4096  # Enough to pay for a task, and few enough to stay in the nearest cache.
 _LONGEST_ROW: Final = 1 << 18  # A longer one would not stay in a cache, and its kernels can use all threads.
 _SYMBOLIC_LENGTH: Final = 1024
 
@@ -59,26 +56,26 @@ class _Chain:
         return max(_row_length(definition, depth) for definition, depth in self.depths.items())
 
 
-def fuse_rows(grouped: Grouped, graph: Graph, target: Cpu | Gpu) -> Grouped:
+def fuse_rows(grouped: Grouped, graph: Graph, backend: Backend) -> Grouped:
     """`graph` is the one that was grouped."""
     groups, readers = list[Group](), readers_of(graph)
-    for _, neighbours in groupby(grouped.groups, lambda group: isinstance(group, ByRule)):
+    for _, neighbours in groupby(grouped.groups, lambda group: isinstance(group, Compute)):
         run = list(neighbours)
-        definitions = [group.definition for group in run if isinstance(group, ByRule)]
+        definitions = [group for group in run if isinstance(group, Compute)]
         if len(definitions) < 2:
             groups += run
             continue
-        for chain in _chains(definitions, target):
+        for chain in _chains(definitions, backend):
             if len(chain.depths) > 1:
-                groups.append(_fused(chain, _private(chain, graph, readers), target))
+                groups.append(_fused(chain, _private(chain, graph, readers), backend))
             else:
-                groups += map(ByRule, chain.depths)
+                groups += chain.depths
     return replace(grouped, groups=groups)
 
 
-def _chains(definitions: Sequence[Compute], target: Cpu | Gpu) -> Iterator[_Chain]:
+def _chains(definitions: Sequence[Compute], backend: Backend) -> Iterator[_Chain]:
     """Each definition joins the chains that it must follow, or else ends them. Those that are open are independent."""
-    unfinished, sources = list[_Chain](), {definition: set(reads(definition)) for definition in definitions}
+    unfinished, sources = list[_Chain](), {definition: set(definition.reads) for definition in definitions}
 
     def must_follow(later: Compute, earlier: Compute) -> bool:
         return earlier.output is later.output or earlier.output in sources[later] or later.output in sources[earlier]
@@ -87,21 +84,21 @@ def _chains(definitions: Sequence[Compute], target: Cpu | Gpu) -> Iterator[_Chai
         before = [chain for chain in unfinished if any(must_follow(definition, other) for other in chain.depths)]
         unfinished = [chain for chain in unfinished if chain not in before]
         members = [*(member for chain in before for member in chain.depths), definition]
-        joined = _as_chain(members, target) if before else None
+        joined = _as_chain(members, backend) if before else None
         yield from () if joined else before
         unfinished.append(joined or _Chain({definition: 0}))
     yield from unfinished
 
 
-def _as_chain(members: list[Compute], target: Cpu | Gpu) -> _Chain | None:
+def _as_chain(members: list[Compute], backend: Backend) -> _Chain | None:
     """With as many rows as can be."""
     *others, last = members
-    if any(last.output in (other.output, *reads(other)) for other in others) or last.output in reads(last):
+    if any(last.output in (other.output, *other.reads) for other in others) or last.output in last.reads:
         return None
     for depth in range(len(last.shape), 0, -1):
         rows = _product(last.shape[:depth])
         depths = {member: _depth(member, rows) for member in members}
-        if all(depths.values()) and _is_row_by_row(chain := _Chain(depths)) and _is_worthwhile(chain, target):
+        if all(depths.values()) and _is_row_by_row(chain := _Chain(depths)) and _is_worthwhile(chain, backend):
             return chain
     return None
 
@@ -130,12 +127,9 @@ def _is_row_by_row(chain: _Chain) -> bool:
     return True
 
 
-def _is_worthwhile(chain: _Chain, target: Cpu | Gpu) -> bool:
-    rows, length = chain.rows, chain.row_length
-    if isinstance(target, Gpu):  # A team of threads takes each row, which pays only for a reduction of some length.
-        is_suited = any(definition.reduces for definition in chain.depths) and length >= 16
-    else:
-        is_suited = not isinstance(rows, Const) or rows.value >= target.cores or length <= 4 * _BLOCK_ELEMENTS
+def _is_worthwhile(chain: _Chain, backend: Backend) -> bool:
+    length = chain.row_length
+    is_suited = backend.should_fuse_rows(chain.rows, length, any(definition.reduces for definition in chain.depths))
     return is_suited and length <= _LONGEST_ROW and not any(_loses_vectors(*each) for each in chain.depths.items())
 
 
@@ -165,14 +159,14 @@ def _private(chain: _Chain, graph: Graph, readers: Mapping[Buffer, list[Operatio
     """The temporaries that nothing outside it reads. Grouping rewrites operations, so their results name them."""
 
     def is_private(buffer: Buffer) -> bool:
-        inside = Counter(member.output for member in chain.depths if buffer in reads(member))
-        return buffer in graph.temporaries and inside == Counter(reader.output for reader in readers[buffer])
+        inside = Counter(member.writes for member in chain.depths if buffer in member.reads)
+        return buffer in graph.temporaries and inside == Counter(reader.writes for reader in readers[buffer])
 
     return {member.output for member in chain.depths if is_private(member.output)}
 
 
-def _fused(chain: _Chain, private: set[Buffer], target: Cpu | Gpu) -> Fused:
-    rows, block = chain.rows, _block(chain, target)
+def _fused(chain: _Chain, private: set[Buffer], backend: Backend) -> Fused:
+    rows, block = chain.rows, _block(chain, backend)
     start = Var("start", i64, Interval(0, static(rows) - 1 if isinstance(rows, Const) else math.inf))
     count = lift(block) if block == 1 or rows % block is lift(0) else minimum(block, rows - start)
     row, held, members = loop_variable("row", block), dict[Buffer, tuple[Buffer, int]](), list[Compute]()
@@ -185,28 +179,27 @@ def _fused(chain: _Chain, private: set[Buffer], target: Cpu | Gpu) -> Fused:
 
     for definition, depth in chain.depths.items():
         output, axes, shape = definition.output, definition.axes[depth:], definition.shape[depth:]
-        if output in private and _fits(shape, target):
+        if output in private and _fits(shape, backend):
             held[output] = Buffer(output.name, output.dtype, (lift(block), *shape), Memory.SCRATCH), depth
         place, value = definition.at(*unflatten(start + row, definition.shape[:depth]), *axes)
         members.append(Compute((row, *axes), (count, *shape), *rewrite((place, value), in_scratch)))
-    if isinstance(target, Cpu):
-        members = _with_functions_shared(members, block, target)
-    return Fused(rows, block, start, tuple(map(ByRule, members)), ends_short=True)
+    members = _with_functions_shared(members, block, backend)
+    return Fused(rows, block, start, tuple(members), ends_short=True)
 
 
-def _block(chain: _Chain, target: Cpu | Gpu) -> int:
+def _block(chain: _Chain, backend: Backend) -> int:
     """The rows of a task: a power of two."""
-    most = 1 if isinstance(target, Gpu) else max(_BLOCK_ELEMENTS // chain.row_length, 1)
+    most = max(backend.task_elements // chain.row_length, 1)
     rows = max(static(chain.rows), 1) if isinstance(chain.rows, Const) else most
     return min(1 << most.bit_length() - 1, rows)
 
 
-def _fits(row: Sequence[Expr], target: Cpu | Gpu) -> bool:
-    """Whether a task can keep it to itself. On a GPU that is one number, which each thread has."""
-    return all(isinstance(extent, Const) for extent in row) and (_product(row) is lift(1) or isinstance(target, Cpu))
+def _fits(row: Sequence[Expr], backend: Backend) -> bool:
+    """Whether a task can keep a row of this shape to itself."""
+    return all(isinstance(extent, Const) for extent in row) and static(_product(row)) <= backend.private_elements
 
 
-def _with_functions_shared(members: list[Compute], block: int, cpu: Cpu) -> list[Compute]:
+def _with_functions_shared(members: list[Compute], block: int, backend: Backend) -> list[Compute]:
     """A costly function that several members take of the same row, as softmax does of `exp`, is computed once."""
     columns, sites = dict[Expr, Var](), dict[Expr, list[tuple[int, Expr, Var]]]()
     for position, member in enumerate(members):
@@ -215,7 +208,7 @@ def _with_functions_shared(members: list[Compute], block: int, cpu: Cpu) -> list
         for node in walk(member.value):
             if isinstance(node, Math) and not node.op.is_basic and not reductions_in(node):
                 match [var for var in loops if var in variables(node)]:
-                    case [var] if _fits([loops[var]], cpu):
+                    case [var] if _fits([loops[var]], backend):
                         column = columns.setdefault(loops[var], loop_variable("column", loops[var]))
                         sites.setdefault(substitute(node, {var: column}), []).append((position, node, var))
 
@@ -228,5 +221,5 @@ def _with_functions_shared(members: list[Compute], block: int, cpu: Cpu) -> list
                 value = substitute(members[position].value, {node: shared[row, var]})
                 members[position] = replace(members[position], value=value)
             members.insert(uses[0][0], Compute((row, column), (count, length), shared[row, column], function))
-            return _with_functions_shared(members, block, cpu)
+            return _with_functions_shared(members, block, backend)
     return members

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bitlathe.graph.fusion.renaming import inverse
-from bitlathe.graph.graph import Graph, Operation, reads
+from bitlathe.graph.graph import Graph
 from bitlathe.ir.compute import Compute, compute
 from bitlathe.ir.expr import Buffer, Const, Expr, Load, Reduce, Var, lift
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.walk import applied, loads, substitute, variables, walk
 
 
 def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
     """The new graph, and what `writer` has become. It may run later, so what it reads must not change meanwhile."""
-    readers = [operation for operation in graph.operations if writer.output in reads(operation)]
+    readers = [operation for operation in graph.operations if writer.output in operation.reads]
     if writer.output not in graph.temporaries or len(readers) != 1 or not isinstance(reader := readers[0], Compute):
         return graph, writer
     access, *others = (load for load in loads(reader.place, reader.value) if load.buffer is writer.output)

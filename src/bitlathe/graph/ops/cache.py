@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from bitlathe.backends.cpu.attention.paged import Batch, PagedAttention
 from bitlathe.decode.pages import Pages
 from bitlathe.errors import ShapeError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import cache_format
+from bitlathe.graph.attention import Batch, PagedAttention
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.rounding import encoded
 from bitlathe.ir.builder import array

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bitlathe.formats.format import F32, Format
-from bitlathe.frontends.expressions.notation import Subscript
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.compute import compute, reduce
@@ -16,6 +15,27 @@ from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, unflatten
 from bitlathe.ir.types import DType, f32
 
 Point = Mapping[str, Expr]
+
+
+@dataclass(frozen=True, slots=True)
+class Subscript:
+    weights: dict[str, int]  # By loop.
+    offset: int = 0
+
+    def plus(self, other: "Subscript", times: int = 1) -> "Subscript":
+        loops = {**self.weights, **other.weights}
+        weights = {loop: self.weights.get(loop, 0) + times * other.weights.get(loop, 0) for loop in loops}
+        return Subscript({loop: w for loop, w in weights.items() if w}, self.offset + times * other.offset)
+
+    def reach(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """Its least and its greatest value. A loop with no size, or no steps, stays at zero."""
+        ends = [weight * max(sizes.get(loop, 1) - 1, 0) for loop, weight in self.weights.items()]
+        return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends)
+
+    @property
+    def loop(self) -> str | None:
+        """The loop, if the subscript is nothing more."""
+        return next(iter(self.weights)) if [*self.weights.values()] == [1] and not self.offset else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from bitlathe.formats.format import F32, Format
 from bitlathe.graph.fusion.contractions import match_contraction
-from bitlathe.graph.graph import Graph, reads, with_loads
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.convolution import convolution
 from bitlathe.graph.passes.pack_weights import with_converted
 from bitlathe.ir.compute import Compute, compute
-from bitlathe.ir.expr import Buffer, Expr, Load, flatten, lift
+from bitlathe.ir.expr import Buffer, Load, flatten, lift
 from bitlathe.ir.simplify import simplify
 
 
@@ -37,7 +37,7 @@ def quantized_convolution(
     y = convolution(inner, x, inner.create(decoded), strides, padding, dilation, groups)
     for operation in inner.operations:
         assert isinstance(operation, Compute)
-        g.create(_as_packed(g, operation, decoded, activations) if decoded.output in reads(operation) else operation)
+        g.create(_as_packed(g, operation, decoded, activations) if decoded.output in operation.reads else operation)
     return y
 
 
@@ -54,16 +54,3 @@ def _as_packed(g: Graph, product: Compute, decoded: Compute, activations: Format
     converted = with_converted(g, layer, activations) if activations != F32 and has_channels else None
     layer = converted if converted and converted.depth.size is layer.depth.size else layer
     return replace(layer, w=w.buffer[layer.weight_indices]).rebuilt()
-
-
-def with_exact_pixels(graph: Graph) -> Graph:
-    """For a GPU, whose template reads converted activations only as a plain matrix: convolutions do without them."""
-    conversions = {op.output: op for op in graph.operations if isinstance(op, Compute) and op.output.format}
-
-    def exact(load: Load) -> Expr:
-        return conversions[load.buffer].at(*load.indices)[1] if load.buffer in conversions else load
-
-    operations = (
-        with_loads(op, exact) if isinstance(op, Compute) and len(op.axes) > 2 else op for op in graph.operations
-    )
-    return replace(graph, operations=[*operations]) if conversions else graph

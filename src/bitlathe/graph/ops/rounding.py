@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from bitlathe.backends.cpu.encode import magnitude_bits, ratio_to, scale_for
-from bitlathe.decode.lanewise import nearest_code, value_of
+from bitlathe.decode.lanewise import magnitude_bits, nearest_code, ratio_to, scale_for, value_of
 from bitlathe.formats.format import Format
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.compute import reduce

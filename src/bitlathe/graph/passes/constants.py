@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
-from bitlathe.graph.graph import Graph, reads, with_loads, writers_of
+from bitlathe.graph.graph import Graph, whole_results, writers_of
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Load, Size, static
@@ -25,8 +25,10 @@ class Stages:
 
     def is_constant(self, expr: Expr) -> bool:
         """Whether it is known early, given its loops."""
-        has_sizes = any(isinstance(node, Size) for node in walk(expr))
-        return not has_sizes and all(load.buffer in self.constants for load in loads(expr))
+        unknown = (
+            n for n in walk(expr) if isinstance(n, Size) or (isinstance(n, Load) and n.buffer not in self.constants)
+        )
+        return next(unknown, None) is None
 
     def hoist(self, definition: Compute) -> Buffer:
         self.constants.add(definition.output)
@@ -35,7 +37,7 @@ class Stages:
 
 def fold_constants(graph: Graph, constants: Collection[Buffer]) -> Stages:
     """A view of a constant is never stored: its readers, in either stage, read through it."""
-    writers = writers_of(graph)
+    writers, whole = writers_of(graph), whole_results(graph)
     given = {buffer for buffer in constants if is_static(buffer) and not writers[buffer]}
     stages, views = Stages(Graph(), Graph(), given), dict[Buffer, Compute]()
 
@@ -44,18 +46,13 @@ def fold_constants(graph: Graph, constants: Collection[Buffer]) -> Stages:
         return view.at(*load.indices)[1] if view and load.mask is None else load
 
     for operation in graph.operations:
-        if isinstance(operation, Compute):
-            operation = with_loads(operation, through_views) if views.keys() & reads(operation) else operation
-            output = operation.output
-            is_plain = (
-                output in graph.temporaries and len(writers[output]) == 1 and not (output.format or output.strides)
-            )
-            if is_plain and operation.place is output[operation.axes] and stages.is_constant(operation.value):
-                if _is_view(operation.value):
-                    views[output] = operation
-                elif is_static(output) and is_worth_storing(operation.shape, reads(operation)):
-                    stages.hoist(operation)
-                    continue
+        operation = operation.with_loads(through_views) if views.keys() & operation.reads else operation
+        if isinstance(operation, Compute) and operation.output in whole and stages.is_constant(operation.value):
+            if _is_view(operation.value):
+                views[operation.output] = operation
+            elif is_static(operation.output) and is_worth_storing(operation.shape, operation.reads):
+                stages.hoist(operation)
+                continue
         stages.late.operations.append(operation)
     stages.late = eliminate_dead_code(Graph(stages.late.operations, graph.temporaries - stages.constants))
     return stages

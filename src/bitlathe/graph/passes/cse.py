@@ -3,14 +3,15 @@
 from collections import Counter
 from functools import cache
 
-from bitlathe.graph.graph import Graph, Operation, readers_of, reads, with_loads, writers_of
+from bitlathe.graph.graph import Graph, pinned_in, writers_of
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Load, Reduce, Var
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.walk import substitute, walk
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
-    readers, writers, versions = readers_of(graph), writers_of(graph), Counter[Buffer]()
+    pinned, writers, versions = pinned_in(graph), writers_of(graph), Counter[Buffer]()
     firsts: dict[object, Buffer] = {}
     twins: dict[Buffer, Buffer] = {}
 
@@ -19,16 +20,14 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
     operations: list[Operation] = []
     for operation in graph.operations:
-        if isinstance(operation, Compute):
-            output = operation.output
-            operation = with_loads(operation, renamed) if twins.keys() & reads(operation) else operation
-            if output in graph.temporaries and len(writers[output]) == 1:
-                first = firsts.setdefault((*_meaning(operation), *(versions[b] for b in reads(operation))), output)
-                if first is not output and all(isinstance(reader, Compute) for reader in readers[output]):
-                    twins[output] = first
-                    continue
+        operation = operation.with_loads(renamed) if twins.keys() & operation.reads else operation
+        if isinstance(operation, Compute) and (output := operation.output) in graph.temporaries:
+            key = *_meaning(operation), *(versions[buffer] for buffer in operation.reads)
+            if len(writers[output]) == 1 and firsts.setdefault(key, output) is not output and output not in pinned:
+                twins[output] = firsts[key]
+                continue
         operations.append(operation)
-        versions[operation.output] += 1
+        versions.update(operation.writes)
     return Graph(operations, graph.temporaries - twins.keys())
 
 

@@ -26,9 +26,9 @@ def fold_scales(stages: Stages) -> None:
     operations, readers, writers = stages.late.operations, readers_of(stages.late), writers_of(stages.late)
     positions = {id(operation): at for at, operation in enumerate(operations)}
     for at, operation in enumerate(operations):
-        if (layer := match_layer(operation, stages)) and operation.output in stages.late.temporaries:
-            match readers[operation.output]:
-                case [Compute() as only] if writers[operation.output] == [at]:
+        if (layer := match_layer(operation, stages)) and (output := layer.definition.output) in stages.late.temporaries:
+            match readers[output]:
+                case [Compute() as only] if writers[output] == [at]:
                     reader = operations[positions[id(only)]]  # Another product may have changed it.
                     assert isinstance(reader, Compute)
                     if folded := _folded(layer, reader, stages):

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-from bitlathe.graph.graph import Graph, Operation, readers_of, with_loads, writers_of
+from bitlathe.graph.graph import Graph, pinned_in, readers_of, writers_of
 from bitlathe.ir.affine import Sum, conjuncts, is_size
 from bitlathe.ir.compute import Compute, axes_of, scatter
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Load, Op, Select, lift, maximum, minimum, select, unflatten
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import boolean, i64
 from bitlathe.ir.walk import substitute
@@ -77,12 +78,13 @@ def match_padding(operation: Operation) -> Padding | None:
 def share_halos(graph: Graph) -> Graph:
     """The other readers of an array that is padded read inside the padded one, so that only that one is stored."""
     readers, writers, homes = readers_of(graph), writers_of(graph), dict[Buffer, Padding]()
+    pinned = pinned_in(graph)
     for padding in filter(None, map(match_padding, graph.operations)):
         copy, padded = padding.interior, padding.whole.output
         if isinstance(copy.value, Load) and (x := copy.value.buffer) in graph.temporaries and x.format is None:
             is_copy = copy.value is x[simplify(copy.axes)] and copy.shape == x.shape and padded in graph.temporaries
             is_shared = len(readers[x]) > 1 and len(writers[x]) == len(writers[padded]) == 1
-            if is_copy and is_shared and all(isinstance(reader, Compute) for reader in readers[x]):
+            if is_copy and is_shared and x not in pinned:
                 homes.setdefault(x, padding)
 
     def inside(load: Load) -> Expr:
@@ -94,7 +96,6 @@ def share_halos(graph: Graph) -> Graph:
     moved, operations = {id(home.whole) for home in homes.values()}, list[Operation]()
     for operation in graph.operations if homes else ():
         if id(operation) not in moved:
-            operations.append(with_loads(operation, inside) if isinstance(operation, Compute) else operation)
-        if home := homes.get(operation.output):
-            operations.append(home.whole)
+            operations.append(operation.with_loads(inside))
+        operations += (homes[buffer].whole for buffer in operation.writes if buffer in homes)
     return Graph(operations, graph.temporaries) if homes else graph

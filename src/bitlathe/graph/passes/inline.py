@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Final
 
 from bitlathe.analysis.access_patterns import nominal, operations
-from bitlathe.backends.cpu.attention.dense import DenseAttention
-from bitlathe.graph.graph import Graph, Operation, reads, writers_of
+from bitlathe.graph.graph import Graph, whole_results, writers_of
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Select, Var, lift
 from bitlathe.ir.functions import where
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import recombined
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 
@@ -24,9 +24,10 @@ def inline(graph: Graph) -> Graph:
     """From the last operation to the first, so that each is judged by the readers that it will really have."""
     program, readers, writers = list(graph.operations), defaultdict[Buffer, set[int]](set), writers_of(graph)
 
+    whole = whole_results(graph)
     for position, producer in reversed(list(enumerate(program))):
-        output, sources = producer.output, reads(producer)
-        if isinstance(producer, Compute) and _is_plain(producer, graph) and writers[output] == [position]:
+        sources = producer.reads
+        if isinstance(producer, Compute) and (output := producer.output) in whole and not producer.reduces:
             # A read must not be moved past an update of its buffer.
             update = min((at for source in sources for at in writers[source] if at > position), default=math.inf)
             is_shared = len(readers[output]) > 1
@@ -35,34 +36,32 @@ def inline(graph: Graph) -> Graph:
                     program[at] = fused
                     for source in sources:
                         readers[source].add(at)
-                    if output not in reads(fused):
+                    if output not in fused.reads:
                         readers[output].remove(at)
-        for source in sources if readers[output] or output not in graph.temporaries else ():
+        is_live = producer.has_effects or any(
+            readers[each] or each not in graph.temporaries for each in producer.writes
+        )
+        for source in sources if is_live else ():
             readers[source].add(position)
     return eliminate_dead_code(replace(graph, operations=program))
 
 
-def _is_plain(producer: Compute, graph: Graph) -> bool:
-    is_whole = producer.place.indices == producer.axes and producer.place.mask is None
-    return is_whole and producer.output in graph.temporaries and not producer.output.format and not producer.reduces
-
-
 def _fused(producer: Compute, reader: Operation, is_shared: bool) -> Operation | None:
-    accesses = [access for access in loads(reader.value) if access.buffer is producer.output]
-    if not accesses or isinstance(reader, DenseAttention):  # That was given its query when it was found.
+    value, *others = reader.expressions or [lift(0)]
+    accesses = [access for access in loads(value) if access.buffer is producer.output]
+    if not accesses:
         return None
     if not _is_view(producer):
         is_once = not is_shared and len(accesses) == 1 and _takes_each_once(reader, accesses[0])
-        if not (is_once or _is_free(producer, reader)) or _weight(producer.value, reader.value) > _MOST_NODES:
+        if not (is_once or _is_free(producer, reader)) or _weight(producer.value, value) > _MOST_NODES:
             return None
-    value = reader.value
     while accesses:  # One of them may lie in another's subscript.
         access = accesses[0]
         body = recombined(producer.at(*access.indices)[1])
         value = substitute(value, {access: body if access.mask is None else where(access.mask, body)})
         value = value if access.mask is None else _chosen_once(value, access.mask)
         accesses = [access for access in loads(value) if access.buffer is producer.output]
-    return replace(reader, value=value)
+    return reader.with_expressions((value, *others))
 
 
 def _chosen_once(value: Expr, condition: Expr) -> Expr:
@@ -87,7 +86,7 @@ def _is_view(definition: Compute) -> bool:
 
 def _is_free(producer: Compute, reader: Operation) -> bool:
     """Whether it is made from its indices alone, and cheaply. A product's inner loop has no room even for that."""
-    terms = (node.body for node in walk(reader.value) if isinstance(node, Reduce) and node.op is Op.ADD)
+    terms = (node.body for node in walk(*reader.expressions) if isinstance(node, Reduce) and node.op is Op.ADD)
     is_product = any(isinstance(term, Binary) and term.op is Op.MUL for term in terms)
     is_cheap = not loads(producer.value) and operations(producer.value) <= _FREE_OPERATIONS
     return is_cheap and not (is_product and variables(producer.value))
@@ -95,11 +94,10 @@ def _is_free(producer: Compute, reader: Operation) -> bool:
 
 def _takes_each_once(reader: Operation, access: Load) -> bool:
     """It does not if a loop is missing from the subscripts, or if steps outnumber elements, as in a window."""
-    shape = reader.shape if isinstance(reader, Compute) else reader.output.shape
-    loops = dict(zip(reader.axes, shape, strict=True)) | dict(_reductions_around(access, reader.value))
+    loops = dict(reader.domain) | dict(_reductions_around(access, reader.expressions[0]))
     running = {var for var, extent in loops.items() if extent is not lift(1)}
     steps, elements = (math.prod(map(nominal, extents)) for extents in (loops.values(), access.buffer.shape))
-    is_padding = access.mask is not None and len(loops) == len(shape)  # Its border is mostly written apart.
+    is_padding = access.mask is not None and len(loops) == len(reader.domain)  # Its border is mostly written apart.
     return running <= variables(*access.indices) and (steps <= elements or is_padding)
 
 

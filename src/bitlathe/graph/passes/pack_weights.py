@@ -1,30 +1,31 @@
 """Make each product's constant factor a weight, which is packed once for the template, and maybe quantised."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Final
 
-from bitlathe.backends.cpu.gemm.view import Loops, is_computed
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.recipe import derive_recipe
 from bitlathe.formats.format import BF16, F16, F32, Format
 from bitlathe.graph.fusion.contractions import Match, match_contraction
-from bitlathe.graph.graph import Graph, Operation
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.constants import Stages, is_worth_storing
+from bitlathe.graph.passes.cse import eliminate_common_subexpressions
+from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.builder import loop_variable
 from bitlathe.ir.compute import Compute, compute
-from bitlathe.ir.expr import Cast, Expr, Load, Var, ceil_div, lift, minimum, round_up, select, static
+from bitlathe.ir.expr import Cast, Expr, Var, ceil_div, lift, minimum, round_up, select, static
+from bitlathe.ir.loops import Loops
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.types import DType, bf16, f16, f32, float_type
 from bitlathe.ir.walk import loads, substitute, variables
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
 
 _CHANNEL_UNIT: Final = 32  # A pixel's converted channels are whole trips of every instruction.
 
 
 def match_layer(operation: Operation, stages: Stages) -> Match | None:
     """A product in f32 whose w is constant."""
-    found = match_contraction(operation, stages.late)
+    found = None if stages.constants.isdisjoint(operation.reads) else match_contraction(operation, stages.late)
     if found is None or found.x.dtype != f32 or any(a.buffer.format for a in loads(found.w)):
         return None
     for layer in (found, found.swapped()):
@@ -35,12 +36,16 @@ def match_layer(operation: Operation, stages: Stages) -> Match | None:
     return None
 
 
-def pack_weights(stages: Stages, target: Cpu | Gpu, weights: Format | None, activations: Format | None) -> None:
-    packer = _Packer(stages, Graph([], set(stages.late.temporaries)), target, weights, activations or F32)
+def pack_weights(
+    stages: Stages, pack: Callable[["Packer", Match], Compute], weights: Format | None, activations: Format | None
+) -> None:
+    """`pack` is the back end's choice for each layer. Layers that have one input then share its conversion."""
+    packer = Packer(stages, Graph([], set(stages.late.temporaries)), weights, activations or F32)
     for operation in stages.late.operations:
         layer = match_layer(operation, stages)
-        packer.g.operations.append(packer.packed(channels_last(layer)) if layer else operation)
-    stages.late = packer.g
+        packer.g.operations.append(pack(packer, channels_last(layer)) if layer else operation)
+    has_grown = len(packer.g.operations) > len(stages.late.operations)
+    stages.late = inline(eliminate_common_subexpressions(packer.g)) if has_grown else packer.g
 
 
 def packing_kernel(source: Compute, decoder: Decoder) -> Compute:
@@ -57,31 +62,21 @@ def packing_kernel(source: Compute, decoder: Decoder) -> Compute:
 
 
 @dataclass(frozen=True, slots=True)
-class _Packer:
+class Packer:
+    """The ways to give a layer its weight. `g` is the late graph so far."""
+
     stages: Stages
     g: Graph
-    target: Cpu | Gpu
     weights: Format | None
     activations: Format
 
-    def packed(self, layer: Match) -> Compute:
-        is_linear = len(layer.depth.variables) == 1 and not layer.batch.variables
-        if not layer.columns.variables or (isinstance(self.target, Gpu) and not is_linear and not self.weights):
-            return laid_out(layer, self.stages).rebuilt()
-        format = self.weights or {f16: F16, bf16: BF16}.get(_stored_type(layer.w), F32)
-        if isinstance(self.target, Gpu):
-            return self.as_linear(layer, format) if is_linear else self.with_weight(layer, layer, format).rebuilt()
-        operand = derive_recipe(format, self.target).instruction.activations.element
-        is_native = isinstance(layer.x, Cast) and _stored_type(layer.x) == operand
-        # A convolution reads each pixel many times, so what it computes of one is stored.
-        converts = self.activations != F32 or is_native or (not is_linear and is_computed(layer.x))
-        converted = with_converted(self.g, layer, self.activations) if converts else None
-        return self.with_weight(converted or layer, layer, format).rebuilt()
+    def format_of(self, layer: Match) -> Format:
+        return self.weights or {f16: F16, bf16: BF16}.get(stored_type(layer.w), F32)
 
-    def with_weight(self, layer: Match, source: Match, format: Format) -> Match:
+    def with_weight(self, layer: Match, source: Match) -> Match:
         """`layer` is `source`, but its sum may be padded."""
         rows, columns = map(static, layer.weight_shape)
-        weight = nn.weight(loads(source.w)[0].buffer.name, (rows, columns), format)
+        weight = nn.weight(loads(source.w)[0].buffer.name, (rows, columns), self.format_of(source))
         batch, row = loop_variable("batch", layer.batch.size), loop_variable("row", layer.columns.size)
         place = weight[batch * (rows // static(layer.batch.size)) + row, layer.depth.position]
         loops = source.depth.bound(layer.depth.variables)
@@ -89,13 +84,6 @@ class _Packer:
         shape = layer.batch.size, layer.columns.size, *source.depth.extents
         self.stages.weights[weight] = Compute((batch, row, *layer.depth.variables), shape, place, value)
         return replace(layer, w=weight[layer.weight_indices])
-
-    def as_linear(self, layer: Match, format: Format) -> Compute:
-        """A product of two matrices, which is what a GPU's template takes, and a view of it."""
-        weight, converted = self.with_weight(layer, layer, format).w, with_converted(self.g, layer, self.activations)
-        assert isinstance(weight, Load) and converted and isinstance(converted.x, Load)
-        y = nn.linear(self.g, converted.x.buffer, weight.buffer)
-        return replace(layer.definition, value=y[converted.x.indices[0], weight.indices[0]])
 
 
 def laid_out(layer: Match, stages: Stages) -> Match:
@@ -140,5 +128,6 @@ def channels_last(layer: Match) -> Match:
     return replace(layer, depth=layer.depth.ending_with(last))
 
 
-def _stored_type(factor: Expr) -> DType:
+def stored_type(factor: Expr) -> DType:
+    """The type of a factor before it is widened."""
     return factor.source.dtype if isinstance(factor, Cast) else factor.dtype

@@ -8,46 +8,15 @@ from typing import Final
 import numpy as np
 
 from bitlathe.analysis.footprint import Numbers
-from bitlathe.analysis.nest import Access, Nest
-from bitlathe.analysis.subspaces import identity
 from bitlathe.analysis.tiling import Cut
 from bitlathe.backends.cpu.cost import divisors, most_rows, step_cycles
-from bitlathe.ir.types import DType
+from bitlathe.graph.attention import AttentionSizes, Heads, attention_nest
 from bitlathe.schedule.caches import Staging
 from bitlathe.schedule.policy import SAMPLED_ROWS, Candidates, choose, task_sides
 from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import WARP
 
 SEGMENT_PAGES: Final = 4  # Enough to pay for a task and a merge, and few enough to share out evenly.
 _STAGING_CYCLES: Final = 3  # To copy a vector of keys or values to scratch, transposed if need be.
-
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    group: int  # The query heads that share each key head.
-    size: int
-    value_size: int
-    page_size: int
-    dtype: DType  # In which the keys and values are stored.
-    is_paged: bool  # Whether they are stored as the template reads them. If not, it copies them to scratch.
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionSizes:
-    """The sizes of one call."""
-
-    key_heads: int
-    tokens: int
-    positions: int
-    position: int | None  # The first token's, if a token sees no further than its own.
-    segment: int | None = None  # The positions of a task, if tasks share a context.
-
-    def seen(self, task_tokens: Numbers) -> Numbers:
-        """The positions that a task visits, on average. It goes on as far as its last token sees."""
-        if self.position is None:
-            return self.positions
-        return np.minimum(self.position + (self.tokens + np.minimum(task_tokens, self.tokens)) / 2, self.positions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +33,6 @@ class AttentionSchedule:
         while rows * vectors < under_way and rows * (2 * vectors + 1) + cpu.fma.temporaries < cpu.family.registers:
             vectors *= 2
         return vectors
-
-
-def page_size(target: Cpu | Gpu) -> int:
-    """Positions in a page of the KV cache: the fewest that fill whole vectors, and whole lines even at a byte each.
-
-    On a GPU, each thread of a warp takes one.
-    """
-    return WARP if isinstance(target, Gpu) else math.lcm(target.family.line_bytes, target.lanes)
 
 
 @lru_cache(maxsize=64)
@@ -91,23 +52,6 @@ def solve_attention(heads: Heads, steps: tuple[AttentionSizes, ...], cpu: Cpu) -
     counts = [count for count in task_sides(most, best.tokens) if count < SAMPLED_ROWS[0] + best.tokens]
     samples = [attention_candidates(heads, best, np.array(counts), step, cpu) for step in steps]
     return replace(best, tokens=counts[choose(samples, cpu)[0]])
-
-
-def attention_nest(heads: Heads, step: AttentionSizes) -> Nest:
-    """A score needs whole rows, so these iterations are in no free order: only the arrays' sizes bound the traffic."""
-    head, row, position, element = identity(4)
-    size = min(heads.size, heads.value_size)
-    query_bits, value_bits = (32 * own / size for own in (heads.size, heads.value_size))
-    return Nest(
-        ("head", "row", "position", "element"),
-        (step.key_heads, step.tokens * heads.group, step.positions, size),
-        (
-            Access("output", (head, row, element), value_bits, writes=True),
-            Access("queries", (head, row, element), query_bits),
-            Access("keys", (head, position, element), query_bits * heads.dtype.bits / 32),
-            Access("values", (head, position, element), value_bits * heads.dtype.bits / 32),
-        ),
-    )
 
 
 def attention_candidates(

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Final
 
-from bitlathe.analysis.access_patterns import Sizes, Summary, at_sizes
+from bitlathe.analysis.access_patterns import Sizes, at_sizes
 from bitlathe.analysis.nest import Access, Nest
 from bitlathe.analysis.subspaces import identity
 from bitlathe.backends.cpu.attention.paged import Split
 from bitlathe.backends.cpu.attention.softmax import Record, columns, mean
+from bitlathe.backends.cpu.summary import Summary
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, lift, select, static
 from bitlathe.ir.fingerprint import Composite

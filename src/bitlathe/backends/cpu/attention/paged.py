@@ -1,53 +1,21 @@
 """Causal attention for a batch of sequences, whose keys and values lie in the pages of a cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from bitlathe.analysis.access_patterns import Sizes, at_sizes
-from bitlathe.backends.cpu.attention.cost import SEGMENT_PAGES, AttentionSizes, Heads
+from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.backends.cpu.attention.cost import SEGMENT_PAGES
 from bitlathe.backends.cpu.attention.pages import Page
 from bitlathe.backends.cpu.attention.softmax import Record, mean
-from bitlathe.backends.cpu.attention.template import Attention, Part, Task, first_seen
-from bitlathe.decode.pages import Pages
+from bitlathe.backends.cpu.attention.template import AttentionKernel, Part, Task
+from bitlathe.graph.attention import AttentionSizes, Batch, PagedAttention, first_seen
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.compute import Compute, reduce, scatter
-from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, minimum, select, static
+from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import f32, i64
 from bitlathe.schedule.policy import SAMPLED_ROWS
-
-
-@dataclass(frozen=True, slots=True)
-class Batch(Composite):
-    """Which tokens of a step belong to which sequence, and where each sequence's keys and values are."""
-
-    starts: Buffer  # [sequences + 1]: sequence s has the step's tokens starts[s] up to starts[s + 1].
-    lengths: Buffer  # [sequences]: its positions in the cache. The step's tokens are the last of them.
-    block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
-
-    def blocks(self, tokens: Expr, length: int) -> Expr:
-        """With room for each sequence's ragged end."""
-        return tokens // length + self.lengths.shape[0]
-
-    def first_block(self, sequence: Expr, length: int) -> Expr:
-        return self.starts[sequence] // length + sequence
-
-    def block(self, k: Builder, number: Expr, length: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Unless it is empty: its sequence, its first token, that one's position, and how many tokens it has."""
-        found = k.variable("found", 0)
-        for later in k.serial(self.lengths.shape[0] - 1, "later"):
-            k.store(found, select(self.first_block(later + 1, length) <= number, later + 1, found))
-        sequence = k.let("sequence", found)
-        return self.own_block(k, sequence, number - self.first_block(sequence, length), length)
-
-    def own_block(
-        self, k: Builder, sequence: Expr, index: Expr, length: int
-    ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        token, end = k.let("token", self.starts[sequence] + index * length), self.starts[sequence + 1]
-        with k.when(token < end):
-            position = k.let("position", self.lengths[sequence] - (end - token))
-            yield sequence, token, position, k.let("tokens", minimum(end - token, length))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,75 +49,38 @@ class Split(Composite):
 
 
 @dataclass(frozen=True, slots=True)
-class PagedAttention(Attention):
-    """A token sees its sequence up to its own position. The queries are scaled already, and shaped like the output."""
-
-    keys: Pages
-    values: Pages
-    batch: Batch
-    may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
-    window: int | None = None  # The most positions that a token sees.
-    split: Split | None = None
-    records: Buffer | None = None  # Where the tasks of a split sequence leave their sums, for `Merge`.
+class PagedKernel(AttentionKernel[PagedAttention]):
+    split: Split
+    records: Buffer  # Where the tasks of a split sequence leave their sums, for `Merge`.
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.output, self.records) if self.records else (self.output,)
-
-    @property
-    def sources(self) -> tuple[Buffer, ...]:
-        return *self.keys.planes, *self.values.planes, self.batch.starts, self.batch.lengths, self.batch.block_table
-
-    @property
-    def key_heads(self) -> int:
-        return self.keys.heads
-
-    @property
-    def heads(self) -> Heads:
-        group, keys = static(self.output.shape[1]) // self.key_heads, self.keys
-        return Heads(group, keys.size, self.values.size, keys.slots, keys.codes.dtype, True)
-
-    @property
-    def stored_as(self) -> str:
-        return self.keys.description
+        return self.attention.output, self.records
 
     @property
     def samples(self) -> tuple[AttentionSizes, ...]:
         return tuple(
-            AttentionSizes(self.key_heads, tokens, SAMPLED_ROWS[0], SAMPLED_ROWS[0] - tokens) for tokens in SAMPLED_ROWS
+            AttentionSizes(self.attention.key_heads, tokens, SAMPLED_ROWS[0], SAMPLED_ROWS[0] - tokens)
+            for tokens in SAMPLED_ROWS
         )
 
     @property
     def segment_pages(self) -> int:
         return SEGMENT_PAGES
 
-    def first_seen(self, position: Expr) -> Expr:
-        return first_seen(position + 1, self.window)
-
-    def sees(self, end: Expr, position: Expr) -> Expr:
-        """For the token just before `end`. Both may be counted from anywhere."""
-        return (position < end) & (position >= end - self.window) if self.window else position < end
-
     def step(self, sizes: Sizes) -> AttentionSizes:
-        """For one sequence, of `sizes["context"]` positions if that is given."""
-        tokens = at_sizes(self.output.shape[0], sizes)
-        positions = max(sizes.get("context", 0), tokens)
-        positions = min(positions, tokens + self.window - 1) if self.window else positions
-        segment = SEGMENT_PAGES * self.keys.slots if self.split and tokens == 1 else None
-        return AttentionSizes(self.key_heads, tokens, positions, positions - tokens, segment)
+        whole = self.attention.step(sizes)
+        return replace(whole, segment=SEGMENT_PAGES * self.attention.keys.slots) if whole.tokens == 1 else whole
 
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
         """By key head, and then by sequence. One that is split has its extra tasks before its block."""
-        batch, split = self.batch, self.split
-
-        def extra(sequence: Expr) -> Expr:
-            return split.extra(sequence) if split else lift(0)
+        batch, extra = self.attention.batch, self.split.extra
 
         def own(sequence: Expr) -> Expr:
             return extra(sequence) + batch.first_block(sequence + 1, length) - batch.first_block(sequence, length)
 
-        count = batch.blocks(self.output.shape[0], length) + (split.total[()] if split else 0)
-        for number in k.parallel(count * self.key_heads):
+        count = batch.blocks(self.attention.output.shape[0], length) + self.split.total[()]
+        for number in k.parallel(count * self.attention.key_heads):
             found, left = k.variable("found", 0), k.variable("left", number % count)
             with k.while_(left >= own(found)):
                 k.store(left, left - own(found))
@@ -158,39 +89,41 @@ class PagedAttention(Attention):
             segment = k.let("segment", minimum(left, extra(sequence)))
             for _, token, position, tokens in batch.own_block(k, sequence, left - segment, length):
                 part = self._part(k, sequence, segment)
-                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.window, part)
+                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.attention.window, part)
 
-    def _part(self, k: Builder, sequence: Expr, index: Expr) -> Part | None:
-        if not (self.split and (records := self.records)):
-            return None
+    def _part(self, k: Builder, sequence: Expr, index: Expr) -> Part:
         is_split = k.let("is_split", self.split.extra(sequence) > 0)
-        return Part(is_split, index, lambda head: Record(records, (index, sequence, head), self.values.size))
+        return Part(
+            is_split, index, lambda head: Record(self.records, (index, sequence, head), self.attention.values.size)
+        )
 
     def page(self, k: Builder, task: Task, index: Expr) -> Page:
-        return self._page(k.let("page", self.batch.block_table[task.sequence, index]), task.key_head)
+        return self._page(k.let("page", self.attention.batch.block_table[task.sequence, index]), task.key_head)
 
     def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
         """After a sequence's last comes the first of the next, or of the next head, unless that is partly empty."""
-        lengths, slots = self.batch.lengths, self.keys.slots
+        lengths, slots = self.attention.batch.lengths, self.attention.keys.slots
         wraps = (task.sequence + 1).equals(lengths.shape[0])
         later = k.let("later", select(wraps, 0, task.sequence + 1))
         moves_on = k.let("moves_on", (index + 1 >= pages) & (lengths[later] >= slots))
-        index = select(moves_on, first_seen(lengths[later], self.window) // slots, minimum(index + 1, pages - 1))
-        page = k.let("page", self.batch.block_table[select(moves_on, later, task.sequence), index])
+        index = select(
+            moves_on, first_seen(lengths[later], self.attention.window) // slots, minimum(index + 1, pages - 1)
+        )
+        page = k.let("page", self.attention.batch.block_table[select(moves_on, later, task.sequence), index])
         return self._page(
-            page, k.let("head", minimum(task.key_head + (moves_on & wraps).cast(i64), self.key_heads - 1))
+            page, k.let("head", minimum(task.key_head + (moves_on & wraps).cast(i64), self.attention.key_heads - 1))
         )
 
     def _page(self, page: Expr, head: Expr) -> Page:
         return Page(
-            lambda element, slot: self.keys.level(page, head, slot, element),
-            partial(self.values.level, page, head),
-            partial(self.keys.factored, page, head),
-            partial(self.values.factored, page, head),
+            lambda element, slot: self.attention.keys.level(page, head, slot, element),
+            partial(self.attention.values.level, page, head),
+            partial(self.attention.keys.factored, page, head),
+            partial(self.attention.values.factored, page, head),
         )
 
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
         return product
 
     def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
-        k.store(self.output[point], mean(total, norm))
+        k.store(self.attention.output[point], mean(total, norm))

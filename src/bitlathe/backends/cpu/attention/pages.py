@@ -6,8 +6,9 @@ from functools import partial
 from typing import Final, TypeAlias
 
 from bitlathe.analysis.access_patterns import gathers
-from bitlathe.backends.cpu.attention.cost import AttentionSchedule, Heads
+from bitlathe.backends.cpu.attention.cost import AttentionSchedule
 from bitlathe.backends.cpu.transpose import transpose
+from bitlathe.graph.attention import Heads
 from bitlathe.ir.builder import Builder, loop_variable
 from bitlathe.ir.expr import Expr, Load, ceil_div, iota, lift, minimum, round_up
 from bitlathe.ir.types import f32
@@ -82,7 +83,7 @@ class Stager:
 
     def _fetch_share(self, page: Page, first: Expr, count: int, whole: int) -> None:
         """The same share of every stream. Each is a part of a matrix, in the order of memory."""
-        heads, per_line = self.heads, self.cpu.family.line_bytes // self.heads.dtype.nbytes
+        heads, per_line = self.heads, self.cpu.line_bytes // self.heads.dtype.nbytes
         shapes = (heads.size, heads.page_size), (heads.page_size, heads.value_size)
         for matrix, (rows, columns) in zip((page.keys, page.values), shapes, strict=True):
             length, is_transposed = rows * columns // _STREAMS, self._is_transposed(matrix, rows, columns)
@@ -93,7 +94,7 @@ class Stager:
                     self._fetch(matrix(at % rows, at // rows) if is_transposed else matrix(at // columns, at % columns))
 
     def _fetch_factors(self, page: Page) -> None:
-        per_line, one = self.cpu.family.line_bytes // f32.nbytes, lift(1, f32)
+        per_line, one = self.cpu.line_bytes // f32.nbytes, lift(1, f32)
         for slot in map(lift, range(0, self.heads.page_size, per_line)):
             self._fetch(page.with_key_factor(slot, one), page.with_value_factor(slot, one))
 

@@ -7,11 +7,12 @@ from typing import Final
 
 from bitlathe.backends.cpu.attention.cost import AttentionSchedule
 from bitlathe.backends.cpu.attention.pages import Fetch, Matrix
+from bitlathe.backends.cpu.gemm.steps import register_tiles
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, lift, maximum, minimum, select
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.types import f32
-from bitlathe.schedule.loops import is_multiple, register_tiles
+from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
 
 # Steps to a round of prefetches. More would bunch them, which stalls a core, and fewer would take its load ports.

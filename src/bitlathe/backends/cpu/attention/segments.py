@@ -1,29 +1,26 @@
-"""Share a decoding token's attention among cores, a segment of its context to a task."""
+"""Give each attention its kernels. A decoding token's is shared among cores, a segment of its context to a task."""
 
 from dataclasses import replace
 
+from bitlathe.backends.cpu.attention.dense import DenseKernel
 from bitlathe.backends.cpu.attention.merge import Merge
-from bitlathe.backends.cpu.attention.paged import Batch, PagedAttention, Split
-from bitlathe.backends.cpu.loops import ByRule
-from bitlathe.graph.fusion.groups import Group, Grouped
-from bitlathe.targets.cpu import Cpu
-from bitlathe.targets.nvidia import Gpu
+from bitlathe.backends.cpu.attention.paged import PagedKernel, Split
+from bitlathe.graph.attention import Batch, DenseAttention, PagedAttention
+from bitlathe.graph.groups import Group, Grouped
 
 
-def spread_segments(grouped: Grouped, target: Cpu | Gpu) -> Grouped:
-    """That changes no bits, since one task would merge the same segments in the same order. A GPU has its own way."""
-    if isinstance(target, Gpu):
-        return grouped
+def with_attention_kernels(grouped: Grouped) -> Grouped:
+    """Sharing changes no bits, since one task would merge the same segments in the same order."""
     groups, temporaries = list[Group](), set(grouped.temporaries)
     splits: dict[tuple[Batch, int | None, int], Split] = {}  # Layers share them.
     for group in grouped.groups:
         if not isinstance(group, PagedAttention):
-            groups.append(group)
+            groups.append(DenseKernel(group) if isinstance(group, DenseAttention) else group)
             continue
         if (key := (group.batch, group.window, group.keys.slots)) not in splits:
             splits[key] = Split.of(*key)
-            groups.append(ByRule(splits[key].counting()))
+            groups.append(splits[key].counting())
         split, records = splits[key], splits[key].records(*group.output.shape[1:])
-        groups += [replace(group, split=split, records=records), Merge(split, records, group.output)]
+        groups += [PagedKernel(group, split, records), Merge(split, records, group.output)]
         temporaries |= {split.total, records}
     return replace(grouped, groups=groups, temporaries=temporaries)

@@ -4,7 +4,7 @@ A task takes one key head and a few tokens. Its rows are those tokens' query hea
 order, a page at a time, and what it cannot see leaves it exactly as it was. Segments start at fixed positions, and
 are merged in order, here or by another kernel. So a row's bits depend on nothing but its own query, keys and values.
 
-Where those come from is left to the kinds of `Attention`, which give them as expressions.
+Where those come from is left to the kinds of `AttentionKernel`, which give them as expressions.
 """
 
 import math
@@ -12,25 +12,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from bitlathe.analysis.access_patterns import Sizes, Summary, needed_once
-from bitlathe.backends.cpu.attention.cost import (
-    AttentionSchedule,
-    AttentionSizes,
-    Heads,
-    attention_candidates,
-    solve_attention,
-)
+from bitlathe.analysis.access_patterns import Sizes, needed_once
+from bitlathe.backends.cpu.attention.cost import AttentionSchedule, attention_candidates, solve_attention
 from bitlathe.backends.cpu.attention.pages import Page, Stager
 from bitlathe.backends.cpu.attention.ragged_product import RaggedProduct, Steps
 from bitlathe.backends.cpu.attention.softmax import ABREAST, LOWEST, Record, SoftmaxState, columns, weight
+from bitlathe.backends.cpu.summary import Summary
+from bitlathe.graph.attention import Attention, AttentionSizes, first_seen
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import (
     Buffer,
     Expr,
     Fold,
     Op,
-    Var,
     ceil_div,
     iota,
     lift,
@@ -48,10 +44,7 @@ from bitlathe.ir.walk import applied, masked
 from bitlathe.schedule.loops import vectors
 from bitlathe.targets.cpu import Cpu
 
-
-def first_seen(end: Expr, window: int | None) -> Expr:
-    """The first position in the window of the token just before `end`."""
-    return maximum(end - window, 0) if window else lift(0)
+A = TypeVar("A", bound=Attention)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,29 +77,18 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention(Composite, ABC):
-    """For each token and head, `softmax(score(query @ keys)) @ values` over the positions that it sees."""
+class AttentionKernel(Composite, ABC, Generic[A]):
+    """The template, with the parts left open that depend on where keys and values lie."""
 
-    axes: tuple[Var, ...]  # The token, the head and the element of it.
-    value: Expr  # The query: the fused prologue.
-    output: Buffer
+    attention: A
 
     @property
     def name(self) -> str:
-        return "attention"
+        return self.attention.name
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.output,)
-
-    @property
-    @abstractmethod
-    def sources(self) -> tuple[Buffer, ...]:
-        """What it reads besides the query."""
-
-    @property
-    @abstractmethod
-    def heads(self) -> Heads: ...
+        return self.attention.writes
 
     @property
     def segment_pages(self) -> int | None:
@@ -114,16 +96,12 @@ class Attention(Composite, ABC):
         return None
 
     @property
-    def stored_as(self) -> str:
-        return str(self.heads.dtype)
-
-    @property
     @abstractmethod
     def samples(self) -> tuple[AttentionSizes, ...]:
         """The steps that its schedule is chosen for."""
 
-    @abstractmethod
-    def step(self, sizes: Sizes) -> AttentionSizes: ...
+    def step(self, sizes: Sizes) -> AttentionSizes:
+        return self.attention.step(sizes)
 
     @abstractmethod
     def tasks(self, k: Builder, length: int) -> Iterator[Task]:
@@ -144,13 +122,14 @@ class Attention(Composite, ABC):
         """The result at a token, a head and an element, from the sum of weighted values and that of the weights."""
 
     def build(self, target: Cpu) -> Kernel:
-        k, schedule = Builder(), solve_attention(self.heads, self.samples, target)
+        k, schedule = Builder(), solve_attention(self.attention.heads, self.samples, target)
         for task in self.tasks(k, schedule.tokens):
             _Rows(k, self, task, schedule, target).attend()
         return k.kernel("attention")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
-        heads, step, s = self.heads, self.step(sizes), solve_attention(self.heads, self.samples, target)
+        heads, step = self.attention.heads, self.step(sizes)
+        s = solve_attention(heads, self.samples, target)
         chosen = attention_candidates(heads, s, s.tokens, step, target)
         staged = {"keys": not heads.is_paged, "values": s.stages_values}
         reading = (
@@ -159,7 +138,7 @@ class Attention(Composite, ABC):
         return Summary(
             "attention",
             target.fma,
-            f"{', '.join(reading)}, in {self.stored_as}",
+            f"{', '.join(reading)}, in {self.attention.stored_as}",
             {
                 "registers": {"row": s.rows, "position": s.vectors * target.lanes},
                 "task": {"row": min(s.tokens, step.tokens) * heads.group, "position": heads.page_size},
@@ -175,13 +154,13 @@ class _Rows:
     """Those of one task."""
 
     k: Builder
-    a: Attention
+    a: AttentionKernel[Any]
     task: Task
     schedule: AttentionSchedule
     target: Cpu
 
     def __post_init__(self) -> None:
-        k, heads, self.lanes = self.k, self.a.heads, self.target.lanes
+        k, heads, self.lanes = self.k, self.a.attention.heads, self.target.lanes
         self.heads, self.count = heads, self.task.tokens * heads.group
         self.stager = Stager(k, heads, self.schedule, self.target)
         self.run = math.gcd(heads.page_size, ABREAST * self.lanes)
@@ -204,7 +183,9 @@ class _Rows:
         end = k.let("end", ceil_div(task.end(task.tokens - 1), heads.page_size))
         for row in k.serial(self.count, "row"):
             for column in columns(k, heads.size, self.lanes):
-                k.store(self.queries[row, column], applied(a.value, a.axes, (*self.point(row), column)))
+                k.store(
+                    self.queries[row, column], applied(a.attention.value, a.attention.axes, (*self.point(row), column))
+                )
         sums = self.in_segments(first, end, a.segment_pages) if a.segment_pages else self.gather(first, end, end)
         if task.part:
             with k.when(task.part.is_split):

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from bitlathe.backends.cpu.gemm.operands import Operands, Panel, Source, nothing
-from bitlathe.decode.activations import Activations
-from bitlathe.ir.builder import Builder
+from bitlathe.backends.cpu.gemm.broadcast import EncodedBroadcaster
+from bitlathe.backends.cpu.gemm.cost import Schedule
+from bitlathe.backends.cpu.gemm.panels import Panel
+from bitlathe.backends.cpu.gemm.steps import Source, Steps, nothing
+from bitlathe.backends.cpu.gemm.view import View
 from bitlathe.ir.expr import Buffer, Expr, Load, Op, ceil_div, iota, lift, maximum, minimum, select
 from bitlathe.ir.layout import repeat, spatial
+from bitlathe.ir.tile import StoredTile, Tile
 from bitlathe.ir.types import DType, f32
 from bitlathe.targets.instruction import Instruction
 
@@ -49,11 +53,22 @@ class Rows:
     present: Expr  # Only the last band can lack any. Their sums are computed from another row, and never used.
 
 
+class TaskLoops(NamedTuple):
+    """What all the register tiles of one schedule share."""
+
+    steps: Steps
+    view: View
+    schedule: Schedule
+    x_tile: Tile
+    w_tile: Tile
+
+
 class RegisterTile:
-    def __init__(self, operands: Operands, rows: Rows, x: Source, panel: Panel, totals: Accumulators) -> None:
-        self.operands, self.rows, self.x, self.panel, self.totals = operands, rows, x, panel, totals
-        self.k: Builder = operands.k
-        self.instruction, self.width = operands.instruction, operands.schedule.vectors
+    def __init__(self, loops: TaskLoops, rows: Rows, x: Source, panel: Panel, totals: Accumulators) -> None:
+        self.steps, self.view, self.schedule, self.x_tile, self.w_tile = loops
+        self.k = self.steps.k
+        self.rows, self.x, self.panel, self.totals = rows, x, panel, totals
+        self.instruction, self.width = self.view.instruction, self.schedule.vectors
         self.bands = rows.size // self.instruction.height
 
     def clear(self) -> None:
@@ -62,11 +77,11 @@ class RegisterTile:
 
     def multiply(self, prefetch: Callable[[Expr], None], wide: Accumulators | None) -> None:
         """Add the panel's products to the totals. A long sum moves them to the `wide` ones at the end of each chain."""
-        k, block, chain, length = self.k, self.panel.block, self.operands.chain, self.operands.view.length
+        k, block, chain, length = self.k, self.panel.block, self.view.chain, self.view.c.length
         if not (chain and wide):
             self._add_steps(lift(0), block.depth, prefetch)
             return
-        unit, first = self.operands.view.unit(self.operands.cpu), block.start // chain
+        unit, first = self.view.unit, block.start // chain
         for later in k.serial(ceil_div(block.start + block.depth, chain) - first, "chain"):
             number = k.let("number", first + later)
             chain_end = k.let("chain_end", minimum((number + 1) * chain, length))
@@ -87,14 +102,14 @@ class RegisterTile:
                 k.store(total, select(is_last, whole.cast(total.dtype), 0))
 
     def _add_steps(self, start: Expr, depth: Expr, prefetch: Callable[[Expr], None]) -> None:
-        k, instruction, operands = self.k, self.instruction, self.operands
-        if not operands.view.segment:
+        k, instruction = self.k, self.instruction
+        if not self.view.c.segment:
             sums, row_major = self._registers(), spatial(instruction.height, instruction.rows)
             for at, place in self._each():
                 k.store(sums[at], instruction.sums.arranged([self.totals.operand(*place)], row_major))
             self._accumulate(sums, start, depth, prefetch)
             self._store(sums, self.totals)
-        elif operands.schedule.holds_totals:
+        elif self.schedule.holds_totals:
             held = Accumulators.allocate(k.registers, "held", f32, self.rows.size, self.width, instruction)
             self._copy(self.totals, held)
             self._add_segments(held, start, depth, prefetch)
@@ -104,28 +119,30 @@ class RegisterTile:
 
     def _accumulate(self, sums: Buffer, start: Expr, depth: Expr, each_trip: Callable[[Expr], None]) -> None:
         k, instruction, width = self.k, self.instruction, self.width
-        for offset in self.operands.steps(depth, self.operands.trip, lambda trip: each_trip(start + trip)):
-            weights = k.registers("weights", instruction.weights.vector, width)
-            activations = k.registers("activations", instruction.activations.vector, self.bands)
+        rows = replace(self.x_tile, shape=(self.rows.size, instruction.depth))
+        for offset in self.steps.each(depth, self.steps.trip, lambda trip: each_trip(start + trip)):
+            weights, first = StoredTile.allocate(k, "weights", self.w_tile, instruction.weights.layout), lift(0)
+            bands = StoredTile.allocate(k, "activations", rows, rows.layout)
             for vector in k.unrolled(width):
-                k.store(weights[vector], self.panel.operand(vector, start + offset))
+                k.store(weights[vector, first], self.panel.operand(vector, start + offset))
             for band in k.unrolled(self.bands):
-                k.store(activations[band], self.x(self.rows.first + band * instruction.height, start + offset))
+                k.store(x := bands[band, first], self.x(self.rows.first + band * instruction.height, start + offset))
                 for vector in k.unrolled(width):
                     place = sums[band * width + vector]
-                    k.store(place, instruction.apply(place, weights[vector], activations[band]))
+                    k.store(place, instruction.apply(place, weights[vector, first], x))
 
     def _add_segments(self, totals: Accumulators, origin: Expr, depth: Expr, prefetch: Callable[[Expr], None]) -> None:
-        k, encoded, panel, width = self.k, self.operands.view.x, self.panel, self.width
-        assert isinstance(encoded, Activations)
-        length, sums, first = encoded.feed.segment, self._registers(), self.rows.task + self.rows.first
-        each_round, each_trip = (nothing, prefetch) if self.operands.trip < length else (prefetch, nothing)
+        k, x, panel, width = self.k, self.view.x, self.panel, self.width
+        assert isinstance(x, EncodedBroadcaster), "only encoded activations have segments"
+        encoded = x.x.activations
+        length, sums, first = encoded.layout.segment, self._registers(), self.rows.task + self.rows.first
+        each_round, each_trip = (nothing, prefetch) if self.steps.trip < length else (prefetch, nothing)
         is_tall = self.instruction.height > 1  # Its rows start at different sums, which are cheaper added afterwards.
-        for offset in self.operands.segments(depth, length, lambda offset: each_round(origin + offset)):
+        for offset in self.steps.segments(depth, length, lambda offset: each_round(origin + offset)):
             start = origin + offset
 
             def stored(row: Expr, start: Expr = start) -> tuple[Expr, Expr]:
-                at, column = self.operands.view.stored_at(panel.block.batch, first + row, panel.block.start + start)
+                at, column = x.stored_at(panel.block, first + row, start)
                 return at, column // length
 
             for at, (band, _) in self._each():

@@ -16,47 +16,31 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from bitlathe.analysis.access_patterns import Sizes, Summary
+from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.cost import even_tiles
 from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
-from bitlathe.backends.cpu.gemm.operands import DepthBlock, Operands
 from bitlathe.backends.cpu.gemm.prefetch import Prefetcher
-from bitlathe.backends.cpu.gemm.register_tile import Accumulators, RegisterTile, Rows
+from bitlathe.backends.cpu.gemm.register_tile import Accumulators, RegisterTile, Rows, TaskLoops
 from bitlathe.backends.cpu.gemm.results import Results
-from bitlathe.backends.cpu.gemm.view import View
-from bitlathe.decode.decoder import Decoder
+from bitlathe.backends.cpu.gemm.steps import DepthBlock, register_tiles
+from bitlathe.backends.cpu.gemm.view import View, views_of
+from bitlathe.backends.cpu.summary import Summary
+from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Buffer, Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
-from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.expr import Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f64
-from bitlathe.schedule.loops import is_multiple, register_tiles
+from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
 
 
 @dataclass(frozen=True, slots=True)
-class Contraction(Composite):
-    view: View
-
-    @property
-    def name(self) -> str:
-        return (
-            f"{self.writes[0].name.removesuffix('.values')}, from {w.planes[0].name.removesuffix('.codes')}"
-            if isinstance(w := self.view.w, Decoder)
-            else self.writes[0].name
-        )
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        epilogue = self.view.epilogue
-        return epilogue.encoded.planes if epilogue.encoded else (epilogue.place.buffer,)
-
-    def views(self, cpu: Cpu) -> list[View]:
-        return list(self.view.alternatives(cpu))
+class Gemm:
+    contraction: Contraction
 
     def schedules(self, cpu: Cpu) -> tuple[Schedule, ...]:
         """One for each range of the number of rows, if that is symbolic."""
-        products = tuple(view.product({}, cpu) for view in self.views(cpu))
+        products = tuple(view.product({}) for view in views_of(self.contraction, cpu))
         return (solve(products, cpu),) if not products[0].symbolic else solve_ranges(products, cpu)
 
     def build(self, cpu: Cpu) -> Kernel:
@@ -64,8 +48,8 @@ class Contraction(Composite):
 
     def instantiate(self, schedules: tuple[Schedule, ...], cpu: Cpu) -> Kernel:
         """One kernel that picks among `schedules` by the number of rows that it is called with."""
-        k, views = Builder(), self.views(cpu)
-        *smaller, largest = (_Variant(k, views[schedule.view], schedule, cpu) for schedule in schedules)
+        k, views = Builder(), views_of(self.contraction, cpu)
+        *smaller, largest = (_Variant(k, views[schedule.view], schedule) for schedule in schedules)
         count = largest.tasks
         for variant in reversed(smaller):
             count = select(variant.applies, variant.tasks, count)
@@ -79,20 +63,20 @@ class Contraction(Composite):
         return k.kernel("contraction")
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
-        rows = self.views(cpu)[0].product(sizes, cpu)
+        views = views_of(self.contraction, cpu)
+        rows = views[0].product(sizes)
         s = next(s for s in self.schedules(cpu) if s.up_to is None or rows.extent(rows.rows) <= s.up_to)
-        view = self.views(cpu)[s.view]
-        product, bounded = view.product(sizes, cpu), view.nest(sizes, exact=True)
+        view = views[s.view]
+        product, bounded, (x, w) = view.product(sizes), view.c.nest(sizes, exact=True), view.tiles(s, sizes)
         axes = (product.rows, product.columns, product.depth)
         m, n, k = ("·".join(product.nest.loops[loop] for loop in axis) or "1" for axis in axes)
         width = s.vectors * product.instruction.rows
         task = {m: min(s.task_rows, product.extent(product.rows)), n: s.panels * width}
-        out = view.epilogue.encoded
-        how = view.w.description(product.instruction) if isinstance(view.w, Decoder) else view.reading(cpu).value
+        out = view.c.epilogue.encoded
         return Summary(
             "contraction",
             product.instruction,
-            f"{how}, {'once per panel' if s.staged else 'as it is used'}",
+            f"{view.w.description}, {'once per panel' if s.staged else 'as it is used'}",
             {"registers": {m: s.rows, n: width}, "panel": {n: width, k: s.depth}, "task": task},
             candidates(product, table_of([s]), cpu),
             bounded,
@@ -100,31 +84,34 @@ class Contraction(Composite):
             {
                 "order": f"tasks ({f'{n}, {m}' if s.rows_first else f'{m}, {n}'}), then {k}, {n}, {m}",
                 "broadcast": "packed for each block" if s.stages_rows else "read in place",
+                "moves, x": str(x),
+                "moves, w": str(w),
             }
-            | ({"epilogue": f"writes {out.feed.format} for {out.feed.instruction.name}"} if out else {}),
+            | ({"epilogue": f"writes {out.layout.format} for {out.layout.instruction.name}"} if out else {}),
         )
 
 
 class _Variant:
     """The template under one schedule."""
 
-    def __init__(self, k: Builder, view: View, schedule: Schedule, cpu: Cpu) -> None:
-        self.k, self.view, self.schedule, self.cpu = k, view, schedule, cpu
-        self.operands = Operands(k, view, schedule, cpu)
-        self.prefetcher = Prefetcher(self.operands)
-        self.instruction, self.lanes, self.m = self.operands.instruction, self.operands.lanes, view.rows.size
-        self.strips = view.strips(cpu)
+    def __init__(self, k: Builder, view: View, schedule: Schedule) -> None:
+        self.k, self.view, self.c, self.schedule = k, view, view.c, schedule
+        self.steps, (self.x_tile, self.w_tile) = view.steps(k, schedule), view.tiles(schedule, {})
+        self.loops = TaskLoops(self.steps, view, schedule, self.x_tile, self.w_tile)
+        self.prefetcher = Prefetcher(self.steps, view, schedule)
+        self.instruction, self.lanes, self.m = view.instruction, view.instruction.rows, view.c.rows.size
+        self.strips = view.w.strips
         is_static = isinstance(self.strips, Const)
         assert not is_static or schedule.vectors <= static(self.strips), "a panel is no wider than w"
         self.moves_back = is_static and not is_multiple(self.strips, schedule.vectors)
         self.panels = ceil_div(self.strips, schedule.vectors)
         self.column_blocks = ceil_div(self.panels, schedule.panels)
         self.width = schedule.vectors * self.lanes
-        self.bundle = fewest_panels(view.epilogue.granule, self.width)
+        self.bundle = fewest_panels(self.c.epilogue.granule, self.width)
         assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
-        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if view.rows.is_static else None
-        self.tasks = view.batch.size * self.row_blocks * self.column_blocks
+        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if self.c.rows.is_static else None
+        self.tasks = self.c.batch.size * self.row_blocks * self.column_blocks
 
     @property
     def applies(self) -> Expr:
@@ -132,7 +119,7 @@ class _Variant:
         return self.m <= self.schedule.up_to
 
     def task(self, task: Expr) -> None:
-        k, s, steps = self.k, self.schedule, self.view.length
+        k, s, steps = self.k, self.schedule, self.c.length
         batch, row_block, column_block = self.place_of(task)
         # Rows and panels are dealt evenly, so that no task converts an operand for the sake of a few.
         first_row, rows = self.rows_of(row_block)
@@ -140,31 +127,31 @@ class _Variant:
         panels = self.panels // self.column_blocks
         if self.panels % (self.column_blocks * self.bundle) is not lift(0):
             panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
-        results = Results(k, self.view, s, self.cpu, first_row, first_panel * self.width)
+        results = Results(k, self.view, s, first_row, first_panel * self.width)
 
         blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
         is_blocked = blocks is not lift(1)
         held = s.panels * s.task_rows if is_blocked else s.rows
-        totals = Accumulators.allocate(k.scratch, "totals", self.view.dtype, held, s.vectors, self.instruction)
+        totals = Accumulators.allocate(k.scratch, "totals", self.c.dtype, held, s.vectors, self.instruction)
         wide = (
             Accumulators.allocate(k.scratch, "wide", f64, held, s.vectors, self.instruction)
-            if self.operands.chain
+            if self.view.chain
             else None
         )
         for number in k.serial(blocks, "block"):
             start = number * s.depth
             depth = k.let("depth", s.depth if is_multiple(steps, s.depth) else minimum(steps - start, s.depth))
-            block = DepthBlock(batch, start, depth)
-            x = self.operands.rows(block, first_row, rows)
+            block = DepthBlock(batch, start, depth, lift(s.depth))
+            x = self.view.x.source(self.steps, self.x_tile, block, first_row, rows)
             for index in k.serial(panels, "panel"):
                 # The last panel moves back to stay whole. The strips that it repeats are not stored again.
                 new = (first_panel + index) * s.vectors
                 strip = k.let("strip", minimum(new, self.strips - s.vectors)) if self.moves_back else new
-                panel = self.operands.panel(block, strip)
+                panel = self.view.w.panel(self.steps, self.w_tile, block, strip)
                 for row, size in self.register_tiles(rows):
                     present = k.let("present", minimum(rows - row, size) if height > 1 else size)
                     own = totals.starting_at(index * s.task_rows + row if is_blocked else lift(0))
-                    tile = RegisterTile(self.operands, Rows(first_row, row, size, present), x, panel, own)
+                    tile = RegisterTile(self.loops, Rows(first_row, row, size, present), x, panel, own)
                     with k.when(number >= blocks - 1):
                         self.prefetcher.results(panel, first_row + row, size)
                     with k.when(number < 1):
@@ -209,7 +196,7 @@ class _Variant:
     def place_of(self, task: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, the block of rows and the block of columns."""
         k, batch = self.k, lift(0)
-        if self.view.batch.variables:
+        if self.c.batch.variables:
             batch = k.let("batch", task // (self.row_blocks * self.column_blocks))
             task = k.let("in_batch", task % (self.row_blocks * self.column_blocks))
         if self.schedule.rows_first:

@@ -5,8 +5,7 @@ That suits work which is done once, as packing a model's weights is: compiling i
 
 from dataclasses import replace
 
-from bitlathe.backends.cpu.loops import ByRule
-from bitlathe.graph.fusion.groups import Group, Grouped
+from bitlathe.graph.groups import Group, Grouped
 from bitlathe.ir.affine import Sum
 from bitlathe.ir.builder import loop_variable
 from bitlathe.ir.compute import Compute
@@ -21,8 +20,8 @@ def for_any_sizes(grouped: Grouped, cpu: Cpu) -> Grouped:
     arguments = dict(grouped.arguments)
 
     def loosened(group: Group) -> Group:
-        if isinstance(group, ByRule) and _is_affine(group.definition):
-            return ByRule(_loosened(group.definition, cpu.lanes, arguments))
+        if isinstance(group, Compute) and _is_affine(group):
+            return _loosened(group, cpu.lanes, arguments)
         return group
 
     return replace(grouped, groups=[*map(loosened, grouped.groups)], arguments=arguments)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Final, TypeVar
 
 from bitlathe.graph.fusion.contractions import match_contraction
-from bitlathe.graph.graph import Graph, reads, with_loads, writers_of
+from bitlathe.graph.graph import Graph, pinned_in, whole_results
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Const, Load, Var
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.walk import loads, variables
 from bitlathe.targets.cpu import Cpu
@@ -21,29 +22,29 @@ _CROWDED_BYTES: Final = 1024  # Rows that are a multiple of this apart fall in f
 
 
 def choose_layouts(graph: Graph, cpu: Cpu) -> Graph:
-    innermost, movable = _innermost_axes(graph), _movable(graph)
+    innermost, movable = _innermost_axes(graph), whole_results(graph).keys() - pinned_in(graph)
     laid = {buffer: _laid_out(buffer, axis, cpu) for buffer, axis in innermost.items() if buffer in movable}
+    laid = {old: new for old, new in laid.items() if new.shape != old.shape or innermost[old] < len(old.shape) - 1}
 
     def moved(load: Load) -> Load:
         if load.buffer not in laid:
             return load
         return Load(laid[load.buffer], _ending_with(load.indices, innermost[load.buffer]), load.mask)
 
-    def rewritten(operation: Compute) -> Compute:
-        operation = with_loads(operation, moved)
-        if (output := operation.output) not in laid:
+    def rewritten(operation: Operation) -> Operation:
+        operation = operation.with_loads(moved) if laid.keys() & operation.reads else operation
+        if not isinstance(operation, Compute) or (output := operation.output) not in laid:
             return operation
         axes, shape = _ending_with(operation.axes, innermost[output]), _ending_with(operation.shape, innermost[output])
         return Compute(axes, shape, moved(operation.place), operation.value)
 
-    operations = [rewritten(each) if isinstance(each, Compute) else each for each in graph.operations]
-    return Graph(operations, {laid.get(buffer, buffer) for buffer in graph.temporaries})
+    return Graph([*map(rewritten, graph.operations)], {laid.get(buffer, buffer) for buffer in graph.temporaries})
 
 
 def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
     """Forwards from the results of products, and then backwards from their operands. The first wish stands."""
     chosen: dict[Buffer, int] = {}
-    computes = [operation for operation in graph.operations if isinstance(operation, Compute)]
+    computes = graph.computes
     layers = {op.output: found for op in computes if (found := match_contraction(op, graph)) and found.weight}
 
     def wish(place: Load, along: Var) -> None:
@@ -73,18 +74,10 @@ def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
     return chosen
 
 
-def _movable(graph: Graph) -> set[Buffer]:
-    """Plain temporaries that one definition fills, and that nothing but definitions read."""
-    writers = writers_of(graph)
-    filled = (op.output for op in graph.operations if isinstance(op, Compute) and op.place.indices == op.axes)
-    plain = {b for b in filled if b in graph.temporaries and len(writers[b]) == 1 and not (b.format or b.strides)}
-    return plain.difference(*(reads(op) for op in graph.operations if not isinstance(op, Compute)))
-
-
 def _laid_out(buffer: Buffer, innermost: int, cpu: Cpu) -> Buffer:
     *outer, last = _ending_with(buffer.shape, innermost)
     if isinstance(last, Const) and last.value * buffer.dtype.nbytes % _CROWDED_BYTES == 0:
-        last += cpu.family.line_bytes // buffer.dtype.nbytes
+        last += cpu.line_bytes // buffer.dtype.nbytes
     return replace(buffer, shape=(*outer, last))
 
 

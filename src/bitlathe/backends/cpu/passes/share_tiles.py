@@ -1,19 +1,20 @@
 """Find the products in a row that move less if each core takes a block of rows through all of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Final
 
-from bitlathe.analysis.access_patterns import Sizes, array_name
+from bitlathe.analysis.access_patterns import Sizes, array_name, nest_of
 from bitlathe.analysis.fusion import Chain, Sharing
-from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.graph.fusion.contractions import match_contraction
-from bitlathe.graph.graph import Graph, Operation, readers_of, reads
+from bitlathe.graph.graph import Graph, readers_of
+from bitlathe.graph.groups import RowBlock
 from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.builder import loop_variable
 from bitlathe.ir.compute import Compute, compute
 from bitlathe.ir.expr import Buffer, Const, Expr, Interval, Load, Memory, Var, lift, static
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, substitute, variables
 from bitlathe.schedule.caches import usable_bytes
@@ -23,25 +24,14 @@ _TASKS_PER_CORE: Final = 4  # With fewer, the core that ends last holds up the o
 _LONGEST_CHAIN: Final = 16  # The search takes more than linear time in a chain's length.
 
 
-@dataclass(frozen=True, slots=True)
-class Blocked:
-    """Some operations, and a graph that does their work on the `block` rows from `start`."""
-
-    operations: tuple[Compute, ...]
-    rows: int
-    block: int
-    start: Var
-    body: Graph
-
-
 def chain_of(graph: Graph, operations: Sequence[Compute], sizes: Sizes) -> Chain:
     """Of operations that follow each other in `graph`."""
-    return Chain([ByRule(op).nest(sizes) for op in operations], {*map(array_name, _results(graph, operations))})
+    return Chain([nest_of(op, sizes) for op in operations], {*map(array_name, _results(graph, operations))})
 
 
-def share_tiles(graph: Graph, cpu: Cpu) -> list[Blocked]:
+def share_tiles(graph: Graph, cpu: Cpu) -> list[RowBlock]:
     """By the traffic through a core's own largest cache. Only static shapes are known well enough to model."""
-    found, readers = list[Blocked](), readers_of(graph)
+    found, readers = list[RowBlock](), readers_of(graph)
     for rows, run in groupby(graph.operations, lambda operation: _rows(operation, graph)):
         operations = [operation for operation in run if rows and isinstance(operation, Compute)]
         for some in (operations[at : at + _LONGEST_CHAIN] for at in range(0, len(operations), _LONGEST_CHAIN)):
@@ -65,7 +55,7 @@ def _with_readers(graph: Graph, some: Sequence[Compute], readers: Mapping[Buffer
     return Graph([*some, *(reader for operation in some for reader in readers[operation.output])], graph.temporaries)
 
 
-def _best_blocks(graph: Graph, operations: list[Compute], cpu: Cpu) -> list[Blocked]:
+def _best_blocks(graph: Graph, operations: list[Compute], cpu: Cpu) -> list[RowBlock]:
     chain, capacity = chain_of(graph, operations, {}), 8 * usable_bytes(cpu.levels[-3])
 
     def in_blocks(members: range) -> Sharing | None:
@@ -80,7 +70,7 @@ def _best_blocks(graph: Graph, operations: list[Compute], cpu: Cpu) -> list[Bloc
 def _is_static(operation: Operation) -> bool:
     if not isinstance(operation, Compute) or not operation.axes or operation.place.indices != operation.axes:
         return False
-    extents = (*operation.shape, *(extent for buffer in reads(operation) for extent in buffer.shape))
+    extents = (*operation.shape, *(extent for buffer in operation.reads for extent in buffer.shape))
     return operation.shape == operation.output.shape and all(isinstance(extent, Const) for extent in extents)
 
 
@@ -90,7 +80,7 @@ def _products(graph: Graph, operations: Sequence[Compute]) -> int:
 
 def _results(graph: Graph, operations: Sequence[Compute]) -> list[Buffer]:
     inside = {id(operation) for operation in operations}
-    read_elsewhere = {buffer for other in graph.operations if id(other) not in inside for buffer in reads(other)}
+    read_elsewhere = {buffer for other in graph.operations if id(other) not in inside for buffer in other.reads}
     outputs = (operation.output for operation in operations)
     return [buffer for buffer in outputs if buffer in read_elsewhere or buffer not in graph.temporaries]
 
@@ -110,7 +100,7 @@ def _can_block(graph: Graph, operations: Sequence[Compute]) -> bool:
     )
 
 
-def _blocked(operations: Sequence[Compute], block: int) -> Blocked:
+def _blocked(operations: Sequence[Compute], block: int) -> RowBlock:
     rows, body, held = static(operations[0].shape[0]), Graph(), dict[Buffer, Buffer]()
     start = Var("start", i64, Interval(0, rows - block))
     for operation in operations:
@@ -127,4 +117,4 @@ def _blocked(operations: Sequence[Compute], block: int) -> Blocked:
         body.create(Compute((row, *operation.axes[1:]), shape, own[row, *operation.axes[1:]], value))
     copy = compute(own.name, shape, lambda *point: own[point])
     body.update(replace(copy, place=operations[-1].output[start + copy.axes[0], *copy.axes[1:]]))
-    return Blocked(tuple(operations), rows, block, start, inline(body))
+    return RowBlock(tuple(operations), rows, block, start, inline(body))

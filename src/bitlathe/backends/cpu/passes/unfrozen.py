@@ -11,7 +11,7 @@ from bitlathe.analysis.access_patterns import gathers
 from bitlathe.backends.cpu.passes.layouts import choose_layouts
 from bitlathe.formats.format import F32
 from bitlathe.graph.fusion.contractions import Match, match_contraction
-from bitlathe.graph.graph import Graph, reads
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.constants import Stages, is_static
 from bitlathe.graph.passes.pack_weights import channels_last, laid_out, match_layer
@@ -29,8 +29,12 @@ def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -
     layers: dict[int, Match] = {}  # By position.
     for operation in graph.operations:
         if (layer := match_layer(operation, stages)) is None:
-            if (sources := reads(operation)) and stages.constants.issuperset(sources) and is_static(operation.output):
-                stages.constants.add(operation.output)
+            if (
+                (sources := operation.reads)
+                and stages.constants.issuperset(sources)
+                and all(map(is_static, operation.writes))
+            ):
+                stages.constants.update(operation.writes)
         elif _is_dot_products(layer, cpu):
             operation = _as_reduction(layer)
         elif layer.columns.variables:

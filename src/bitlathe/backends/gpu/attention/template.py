@@ -15,11 +15,11 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.backends.cpu.attention.paged import PagedAttention
 from bitlathe.backends.cpu.cost import divisors
 from bitlathe.backends.gpu.attention.tensor_cores import ROWS, instruction_for, tensor_attention
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, Launch
 from bitlathe.backends.gpu.loops import across_warp, by_rule
+from bitlathe.graph.attention import PagedAttention
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.compute import Compute, reduce, scatter
 from bitlathe.ir.expr import (

@@ -12,10 +12,10 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.backends.cpu.attention.paged import PagedAttention
+from bitlathe.backends.gpu.activations import tensor_cores_for
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.backends.gpu.loops import across_warp
-from bitlathe.decode.warp_feeds import tensor_cores_for
+from bitlathe.graph.attention import PagedAttention
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, iota, join, maximum, minimum, pick, select
 from bitlathe.ir.stmt import Kernel

@@ -9,13 +9,12 @@ for each piece:
     finish
 """
 
+from bitlathe.backends.gpu.activations import source_column
 from bitlathe.backends.gpu.gemm.finish import Finisher
 from bitlathe.backends.gpu.gemm.multiply import MmaMultiplier, Multiplier, PipelineStep, PlainMultiplier
 from bitlathe.backends.gpu.gemm.product import Work
 from bitlathe.backends.gpu.gemm.stages import Stages
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
-from bitlathe.decode.activations import Activations
-from bitlathe.decode.warp_feeds import source_column
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Expr, lift, minimum
 from bitlathe.schedule.loops import shared_out
@@ -44,10 +43,7 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
     k, work, piece = multiplier.k, multiplier.work, multiplier.piece
     with k.when(index < piece.count):
         step = PipelineStep(work.small("later", piece.first + index), k.let("free", index % work.tiling.stages))
-        if isinstance(work.view.x, Activations):
-            _copy_rows(multiplier, work.view.x, thread, step)
-        else:
-            _gather_rows(multiplier, work.view.x, thread, step)
+        (_copy_rows if work.view.x.layout else _gather_rows)(multiplier, thread, step)
         for plane in multiplier.stages.planes:
             for place in shared_out(k, plane.nbytes // 16, multiplier.lane, WARP):
                 place *= 16 // plane.staged.dtype.nbytes
@@ -56,17 +52,18 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
     k.run(ptx.commit_copies())
 
 
-def _copy_rows(multiplier: Multiplier, x: Activations, thread: Expr, step: PipelineStep) -> None:
+def _copy_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:
     """A row past the last repeats it."""
     work, stages = multiplier.work, multiplier.stages
     pieces = work.tiling.depth // stages.per_piece
     for place in shared_out(work.k, work.tiling.rows * pieces, thread, work.tiling.threads):
         row, column = place // pieces, place % pieces * stages.per_piece
-        source = x.values[minimum(multiplier.piece.row + row, work.m - 1), step.number * work.tiling.depth + column]
+        stored = work.stored_row(multiplier.piece, minimum(multiplier.piece.row + row, work.m - 1))
+        source = work.activations.values[stored, step.number * work.tiling.depth + column]
         work.k.run(ptx.copy_16_bytes(stages.activation(step.stage, row, column), source))
 
 
-def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: PipelineStep) -> None:
+def _gather_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:
     """Through their index map, so that a convolution needs no matrix of patches."""
     k, work, piece = multiplier.k, multiplier.work, multiplier.piece
     most_rows = int(min(bounds(work.m).high, MOST_BLOCKS))
@@ -74,5 +71,5 @@ def _gather_rows(multiplier: Multiplier, x: Expr, thread: Expr, step: PipelineSt
         row, slot = place // work.tiling.depth, place % work.tiling.depth
         column = step.number * work.tiling.depth + source_column(slot, work.instruction)
         own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=most_rows)
-        value = work.gathered(x, piece, own_row, lift(0), column)
+        value = work.gathered(work.view.x, piece, own_row, lift(0), column)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from bitlathe.backends.gpu.gemm.fragments import Fragments, as_operands
 from bitlathe.backends.gpu.gemm.product import Piece, Work
 from bitlathe.backends.gpu.gemm.stages import Stages
-from bitlathe.decode.activations import Activations
-from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.fragments import Fragments, as_operands
 from bitlathe.decode.grid import grid_of
 from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, select
 from bitlathe.ir.types import boolean, f32, u32
@@ -36,8 +34,8 @@ class Multiplier(ABC):
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
         self.k, self.work, self.stages, self.piece = work.k, work, stages, piece
         self.warp, self.lane, self.strip = thread // WARP, thread % WARP, work.strip(piece, thread // WARP)
-        w, self.rows, self.instruction = work.view.w, work.tiling.rows, work.instruction
-        self.fragments = Fragments(w, work.instruction, self.strip, self.lane) if isinstance(w, Decoder) else None
+        w, self.rows, self.instruction = work.view.w.decoder, work.tiling.rows, work.instruction
+        self.fragments = Fragments(w, work.instruction, self.strip, self.lane) if w else None
 
     @abstractmethod
     def multiply(self, step: PipelineStep) -> None: ...
@@ -51,8 +49,8 @@ class Multiplier(ABC):
         """Within the tile."""
 
     def last_factor(self) -> Expr:
-        feed = self.work.product.feed
-        own = grid_of(feed.format.element) if feed and self.instruction.is_integer else None
+        layout = self.work.product.layout
+        own = grid_of(layout.format.element) if layout and self.instruction.is_integer else None
         factor = self.fragments.last_factor() if self.fragments else lift(1, f32)
         return factor * own.unit if own and own.unit != 1 else factor
 
@@ -71,7 +69,6 @@ class Multiplier(ABC):
     def _gathered(self, column: Expr) -> Expr:
         """No other thread needs these elements, so they come straight from memory."""
         view = self.work.view
-        assert isinstance(view.w, Expr)
         rows = minimum(self.strip * STRIP + self.lane // 4 * 4 + iota(4), view.columns.size - 1)
         return self.work.gathered(view.w, self.piece, lift(0), rows, column).broadcast(4)
 
@@ -118,8 +115,8 @@ class TensorMultiplier(Multiplier):
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr, together: int) -> None:
         """One instruction takes so many rows `together`."""
         super().__init__(work, stages, piece, thread)
-        k, feed = self.k, work.product.feed
-        self.together, self.segment = together, feed.segment if feed and feed.scales_sums else None
+        k, layout = self.k, work.product.layout
+        self.together, self.segment = together, layout.segment if layout and layout.scales_sums else None
         self.sums = k.registers("sums", self.instruction.sums.element.vector(together // 2), 2, self.rows // together)
         if self.segment:
             self.scaled = k.registers("scaled", f32.vector(4), self.rows // 4)
@@ -173,15 +170,17 @@ class TensorMultiplier(Multiplier):
         ]
 
     def _scale(self, step: PipelineStep, column: Expr) -> None:
-        k, x = self.k, self.work.view.x
-        assert isinstance(x, Activations) and self.fragments
+        k, work, x = self.k, self.work, self.work.activations
+        assert self.fragments
         scale, *offset = (k.let("factor", each) for each in self.staged(self.fragments.factors(column), step))
         for total, sums in enumerate(self._by_row()):
             row = self.piece.row + self.row_of(lift(total))
-            own = x.scales[column // x.feed.group, row]  # Scales meet first: a sum times a huge one could overflow.
+            if work.stored_row(self.piece, lift(0)) is not lift(0):  # Only whole tiles from the first row are padded.
+                row = work.stored_row(self.piece, minimum(row, work.m - 1))
+            own = x.scales[column // x.layout.group, row]  # Scales meet first: a sum times a huge one could overflow.
             value = fma(sums.cast(f32), scale * own, self.scaled[total])
             if offset:
-                value = fma(offset[0], x.totals[column // x.feed.segment, row] * own, value)
+                value = fma(offset[0], x.totals[column // x.layout.segment, row] * own, value)
             k.store(self.scaled[total], value)
 
 

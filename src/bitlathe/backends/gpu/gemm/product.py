@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Final
 
-from bitlathe.backends.cpu.gemm.view import View
+from bitlathe.backends.gpu.activations import tensor_cores_for
 from bitlathe.backends.gpu.gemm.cost import Problem, Tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.decode.activations import ActivationLayout, Activations
-from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.warp_feeds import tensor_cores_for
+from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, PackedOperand
 from bitlathe.formats.format import BF16, F16
+from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Cast, Expr, Size, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.expr import Expr, Size, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, f16
 from bitlathe.locks import cached_property
 from bitlathe.targets.nvidia import STRIP, Gpu, WarpInstruction
@@ -25,29 +26,29 @@ _LONGEST_STAGED_GROUP: Final = 128
 
 @dataclass(frozen=True)
 class Product:
-    view: View
+    view: Contraction
     gpu: Gpu
 
     @staticmethod
-    def of(view: View, gpu: Gpu) -> "Product":
+    def of(view: Contraction, gpu: Gpu) -> "Product":
         """If w has too few columns to fill a strip, x may do better in its place."""
-        if isinstance(view.x, Expr) and isinstance(view.w, Expr) and view.rows.is_static:
+        if view.can_transpose and view.rows.is_static:
             columns, rows = static(view.columns.size), static(view.rows.size)
             if columns < min(rows, STRIP):
-                view = replace(view, rows=view.columns, columns=view.rows, x=view.w, w=view.x)
+                view = view.transposed()
         return Product(view, gpu)
 
     @property
-    def feed(self) -> ActivationLayout | None:
-        return self.view.x.feed if isinstance(self.view.x, Activations) else None
+    def layout(self) -> ActivationLayout | None:
+        return self.view.x.layout
 
     @cached_property
     def instruction(self) -> WarpInstruction:
         """Arrays of 16-bit floats are multiplied as they are, if both have one type."""
-        if self.feed:
-            assert isinstance(self.feed.instruction, WarpInstruction)
-            return self.feed.instruction
-        types = {factor.source.dtype if isinstance(factor, Cast) else None for factor in (self.view.x, self.view.w)}
+        if self.layout:
+            assert isinstance(self.layout.instruction, WarpInstruction)
+            return self.layout.instruction
+        types = {factor.tile(1, 1).format for factor in (self.view.x, self.view.w)}
         format = F16 if types == {f16} else BF16 if types == {bf16} else None
         return (format and tensor_cores_for(format.element, self.gpu)) or self.gpu.fma
 
@@ -62,22 +63,22 @@ class Product:
 
     @property
     def columns(self) -> int:
-        return self.feed.columns if self.feed else round_up(self.view.steps, self.slab)
+        return self.layout.columns if self.layout else round_up(static(self.view.length), self.slab)
 
     def problem(self, rows: int) -> Problem:
-        w, instruction, unit = self.view.w, self.instruction, self.slab
+        w, instruction, unit = self.view.w.decoder, self.instruction, self.slab
         bits, decode = float(instruction.weights.element.bits), 4.0
-        if isinstance(w, Decoder):
+        if w:
             packing, recipe = w.packing, w.packing.recipe
             bits = sum(8 * math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
             bits /= math.prod(packing.tile.shape)
             decode = recipe.integer_operations if instruction.weights.element.bits == 8 else recipe.float_operations
             group = packing.group if packing.group < self.columns else 1
             unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
-        factors = self.feed.scales_sums + self.feed.has_totals if self.feed else 0
+        factors = self.layout.scales_sums + self.layout.has_totals if self.layout else 0
         return Problem(
             static(self.view.batch.size), rows, self.strips, self.columns, instruction,
-            unit, bits, decode, factors, isinstance(w, Decoder),
+            unit, bits, decode, factors, bool(w),
         )  # fmt: skip
 
 
@@ -120,13 +121,31 @@ class Work:
         """An index that is known to be small, so that its divisions take 32 bits."""
         return self.k.let(name, value, below=MOST_BLOCKS)
 
-    def gathered(self, factor: Expr, piece: Piece, row: Expr, columns: Expr, step: Expr) -> Expr:
+    def gathered(self, factor: Operand, piece: Piece, row: Expr, columns: Expr, step: Expr) -> Expr:
         """A plain factor, through its index map. It is zero past the end of the sum."""
-        inside = self.k.let("step", minimum(step, self.view.steps - 1), below=self.view.steps)
-        return select(step < self.view.steps, self.view.bind(factor, piece.batch, row, columns, inside), 0)
+        assert isinstance(factor, ArrayOperand)
+        length = static(self.view.length)
+        inside = self.k.let("step", minimum(step, length - 1), below=length)
+        return select(step < length, self.view.bind(factor.value, piece.batch, row, columns, inside), 0)
 
     def strip(self, piece: Piece, warp: Expr) -> Expr:
         """A warp past the last strip repeats it, and stores nothing."""
         is_ragged = self.product.strips % self.tiling.warps
         own = minimum(piece.strip + warp, self.product.strips - 1) if is_ragged else piece.strip + warp
-        return self.k.let("own_strip", own, below=self.product.strips)
+        own = self.k.let("own_strip", own, below=self.product.strips)
+        w = self.view.w
+        return (
+            self.k.let("stored_strip", self.view.bind(w.first_strip, piece.batch) + own)
+            if isinstance(w, PackedOperand)
+            else own
+        )
+
+    def stored_row(self, piece: Piece, row: Expr) -> Expr:
+        """Where a row of the product lies among the encoded activations."""
+        assert isinstance(self.view.x, EncodedOperand)
+        return simplify(self.view.bind(self.view.x.row, piece.batch)) + row
+
+    @property
+    def activations(self) -> Activations:
+        assert isinstance(self.view.x, EncodedOperand)
+        return self.view.x.activations

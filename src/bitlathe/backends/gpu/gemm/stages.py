@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from bitlathe.backends.gpu.gemm.product import Work
-from bitlathe.decode.decoder import Decoder
 from bitlathe.ir.expr import Buffer, Expr, Load
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.targets.nvidia import STRIP
@@ -33,7 +32,7 @@ class Stages:
         self.slabs, self.is_swizzled = tiling.depth // self.slab, bool(work.instruction.types)
         self.rows = k.shared("rows", element, tiling.stages, self.slabs, tiling.rows, self.slab)
         self.planes: list[StagedPlane] = []
-        if isinstance(w := work.view.w, Decoder):
+        if w := work.view.w.decoder:
             # The rest are scales that change seldom or serve all of a strip's rows, and come through the cache.
             for stored, plane in zip(w.planes, w.packing.planes, strict=True):
                 if plane.covers[0] == STRIP and plane.block_bytes % 16 == 0 and tiling.depth % plane.covers[1] == 0:

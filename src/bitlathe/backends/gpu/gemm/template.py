@@ -9,7 +9,7 @@ from bitlathe.backends.gpu.gemm.mma_pipeline import mma_pipeline
 from bitlathe.backends.gpu.gemm.product import SHARE, Product, Work
 from bitlathe.backends.gpu.gemm.wgmma_pipeline import ROWS_MAP, wgmma_pipeline
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Boxes, Launch
-from bitlathe.decode.activations import Activations
+from bitlathe.decode.operands import EncodedOperand
 from bitlathe.errors import ShapeError
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.stmt import Kernel
@@ -21,12 +21,22 @@ def contraction(product: Product, rows: int, tiling: Tiling, partition: WorkPart
         raise ShapeError("this product is too large for one launch. Take its rows in parts.")
     blocks, x = partition.blocks * partition.splits_tiles, product.view.x
     sizes = {SHARE: partition.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
-    maps = {ROWS_MAP: Boxes(x.values, tiling.rows)} if isinstance(x, Activations) and tiling.by_warp_groups else {}
+    maps = (
+        {ROWS_MAP: Boxes(x.activations.values, tiling.rows)}
+        if isinstance(x, EncodedOperand) and tiling.by_warp_groups
+        else {}
+    )
     tiles = {
         "warp": {"m": tiling.rows, "n": STRIP},
         "step": {"m": tiling.rows, "n": tiling.warps * STRIP, "k": tiling.depth},
     }
-    return Launch(_kernel(product, tiling), "wg" * tiling.by_warp_groups + product.instruction.name, tiles, sizes, maps)
+    return Launch(
+        _kernel(product, tiling),
+        f"wg{product.instruction.name}" if tiling.by_warp_groups else product.instruction.name,
+        tiles,
+        sizes,
+        maps,
+    )
 
 
 @lru_cache(maxsize=256)

@@ -10,7 +10,6 @@ from bitlathe.backends.gpu.gemm.finish import Finisher
 from bitlathe.backends.gpu.gemm.multiply import PipelineStep, WgmmaMultiplier
 from bitlathe.backends.gpu.gemm.product import Work
 from bitlathe.backends.gpu.gemm.stages import Stages
-from bitlathe.decode.activations import Activations
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Expr, Memory, Op, select
 from bitlathe.ir.types import u8, u64
@@ -75,7 +74,6 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
 def _produce(work: Work, stages: Stages, ring: _Ring, block: Expr) -> None:
     """The copy engine swizzles the activations, and gives zeros for rows past the last. Weights move as plain bytes."""
     k, depth = work.k, work.tiling.depth
-    assert isinstance(work.view.x, Activations)
     for piece in work.pieces(block):
         for index in k.serial(piece.count, "step"):
             stage, step = ring.stage(), k.let("step", piece.first + index)
@@ -84,7 +82,7 @@ def _produce(work: Work, stages: Stages, ring: _Ring, block: Expr) -> None:
             k.run(ptx.arrive(ring.full[stage], stages.nbytes))
             for slab in k.unrolled(stages.slabs):
                 tile, column = stages.rows[stage, slab, 0, 0], step * depth + slab * stages.slab
-                k.run(ptx.copy_box(tile, ROWS_MAP[0], piece.row, column, ring.full[stage]))
+                k.run(ptx.copy_box(tile, ROWS_MAP[0], work.stored_row(piece, piece.row), column, ring.full[stage]))
             for warp in k.serial(work.tiling.warps, "warp"):
                 strip = work.strip(piece, warp)
                 for plane in stages.planes:

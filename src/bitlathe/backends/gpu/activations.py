@@ -22,7 +22,7 @@ def tensor_cores_for(element: Element, gpu: Gpu) -> WarpInstruction | None:
     return next((instruction for instruction in gpu.instructions[1:] if instruction.inputs == element), None)
 
 
-def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> ActivationLayout:
+def derive_warp_layout(packing: Packing, format: Format, gpu: Gpu) -> ActivationLayout:
     """What no tensor core can take without losing more than was asked for is multiplied in f32."""
     weights, columns = packing.format, packing.tile.shape[1]
     if not format.is_scaled:
@@ -45,16 +45,18 @@ def derive_warp_feed(packing: Packing, format: Format, gpu: Gpu) -> ActivationLa
     return ActivationLayout(format, columns, gpu.fma, columns, scales_sums=False)
 
 
-def allocate_for_warps(matrix: Buffer, feed: ActivationLayout) -> Activations:
+def allocate_for_warps(matrix: Buffer, layout: ActivationLayout) -> Activations:
     """The values as operands; a scale for each group; and where the weight has offsets, each segment's total.
 
     The last two are transposed, and filled out to whole tiles, so that a tile's lie at constant offsets.
     """
     rows, padded = matrix.shape[0], round_up(matrix.shape[0], MOST_TILE_ROWS)
-    planes = [array(f"{matrix.name}.values", feed.instruction.activations.element, rows, feed.columns)]
-    planes += [array(f"{matrix.name}.scales", f32, ceil_div(feed.columns, feed.group), padded)] * feed.format.is_scaled
-    planes += [array(f"{matrix.name}.totals", f32, feed.columns // feed.segment, padded)] * feed.has_totals
-    return Activations(feed, tuple(planes))
+    planes = [array(f"{matrix.name}.values", layout.instruction.activations.element, rows, layout.columns)]
+    planes += [
+        array(f"{matrix.name}.scales", f32, ceil_div(layout.columns, layout.group), padded)
+    ] * layout.format.is_scaled
+    planes += [array(f"{matrix.name}.totals", f32, layout.columns // layout.segment, padded)] * layout.has_totals
+    return Activations(layout, tuple(planes))
 
 
 def source_column(place: Expr, instruction: Instruction) -> Expr:

@@ -3,24 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
-from bitlathe.analysis.access_patterns import Sizes, at_sizes, needed_once
+from bitlathe.analysis.access_patterns import Sizes, at_sizes, needed_once, nest_of
+from bitlathe.analysis.findings import KernelFindings, boundary, exponent_of, loops_of
 from bitlathe.analysis.lower_bounds import lower_bound
 from bitlathe.analysis.nest import Nest
-from bitlathe.backends.cpu.attention.cost import attention_nest
-from bitlathe.backends.cpu.attention.template import Attention
-from bitlathe.backends.cpu.encode import Encode
-from bitlathe.backends.cpu.fused import Fused
-from bitlathe.backends.cpu.gemm.template import Contraction
-from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.gpu.gemm import cost as solver
 from bitlathe.backends.gpu.gemm.product import Product
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.launches import launches_of
-from bitlathe.decode.decoder import Decoder
-from bitlathe.graph.fusion.groups import Group
+from bitlathe.graph.attention import Attention, attention_nest
+from bitlathe.graph.contraction import Contraction
+from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import lift
-from bitlathe.report.findings import KernelFindings
-from bitlathe.report.kernels import boundary, exponent_of, loops_of
 from bitlathe.targets.nvidia import REGISTERS, Gpu
 
 
@@ -29,7 +24,7 @@ def launches_at(group: Group, sizes: Sizes, gpu: Gpu) -> list[Launch]:
     return launches_of(group, partial(at_sizes, sizes={**sizes, "table_width": pages}), gpu)
 
 
-def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
+def findings_of(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
     launches, nest, hertz = launches_at(group, sizes, gpu), _nest(group, sizes), 1e9 * gpu.gigahertz
     held = 8 * ((gpu.capacity(0) + 4 * REGISTERS) * gpu.multiprocessors)
     bounds = [lower_bound(nest, capacity, 1) for capacity in (held, held + 8 * gpu.capacity(1))]
@@ -38,7 +33,7 @@ def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
     if isinstance(group, Attention):
         decoder = f"keys and values in {group.stored_as}"
     if isinstance(group, Contraction):
-        product = Product.of(group.view, gpu)
+        product = Product.of(group, gpu)
         problem, rate = product.problem(at_sizes(product.view.rows.size, sizes)), product.instruction.per_cycle
         tiling, partition = solver.solve(problem, gpu)
         modelled = 8 * solver.cache_bytes(problem, tiling, partition), 8 * solver.memory_bytes(problem)
@@ -47,7 +42,7 @@ def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
             "pipeline": f"{tiling.stages} stages, filled by {'TMA' if tiling.by_warp_groups else 'every warp'}",
             "blocks": f"{partition.blocks}, {partition.kind}, {tiling.resident} to a multiprocessor",
         }
-        decoder = group.view.w.description(product.instruction) if isinstance(group.view.w, Decoder) else decoder
+        decoder = group.w.decoder.description(product.instruction) if group.w.decoder else decoder
     capacities = gpu.capacity(0) * gpu.multiprocessors, gpu.capacity(1)
     levels = [boundary(gpu.levels[at].name, capacities[at], 1, traffic[at], bounds[at]) for at in range(2)]
     return KernelFindings(
@@ -59,15 +54,17 @@ def on_gpu(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindings:
 
 def _nest(group: Group, sizes: Sizes) -> Nest:
     match group:
-        case Contraction(view):
-            return view.nest(sizes, exact=True)
+        case Contraction():
+            return group.nest(sizes, exact=True)
         case Fused(rows, members=(*_, last)):
             nest = _nest(last, sizes)
             return replace(nest, extents=(at_sizes(lift(rows), sizes), *nest.extents[1:]))
         case Encode():
             return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
+        case Custom():
+            return group.nest(sizes)
         case Attention():
             nest = attention_nest(group.heads, group.step(sizes))
             return replace(nest, accesses=needed_once(nest.accesses))
-    assert isinstance(group, ByRule)
-    return group.nest(sizes, exact=True)
+    assert isinstance(group, Compute)
+    return nest_of(group, sizes, exact=True)

@@ -1,7 +1,7 @@
 """From packed planes to a warp's operands. A thread decodes four rows by four columns at a time, a row to a lane."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Final
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.lanewise import value_of, widening_unit
-from bitlathe.decode.reader import Reader, field_of
+from bitlathe.decode.reader import field_of
 from bitlathe.decode.recipe import Route
+from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0, Float, Int
 from bitlathe.formats.format import F16, Format
@@ -60,11 +61,8 @@ class Fragments:
             levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in range(4)]
         if self._is_scaled_last:
             return levels
-        shared = self._shared(run)
-        if "zero" in shared and not self._has_whole_zeros:
-            levels = [level - shared["zero"] for level in levels]
-        scaled = [level * shared["scale"] for level in levels]
-        return [value + shared["minimum"] for value in scaled] if "minimum" in shared else scaled
+        scaling = self._scaling(run)
+        return [*map((replace(scaling, zero=None) if self._has_whole_zeros else scaling).value, levels)]
 
     def operands(self, run: Expr) -> list[Expr]:
         """Its four columns, as a tensor core's words. Those of a byte each are not scaled: see `factors`."""
@@ -79,18 +77,12 @@ class Fragments:
 
     def factors(self, run: Expr) -> tuple[Expr, ...]:
         """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
-        shared, grid = self._shared(run), self.weight.packing.recipe.grid
-        scale = shared["scale"]
-        if not (grid and self.instruction.is_integer):
-            return (scale,)
-        if "zero" in shared:
-            return scale, (grid.centre - shared["zero"]) * scale
-        return (scale, scale * grid.centre + shared["minimum"] * (1 / grid.unit)) if "minimum" in shared else (scale,)
+        return tuple(each.broadcast(4) for each in self.weight.factors(*self._group_at(run), self.instruction))
 
     def last_factor(self) -> Expr:
         if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
             return lift(grid.unit, f32)
-        return self._shared(lift(0))["scale"] if self._is_scaled_last else lift(1, f32)
+        return self._scale(lift(0)) if self._is_scaled_last else lift(1, f32)
 
     @property
     def _is_scaled_last(self) -> bool:
@@ -125,15 +117,20 @@ class Fragments:
     def _scaled_halves(self, run: Expr) -> list[Expr]:
         if self._is_scaled_last:
             return self._halves(run)
-        scale, excess = self._shared(run)["scale"], None
+        scale, excess = self._scale(run), None
         if self._is_mx_float:  # What a power of two has beyond f16's least goes with the first multiplication.
             scale, excess = maximum(scale, _LEAST_HALF), minimum(scale * (1 / _LEAST_HALF), 1)
         return [_in_halves(Op.MUL)(pair, _twice(scale)) for pair in self._halves(run, excess)]
 
-    def _shared(self, run: Expr) -> dict[str, Expr]:
-        rows = self.strip * STRIP + self.thread // 4 * 4 + iota(4)
-        shared = Reader.of(self.weight.packing, iter(self.weight.planes)).shared(rows, run + self.thread % 4 * 4)
-        return {role: part.broadcast(4) for role, part in shared.items()}
+    def _group_at(self, run: Expr) -> tuple[Expr, Expr]:
+        """This thread's rows, and its first column."""
+        return self.strip * STRIP + self.thread // 4 * 4 + iota(4), run + self.thread % 4 * 4
+
+    def _scaling(self, run: Expr) -> Scaling:
+        return self.weight.scaling(*self._group_at(run))
+
+    def _scale(self, run: Expr) -> Expr:
+        return self._scaling(run).parts[0].broadcast(4)
 
     def _piece(self, run: Expr, vector: Expr, step: int = 0) -> Expr:
         plane = self.weight.planes[0]
@@ -165,7 +162,8 @@ class Fragments:
         # Under the bits of 1024, a code is the low bits of an f16.
         assert isinstance(element, Int)
         offset = lift(1024 - element.lowest, f32).broadcast(4)
-        offset = offset + self._shared(run)["zero"] if self._has_whole_zeros else offset
+        zero = self._scaling(run).zero
+        offset = offset + zero if self._has_whole_zeros and zero is not None else offset
         upper = (self.thread << 8).cast(u32) | 0x64  # As a constant, it would take the selector's place in the opcode.
         pairs = [ptx.permute_bytes(codes, upper, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
         return [_in_halves(Op.SUB)(pair, _twice(offset)) for pair in pairs]

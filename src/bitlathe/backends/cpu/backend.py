@@ -1,0 +1,151 @@
+"""The back end for CPUs."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from bitlathe.analysis.access_patterns import Sizes, gathers, is_computed
+from bitlathe.analysis.findings import KernelFindings
+from bitlathe.backends.cpu.activations import allocate_activations, derive_layout
+from bitlathe.backends.cpu.attention.segments import with_attention_kernels
+from bitlathe.backends.cpu.cost import peak_operations
+from bitlathe.backends.cpu.findings import findings_of
+from bitlathe.backends.cpu.passes.any_sizes import for_any_sizes
+from bitlathe.backends.cpu.passes.needless_copies import skip_needless_copies
+from bitlathe.backends.cpu.passes.share_tiles import share_tiles
+from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
+from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.recipes import derive_recipe, packing_for
+from bitlathe.backends.cpu.templates import build_kernel
+from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.packing import Packing
+from bitlathe.formats.format import F32, Format, Shape
+from bitlathe.formats.names import activation_format, parse_format
+from bitlathe.graph.backend import Backend
+from bitlathe.graph.fusion.contractions import Match
+from bitlathe.graph.fusion.find_attention import find_attention
+from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, result_count
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Group, Grouped, RowBlock
+from bitlathe.graph.passes.pack_weights import Packer, laid_out, stored_type, with_converted
+from bitlathe.graph.plan import Plan
+from bitlathe.ir.compute import Compute, reductions_in
+from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, iota
+from bitlathe.ir.fingerprint import fingerprint
+from bitlathe.ir.loops import Loops
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import DType
+from bitlathe.ir.walk import loads, substitute, variables
+from bitlathe.progress import Progress
+from bitlathe.runtime.loader import load_kernels
+from bitlathe.runtime.program import Program
+from bitlathe.schedule.caches import usable_bytes
+from bitlathe.schedule.reductions import suits_lanes
+from bitlathe.targets.cpu import Cpu
+
+_PATIENCE: Final = 10**11  # A native call cannot be interrupted. So many products take a fraction of a second.
+_PAYBACK: Final = 4  # The arithmetic of a call takes at least so many times as long as reading its weights.
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    cpu: Cpu
+
+    keeps_sum_order = True
+    encodes_in_epilogues = True
+    task_elements = 4096  # Few enough to stay in the nearest cache.
+    private_elements = math.inf
+    quantised_activations = activation_format("int8_g32")
+
+    @property
+    def target(self) -> Cpu:
+        return self.cpu
+
+    @property
+    def units(self) -> int:
+        return self.cpu.cores
+
+    @property
+    def page_size(self) -> int:
+        """The fewest positions that fill whole vectors, and whole cache lines even at a byte each."""
+        return math.lcm(self.cpu.line_bytes, self.cpu.lanes)
+
+    @property
+    def description(self) -> str:
+        return f"{self.cpu.family.name}, {self.cpu.cores} cores, taken to run at {self.cpu.gigahertz:g} GHz"
+
+    def fuse(self, graph: Graph) -> Graph:
+        return find_attention(skip_needless_copies(graph), self.page_size)
+
+    def pack_layer(self, packer: Packer, layer: Match) -> Compute:
+        if not layer.columns.variables:
+            return laid_out(layer, packer.stages).rebuilt()
+        operand = derive_recipe(packer.format_of(layer), self.cpu).instruction.activations.element
+        is_native = isinstance(layer.x, Cast) and stored_type(layer.x) == operand
+        # A convolution reads each pixel many times, so what it computes of one is stored.
+        is_reread = not layer.is_linear and is_computed(layer.x)
+        converts = packer.activations != F32 or is_native or is_reread
+        converted = with_converted(packer.g, layer, packer.activations) if converts else None
+        return packer.with_weight(converted or layer, layer).rebuilt()
+
+    def lay_out(self, graph: Graph, unfrozen: Collection[Buffer]) -> Graph:
+        return choose_layouts_around(graph, unfrozen, self.cpu)
+
+    def row_blocks(self, graph: Graph) -> Sequence[RowBlock]:
+        return share_tiles(graph, self.cpu)
+
+    def prefers_loops(self, product: Match) -> bool:
+        """If only its batch walks memory in order, as a depthwise convolution's channels do when they are last."""
+
+        def is_in_order(loops: Loops) -> bool:
+            spread = (substitute((product.x, product.w), {var: iota(self.cpu.lanes)}) for var in loops.variables)
+            return any(not gathers(*factors) for factors in spread)
+
+        return not product.columns.variables and is_in_order(product.batch) and not is_in_order(product.rows)
+
+    def should_split(self, reduction: Reduce, definition: Compute) -> bool:
+        """If results are too few to share out. Or if each walks down a column, which is best done in blocks of rows."""
+        is_down_columns = not reductions_in(reduction.body) and not suits_lanes(reduction)
+        reuses = any(not variables(load) >= set(definition.axes) for load in loads(reduction.body))
+        return result_count(definition) < RESULTS_PER_UNIT * self.units or (is_down_columns and not reuses)
+
+    def should_fuse_rows(self, rows: Expr, length: int, reduces: bool) -> bool:
+        """Unless a few long rows would leave cores idle."""
+        return not isinstance(rows, Const) or rows.value >= self.units or length <= 4 * self.task_elements
+
+    def finish(self, grouped: Grouped, runs_once: bool) -> Grouped:
+        return with_attention_kernels(for_any_sizes(grouped, self.cpu) if runs_once else grouped)
+
+    def packing(self, shape: Shape, format: Format) -> Packing:
+        return packing_for(shape, format, self.cpu)
+
+    def activation_layout(
+        self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None
+    ) -> ActivationLayout:
+        """16-bit floats stay as they are if the weight's instruction takes them."""
+        is_native = was_narrow == packing.recipe.instruction.activations.element
+        return derive_layout(packing, parse_format(str(was_narrow)) if is_native else format, self.cpu, columns)
+
+    def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
+        return allocate_activations(matrix, layout, self.cpu)
+
+    def kernels(self, group: Group, sizes: Sizes) -> list[Kernel]:
+        return [build_kernel(group, fingerprint(group).parameters, self.cpu)]
+
+    def findings(self, group: Group, calls: int, sizes: Sizes) -> list[KernelFindings]:
+        return findings_of(group, calls, sizes, self.cpu)
+
+    def program(self, plan: Plan, progress: Progress) -> Program:
+        builders = {digest: partial(build_kernel, *group, self.cpu) for digest, group in plan.groups.items()}
+        kernels = load_kernels(builders, self.cpu, progress)
+        launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]
+        return CpuProgram(launches, plan.regions)
+
+    def rows_per_call(self, products: int, row_bytes: float, weight_bytes: int) -> int:
+        """So many that their temporaries stay in the last cache, unless that would not pay for reading the weights."""
+        cpu = self.cpu
+        rate = cpu.cores * max(peak_operations(instruction, cpu) for instruction in cpu.family.instructions) / 2
+        balanced = weight_bytes / cpu.levels[-1].bandwidth / (products / rate)
+        return round(max(min(usable_bytes(cpu.levels[-2]) / row_bytes, _PATIENCE / products), _PAYBACK * balanced, 1))

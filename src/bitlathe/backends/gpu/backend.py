@@ -1,0 +1,152 @@
+"""The back end for GPUs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Final
+
+import numpy as np
+
+from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.findings import KernelFindings
+from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout, tensor_cores_for
+from bitlathe.backends.gpu.findings import findings_of, launches_at
+from bitlathe.backends.gpu.program import GpuProgram, device_of
+from bitlathe.backends.gpu.recipes import packing_for
+from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.packing import Packing
+from bitlathe.formats.codec import Array
+from bitlathe.formats.format import F16, F32, Format, Shape
+from bitlathe.formats.names import activation_format, parse_format
+from bitlathe.graph.backend import Backend
+from bitlathe.graph.fusion.contractions import Match, match_contraction
+from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, WORTH_SHARING, result_count, term_count
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Group
+from bitlathe.graph.ops import nn
+from bitlathe.graph.passes.pack_weights import Packer, laid_out, with_converted
+from bitlathe.graph.plan import Plan
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Buffer, Const, Expr, Load, Reduce
+from bitlathe.ir.operation import Operation
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import DType, f32
+from bitlathe.ir.walk import variables
+from bitlathe.progress import Progress
+from bitlathe.runtime.device import Device
+from bitlathe.runtime.program import Program
+from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import WARP
+
+_STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
+_SHORTEST_FUSED_ROW: Final = 16
+
+
+@dataclass(frozen=True)
+class GpuBackend(Backend):
+    gpu: Gpu
+
+    keeps_sum_order = False
+    encodes_in_epilogues = False
+    task_elements = 1  # A team of threads takes each row.
+    private_elements = 1  # Every thread of the team has it in a register.
+    quantised_activations = F32
+
+    @property
+    def target(self) -> Gpu:
+        return self.gpu
+
+    @property
+    def units(self) -> int:
+        return self.gpu.multiprocessors
+
+    @property
+    def page_size(self) -> int:
+        """Each thread of a warp takes one position."""
+        return WARP
+
+    @property
+    def description(self) -> str:
+        return f"{self.units} multiprocessors, taken to run at {self.gpu.gigahertz:g} GHz"
+
+    def legalize(self, graph: Graph) -> Graph:
+        """The template reads converted activations only along one loop, so convolutions do without them."""
+        conversions = {op.output: op for op in graph.computes if op.output.format}
+
+        def exact(load: Load) -> Expr:
+            return conversions[load.buffer].at(*load.indices)[1] if load.buffer in conversions else load
+
+        def legal(operation: Operation) -> Operation:
+            found = None if conversions.keys().isdisjoint(operation.reads) else match_contraction(operation, graph)
+            return operation.with_loads(exact) if found and not self.accept(found) else operation
+
+        return replace(graph, operations=[*map(legal, graph.operations)])
+
+    def pack_layer(self, packer: Packer, layer: Match) -> Compute:
+        if not layer.columns.variables or not (layer.is_linear or packer.weights):
+            return laid_out(layer, packer.stages).rebuilt()
+        packed = packer.with_weight(layer, layer)
+        if not layer.is_linear:
+            return packed.rebuilt()
+        converted = with_converted(packer.g, layer, packer.activations)
+        assert isinstance(packed.w, Load) and converted and isinstance(converted.x, Load)
+        y = nn.linear(packer.g, converted.x.buffer, packed.w.buffer)
+        return replace(layer.definition, value=y[converted.x.indices[0], packed.w.indices[0]])
+
+    def accept(self, product: Match) -> Match | None:
+        """Sums are in f32, and only rows may be symbolic. A weight stays packed only beside a run of converted rows."""
+        if product.x.dtype != f32 or not (product.batch + product.columns + product.depth).is_static:
+            return None
+        if (x := product.converted) is None:
+            return replace(product, weight=None)
+        first_row = simplify(product.fixed(x.indices[0] - product.rows.position))
+        is_run = variables(first_row).isdisjoint((product.rows + product.depth).variables)
+        is_aligned = product.first_strip(self.gpu.fma.rows) is not None
+        return product if is_run and is_aligned and len(product.depth.variables) == 1 else None
+
+    def should_split(self, reduction: Reduce, definition: Compute) -> bool:
+        most = RESULTS_PER_UNIT * self.units if isinstance(reduction.extent, Const) else 1
+        return result_count(definition) <= most and term_count(reduction) >= WORTH_SHARING
+
+    def should_fuse_rows(self, rows: Expr, length: int, reduces: bool) -> bool:
+        """A team for each row pays only for a reduction of some length."""
+        return reduces and length >= _SHORTEST_FUSED_ROW
+
+    def packing(self, shape: Shape, format: Format) -> Packing:
+        return packing_for(shape, format, self.gpu)
+
+    def activation_layout(
+        self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None
+    ) -> ActivationLayout:
+        """16-bit floats stay as they are. Without tensor cores for f16, tf32 holds its values exactly."""
+        format = parse_format(str(was_narrow)) if was_narrow else format
+        needs_tf32 = format == F16 and tensor_cores_for(F16.element, self.gpu) is None
+        return derive_warp_layout(packing, activation_format("tf32") if needs_tf32 else format, self.gpu)
+
+    def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
+        return allocate_for_warps(matrix, layout)
+
+    def for_weights(self, row_peaks: Iterable[Array]) -> Backend:
+        """f16's tensor cores round each weight to f16, so they are left out if a row lies beyond its range."""
+        halves = np.finfo(np.float16)
+        if not any(((peaks > halves.max) | ((peaks > 0) & (peaks < halves.tiny))).any() for peaks in row_peaks):
+            return self
+        others = (each for each in self.gpu.instructions if each.inputs != F16.element)
+        return GpuBackend(replace(self.gpu, instructions=tuple(others)))
+
+    def kernels(self, group: Group, sizes: Sizes) -> list[Kernel]:
+        return [launch.kernel for launch in launches_at(group, sizes, self.gpu)]
+
+    def findings(self, group: Group, calls: int, sizes: Sizes) -> list[KernelFindings]:
+        return [findings_of(group, calls, sizes, self.gpu)]
+
+    def program(self, plan: Plan, progress: Progress) -> Program:
+        """Its kernels are compiled as the sizes of calls come to need them."""
+        return GpuProgram(plan, self.gpu)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self.gpu)
+
+    def rows_per_call(self, products: int, row_bytes: float, weight_bytes: int) -> int:
+        return _STEP_ROWS

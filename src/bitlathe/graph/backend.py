@@ -1,0 +1,140 @@
+"""What the pipeline and the front ends ask of a kind of target. `backends/` has one of these for each kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import ClassVar
+
+from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.analysis.findings import KernelFindings
+from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.packing import Packing
+from bitlathe.formats.codec import Array
+from bitlathe.formats.format import Format, Shape
+from bitlathe.graph.fusion.contractions import Match
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Group, Grouped, RowBlock
+from bitlathe.graph.passes.pack_weights import Packer
+from bitlathe.graph.plan import Plan
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Buffer, Expr, Reduce
+from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.types import DType
+from bitlathe.progress import Progress
+from bitlathe.runtime.device import Device
+from bitlathe.runtime.program import Program
+from bitlathe.targets.cpu import Cpu
+from bitlathe.targets.nvidia import Gpu
+
+
+class Backend(ABC):
+    """A target's own passes, operands, templates, cost model and runtime."""
+
+    keeps_sum_order: ClassVar[bool]  # Whether a sum's bits are the same however it is shared among threads.
+    encodes_in_epilogues: ClassVar[bool]  # Whether a product can round and store the next one's activations.
+    task_elements: ClassVar[int]  # The elements of fused rows that pay for a task.
+    private_elements: ClassVar[float]  # The longest row that such a task can keep to itself.
+    quantised_activations: ClassVar[Format]  # What a model rounds the inputs of quantised weights to, by default.
+
+    @property
+    @abstractmethod
+    def target(self) -> Cpu | Gpu: ...
+
+    @property
+    @abstractmethod
+    def units(self) -> int:
+        """The cores or multiprocessors."""
+
+    @property
+    @abstractmethod
+    def page_size(self) -> int:
+        """The positions in a page of a KV cache, which is also one step of the online softmax."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The machine in a line, for `explain`."""
+
+    # Its own passes, in the order in which `lower` runs them.
+
+    def legalize(self, graph: Graph) -> Graph:
+        """Rewrite what its templates cannot take."""
+        return graph
+
+    def fuse(self, graph: Graph) -> Graph:
+        """Fuse what only it has a template for."""
+        return graph
+
+    @abstractmethod
+    def pack_layer(self, packer: Packer, layer: Match) -> Compute:
+        """A product with a constant factor, in the form that its template takes best."""
+
+    def lay_out(self, graph: Graph, unfrozen: Collection[Buffer]) -> Graph:
+        """Choose the order of each temporary's axes. The `unfrozen` inputs are weights that are read in place."""
+        return graph
+
+    def row_blocks(self, graph: Graph) -> Sequence[RowBlock]:
+        """The runs of products that should share a block of rows."""
+        return ()
+
+    def accept(self, product: Match) -> Match | None:
+        """As much of a product as its contraction template can take."""
+        return product
+
+    def prefers_loops(self, product: Match) -> bool:
+        """Whether an accepted product, with its epilogue, runs better as plain loops."""
+        return False
+
+    @abstractmethod
+    def should_split(self, reduction: Reduce, definition: Compute) -> bool:
+        """Whether the blocks of a long reduction should get a kernel of their own."""
+
+    @abstractmethod
+    def should_fuse_rows(self, rows: Expr, length: int, reduces: bool) -> bool:
+        """Whether kernels that work row by row should become one."""
+
+    def finish(self, grouped: Grouped, runs_once: bool) -> Grouped:
+        """Its last changes to the groups. If they run once, compiling them costs more than running them."""
+        return grouped
+
+    # Operands.
+
+    @abstractmethod
+    def packing(self, shape: Shape, format: Format) -> Packing: ...
+
+    @abstractmethod
+    def activation_layout(
+        self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None
+    ) -> ActivationLayout:
+        """How activations in a format meet a weight: a row of them meets all of its columns, or else so many.
+
+        `was_narrow` is the 16-bit type that f32 activations were widened from, if they were.
+        """
+
+    @abstractmethod
+    def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations: ...
+
+    def for_weights(self, row_peaks: Iterable[Array]) -> "Backend":
+        """A back end whose instructions can hold weights whose rows have these largest magnitudes."""
+        return self
+
+    # Kernels, and running them.
+
+    @abstractmethod
+    def kernels(self, group: Group, sizes: Sizes) -> list[Kernel]:
+        """The code that runs for a group at some sizes."""
+
+    @abstractmethod
+    def findings(self, group: Group, calls: int, sizes: Sizes) -> list[KernelFindings]:
+        """What the cost model says of that code."""
+
+    @abstractmethod
+    def program(self, plan: Plan, progress: Progress) -> Program: ...
+
+    @property
+    def device(self) -> Device | None:
+        """Where its programs' arrays lie, unless that is the host's memory."""
+        return None
+
+    @abstractmethod
+    def rows_per_call(self, products: int, row_bytes: float, weight_bytes: int) -> int:
+        """The rows to take through a model at once. Each has so many products, and bytes of temporaries."""

@@ -1,0 +1,97 @@
+"""A contraction: a batch of matrix products with its epilogue, which every back end has a template for."""
+
+import math
+from dataclasses import dataclass, replace
+
+from bitlathe.analysis.access_patterns import Sizes, accesses_of, at_sizes, needed_once
+from bitlathe.analysis.nest import Nest
+from bitlathe.decode.activations import Activations
+from bitlathe.decode.operands import Operand
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, lift
+from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.loops import Loops
+from bitlathe.ir.types import DType
+from bitlathe.ir.walk import Tree, loads, substitute
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue(Composite):
+    """What becomes of a `total`. If it is `encoded` for another contraction, `place` is among those values."""
+
+    total: Var
+    place: Load
+    value: Expr
+    encoded: Activations | None = None
+
+    @property
+    def granule(self) -> int:
+        """The columns that one task must finish together, to find their scale."""
+        return self.encoded.layout.group if self.encoded and self.encoded.layout.format.is_scaled else 1
+
+
+@dataclass(frozen=True, slots=True)
+class Contraction(Composite):
+    """`epilogue(sum(x * w))`. Only x moves with the rows, and only w with the columns."""
+
+    batch: Loops
+    rows: Loops
+    columns: Loops
+    depth: Loops
+    x: Operand
+    w: Operand
+    epilogue: Epilogue
+
+    @property
+    def name(self) -> str:
+        result = self.writes[0].name.removesuffix(".values")
+        return f"{result}, from {self.w.name}" if self.w.name else result
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.epilogue.encoded.planes if self.epilogue.encoded else (self.epilogue.place.buffer,)
+
+    @property
+    def loops(self) -> tuple[Loops, Loops, Loops, Loops]:
+        return self.batch, self.rows, self.columns, self.depth
+
+    @property
+    def dtype(self) -> DType:
+        """The type in which products are summed."""
+        return self.epilogue.total.dtype
+
+    @property
+    def length(self) -> Expr:
+        """The steps of a sum, with the padding of encoded rows."""
+        layout = self.x.layout
+        return math.prod(self.depth.extents[:-1], start=lift(layout.columns)) if layout else self.depth.size
+
+    @property
+    def segment(self) -> int | None:
+        """The length of the partial sums that are scaled, if any are."""
+        return layout.segment if (layout := self.x.layout) and layout.scales_sums else None
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether neither factor is stored for its side of an instruction."""
+        return not (self.x.layout or self.w.decoder)
+
+    def transposed(self) -> "Contraction":
+        return replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)
+
+    def bind(self, tree: Tree, batch: Index, row: Index = 0, column: Index = 0, step: Index = 0) -> Tree:
+        """An expression of the loops, at one point of the product."""
+        points = (loops.at(lift(index)) for loops, index in zip(self.loops, (batch, row, column, step), strict=True))
+        return substitute(tree, {var: index for point in points for var, index in point.items()})
+
+    def nest(self, sizes: Sizes, exact: bool = False) -> Nest:
+        """The result, x and w are its first accesses. If `exact`, nothing in it may overstate a lower bound."""
+        loops = [var for group in self.loops for var in group.variables]
+        extents = [at_sizes(extent, sizes) for group in self.loops for extent in group.extents]
+        if self.x.layout and not exact:
+            extents[-1] = self.x.layout.columns
+        place = self.epilogue.place
+        output, *others = accesses_of(loops, [place, *loads(self.epilogue.value, *place.indices)], place, exact)
+        x, *more_x = self.x.accesses(loops, self.batch + self.rows + self.depth, exact)
+        w, *more_w = self.w.accesses(loops, self.batch + self.columns + self.depth, exact)
+        accesses = output, x, w, *needed_once([*more_x, *more_w, *others])
+        return Nest(tuple(var.name for var in loops), tuple(extents), accesses)

@@ -1,0 +1,170 @@
+"""Give each operation to a template or to the rules, with its epilogue fused in and its operands' storage chosen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Final
+
+from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.decoder import Decoder
+from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, PackedOperand
+from bitlathe.errors import InvalidIRError
+from bitlathe.formats.format import F32
+from bitlathe.graph.backend import Backend
+from bitlathe.graph.contraction import Contraction, Epilogue
+from bitlathe.graph.fusion.contractions import Match, as_epilogue, match_contraction, plain_epilogue, with_lanes
+from bitlathe.graph.graph import Graph, readers_of, writers_of
+from bitlathe.graph.groups import Encode, Fused, Grouped, RowBlock
+from bitlathe.graph.kernel_call import launches_of, spelled
+from bitlathe.graph.passes.halos import match_padding
+from bitlathe.graph.weights import Weights
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Buffer, Cast, Load, static
+from bitlathe.ir.operation import Operation
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import bf16, f16
+from bitlathe.ir.walk import substitute
+
+_WIDEST_FUSED_GROUP: Final = 128  # Tasks any wider would be too few to share out evenly.
+
+
+@dataclass(frozen=True, slots=True)
+class _Host:
+    """A product that does the work of its one reader."""
+
+    product: Match
+    reader: Compute
+    epilogue: Epilogue
+    border: Compute | None  # What is left of a reader that pads.
+
+
+def form_groups(graph: Graph, backend: Backend, decoders: Mapping[Buffer, Decoder] | None = None) -> Grouped:
+    """Any weights that have `decoders` already keep them."""
+    return _Grouper(graph, backend, dict(decoders or {})).run(backend.row_blocks(graph))
+
+
+class _Grouper:
+    def __init__(self, graph: Graph, backend: Backend, decoders: dict[Buffer, Decoder]) -> None:
+        self.graph, self.backend, self.readers = graph, backend, readers_of(graph)
+        self.writers, self.positions = writers_of(graph), {id(op): at for at, op in enumerate(graph.operations)}
+        self.result, self.weights = Grouped([], set(graph.temporaries), decoders), Weights(decoders, backend)
+        casts = ((op.output, op.value.source.dtype) for op in graph.computes if isinstance(op.value, Cast))
+        self.widened = {buffer: dtype for buffer, dtype in casts if dtype in (f16, bf16)}
+        self.encoded: dict[tuple[Buffer, ActivationLayout], Activations] = {}
+        self.products: dict[int, Match] = {}  # By the identity of the operation.
+
+    def run(self, blocks: Sequence[RowBlock] = ()) -> Grouped:
+        blocked = {id(operation): block for block in blocks for operation in block.operations}
+        matches = (match_contraction(op, self.graph) for op in self.graph.operations if id(op) not in blocked)
+        self.products = {id(each.definition): each for each in map(self.backend.accept, filter(None, matches)) if each}
+        read_by_blocks = {buffer for block in blocks for operation in block.operations for buffer in operation.reads}
+        free = (found for found in self.products.values() if found.definition.output not in read_by_blocks)
+        hosts = {id(h.reader): h for h in map(self.host, free) if h}  # Of two products with one reader, the later wins.
+        deferred = {id(host.product.definition) for host in hosts.values()}
+        for operation in self.graph.operations:
+            if block := blocked.get(id(operation)):
+                if operation is block.operations[-1]:
+                    members = _Grouper(block.body, self.backend, self.result.weights).run().groups
+                    self.result.groups.append(Fused(block.rows, block.block, block.start, tuple(members)))
+            elif host := hosts.get(id(operation)):
+                self.add_host(host)
+            elif id(operation) not in deferred:
+                self.add(operation)
+        return self.result
+
+    def add(self, operation: Operation) -> None:
+        if found := self.products.get(id(operation)):
+            self.add_contraction(found, plain_epilogue(found.definition))
+        elif (body := operation.loops()) is not None:
+            launches, between = launches_of(operation.name, self.weights.decoded(spelled(body, self.backend.target)))
+            self.result.groups.extend(launches)
+            self.result.temporaries.update(between)
+        elif isinstance(operation, Compute) and operation.output.format is not None:
+            columns, value = static(operation.shape[1]), self.weights.decoded(operation.value)
+            for encoded in self.allocate_for_readers(operation.output):
+                self.result.groups.append(Encode(operation.axes, columns, value, encoded))
+        else:
+            self.result.groups.append(operation.with_expressions(self.weights.decoded(operation.expressions)))
+
+    def host(self, found: Match) -> _Host | None:
+        product = found.definition
+        match self.readers[product.output]:
+            case [Compute() as reader] if reader.place.indices and self.can_wait(product, reader):
+                padding = match_padding(reader) if reader.output.format is None else None
+                epilogue = as_epilogue(padding.interior, product) if padding else None
+                border = padding.border() if padding and epilogue else None
+                if (epilogue := epilogue or as_epilogue(reader, product)) and self.can_convert(found, epilogue.place):
+                    return _Host(found, reader, with_lanes(epilogue, found), border)
+        return None
+
+    def can_wait(self, product: Compute, reader: Compute) -> bool:
+        """Whether nothing else writes its result, and nothing overwrites its operands until the reader has ended."""
+        start, end = self.positions[id(product)], self.positions[id(reader)]
+        is_private = product.output in self.graph.temporaries and self.writers[product.output] == [start]
+        return is_private and not any(start < at <= end for buffer in product.reads for at in self.writers[buffer])
+
+    def can_convert(self, found: Match, place: Load) -> bool:
+        """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""
+        if (format := place.buffer.format) is None:
+            return True
+        if not self.backend.encodes_in_epilogues or found.weight is None or found.batch.variables:
+            return False
+        is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
+        in_order = simplify(found.fixed(place.indices)) == simplify((found.rows.position, found.columns.position))
+        return is_local and in_order and len(self.wanted_layouts(place.buffer)) == 1
+
+    def wanted_layouts(self, x: Buffer) -> list[ActivationLayout]:
+        """Each distinct way in which the readers of converted activations want them stored."""
+        layouts: dict[ActivationLayout, None] = {}
+        for reader in self.readers[x]:
+            if (found := self.products.get(id(reader))) is None or found.converted is None:
+                raise InvalidIRError(f"{reader.name} reads converted activations, but is not a contraction")
+            layouts[self.layout(found)] = None
+        return list(layouts)
+
+    def allocate_for_readers(self, x: Buffer) -> list[Activations]:
+        allocated = [self.backend.allocate(x, layout) for layout in self.wanted_layouts(x)]
+        for each in allocated:
+            self.encoded[x, each.layout] = each
+            self.result.temporaries.update(each.planes)
+        return allocated
+
+    def add_host(self, host: _Host) -> None:
+        epilogue = host.epilogue
+        if host.reader.output.format is not None:
+            (encoded,) = self.allocate_for_readers(host.reader.output)
+            epilogue = replace(epilogue, place=encoded.values[epilogue.place.indices], encoded=encoded)
+        self.add_contraction(host.product, epilogue)
+        if host.border:
+            self.result.groups.append(host.border)
+
+    def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
+        decoded = self.weights.decoded
+        if self.backend.prefers_loops(found):
+            value = decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
+            self.result.groups.append(replace(found.definition, place=epilogue.place, value=value))
+            return
+        place, value = found.fixed((epilogue.place, decoded(epilogue.value)))
+        epilogue = replace(epilogue, place=place, value=value)
+        self.result.groups.append(Contraction(*found.loops, self.x_of(found), self.w_of(found), epilogue))
+
+    def x_of(self, found: Match) -> Operand:
+        if found.weight is None or (x := found.converted) is None:
+            return ArrayOperand(self.weights.decoded(found.fixed(found.x)))
+        return EncodedOperand(self.encoded[x.buffer, self.layout(found)], found.fixed(x.indices[0]))
+
+    def w_of(self, found: Match) -> Operand:
+        if found.weight is None:
+            return ArrayOperand(self.weights.decoded(found.fixed(found.w)))
+        decoder = self.weights.decoder(found.weight)
+        first_strip = found.first_strip(decoder.packing.lanes)
+        assert first_strip is not None, "a back end accepts only weights that start at one of its strips"
+        return PackedOperand(decoder, first_strip)
+
+    def layout(self, found: Match) -> ActivationLayout:
+        """How a product wants its converted activations stored."""
+        assert found.weight and found.converted is not None
+        packing, x = self.weights.decoder(found.weight).packing, found.converted.buffer
+        assert x.format is not None
+        was_narrow = self.widened.get(x) if x.format == F32 else None
+        columns = static(x.shape[1]) if len(found.depth.variables) > 1 else None
+        return self.backend.activation_layout(packing, x.format, was_narrow, columns)

@@ -1,0 +1,49 @@
+"""A compiled graph, on any back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Self, TypeAlias
+
+from bitlathe.formats.codec import Array
+from bitlathe.ir.expr import Buffer, Expr
+from bitlathe.runtime.device import DeviceArray, Stream
+from bitlathe.runtime.sizes import NO_SIZES
+
+Arrays: TypeAlias = Mapping[Buffer, Array | DeviceArray]
+
+
+class Program(ABC):
+    """Runs a plan's kernels in order, and owns the memory between them."""
+
+    @abstractmethod
+    def fork(self) -> Self:
+        """The same kernels, to which other arrays can be bound."""
+
+    @abstractmethod
+    def takes(self, buffer: Buffer) -> bool:
+        """Whether any kernel has the buffer as an argument."""
+
+    @abstractmethod
+    def bind(self, arrays: Arrays) -> None:
+        """Give some buffers, such as weights, their arrays for all later calls."""
+
+    @abstractmethod
+    def reserve(
+        self, state: Sequence[Buffer], huge_pages: bool = False, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> Arrays:
+        """Give some buffers zeroed memory of their own for all later calls."""
+
+    @abstractmethod
+    def __call__(
+        self, arrays: Arrays, threads: int = 1, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES
+    ) -> None:
+        """Run with an array for every input and output that is not bound. `sizes` has any that no shape gives."""
+
+    def prepared(self, arrays: Arrays, threads: int) -> Callable[[], None]:
+        """A call that may be repeated for as long as the caller keeps the arrays."""
+        return partial(self, arrays, threads)
+
+    @abstractmethod
+    def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
+        """The memory between its kernels. Any other symbolic size is taken at 1."""

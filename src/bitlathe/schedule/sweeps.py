@@ -1,0 +1,77 @@
+"""The parts of a user's kernel: its nests of parallel loops, and its *sweeps*, which store to a whole block."""
+
+import math
+from collections.abc import Callable
+
+from bitlathe.ir.builder import counter
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Binary, Const, Expr, Op, Reduce, Var, binary, fma, lift, maximum, unflatten
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.stmt import Block, For, Let, LoopKind, Stmt, Store
+from bitlathe.ir.walk import loads, rewrite, variables, walk, written
+
+
+def directly_nested(body: Block, kind: LoopKind) -> tuple[list[For], Block]:
+    loops = []
+    while len(body) == 1 and isinstance(loop := body[0], For) and loop.kind is kind:
+        loops.append(loop)
+        body = loop.body
+    return loops, body
+
+
+def outermost(body: Block, kind: LoopKind) -> list[For]:
+    """The first loop of each nest of that kind."""
+    loops = [node for node in walk(*body) if isinstance(node, For) and node.kind is kind]
+    inner = {stmt for loop in loops for stmt in loop.body}
+    return [loop for loop in loops if loop not in inner]
+
+
+def numbered(loops: list[For]) -> tuple[Var, Expr, Block]:
+    """Directly nested loops as one: its variable, its extent, and what gives theirs their values."""
+    shape = tuple(simplify(maximum(loop.extent, 0)) for loop in loops)
+    number = counter("number", count := math.prod(shape, start=lift(1)))
+    return number, count, tuple(map(Let, (loop.var for loop in loops), unflatten(number, shape)))
+
+
+def definition_of(sweep: For) -> Compute:
+    loops, (store,) = directly_nested((sweep,), LoopKind.BLOCK)
+    assert isinstance(store, Store)
+    value = store.value if store.combine is None else binary(store.combine, store.place, store.value)
+    return Compute(tuple(loop.var for loop in loops), tuple(loop.extent for loop in loops), store.place, value)
+
+
+def matrix_product(definition: Compute) -> tuple[Reduce, Expr, Expr] | None:
+    """Its sum, and the factors that its rows and its columns move."""
+    match definition:
+        case Compute((i, j), shape, place, Reduce(Op.ADD, k, depth, Binary(Op.MUL, x, w)) as total) if (
+            all(isinstance(extent, Const) and extent.value > 1 for extent in (*shape, depth))
+            and place.indices == (i, j)
+            and place.mask is None
+            and (variables(x) & {i, j, k}, variables(w) & {i, j, k}) == ({i, k}, {j, k})
+            and not any(isinstance(node, Reduce) for node in walk(x, w))
+            and all(load.buffer is not place.buffer for load in loads(total))
+            and loads(x)
+            and loads(w)
+        ):
+            return total, x, w
+    return None
+
+
+def contracted(stmt: Stmt) -> Stmt:
+    """`place += a * b` rounds once, where the target can."""
+    match stmt:
+        case Store(place, Binary(Op.MUL, a, b), Op.ADD) if place.dtype.is_float:
+            return Store(place, fma(a, b, place), source=stmt.source)
+    return stmt
+
+
+def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:
+    """With something in the place of each store to a block."""
+    sweeps = set(outermost(block, LoopKind.BLOCK))
+
+    def lowered(stmt: Stmt) -> Stmt | Block:
+        if not (stmt in sweeps and isinstance(stmt, For)):
+            return stmt
+        return lower(stmt) if written(stmt) else ()  # Nothing is left of a store to an empty block.
+
+    return rewrite(block, statement=lowered)
