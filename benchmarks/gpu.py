@@ -29,7 +29,7 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.codegen.pipeline import compile_kernel
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import weight_format
-from bitlathe.frontends.weight import Weight, packed_planes
+from bitlathe.frontends.weight import Weight, packed_planes, peak_range
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.pipeline import lower
@@ -117,6 +117,7 @@ def enlarged(sample: Weight, outputs: int, gpu: Gpu) -> tuple[Weight, NDArray[np
             planes.append(DeviceArray(memory.address, plane.shape, strides, source.dtype, memory))
         device.wait(0)
 
+    peak_range(sample)  # The copy has no codes on the host to find it from.
     weight = copy.copy(sample)
     weight._packing, weight._planes, weight._on_devices = large, {}, {device: tuple(planes)}
     return weight, (picks[:, None] * height + np.arange(height)).reshape(-1)

@@ -26,7 +26,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.links, self.text = [], [], ""
-        self.layout(html)
+        self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)

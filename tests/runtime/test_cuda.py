@@ -175,7 +175,9 @@ def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_pat
 
 def test_every_failing_call_is_an_error_and_the_next_call_works(fake, monkeypatch):
     monkeypatch.setattr("bitlathe.sim.ptx.launch", lambda *arguments: None)  # Only the driver's calls matter here.
-    monkeypatch.setattr("bitlathe.graph.pipeline.overwritten", lambda graph: ())  # So no kernel writes the result.
+    monkeypatch.setattr(
+        "bitlathe.backends.gpu.program.overwritten", lambda graph: ()
+    )  # So no kernel writes the result.
     x, weight = half(128, 256), bl.quantize(normal(256, 256), "f16")
 
     def twice_and_let_go():

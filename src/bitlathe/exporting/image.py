@@ -23,11 +23,12 @@ from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
 from bitlathe.graph.pipeline import Lowering, lower
 from bitlathe.graph.plan import Plan
-from bitlathe.ir.expr import Buffer, Expr, round_up, static
+from bitlathe.ir.expr import Buffer, Expr, round_up
 from bitlathe.progress import Progress
 from bitlathe.runtime import pool_kernels
 from bitlathe.runtime.memory import ALIGNMENT, allocate
 from bitlathe.runtime.pool import thread_count
+from bitlathe.runtime.sizes import evaluate
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
 
@@ -61,7 +62,9 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     }
 
     weights, weight_bytes = _laid_out({buffer: values.nbytes for buffer, values in constants.items()}, HEADER_BYTES)
-    state, state_bytes = _laid_out({buffer: static(buffer.nbytes) for buffer in subject.state}, 0)
+    state, state_bytes = _laid_out(
+        {buffer: evaluate(buffer.nbytes, subject.fixed_sizes) for buffer in subject.state}, 0
+    )
     places: dict[Buffer | Expr, tuple[int, int]] = {size: (Base.ZERO, n) for size, n in subject.fixed_sizes.items()}
     places |= {buffer: (Base.WEIGHTS, offset) for buffer, offset in weights.items()}
     places |= {buffer: (Base.STATE, offset) for buffer, offset in state.items()}

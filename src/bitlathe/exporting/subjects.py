@@ -1,6 +1,7 @@
 """What can be exported: a Python function, an index expression, or one step of a language model."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -141,6 +142,7 @@ def of_model(
     net, logits = build_network(architecture, checkpoint.tensors, precision, cpu, context)
     geometry, batch, position, (tokens,) = net.geometry, net.batch, Size("position"), net.tokens.shape
     assert isinstance(tokens, Size)
+    pages = math.ceil(geometry.context / net.page_size)
 
     derived: dict[Buffer, Callable[[Expr], Expr]] = {
         net.positions: lambda i: position + i,
@@ -157,8 +159,8 @@ def of_model(
     net.graph.temporaries.update(derived)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        angles, pages = turns(geometry.frequencies, range(geometry.context)), np.arange(static(net.pages))
-        return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles, batch.block_table: pages}
+        angles, table = turns(geometry.frequencies, range(geometry.context)), np.arange(pages)
+        return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles, batch.block_table: table}
 
     return Subject(
         "model",
@@ -173,6 +175,11 @@ def of_model(
         sizes=(position, tokens),
         conditions=(tokens > 0, position + tokens <= geometry.context),
         limits={net.tokens: static(logits.shape[1])},
-        fixed_sizes={net.picks.shape[0]: 1, batch.lengths.shape[0]: 1, batch.block_table.shape[1]: static(net.pages)},
+        fixed_sizes={
+            net.picks.shape[0]: 1,
+            batch.lengths.shape[0]: 1,
+            batch.block_table.shape[1]: pages,
+            net.pages: pages,
+        },
         state=[buffer for cache in net.caches for buffer in cache.buffers],
     )

@@ -12,7 +12,7 @@ from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, is_torch, like, type_name
 from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
-from bitlathe.frontends.weight import Weight, planes_of, row_peaks
+from bitlathe.frontends.weight import Weight, peak_range, planes_of
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.types import DType, f32, f64
 from bitlathe.runtime.device import DeviceArray
@@ -38,7 +38,7 @@ class Placement:
 
     def target_for(self, operands: Iterable[Any]) -> Cpu | Gpu:
         """The target, without any instruction that cannot hold the values of the weights among `operands`."""
-        peaks = (row_peaks(each) for each in operands if isinstance(each, Weight))
+        peaks = (peak_range(each) for each in operands if isinstance(each, Weight))
         self.target = backend_for(self.target).for_weights(peaks).target
         return self.target
 

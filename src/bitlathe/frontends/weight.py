@@ -43,7 +43,7 @@ class Weight:
         self._packing, self._kind = packing, kind
         self._planes = {packing: _planes_in(packed, packing)}
         self._on_devices: dict[Device, tuple[DeviceArray, ...]] = {}
-        self._row_peaks: Array | None = None
+        self._peak_range: tuple[float, float] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -115,11 +115,14 @@ def planes_of(weight: Weight, decoder: Decoder, target: Cpu | Gpu, stream: Strea
     return dict(zip(decoder.planes, planes, strict=True))
 
 
-def row_peaks(weight: Weight) -> Array:
-    """The largest magnitude in each row. It is worked out once."""
-    if weight._row_peaks is None:
-        weight._row_peaks = np.abs(decode(codes_of(weight))).max(axis=1, initial=0)
-    return weight._row_peaks
+def peak_range(weight: Weight) -> tuple[float, float]:
+    """The least and the greatest of its rows' largest magnitudes, leaving out rows of zeros. It is worked out once."""
+    if weight._peak_range is None:
+        codes, pieces = codes_of(weight), weight._packing.pieces()
+        peaks = [np.abs(decode(codes.rows(*piece))).max(axis=1, initial=0) for piece in pieces]
+        every = np.concatenate([[0], *peaks])
+        weight._peak_range = float(every.min(where=every > 0, initial=np.inf)), float(every.max())
+    return weight._peak_range
 
 
 def _device_planes(weight: Weight, packing: Packing, device: Device, stream: Stream) -> tuple[DeviceArray, ...]:

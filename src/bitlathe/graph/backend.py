@@ -8,7 +8,6 @@ from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
-from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format, Shape
 from bitlathe.graph.fusion.contractions import Match
 from bitlathe.graph.graph import Graph
@@ -113,8 +112,8 @@ class Backend(ABC):
     @abstractmethod
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations: ...
 
-    def for_weights(self, row_peaks: Iterable[Array]) -> "Backend":
-        """A back end whose instructions can hold weights whose rows have these largest magnitudes."""
+    def for_weights(self, peaks: Iterable[tuple[float, float]]) -> "Backend":
+        """A back end whose instructions can hold weights whose rows' largest magnitudes lie in these ranges."""
         return self
 
     # Kernels, and running them.

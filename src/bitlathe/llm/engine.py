@@ -12,7 +12,7 @@ from bitlathe.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoin
 from bitlathe.checkpoints.locate import locate
 from bitlathe.errors import BitlatheError, ContextError
 from bitlathe.frontends.arrays import as_numpy
-from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.expr import Buffer
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
 from bitlathe.llm.models import build_network, read_architecture
@@ -59,7 +59,7 @@ class Engine:
         return Batcher(net, [logits], self.threads, self.limits, self._progress)
 
     def network(self, precision: Precision) -> tuple[Network, Buffer]:
-        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target, pages=Size("pages"))
+        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target)
 
     def checked_tokens(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):

@@ -19,7 +19,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Size, ceil_div, static
+from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.llm.precision import Precision, Role
 from bitlathe.llm.ranges import Bound, f16_factors, norm_bound, projection_bound, rotation_bound
@@ -41,15 +41,7 @@ class Geometry:
 class Network:
     """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
 
-    def __init__(
-        self,
-        geometry: Geometry,
-        tensors: Tensors,
-        precision: Precision,
-        target: Cpu | Gpu,
-        pages: int | Size | None = None,
-    ) -> None:
-        """Unless `pages` says otherwise, the cache holds one whole context."""
+    def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu | Gpu) -> None:
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
         self.target, self.backend = target, backend_for(target)
         tokens, sequences = Size("tokens"), Size("sequences")
@@ -64,7 +56,7 @@ class Network:
         )
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
         self.page_size = self.backend.page_size
-        self.pages = ceil_div(geometry.context, self.page_size) if pages is None else pages
+        self.pages = Size("pages")  # So that one compiled model serves a cache of any size.
         self.caches: list[PagedCache] = []
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
         self.vectors: dict[Buffer, Stored] = {}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.codec import Array
-from bitlathe.ir.expr import Buffer, Size, static
+from bitlathe.ir.expr import Buffer, static
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
@@ -36,7 +36,6 @@ class Runner:
         self, net: Network, outputs: Sequence[Buffer], threads: int, limits: Limits, progress: Progress
     ) -> None:
         self.net, self.geometry, self.threads = net, net.geometry, threads
-        assert isinstance(net.pages, Size)  # So that one compiled model serves a cache of any size.
         state = [buffer for cache in net.caches for buffer in cache.buffers]
         page_bytes = sum(evaluate(buffer.nbytes, {net.pages: 1}) for buffer in state)
         self.pages = limits.pages(page_bytes, math.ceil(net.geometry.context / net.page_size))

@@ -95,6 +95,9 @@ def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symb
     pure, mode = dispatch_functionalize(function, FunctionalTensorMode()), "symbolic" if is_symbolic else "fake"
     with torch.no_grad(), enable_python_dispatcher():
         module = make_fx(lambda *x: pure(*x), decompositions(), mode, _allow_non_fake_inputs=True)(*inputs)
+    firsts: dict[int, Node] = {}
+    for node in module.graph.find_nodes(op="get_attr"):  # Each use of a captured tensor has a node of its own.
+        node.replace_all_uses_with(firsts.setdefault(id(attrgetter(node.target)(module)), node))
     module.graph.eliminate_dead_code()
     return module
 

@@ -177,7 +177,6 @@ class _Alone:
         g.output(buffers[-1])
         self._buffers, self._target = buffers, target_for(device)
         self._compiled = compile_graph(g, "layer", self._target)
-        self._compiled.prepare({})
 
     def run(self, packed: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         stream = current_stream(packed.device)

@@ -5,7 +5,7 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.targets.host import find_target
 from tests.support.kernels import run_interpreted
-from tests.support.lowering import groups_of
+from tests.support.lowering import groups_of, kernel_for
 from tests.support.paged_attention import attend, case
 
 

@@ -132,7 +132,7 @@ def test_no_positions_give_zeros():
 def test_grouped_heads_share_their_keys_and_causality_skips_blocks():
     g, _, _ = attention_of(*operands(batch=2, group=3), is_causal=True)
     (group,) = groups_of(g)
-    assert (group.group, group.diagonal) == (3, lift(0))
+    assert (group.attention.group, group.attention.diagonal) == (3, lift(0))
 
 
 def by_parts(between=lambda g, shares, q: None, normalised_axis=2):

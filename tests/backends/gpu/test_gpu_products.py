@@ -257,3 +257,10 @@ def test_no_block_sums_so_many_columns_that_it_would_drift(rows):
     gpu = find_target(NEWEST)
     tiling, partition = solve(Problem(1, rows, 512, 1 << 22, gpu.fma, 32, 32, 4, 0, False), gpu)
     assert partition.share * tiling.depth <= 1 << 15
+
+
+@pytest.mark.parametrize(("scale", "inputs"), [(1e6, 1e-4), (1e-9, 1e4)])
+def test_a_weight_beyond_the_range_of_f16_is_not_rounded_to_it(scale, inputs):
+    x, w = (inputs * normal(9, 128)).astype(np.float16), bl.quantize(scale * normal(32, 128, seed=1), "mxfp8")
+    expected = x.astype(float) @ w.dequantize().T
+    np.testing.assert_allclose(bl.linear(x, w, target=NEWEST), expected, atol=2e-3 * np.abs(expected).max())

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Final
 
-import numpy as np
-
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout, tensor_cores_for
@@ -14,7 +12,6 @@ from bitlathe.backends.gpu.program import GpuProgram, device_of
 from bitlathe.backends.gpu.recipes import packing_for
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
-from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F16, F32, Format, Shape
 from bitlathe.formats.names import activation_format, parse_format
 from bitlathe.graph.backend import Backend
@@ -40,6 +37,7 @@ from bitlathe.targets.ptx import WARP
 
 _STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
 _SHORTEST_FUSED_ROW: Final = 16
+_HALF_NORMALS: Final = 2**-14, 65504
 
 
 @dataclass(frozen=True)
@@ -126,10 +124,9 @@ class GpuBackend(Backend):
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
         return allocate_for_warps(matrix, layout)
 
-    def for_weights(self, row_peaks: Iterable[Array]) -> Backend:
+    def for_weights(self, peaks: Iterable[tuple[float, float]]) -> Backend:
         """f16's tensor cores round each weight to f16, so they are left out if a row lies beyond its range."""
-        halves = np.finfo(np.float16)
-        if not any(((peaks > halves.max) | ((peaks > 0) & (peaks < halves.tiny))).any() for peaks in row_peaks):
+        if all(least >= _HALF_NORMALS[0] and greatest <= _HALF_NORMALS[1] for least, greatest in peaks):
             return self
         others = (each for each in self.gpu.instructions if each.inputs != F16.element)
         return GpuBackend(replace(self.gpu, instructions=tuple(others)))

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.tensors import Tensors
-from bitlathe.ir.expr import Buffer, Size
+from bitlathe.ir.expr import Buffer
 from bitlathe.llm.models.gpt2 import Gpt2
 from bitlathe.llm.models.llama import Llama
 from bitlathe.llm.models.mistral import Mistral
@@ -49,11 +49,10 @@ def build_network(
     precision: Precision,
     target: Cpu | Gpu,
     context: int | None = None,
-    pages: int | Size | None = None,
 ) -> tuple[Network, Buffer]:
     """The graph of one step, and its logits. No weight is read. `context` may shorten the model's own."""
     geometry = replace(architecture.geometry, context=context or architecture.geometry.context)
-    net = Network(geometry, tensors, precision, target, pages)
+    net = Network(geometry, tensors, precision, target)
     logits = architecture.logits(net)
     precision.check_patterns([matrix.name for matrix in net.matrices])
     tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])
