@@ -19,9 +19,13 @@ from random import Random
 import numpy as np
 
 from bitlathe.analysis.access_patterns import at_sizes
+from bitlathe.backends.cpu.encode import EncodeKernel
 from bitlathe.backends.cpu.gemm import cost
 from bitlathe.backends.cpu.gemm.cost import Product, Schedule
-from bitlathe.backends.cpu.program import Launch
+from bitlathe.backends.cpu.gemm.template import Gemm
+from bitlathe.backends.cpu.gemm.view import views_of
+from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.einsum import einsum_graph, signature
@@ -30,6 +34,7 @@ from bitlathe.frontends.weight import packed_planes, quantize
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.groups import Encode
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.inline import inline
 from bitlathe.ir.builder import array
@@ -39,7 +44,6 @@ from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.runtime.loader import load_kernel
 from bitlathe.runtime.memory import allocate
-from bitlathe.runtime.program import Program
 from bitlathe.schedule.policy import predict
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu
@@ -83,7 +87,7 @@ class Shape:
 def einsum_case(subscripts: str, shapes: tuple[tuple[int, ...], ...], cpu: Cpu) -> Case:
     operands = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed, shape in enumerate(shapes)]
     g, inputs, output = einsum_graph(parse_equation(subscripts, shapes), tuple(map(signature, operands)))
-    (contraction,) = form_groups(inline(g), cpu).groups
+    (contraction,) = form_groups(inline(g), backend_for(cpu)).groups
     assert isinstance(contraction, Contraction)
     return Case(contraction, {**dict(zip(inputs, operands, strict=True)), output: np.empty(output.extents, np.float32)})
 
@@ -92,13 +96,13 @@ def linear_case(m: int, n: int, k: int, weights: str, activations: str, cpu: Cpu
     weight = quantize(np.random.default_rng(0).standard_normal((n, k), np.float32), weights, method="nearest")
     g, x, w = Graph(), array("x", f32, Size("rows"), k), nn.weight("w", (n, k), weight.format)
     y = g.output(nn.linear(g, nn.convert(g, x, activation_format(activations)), w))
-    grouped = form_groups(g, cpu)
+    grouped = form_groups(g, backend_for(cpu))
     encode, contraction = grouped.groups
-    assert isinstance(contraction, Contraction)
+    assert isinstance(encode, Encode) and isinstance(contraction, Contraction)
     arrays = {b: allocate(tuple(at_sizes(e, {"rows": m}) for e in b.shape), b.dtype.numpy) for b in (*encode.writes, y)}
     arrays[x] = np.random.default_rng(1).standard_normal((m, k), np.float32)
     arrays.update(zip(grouped.weights[w].planes, packed_planes(weight, grouped.weights[w].packing), strict=True))
-    _runner(encode.build(cpu), arrays, cpu)()
+    _runner(EncodeKernel(encode).build(cpu), arrays, cpu)()
     return Case(contraction, arrays, m)
 
 
@@ -182,20 +186,20 @@ def _register_tiles(product: Product, cpu: Cpu) -> list[Schedule]:
 
 def _runner(kernel: Kernel, arrays: dict[Buffer, Array], cpu: Cpu) -> Run:
     native = load_kernel(fingerprint((kernel.parameters, kernel.body)).digest, lambda: kernel, cpu)
-    return partial(Program([[Launch(native, kernel.parameters)]], []), arrays, cpu.cores)
+    return partial(CpuProgram([[Launch(native, kernel.parameters)]], []), arrays, cpu.cores)
 
 
 def solved(case: Case, cpu: Cpu) -> Schedule:
-    ranges = case.contraction.schedules(cpu)
+    ranges = Gemm(case.contraction).schedules(cpu)
     return replace(next(s for s in ranges if s.up_to is None or case.rows <= s.up_to), up_to=None)
 
 
 def compiled(case: Case, chosen: Schedule, count: int, cpu: Cpu) -> dict[Schedule, Run]:
     """The choice and then its alternatives, each checked to give the same bits."""
-    products = [view.product({"rows": case.rows}, cpu) for view in case.contraction.views(cpu)]
+    products = [view.product({"rows": case.rows}) for view in views_of(case.contraction, cpu)]
     runs, result, expected = {}, case.arrays[case.contraction.writes[0]], None
     for schedule in (chosen, *alternatives(products, chosen, count, Random(0), cpu)):
-        runs[schedule] = _runner(case.contraction.instantiate((schedule,), cpu), case.arrays, cpu)
+        runs[schedule] = _runner(Gemm(case.contraction).instantiate((schedule,), cpu), case.arrays, cpu)
         result.fill(np.nan)
         runs[schedule]()
         expected = result.copy() if expected is None else expected

@@ -394,9 +394,14 @@ def test_a_checkpoints_activations_are_followed_or_refused_unless_the_user_choos
     inputs = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")["input_activations"]
     settings |= {"config_groups": {"g": group | {"input_activations": inputs}}, **extra}
     stored = opened(save_layer(tmp_path, settings, parts)).tensors.find(WEIGHT, (8, 96))
-    assert str(Precision.parse(activations="f16").of_activations(stored.format, stored)) == "f16"
+    assert (
+        str(Precision.parse(activations="f16").of_activations(stored.format, stored, activation_format("int8_g32")))
+        == "f16"
+    )
     if expected.startswith("sets"):
         with pytest.raises(bl.BitlatheError, match=expected):
-            Precision().of_activations(stored.format, stored)
+            Precision().of_activations(stored.format, stored, activation_format("int8_g32"))
     else:
-        assert Precision().of_activations(stored.format, stored) == activation_format(expected)
+        assert Precision().of_activations(stored.format, stored, activation_format("int8_g32")) == activation_format(
+            expected
+        )

@@ -85,4 +85,4 @@ def test_every_pass_can_be_dumped(tmp_path):
     stages = ["built", "expand-math", "expand-casts", "expand-lookups", "flatten", "simplify", "llvm", "assembly"]
     assert [path.stem[3:] for path in sorted(kernel.iterdir())] == stages
     assert "in unrolled(" in (kernel / "05-simplify.txt").read_text()
-    assert "reduce_add(" in (tmp_path / "graph-linear" / "01-inline.txt").read_text()
+    assert "reduce_add(" in (tmp_path / "graph-linear" / "01-fused.txt").read_text()

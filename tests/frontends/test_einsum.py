@@ -9,14 +9,7 @@ from hypothesis import strategies as st
 
 import bitlathe as bl
 from bitlathe.backends.cpu.gemm.cost import legal, register_tiles, schedule_at
-from bitlathe.backends.cpu.gemm.cost import register_tiles, schedule_at, space
-from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.gemm.view import views_of
-from bitlathe.backends.registry import backend_for
-from bitlathe.frontends.einsum import einsum_graph, signature
-from bitlathe.frontends.subscripts import parse_equation
-from bitlathe.graph.fusion.grouping import form_groups
-from bitlathe.graph.passes.inline import inline
 from bitlathe.targets.host import describe_cpu, find_target
 from tests.support.arrays import guarded, normal
 from tests.support.contractions import einsum_contraction

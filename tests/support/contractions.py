@@ -13,7 +13,6 @@ from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.frontends.einsum import einsum_graph, signature
 from bitlathe.frontends.subscripts import parse_equation
-from bitlathe.graph.fusion.groups import form_groups
 from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn

@@ -23,13 +23,13 @@ from bitlathe.targets.nvidia import Gpu
 def compile_graph(
     graph: Graph, name: str, target: Cpu | Gpu, given: Lowering = PLAIN, progress: Progress = silent
 ) -> "Compiled":
-    """If the graph has constants, `prepare` the result with their arrays before calling it."""
+    """Unless `given.constants` is None, `prepare` the result with their arrays before calling it."""
     backend = backend_for(target)
     plan = lower(graph, backend, given, name)
     decoders = {weight: decoder for weight, decoder in plan.weights.items() if weight not in plan.stages.weights}
     unfolded = cache(partial(compile_graph, graph, name, target, replace(given, decoders=decoders, folds_scales=False)))
     compiled = Compiled(backend.program(plan, progress), decoders, early := Preparation(plan, backend), unfolded)
-    if early.results and not given.constants:  # They are made from indices alone, as a mask is.
+    if early.results and given.constants is None:  # They are made from indices alone, as a mask is.
         compiled.prepare({})
     return compiled
 

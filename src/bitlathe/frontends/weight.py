@@ -120,7 +120,7 @@ def peak_range(weight: Weight) -> tuple[float, float]:
     if weight._peak_range is None:
         codes, pieces = codes_of(weight), weight._packing.pieces()
         peaks = [np.abs(decode(codes.rows(*piece))).max(axis=1, initial=0) for piece in pieces]
-        every = np.concatenate([[0], *peaks])
+        every = np.concatenate([[0.0], *peaks])
         weight._peak_range = float(every.min(where=every > 0, initial=np.inf)), float(every.max())
     return weight._peak_range
 

@@ -15,7 +15,7 @@ from bitlathe.graph.fusion.kernel_calls import fuse_into_kernels
 from bitlathe.graph.fusion.rows import fuse_rows
 from bitlathe.graph.fusion.split_reductions import split_reductions
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.passes.constants import fold_constants
+from bitlathe.graph.passes.constants import Stages, fold_constants
 from bitlathe.graph.passes.cse import eliminate_common_subexpressions
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.fold_scales import fold_scales
@@ -31,13 +31,13 @@ from bitlathe.ir.expr import Buffer
 class Lowering:
     """What a front end knows of its graph, beyond the operations."""
 
-    constants: Collection[Buffer] = ()  # Inputs that are given once, for all calls.
+    constants: Collection[Buffer] | None = None  # Inputs that are given once, for all calls, if it has such a step.
     unfrozen: Collection[Buffer] = ()  # Inputs that are weights, but may change between calls.
     weights: Format | None = None  # What layers round their constants to,
     activations: Format | None = None  # and their inputs.
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
     folds_scales: bool = True
-    runs_once: bool = False
+    runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 
 
 PLAIN: Final = Lowering()
@@ -51,13 +51,14 @@ def lower(graph: Graph, backend: Backend, given: Lowering = PLAIN, name: str = "
         graph = eliminate_common_subexpressions(graph)
         graph = share_halos(graph)
 
-        stages = fold_constants(graph, given.constants)
+        stages = Stages(Graph(), graph, set()) if given.runs_once else fold_constants(graph, given.constants or ())
         stages.late = inline(hoist_reductions(stages.late))
         stages.late = backend.fuse(fuse_into_kernels(stages.late))
         dump.write("fused.txt", stages.late.__str__)
-        if given.folds_scales:
-            fold_scales(stages)
-        pack_weights(stages, backend.pack_layer, given.weights, given.activations)
+        if not given.runs_once:
+            if given.folds_scales:
+                fold_scales(stages)
+            pack_weights(stages, backend.pack_layer, given.weights, given.activations)
         graph = stages.late = backend.lay_out(stages.late, given.unfrozen)
         dump.write("laid-out.txt", graph.__str__)
 

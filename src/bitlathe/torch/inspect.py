@@ -19,7 +19,7 @@ from bitlathe.ir.expr import Buffer
 from bitlathe.torch.assembly import Runner, Sizes, assemble, in_pytorch
 from bitlathe.torch.backend import forbid, through_aten
 from bitlathe.torch.decompositions import decompositions
-from bitlathe.torch.lowering import lower
+from bitlathe.torch.lowering import lower_nodes
 from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, Partition, Subgraph, partition
@@ -103,7 +103,7 @@ def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symb
 
 
 def _call(parts: Partition, subgraph: Subgraph, weights: Weights, tensors: Mapping[Node, torch.Tensor]) -> NativeCall:
-    result = lower(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
+    result = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
     inputs = result.inputs.items()
     fixed = {buffer: tensors[node] for node, buffer in inputs if node in weights.constants or buffer.format}
     others = {buffer: tensors[node] for node, buffer in inputs if buffer not in fixed}

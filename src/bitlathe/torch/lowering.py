@@ -26,7 +26,7 @@ class Lowered:
     fault: Buffer | None  # One truth value: an index was out of range, or a divisor zero.
 
 
-def lower(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node], symbols: Symbols) -> Lowered:
+def lower_nodes(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node], symbols: Symbols) -> Lowered:
     """Lower `nodes`. Each of `views` is lowered wherever it is read, and any other node that they read is an input."""
     lowering = _Lowering(symbols, views)
     for node in nodes:

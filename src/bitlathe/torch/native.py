@@ -19,7 +19,7 @@ from bitlathe.targets.nvidia import Gpu
 from bitlathe.torch.assembly import Runner, Sizes, in_pytorch
 from bitlathe.torch.constants import Instances
 from bitlathe.torch.devices import current_stream, target_for
-from bitlathe.torch.lowering import lower
+from bitlathe.torch.lowering import lower_nodes
 from bitlathe.torch.options import Options
 from bitlathe.torch.packed import weight_for
 from bitlathe.torch.partition import Partition, Subgraph
@@ -82,7 +82,7 @@ class _NativeSubgraph:
     def __init__(
         self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options, target: Cpu | Gpu
     ) -> None:
-        lowered = lower(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
+        lowered = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
         fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
         unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
         compiled = compile_graph(

@@ -69,7 +69,7 @@ def test_no_schedule_changes_a_bit(name, pair, m, data):
         task_rows=rows * data.draw(st.integers(1, 3)),
         panels=data.draw(st.sampled_from([1, 2])),
         depth=math.lcm(32, product.unit) * data.draw(st.integers(1, 3)),
-        stages_rows=not product.feed.is_ready,
+        stages_rows=not product.encoding.is_ready,
         staged=data.draw(st.booleans()),
         rows_first=data.draw(st.booleans()),
         holds_totals=not product.segment or data.draw(st.booleans()),

@@ -7,6 +7,7 @@ import pytest
 
 from bitlathe.analysis import hbl_program
 from bitlathe.backends.cpu.gemm import cost
+from bitlathe.backends.cpu.gemm.view import views_of
 from bitlathe.schedule import policy
 from bitlathe.targets.host import describe_cpu
 from tests.support.contractions import contraction_case, einsum_contraction
@@ -31,7 +32,7 @@ def problem(name, cpu_name="znver5"):
     else:
         subscripts, *shapes = CONTRACTIONS[name]
         contraction, _, _ = einsum_contraction(subscripts, [np.empty(shape, np.float32) for shape in shapes], cpu)
-    return tuple(view.product({"rows": 200}, cpu) for view in contraction.views(cpu)), cpu
+    return tuple(view.product({"rows": 200}) for view in views_of(contraction.contraction, cpu)), cpu
 
 
 def cycles(product, table, cpu):

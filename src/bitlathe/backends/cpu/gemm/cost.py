@@ -58,7 +58,7 @@ class Product:
     row_stagings: tuple[bool, ...]  # What `Schedule.stages_rows` may be.
     row_stage_cycles: float  # To pack a vector of x.
     finish_cycles: float  # To apply the epilogue to a vector of results.
-    feed: ActivationLayout | None = None  # How x is stored, if it is encoded.
+    encoding: ActivationLayout | None = None  # How x is stored, if it is encoded.
     group: int = 1  # The results in a row that share a scale, and that one task must therefore finish.
     segment: int | None = None  # The steps whose sum is scaled as one, if sums are scaled.
     is_packed: bool = False  # Whether w is stored in the order in which register tiles read it.
@@ -143,7 +143,7 @@ def _efficient(products: tuple[Product, ...], cpu: Cpu) -> list[tuple[float, int
     """
     options = [(compute, view, tile) for view, p in enumerate(products) for tile, compute in register_tiles(p, cpu)]
     # Floats that are packed for their tile come at no cost that another tile could save.
-    is_ready = products[0].is_packed and not products[0].feed and not products[0].decode
+    is_ready = products[0].is_packed and not products[0].encoding and not products[0].decode
     limit = (_ALIKE if is_ready else _INEFFICIENT) * min(compute for compute, _, _ in options)
     is_thin = min(map(products[0].extent, (products[0].rows, products[0].columns))) <= cpu.family.registers
     return sorted((option for option in options if option[0] <= limit or is_thin), key=itemgetter(0))
@@ -297,7 +297,9 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         compute += waited * nbytes / product.extent(product.batch) * cpu.cores / source.bandwidth
     compute += m * product.strips * product.finish_cycles
 
-    scales = 32 * (1 + product.feed.has_totals) / product.feed.segment if product.feed and product.segment else 0
+    scales = (
+        32 * (1 + product.encoding.has_totals) / product.encoding.segment if product.encoding and product.segment else 0
+    )
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.is_packed else cpu.family.streams
     drag = np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2
@@ -326,7 +328,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
 def _uncrowded_rows(product: Product, cpu: Cpu) -> int:
     """The rows of x, where it lies, of which the first cache can hold a line each."""
     x = product.nest.accesses[X]
-    if product.feed or not product.rows:  # Encoded rows are an odd number of lines apart.
+    if product.encoding or not product.rows:  # Encoded rows are an odd number of lines apart.
         return lines_held(cpu.levels[0], cpu.levels[0].granule)
     # A stride that only the call will tell is most likely that of a dense matrix.
     step = abs(x.steps[product.rows[-1]]) if x.steps else product.extent(product.depth)
@@ -339,21 +341,23 @@ def _steps(product: Product) -> float:
 
 def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
     """The cycles of one batch's inner loops under a register tile, with its operands always at hand."""
-    instruction, feed, rows, vectors = product.instruction, product.feed, tile.rows, tile.vectors
+    instruction, encoding, rows, vectors = product.instruction, product.encoding, tile.rows, tile.vectors
     decode, m, height = 0 if tile.staged else product.decode or 0, product.extent(product.rows), instruction.height
 
     def through_depth(size: int) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
-        if feed and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
+        if encoding and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
             scaled = min(size, m)
-            operations = scaled * vectors * (feed.scaling_operations + 1) + vectors * feed.shifted
-            accesses = (2 + feed.has_totals) * scaled + vectors + (0 if tile.holds_totals else 2 * scaled * vectors)
+            operations = scaled * vectors * (encoding.scaling_operations + 1) + vectors * encoding.shifted
+            accesses = (2 + encoding.has_totals) * scaled + vectors + (0 if tile.holds_totals else 2 * scaled * vectors)
             if instruction.tiles:  # They come out through memory, and those of another tall one by shuffles.
                 accesses += (size + scaled) * vectors
             else:
                 operations += size * vectors * (height > 1)
             time += (
-                product.extent(product.depth) / feed.segment * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
+                product.extent(product.depth)
+                / encoding.segment
+                * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
             )
         return time
 

@@ -84,7 +84,7 @@ class View:
             row_stagings=self.x.stagings(instruction),
             row_stage_cycles=self.x.stage_cycles(instruction),
             finish_cycles=finish + (rounding_cycles(epilogue.encoded.layout, cpu) if epilogue.encoded else 0),
-            feed=c.x.layout,
+            encoding=c.x.layout,
             group=epilogue.granule,
             segment=c.segment,
             is_packed=bool(c.w.decoder),
