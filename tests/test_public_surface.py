@@ -1,4 +1,4 @@
-"""Users' code depends on every line of public_surface.txt, so a line may be added, and never changed or removed.
+"""Users' code depends on every line of public_surface.txt, so a changed line needs an upgrade step in the changelog.
 
 `python -m tests.test_public_surface` prints the surface as it is.
 """

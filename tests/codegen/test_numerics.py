@@ -82,7 +82,7 @@ def ulps(actual, exact):
 
 
 def documented_errors():
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = (ROOT / "docs/numerics.md").read_text()
     rows = re.findall(r"^\| ((?:`\w+`(?:, )?)+) \| ([\d.]+) \|$", text, re.MULTILINE)
     return {name: float(most) for names, most in rows for name in re.findall(r"\w+", names)}
 

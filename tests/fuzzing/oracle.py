@@ -24,7 +24,7 @@ from bitlathe.ir.walk import loads
 
 ULP = 2.0**-23  # Two roundings: the interpreter's and the compiler's.
 _FLUSHED = 2.0**-124
-_FUNCTION_ULPS = 8  # The worst in the table of docs/architecture.md, and NumPy's own.
+_FUNCTION_ULPS = 8  # The worst in the table of docs/numerics.md, and NumPy's own.
 _EXACT_FUNCTIONS = (MathOp.ROUND, MathOp.FLOOR, MathOp.CEIL, MathOp.TRUNC)
 _CHOICES = {Op.MAX: np.maximum, Op.MIN: np.minimum, Op.NAN_MAX: np.maximum, Op.NAN_MIN: np.minimum}
 

@@ -1,4 +1,9 @@
-"""Pairs of accesses that meet at an element, one of them writing it, and whose order therefore matters."""
+"""Pairs of accesses that meet at an element, one of them writing it, and whose order therefore matters.
+
+Each access has a *time*: its places in blocks and its loops' variables. A primitive says how it changes times, and isl
+looks for a pair whose order would be lost. The loops of a built-in operator are marked independent and taken at their
+word. A user's loops are always checked.
+"""
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -1,4 +1,9 @@
-"""From a kernel to machine code."""
+"""From a kernel to machine code.
+
+LLVM calls helpers that may not exist, so functions and 16-bit float casts are first expanded to our own arithmetic, and
+look-ups to the target's shuffles. Only its SROA pass and its back end run: the emitter itself hoists index arithmetic
+out of loops. llvmlite parses only the host's assembly, so every CPU instruction has a spelling without any.
+"""
 
 from dataclasses import dataclass
 

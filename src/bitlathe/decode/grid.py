@@ -1,4 +1,8 @@
-"""An element's values as small integers times a unit, and which integer instruction can sum them for how long."""
+"""An element's values as small integers times a unit, and which integer instruction can sum them for how long.
+
+Operands carry a bias that makes them unsigned. A sum starts at minus the bias times the sum of its activations, and may
+wrap on the way, so only the centred result must fit.
+"""
 
 import math
 from dataclasses import dataclass

@@ -9,6 +9,9 @@ each slot. Codes of fewer bits are *fields*: the same byte of a few vectors make
 so a mask gives the operand for k = 0..3, and a shift and a mask the one for k = 4..7. The blocks of the same rows
 follow each other as a *strip*, which a kernel reads as one stream. Scales, zero points and minimums are matrices too.
 Each is packed in the same way into a *plane* of its own, with a lane for each row that it has.
+
+Odd widths are bit streams because a vector of 3-bit codes then takes 2.6 operations, where planes of 2 bits and 1 bit
+take 4.6. One packing serves every batch size, all activations, and a tied embedding's gather.
 """
 
 import math

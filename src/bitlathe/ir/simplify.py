@@ -1,4 +1,7 @@
-"""Index arithmetic in a normal form, and conditions that the indices' bounds decide."""
+"""Index arithmetic in a normal form, and conditions that the indices' bounds decide.
+
+An `i64` is taken as an exact integer only where it is an index: not where it comes from memory, or may overflow.
+"""
 
 import math
 from functools import lru_cache
