@@ -23,6 +23,11 @@ class WarpInstruction(Instruction):
     types: str  # PTX's names for the sums and the two operands. Empty if it takes no tensor core.
     inputs: Element  # Of both operands.
 
+    @property
+    def warp(self) -> int:
+        """The threads that hold its operands."""
+        return self.weights.layout.extent(Axis.THREAD)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
@@ -30,12 +35,17 @@ class Gpu(Target):
 
     architecture: str
     instructions: tuple[WarpInstruction, ...]  # The first is the f32 multiply-add.
-    has_warp_groups: bool = False  # And so `wgmma`, with the copy engine and the barriers that feed it.
+    warp_group: int = 0  # The warps that share a `wgmma`, if it has that and the copy engine that feeds it.
     device: int | None = None  # The driver's number for the card. None if there is no card.
 
     @property
     def fma(self) -> WarpInstruction:
         return self.instructions[0]
+
+    @property
+    def warp(self) -> int:
+        """The threads that run an instruction together."""
+        return self.fma.warp
 
     @property
     def multiprocessors(self) -> int:
@@ -104,7 +114,9 @@ def _levels(multiprocessors: int, shared_kib: int, cache_mib: int, memory_bytes_
 
 # With the sizes of an A100, an RTX 4090 and an H100. A card's own replace them.
 GPUS: Final = {
-    name: Gpu(name, levels, gigahertz, architecture=name, instructions=instructions, has_warp_groups=name == "sm_90a")
+    name: Gpu(
+        name, levels, gigahertz, architecture=name, instructions=instructions, warp_group=4 if name == "sm_90a" else 0
+    )
     for name, levels, gigahertz, instructions in [
         ("sm_80", _levels(108, 164, 40, 1100), 1.41, (_multiply_add(64), *_tensor_cores(1024, False))),
         ("sm_89", _levels(128, 100, 72, 400), 2.5, (_multiply_add(128), *_tensor_cores(256, True))),

@@ -10,8 +10,6 @@ from typing import Final
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, lift
 from bitlathe.ir.types import DType, f32, i32, i64, llvm_type, u32, u64
 
-WARP: Final = 32
-WARP_GROUP: Final = 4 * WARP
 SWIZZLE_BYTES: Final = 128  # The row of a swizzled tile, whose pieces of 16 bytes are permuted by the row's number.
 TILE_ALIGNMENT: Final = 1024  # Of a shared array this large, since a swizzle follows the bits of an address.
 TENSOR_MAP_BYTES: Final = 128
@@ -113,7 +111,11 @@ def uniform(x: Expr) -> Expr:
 
 def barrier(threads: int) -> Expr:
     """For the first so many threads of a block."""
-    return _ptx("bar.warp.sync -1;" if threads == WARP else f"bar.sync 1, {threads};", changes_memory=True)()
+    return _ptx(f"bar.sync 1, {threads};", changes_memory=True)()
+
+
+def warp_barrier() -> Expr:
+    return _ptx("bar.warp.sync -1;", changes_memory=True)()
 
 
 def block_barrier() -> Expr:

@@ -33,7 +33,6 @@ from bitlathe.progress import Progress
 from bitlathe.runtime.device import Device
 from bitlathe.runtime.program import Program
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import WARP
 
 _STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
 _SHORTEST_FUSED_ROW: Final = 16
@@ -61,7 +60,7 @@ class GpuBackend(Backend):
     @property
     def page_size(self) -> int:
         """Each thread of a warp takes one position."""
-        return WARP
+        return self.gpu.warp
 
     @property
     def description(self) -> str:

@@ -38,7 +38,6 @@ from bitlathe.schedule.sweeps import definition_of, matrix_product, outermost, w
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import InstructionOperand
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
-from bitlathe.targets.ptx import WARP
 
 Shape = tuple[Expr, ...]
 _MOST_STEPS: Final = 128  # That are unrolled, and so the most elements of one block that a thread holds.
@@ -53,7 +52,7 @@ def deal_blocks(body: Block, threads: int, gpu: Gpu) -> tuple[Block, list[str]]:
     def deal(shape: Shape) -> _Deal:
         return _Deal(shape, threads, cores.get(shape))
 
-    teams = {sweep: 1 if sweep in products else _team(each, threads) for sweep, each in sweeps.items()}
+    teams = {sweep: 1 if sweep in products else _team(each, threads, gpu.warp) for sweep, each in sweeps.items()}
     elsewhere = {load.buffer for load in loads(*with_sweeps(body, lambda sweep: ()))}
     elsewhere |= {
         load.buffer
@@ -91,7 +90,7 @@ class _Deal:
     @property
     def steps(self) -> Expr:
         if self.core:
-            return lift(ceil_div(self._tiles * WARP, self.threads) * self.per_tile)
+            return lift(ceil_div(self._tiles * self.core.warp, self.threads) * self.per_tile)
         return ceil_div(math.prod(self.shape, start=lift(1)), self.threads)
 
     @property
@@ -101,7 +100,7 @@ class _Deal:
     @property
     def per_tile(self) -> int:
         assert self.core
-        return self.core.sums.layout.length // WARP
+        return self.core.sums.layout.length // self.core.warp
 
     def point(self, thread: Expr, step: Expr) -> tuple[Shape, Expr]:
         """And whether there is one."""
@@ -110,14 +109,21 @@ class _Deal:
             return unflatten(position, self.shape), position < math.prod(self.shape, start=lift(1))
         (row, column), exists = self.corner(thread, step // self.per_tile)
         own = step % self.per_tile
-        place = {Axis.THREAD: thread % WARP, Axis.LANE: own // self.core.slots, Axis.SLOT: own % self.core.slots}
+        place = {
+            Axis.THREAD: thread % self.core.warp,
+            Axis.LANE: own // self.core.slots,
+            Axis.SLOT: own % self.core.slots,
+        }
         across, down = self.core.sums.layout.coordinates(place)
         return (row + down, column + across), exists
 
     def corner(self, thread: Expr, turn: Expr) -> tuple[Shape, Expr]:
         """Of the tile of sums that a warp takes in one turn."""
         assert self.core
-        tile, columns = turn * (self.threads // WARP) + thread // WARP, static(self.shape[1]) // self.core.height
+        tile, columns = (
+            turn * (self.threads // self.core.warp) + thread // self.core.warp,
+            static(self.shape[1]) // self.core.height,
+        )
         return (tile // columns * self.core.rows, tile % columns * self.core.height), tile < self._tiles
 
     @property
@@ -171,7 +177,7 @@ class _Thread:
         def words(operand: InstructionOperand, factor: Expr, axis: Expr, first: Expr, start: Expr) -> Expr:
             layout, parts = operand.layout, []
             for word in range(layout.extent(Axis.LANE)):
-                row, column = layout.coordinates({Axis.THREAD: self.thread % WARP, Axis.LANE: lift(word)})
+                row, column = layout.coordinates({Axis.THREAD: self.thread % core.warp, Axis.LANE: lift(word)})
                 run = start + column + iota(layout.extent(Axis.SLOT))
                 parts.append(substitute(_narrow(factor), {axis: first + row, total.axis: run}))
             return join(parts).bitcast(u32)
@@ -212,13 +218,13 @@ def _narrow(factor: Expr) -> Expr:
     return factor.source if isinstance(factor, Cast) and isinstance(factor.source, Load) else factor
 
 
-def _team(definition: Compute, threads: int) -> int:
+def _team(definition: Compute, threads: int, warp: int) -> int:
     """The threads for one element: as many of a warp as would be idle."""
     reductions = [node for node in walk(definition.value) if isinstance(node, Reduce)]
     if not reductions or any(node.dtype.bits != 32 for node in reductions):
         return 1
     idle = threads / max(bounds(math.prod(definition.shape, start=lift(1))).high, 1)
-    return 1 << max(int(min(idle, WARP)), 1).bit_length() - 1
+    return 1 << max(int(min(idle, warp)), 1).bit_length() - 1
 
 
 def _is_own(access: Load, definition: Compute) -> bool:

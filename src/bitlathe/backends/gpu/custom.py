@@ -34,7 +34,7 @@ _MOST_LOCAL_BYTES: Final = 1 << 19  # Of one thread. What is not in registers go
 @lru_cache(maxsize=256)
 def custom_launch(custom: Custom, gpu: Gpu) -> Launch:
     programs, body = directly_nested(custom.body, LoopKind.PARALLEL)
-    threads = _thread_count(body)
+    threads = _thread_count(body, gpu.warp)
     body, instructions = deal_blocks(rewrite(simplify(trim_loops(simplify(body))), statement=contracted), threads, gpu)
     body = _placed(_by_one_thread(body, _uniform(body)))
     shared, body = _hoisted(body, gpu)
@@ -61,7 +61,7 @@ def _teams(body: Block) -> list[For]:
     return outermost(body, LoopKind.THREADS)
 
 
-def _thread_count(body: Block) -> int:
+def _thread_count(body: Block, warp: int) -> int:
     most = 1
     for team in _teams(body):
         count = math.prod(static(loop.extent) for loop in directly_nested((team,), LoopKind.THREADS)[0])
@@ -71,7 +71,7 @@ def _thread_count(body: Block) -> int:
             )
         most = max(most, count)
     has_blocks = any(isinstance(node, For) and node.kind is LoopKind.BLOCK for node in walk(*body))
-    return round_up(max(most, _BLOCK_THREADS), ptx.WARP) if has_blocks else most
+    return round_up(max(most, _BLOCK_THREADS), warp) if has_blocks else most
 
 
 def _uniform(body: Block) -> set[Buffer]:

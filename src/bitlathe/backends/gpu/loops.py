@@ -16,7 +16,6 @@ from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.walk import substitute, walk
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import WARP
 
 THREADS: Final = 256
 _IN_FLIGHT: Final = 4  # Elements that a thread loads before it stores any.
@@ -25,7 +24,7 @@ _LEAST_TERMS: Final = 4  # Of a reduction, for each thread that takes part.
 
 def by_rule(definition: Compute, elements: int, gpu: Gpu) -> Launch:
     team = team_size(definition, elements, gpu)
-    return Launch(_kernel(definition, team), "f32 scalars", {"element": {"thread": team}})
+    return Launch(_kernel(definition, team, gpu.warp), "f32 scalars", {"element": {"thread": team}})
 
 
 def team_size(definition: Compute, elements: int, gpu: Gpu) -> int:
@@ -33,15 +32,16 @@ def team_size(definition: Compute, elements: int, gpu: Gpu) -> int:
     reduction = next((node for node in walk(definition.value) if isinstance(node, Reduce)), None)
     if reduction is None or reduction.dtype.bits != 32:
         return 1
-    reduction = _flattened(reduction)
+    reduction, warp = _flattened(reduction), gpu.warp
     terms, idle = bounds(reduction.extent).high, gpu.multiprocessors * THREADS / max(elements, 1)
-    along_last = substitute(reduction.body, {axis: iota(WARP) for axis in definition.axes[-1:]})
-    is_in_order = gathers(substitute(reduction.body, {reduction.axis: iota(WARP)})) < gathers(along_last)
-    wanted = min(max(idle, WARP * is_in_order), max(terms / _LEAST_TERMS, min(terms, WARP)))
-    return next((size for size in (1024, THREADS, WARP) if size <= wanted), 1)
+    along_last = substitute(reduction.body, {axis: iota(warp) for axis in definition.axes[-1:]})
+    is_in_order = gathers(substitute(reduction.body, {reduction.axis: iota(warp)})) < gathers(along_last)
+    wanted = min(max(idle, warp * is_in_order), max(terms / _LEAST_TERMS, min(terms, warp)))
+    wanted = min(wanted, warp * warp)  # One warp joins the results of all of a team's.
+    return next((size for size in (1024, THREADS, warp) if size <= wanted), 1)
 
 
-def across_warp(k: Builder, op: Op, value: Expr, threads: int = WARP) -> Expr:
+def across_warp(k: Builder, op: Op, value: Expr, threads: int) -> Expr:
     """Combined over so many neighbouring threads, for all of them."""
     for distance in (threads >> shift for shift in range(1, threads.bit_length())):
         value = k.let("combined", binary(op, value, ptx.exchange(value, distance)))
@@ -49,7 +49,7 @@ def across_warp(k: Builder, op: Op, value: Expr, threads: int = WARP) -> Expr:
 
 
 @lru_cache(maxsize=256)
-def _kernel(definition: Compute, team: int) -> Kernel:
+def _kernel(definition: Compute, team: int, warp: int) -> Kernel:
     k, threads, total = Builder(), max(team, THREADS), math.prod(definition.shape, start=lift(1))
     each, teams = 1 if definition.reduces else _IN_FLIGHT, threads // team
 
@@ -62,7 +62,7 @@ def _kernel(definition: Compute, team: int) -> Kernel:
 
     for block, thread in k.grid(ceil_div(total, each * teams), threads):
         results, first = k.registers("results", definition.value.dtype, each), block * each * teams + thread // team
-        lower = serial_reduction if team == 1 else partial(in_team, thread=thread, team=team, threads=threads)
+        lower = serial_reduction if team == 1 else partial(in_team, thread=thread, team=team, warp=warp)
         # A thread past the end repeats the last element, so that no load and no barrier is under a branch.
         for turn in k.unrolled(each):
             _, value = element(minimum(first + turn * teams, total - 1))
@@ -74,7 +74,7 @@ def _kernel(definition: Compute, team: int) -> Kernel:
     return replace(k.kernel("rule"), resident=max(512 // threads, 1))
 
 
-def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, threads: int) -> Expr:
+def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, warp: int) -> Expr:
     """Each thread takes every so many terms. A tree joins those of a warp, and then the warps' by shared memory."""
     if reduction.dtype.bits != 32:  # Threads exchange nothing else, so each takes all the terms.
         return serial_reduction(k, reduction)
@@ -84,17 +84,17 @@ def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, threads: int
     for trip in k.serial(ceil_div(reduction.extent - member, team), "trip"):
         term = k.let("term", trip * team + member, int(limit) if math.isfinite(limit) else None)
         k.store(total, without_reductions(k, substitute(reduction.body, {reduction.axis: term})), op)
-    combined = across_warp(k, op, k.let("own", total))
-    if team == WARP:
+    combined = across_warp(k, op, k.let("own", total), warp)
+    if team == warp:
         return combined
-    of_warps = k.shared("of_warps", reduction.dtype, threads // WARP)
-    with k.when((thread % WARP).equals(0)):
-        k.store(of_warps[thread // WARP], combined)
+    of_warps = k.shared("of_warps", reduction.dtype, max(team, THREADS) // warp)
+    with k.when((thread % warp).equals(0)):
+        k.store(of_warps[thread // warp], combined)
     k.run(ptx.block_barrier())
     k.store(total, nothing)
-    with k.when(thread % WARP < team // WARP):
-        k.store(total, of_warps[thread % WARP])
-    return across_warp(k, op, k.let("own", total))
+    with k.when(thread % warp < team // warp):
+        k.store(total, of_warps[thread % warp])
+    return across_warp(k, op, k.let("own", total), warp)
 
 
 def _flattened(reduction: Reduce) -> Reduce:

@@ -14,12 +14,11 @@ from bitlathe.ir.stmt import Kernel, Let
 from bitlathe.ir.walk import loads, rewrite
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import WARP
 
 
 def by_rows(group: Fused, rows: int, gpu: Gpu) -> Launch:
-    team = max(WARP, *(team_size(definition, rows, gpu) for definition in _definitions(group)))
-    return Launch(_kernel(group, team), "f32 scalars", {"row": {"thread": team}})
+    team = max(gpu.warp, *(team_size(definition, rows, gpu) for definition in _definitions(group)))
+    return Launch(_kernel(group, team, gpu.warp), "f32 scalars", {"row": {"thread": team}})
 
 
 def _definitions(group: Fused) -> list[Compute]:
@@ -27,7 +26,7 @@ def _definitions(group: Fused) -> list[Compute]:
 
 
 @lru_cache(maxsize=256)
-def _kernel(group: Fused, team: int) -> Kernel:
+def _kernel(group: Fused, team: int, warp: int) -> Kernel:
     k, threads, rows = Builder(), max(team, THREADS), lift(group.rows)
     numbers: dict[Buffer, Expr] = {}  # Of the results that have one for a row. Every thread of the team holds it.
     pending: set[Buffer] = set()  # Written since the last barrier.
@@ -50,7 +49,7 @@ def _kernel(group: Fused, team: int) -> Kernel:
             length = math.prod(definition.shape, start=lift(1))
             if length is lift(1):
                 place, value = definition.at(*(lift(0) for _ in definition.axes))
-                value = without_reductions(k, value, partial(in_team, thread=thread, team=team, threads=threads))
+                value = without_reductions(k, value, partial(in_team, thread=thread, team=team, warp=warp))
                 numbers[place.buffer] = value = k.let(place.buffer.name, value)
                 if place.buffer.memory is Memory.GLOBAL:
                     with k.when((row < rows) & member.equals(0)):

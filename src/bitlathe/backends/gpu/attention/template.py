@@ -43,7 +43,6 @@ from bitlathe.ir.types import f32
 from bitlathe.ir.walk import applied
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import WARP
 
 PARTS: Final = Size("parts")
 _MOST_ROWS: Final = 16
@@ -63,7 +62,7 @@ class Rows:
 
 def _solve_rows(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
     heads = attention.heads
-    most = max(min(_MOST_SUMS // ceil_div(heads.size, WARP), _MOST_ROWS), 1)
+    most = max(min(_MOST_SUMS // ceil_div(heads.size, gpu.warp), _MOST_ROWS), 1)
     together = max(divisor for divisor in divisors(heads.group) if divisor <= most)
     length = most // together if tokens > sequences else 1
     blocks = ceil_div(tokens, length) * attention.key_heads * heads.group // together
@@ -74,7 +73,7 @@ def attention_launches(attention: PagedAttention, tokens: int, sequences: int, p
     if tokens > sequences and (instruction := instruction_for(attention, gpu)):
         length = ROWS // attention.heads.group
         return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
-    pages = min(pages, ceil_div(attention.window, WARP) + 1) if attention.window else pages
+    pages = min(pages, ceil_div(attention.window, attention.heads.page_size) + 1) if attention.window else pages
     rows = _solve_rows(attention, tokens, sequences, pages, gpu)
     heads, size = map(static, attention.output.shape[1:])
     sizes = {PARTS: rows.parts, PARTIALS.shape[0]: (rows.parts > 1) * tokens * heads * rows.parts * (size + 2)}
@@ -113,7 +112,7 @@ def _kernel(attention: PagedAttention, rows: Rows) -> Kernel:
     k, heads = Builder(), attention.heads
     blocks = attention.batch.blocks(attention.output.shape[0], rows.tokens)
     across = attention.key_heads * heads.group // rows.heads
-    for block, thread in k.grid(blocks * across * PARTS, WARP):
+    for block, thread in k.grid(blocks * across * PARTS, heads.page_size):
         number, parts = k.let("number", block, MOST_BLOCKS), k.let("parts", PARTS, MOST_BLOCKS)
         task = k.let("task", number // parts, MOST_BLOCKS)
         # The last tokens have the most to attend to, so they start first.
@@ -138,9 +137,10 @@ class _Warp:
 
     def __post_init__(self) -> None:
         k, self.size, self.count = self.k, self.a.heads.size, self.rows.tokens * self.rows.heads
-        self.key_head, self.turns = k.let("key_head", self.head // self.a.heads.group), ceil_div(self.size, WARP)
+        self.warp = self.a.heads.page_size  # Each thread takes one slot of a page.
+        self.key_head, self.turns = k.let("key_head", self.head // self.a.heads.group), ceil_div(self.size, self.warp)
         self.queries = k.shared("queries", f32, self.count, self.size)
-        self.weights = k.shared("weights", f32, self.count, WARP)
+        self.weights = k.shared("weights", f32, self.count, self.warp)
         self.sums = k.registers("sums", f32, self.count, self.turns)
         self.scores, self.peaks, self.norms = (
             k.registers(name, f32, self.count) for name in ("scores", "peaks", "norms")
@@ -157,15 +157,20 @@ class _Warp:
             k.store(self.norms[row], 0)
             for turn in k.unrolled(self.turns):
                 k.store(self.sums[row, turn], 0)
-        first = k.let("first", a.first_seen(self.position) // WARP + part)
-        span = k.let("span", maximum(ceil_div(self.position + self.tokens, WARP) - first + parts - 1, 0), MOST_BLOCKS)
+        first = k.let("first", a.first_seen(self.position) // self.warp + part)
+        span = k.let(
+            "span", maximum(ceil_div(self.position + self.tokens, self.warp) - first + parts - 1, 0), MOST_BLOCKS
+        )
         for trip in k.serial(span // parts, "trip"):
             index = k.let("index", trip * parts + first)
-            page, visible = k.let("page", a.batch.block_table[self.sequence, index]), self.position + 1 - index * WARP
-            k.run(ptx.barrier(WARP))
+            page, visible = (
+                k.let("page", a.batch.block_table[self.sequence, index]),
+                self.position + 1 - index * self.warp,
+            )
+            k.run(ptx.warp_barrier())
             self.score(page)
             self.weigh(page, visible)
-            k.run(ptx.barrier(WARP))
+            k.run(ptx.warp_barrier())
             self.add_values(page, visible)
         self.store(part)
 
@@ -175,8 +180,8 @@ class _Warp:
 
     def elements(self) -> Iterator[tuple[Expr, Expr]]:
         for turn in self.k.unrolled(self.turns, "turn"):
-            with self.k.when(turn * WARP + self.thread < self.size):
-                yield turn, turn * WARP + self.thread
+            with self.k.when(turn * self.warp + self.thread < self.size):
+                yield turn, turn * self.warp + self.thread
 
     def score(self, page: Expr) -> None:
         k, lanes = self.k, math.gcd(self.size, 4)
@@ -198,7 +203,7 @@ class _Warp:
         for row in k.unrolled(self.count):
             is_seen = a.sees(visible + self.later(row), self.thread)
             score = k.let("score", select(is_seen, a.keys.factored(*place, self.scores[row]), -math.inf))
-            peak = k.let("peak", maximum(across_warp(k, Op.MAX, score), self.peaks[row]))
+            peak = k.let("peak", maximum(across_warp(k, Op.MAX, score, self.warp), self.peaks[row]))
             decay, weight = k.let("decay", exp(self.peaks[row] - peak)), k.let("weight", exp(score - peak))
             k.store(self.peaks[row], peak)
             k.store(self.norms[row], fma(self.norms[row], decay, weight))
@@ -210,10 +215,10 @@ class _Warp:
         k = self.k
 
         def value(slot: Expr, turn: Expr) -> Expr:
-            element = minimum(turn * WARP + self.thread, self.size - 1)
+            element = minimum(turn * self.warp + self.thread, self.size - 1)
             return k.let("value", self.a.values.level(page, self.key_head, slot, element))
 
-        shared = maximum(minimum(visible, WARP), 0)  # The slots that every row sees, if they start with the first.
+        shared = maximum(minimum(visible, self.warp), 0)  # The slots that every row sees, if they start with the first.
         if self.a.window:
             shared = select(self.a.sees(visible + self.tokens - 1, lift(0)), shared, 0)
         fours = k.let("fours", shared // 4)
@@ -225,7 +230,7 @@ class _Warp:
                         self.sums[row, turn], _dot(self.weights[row, four * 4 + iota(4)], values, self.sums[row, turn])
                     )
         # A zero weight would not do for a row that cannot see a value, since that may be infinite.
-        for extra in k.serial(minimum(visible + self.tokens - 1, WARP) - fours * 4, "extra"):
+        for extra in k.serial(minimum(visible + self.tokens - 1, self.warp) - fours * 4, "extra"):
             for turn in k.unrolled(self.turns):
                 slot = fours * 4 + extra
                 own = value(slot, turn)
@@ -236,7 +241,7 @@ class _Warp:
     def store(self, part: Expr) -> None:
         k, a = self.k, self.a
         for row in k.unrolled(self.count):
-            norm = across_warp(k, Op.ADD, k.let("own", self.norms[row]))
+            norm = across_warp(k, Op.ADD, k.let("own", self.norms[row]), self.warp)
             token, head = self.token + row // self.rows.heads, self.head + row % self.rows.heads
             with k.when(row // self.rows.heads < self.tokens):
                 for turn, element in self.elements():

@@ -24,10 +24,8 @@ from bitlathe.ir.walk import applied
 from bitlathe.schedule.loops import shared_out
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
-from bitlathe.targets.ptx import WARP
 
 ROWS: Final = 64
-_THREADS: Final = ROWS // 16 * WARP
 _LARGEST_HEAD: Final = 128  # The queries and sums of a larger one would not fit the registers.
 _PIECE: Final = 8  # Elements in 16 bytes. Each row in shared memory has one spare, so that 8 rows use all the banks.
 _BY_ROW: Final = (0, 0, 1, 1)  # A thread has two sums of its first row, and then two of its second.
@@ -43,7 +41,7 @@ def instruction_for(attention: PagedAttention, gpu: Gpu) -> WarpInstruction | No
 def tensor_attention(attention: PagedAttention, instruction: WarpInstruction) -> Kernel:
     k, key_heads, length = Builder(), attention.key_heads, ROWS // attention.heads.group
     blocks = attention.batch.blocks(attention.output.shape[0], length)
-    for block, thread in k.grid(blocks * key_heads, _THREADS):
+    for block, thread in k.grid(blocks * key_heads, ROWS // instruction.rows * instruction.warp):
         number = k.let("number", block, MOST_BLOCKS)
         # The last tokens have the most to attend to, so they start first.
         for found in attention.batch.block(k, k.let("block", blocks - 1 - number // key_heads), length):
@@ -65,19 +63,20 @@ class _Block:
 
     def __post_init__(self) -> None:
         k, self.size, self.group, dtype = self.k, self.a.heads.size, self.a.heads.group, self.a.heads.dtype
-        self.lane, self.pair = self.thread % WARP, self.thread % 4 * 2
-        self.rows = [self.thread // WARP * 16 + self.lane // 4 + half for half in (0, 8)]
-        self.keys = k.shared("keys", dtype, 2, self.size, WARP + _PIECE)
-        self.values = k.shared("values", dtype, 2, WARP, self.size + _PIECE)
+        self.warp = self.instruction.warp
+        self.lane, self.pair = self.thread % self.warp, self.thread % 4 * 2
+        self.rows = [self.thread // self.warp * 16 + self.lane // 4 + half for half in (0, 8)]
+        self.keys = k.shared("keys", dtype, 2, self.size, self.warp + _PIECE)
+        self.values = k.shared("values", dtype, 2, self.warp, self.size + _PIECE)
         self.queries = k.registers("queries", u32.vector(4), self.size // 16)
-        self.scores = k.registers("scores", f32.vector(4), WARP // 8)
+        self.scores = k.registers("scores", f32.vector(4), self.warp // 8)
         self.sums = k.registers("sums", f32.vector(4), self.size // 8)
         self.peaks, self.norms = (k.registers(name, f32.vector(2))[()] for name in ("peaks", "norms"))
 
     def attend(self) -> None:
         k, a = self.k, self.a
-        pages = k.let("pages", ceil_div(self.position + self.tokens, WARP))
-        first = k.let("first", a.first_seen(self.position) // WARP)
+        pages = k.let("pages", ceil_div(self.position + self.tokens, self.warp))
+        first = k.let("first", a.first_seen(self.position) // self.warp)
         self.fetch(first)
         for step in k.unrolled(self.size // 16):
             columns = [step * 16 + half + self.pair + iota(2) for half in (0, 8)]
@@ -96,8 +95,8 @@ class _Block:
             with k.when(index + 1 < pages):
                 self.fetch(index + 1)
             self.score(index % 2)
-            self.weigh(self.position + 1 - index * WARP)
-            for step in k.unrolled(WARP // 16):
+            self.weigh(self.position + 1 - index * self.warp)
+            for step in k.unrolled(self.warp // 16):
                 weights = k.let("weights", self.words([self.scores[2 * step], self.scores[2 * step + 1]]))
                 self.multiply(self.sums, weights, self.values, index % 2, step)
         self.store()
@@ -111,16 +110,16 @@ class _Block:
 
     def fetch(self, index: Expr) -> None:
         """A value that no row sees may be anything, which a zero weight would not cancel, so it becomes zero."""
-        k, a, pieces = self.k, self.a, self.size * WARP // _PIECE
+        k, a, pieces = self.k, self.a, self.size * self.warp // _PIECE
         page = k.let("page", a.batch.block_table[self.sequence, index])
-        for place in shared_out(k, pieces, self.thread, _THREADS):
-            element, slot = place * _PIECE // WARP, place * _PIECE % WARP
+        for place in shared_out(k, pieces, self.thread, ROWS // self.instruction.rows * self.warp):
+            element, slot = place * _PIECE // self.warp, place * _PIECE % self.warp
             source = a.keys.code(page, self.key_head, slot, element)
             k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], source))
             slot, element = place * _PIECE // self.size, place * _PIECE % self.size
             source = a.values.code(page, self.key_head, slot, element)
-            exists = index * WARP + slot < self.position + self.tokens
-            exists = exists & (index * WARP + slot >= a.first_seen(self.position)) if a.window else exists
+            exists = index * self.warp + slot < self.position + self.tokens
+            exists = exists & (index * self.warp + slot >= a.first_seen(self.position)) if a.window else exists
             k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, exists))
         k.run(ptx.commit_copies())
 
@@ -135,7 +134,7 @@ class _Block:
                 k.store(total, ptx.mma(instruction.depth, instruction.types, total, left, own))
 
     def score(self, stage: Expr) -> None:
-        for tile in self.k.unrolled(WARP // 8):
+        for tile in self.k.unrolled(self.warp // 8):
             self.k.store(self.scores[tile], 0)
         for step in self.k.unrolled(self.size // 16):
             self.multiply(self.scores, self.queries[step], self.keys, stage, step)
@@ -145,7 +144,7 @@ class _Block:
         k = self.k
         later = minimum((self.rows[0] + iota(4) // 2 * 8) // self.group, self.tokens - 1)
         highest = k.variable("highest", pick(self.peaks, _BY_ROW))
-        for tile in k.unrolled(WARP // 8):
+        for tile in k.unrolled(self.warp // 8):
             is_seen = self.a.sees(visible, tile * 8 + self.pair + iota(4) % 2 - later)
             k.store(self.scores[tile], select(is_seen, self.scores[tile], -math.inf))
             k.store(highest, self.scores[tile], Op.MAX)
@@ -153,7 +152,7 @@ class _Block:
         decays = k.let("decays", ptx.quick_exp(self.peaks - peaks))
         k.store(self.peaks, peaks)
         k.store(self.norms, decays, Op.MUL)
-        for tile in k.unrolled(WARP // 8):
+        for tile in k.unrolled(self.warp // 8):
             k.store(self.scores[tile], ptx.quick_exp(self.scores[tile] - pick(peaks, _BY_ROW)))
             k.store(self.norms, sum(_columns(self.scores[tile]), self.norms))
         for tile in k.unrolled(self.size // 8):

@@ -13,7 +13,6 @@ from typing import Final
 
 from bitlathe.ir.expr import ceil_div
 from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
-from bitlathe.targets.ptx import WARP, WARP_GROUP
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
 _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
@@ -49,11 +48,8 @@ class Tiling:
     depth: int
     stages: int  # Steps that shared memory holds.
     resident: int  # Blocks on a multiprocessor at once.
-    by_warp_groups: bool = False
-
-    @property
-    def threads(self) -> int:
-        return self.warps * WARP + WARP_GROUP * self.by_warp_groups
+    threads: int  # Of a block, with the warp group that only copies.
+    by_warp_groups: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +88,7 @@ def _best_tiling(problem: Problem, gpu: Gpu) -> Tiling:
 def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     """Each that fits the registers and the shared memory."""
     on_tensor_cores = bool(problem.instruction.types)
-    by_groups = on_tensor_cores and gpu.has_warp_groups and problem.is_packed
+    by_groups = on_tensor_cores and gpu.warp_group > 0 and problem.is_packed
     sums_per_row, least = (1 + bool(problem.factors), 8) if on_tensor_cores else (4, 1)
     # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
     is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
@@ -102,11 +98,11 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     ]
     depths = [depth for depth in (problem.unit << n for n in range(3)) if problem.columns % depth == 0 and depth <= 256]
     for warps, rows, depth, resident in product((4, 8), counts, depths or [problem.unit], (1, 2, 3, 4)):
-        tiling = Tiling(warps, rows, depth, 2, resident, by_groups)
+        tiling = Tiling(warps, rows, depth, 2, resident, (warps + gpu.warp_group * by_groups) * gpu.warp, by_groups)
         room = gpu.capacity(0) // resident - 3 * RESERVED_SHARED_BYTES  # With barriers, and what alignment wastes.
         stages = min(int(room // _stage_bytes(problem, tiling)), _MOST_STAGES if problem.is_packed else 2)
         # A block that is alone can hand its producers' registers to the warps that multiply.
-        threads = warps * WARP if resident == 1 else tiling.threads
+        threads = warps * gpu.warp if resident == 1 else tiling.threads
         registers = rows * (sums_per_row + 4 * (not on_tensor_cores)) + _OTHER_REGISTERS
         fits = registers * threads * resident <= REGISTERS
         if stages >= 2 and fits and (rows == least or rows * depth <= _LONGEST_STEP * (8 if on_tensor_cores else 1)):

@@ -14,7 +14,6 @@ from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import STRIP
-from bitlathe.targets.ptx import WARP
 
 
 def partials_per_block(tiling: Tiling) -> int:
@@ -25,7 +24,7 @@ def partials_per_block(tiling: Tiling) -> int:
 class Finisher:
     def __init__(self, work: Work, block: Expr, thread: Expr) -> None:
         self.k, self.work, self.block, self.thread = work.k, work, block, thread
-        self.threads, self.ticket = work.tiling.warps * WARP, work.k.shared("ticket", i32, 1)[0]
+        self.threads, self.ticket = work.tiling.warps * work.instruction.warp, work.k.shared("ticket", i32, 1)[0]
 
     def finish(self, multiplier: Multiplier) -> None:
         k, values = self.k, multiplier.totals()

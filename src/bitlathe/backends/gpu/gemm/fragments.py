@@ -54,7 +54,7 @@ class Fragments:
             return [self._stored(run, [column]).cast(f32) for column in range(4)]
         if route in (Route.INTEGERS, Route.HALVES):
             levels = [pick(pair, range(first, 8, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)]
-        elif 1 << element.bits <= ptx.WARP:  # Each thread of the warp holds one entry of the table.
+        elif 1 << element.bits <= self.warp:  # Each thread of the warp holds one entry of the table.
             entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
             levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in range(4)]
         else:
@@ -83,6 +83,10 @@ class Fragments:
         if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
             return lift(grid.unit, f32)
         return self._scale(lift(0)) if self._is_scaled_last else lift(1, f32)
+
+    @property
+    def warp(self) -> int:
+        return self.instruction.weights.layout.extent(Axis.THREAD)
 
     @property
     def _is_scaled_last(self) -> bool:
@@ -135,7 +139,7 @@ class Fragments:
     def _piece(self, run: Expr, vector: Expr, step: int = 0) -> Expr:
         plane = self.weight.planes[0]
         lanes = 16 // plane.dtype.nbytes
-        place = (step * ptx.WARP + self.thread) * lanes + iota(lanes)
+        place = (step * self.warp + self.thread) * lanes + iota(lanes)
         return plane[self.strip, run // self.weight.packing.span, vector, place]
 
     def _stored(self, run: Expr, columns: Sequence[int]) -> Expr:

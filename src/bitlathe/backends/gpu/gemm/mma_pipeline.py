@@ -19,7 +19,6 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Expr, lift, minimum
 from bitlathe.schedule.loops import shared_out
 from bitlathe.targets import ptx
-from bitlathe.targets.ptx import WARP
 
 
 def mma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
@@ -45,7 +44,7 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
         step = PipelineStep(work.small("later", piece.first + index), k.let("free", index % work.tiling.stages))
         (_copy_rows if work.view.x.layout else _gather_rows)(multiplier, thread, step)
         for plane in multiplier.stages.planes:
-            for place in shared_out(k, plane.nbytes // 16, multiplier.lane, WARP):
+            for place in shared_out(k, plane.nbytes // 16, multiplier.lane, work.instruction.warp):
                 place *= 16 // plane.staged.dtype.nbytes
                 source = plane.source(multiplier.strip, step.number, place)
                 k.run(ptx.copy_16_bytes(plane.staged[step.stage, multiplier.warp, place], source))

@@ -17,7 +17,6 @@ from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, sel
 from bitlathe.ir.types import boolean, f32, u32
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import RUN, STRIP
-from bitlathe.targets.ptx import WARP
 
 _PAIR_OF_RUNS: Final = 2 * RUN  # Whole steps of every instruction.
 
@@ -33,7 +32,11 @@ class Multiplier(ABC):
 
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
         self.k, self.work, self.stages, self.piece = work.k, work, stages, piece
-        self.warp, self.lane, self.strip = thread // WARP, thread % WARP, work.strip(piece, thread // WARP)
+        self.warp, self.lane, self.strip = (
+            thread // work.instruction.warp,
+            thread % work.instruction.warp,
+            work.strip(piece, thread // work.instruction.warp),
+        )
         w, self.rows, self.instruction = work.view.w.decoder, work.tiling.rows, work.instruction
         self.fragments = Fragments(w, work.instruction, self.strip, self.lane) if w else None
 

@@ -15,7 +15,6 @@ from bitlathe.ir.expr import Expr, Memory, Op, select
 from bitlathe.ir.types import u8, u64
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import REGISTERS
-from bitlathe.targets.ptx import WARP, WARP_GROUP
 
 ROWS_MAP: Final = array("rows_map", u8, ptx.TENSOR_MAP_BYTES, memory=Memory.PARAMETER)
 _PRODUCER_REGISTERS: Final = 40
@@ -39,7 +38,7 @@ class _Ring:
 
 def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
     k, tiling, stages, ring = work.k, work.tiling, Stages(work), _Ring(work)
-    finisher, consumers = Finisher(work, block, thread), tiling.warps * WARP
+    finisher, consumers = Finisher(work, block, thread), tiling.warps * work.instruction.warp
     with k.when(thread.equals(0)):
         for stage in k.unrolled(tiling.stages):
             k.run(ptx.initialise_barrier(ring.full[stage], 1))
@@ -47,8 +46,9 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
         k.run(ptx.fence_copy_engine())
     k.run(ptx.block_barrier())
 
-    moves_registers = tiling.resident == 1 and consumers > WARP_GROUP and tiling.rows >= _MANY_ROWS
-    with k.when(ptx.uniform(thread // WARP) >= tiling.warps):
+    producers = tiling.threads - consumers
+    moves_registers = tiling.resident == 1 and consumers > producers and tiling.rows >= _MANY_ROWS
+    with k.when(ptx.uniform(thread // work.instruction.warp) >= tiling.warps):
         if moves_registers:
             k.run(ptx.keep_registers(_PRODUCER_REGISTERS, is_more=False))
         with k.when(thread.equals(consumers)):
@@ -56,7 +56,7 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
     with k.otherwise():
         if moves_registers:
             launched = REGISTERS // tiling.threads // 8 * 8 * tiling.threads
-            k.run(ptx.keep_registers((launched - _PRODUCER_REGISTERS * WARP_GROUP) // consumers // 8 * 8, is_more=True))
+            k.run(ptx.keep_registers((launched - _PRODUCER_REGISTERS * producers) // consumers // 8 * 8, is_more=True))
         for piece in work.pieces(block):
             multiplier = WgmmaMultiplier(work, stages, piece, thread)
             for index in k.serial(piece.count, "step"):
@@ -64,8 +64,8 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
                 k.run(ptx.wait_for_phase(ring.full[stage], ring.parity))
                 multiplier.multiply(PipelineStep(work.small("step", piece.first + index), stage))
                 k.run(ptx.fence_copy_engine())  # It will overwrite the weights that were just read.
-                k.run(ptx.barrier(WARP))
-                with k.when((thread % WARP).equals(0)):
+                k.run(ptx.warp_barrier())
+                with k.when((thread % work.instruction.warp).equals(0)):
                     k.run(ptx.arrive(ring.empty[stage]))
                 ring.advance()
             finisher.finish(multiplier)
