@@ -18,6 +18,12 @@ def _pinned(vector: str) -> str:
     return f'{{out}} = call {vector} asm sideeffect "", "=v,0"({vector} {{out}}.sum) memory(none) nounwind'
 
 
+def _fma(lanes: int) -> Instruction:
+    """Pinned in order. In a convolution, LLVM's scheduler would otherwise hoist a whole trip's loads, and spill."""
+    plain = lanewise_multiply_add(lanes)
+    return replace(plain, assembly=plain.llvm.replace("{out}", "{out}.sum") + "\n" + _pinned(f"<{lanes} x float>"))
+
+
 def _vpmaddubsw(lanes: int, intrinsic: str, widening: str) -> Instruction:
     """Bytes into 16-bit accumulators. It is one piece of assembly, or LLVM would hoist the products and spill."""
     ints, shorts, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
@@ -154,7 +160,7 @@ AVX2: Final = Family(
     vector_bytes=32,
     registers=16,
     instructions=(
-        lanewise_multiply_add(8),
+        _fma(8),
         _vpmaddubsw(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddubsw_widened(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
         _vpmaddwd(8, "avx2.pmadd.wd"),
@@ -172,7 +178,7 @@ AVX_VNNI: Final = replace(
     AVX2,
     name="avx-vnni",
     features=(*AVX2.features, "avxvnni"),
-    instructions=(lanewise_multiply_add(8), _vpdpbusd(8), _vpmaddwd(8, "avx2.pmadd.wd")),
+    instructions=(_fma(8), _vpdpbusd(8), _vpmaddwd(8, "avx2.pmadd.wd")),
 )
 
 AVX512: Final = Family(
@@ -182,7 +188,7 @@ AVX512: Final = Family(
     vector_bytes=64,
     registers=32,
     instructions=(
-        lanewise_multiply_add(16),
+        _fma(16),
         _vpmaddubsw(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddubsw_widened(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
         _vpmaddwd(16, "avx512.pmaddw.d.512"),
@@ -199,7 +205,7 @@ AVX512_VNNI: Final = replace(
     AVX512,
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
-    instructions=(lanewise_multiply_add(16), _vpdpbusd(16)),
+    instructions=(_fma(16), _vpdpbusd(16)),
 )
 
 AVX512_BF16: Final = replace(

@@ -6,6 +6,7 @@ from typing import Final
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
+FEW_ROWS: Final = 4  # With no more than these, reading the weight takes longer than the arithmetic.
 _SLACK: Final = 1.1  # With just enough accumulators to cover an instruction's latency, no delay is ever made up.
 
 
@@ -53,8 +54,13 @@ def peak_operations(instruction: Instruction, target: Cpu) -> float:
     return 2 * products * target.family.vector_ports / target.occupancy(instruction)
 
 
-def row_tiles(rows: int) -> list[int]:
-    """A tile's rows, then the powers of two that make up any remainder. No row is ever computed in vain."""
+def row_tiles(rows: int, streams: bool = False) -> list[int]:
+    """A tile's rows, then those of the smaller tiles that make up any remainder. No row is ever computed in vain.
+
+    They are powers of two. But if the weight `streams` by, a second tile would read it again, so a few rows take one.
+    """
+    if streams and rows <= FEW_ROWS:
+        return [*range(rows, 0, -1)]
     return [rows, *(1 << bit for bit in reversed(range((rows - 1).bit_length())))]
 
 

@@ -16,6 +16,7 @@ from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.expr import Const, Expr, Memory, ceil_div, iota, lift, minimum, static
 from bitlathe.ir.layout import spatial
 from bitlathe.ir.tile import StoredTile, Tile
+from bitlathe.ir.types import f32
 from bitlathe.schedule.caches import shared_cache_cycles
 from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
@@ -96,7 +97,7 @@ class ArrayBroadcaster(Broadcaster):
 
     @property
     def stepper(self) -> Instruction:
-        return lanewise_multiply_add(self.cpu.lanes, self.c.dtype)
+        return self.cpu.fma if self.c.dtype == f32 else lanewise_multiply_add(self.cpu.lanes, self.c.dtype)
 
     def trip(self, instruction: Instruction) -> int:
         """Whole runs of the sum's inner loops, which makes their subscripts constants."""

@@ -18,7 +18,7 @@ from bitlathe.analysis.footprint import footprint_bits
 from bitlathe.analysis.hbl_program import hbl_tiles
 from bitlathe.analysis.nest import Nest
 from bitlathe.analysis.tiling import Cut, tiles
-from bitlathe.backends.cpu.cost import cycles, even_tiles, most_rows, row_tiles, step_cycles
+from bitlathe.backends.cpu.cost import FEW_ROWS, cycles, even_tiles, most_rows, row_tiles, step_cycles
 from bitlathe.decode.activations import ActivationLayout
 from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.schedule.caches import Staging, lines_held, usable_bytes
@@ -200,12 +200,14 @@ def space(product: Product, batch: Sequence[Schedule], cpu: Cpu) -> np.ndarray:
     """
     m, n, k = map(product.extent, (product.rows, product.columns, product.depth))
     parts = np.multiply(_TASKS_PER_CORE, cpu.cores / product.extent(product.batch))
+    least = 0 if m <= FEW_ROWS else 2 * product.unit  # One trip does not repay reloading many rows' totals.
     by_width, wanted = {tile.vectors: tile for tile in batch}, {}
     for vectors, (panel, block, totals) in zip(by_width, cache_tiles(product, by_width.values(), cpu), strict=True):
         burst = _PENDING_LINES * cpu.levels[0].granule / (vectors * cpu.family.vector_bytes)
         rows = [*block[1:, _M], totals[1, _M], *m / parts[:-1], m]
         columns = np.array([*totals[1:, _N], *n / parts, n / sqrt(cpu.cores), 0])
-        depths = [*panel[:, _K], panel[0, _K] / _SHALLOWER, block[1, _K], *([k] if product.is_packed else [burst, 0])]
+        shallow = [k] if product.is_packed else [max(burst, least), least]
+        depths = [*panel[:, _K], panel[0, _K] / _SHALLOWER, block[1, _K], *shallow]
         wanted[vectors] = rows, (columns / (vectors * product.instruction.rows)).tolist(), depths
     return np.concatenate([legal(product, tile, wanted[tile.vectors]) for tile in batch])
 
@@ -297,9 +299,8 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         compute += waited * nbytes / product.extent(product.batch) * cpu.cores / source.bandwidth
     compute += m * product.strips * product.finish_cycles
 
-    scales = (
-        32 * (1 + product.encoding.has_totals) / product.encoding.segment if product.encoding and product.segment else 0
-    )
+    encoding = product.encoding
+    scales = 32 * (1 + encoding.has_totals) / encoding.segment if encoding and product.segment else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
     streams = np.where(task_rows <= rows, vectors, 1) if product.is_packed else cpu.family.streams
     drag = np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2
@@ -354,15 +355,15 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
                 accesses += (size + scaled) * vectors
             else:
                 operations += size * vectors * (height > 1)
-            time += (
-                product.extent(product.depth)
-                / encoding.segment
-                * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
-            )
+            segments = product.extent(product.depth) / encoding.segment
+            time += segments * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
         return time
 
     if not product.symbolic and (even := even_tiles(m, rows, instruction)):
         return (even[0] * through_depth(rows) + even[1] * through_depth(rows - 1)) * ceil_div(product.strips, vectors)
     whole, rest = divmod(round_up(m, height), rows)
-    smaller = (bands * height for bands in row_tiles(rows // height)[1:] if rest // height & bands)
-    return (whole * through_depth(rows) + sum(map(through_depth, smaller))) * ceil_div(product.strips, vectors)
+    time = whole * through_depth(rows)
+    for bands in row_tiles(rows // height, streams=m <= rows)[1:]:
+        count, rest = divmod(rest, bands * height)
+        time += through_depth(bands * height) if count else 0
+    return time * ceil_div(product.strips, vectors)

@@ -82,15 +82,18 @@ class Steps:
             yield done + step
 
 
-def register_tiles(k: Builder, count: Expr, rows: int, unit: int = 1) -> Iterator[tuple[Expr, int]]:
+def register_tiles(
+    k: Builder, count: Expr, rows: int, unit: int = 1, streams: bool = False
+) -> Iterator[tuple[Expr, int]]:
     """Cover `count` rows, a multiple of `unit`, with tiles of `rows` and smaller ones: each's first row and size."""
-    whole, *smaller = (size * unit for size in row_tiles(rows // unit))
+    whole, *smaller = (size * unit for size in row_tiles(rows // unit, streams))
     for tile in k.serial(count // whole, "tile"):
         yield tile * whole, whole
+    left = count % whole
     for size in smaller:
-        left = count % whole % (2 * size)
         with k.when(left >= size):
             yield k.let("row", count - left), size
+        left %= size
 
 
 def step_columns(stepper: Instruction) -> int:

@@ -182,7 +182,7 @@ class _Variant:
         """Each one's first row and size."""
         k, size, height = self.k, self.schedule.rows, self.instruction.height
         if self.even is None:
-            yield from register_tiles(k, round_up(rows, height), size, height)
+            yield from register_tiles(k, round_up(rows, height), size, height, self.schedule.streams)
             return
         short = k.let("short", -rows % size) if self.even[1] else lift(0)
         whole = k.let("whole", ceil_div(rows, size) - short)
