@@ -32,6 +32,9 @@ class Format:
     zero: "Format | None" = None
     minimum: "Format | None" = None
 
+    def __hash__(self) -> int:
+        return hash((self.element.bits, self.group))  # Every call looks its code up by it, and a table is long.
+
     def __post_init__(self) -> None:
         if not isinstance(self.element, Element):
             raise FormatError(f"an element is an Int, a Float or a Table, not {self.element!r:.40}. Try Int(4).")

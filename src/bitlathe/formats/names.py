@@ -1,6 +1,7 @@
 """Formats by name, and what each role allows."""
 
 import re
+from functools import lru_cache
 from typing import Final, cast
 
 from bitlathe.errors import FormatError
@@ -40,6 +41,11 @@ def weight_format(name: str | Format) -> Format:
 
 
 def activation_format(name: str | Format) -> Format:
+    return _activation_format(name if isinstance(name, str) else parse_format(name))
+
+
+@lru_cache(maxsize=64)  # Every call of `linear` asks.
+def _activation_format(name: str | Format) -> Format:
     if isinstance(name, str) and name.strip().lower() == str(TF32):
         return TF32
     format = _for_values(name).completed(F32)

@@ -48,7 +48,7 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     place = Placement({name: x for name, x in named.items() if not isinstance(x, Weight)}, example, target)
     values = [x if isinstance(x, Weight) else place.read(x, name, ELEMENTS) for name, x in named.items()]
     call = _compile(subscripts, tuple(map(signature, values)), place.target_for(values))
-    result = place.new(call.output.extents, call.output.dtype.numpy, zeroed=not call.compiled)
+    result = place.new(call.shape, call.output.dtype.numpy, zeroed=not call.compiled)
     if call.compiled:
         given = dict(zip(call.inputs, values, strict=True))
         arrays = {buffer: value for buffer, value in given.items() if not isinstance(value, Weight)}
@@ -115,10 +115,12 @@ class _Call:
     compiled: Compiled | None  # None if there is nothing to multiply.
     inputs: list[Buffer]
     output: Buffer
+    shape: tuple[int, ...]
 
 
 @lru_cache(maxsize=256)
 def _compile(subscripts: str, signatures: tuple[Signature, ...], target: Cpu | Gpu) -> _Call:
     equation = parse_equation(subscripts, [s.shape for s in signatures])
     g, inputs, output = einsum_graph(equation, signatures)
-    return _Call(None if 0 in equation.sizes.values() else compile_graph(g, "einsum", target), inputs, output)
+    compiled = None if 0 in equation.sizes.values() else compile_graph(g, "einsum", target)
+    return _Call(compiled, inputs, output, output.extents)

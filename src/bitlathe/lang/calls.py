@@ -1,5 +1,6 @@
 """A call's arguments, checked, and a graph that is compiled for them."""
 
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ def strides_of(array: Array | DeviceArray) -> tuple[int, ...] | None:
     steps = tuple(
         stride // array.dtype.itemsize * (n > 1) for stride, n in zip(array.strides, array.shape, strict=True)
     )
-    row_major = tuple(int(np.prod(array.shape[axis + 1 :])) * (n > 1) for axis, n in enumerate(array.shape))
+    row_major = tuple(math.prod(array.shape[axis + 1 :]) * (n > 1) for axis, n in enumerate(array.shape))
     is_aligned = isinstance(array, np.ndarray) or array.address % 16 == 0
     return None if 0 in array.shape or (steps == row_major and is_aligned) else steps
 

@@ -11,6 +11,7 @@ import numpy as np
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
+from bitlathe.frontends.arrays import type_name
 from bitlathe.frontends.einsum import Signature
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.placement import Placement
@@ -156,7 +157,7 @@ def _kinds(values: Mapping[str, Any], has_strides: bool) -> tuple[dict[str, Any]
                 raise BitlatheError(f"{name} has a symbolic size, which only a kernel can take. Give its extents.")
             return Signature(tuple(map(static, value.shape)), (), value.dtype)
         if isinstance(value, np.ndarray | DeviceArray):
-            return Signature(value.shape, (has_strides and strides_of(value)) or (), ELEMENTS[value.dtype.name])
+            return Signature(value.shape, (has_strides and strides_of(value)) or (), ELEMENTS[type_name(value.dtype)])
         return None
 
     kinds = {name: kind(name, value) for name, value in values.items()}

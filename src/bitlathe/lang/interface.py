@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitlathe.errors import BitlatheError, ShapeError
+from bitlathe.frontends.arrays import type_name
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.weight import Weight
@@ -53,7 +54,7 @@ class Interface:
                     sizes.setdefault(extent, length)
         for name, buffer in self.buffers.items():
             value = values[name]
-            element = value.format if isinstance(value, Weight) else ELEMENTS[value.dtype.name]
+            element = value.format if isinstance(value, Weight) else ELEMENTS[type_name(value.dtype)]
             is_same = len(value.shape) == len(buffer.shape) and all(
                 not variables(extent) <= sizes.keys() or evaluate(extent, sizes) == length
                 for extent, length in zip(buffer.shape, value.shape, strict=True)

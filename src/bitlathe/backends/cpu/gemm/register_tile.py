@@ -82,11 +82,14 @@ class RegisterTile:
             self._add_steps(lift(0), block.depth, prefetch)
             return
         unit, first = self.view.unit, block.start // chain
-        for later in k.serial(ceil_div(block.start + block.depth, chain) - first, "chain"):
+        is_inside = chain % self.schedule.depth == 0  # Then no block lies across two chains.
+        for later in [lift(0)] if is_inside else k.serial(ceil_div(block.start + block.depth, chain) - first, "chain"):
             number = k.let("number", first + later)
             chain_end = k.let("chain_end", minimum((number + 1) * chain, length))
-            start = k.let("units", maximum(number * chain - block.start, 0) // unit) * unit
-            depth = k.let("depth", minimum(chain_end - block.start, block.depth) - start, below=chain + 1)
+            start, depth = lift(0), block.depth
+            if not is_inside:
+                start = k.let("units", maximum(number * chain - block.start, 0) // unit) * unit
+                depth = k.let("depth", minimum(chain_end - block.start, block.depth) - start, below=chain + 1)
             self._add_steps(start, depth, prefetch)
             with k.when((chain_end <= block.start + block.depth) & (length > chain)):
                 self._end_chain(wide, number < 1, chain_end >= length)
