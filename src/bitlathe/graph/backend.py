@@ -1,7 +1,7 @@
 """What the pipeline and the front ends ask of a kind of target. `backends/` has one of these for each kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ClassVar
 
 from bitlathe.analysis.access_patterns import Sizes
@@ -15,7 +15,7 @@ from bitlathe.graph.groups import Group, Grouped, RowBlock
 from bitlathe.graph.passes.pack_weights import Packer
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Buffer, Expr, Reduce
+from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Reduce
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType
 from bitlathe.progress import Progress
@@ -33,6 +33,7 @@ class Backend(ABC):
     task_elements: ClassVar[int]  # The elements of fused rows that pay for a task.
     private_elements: ClassVar[float]  # The longest row that such a task can keep to itself.
     quantised_activations: ClassVar[Format]  # What a model rounds the inputs of quantised weights to, by default.
+    spelling: ClassVar[str]  # The language that a user spells an instruction in: "llvm" or "ptx".
 
     @property
     @abstractmethod
@@ -115,6 +116,21 @@ class Backend(ABC):
     def for_weights(self, peaks: Iterable[tuple[float, float]]) -> "Backend":
         """A back end whose instructions can hold weights whose rows' largest magnitudes lie in these ranges."""
         return self
+
+    # A user's own instructions.
+
+    @property
+    def runs_meanings(self) -> bool:
+        """Whether an instruction's meaning runs in the place of its spelling."""
+        return False
+
+    @abstractmethod
+    def spelled(self, instruction: Intrinsic, text: str) -> Callable[..., Expr]:
+        """An instruction with a spelling, in which `{0}`, `{1}`, ... are its operands and `{out}` is its result."""
+
+    def failure_of(self, kernel: Kernel) -> str | None:
+        """Why a kernel with such spellings would end the process that compiled or ran it, if it would."""
+        return None
 
     # Kernels, and running them.
 

@@ -6,21 +6,20 @@ from collections.abc import Callable
 from functools import cache, update_wrapper
 from typing import Any, Final
 
+from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError, KernelError, ScheduleError, TargetError
 from bitlathe.frontends.kernels.tile import as_item
 from bitlathe.frontends.kernels.values import as_values, describe
 from bitlathe.frontends.kernels.writer import writer
 from bitlathe.ir.builder import Builder, array
-from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Load, Op, iota, unflatten
+from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, unflatten
 from bitlathe.ir.layout import spatial
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import DType, u32
 from bitlathe.ir.walk import variables
 from bitlathe.lang.trials import require_true
 from bitlathe.schedule.primitives.replace import Meaning
 from bitlathe.targets import instruction as records
-from bitlathe.targets import ptx as assembly
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_cpu
 from bitlathe.targets.nvidia import Gpu
@@ -38,10 +37,8 @@ class Instruction:
             raise BitlatheError(
                 f"{loops.name} needs a body, and operands of fixed shapes, none of them named {_RESULT}."
             )
-        self._llvm, self._ptx = llvm, ptx
         self._meaning = Meaning(loops.name, operands, loops.body, cache(self._spelled))
-        for text in filter(None, (llvm, ptx)):
-            self._numbered(text, "{}", "")
+        self._spellings = {kind: self._numbered(text) for kind, text in {"llvm": llvm, "ptx": ptx}.items() if text}
         update_wrapper(self, function)
 
     def __call__(self, *operands: Any) -> None:
@@ -64,38 +61,25 @@ class Instruction:
         return self._meaning.name
 
     def _spelled(self, target: Cpu | Gpu) -> Callable[..., Expr]:
-        meaning = self._meaning
-        if isinstance(target, Cpu) and target.emulator:
-            return meaning.of
-        if not (text := self._ptx if isinstance(target, Gpu) else self._llvm):
-            kind = "ptx" if isinstance(target, Gpu) else "llvm"
+        backend = backend_for(target)
+        if backend.runs_meanings:
+            return self._meaning.of
+        if (kind := backend.spelling) not in self._spellings:
             raise TargetError(f"{self} has no spelling for {target.name}. Give it one with {kind}=, or leave it out.")
-        *operands, result = (*meaning.intrinsic.operands, meaning.intrinsic.result)
-        if isinstance(target, Cpu):
-            escaped = self._numbered(text, "\0{}\1", "out").replace("{", "{{").replace("}", "}}")
-            spelling = escaped.replace("\0", "{").replace("\1", "}")
-            call: Callable[..., Expr] = Intrinsic(meaning.name, tuple(operands), result, spelling, meaning.of)
-        else:
-            *words, word = map(self._in_registers, (*operands, result))
-            inline = assembly.inline(" ".join(self._numbered(text, "#{}", "out").split()), *words, result=word)
-            call = lambda *vectors: inline(*map(Expr.bitcast, vectors, words)).bitcast(result)  # noqa: E731
-        require_true(meaning, call, target)
+        call = backend.spelled(self._meaning.intrinsic, self._spellings[kind])
+        require_true(self._meaning, call, target)
         return call
 
-    def _numbered(self, text: str, form: str, result: str) -> str:
-        names = {buffer.name: str(number) for number, buffer in enumerate(self._meaning.inputs)} | {_RESULT: result}
+    def _numbered(self, text: str) -> str:
+        """A spelling with each operand's number in the place of its name."""
+        names = {buffer.name: str(number) for number, buffer in enumerate(self._meaning.inputs)} | {_RESULT: "out"}
         used = set(_PLACEHOLDER.findall(text))
         if wrong := used - names.keys() or {_RESULT} - used:
             raise BitlatheError(
                 f"the spelling of {self} is wrong about {{{min(wrong)}}}. It must define {{{_RESULT}}}, "
                 f"and can use what the meaning reads: {', '.join(buffer.name for buffer in self._meaning.inputs)}."
             )
-        return _PLACEHOLDER.sub(lambda found: form.format(names[found[1]]), text)
-
-    def _in_registers(self, dtype: DType) -> DType:
-        if dtype.nbytes % 4 or dtype.bits == 1 or (dtype.is_float and dtype.bits == 64):
-            raise TargetError(f"{self} has an operand of {dtype}. For PTX, make each fill registers of 32 bits.")
-        return dtype if dtype.bits >= 32 else u32.vector(dtype.nbytes // 4)
+        return _PLACEHOLDER.sub(lambda found: f"{{{names[found[1]]}}}", text)
 
 
 def meaning_of(given: Instruction | str, target: str | None) -> Meaning:
@@ -112,8 +96,9 @@ def meaning_of(given: Instruction | str, target: str | None) -> Meaning:
 
 def _records(cpu: Cpu) -> dict[str, records.Instruction]:
     """A CPU's instructions that `replace` can take: those on vector registers whose sums do not saturate."""
-    own = (*cpu.family.instructions, *cpu.family.tall_instructions)
-    return {each.name: each for each in own if not each.tiles and each.slots == 1 and each.saturation is None}
+    return {
+        each.name: each for each in cpu.instructions if not each.tiles and each.slots == 1 and each.saturation is None
+    }
 
 
 @cache
@@ -134,7 +119,7 @@ def _meaning_of_record(record: records.Instruction) -> Meaning:
         return record.sums.rows(record.apply(*operands))
 
     def spelled(target: Cpu | Gpu) -> Callable[..., Expr]:
-        if not isinstance(target, Cpu) or record not in _records(target).values():
+        if record not in target.instructions:
             raise TargetError(f"{target.name} has no {record.name} of that width. Give `replace` this target.")
         return applied
 

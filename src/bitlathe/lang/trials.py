@@ -1,14 +1,12 @@
 """A user's instruction is tried before it is trusted: whether it compiles and runs at all, and does what it says."""
 
-import math
 from collections.abc import Callable
 from typing import Final
 
 import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.codegen.dump import Dump
-from bitlathe.codegen.pipeline import llvm_module
+from bitlathe.backends.registry import backend_for
 from bitlathe.errors import TargetError
 from bitlathe.formats.codec import Array
 from bitlathe.graph.graph import Graph
@@ -18,7 +16,6 @@ from bitlathe.ir.expr import Buffer, Expr, iota
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType
-from bitlathe.runtime.probe import failure_of
 from bitlathe.schedule.primitives.replace import Meaning
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import can_run
@@ -40,13 +37,11 @@ def require_true(meaning: Meaning, call: Callable[..., Expr], target: Cpu | Gpu)
         return k.kernel("trial", tuple(buffers))
 
     spelled = trials(call)
-    if isinstance(target, Cpu):
-        text, _ = llvm_module(spelled, target, Dump("trial"))
-        if failure := failure_of(text, target, [math.prod(b.extents) * b.dtype.nbytes for b in buffers]):
-            raise TargetError(
-                f"{meaning.name} does not work on {target.name}: {failure}\n"
-                f"Mend its spelling, or run its meaning with target='emulate:{target.name}'."
-            )
+    if failure := backend_for(target).failure_of(spelled):
+        raise TargetError(
+            f"{meaning.name} does not work on {target.name}: {failure}\n"
+            f"Mend its spelling, or run its meaning with target='emulate:{target.name}'."
+        )
     if not can_run(target):
         return
     generator = np.random.default_rng(0)

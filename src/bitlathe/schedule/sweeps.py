@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from bitlathe.ir.builder import counter
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Binary, Const, Expr, Op, Reduce, Var, binary, fma, lift, maximum, unflatten
+from bitlathe.ir.expr import Binary, Expr, Op, Var, binary, fma, lift, maximum, unflatten
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, For, Let, LoopKind, Stmt, Store
-from bitlathe.ir.walk import loads, rewrite, variables, walk, written
+from bitlathe.ir.walk import rewrite, walk, written
 
 
 def directly_nested(body: Block, kind: LoopKind) -> tuple[list[For], Block]:
@@ -38,23 +38,6 @@ def definition_of(sweep: For) -> Compute:
     assert isinstance(store, Store)
     value = store.value if store.combine is None else binary(store.combine, store.place, store.value)
     return Compute(tuple(loop.var for loop in loops), tuple(loop.extent for loop in loops), store.place, value)
-
-
-def matrix_product(definition: Compute) -> tuple[Reduce, Expr, Expr] | None:
-    """Its sum, and the factors that its rows and its columns move."""
-    match definition:
-        case Compute((i, j), shape, place, Reduce(Op.ADD, k, depth, Binary(Op.MUL, x, w)) as total) if (
-            all(isinstance(extent, Const) and extent.value > 1 for extent in (*shape, depth))
-            and place.indices == (i, j)
-            and place.mask is None
-            and (variables(x) & {i, j, k}, variables(w) & {i, j, k}) == ({i, k}, {j, k})
-            and not any(isinstance(node, Reduce) for node in walk(x, w))
-            and all(load.buffer is not place.buffer for load in loads(total))
-            and loads(x)
-            and loads(w)
-        ):
-            return total, x, w
-    return None
 
 
 def contracted(stmt: Stmt) -> Stmt:

@@ -111,6 +111,10 @@ class Cpu(Target):
     def fma(self) -> Instruction:
         return self.family.instructions[0]
 
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return *self.family.instructions, *self.family.tall_instructions
+
     def occupancy(self, instruction: Instruction) -> float:
         """An instruction's cost in vector ports, counting those that stay idle because they cannot run it."""
         return max(instruction.operations, self.family.vector_ports / instruction.per_cycle)

@@ -1,7 +1,8 @@
 """The back end for CPUs."""
 
 import math
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
@@ -19,6 +20,8 @@ from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
 from bitlathe.backends.cpu.program import CpuProgram, Launch
 from bitlathe.backends.cpu.recipes import derive_recipe, packing_for
 from bitlathe.backends.cpu.templates import build_kernel
+from bitlathe.codegen.dump import Dump
+from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
 from bitlathe.formats.format import F32, Format, Shape
@@ -32,13 +35,14 @@ from bitlathe.graph.groups import Group, Grouped, RowBlock
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, stored_type, with_converted
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute, reductions_in
-from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Reduce, iota
+from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Intrinsic, Reduce, iota, static
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.loops import Loops
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType
 from bitlathe.ir.walk import loads, substitute, variables
 from bitlathe.progress import Progress
+from bitlathe.runtime import probe
 from bitlathe.runtime.loader import load_kernels
 from bitlathe.runtime.program import Program
 from bitlathe.schedule.caches import usable_bytes
@@ -58,6 +62,7 @@ class CpuBackend(Backend):
     task_elements = 4096  # Few enough to stay in the nearest cache.
     private_elements = math.inf
     quantised_activations = activation_format("int8_g32")
+    spelling = "llvm"
 
     @property
     def target(self) -> Cpu:
@@ -130,6 +135,18 @@ class CpuBackend(Backend):
 
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
         return allocate_activations(matrix, layout, self.cpu)
+
+    @property
+    def runs_meanings(self) -> bool:
+        return self.cpu.emulator is not None
+
+    def spelled(self, instruction: Intrinsic, text: str) -> Callable[..., Expr]:
+        llvm = re.sub(r"\{\w+\}|[{}]", lambda found: found[0] if found[0][1:] else 2 * found[0], text)  # LLVM's own.
+        return Intrinsic(instruction.name, instruction.operands, instruction.result, llvm, instruction.meaning)
+
+    def failure_of(self, kernel: Kernel) -> str | None:
+        sizes = [static(each.nbytes) for each in kernel.parameters if isinstance(each, Buffer)]
+        return probe.failure_of(llvm_module(kernel, self.cpu, Dump(kernel.name))[0], self.cpu, sizes)
 
     def kernels(self, group: Group, sizes: Sizes) -> list[Kernel]:
         return [build_kernel(group, fingerprint(group).parameters, self.cpu)]

@@ -10,6 +10,7 @@ from bitlathe.backends.cpu.summary import Summary
 from bitlathe.decode.operands import ArrayOperand
 from bitlathe.errors import KernelError
 from bitlathe.graph.contraction import Contraction, Epilogue
+from bitlathe.graph.fusion.contractions import match_matrices
 from bitlathe.graph.groups import Custom
 from bitlathe.ir.builder import free_parameters
 from bitlathe.ir.compute import Compute
@@ -19,13 +20,12 @@ from bitlathe.ir.expr import (
     Var,
     static,
 )
-from bitlathe.ir.loops import Loops
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, Kernel, LoopKind, Stmt
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import relocated, rewrite, walk
 from bitlathe.schedule.loop_tasks import Body, rule_candidates
-from bitlathe.schedule.sweeps import contracted, definition_of, directly_nested, matrix_product, numbered, with_sweeps
+from bitlathe.schedule.sweeps import contracted, definition_of, directly_nested, numbered, with_sweeps
 from bitlathe.schedule.whole_tiles import blend_local_masks, specialise_whole_tiles, trim_loops
 from bitlathe.targets.cpu import Cpu
 
@@ -71,10 +71,8 @@ def _in_turn(stmt: Stmt) -> Stmt:
 
 
 def _sweep(definition: Compute, core: Cpu) -> Block:
-    if not (found := matrix_product(definition)) or definition.value.dtype != f32:
+    if not (found := match_matrices(definition)) or found.batch.variables or definition.value.dtype != f32:
         return ByRule(definition).as_one_task(core).body
-    (total, x, w), result = found, Var("total", f32)
-    axes = (*zip(definition.axes, definition.shape, strict=True), (total.axis, total.extent))
-    rows, columns, depth = (Loops((var,), (extent,)) for var, extent in axes)
-    epilogue = Epilogue(result, definition.place, result)
-    return Gemm(Contraction(Loops(), rows, columns, depth, ArrayOperand(x), ArrayOperand(w), epilogue)).build(core).body
+    total = Var("total", f32)
+    epilogue = Epilogue(total, found.fixed(definition.place), total)
+    return Gemm(Contraction(*found.loops, ArrayOperand(found.x), ArrayOperand(found.w), epilogue)).build(core).body

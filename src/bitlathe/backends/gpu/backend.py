@@ -1,6 +1,7 @@
 """The back end for GPUs."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -12,6 +13,7 @@ from bitlathe.backends.gpu.program import GpuProgram, device_of
 from bitlathe.backends.gpu.recipes import packing_for
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
+from bitlathe.errors import TargetError
 from bitlathe.formats.format import F16, F32, Format, Shape
 from bitlathe.formats.names import activation_format, parse_format
 from bitlathe.graph.backend import Backend
@@ -23,16 +25,17 @@ from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, with_converted
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Buffer, Const, Expr, Load, Reduce
+from bitlathe.ir.expr import Buffer, Const, Expr, Intrinsic, Load, Reduce
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, f32, u32
 from bitlathe.ir.walk import variables
 from bitlathe.progress import Progress
 from bitlathe.runtime.device import Device
 from bitlathe.runtime.program import Program
 from bitlathe.targets.nvidia import Gpu
+from bitlathe.targets.ptx import inline
 
 _STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
 _SHORTEST_FUSED_ROW: Final = 16
@@ -48,6 +51,7 @@ class GpuBackend(Backend):
     task_elements = 1  # A team of threads takes each row.
     private_elements = 1  # Every thread of the team has it in a register.
     quantised_activations = F32
+    spelling = "ptx"
 
     @property
     def target(self) -> Gpu:
@@ -129,6 +133,18 @@ class GpuBackend(Backend):
             return self
         others = (each for each in self.gpu.instructions if each.inputs != F16.element)
         return GpuBackend(replace(self.gpu, instructions=tuple(others)))
+
+    def spelled(self, instruction: Intrinsic, text: str) -> Callable[..., Expr]:
+        def in_registers(dtype: DType) -> DType:
+            if dtype.nbytes % 4 or dtype.bits == 1 or (dtype.is_float and dtype.bits == 64):
+                raise TargetError(
+                    f"{instruction.name} has an operand of {dtype}. For PTX, make each fill registers of 32 bits."
+                )
+            return dtype if dtype.bits >= 32 else u32.vector(dtype.nbytes // 4)
+
+        *words, word = map(in_registers, (*instruction.operands, instruction.result))
+        call = inline(re.sub(r"\{(\w+)\}", r"#\1", " ".join(text.split())), *words, result=word)
+        return lambda *vectors: call(*map(Expr.bitcast, vectors, words)).bitcast(instruction.result)
 
     def kernels(self, group: Group, sizes: Sizes) -> list[Kernel]:
         return [launch.kernel for launch in launches_at(group, sizes, self.gpu)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from bitlathe.backends.gpu.loops import across_warp
+from bitlathe.graph.fusion.contractions import match_matrices
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder, loop_variable
 from bitlathe.ir.compute import Compute, without_reductions
@@ -34,7 +35,7 @@ from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Block, For, LoopKind
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import allocated, loads, relocated, substitute, walk
-from bitlathe.schedule.sweeps import definition_of, matrix_product, outermost, with_sweeps
+from bitlathe.schedule.sweeps import definition_of, outermost, with_sweeps
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import InstructionOperand
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
@@ -170,23 +171,23 @@ class _Thread:
                 k.store(place, result)
 
     def multiply(self, core: WarpInstruction) -> None:
-        k, (i, j), found = self.k, self.definition.axes, matrix_product(self.definition)
+        k, (i, j), found = self.k, self.definition.axes, match_matrices(self.definition)
         assert found
-        total, x, w = found
+        x, w, (axis_k,) = found.x, found.w, found.depth.variables
 
         def words(operand: InstructionOperand, factor: Expr, axis: Expr, first: Expr, start: Expr) -> Expr:
             layout, parts = operand.layout, []
             for word in range(layout.extent(Axis.LANE)):
                 row, column = layout.coordinates({Axis.THREAD: self.thread % core.warp, Axis.LANE: lift(word)})
                 run = start + column + iota(layout.extent(Axis.SLOT))
-                parts.append(substitute(_narrow(factor), {axis: first + row, total.axis: run}))
+                parts.append(substitute(_narrow(factor), {axis: first + row, axis_k: run}))
             return join(parts).bitcast(u32)
 
         for turn in k.unrolled(static(self.deal.steps) // self.deal.per_tile, "turn"):
             (row, column), exists = self.deal.corner(self.thread, turn)
             with k.when(exists):
                 sums = k.variable("sums", lift(0, core.sums.element).broadcast(self.deal.per_tile))
-                for step in k.serial(total.extent // core.depth, "step"):
+                for step in k.serial(found.depth.size // core.depth, "step"):
                     a = words(core.weights, x, i, row, step * core.depth)
                     b = words(core.activations, w, j, column, step * core.depth)
                     k.store(sums, ptx.mma(core.depth, core.types, sums, a, b))
@@ -200,12 +201,11 @@ class _Thread:
 
 def _tensor_core(definition: Compute, gpu: Gpu) -> WarpInstruction | None:
     """One that takes the factors just as they are stored."""
-    if not (found := matrix_product(definition)):
+    if not (found := match_matrices(definition)) or len(definition.axes) != 2:
         return None
-    total, *factors = found
-    extents = tuple(map(static, (*definition.shape, total.extent)))
+    extents = tuple(map(static, (*definition.shape, found.depth.size)))
     for core in gpu.instructions[1:]:
-        types = {_narrow(factor).dtype for factor in factors}, total.dtype
+        types = {_narrow(factor).dtype for factor in (found.x, found.w)}, definition.value.dtype
         is_exact = types == ({core.weights.element}, core.sums.element) and core.weights.element != f32
         if is_exact and not any(
             n % unit for n, unit in zip(extents, (core.rows, core.height, core.depth), strict=True)

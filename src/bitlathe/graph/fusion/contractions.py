@@ -133,6 +133,22 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
     return found
 
 
+def match_matrices(block: Compute) -> Match | None:
+    """`match_contraction` for a kernel's block, wherever it is stored, if it multiplies matrices of fixed shapes.
+
+    Its rows, its columns and its sum are then one loop each, and the rows are the earlier of the block's axes.
+    """
+    dense = replace(block, place=Buffer("product", block.value.dtype, block.shape)[block.axes])
+    found = match_contraction(dense, Graph())
+    if not found or not all(len(each.variables) == 1 and each.is_static for each in found.loops[1:]):
+        return None
+    (i,), (j,), (k,) = (each.variables for each in found.loops[1:])
+    if found.depth.size is lift(1) or not ({i, k} <= variables(found.x) and k in variables(found.w)):
+        return None
+    found = replace(found, x=found.fixed(found.x), w=found.fixed(found.w))
+    return found if block.axes.index(i) < block.axes.index(j) else found.swapped()
+
+
 def _has_format(factor: Expr) -> TypeGuard[Load]:
     return isinstance(factor, Load) and factor.buffer.format is not None and factor.mask is None
 
