@@ -1,9 +1,10 @@
-"""Attention as one operation, over a paged cache or over any expressions. Each back end has a template for it."""
+"""Attention as one operation, over a paged cache or over any expressions. `backends/attention.py` computes it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -14,11 +15,14 @@ from bitlathe.analysis.subspaces import identity
 from bitlathe.decode.pages import Pages
 from bitlathe.graph.contraction import Epilogue
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Var, lift, maximum, minimum, select, static
+from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.operation import Operation
-from bitlathe.ir.types import DType, f32
-from bitlathe.ir.walk import loads
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import DType, boolean, f32
+from bitlathe.ir.walk import applied, loads
+
+Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,37 @@ def first_seen(end: Expr, window: int | None) -> Expr:
 
 
 @dataclass(frozen=True, slots=True)
+class QueryBlock:
+    """A run of one sequence's tokens, and the positions that each of them sees."""
+
+    sequence: Expr
+    token: Expr  # The first.
+    tokens: Expr
+    position: Expr | None  # The first token's, if a token sees no further than its own.
+    positions: Expr
+    window: int | None = None  # The most positions that a token sees.
+
+    def first_seen(self, later: Expr) -> Expr:
+        """The first position that is seen by the token so many after the first."""
+        return first_seen(self.end(later), self.window)
+
+    def end(self, later: Expr) -> Expr:
+        """The position after the last that is seen by the token so many after the first."""
+        return self.positions if self.position is None else minimum(self.position + later + 1, self.positions)
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """One key head's f32 matrices for a run of positions, which are its slots."""
+
+    keys: Matrix  # [size, slots]
+    values: Matrix  # [slots, value size]
+    # From a slot and its product, or its weight, the same times any factor that its key, or its value, still lacks.
+    with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
+    with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
+
+
+@dataclass(frozen=True, slots=True)
 class Batch(Composite):
     """Which tokens of a step belong to which sequence, and where each sequence's keys and values are."""
 
@@ -78,28 +113,8 @@ class Batch(Composite):
     lengths: Buffer  # [sequences]: its positions in the cache. The step's tokens are the last of them.
     block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
 
-    def blocks(self, tokens: Expr, length: int) -> Expr:
-        """With room for each sequence's ragged end."""
-        return tokens // length + self.lengths.shape[0]
-
     def first_block(self, sequence: Expr, length: int) -> Expr:
         return self.starts[sequence] // length + sequence
-
-    def block(self, k: Builder, number: Expr, length: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Unless it is empty: its sequence, its first token, that one's position, and how many tokens it has."""
-        found = k.variable("found", 0)
-        for later in k.serial(self.lengths.shape[0] - 1, "later"):
-            k.store(found, select(self.first_block(later + 1, length) <= number, later + 1, found))
-        sequence = k.let("sequence", found)
-        return self.own_block(k, sequence, number - self.first_block(sequence, length), length)
-
-    def own_block(
-        self, k: Builder, sequence: Expr, index: Expr, length: int
-    ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        token, end = k.let("token", self.starts[sequence] + index * length), self.starts[sequence + 1]
-        with k.when(token < end):
-            position = k.let("position", self.lengths[sequence] - (end - token))
-            yield sequence, token, position, k.let("tokens", minimum(end - token, length))
 
 
 @dataclass(frozen=True)
@@ -110,9 +125,7 @@ class Attention(Operation):
     value: Expr  # The query: the fused prologue.
     output: Buffer
 
-    @property
-    def name(self) -> str:
-        return "attention"
+    name = "attention"
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -128,6 +141,29 @@ class Attention(Operation):
 
     @abstractmethod
     def step(self, sizes: Sizes) -> AttentionSizes: ...
+
+    @abstractmethod
+    def blocks(self, length: int) -> Expr:
+        """How many blocks of up to `length` tokens there are. Some may be empty."""
+
+    @abstractmethod
+    def block(self, k: Builder, number: Expr, length: int) -> Iterator[QueryBlock]:
+        """The block with this number, unless it is empty."""
+
+    @abstractmethod
+    def page(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr) -> Page: ...
+
+    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
+        """The softmax's input: the product of a query and a key, with any scale, soft cap, bias and mask."""
+        return product
+
+    def gives_zeros(self, denominator: Expr) -> Expr:
+        """Whether a row with this denominator is zero, and not the NaN that zero over zero is."""
+        return lift(False, boolean)
+
+    def result(self, token: Expr, head: Expr, column: Expr, value: Expr) -> tuple[Load, Expr]:
+        """Where an element of a row goes, and what any epilogue makes of it."""
+        return self.output[token, head, column], value
 
 
 @dataclass(frozen=True)
@@ -168,12 +204,34 @@ class PagedAttention(Attention):
     def stored_as(self) -> str:
         return self.keys.description
 
-    def first_seen(self, position: Expr) -> Expr:
-        return first_seen(position + 1, self.window)
+    def blocks(self, length: int) -> Expr:
+        return self.output.shape[0] // length + self.batch.lengths.shape[0]  # With room for each sequence's ragged end.
 
-    def sees(self, end: Expr, position: Expr) -> Expr:
-        """For the token just before `end`. Both may be counted from anywhere."""
-        return (position < end) & (position >= end - self.window) if self.window else position < end
+    def block(self, k: Builder, number: Expr, length: int) -> Iterator[QueryBlock]:
+        found = k.variable("found", 0)
+        for later in k.serial(self.batch.lengths.shape[0] - 1, "later"):
+            k.store(found, select(self.batch.first_block(later + 1, length) <= number, later + 1, found))
+        sequence = k.let("sequence", found)
+        return self.block_of(k, sequence, number - self.batch.first_block(sequence, length), length)
+
+    def block_of(self, k: Builder, sequence: Expr, index: Expr, length: int) -> Iterator[QueryBlock]:
+        """One of a sequence's own blocks, unless it is empty."""
+        token, end = k.let("token", self.batch.starts[sequence] + index * length), self.batch.starts[sequence + 1]
+        with k.when(token < end):
+            position = k.let("position", self.batch.lengths[sequence] - (end - token))
+            tokens = k.let("tokens", minimum(end - token, length))
+            yield QueryBlock(sequence, token, tokens, position, position + tokens, self.window)
+
+    def page(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr) -> Page:
+        return self.cached_page(k.let("page", self.batch.block_table[block.sequence, index]), key_head)
+
+    def cached_page(self, page: Expr, key_head: Expr) -> Page:
+        return Page(
+            lambda element, slot: self.keys.level(page, key_head, slot, element),
+            partial(self.values.level, page, key_head),
+            partial(self.keys.factored, page, key_head),
+            partial(self.values.factored, page, key_head),
+        )
 
     def step(self, sizes: Sizes) -> AttentionSizes:
         """For one sequence, of `sizes["context"]` positions if that is given."""
@@ -213,3 +271,29 @@ class DenseAttention(Attention):
         tokens, heads, positions = (at_sizes(extent, sizes) for extent in self.shape[:3])
         diagonal = None if self.diagonal is None else at_sizes(self.diagonal + 1, sizes) - 1
         return AttentionSizes(max(heads // self.group, 1), tokens, positions, diagonal)
+
+    def blocks(self, length: int) -> Expr:
+        return ceil_div(self.shape[0], length)
+
+    def block(self, k: Builder, number: Expr, length: int) -> Iterator[QueryBlock]:
+        token = k.let("token", simplify(number * length))
+        tokens = k.let("tokens", simplify(minimum(self.shape[0] - token, length)))
+        position = None if self.diagonal is None else self.diagonal + token
+        yield QueryBlock(lift(0), token, tokens, position, self.shape[2])
+
+    def page(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr) -> Page:
+        (_, head, element), first, start = self.axes, key_head * self.group, index * self.page_size
+        return Page(
+            lambda i, slot: applied(self.key, (head, self.position, element), (first, start + slot, i)),
+            lambda slot, i: applied(self.cell, (head, self.position, self.column), (first, start + slot, i)),
+        )
+
+    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
+        return applied(self.scored, (self.product, *self.axes[:2], self.position), (product, token, head, position))
+
+    def gives_zeros(self, denominator: Expr) -> Expr:
+        return denominator.equals(0) if self.hidden_rows_are_zero else self.shape[2].equals(0)
+
+    def result(self, token: Expr, head: Expr, column: Expr, value: Expr) -> tuple[Load, Expr]:
+        written: tuple[Load, Expr] = self.epilogue.place, self.epilogue.value
+        return applied(written, (self.epilogue.total, *self.axes[:2], self.column), (value, token, head, column))

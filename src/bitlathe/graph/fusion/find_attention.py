@@ -39,7 +39,7 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 
 _MOST_PARTS: Final = 32
-_PEAKS: Final = (Op.MAX, Op.NAN_MAX)  # With either, a NaN reaches its whole row through the norm.
+_MAXIMA: Final = (Op.MAX, Op.NAN_MAX)  # With either, a NaN reaches its whole row through the denominator.
 _LARGEST_GROUP: Final = 64  # A task holds all of a group's rows.
 _LARGEST_HEAD: Final = 1024  # A page of larger ones would not stay in a core's caches.
 
@@ -52,9 +52,9 @@ class _Softmax:
 
 def find_attention(graph: Graph, page_size: int) -> Graph:
     """Only where nothing else reads the scores, or anything that is made of them."""
-    if not any(map(_finds_peaks, graph.computes)):
+    if not any(map(_finds_maxima, graph.computes)):
         return graph
-    for first in filter(_products, graph.computes):
+    for first in (each for each in graph.computes if _products(each.value)):
         if parts := _parts(graph, first):
             merged, last = write_through(graph, parts[-1])
             if (found := _attention(parts, last, page_size)) and _can_wait(graph, first, found):
@@ -64,15 +64,11 @@ def find_attention(graph: Graph, page_size: int) -> Graph:
     return graph
 
 
-def _finds_peaks(operation: Compute) -> bool:
-    return any(isinstance(node, Reduce) and node.op in _PEAKS for node in walk(operation.value))
+def _finds_maxima(operation: Compute) -> bool:
+    return any(isinstance(node, Reduce) and node.op in _MAXIMA for node in walk(operation.value))
 
 
-def _products(operation: Compute) -> list[Reduce]:
-    return _products_in(operation.value)
-
-
-def _products_in(expr: Expr) -> list[Reduce]:
+def _products(expr: Expr) -> list[Reduce]:
     sums = (node for node in walk(expr) if isinstance(node, Reduce) and node.op is Op.ADD and node.dtype == f32)
     return [each for each in sums if isinstance(each.body, Binary) and each.body.op is Op.MUL]
 
@@ -87,12 +83,12 @@ def _parts(graph: Graph, first: Compute) -> list[Compute]:
             if is_whole or len(parts) == _MOST_PARTS or not isinstance(operation, Compute):
                 return []
             parts.append(operation)
-            is_whole = operation is not first and bool(_products(operation))
+            is_whole = operation is not first and bool(_products(operation.value))
             if not is_whole:
                 if operation.output not in graph.temporaries or operation.place.indices != operation.axes:
                     return []
                 made.add(operation.output)
-    return parts if is_whole and any(map(_finds_peaks, parts)) and not any(p.output.format for p in parts) else []
+    return parts if is_whole and any(map(_finds_maxima, parts)) and not any(p.output.format for p in parts) else []
 
 
 def _can_wait(graph: Graph, first: Operation, attention: DenseAttention) -> bool:
@@ -125,13 +121,13 @@ def _attention(parts: Sequence[Compute], last: Compute, page_size: int) -> Dense
     place, value = simplify(substitute((last.place, _written_out(parts, last)), ones))
     made = {part.output for part in parts[:-1]}
     is_opaque = any(load.buffer.format or load.buffer in made for load in loads(value)) or loads(*place.indices)
-    if is_opaque or not (products := _products_in(value)):  # Simplifying may have shown that it is never chosen.
+    if is_opaque or not (products := _products(value)):  # Simplifying may have shown that it is never chosen.
         return None
     outer, total, product = products[0], Var("total", f32), Var("product", f32)
     for weight, cell in _factors(outer):
         if not (softmax := _softmax(_unrounded(weight, cell), outer)):
             continue
-        for inner in _products_in(softmax.score)[:1]:
+        for inner in _products(softmax.score)[:1]:
             for query, key in _factors(inner):
                 score, result = substitute(softmax.score, {inner: product}), substitute(value, {outer: total})
                 found = _Found(extents, outer, inner, query, key, cell, product, score, Epilogue(total, place, result))
@@ -147,7 +143,7 @@ def _factors(product: Reduce) -> Iterator[tuple[Expr, Expr]]:
 
 
 def _unrounded(weight: Expr, cell: Expr) -> Expr:
-    """Weights that are rounded only to be of the values' type keep their precision: their norm comes too late."""
+    """Weights that are rounded only to be of the values' type keep their precision: the division comes too late."""
     match weight, cell:
         case Cast(Cast(exact, narrow)), Cast(stored) if (
             exact.dtype == f32 and narrow.is_float and narrow == stored.dtype
@@ -166,13 +162,13 @@ def _softmax(weight: Expr, outer: Reduce) -> _Softmax | None:
         return False
 
     match weight:
-        case Select(Binary(Op.EQ, peak, Const(least)), Const(0), share) if least == -math.inf:
+        case Select(Binary(Op.EQ, row_max, Const(least)), Const(0), share) if least == -math.inf:
             plain = _softmax(share, outer)
-            return _Softmax(plain.score, True) if plain and is_over(peak, Op.NAN_MAX, plain.score) else None
-        case Binary(Op.DIV, power, norm) | Binary(Op.MUL, power, Binary(Op.DIV, Const(1), norm)):
+            return _Softmax(plain.score, True) if plain and is_over(row_max, Op.NAN_MAX, plain.score) else None
+        case Binary(Op.DIV, power, denominator) | Binary(Op.MUL, power, Binary(Op.DIV, Const(1), denominator)):
             match power:
-                case Math(MathOp.EXP, (Binary(Op.SUB, score, peak),)):
-                    if any(is_over(peak, op, score) for op in _PEAKS) and is_over(norm, Op.ADD, power):
+                case Math(MathOp.EXP, (Binary(Op.SUB, score, row_max),)):
+                    if any(is_over(row_max, op, score) for op in _MAXIMA) and is_over(denominator, Op.ADD, power):
                         return _Softmax(score, False)
     return None
 

@@ -56,12 +56,12 @@ def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | 
 
 def _shares(g: Graph, scores: Buffer) -> Buffer:
     *rows, length = scores.shape
-    peaks = g.compute("peaks", rows, lambda *row: reduce(Op.NAN_MAX, length, lambda at: scores[*row, at]))
-    weights = g.compute("weights", scores.shape, lambda *i: exp(scores[i] - peaks[i[:-1]]))
-    norms = g.compute("norms", rows, lambda *row: reduce(Op.ADD, length, lambda at: weights[*row, at]))
+    maxima = g.compute("maxima", rows, lambda *row: reduce(Op.NAN_MAX, length, lambda at: scores[*row, at]))
+    weights = g.compute("weights", scores.shape, lambda *i: exp(scores[i] - maxima[i[:-1]]))
+    denominators = g.compute("denominators", rows, lambda *row: reduce(Op.ADD, length, lambda at: weights[*row, at]))
 
     def share(*point: Expr) -> Expr:
-        return select(peaks[point[:-1]].equals(-math.inf), 0, weights[point] / norms[point[:-1]])
+        return select(maxima[point[:-1]].equals(-math.inf), 0, weights[point] / denominators[point[:-1]])
 
     return g.compute("shares", scores.shape, share)
 

@@ -7,7 +7,7 @@ from bitlathe.analysis.access_patterns import Sizes, at_sizes
 from bitlathe.analysis.nest import Access, Nest
 from bitlathe.analysis.subspaces import identity
 from bitlathe.backends.cpu.attention.paged import Split
-from bitlathe.backends.cpu.attention.softmax import Record, columns, mean
+from bitlathe.backends.cpu.attention.template import absorb, columns, record_in
 from bitlathe.backends.cpu.summary import Summary
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, lift, select, static
@@ -26,9 +26,7 @@ class Merge(Composite):
     records: Buffer
     output: Buffer  # [tokens, heads, size]
 
-    @property
-    def name(self) -> str:
-        return "attention's segments"
+    name = "attention's segments"
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -41,13 +39,13 @@ class Merge(Composite):
             head, sequence = k.let("head", task // sequences), k.let("sequence", task % sequences)
             extra = k.let("extra", split.extra(sequence))
             with k.when(extra > 0):
-                whole = Record(k.scratch("merged", f32, static(length)), (), size)
+                whole = record_in(k.scratch("merged", f32, static(length)), size)
                 for index in k.serial(extra + 1, "segment"):
-                    part = Record(self.records, (index, sequence, head), size)
-                    whole.absorb(k, part.sums, index.equals(0), target.lanes)
-                for column in columns(k, size, target.lanes):
+                    part = record_in(self.records, size, index, sequence, head)
+                    absorb(k, whole, part.state, index.equals(0), target)
+                for column in columns(k, size, target):
                     place = self.output[split.batch.starts[sequence], head, column]
-                    k.store(place, mean(whole.sums.totals(column), whole.sums.norm))
+                    k.store(place, whole.state.normalised(column))
         return k.kernel("merge")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:

@@ -1,15 +1,13 @@
 """Causal attention for a batch of sequences, whose keys and values lie in the pages of a cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.attention.cost import SEGMENT_PAGES
-from bitlathe.backends.cpu.attention.pages import Page
-from bitlathe.backends.cpu.attention.softmax import Record, mean
-from bitlathe.backends.cpu.attention.template import AttentionKernel, Part, Task
-from bitlathe.graph.attention import AttentionSizes, Batch, PagedAttention, first_seen
+from bitlathe.backends.cpu.attention.template import AttentionKernel, Part, record_in, record_length
+from bitlathe.graph.attention import AttentionSizes, Batch, Page, PagedAttention, QueryBlock, first_seen
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.compute import Compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, minimum, select, static
@@ -25,11 +23,7 @@ class Split(Composite):
     batch: Batch
     window: int | None
     page_size: int
-    total: Buffer  # Of the extra tasks, for each key head.
-
-    @staticmethod
-    def of(batch: Batch, window: int | None, page_size: int) -> "Split":
-        return Split(batch, window, page_size, array("extra_tasks", i64))
+    total: Buffer = field(default_factory=lambda: array("extra_tasks", i64))  # For each key head.
 
     def counting(self) -> Compute:
         return scatter((), lambda: self.total[()], lambda: reduce(Op.ADD, self.batch.lengths.shape[0], self.extra))
@@ -37,7 +31,7 @@ class Split(Composite):
     def records(self, heads: Expr, size: Expr) -> Buffer:
         """[segments, sequences, heads, a record]: in this order, short contexts touch little of it."""
         sequences, pages = self.batch.block_table.shape
-        return array("segments", f32, ceil_div(pages, SEGMENT_PAGES), sequences, heads, Record.length(static(size)))
+        return array("segments", f32, ceil_div(pages, SEGMENT_PAGES), sequences, heads, record_length(static(size)))
 
     def extra(self, sequence: Expr) -> Expr:
         tokens = self.batch.starts[sequence + 1] - self.batch.starts[sequence]
@@ -72,14 +66,14 @@ class PagedKernel(AttentionKernel[PagedAttention]):
         whole = self.attention.step(sizes)
         return replace(whole, segment=SEGMENT_PAGES * self.attention.keys.slots) if whole.tokens == 1 else whole
 
-    def tasks(self, k: Builder, length: int) -> Iterator[Task]:
+    def tasks(self, k: Builder, length: int) -> Iterator[tuple[QueryBlock, Expr, Part]]:
         """By key head, and then by sequence. One that is split has its extra tasks before its block."""
         batch, extra = self.attention.batch, self.split.extra
 
         def own(sequence: Expr) -> Expr:
             return extra(sequence) + batch.first_block(sequence + 1, length) - batch.first_block(sequence, length)
 
-        count = batch.blocks(self.attention.output.shape[0], length) + self.split.total[()]
+        count = self.attention.blocks(length) + self.split.total[()]
         for number in k.parallel(count * self.attention.key_heads):
             found, left = k.variable("found", 0), k.variable("left", number % count)
             with k.while_(left >= own(found)):
@@ -87,43 +81,19 @@ class PagedKernel(AttentionKernel[PagedAttention]):
                 k.store(found, 1, Op.ADD)
             key_head, sequence = k.let("key_head", number // count), k.let("sequence", found)
             segment = k.let("segment", minimum(left, extra(sequence)))
-            for _, token, position, tokens in batch.own_block(k, sequence, left - segment, length):
-                part = self._part(k, sequence, segment)
-                yield Task(sequence, key_head, token, tokens, position, position + tokens, self.attention.window, part)
+            for block in self.attention.block_of(k, sequence, left - segment, length):
+                record = partial(record_in, self.records, self.attention.values.size, segment, sequence)
+                yield block, key_head, Part(k.let("is_split", extra(sequence) > 0), segment, record)
 
-    def _part(self, k: Builder, sequence: Expr, index: Expr) -> Part:
-        is_split = k.let("is_split", self.split.extra(sequence) > 0)
-        return Part(
-            is_split, index, lambda head: Record(self.records, (index, sequence, head), self.attention.values.size)
-        )
-
-    def page(self, k: Builder, task: Task, index: Expr) -> Page:
-        return self._page(k.let("page", self.attention.batch.block_table[task.sequence, index]), task.key_head)
-
-    def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
+    def page_after(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr, pages: Expr) -> Page:
         """After a sequence's last comes the first of the next, or of the next head, unless that is partly empty."""
         lengths, slots = self.attention.batch.lengths, self.attention.keys.slots
-        wraps = (task.sequence + 1).equals(lengths.shape[0])
-        later = k.let("later", select(wraps, 0, task.sequence + 1))
+        wraps = (block.sequence + 1).equals(lengths.shape[0])
+        later = k.let("later", select(wraps, 0, block.sequence + 1))
         moves_on = k.let("moves_on", (index + 1 >= pages) & (lengths[later] >= slots))
         index = select(
             moves_on, first_seen(lengths[later], self.attention.window) // slots, minimum(index + 1, pages - 1)
         )
-        page = k.let("page", self.attention.batch.block_table[select(moves_on, later, task.sequence), index])
-        return self._page(
-            page, k.let("head", minimum(task.key_head + (moves_on & wraps).cast(i64), self.attention.key_heads - 1))
-        )
-
-    def _page(self, page: Expr, head: Expr) -> Page:
-        return Page(
-            lambda element, slot: self.attention.keys.level(page, head, slot, element),
-            partial(self.attention.values.level, page, head),
-            partial(self.attention.keys.factored, page, head),
-            partial(self.attention.values.factored, page, head),
-        )
-
-    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
-        return product
-
-    def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
-        k.store(self.attention.output[point], mean(total, norm))
+        page = k.let("page", self.attention.batch.block_table[select(moves_on, later, block.sequence), index])
+        head = k.let("head", minimum(key_head + (moves_on & wraps).cast(i64), self.attention.key_heads - 1))
+        return self.attention.cached_page(page, head)

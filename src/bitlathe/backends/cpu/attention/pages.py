@@ -8,29 +8,17 @@ from typing import Final, TypeAlias
 from bitlathe.analysis.access_patterns import gathers
 from bitlathe.backends.cpu.attention.cost import AttentionSchedule
 from bitlathe.backends.cpu.transpose import transpose
-from bitlathe.graph.attention import Heads
+from bitlathe.graph.attention import Heads, Matrix, Page
 from bitlathe.ir.builder import Builder, loop_variable
 from bitlathe.ir.expr import Expr, Load, ceil_div, iota, lift, minimum, round_up
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, masked
 from bitlathe.targets.cpu import Cpu
 
-Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 Fetch: TypeAlias = Callable[[Expr, int, int], None]  # Prefetches a share: from where, how much, and out of how much.
 
 # In each matrix. With one, a core's own prefetcher stays too near to use all of memory's bandwidth.
 _STREAMS: Final = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Page:
-    """One key head's f32 matrices for a run of positions, which are its slots."""
-
-    keys: Matrix  # [size, slots]
-    values: Matrix  # [slots, value size]
-    # From a slot and its product, or its weight, the same times any factor that its key, or its value, still lacks.
-    with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
-    with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
 
 
 @dataclass(frozen=True, slots=True)

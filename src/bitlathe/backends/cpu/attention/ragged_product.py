@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
+from bitlathe.backends.attention import RowRanges
 from bitlathe.backends.cpu.attention.cost import AttentionSchedule
-from bitlathe.backends.cpu.attention.pages import Fetch, Matrix
+from bitlathe.backends.cpu.attention.pages import Fetch
 from bitlathe.backends.cpu.gemm.steps import register_tiles
+from bitlathe.graph.attention import Matrix
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, fma, lift, maximum, minimum, select
 from bitlathe.ir.layout import repeat
@@ -20,18 +22,6 @@ _ROUND: Final = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Steps:
-    """Those of the sum that each row takes. Neither bound falls from one row to the next."""
-
-    first: Callable[[Expr], Expr]
-    end: Callable[[Expr], Expr]
-
-    def holds(self, row: Expr, step: Expr) -> Expr:
-        is_before_end = step < self.end(row)
-        return is_before_end if self.first(row) is lift(0) else is_before_end & (step >= self.first(row))
-
-
-@dataclass(frozen=True, slots=True)
 class RaggedProduct:
     """`result = initial + left @ right`, each row over its own `steps`, and to at least its own `width`."""
 
@@ -39,7 +29,7 @@ class RaggedProduct:
     left: Buffer
     right: Matrix
     initial: Matrix
-    steps: Steps
+    steps: RowRanges
     width: Callable[[Expr], Expr]
     meanwhile: Fetch | None
 

@@ -18,7 +18,7 @@ def with_attention_kernels(grouped: Grouped) -> Grouped:
             groups.append(DenseKernel(group) if isinstance(group, DenseAttention) else group)
             continue
         if (key := (group.batch, group.window, group.keys.slots)) not in splits:
-            splits[key] = Split.of(*key)
+            splits[key] = Split(*key)
             groups.append(splits[key].counting())
         split, records = splits[key], splits[key].records(*group.output.shape[1:])
         groups += [PagedKernel(group, split, records), Merge(split, records, group.output)]

@@ -1,50 +1,35 @@
-"""The attention template: grouped-query, with an online softmax.
+"""The CPU's attention kernel: the skeleton's rows lie in scratch, and a vector takes some positions of one row.
 
 A task takes one key head and a few tokens. Its rows are those tokens' query heads. Every row visits the positions in
 order, a page at a time, and what it cannot see leaves it exactly as it was. Segments start at fixed positions, and
 are merged in order, here or by another kernel. So a row's bits depend on nothing but its own query, keys and values.
-
-Where those come from is left to the kinds of `AttentionKernel`, which give them as expressions.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from bitlathe.analysis.access_patterns import Sizes, needed_once
+from bitlathe.backends.attention import AttentionTile, Record, RowRanges, SoftmaxState
 from bitlathe.backends.cpu.attention.cost import AttentionSchedule, attention_candidates, solve_attention
-from bitlathe.backends.cpu.attention.pages import Page, Stager
-from bitlathe.backends.cpu.attention.ragged_product import RaggedProduct, Steps
-from bitlathe.backends.cpu.attention.softmax import ABREAST, LOWEST, Record, SoftmaxState, columns, weight
+from bitlathe.backends.cpu.attention.pages import Stager
+from bitlathe.backends.cpu.attention.ragged_product import RaggedProduct
 from bitlathe.backends.cpu.summary import Summary
-from bitlathe.graph.attention import Attention, AttentionSizes, first_seen
+from bitlathe.graph.attention import Attention, AttentionSizes, Page, QueryBlock
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import (
-    Buffer,
-    Expr,
-    Fold,
-    Op,
-    ceil_div,
-    iota,
-    lift,
-    maximum,
-    minimum,
-    pick,
-    round_up,
-    select,
-)
+from bitlathe.ir.expr import Buffer, Expr, Fold, Load, Op, ceil_div, iota, lift, maximum, minimum, round_up, select
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32, i32
-from bitlathe.ir.walk import applied, masked
 from bitlathe.schedule.loops import vectors
 from bitlathe.targets.cpu import Cpu
 
 A = TypeVar("A", bound=Attention)
+
+_ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to hide the latency of their long chains.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,34 +42,12 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
-    sequence: Expr
-    key_head: Expr
-    token: Expr  # The first.
-    tokens: Expr
-    position: Expr | None  # The first token's, if a token sees no further than its own.
-    positions: Expr
-    window: int | None = None  # The most positions that a token sees.
-    part: Part | None = None
-
-    def first_seen(self, later: Expr) -> Expr:
-        """The first position that is seen by the token so many after the first."""
-        return first_seen(self.end(later), self.window)
-
-    def end(self, later: Expr) -> Expr:
-        """The position after the last that it sees."""
-        return self.positions if self.position is None else minimum(self.position + later + 1, self.positions)
-
-
-@dataclass(frozen=True, slots=True)
 class AttentionKernel(Composite, ABC, Generic[A]):
-    """The template, with the parts left open that depend on where keys and values lie."""
+    """An attention's kernel. Its kinds differ in how they share out tasks, and in what they prefetch."""
 
     attention: A
 
-    @property
-    def name(self) -> str:
-        return self.attention.name
+    name = "attention"
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -104,27 +67,17 @@ class AttentionKernel(Composite, ABC, Generic[A]):
         return self.attention.step(sizes)
 
     @abstractmethod
-    def tasks(self, k: Builder, length: int) -> Iterator[Task]:
-        """The parallel loop, with up to `length` tokens to a task."""
+    def tasks(self, k: Builder, length: int) -> Iterator[tuple[QueryBlock, Expr, Part | None]]:
+        """The parallel loop. Each task has a block of up to `length` tokens, a key head, and perhaps only a part."""
 
-    @abstractmethod
-    def page(self, k: Builder, task: Task, index: Expr) -> Page: ...
-
-    def page_after(self, k: Builder, task: Task, index: Expr, pages: Expr) -> Page:
-        """The one that this thread is likely to want next. It is only prefetched."""
-        return self.page(k, task, minimum(index + 1, pages - 1))
-
-    @abstractmethod
-    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr: ...
-
-    @abstractmethod
-    def store(self, k: Builder, point: tuple[Expr, Expr, Expr], total: Expr, norm: Expr) -> None:
-        """The result at a token, a head and an element, from the sum of weighted values and that of the weights."""
+    def page_after(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr, pages: Expr) -> Page:
+        """The page that this thread is likely to want next. It is only prefetched."""
+        return self.attention.page(k, block, key_head, minimum(index + 1, pages - 1))
 
     def build(self, target: Cpu) -> Kernel:
         k, schedule = Builder(), solve_attention(self.attention.heads, self.samples, target)
-        for task in self.tasks(k, schedule.tokens):
-            _Rows(k, self, task, schedule, target).attend()
+        for block, key_head, part in self.tasks(k, schedule.tokens):
+            _VectorTile(k, self.attention, block, key_head, self, schedule, target).attend(part)
         return k.kernel("attention")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
@@ -150,141 +103,122 @@ class AttentionKernel(Composite, ABC, Generic[A]):
 
 
 @dataclass
-class _Rows:
-    """Those of one task."""
-
-    k: Builder
-    a: AttentionKernel[Any]
-    task: Task
+class _VectorTile(AttentionTile):
+    kernel: AttentionKernel[Any]
     schedule: AttentionSchedule
-    target: Cpu
+    cpu: Cpu
 
-    def __post_init__(self) -> None:
-        k, heads, self.lanes = self.k, self.a.attention.heads, self.target.lanes
-        self.heads, self.count = heads, self.task.tokens * heads.group
-        self.stager = Stager(k, heads, self.schedule, self.target)
-        self.run = math.gcd(heads.page_size, ABREAST * self.lanes)
-        rows = round_up(self.schedule.tokens * heads.group, self.lanes)
+    def attend(self, part: Part | None) -> None:
+        k, heads, schedule, cpu, state = self.k, self.heads, self.schedule, self.cpu, self.state
+        self.count, self.run = self.block.tokens * heads.group, math.gcd(heads.page_size, _ABREAST * cpu.lanes)
+        rows = round_up(schedule.tokens * heads.group, cpu.lanes)
         self.queries = k.scratch("queries", f32, rows, heads.size)
         self.scores = k.scratch("scores", f32, rows, heads.page_size)
-        width = round_up(heads.value_size, self.lanes) if self.schedule.stages_values else heads.value_size
-        self.totals = k.scratch("totals", f32, rows, width)
-        self.peaks, self.old_peaks, self.decays = (k.scratch(n, f32, rows) for n in ("peaks", "old_peaks", "decays"))
-        self.norms = k.scratch("norms", f32.vector(min(self.run, self.lanes)), rows)  # Folded only at the end.
+        width = round_up(heads.value_size, cpu.lanes) if schedule.stages_values else heads.value_size
+        self.accumulators = k.scratch("accumulators", f32, rows, width)
+        self.keep_state(k.scratch, rows, f32.vector(min(self.run, cpu.lanes)))
+        first, self.end_page = self.seen_pages()
+        for row in self.rows():
+            for element in columns(k, heads.size, cpu):
+                k.store(self.queries[row, element], self.query(row, element))
+        if self.kernel.segment_pages:
+            state = self.in_segments(first, self.end_page, self.kernel.segment_pages, part)
+        else:
+            self.accumulate(first, self.end_page)
+        if part:
+            with k.when(part.is_split):
+                for row in self.rows():
+                    part.record(self.point(row)[1]).store(k, state(row), columns(k, heads.value_size, cpu))
+        with k.otherwise() if part else nullcontext():
+            for row in self.rows():
+                state(row).finish(k, self.attention, *self.point(row), columns(k, heads.value_size, cpu))
 
-    def point(self, row: Expr) -> tuple[Expr, Expr]:
-        """Its token and its head."""
-        group = self.heads.group
-        return self.task.token + row // group, self.task.key_head * group + row % group
-
-    def attend(self) -> None:
-        k, a, heads, task = self.k, self.a, self.heads, self.task
-        first = k.let("first", task.first_seen(lift(0)) // heads.page_size)
-        end = k.let("end", ceil_div(task.end(task.tokens - 1), heads.page_size))
-        for row in k.serial(self.count, "row"):
-            for column in columns(k, heads.size, self.lanes):
-                k.store(
-                    self.queries[row, column], applied(a.attention.value, a.attention.axes, (*self.point(row), column))
-                )
-        sums = self.in_segments(first, end, a.segment_pages) if a.segment_pages else self.gather(first, end, end)
-        if task.part:
-            with k.when(task.part.is_split):
-                for row in k.serial(self.count, "row"):
-                    task.part.record(self.point(row)[1]).set(k, sums(row), self.lanes)
-        with k.otherwise() if task.part else nullcontext():
-            for row in k.serial(self.count, "row"):
-                norm = k.let("norm", sums(row).norm)
-                for column in columns(k, heads.value_size, self.lanes):
-                    a.store(k, (*self.point(row), column), sums(row).totals(column), norm)
-
-    def in_segments(self, first: Expr, end: Expr, pages: int) -> Callable[[Expr], SoftmaxState]:
-        k, size, part = self.k, self.heads.value_size, self.task.part
-        merged = k.scratch("merged", f32, self.totals.extents[0], Record.length(size))
+    def in_segments(self, first: Expr, end: Expr, pages: int, part: Part | None) -> Callable[[Expr], SoftmaxState]:
+        """Accumulate so many pages at a time, and give each row's merged state."""
+        k, size = self.k, self.heads.value_size
+        merged = k.scratch("merged", f32, self.accumulators.extents[0], record_length(size))
         earliest, count = first // pages, maximum(ceil_div(end, pages) - first // pages, 1)
         if part:
             earliest, count = earliest + part.index, select(part.is_split, 1, count)
         for index in k.serial(count, "segment"):
             start = k.let("start", (earliest + index) * pages)
-            sums = self.gather(k.let("first", maximum(start, first)), minimum(start + pages, end), end)
-            for row in k.serial(self.count, "row"):
-                Record(merged, (row,), size).absorb(k, sums(row), index.equals(0), self.lanes)
-        return lambda row: Record(merged, (row,), size).sums
+            self.accumulate(k.let("first", maximum(start, first)), minimum(start + pages, end))
+            for row in self.rows():
+                absorb(k, record_in(merged, size, row), self.state(row), index.equals(0), self.cpu)
+        return lambda row: record_in(merged, size, row).state
 
-    def gather(self, first: Expr, end: Expr, pages: Expr) -> Callable[[Expr], SoftmaxState]:
-        """Each row's sums over a run of the sequence's `pages`."""
-        k = self.k
-        for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
-            k.store(self.peaks[rows], LOWEST)
-            k.store(self.old_peaks[rows], LOWEST)
-        for row in k.serial(self.count, "row"):
-            k.store(self.norms[row], 0)
-            for column in columns(k, self.totals.extents[1], self.lanes):
-                k.store(self.totals[row, column], 0)
-        for step in k.serial(end - first, "page"):
-            index = first + step
-            page, following = self.a.page(k, self.task, index), self.a.page_after(k, self.task, index, pages)
-            self.visit(index * self.heads.page_size, page, following)
-        return lambda row: SoftmaxState(self.peaks[row], Fold(Op.ADD, self.norms[row]), lambda i: self.totals[row, i])
+    def rows(self) -> Iterator[Expr]:
+        return self.k.serial(self.count, "row")
 
-    def visit(self, start: Expr, page: Page, following: Page) -> None:
-        k, heads, size = self.k, self.heads, self.heads.page_size
+    def row_vectors(self) -> Iterator[Expr]:
+        return vectors(self.k, round_up(self.count, self.cpu.lanes), self.cpu.lanes)
 
-        def slot(position: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-            return lambda row: simplify(maximum(minimum(position(row // heads.group) - start, size), 0))
+    def locate(self, row: Expr) -> tuple[Expr, Expr]:
+        return row // self.heads.group, self.key_head * self.heads.group + row % self.heads.group
 
-        seen = Steps(slot(self.task.first_seen) if self.task.window else lambda row: lift(0), slot(self.task.end))
+    def own_accumulators(self, row: Expr) -> Iterator[Load]:
+        return (self.accumulators[row, column] for column in columns(self.k, self.accumulators.extents[1], self.cpu))
+
+    def own_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr]]:
+        return ((self.scores[row, at], at) for at in vectors(self.k, round_up(seen.end(row), self.run), self.run))
+
+    def masked_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr, Expr | None]]:
+        runs = _runs(self.k, seen.first(row), self.k.let("seen", seen.end(row)), self.run)
+        return ((self.scores[row, slots], slots, mask) for slots, mask in runs)
+
+    def reduce_row(self, op: Op, part: Expr) -> Expr:
+        return Fold(op, part)
+
+    @contextmanager
+    def products(self, index: Expr, page: Page, seen: RowRanges) -> Iterator[None]:
+        k, heads, stager = self.k, self.heads, Stager(self.k, self.heads, self.schedule, self.cpu)
+        following = self.kernel.page_after(k, self.block, self.key_head, index, self.end_page)
         slots = k.let("slots", seen.end(self.count - 1))
-        first_half, second_half = self.stager.prefetchers(following)
+        first_half, second_half = stager.prefetchers(following)
         RaggedProduct(
             self.scores,
             self.queries,
-            page.keys if heads.is_paged else self.stager.keys(page.keys, slots),
+            page.keys if heads.is_paged else stager.keys(page.keys, slots),
             initial=lambda row, column: lift(0, f32),
-            steps=Steps(lambda row: lift(0), lambda row: lift(heads.size)),
+            steps=RowRanges(lambda row: lift(0), lambda row: lift(heads.size)),
             width=lambda row: round_up(seen.end(row), self.run),
             meanwhile=first_half,
-        ).write(k, self.count, self.schedule, self.target)
-        self.weigh(start, page, seen)
+        ).write(k, self.count, self.schedule, self.cpu)
+        yield
         RaggedProduct(
-            self.totals,
+            self.accumulators,
             self.scores,
-            self.stager.values(page.values, slots) if self.schedule.stages_values else page.values,
-            initial=lambda row, column: self.totals[row, column] * self.decays[row],
+            stager.values(page.values, slots) if self.schedule.stages_values else page.values,
+            initial=lambda row, column: self.rescaled(row, self.accumulators[row, column]),
             steps=seen,
-            width=lambda row: self.totals.shape[1],
+            width=lambda row: self.accumulators.shape[1],
             meanwhile=second_half,
-        ).write(k, self.count, self.schedule, self.target)
+        ).write(k, self.count, self.schedule, self.cpu)
 
-    def weigh(self, start: Expr, page: Page, seen: Steps) -> None:
-        """Turn the products into weights, and bring the peaks and the norms up to date."""
-        k, run = self.k, self.run
-        for row in k.serial(self.count, "row"):
-            count, highest = k.let("seen", seen.end(row)), k.variable("highest", self.peaks[row].broadcast(run))
-            for slots, is_seen in _runs(k, k.let("first", seen.first(row)), count, run):
-                product = k.let("product", page.with_key_factor(slots, self.scores[row, slots]))
-                score = self.a.score(product, *self.point(row), start + slots)
-                if is_seen is not None:
-                    score = select(is_seen, masked(score, is_seen), -math.inf)
-                score = k.let("score", score)
-                k.store(self.scores[row, slots], score)
-                k.store(highest, maximum(score, highest))
-            k.store(self.peaks[row], Fold(Op.MAX, highest))
-        for rows in vectors(k, round_up(self.count, self.lanes), self.lanes):
-            k.store(self.decays[rows], weight(self.old_peaks[rows] - self.peaks[rows]))
-            k.store(self.old_peaks[rows], self.peaks[rows])
-        for row in k.serial(self.count, "row"):
-            peak, norm = k.let("peak", self.peaks[row]), k.variable("norm", self.norms[row] * self.decays[row])
-            for slots in vectors(k, round_up(seen.end(row), run), run):
-                weights = k.let("weights", weight(self.scores[row, slots] - peak))
-                k.store(self.scores[row, slots], page.with_value_factor(slots, weights))
-                for first in range(0, run, norm.lanes):
-                    k.store(norm, pick(weights, range(first, first + norm.lanes)), Op.ADD)
-            k.store(self.norms[row], norm)
+
+def columns(k: Builder, size: int, cpu: Cpu) -> Iterator[Expr]:
+    return vectors(k, size, math.gcd(size, _ABREAST * cpu.lanes))
+
+
+def record_length(size: int) -> int:
+    return round_up(size + 2, 16)  # Whole lines, which no other thread writes.
+
+
+def record_in(buffer: Buffer, size: int, *place: Expr) -> Record:
+    return Record(lambda element: buffer[*place, element], size)
+
+
+def absorb(k: Builder, record: Record, later: SoftmaxState, is_first: Expr, cpu: Cpu) -> None:
+    """Merge the next segment's state into a record."""
+    with k.when(is_first):
+        record.store(k, later, columns(k, record.size, cpu))
+    with k.otherwise():
+        record.store(k, record.state.merged(k, later), columns(k, record.size, cpu))
 
 
 def _runs(k: Builder, first: Expr, end: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
     """The indices below `end`, a vector at a time. One that may not lie wholly from `first` up to that has a mask."""
-    lane = iota(lanes).cast(i32)  # As wide as f32.
+    first, lane = k.let("first", first), iota(lanes).cast(i32)  # As wide as f32.
     if first is not lift(0):
         for vector in k.serial(ceil_div(end, lanes), "vector"):
             low, high = ((bound - vector * lanes).cast(i32) for bound in (first, end))

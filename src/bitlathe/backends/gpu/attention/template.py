@@ -1,257 +1,150 @@
-"""Flash attention over a paged cache: causal, grouped-query, with an online softmax, in f32. It also decodes.
+"""The launches of attention on a GPU.
 
-A block is one warp. Its rows are some query heads of one key head, for a few tokens, and they share each key and value
-that it reads. For the scores a thread takes a position of a page, and for the sums some elements of the head.
-
-When tokens are too few to fill the machine, as in decoding, a sequence's pages are dealt to several blocks. Each leaves
-its sums, its peak and its norm, and a second kernel merges them.
+A thread block's rows are some query heads of one key head, for a few tokens, and they share each key and value that it
+reads. When tokens are too few to fill the machine, as in decoding, a sequence's pages are split among several blocks.
+Each leaves its rows' softmax states, and a second kernel merges them.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
-import numpy as np
-
+from bitlathe.backends.attention import NOTHING_SEEN, Record, RowRanges
 from bitlathe.backends.cpu.cost import divisors
-from bitlathe.backends.gpu.attention.tensor_cores import ROWS, instruction_for, tensor_attention
+from bitlathe.backends.gpu.attention.tensor_cores import MmaTile, rows_on_tensor_cores
+from bitlathe.backends.gpu.attention.tile import PARTS, RegisterTile, Rows, partial_record
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, Launch
-from bitlathe.backends.gpu.loops import across_warp, by_rule
-from bitlathe.graph.attention import PagedAttention
+from bitlathe.graph.attention import Page, PagedAttention
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.compute import Compute, reduce, scatter
-from bitlathe.ir.expr import (
-    Expr,
-    Load,
-    Op,
-    Size,
-    ceil_div,
-    exp,
-    fma,
-    iota,
-    lift,
-    maximum,
-    minimum,
-    pick,
-    select,
-    static,
-)
+from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, select, static, unflatten
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
-from bitlathe.ir.walk import applied
+from bitlathe.schedule.loops import shared_out
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
 
-PARTS: Final = Size("parts")
 _MOST_ROWS: Final = 16
-_MOST_SUMS: Final = 64  # In a thread's registers.
-_RESIDENT: Final = 8
+_MOST_ACCUMULATORS: Final = 64  # In a thread's registers.
+_RESIDENT: Final = 8  # Warps on a multiprocessor.
 _MOST_PARTS: Final = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """Those of a block."""
-
-    heads: int
-    tokens: int
-    parts: int  # That its pages are dealt into.
-
-
-def _solve_rows(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> Rows:
-    heads = attention.heads
-    most = max(min(_MOST_SUMS // ceil_div(heads.size, gpu.warp), _MOST_ROWS), 1)
+def attention_launches(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
+    if tokens > sequences and (rows := rows_on_tensor_cores(attention, gpu)):
+        return [Launch(_kernel(attention, rows), rows.instruction.name, {"block": {"token": rows.tokens}})]
+    heads, (count, size) = attention.heads, map(static, attention.output.shape[1:])
+    most = max(min(_MOST_ACCUMULATORS // ceil_div(size, gpu.warp), _MOST_ROWS), 1)
     together = max(divisor for divisor in divisors(heads.group) if divisor <= most)
     length = most // together if tokens > sequences else 1
-    blocks = ceil_div(tokens, length) * attention.key_heads * heads.group // together
-    return Rows(together, length, max(min(gpu.multiprocessors * _RESIDENT // max(blocks, 1), pages, _MOST_PARTS), 1))
-
-
-def attention_launches(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
-    if tokens > sequences and (instruction := instruction_for(attention, gpu)):
-        length = ROWS // attention.heads.group
-        return [Launch(tensor_attention(attention, instruction), instruction.name, {"block": {"token": length}})]
-    pages = min(pages, ceil_div(attention.window, attention.heads.page_size) + 1) if attention.window else pages
-    rows = _solve_rows(attention, tokens, sequences, pages, gpu)
-    heads, size = map(static, attention.output.shape[1:])
-    sizes = {PARTS: rows.parts, PARTIALS.shape[0]: (rows.parts > 1) * tokens * heads * rows.parts * (size + 2)}
-    tiles = {"block": {"token": rows.tokens, "head": rows.heads}, "blocks that share a sequence": {"page": rows.parts}}
-    launches = [Launch(_kernel(attention, replace(rows, parts=min(rows.parts, 2))), gpu.fma.name, tiles)]
-    launches += [by_rule(_merged(attention), tokens * heads * size, gpu)] * (rows.parts > 1)
-    return [replace(launch, sizes=sizes) for launch in launches]
-
-
-def _partial(attention: PagedAttention, token: Expr, head: Expr, part: Expr, element: Expr | int) -> Load:
-    """The sums, then the peak, then the norm."""
-    _, heads, size = attention.output.shape
-    return PARTIALS[((token * heads + head) * PARTS + part) * (size + 2) + element]
+    blocks = ceil_div(tokens, length) * count // together
+    pages = min(pages, ceil_div(attention.window, heads.page_size) + 1) if attention.window else pages
+    parts = max(min(gpu.multiprocessors * _RESIDENT // max(blocks, 1), pages, _MOST_PARTS), 1)
+    kernels = [_kernel(attention, Rows(gpu.fma, together, length, 1, is_split=parts > 1))]
+    kernels += [_merge(attention, gpu.warp)] if parts > 1 else []
+    tiles = {"block": {"token": length, "head": together}, "blocks that share a sequence": {"page": parts}}
+    sizes = {PARTS: parts, PARTIALS.shape[0]: (parts > 1) * tokens * count * parts * (size + 2)}
+    return [Launch(kernel, gpu.fma.name, tiles, sizes) for kernel in kernels]
 
 
 @lru_cache(maxsize=64)
-def _merged(attention: PagedAttention) -> Compute:
-    size = attention.heads.size
-
-    def element(token: Expr, head: Expr, i: Expr) -> Expr:
-        def at(part: Expr, place: Expr | int) -> Expr:
-            return _partial(attention, token, head, part, place)
-
-        peak = reduce(Op.MAX, PARTS, lambda part: at(part, size))
-
-        def weighted(place: Expr | int) -> Expr:
-            return reduce(Op.ADD, PARTS, lambda part: at(part, place) * exp(at(part, size) - peak))
-
-        return select(peak.equals(peak), weighted(i) / weighted(size + 1), peak)  # Named first, it is found once.
-
-    return scatter(attention.output.shape, lambda *point: attention.output[point], element)
+def _merge(attention: PagedAttention, warp: int) -> Kernel:
+    """Each thread merges the parts of one element of the result."""
+    k, shape = Builder(), attention.output.shape
+    elements = math.prod(shape, start=lift(1))
+    for block, thread in k.grid(ceil_div(elements, warp), warp):
+        with k.when(block * warp + thread < elements):
+            token, head, column = unflatten(block * warp + thread, shape)
+            whole = Record(k.registers("merged", f32, 3).__getitem__, 1)
+            whole.store(k, NOTHING_SEEN, [lift(0)])
+            for part in k.serial(PARTS, "part"):
+                later = partial_record(attention, token, head, part).state.at(column)
+                whole.store(k, whole.state.merged(k, later), [lift(0)])
+            whole.state.at(lift(0)).finish(k, attention, token, head, [column])
+    return k.kernel("merge")
 
 
 @lru_cache(maxsize=64)
 def _kernel(attention: PagedAttention, rows: Rows) -> Kernel:
-    k, heads = Builder(), attention.heads
-    blocks = attention.batch.blocks(attention.output.shape[0], rows.tokens)
-    across = attention.key_heads * heads.group // rows.heads
-    for block, thread in k.grid(blocks * across * PARTS, heads.page_size):
-        number, parts = k.let("number", block, MOST_BLOCKS), k.let("parts", PARTS, MOST_BLOCKS)
+    k, blocks, across = Builder(), attention.blocks(rows.tokens), attention.output.shape[1] // rows.heads
+    sharing, tile = PARTS if rows.is_split else lift(1), MmaTile if rows.instruction.types else _WarpTile
+    for index, thread in k.grid(blocks * across * sharing, rows.warps * rows.instruction.warp):
+        number, parts = k.let("number", index, MOST_BLOCKS), k.let("parts", sharing, MOST_BLOCKS)
         task = k.let("task", number // parts, MOST_BLOCKS)
         # The last tokens have the most to attend to, so they start first.
-        for found in attention.batch.block(k, k.let("block", blocks - 1 - task // across), rows.tokens):
-            _Warp(k, attention, rows, thread, k.let("head", task % across * rows.heads), *found).attend(
-                number % parts, parts
-            )
-    return replace(k.kernel("attention"), resident=_RESIDENT)
+        for block in attention.block(k, k.let("block", blocks - 1 - task // across, MOST_BLOCKS), rows.tokens):
+            head = k.let("head", task % across * rows.heads)
+            key_head = k.let("key_head", head // attention.heads.group)
+            tile(k, attention, block, key_head, rows, head, thread).attend(number % parts, parts)
+    return replace(k.kernel("attention"), resident=_RESIDENT // rows.warps)
 
 
-@dataclass
-class _Warp:
-    k: Builder
-    a: PagedAttention
-    rows: Rows
-    thread: Expr
-    head: Expr  # The first.
-    sequence: Expr
-    token: Expr
-    position: Expr
-    tokens: Expr
+class _WarpTile(RegisterTile):
+    """One warp's multiply-adds, in f32. A thread takes one slot of a page, and some columns of the accumulators."""
 
-    def __post_init__(self) -> None:
-        k, self.size, self.count = self.k, self.a.heads.size, self.rows.tokens * self.rows.heads
-        self.warp = self.a.heads.page_size  # Each thread takes one slot of a page.
-        self.key_head, self.turns = k.let("key_head", self.head // self.a.heads.group), ceil_div(self.size, self.warp)
-        self.queries = k.shared("queries", f32, self.count, self.size)
-        self.weights = k.shared("weights", f32, self.count, self.warp)
-        self.sums = k.registers("sums", f32, self.count, self.turns)
-        self.scores, self.peaks, self.norms = (
-            k.registers(name, f32, self.count) for name in ("scores", "peaks", "norms")
-        )
-
-    def attend(self, part: Expr, parts: Expr) -> None:
-        k, a = self.k, self.a
+    def prepare(self, first_page: Expr, end_page: Expr) -> None:
+        k, self.count = self.k, self.shape.tokens * self.shape.heads
+        self.allocate(self.count, team=self.shape.instruction.warp, lanes=1)
+        self.queries = k.shared("queries", f32, self.count, self.heads.size)
+        self.weights = k.shared("weights", f32, self.count, self.team)
         for row in k.serial(self.count, "row"):
-            for _, element in self.elements():
-                point = self.token + self.later(row), self.head + row % self.rows.heads, element
-                k.store(self.queries[row, element], applied(a.value, a.axes, point))
-        for row in k.unrolled(self.count, "row"):
-            k.store(self.peaks[row], float(np.finfo(np.float32).min))  # Finite, since a row may see nothing here.
-            k.store(self.norms[row], 0)
-            for turn in k.unrolled(self.turns):
-                k.store(self.sums[row, turn], 0)
-        first = k.let("first", a.first_seen(self.position) // self.warp + part)
-        span = k.let(
-            "span", maximum(ceil_div(self.position + self.tokens, self.warp) - first + parts - 1, 0), MOST_BLOCKS
-        )
-        for trip in k.serial(span // parts, "trip"):
-            index = k.let("index", trip * parts + first)
-            page, visible = (
-                k.let("page", a.batch.block_table[self.sequence, index]),
-                self.position + 1 - index * self.warp,
-            )
-            k.run(ptx.warp_barrier())
-            self.score(page)
-            self.weigh(page, visible)
-            k.run(ptx.warp_barrier())
-            self.add_values(page, visible)
-        self.store(part)
+            for element in shared_out(k, self.heads.size, self.thread, self.team):
+                k.store(self.queries[row, element], self.query(row, element))
 
-    def later(self, row: Expr) -> Expr:
-        """How far its token is from the first. A row past the last token repeats that one."""
-        return minimum(row // self.rows.heads, self.tokens - 1)
+    def tile_row(self, row: Expr) -> Expr:
+        return row
 
-    def elements(self) -> Iterator[tuple[Expr, Expr]]:
-        for turn in self.k.unrolled(self.turns, "turn"):
-            with self.k.when(turn * self.warp + self.thread < self.size):
-                yield turn, turn * self.warp + self.thread
+    def columns(self, turn: Expr) -> Expr:
+        return turn * self.team + self.thread
 
-    def score(self, page: Expr) -> None:
-        k, lanes = self.k, math.gcd(self.size, 4)
-        together = math.gcd(self.size // lanes, 4)  # So many loads are on their way at once.
-        for row in k.unrolled(self.count):
-            k.store(self.scores[row], 0)
-        for trip in k.serial(self.size // lanes // together, "trip"):
+    @contextmanager
+    def products(self, index: Expr, page: Page, seen: RowRanges) -> Iterator[None]:
+        self.k.run(ptx.warp_barrier())
+        self.multiply_keys(page)
+        yield
+        for row in self.rows():
+            self.k.store(self.weights[row, self.thread], self.scores[row, 0])
+        self.rescale_accumulators()
+        self.k.run(ptx.warp_barrier())
+        self.multiply_values(page, seen)
+
+    def multiply_keys(self, page: Page) -> None:
+        k, size, lanes = self.k, self.heads.size, math.gcd(self.heads.size, 4)
+        together = math.gcd(size // lanes, 4)  # So many loads are on their way at once.
+        for row in self.rows():
+            k.store(self.scores[row, 0], 0)
+        for trip in k.serial(size // lanes // together, "trip"):
             for vector in k.unrolled(together):
                 first = (trip * together + vector) * lanes
-                keys = [
-                    k.let("key", self.a.keys.level(page, self.key_head, self.thread, first + i)) for i in range(lanes)
-                ]
-                for row in k.unrolled(self.count):
-                    k.store(self.scores[row], _dot(self.queries[row, first + iota(lanes)], keys, self.scores[row]))
+                keys = [k.let("key", page.keys(first + i, self.thread)) for i in range(lanes)]
+                for row in self.rows():
+                    score = self.scores[row, 0]
+                    k.store(score, _dot(self.queries[row, first + iota(lanes)], keys, score))
 
-    def weigh(self, page: Expr, visible: Expr) -> None:
-        """Each thread keeps its own part of a norm, until the end."""
-        k, a, place = self.k, self.a, (page, self.key_head, self.thread)
-        for row in k.unrolled(self.count):
-            is_seen = a.sees(visible + self.later(row), self.thread)
-            score = k.let("score", select(is_seen, a.keys.factored(*place, self.scores[row]), -math.inf))
-            peak = k.let("peak", maximum(across_warp(k, Op.MAX, score, self.warp), self.peaks[row]))
-            decay, weight = k.let("decay", exp(self.peaks[row] - peak)), k.let("weight", exp(score - peak))
-            k.store(self.peaks[row], peak)
-            k.store(self.norms[row], fma(self.norms[row], decay, weight))
-            k.store(self.weights[row, self.thread], a.values.factored(*place, weight))
-            for turn in k.unrolled(self.turns):
-                k.store(self.sums[row, turn], decay, Op.MUL)
-
-    def add_values(self, page: Expr, visible: Expr) -> None:
-        k = self.k
+    def multiply_values(self, page: Page, seen: RowRanges) -> None:
+        k, turns, last = self.k, self.accumulators.extents[1], lift(self.count - 1)
 
         def value(slot: Expr, turn: Expr) -> Expr:
-            element = minimum(turn * self.warp + self.thread, self.size - 1)
-            return k.let("value", self.a.values.level(page, self.key_head, slot, element))
+            return k.let("value", page.values(slot, minimum(self.columns(turn), self.heads.value_size - 1)))
 
-        shared = maximum(minimum(visible, self.warp), 0)  # The slots that every row sees, if they start with the first.
-        if self.a.window:
-            shared = select(self.a.sees(visible + self.tokens - 1, lift(0)), shared, 0)
-        fours = k.let("fours", shared // 4)
+        # The slots that every row sees, if they start with the first, go four at a time.
+        fours = k.let("fours", select(seen.first(last).equals(0), seen.end(lift(0)), 0) // 4)
         for four in k.serial(fours, "four"):
-            for turn in k.unrolled(self.turns):
+            for turn in k.unrolled(turns):
                 values = [value(four * 4 + slot, turn) for slot in range(4)]
-                for row in k.unrolled(self.count):
-                    k.store(
-                        self.sums[row, turn], _dot(self.weights[row, four * 4 + iota(4)], values, self.sums[row, turn])
-                    )
+                for row in self.rows():
+                    total = self.accumulators[row, turn]
+                    k.store(total, _dot(self.weights[row, four * 4 + iota(4)], values, total))
         # A zero weight would not do for a row that cannot see a value, since that may be infinite.
-        for extra in k.serial(minimum(visible + self.tokens - 1, self.warp) - fours * 4, "extra"):
-            for turn in k.unrolled(self.turns):
+        for extra in k.serial(seen.end(last) - fours * 4, "extra"):
+            for turn in k.unrolled(turns):
                 slot = fours * 4 + extra
                 own = value(slot, turn)
-                for row in k.unrolled(self.count):
-                    total, is_seen = self.sums[row, turn], self.a.sees(visible + self.later(row), slot)
-                    k.store(total, select(is_seen, fma(self.weights[row, slot], own, total), total))
-
-    def store(self, part: Expr) -> None:
-        k, a = self.k, self.a
-        for row in k.unrolled(self.count):
-            norm = across_warp(k, Op.ADD, k.let("own", self.norms[row]), self.warp)
-            token, head = self.token + row // self.rows.heads, self.head + row % self.rows.heads
-            with k.when(row // self.rows.heads < self.tokens):
-                for turn, element in self.elements():
-                    if self.rows.parts == 1:
-                        k.store(a.output[token, head, element], self.sums[row, turn] / norm)
-                    else:
-                        k.store(_partial(a, token, head, part, element), self.sums[row, turn])
-                with k.when((self.thread < 2) & (lift(self.rows.parts) > 1)):
-                    place = _partial(a, token, head, part, self.size + self.thread)
-                    k.store(place, select(self.thread.equals(0), self.peaks[row], norm))
+                for row in self.rows():
+                    total = self.accumulators[row, turn]
+                    k.store(total, select(seen.holds(row, slot), fma(self.weights[row, slot], own, total), total))
 
 
 def _dot(vector: Expr, scalars: list[Expr], total: Expr) -> Expr:

@@ -1,0 +1,239 @@
+"""The attention skeleton: flash attention's online softmax, written once for every back end.
+
+A tile of query rows visits the keys a page at a time. Each row keeps the maximum of its scores so far, and relative to
+that the softmax's denominator and the accumulators of its weighted values. When the maximum rises, both are rescaled.
+Segments of a long context may be visited apart and merged. A back end supplies the two tile products, and says which
+lanes or threads hold a row and how they reduce it.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Final
+
+import numpy as np
+
+from bitlathe.graph.attention import Attention, Page, QueryBlock
+from bitlathe.ir.builder import Builder
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, ceil_div, fma, iota, lift, maximum, minimum, pick, select
+from bitlathe.ir.simplify import simplify
+from bitlathe.ir.types import SHIFTER, DType, f32, i32
+from bitlathe.ir.walk import applied, masked
+
+_LOWEST: Final = float(np.finfo(np.float32).min)  # A row maximum stays finite, since a row may see nothing of a page.
+_EXP2: Final = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)  # Minimax, within 1/2.
+
+
+def softmax_exp(x: Expr) -> Expr:
+    """`exp(x)` for x <= 0, to 2e-7, in two thirds of the operations: only its error beside 1 matters to a softmax."""
+    x, shifter = maximum(-88.0, x), SHIFTER + 127  # There the exponent's bits are zero. A NaN passes through.
+    shifted = fma(x, math.log2(math.e), shifter)
+    fraction, series = fma(x, math.log2(math.e), shifter - shifted), lift(_EXP2[-1], f32)
+    for coefficient in _EXP2[-2::-1]:
+        series = fma(series, fraction, coefficient)
+    return series * (shifted.bitcast(i32) << 23).bitcast(f32)
+
+
+@dataclass(frozen=True, slots=True)
+class SoftmaxState:
+    """What one row has gathered from some positions, each with the weight `exp(score - row_max)`."""
+
+    row_max: Expr
+    denominator: Expr
+    accumulator: Callable[[Expr], Expr]  # By column.
+
+    def merged(self, k: Builder, later: "SoftmaxState") -> "SoftmaxState":
+        """The state of both segments together. If either saw nothing, it is exactly the other's."""
+        row_max = k.let("row_max", maximum(self.row_max, later.row_max))
+        rescales = k.let("rescales", softmax_exp(select(iota(2) < 1, self.row_max, later.row_max) - row_max))
+
+        def add(own: Expr, added: Expr) -> Expr:
+            return fma(added, pick(rescales, [1]), own * pick(rescales, [0]))
+
+        denominator = add(self.denominator, later.denominator)
+        return SoftmaxState(row_max, denominator, lambda i: add(self.accumulator(i), later.accumulator(i)))
+
+    def at(self, column: Expr) -> "SoftmaxState":
+        """The state of one column alone, for a thread that has no other."""
+        return replace(self, accumulator=lambda _: self.accumulator(column))
+
+    def normalised(self, column: Expr) -> Expr:
+        return self.accumulator(column) * (1 / self.denominator)
+
+    def finish(self, k: Builder, attention: Attention, token: Expr, head: Expr, columns: Iterable[Expr]) -> None:
+        """Divide, and store the row's result. A fully masked row gives zeros if the attention says so, or else NaN."""
+        denominator = k.let("denominator", self.denominator)
+        state = replace(self, denominator=simplify(select(attention.gives_zeros(denominator), 1, denominator)))
+        for column in columns:
+            k.store(*attention.result(token, head, column, state.normalised(column)))
+
+
+NOTHING_SEEN: Final = SoftmaxState(lift(_LOWEST, f32), lift(0, f32), lambda column: lift(0, f32))
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A `SoftmaxState` in memory: `size` accumulators, then the row maximum, then the denominator."""
+
+    at: Callable[[Index], Load]
+    size: int
+
+    @property
+    def state(self) -> SoftmaxState:
+        return SoftmaxState(self.at(self.size), self.at(self.size + 1), self.at)
+
+    def store(self, k: Builder, state: SoftmaxState, columns: Iterable[Expr]) -> None:
+        for column in columns:
+            k.store(self.at(column), state.accumulator(column))
+        k.store(self.at(self.size), state.row_max)
+        k.store(self.at(self.size + 1), state.denominator)
+
+
+@dataclass(frozen=True, slots=True)
+class RowRanges:
+    """A range of indices for each row of a tile. Neither bound falls from one row to the next."""
+
+    first: Callable[[Expr], Expr]
+    end: Callable[[Expr], Expr]
+
+    def holds(self, row: Expr, index: Expr) -> Expr:
+        is_before_end = index < self.end(row)
+        return is_before_end if self.first(row) is lift(0) else is_before_end & (index >= self.first(row))
+
+
+@dataclass
+class AttentionTile(ABC):
+    """The query rows of one task: some heads that share a key head, for each token of a block."""
+
+    k: Builder
+    attention: Attention
+    block: QueryBlock
+    key_head: Expr
+
+    accumulators: Buffer = field(init=False)  # By row first.
+    run: int = field(init=False)  # The lanes of each of `own_scores`.
+
+    exp = staticmethod(softmax_exp)
+
+    def __post_init__(self) -> None:
+        self.heads = self.attention.heads
+
+    def keep_state(self, allocate: Callable[..., Buffer], rows: int, partial_sum: DType) -> None:
+        """Allocate each row's statistics. Every lane or thread keeps its own part of a denominator, until the end."""
+        self.row_max, self.previous_max, self.rescale = (allocate(n, f32, rows) for n in ("max", "old_max", "rescale"))
+        self.denominators = allocate("denominators", partial_sum, rows)
+
+    @abstractmethod
+    def rows(self) -> Iterator[Expr]:
+        """Loop over the rows that this thread has a part of."""
+
+    def row_vectors(self) -> Iterator[Expr]:
+        """Loop over the same rows, as many at a time as a vector takes."""
+        return self.rows()
+
+    @abstractmethod
+    def locate(self, row: Expr) -> tuple[Expr, Expr]:
+        """A row's token, counted from the block's first, and its head."""
+
+    @abstractmethod
+    def own_accumulators(self, row: Expr) -> Iterator[Load]:
+        """Loop over this thread's accumulators of a row, padding included."""
+
+    def accumulator(self, row: Expr, column: Expr) -> Load:
+        return self.accumulators[row, column]
+
+    @abstractmethod
+    def own_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr]]:
+        """Loop over this thread's scores of a row, as far as the row sees at least, each with its slots in the page."""
+
+    def masked_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr, Expr | None]]:
+        """Loop over the same scores, each also with whether it is seen, unless it surely is."""
+        return ((place, slots, seen.holds(row, slots)) for place, slots in self.own_scores(row, seen))
+
+    @abstractmethod
+    def reduce_row(self, op: Op, part: Expr) -> Expr:
+        """Combine the parts of a row that its lanes or threads hold."""
+
+    @abstractmethod
+    def products(self, index: Expr, page: Page, seen: RowRanges) -> AbstractContextManager[None]:
+        """On entry, `scores = queries @ keys`. On exit, `accumulators = rescaled(accumulators) + scores @ values`."""
+
+    def point(self, row: Expr) -> tuple[Expr, Expr]:
+        """A row's token and head."""
+        later, head = self.locate(row)
+        return self.block.token + later, head
+
+    def query(self, row: Expr, element: Expr) -> Expr:
+        return applied(self.attention.value, self.attention.axes, (*self.point(row), element))
+
+    def rescaled(self, row: Expr, value: Expr) -> Expr:
+        return value * self.rescale[row]
+
+    def state(self, row: Expr) -> SoftmaxState:
+        denominator = self.reduce_row(Op.ADD, self.denominators[row])
+        return SoftmaxState(self.row_max[row], denominator, lambda column: self.accumulator(row, column))
+
+    def seen_pages(self) -> tuple[Expr, Expr]:
+        """The first page that any row sees, and the one after the last."""
+        block, size = self.block, self.heads.page_size
+        first = self.k.let("first", block.first_seen(lift(0)) // size)
+        return first, self.k.let("end", ceil_div(block.end(block.tokens - 1), size))
+
+    def accumulate(self, first: Expr, end: Expr) -> None:
+        """Start afresh, and visit the pages from `first` up to `end` in order."""
+        k = self.k
+        for rows in self.row_vectors():
+            k.store(self.row_max[rows], _LOWEST)
+            k.store(self.previous_max[rows], _LOWEST)
+        for row in self.rows():
+            k.store(self.denominators[row], 0)
+            for accumulator in self.own_accumulators(row):
+                k.store(accumulator, 0)
+        for step in k.serial(end - first, "page"):
+            index = first + step
+            start, page = index * self.heads.page_size, self.attention.page(k, self.block, self.key_head, index)
+            seen = self._seen_slots(start)
+            with self.products(index, page, seen):
+                self._score(start, page, seen)
+                self._exponentiate(page, seen)
+
+    def _seen_slots(self, start: Expr) -> RowRanges:
+        """The causal and window limits of each row, within the page that begins at position `start`."""
+
+        def slot(position: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+            size = self.heads.page_size
+            return lambda row: simplify(maximum(minimum(position(self.locate(row)[0]) - start, size), 0))
+
+        return RowRanges(slot(self.block.first_seen) if self.block.window else lambda _: lift(0), slot(self.block.end))
+
+    def _score(self, start: Expr, page: Page, seen: RowRanges) -> None:
+        """Turn the products into masked scores, and raise the row maxima."""
+        k = self.k
+        for row in self.rows():
+            scores = self.masked_scores(row, seen)
+            highest = k.variable("highest", self.row_max[row].broadcast(self.run))
+            for place, slots, is_seen in scores:
+                product = k.let("product", page.with_key_factor(slots, place))
+                score = self.attention.score(product, *self.point(row), start + slots)
+                score = k.let("score", score if is_seen is None else select(is_seen, masked(score, is_seen), -math.inf))
+                k.store(place, score)
+                k.store(highest, maximum(score, highest))
+            k.store(self.row_max[row], self.reduce_row(Op.MAX, highest))
+
+    def _exponentiate(self, page: Page, seen: RowRanges) -> None:
+        """Turn the scores into weights, and add them to the rescaled denominators."""
+        k = self.k
+        for rows in self.row_vectors():
+            k.store(self.rescale[rows], self.exp(self.previous_max[rows] - self.row_max[rows]))
+            k.store(self.previous_max[rows], self.row_max[rows])
+        for row in self.rows():
+            row_max = k.let("row_max", self.row_max[row])
+            denominator = k.variable("denominator", self.rescaled(row, self.denominators[row]))
+            for place, slots in self.own_scores(row, seen):
+                weights = k.let("weights", self.exp(place - row_max))
+                k.store(place, page.with_value_factor(slots, weights))
+                for lane in range(0, weights.lanes, denominator.lanes):
+                    k.store(denominator, pick(weights, range(lane, lane + denominator.lanes)), Op.ADD)
+            k.store(self.denominators[row], denominator)
