@@ -129,3 +129,13 @@ bl.einsum("c(x+r),kcr->kx", np.ones((8, 40), "f4"), np.ones((16, 8, 3), "f4"))
 print("bitlathe.analysis.hbl_program" in sys.modules, "scipy" in sys.modules)
 """
     assert run_script(script, tmp_path).split() == ["True", "False"]
+
+
+@pytest.mark.parametrize("columns", [192, 320, 448])
+def test_cores_get_equal_shares_of_a_few_panels(columns):
+    cpu, operands = describe_cpu("znver5").with_cores(2), [np.empty((n, 1412), np.float32) for n in (160, columns)]
+    views = views_of(einsum_contraction("ik,jk", operands, cpu)[0].contraction, cpu)
+    chosen = cost.solve(products := tuple(view.product({}) for view in views), cpu)
+    product = products[chosen.view]
+    panels, row_blocks = -(-product.strips // chosen.vectors), -(-product.extent(product.rows) // chosen.task_rows)
+    assert (panels * row_blocks) % 2 == 0 or panels * row_blocks > 10

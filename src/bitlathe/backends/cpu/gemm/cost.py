@@ -298,6 +298,10 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         source = cpu.levels[-2 if nbytes < usable_bytes(cpu.levels[-2]) else -1]
         compute += waited * nbytes / product.extent(product.batch) * cpu.cores / source.bandwidth
     compute += m * product.strips * product.finish_cycles
+    # Blocks are made of whole panels, so the busiest core may have one more than its share.
+    own_tasks = np.ceil(product.extent(product.batch) * row_blocks * column_blocks / cpu.cores)
+    share = np.where(rows_first, np.ceil(own_tasks / row_blocks), own_tasks) * all_panels / column_blocks
+    compute *= np.ceil(share - 1e-9) / share
 
     encoding = product.encoding
     scales = 32 * (1 + encoding.has_totals) / encoding.segment if encoding and product.segment else 0
