@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -44,3 +45,21 @@ def test_replication_gives_every_lane_the_same_element():
     layout = replicate(2, 8) * spatial(1, 4, axis=Axis.SLOT)
     assert layout.shape == (1, 4)
     assert {layout.coordinates({Axis.LANE: lane, Axis.SLOT: 2}) for lane in range(8)} == {(0, 2)}
+
+
+@for_all(layouts)
+def test_a_swizzle_permutes_the_elements_and_locate_undoes_it(layout):
+    swizzled = replace(layout, is_swizzled=True)
+    assert sorted(swizzled.coordinates(position) for position in positions(layout)) == list(np.ndindex(layout.shape))
+    assert (swizzled.offset(swizzled.contents()) == np.arange(layout.length)).all()
+
+
+def test_a_swizzle_spreads_a_column_over_all_lanes():
+    layout = replace(repeat(16, 1).spatial(1, 8), is_swizzled=True)
+    assert [layout.locate((row, 5))[Axis.LANE] for row in range(16)] == [5, 4, 7, 6, 1, 0, 3, 2] * 2
+
+
+def test_a_fragment_is_one_threads_elements():
+    layout = spatial(2, 1).spatial(8, 4, axis=Axis.THREAD).spatial(1, 2, axis=Axis.SLOT)
+    assert layout.fragment.shape == (2, 2)
+    assert [layout.held_by(6, own) for own in np.ndindex(2, 2)] == [(1, 4), (1, 5), (9, 4), (9, 5)]

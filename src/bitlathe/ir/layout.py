@@ -46,10 +46,12 @@ class Digit:
 class Layout:
     rank: int
     digits: tuple[Digit, ...]  # Most significant first, for axes and dimensions alike.
+    is_swizzled: bool = False  # If so, each lane's number is XORed with the low bits of its step's.
 
     def __mul__(self, inner: "Layout") -> "Layout":
         """Replace each element of this layout by a whole tile in the layout `inner`. The product is associative."""
         assert self.rank == inner.rank, "layouts of different ranks do not compose"
+        assert not (self.is_swizzled or inner.is_swizzled), "swizzle the whole layout, last"
         return Layout(self.rank, self.digits + inner.digits)
 
     def repeat(self, *shape: int) -> "Layout":
@@ -68,6 +70,7 @@ class Layout:
     def coordinates(self, position: Mapping[Axis, IndexLike]) -> tuple[IndexLike, ...]:
         """The element at a position in the hardware. An axis that is left out is at zero."""
         coordinates: list[Any] = [0] * self.rank
+        position = self._swizzled(position)
         for place, digit in enumerate(self.digits):
             if digit.dim is not None:
                 stride = math.prod(d.extent for d in self.digits[place + 1 :] if d.axis is digit.axis)
@@ -75,14 +78,21 @@ class Layout:
                 coordinates[digit.dim] = coordinates[digit.dim] * digit.extent + value
         return tuple(coordinates)
 
-    def locate(self, coordinates: Sequence[IndexLike]) -> dict[Axis, IndexLike]:
+    def locate(self, coordinates: Sequence[IndexLike]) -> Mapping[Axis, IndexLike]:
         """The first position in the hardware that has an element. Coordinates wrap at the layout's shape."""
         position: dict[Axis, Any] = dict.fromkeys(Axis, 0)
         for place, digit in enumerate(self.digits):
             stride = math.prod(d.extent for d in self.digits[place + 1 :] if d.dim == digit.dim)
             value = 0 if digit.dim is None else coordinates[digit.dim] // stride % digit.extent
             position[digit.axis] = position[digit.axis] * digit.extent + value
-        return position
+        return self._swizzled(position)
+
+    def _swizzled(self, position: Mapping[Axis, Any]) -> Mapping[Axis, Any]:
+        """The swizzle is its own inverse. It takes as many bits as keep a lane within its vector."""
+        if not self.is_swizzled:
+            return position
+        period = self.extent(Axis.LANE) & -self.extent(Axis.LANE)
+        return {**position, Axis.LANE: position.get(Axis.LANE, 0) ^ position.get(Axis.STEP, 0) % period}
 
     @property
     def length(self) -> int:
@@ -106,8 +116,22 @@ class Layout:
         """The layout of something that all of dimension `dim` shares, such as a group's scale."""
         return replace(self, digits=tuple(digit for digit in self.digits if digit.dim != dim))
 
+    def only(self, *axes: Axis) -> "Layout":
+        """The layout of the elements at one position on all other axes, as a matrix of their own."""
+        return Layout(self.rank, tuple(digit for digit in self.digits if digit.axis in axes))
+
+    @property
+    def fragment(self) -> "Layout":
+        """The layout of the elements that one thread holds, as a matrix of their own."""
+        return self.only(*(axis for axis in Axis if axis is not Axis.THREAD))
+
+    def held_by(self, thread: IndexLike, own: Sequence[IndexLike]) -> tuple[IndexLike, ...]:
+        """The coordinates of the element that a thread has at `own` in its fragment."""
+        return self.coordinates({**self.fragment.locate(own), Axis.THREAD: thread})
+
     def __str__(self) -> str:
-        return " ".join(f"{d.axis.value}({'*' if d.dim is None else d.dim}:{d.extent})" for d in self.digits) or "1"
+        digits = " ".join(f"{d.axis.value}({'*' if d.dim is None else d.dim}:{d.extent})" for d in self.digits) or "1"
+        return f"{digits} swizzled" if self.is_swizzled else digits
 
 
 def spatial(*shape: int, axis: Axis = Axis.LANE) -> Layout:

@@ -43,8 +43,8 @@ class Tile:
     def map(self, layout: Layout, level: Memory | None = None) -> "Tile":
         """The same values in another layout, at the same level of memory or at a nearer one."""
         assert all(extent % block == 0 for extent, block in zip(self.shape, layout.shape, strict=True)), "pad first"
-        level = level or self.level
-        return self._after(f"map to {_LEVELS.get(level, level.value)}", layout=layout, level=level)
+        level, kind = level or self.level, "swizzled " if layout.is_swizzled else ""
+        return self._after(f"map to {kind}{_LEVELS.get(level, level.value)}", layout=layout, level=level)
 
     def convert(self, format: Format | DType) -> "Tile":
         """The same values in another format: decoded, widened or rounded."""

@@ -1,19 +1,22 @@
 """NVIDIA's GPUs from Ampere on: their multiprocessors, memories and tensor cores."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Final
 
 from bitlathe.formats.elements import Element, Float, Int
-from bitlathe.ir.layout import Axis, spatial
+from bitlathe.ir.expr import Expr, Load, fma
+from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
+from bitlathe.targets import ptx
 from bitlathe.targets.instruction import Instruction, InstructionOperand
 from bitlathe.targets.target import Level, Target
 
-STRIP: Final = 32  # The rows of a weight that one warp takes: four to a thread.
-RUN: Final = 16  # Columns that the threads of a row share out: four to a thread.
 MOST_TILE_ROWS: Final = 128  # Of activations. A strip's sums for them take as many of each thread's registers.
 REGISTERS: Final = 1 << 16  # Of a multiprocessor.
 RESERVED_SHARED_BYTES: Final = 1024  # What the driver takes for each block.
+_THREADS: Final = spatial(8, 4, axis=Axis.THREAD)  # A warp, over the rows and the depth of an operand.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,6 +25,9 @@ class WarpInstruction(Instruction):
 
     types: str  # PTX's names for the sums and the two operands. Empty if it takes no tensor core.
     inputs: Element  # Of both operands.
+    multiply: Callable[[Expr, Expr, Expr], Expr] = field(repr=False)  # A thread's sums, weights and activations.
+    # So many words of activations for each thread. Each word is a matrix in shared memory, and each thread names a row.
+    load: Callable[[Load, int], Expr] = field(default=ptx.load_matrices, repr=False)
 
     @property
     def warp(self) -> int:
@@ -31,12 +37,25 @@ class WarpInstruction(Instruction):
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
-    """Its name is LLVM's, with "emulate:" before it if it is emulated."""
+    """Its name is LLVM's, with "emulate:" before it if it is emulated.
+
+    Its multiply-add takes a *strip* of a weight's rows by a *run* of columns, of which each thread holds a block.
+    Weights are packed and decoded in that layout for every instruction, so all must arrange their threads alike.
+    """
 
     architecture: str
     instructions: tuple[WarpInstruction, ...]  # The first is the f32 multiply-add.
     warp_group: int = 0  # The warps that share a `wgmma`, if it has that and the copy engine that feeds it.
     device: int | None = None  # The driver's number for the card. None if there is no card.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        threads = self.fma.weights.layout.only(Axis.THREAD)
+        for each in self.instructions[1:]:
+            for layout in (each.weights.layout, each.activations.layout):
+                assert layout == layout.only(Axis.LANE) * threads * layout.only(Axis.SLOT), "a word is not a matrix"
+            rows = each.sums.layout.only(Axis.THREAD).contents()[1]
+            assert (rows == threads.contents()[0]).all(), "a thread's sums are not those of its own weights"
 
     @property
     def fma(self) -> WarpInstruction:
@@ -46,6 +65,11 @@ class Gpu(Target):
     def warp(self) -> int:
         """The threads that run an instruction together."""
         return self.fma.warp
+
+    @property
+    def bank_row(self) -> int:
+        """The bytes that shared memory's banks hold side by side, and so give in one cycle."""
+        return int(self.levels[0].bandwidth)
 
     @property
     def multiprocessors(self) -> int:
@@ -63,23 +87,20 @@ class Gpu(Target):
         return replace(self, levels=(replace(shared, capacity=shared_bytes), cache, memory), device=device)
 
 
-def _multiply_add(per_cycle: int) -> WarpInstruction:
-    """Each thread takes four rows by four columns of the weight, so four threads hold parts of each sum."""
-    rows, columns = spatial(8, 1, axis=Axis.THREAD).spatial(4, 1), spatial(1, 4, axis=Axis.THREAD)
-    columns = columns.spatial(1, 4, axis=Axis.SLOT)
-    operands = (
-        InstructionOperand(f32, spatial(1, STRIP)),
-        InstructionOperand(f32, rows * columns),
-        InstructionOperand(f32, columns),
+def multiply_add(per_cycle: int, threads: Layout = _THREADS, rows: int = 4) -> WarpInstruction:
+    """Each thread takes some rows of the weight by the four codes of a word. The threads of a row share its sum."""
+    weights = threads.spatial(rows, 1).spatial(1, 4, axis=Axis.SLOT)
+    operands = (InstructionOperand(f32, each) for each in (spatial(1, weights.shape[0]), weights, weights.without(0)))
+    return WarpInstruction(
+        "fma", *operands, "", per_cycle=per_cycle, types="", inputs=Float(8, 23), multiply=lambda s, w, x: fma(w, x, s)
     )
-    return WarpInstruction("fma", *operands, "", per_cycle=per_cycle, types="", inputs=Float(8, 23))
 
 
 def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
     """Weights are PTX's operand A, 16 rows by 32 bytes, and 8 rows of activations are B."""
 
     def product(types: str, element: DType, inputs: Element) -> WarpInstruction:
-        row = spatial(8, 4, axis=Axis.THREAD).spatial(1, 4 // element.nbytes, axis=Axis.SLOT)
+        row = _THREADS.spatial(1, 4 // element.nbytes, axis=Axis.SLOT)
         sums = (
             spatial(1, 2).spatial(1, 8, axis=Axis.THREAD).spatial(4, 1, axis=Axis.THREAD).spatial(2, 1, axis=Axis.SLOT)
         )
@@ -92,6 +113,7 @@ def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
             per_cycle=half_rate * 2 // element.nbytes,
             types=types,
             inputs=inputs,
+            multiply=partial(ptx.mma, 2 * row.shape[1], types),
         )
 
     fp8 = {"e4m3": Float(4, 3), "e5m2": Float(5, 2)}
@@ -118,9 +140,9 @@ GPUS: Final = {
         name, levels, gigahertz, architecture=name, instructions=instructions, warp_group=4 if name == "sm_90a" else 0
     )
     for name, levels, gigahertz, instructions in [
-        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (_multiply_add(64), *_tensor_cores(1024, False))),
-        ("sm_89", _levels(128, 100, 72, 400), 2.5, (_multiply_add(128), *_tensor_cores(256, True))),
-        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (_multiply_add(128), *_tensor_cores(2048, True))),
+        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (multiply_add(64), *_tensor_cores(1024, False))),
+        ("sm_89", _levels(128, 100, 72, 400), 2.5, (multiply_add(128), *_tensor_cores(256, True))),
+        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (multiply_add(128), *_tensor_cores(2048, True))),
     ]
 }
 

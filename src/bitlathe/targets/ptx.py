@@ -10,7 +10,8 @@ from typing import Final
 from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, lift
 from bitlathe.ir.types import DType, f32, i32, i64, llvm_type, u32, u64
 
-SWIZZLE_BYTES: Final = 128  # The row of a swizzled tile, whose pieces of 16 bytes are permuted by the row's number.
+COPY_BYTES: Final = 16  # What one thread copies at once, and the unit of the copy engine.
+SWIZZLE_BYTES: Final = 128  # The row of a tile that the copy engine swizzles.
 TILE_ALIGNMENT: Final = 1024  # Of a shared array this large, since a swizzle follows the bits of an address.
 TENSOR_MAP_BYTES: Final = 128
 
@@ -204,9 +205,9 @@ def begin_products() -> Expr:
     return _ptx("wgmma.fence.sync.aligned;")()
 
 
-def describe_tile(first: Load) -> Expr:
-    """A swizzled tile whose groups of 8 rows follow each other. Adding one moves its start on by 16 bytes."""
-    return _shared(first) >> 4 & 0x3FFF
+def describe_tile(first: Load, skipped_bytes: Expr) -> Expr:
+    """A swizzled tile whose groups of 8 rows follow each other, from so many bytes on."""
+    return (_shared(first) >> 4 & 0x3FFF) + (skipped_bytes // 16).cast(u32)
 
 
 def wgmma(depth: int, types: str, sums: Expr, a: Expr, tile: Expr, adds: Expr) -> Expr:

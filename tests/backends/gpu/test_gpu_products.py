@@ -255,7 +255,7 @@ def test_einsum_reads_a_packed_weight_either_way():
 @pytest.mark.parametrize("rows", [1, 4096])
 def test_no_block_sums_so_many_columns_that_it_would_drift(rows):
     gpu = find_target(NEWEST)
-    tiling, partition = solve(Problem(1, rows, 512, 1 << 22, gpu.fma, 32, 32, 4, 0, False), gpu)
+    tiling, partition = solve(Problem(1, rows, 512, 32, 1 << 22, gpu.fma, 32, 32, 4, 0, False, False), gpu)
     assert partition.share * tiling.depth <= 1 << 15
 
 

@@ -10,10 +10,10 @@ from bitlathe.formats.elements import Element, Int
 from bitlathe.formats.format import F32, Format
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift, round_up
-from bitlathe.ir.layout import Axis, repeat, spatial
+from bitlathe.ir.layout import Axis, repeat
 from bitlathe.ir.types import f32, i8
 from bitlathe.targets.instruction import Instruction
-from bitlathe.targets.nvidia import MOST_TILE_ROWS, RUN, Gpu, WarpInstruction
+from bitlathe.targets.nvidia import MOST_TILE_ROWS, Gpu, WarpInstruction
 
 _LONGEST_SEGMENT: Final = 128  # Hopper's tensor cores keep only about 14 bits of a sum of FP8 products.
 
@@ -59,12 +59,15 @@ def allocate_for_warps(matrix: Buffer, layout: ActivationLayout) -> Activations:
     return Activations(layout, tuple(planes))
 
 
-def source_column(place: Expr, instruction: Instruction) -> Expr:
+def source_column(place: Expr, instruction: Instruction, gpu: Gpu) -> Expr:
     """The column whose activation is stored at a place, so that it meets its weight.
 
-    A thread holds four neighbouring columns of each run of a packed weight, and puts them in its slots in turn.
+    A thread puts the weights that it decodes into its fragment of the instruction's operand in turn. So an activation
+    belongs where the instruction has the same thread and the same place in the fragment as the decoder.
     """
-    slots = spatial(1, instruction.weights.layout.extent(Axis.SLOT), axis=Axis.SLOT)
-    threads, registers = spatial(1, 4, axis=Axis.THREAD), repeat(1, 4 // slots.length)
-    position = (registers * threads * slots).locate((lift(0), place))
-    return place // RUN * RUN + (threads * registers * slots).coordinates(position)[1]
+    word, run = instruction.weights.layout.only(Axis.THREAD, Axis.SLOT).without(0), gpu.fma.weights.layout.without(0)
+    taken = repeat(1, run.length // word.length) * word
+    position = taken.locate((lift(0), place))
+    return (
+        place // run.length * run.length + run.held_by(position[Axis.THREAD], taken.fragment.coordinates(position))[1]
+    )

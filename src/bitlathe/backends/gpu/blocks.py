@@ -36,7 +36,6 @@ from bitlathe.ir.stmt import Block, For, LoopKind
 from bitlathe.ir.types import f32, u32
 from bitlathe.ir.walk import allocated, loads, relocated, substitute, walk
 from bitlathe.schedule.sweeps import definition_of, outermost, with_sweeps
-from bitlathe.targets import ptx
 from bitlathe.targets.instruction import InstructionOperand
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
 
@@ -190,7 +189,7 @@ class _Thread:
                 for step in k.serial(found.depth.size // core.depth, "step"):
                     a = words(core.weights, x, i, row, step * core.depth)
                     b = words(core.activations, w, j, column, step * core.depth)
-                    k.store(sums, ptx.mma(core.depth, core.types, sums, a, b))
+                    k.store(sums, core.multiply(sums, a, b))
                 for own in range(self.deal.per_tile):
                     step = turn * self.deal.per_tile + own
                     k.store(self._at(self.deal.point(self.thread, step)[0], step)[0], pick(sums, [own]))

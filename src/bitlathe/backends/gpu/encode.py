@@ -11,10 +11,11 @@ from bitlathe.ir.expr import Buffer, Expr, Op, lift, minimum, select
 from bitlathe.ir.types import f32, float_type, i32, u32
 from bitlathe.ir.walk import applied
 from bitlathe.targets import ptx
+from bitlathe.targets.nvidia import Gpu
 
 
 @lru_cache(maxsize=256)  # The same definitions each time, and so the same kernels.
-def encoding_steps(encode: Encode) -> list[Compute]:
+def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
     output, layout = encode.output, encode.output.layout
     element, instruction, last = layout.format.element, layout.instruction, output.values.shape[0] - 1
 
@@ -30,10 +31,10 @@ def encoding_steps(encode: Encode) -> list[Compute]:
         return scale_for(peak, layout.format)
 
     def operand(row: Expr, place: Expr) -> Expr:
-        column = source_column(place, instruction)
+        column = source_column(place, instruction, gpu)
         value = given(row, column)
         if not layout.format.is_scaled:
-            is_tf32 = instruction.activations.element == f32 and instruction.depth == 8
+            is_tf32 = instruction.activations.element == f32 and instruction is not gpu.fma
             return ptx.to_tf32(value).bitcast(f32) if is_tf32 else value.cast(float_type(element))
         own = output.scales[column // layout.group, row]
         ratio = ratio_to(own, value)

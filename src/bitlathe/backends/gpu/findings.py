@@ -41,6 +41,8 @@ def findings_of(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindi
         choices = {
             "pipeline": f"{tiling.stages} stages, filled by {'TMA' if tiling.by_warp_groups else 'every warp'}",
             "blocks": f"{partition.blocks}, {partition.kind}, {tiling.resident} to a multiprocessor",
+            "moves, x": str(product.x_tile(tiling, problem.rows)),
+            "moves, w": str(product.w_tile(tiling)),
         }
         decoder = group.w.decoder.description(product.instruction) if group.w.decoder else decoder
     capacities = gpu.capacity(0) * gpu.multiprocessors, gpu.capacity(1)

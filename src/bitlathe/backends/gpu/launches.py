@@ -36,7 +36,7 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
             _, programs, _ = numbered(directly_nested(group.body, LoopKind.PARALLEL)[0])
             return [custom_launch(group, gpu)] if size(programs) else []
         case Encode():
-            return ruled(*encoding_steps(group))
+            return ruled(*encoding_steps(group, gpu))
         case Contraction() if size(group.rows.size) and size(group.columns.size):
             product = Product.of(group, gpu)
             rows = size(product.view.rows.size)

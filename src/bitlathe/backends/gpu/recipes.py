@@ -9,28 +9,32 @@ from bitlathe.decode.packing import Packing, derive_packing
 from bitlathe.decode.recipe import Recipe, Route
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import Format, Shape
-from bitlathe.ir.layout import Axis, Layout, repeat, spatial
+from bitlathe.ir.expr import ceil_div
+from bitlathe.ir.layout import Axis, spatial
+from bitlathe.ir.types import u32
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 
 @lru_cache(maxsize=256)
 def packing_for(shape: Shape, format: Format, gpu: Gpu) -> Packing:
-    """Columns are padded so that even activations of a byte each fill the rows of a swizzled tile."""
+    """Columns are padded so that even activations of a byte each fill whole rows of banks, and whole transactions."""
     recipe, width = _recipe(format, gpu), format.block(shape)[1]
-    columns = math.lcm(width if width < shape[1] else 1, SWIZZLE_BYTES)
+    hints = gpu.bank_row, SWIZZLE_BYTES if gpu.warp_group else 1, *(level.granule for level in gpu.levels)
+    columns = math.lcm(width if width < shape[1] else 1, *hints, *(each.depth for each in gpu.instructions))
     return derive_packing(shape, format, recipe, (recipe.instruction.rows, columns))
 
 
 def _recipe(format: Format, target: Gpu) -> Recipe:
     """One layout serves every instruction, since each can be given its activations in the order that suits it.
 
-    A thread's share is read 16 bytes at a time, so wider elements take several steps.
+    A thread reads its fragment one granule of shared memory at a time, so wider elements take several steps.
     """
-    element, slots = format.element, min(32 // format.element.bits, 4)
-    row_threads, _, column_threads, _ = target.fma.weights.layout.digits
-    words = spatial(1, 4 // slots).spatial(slots, 1).spatial(1, slots, axis=Axis.SLOT)  # In the order of `mma`'s.
-    layout = Layout(2, (row_threads, *repeat(4 // slots, 1).digits, column_threads)) * words
+    element, share = format.element, target.fma.weights.layout
+    (rows, columns), nbytes = share.fragment.shape, ceil_div(element.bits, 8)
+    together, slots = math.gcd(rows, ceil_div(target.levels[0].granule, columns * nbytes)), u32.nbytes // nbytes
+    words = spatial(1, columns // slots).spatial(together, 1).spatial(1, slots, axis=Axis.SLOT)  # In `mma`'s order.
+    layout = share.only(Axis.THREAD).repeat(rows // together, 1) * words
     route, operations = Route.TABLE, 4.0  # For each weight, to make an operand of 16 bits.
     if element.bits > 8:
         route, operations = Route.STORED, 0

@@ -12,7 +12,7 @@ from itertools import product
 from typing import Final
 
 from bitlathe.ir.expr import ceil_div
-from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, STRIP, Gpu, WarpInstruction
+from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, Gpu, WarpInstruction
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
 _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
@@ -32,6 +32,7 @@ class Problem:
     batches: int
     rows: int
     strips: int
+    strip: int  # The rows of the weight in each.
     columns: int
     instruction: WarpInstruction
     unit: int  # A step's depth is a multiple of this.
@@ -39,6 +40,7 @@ class Problem:
     decode: float  # Operations for each weight.
     factors: int  # That scale each segment's sums: none, a scale, or a scale and an offset.
     is_packed: bool  # If not, threads gather both operands through their index maps.
+    by_warp_groups: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +89,9 @@ def _best_tiling(problem: Problem, gpu: Gpu) -> Tiling:
 
 def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     """Each that fits the registers and the shared memory."""
-    on_tensor_cores = bool(problem.instruction.types)
-    by_groups = on_tensor_cores and gpu.warp_group > 0 and problem.is_packed
-    sums_per_row, least = (1 + bool(problem.factors), 8) if on_tensor_cores else (4, 1)
+    on_tensor_cores, by_groups = bool(problem.instruction.types), problem.by_warp_groups
+    least = problem.instruction.height
+    sums_per_row = 1 + bool(problem.factors) if on_tensor_cores else gpu.fma.weights.layout.fragment.shape[0]
     # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
     is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
     most = MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2)
@@ -124,7 +126,7 @@ def partitions(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[WorkParti
 
 def memory_bytes(problem: Problem) -> float:
     """Each array once."""
-    outputs, element = problem.strips * STRIP, problem.instruction.activations.element
+    outputs, element = problem.strips * problem.strip, problem.instruction.activations.element
     rows = problem.rows * (problem.columns + outputs) * element.nbytes
     return problem.batches * (outputs * problem.columns * problem.weight_bits / 8 + rows)
 
@@ -136,7 +138,7 @@ def cache_bytes(problem: Problem, tiling: Tiling, partition: WorkPartition) -> f
 
 def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu) -> float:
     together = min(tiling.resident, ceil_div(partition.blocks, gpu.multiprocessors))
-    weights, per_unit = tiling.warps * STRIP * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
+    weights, per_unit = tiling.warps * problem.strip * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
     multiplying = weights * tiling.rows / problem.instruction.per_cycle
     decoding = weights * (problem.decode + 0.5) / _ISSUED
     arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
@@ -149,14 +151,14 @@ def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu)
     step = max(arithmetic + _STEP_CYCLES, copying, (_MEMORY_LATENCY + copying) / (tiling.stages - 1.25))
 
     block = partition.share * step + _MEMORY_LATENCY * (1 + partition.share // partition.steps)
-    partial = tiling.warps * STRIP * tiling.rows * 4 / per_unit
+    partial = tiling.warps * problem.strip * tiling.rows * 4 / per_unit
     sharing = partition.splits_tiles * (_SHARING_CYCLES + partial * (2 + partition.steps / partition.share))
     return waves * (block + partition.share * _EXPOSED * min(arithmetic, copying)) + sharing
 
 
 def _step_bytes(problem: Problem, tiling: Tiling) -> float:
     activations = tiling.rows * problem.instruction.activations.element.nbytes
-    return tiling.depth * (activations + tiling.warps * STRIP * problem.weight_bits / 8)
+    return tiling.depth * (activations + tiling.warps * problem.strip * problem.weight_bits / 8)
 
 
 def _stage_bytes(problem: Problem, tiling: Tiling) -> float:

@@ -9,16 +9,17 @@ from bitlathe.backends.gpu.gemm.multiply import Multiplier
 from bitlathe.backends.gpu.gemm.product import SHARE, Work
 from bitlathe.backends.gpu.launch import PARTIALS, TICKETS
 from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, lift, minimum, pick, static
+from bitlathe.ir.layout import Axis
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.targets import ptx
-from bitlathe.targets.nvidia import STRIP
+from bitlathe.targets.nvidia import Gpu
 
 
-def partials_per_block(tiling: Tiling) -> int:
-    """Only a block's first piece and its last can be parts of tiles."""
-    return 2 * tiling.warps * STRIP * max(tiling.rows, 4)
+def partials_per_block(tiling: Tiling, gpu: Gpu) -> int:
+    """Only a block's first piece and its last can be parts of tiles. The threads of a strip's row keep a sum each."""
+    return 2 * tiling.warps * gpu.fma.rows * max(tiling.rows, gpu.fma.weights.layout.only(Axis.THREAD).shape[1])
 
 
 class Finisher:
@@ -28,7 +29,10 @@ class Finisher:
 
     def finish(self, multiplier: Multiplier) -> None:
         k, values = self.k, multiplier.totals()
-        totals, missing = k.registers("totals", f32.vector(4), len(values)), k.variable("missing", lift(0, i32))
+        totals, missing = (
+            k.registers("totals", f32.vector(multiplier.lanes), len(values)),
+            k.variable("missing", lift(0, i32)),
+        )
         for at, value in enumerate(values):
             k.store(totals[at], value)
         if self.work.steps > 1:
@@ -45,7 +49,9 @@ class Finisher:
 
         def partial(block: Expr, at: Expr) -> Load:
             slot = 2 * block + (block * SHARE < start).cast(block.dtype)
-            return PARTIALS[((slot * count + at) * self.threads + self.thread) * 4 + iota(4)]
+            return PARTIALS[
+                ((slot * count + at) * self.threads + self.thread) * totals.dtype.lanes + iota(totals.dtype.lanes)
+            ]
 
         for at in k.unrolled(count):
             k.store(partial(self.block, at), totals[at])
@@ -67,12 +73,15 @@ class Finisher:
 
     def _store(self, multiplier: Multiplier, totals: Buffer) -> None:
         k, view, piece = self.k, self.work.view, multiplier.piece
-        first, width = (piece.strip + multiplier.warp) * STRIP + multiplier.lane // 4 * 4, static(view.columns.size)
+        first, width = (
+            (piece.strip + multiplier.warp) * self.work.w.shape[0] + multiplier.row,
+            static(view.columns.size),
+        )
         rows = k.let("rows", minimum(self.work.m - piece.row, self.work.tiling.rows))
         with k.when(first < width):
             factor = k.let("factor", multiplier.last_factor())
             for at in k.unrolled(totals.extents[0]):
-                row, columns = multiplier.row_of(at), first + iota(4)
+                row, columns = multiplier.row_of(at), first + iota(multiplier.lanes)
                 total = totals[at] if factor is lift(1, f32) else totals[at] * factor
                 if not view.columns.variables:  # Its one column is in the first lane, and moves no subscript.
                     total = pick(total, [0])
@@ -81,4 +90,4 @@ class Finisher:
                 )
                 store = Store(*substitute(parts, {view.epilogue.total: total}))
                 with k.when(row < rows):
-                    k.add(masked(store, columns < width) if width % 4 else store)
+                    k.add(masked(store, columns < width) if width % multiplier.lanes else store)

@@ -1,4 +1,4 @@
-"""From packed planes to a warp's operands. A thread decodes four rows by four columns at a time, a row to a lane."""
+"""From packed planes to a warp's operands. A thread decodes its fragment a row to a lane."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,57 +15,64 @@ from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0, Float, Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, lift, lookup, maximum, minimum, pick
-from bitlathe.ir.layout import Axis, Layout
+from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, join, lift, lookup, maximum, minimum, pick
+from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import f16, f32, float_type, u8, u32
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import Instruction
-from bitlathe.targets.nvidia import STRIP
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_BYTES: Final = range(u32.nbytes)
 _LEAST_HALF: Final = 2.0**-24
 _MOST_PERMUTED: Final = 16  # Entries. A longer table takes more operations than reading it from memory does.
 
 
 def as_operands(values: Sequence[Expr], instruction: Instruction) -> list[Expr]:
-    """Four columns of f32, as the words that a tensor core takes, in the order of k."""
-    element = instruction.weights.element
+    """Columns of f32, as the words that a tensor core takes, in the order of k."""
+    element, slots = instruction.weights.element, instruction.weights.layout.extent(Axis.SLOT)
     if element == f32:
         return [ptx.to_tf32(value) for value in values]
-    return [pick(values[at : at + 2], (0, 4, 1, 5, 2, 6, 3, 7)).cast(element).bitcast(u32) for at in (0, 2)]
+    row, column = spatial(values[0].lanes, slots).contents()
+    words = (pick(values[at : at + slots], column * values[0].lanes + row) for at in range(0, len(values), slots))
+    return [word.cast(element).bitcast(u32) for word in words]
 
 
 @dataclass(frozen=True, slots=True)
 class Fragments:
-    """One thread's share of a strip. `run` is the first of 16 columns.
+    """One thread's share of a strip. `run` is the first column of a run, in which a row's codes fill one word.
 
     Operands leave out a `last_factor`, by which a finished total is multiplied once.
     """
 
     weight: Decoder
     instruction: Instruction
+    layout: Layout  # Of a run in the warp's registers.
     strip: Expr
     thread: Expr  # Within its warp.
 
     def values(self, run: Expr) -> list[Expr]:
-        """Its four columns, as f32."""
+        """Its columns, as f32."""
         route, element = self.weight.packing.recipe.route, self.weight.packing.format.element
         if route is Route.STORED:
-            return [self._stored(run, [column]).cast(f32) for column in range(4)]
+            return [self._stored(run, [column]).cast(f32) for column in _BYTES]
         if route in (Route.INTEGERS, Route.HALVES):
-            levels = [pick(pair, range(first, 8, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)]
-        elif 1 << element.bits <= self.warp:  # Each thread of the warp holds one entry of the table.
+            levels = [
+                pick(pair, range(first, pair.lanes, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)
+            ]
+        elif 1 << element.bits <= self.layout.extent(
+            Axis.THREAD
+        ):  # Each thread of the warp holds one entry of the table.
             entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
-            levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in range(4)]
+            levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in _BYTES]
         else:
-            levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in range(4)]
+            levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in _BYTES]
         if self._is_scaled_last:
             return levels
         scaling = self._scaling(run)
         return [*map((replace(scaling, zero=None) if self._has_whole_zeros else scaling).value, levels)]
 
     def operands(self, run: Expr) -> list[Expr]:
-        """Its four columns, as a tensor core's words. Those of a byte each are not scaled: see `factors`."""
+        """Its columns, as a tensor core's words. Those of a byte each are not scaled: see `factors`."""
         packing, element = self.weight.packing, self.instruction.weights.element
         if element.bits == 8:
             return [self._integers(run) if self.instruction.is_integer else self._codes(run)]
@@ -77,7 +84,7 @@ class Fragments:
 
     def factors(self, run: Expr) -> tuple[Expr, ...]:
         """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
-        return tuple(each.broadcast(4) for each in self.weight.factors(*self._group_at(run), self.instruction))
+        return tuple(each.broadcast(self._rows) for each in self.weight.factors(*self._group_at(run), self.instruction))
 
     def last_factor(self) -> Expr:
         if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
@@ -85,8 +92,8 @@ class Fragments:
         return self._scale(lift(0)) if self._is_scaled_last else lift(1, f32)
 
     @property
-    def warp(self) -> int:
-        return self.instruction.weights.layout.extent(Axis.THREAD)
+    def _rows(self) -> int:
+        return self.layout.fragment.shape[0]
 
     @property
     def _is_scaled_last(self) -> bool:
@@ -124,35 +131,35 @@ class Fragments:
         scale, excess = self._scale(run), None
         if self._is_mx_float:  # What a power of two has beyond f16's least goes with the first multiplication.
             scale, excess = maximum(scale, _LEAST_HALF), minimum(scale * (1 / _LEAST_HALF), 1)
-        return [_in_halves(Op.MUL)(pair, _twice(scale)) for pair in self._halves(run, excess)]
+        return [_in_halves(Op.MUL, pair.lanes)(pair, _twice(scale)) for pair in self._halves(run, excess)]
 
     def _group_at(self, run: Expr) -> tuple[Expr, Expr]:
         """This thread's rows, and its first column."""
-        return self.strip * STRIP + self.thread // 4 * 4 + iota(4), run + self.thread % 4 * 4
+        row, column = self.layout.coordinates({Axis.THREAD: self.thread})
+        return self.strip * self.layout.shape[0] + row + iota(self._rows), run + column
 
     def _scaling(self, run: Expr) -> Scaling:
         return self.weight.scaling(*self._group_at(run))
 
     def _scale(self, run: Expr) -> Expr:
-        return self._scaling(run).parts[0].broadcast(4)
+        return self._scaling(run).parts[0].broadcast(self._rows)
 
-    def _piece(self, run: Expr, vector: Expr, step: int = 0) -> Expr:
-        plane = self.weight.planes[0]
-        lanes = 16 // plane.dtype.nbytes
-        place = (step * self.warp + self.thread) * lanes + iota(lanes)
-        return plane[self.strip, run // self.weight.packing.span, vector, place]
+    def _packed(self, run: Expr, vector: Expr) -> Expr:
+        """Its fragment of one of a block's vectors, with one load for each step of the packed layout."""
+        packing, layout = self.weight.packing, self.weight.packing.tile.layout
+        length, threads = layout.only(Axis.LANE, Axis.SLOT).length, layout.extent(Axis.THREAD)
+        places = ((step * threads + self.thread) * length + iota(length) for step in range(layout.extent(Axis.STEP)))
+        return join([self.weight.planes[0][self.strip, run // packing.span, vector, place] for place in places])
 
     def _stored(self, run: Expr, columns: Sequence[int]) -> Expr:
         """Some of its columns, for each of its rows in turn."""
-        layout, element = self.weight.packing.tile.layout, self.weight.packing.format.element
-        steps = [self._piece(run, lift(0), step) for step in range(layout.extent(Axis.STEP))]
-        own = Layout(2, tuple(digit for digit in layout.digits if digit.axis is not Axis.THREAD))
-        places = (own.offset((row, column)) for row in range(4) for column in columns)
-        return pick(steps, places).bitcast(float_type(element))
+        own, element = self.weight.packing.tile.layout.fragment, self.weight.packing.format.element
+        places = (own.offset((row, column)) for row in range(self._rows) for column in columns)
+        return pick(self._packed(run, lift(0)), places).bitcast(float_type(element))
 
     def _codes(self, run: Expr) -> Expr:
         """A word for each row, with a code in each byte."""
-        return field_of(self.weight.packing, run, lambda vector: self._piece(run, vector).bitcast(u32), u32, _EACH_BYTE)
+        return field_of(self.weight.packing, run, lambda at: self._packed(run, at).bitcast(u32), u32, _EACH_BYTE)
 
     def _halves(self, run: Expr, factor: Expr | None = None) -> list[Expr]:
         """Two pairs of columns as f16, exactly. Floats may be taken times a `factor`."""
@@ -161,16 +168,19 @@ class Fragments:
             tops = [ptx.permute_bytes(codes << 8 - element.bits, 0, selector) for selector in (0x1404, 0x3424)]
             fields = ((1 << element.bits - 1) - 1 << 10 - element.mantissa) * _EACH_HALF
             pairs = [(top & 0x8000 * _EACH_HALF | top >> 5 - element.exponent & fields).bitcast(f16) for top in tops]
-            unit = lift(widening_unit(element, f16), f32).broadcast(4)
-            return [_in_halves(Op.MUL)(pair, _twice(unit if factor is None else unit * factor)) for pair in pairs]
+            unit = lift(widening_unit(element, f16), f32).broadcast(self._rows)
+            return [
+                _in_halves(Op.MUL, pair.lanes)(pair, _twice(unit if factor is None else unit * factor))
+                for pair in pairs
+            ]
         # Under the bits of 1024, a code is the low bits of an f16.
         assert isinstance(element, Int)
-        offset = lift(1024 - element.lowest, f32).broadcast(4)
+        offset = lift(1024 - element.lowest, f32).broadcast(self._rows)
         zero = self._scaling(run).zero
         offset = offset + zero if self._has_whole_zeros and zero is not None else offset
         upper = (self.thread << 8).cast(u32) | 0x64  # As a constant, it would take the selector's place in the opcode.
         pairs = [ptx.permute_bytes(codes, upper, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
-        return [_in_halves(Op.SUB)(pair, _twice(offset)) for pair in pairs]
+        return [_in_halves(Op.SUB, pair.lanes)(pair, _twice(offset)) for pair in pairs]
 
     def _integers(self, run: Expr) -> Expr:
         grid, codes = self.weight.packing.recipe.grid, self._codes(run)
@@ -195,17 +205,17 @@ def _permuted(table: Array, codes: Expr) -> Expr:
 
 def _twice(values: Expr) -> Expr:
     """For both columns of each row's pair."""
-    return pick(values.cast(f16), (0, 0, 1, 1, 2, 2, 3, 3))
+    return pick(values.cast(f16), np.arange(values.lanes).repeat(2))
 
 
 @cache
-def _in_halves(op: Op) -> Intrinsic:
-    pairs = f16.vector(8)
+def _in_halves(op: Op, lanes: int) -> Intrinsic:
+    pairs = f16.vector(lanes)
     llvm = f"""
-        {{out}}.a = bitcast <8 x i16> {{0}} to <8 x half>
-        {{out}}.b = bitcast <8 x i16> {{1}} to <8 x half>
-        {{out}}.c = f{op.name.lower()} <8 x half> {{out}}.a, {{out}}.b
-        {{out}} = bitcast <8 x half> {{out}}.c to <8 x i16>
+        {{out}}.a = bitcast <{lanes} x i16> {{0}} to <{lanes} x half>
+        {{out}}.b = bitcast <{lanes} x i16> {{1}} to <{lanes} x half>
+        {{out}}.c = f{op.name.lower()} <{lanes} x half> {{out}}.a, {{out}}.b
+        {{out}} = bitcast <{lanes} x half> {{out}}.c to <{lanes} x i16>
     """
     name = f"{op.name.lower()}_f16"
     return Intrinsic(name, (pairs, pairs), pairs, llvm, lambda a, b: binary(op, a.cast(f32), b.cast(f32)).cast(f16))

@@ -44,8 +44,8 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
         step = PipelineStep(work.small("later", piece.first + index), k.let("free", index % work.tiling.stages))
         (_copy_rows if work.view.x.layout else _gather_rows)(multiplier, thread, step)
         for plane in multiplier.stages.planes:
-            for place in shared_out(k, plane.nbytes // 16, multiplier.lane, work.instruction.warp):
-                place *= 16 // plane.staged.dtype.nbytes
+            for place in shared_out(k, plane.nbytes // ptx.COPY_BYTES, multiplier.lane, work.instruction.warp):
+                place *= ptx.COPY_BYTES // plane.staged.dtype.nbytes
                 source = plane.source(multiplier.strip, step.number, place)
                 k.run(ptx.copy_16_bytes(plane.staged[step.stage, multiplier.warp, place], source))
     k.run(ptx.commit_copies())
@@ -54,9 +54,9 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
 def _copy_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:
     """A row past the last repeats it."""
     work, stages = multiplier.work, multiplier.stages
-    pieces = work.tiling.depth // stages.per_piece
-    for place in shared_out(work.k, work.tiling.rows * pieces, thread, work.tiling.threads):
-        row, column = place // pieces, place % pieces * stages.per_piece
+    (rows, depth), length = stages.layout.shape, ptx.COPY_BYTES // stages.rows.dtype.nbytes
+    for place in shared_out(work.k, rows * depth // length, thread, work.tiling.threads):
+        row, column = place * length // depth, place * length % depth
         stored = work.stored_row(multiplier.piece, minimum(multiplier.piece.row + row, work.m - 1))
         source = work.activations.values[stored, step.number * work.tiling.depth + column]
         work.k.run(ptx.copy_16_bytes(stages.activation(step.stage, row, column), source))
@@ -68,7 +68,7 @@ def _gather_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> No
     most_rows = int(min(bounds(work.m).high, MOST_BLOCKS))
     for place in shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
         row, slot = place // work.tiling.depth, place % work.tiling.depth
-        column = step.number * work.tiling.depth + source_column(slot, work.instruction)
+        column = step.number * work.tiling.depth + source_column(slot, work.instruction, work.product.gpu)
         own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=most_rows)
         value = work.gathered(work.view.x, piece, own_row, lift(0), column)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))

@@ -1,24 +1,22 @@
 """One warp's arithmetic for a step: on plain f32 units, with `mma`, or as a quarter of a `wgmma`.
 
 The weight is the operand that comes from registers, so the decoder feeds all three alike. A thread ends with the sums
-of four neighbouring columns, as a vector, for each of some rows.
+of the weight's rows that it decodes, as a vector, for each of some rows of activations.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
+from itertools import product
 
 from bitlathe.backends.gpu.gemm.fragments import Fragments, as_operands
 from bitlathe.backends.gpu.gemm.product import Piece, Work
 from bitlathe.backends.gpu.gemm.stages import Stages
 from bitlathe.decode.grid import grid_of
-from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, select
-from bitlathe.ir.types import boolean, f32, u32
+from bitlathe.ir.expr import Expr, Memory, ceil_div, fma, iota, lift, minimum, pick, select
+from bitlathe.ir.layout import Axis, repeat
+from bitlathe.ir.types import boolean, f32
 from bitlathe.targets import ptx
-from bitlathe.targets.nvidia import RUN, STRIP
-
-_PAIR_OF_RUNS: Final = 2 * RUN  # Whole steps of every instruction.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +30,13 @@ class Multiplier(ABC):
 
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
         self.k, self.work, self.stages, self.piece = work.k, work, stages, piece
-        self.warp, self.lane, self.strip = (
-            thread // work.instruction.warp,
-            thread % work.instruction.warp,
-            work.strip(piece, thread // work.instruction.warp),
-        )
-        w, self.rows, self.instruction = work.view.w.decoder, work.tiling.rows, work.instruction
-        self.fragments = Fragments(w, work.instruction, self.strip, self.lane) if w else None
+        w, decoded = work.view.w.decoder, work.w.at(Memory.REGISTER)
+        assert decoded
+        self.rows, self.instruction, self.layout = work.tiling.rows, work.instruction, decoded.layout
+        self.warp, self.lane = thread // self.instruction.warp, thread % self.instruction.warp
+        self.row, self.column = self.layout.coordinates({Axis.THREAD: self.lane})  # Its fragment's first, in a run.
+        self.strip, (self.lanes, self.columns) = work.strip(piece, self.warp), self.layout.fragment.shape
+        self.fragments = Fragments(w, work.instruction, self.layout, self.strip, self.lane) if w else None
 
     @abstractmethod
     def multiply(self, step: PipelineStep) -> None: ...
@@ -63,43 +61,44 @@ class Multiplier(ABC):
         if self.fragments:
             decoded = self.fragments.operands(run) if as_words else self.fragments.values(run)
             return [self.k.let("weights", each) for each in self.staged(decoded, step)]
-        values = [self.k.let("weights", self._gathered(run + self.lane % 4 * 4 + column)) for column in range(4)]
+        values = [self.k.let("weights", self._gathered(run + self.column + at)) for at in range(self.columns)]
         return as_operands(values, self.instruction) if as_words else values
 
     def staged(self, values: Sequence[Expr], step: PipelineStep) -> tuple[Expr, ...]:
         return self.stages.reading(tuple(values), step.stage, self.warp, step.number)
 
     def _gathered(self, column: Expr) -> Expr:
-        """No other thread needs these elements, so they come straight from memory."""
         view = self.work.view
-        rows = minimum(self.strip * STRIP + self.lane // 4 * 4 + iota(4), view.columns.size - 1)
-        return self.work.gathered(view.w, self.piece, lift(0), rows, column).broadcast(4)
+        rows = minimum(self.strip * self.layout.shape[0] + self.row + iota(self.lanes), view.columns.size - 1)
+        return self.work.gathered(view.w, self.piece, lift(0), rows, column).broadcast(self.lanes)
 
 
 class PlainMultiplier(Multiplier):
-    """With one row, this is a matrix-vector product. Four threads each sum a quarter of the columns."""
+    """With one row, this is a matrix-vector product. Several threads each sum some of a row's columns."""
 
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
         super().__init__(work, stages, piece, thread)
-        self.sums = self.k.registers("sums", f32.vector(4), self.rows)
+        self.threads = self.layout.only(Axis.THREAD)
+        self.sums = self.k.registers("sums", f32.vector(self.lanes), self.rows)
         for row in self.k.unrolled(self.rows):
             self.k.store(self.sums[row], 0)
 
     def multiply(self, step: PipelineStep) -> None:
-        k = self.k
-        for run in k.unrolled(self.work.tiling.depth // RUN, "run"):
-            weights = self.weights(step, run * RUN, as_words=False)
+        k, length = self.k, self.work.w.shape[1]
+        for run in k.unrolled(self.work.tiling.depth // length, "run"):
+            weights = self.weights(step, run * length, as_words=False)
             for row in k.unrolled(self.rows, "row"):
-                x = self.stages.activation(step.stage, row, run * RUN + self.lane % 4 * 4 + iota(4))
+                x = self.stages.activation(step.stage, row, run * length + self.column + iota(self.columns))
                 total: Expr = self.sums[row]
                 for column, weight in enumerate(weights):
-                    total = fma(weight, pick(x, [column]), total)
+                    total = self.instruction.multiply(total, weight, pick(x, [column]))
                 k.store(self.sums[row], total)
 
     def totals(self) -> list[Expr]:
         """Each exchange halves the rows that a thread keeps."""
         sums: list[Expr] = [self.sums[row] for row in range(self.rows)]
-        for distance in (1, 2):
+        for bit in range(self.threads.shape[1].bit_length() - 1):
+            distance = self.threads.offset((0, 1 << bit))
             is_second, pairs = (self.lane & distance).differs(0), range(ceil_div(len(sums), 2))
             both = [(sums[2 * pair], sums[min(2 * pair + 1, len(sums) - 1)]) for pair in pairs]
             sums = [
@@ -109,27 +108,31 @@ class PlainMultiplier(Multiplier):
         return sums
 
     def row_of(self, total: Expr) -> Expr:
-        return total * 4 + self.lane % 4
+        return total * self.threads.shape[1] + self.threads.coordinates({Axis.THREAD: self.lane})[1]
 
 
 class TensorMultiplier(Multiplier):
-    """A strip is two operands of 16 rows. Operands of a byte each are summed for a segment, and then scaled."""
+    """A strip is several operands high. Operands of a byte each are summed for a segment, and then scaled."""
 
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr, together: int) -> None:
         """One instruction takes so many rows `together`."""
         super().__init__(work, stages, piece, thread)
         k, layout = self.k, work.product.layout
         self.together, self.segment = together, layout.segment if layout and layout.scales_sums else None
-        self.sums = k.registers("sums", self.instruction.sums.element.vector(together // 2), 2, self.rows // together)
+        sums, operands = self.instruction.sums, work.w.blocks[0]
+        self.accumulators = repeat(1, operands).repeat(self.rows // self.instruction.height, 1) * sums.layout
+        length = sums.layout.fragment.length * together // self.instruction.height
+        self.sums = k.registers("sums", sums.element.vector(length), operands, self.rows // together)
+        self.parts = [self.sums[at] for at in product(*map(range, self.sums.extents))]
         if self.segment:
-            self.scaled = k.registers("scaled", f32.vector(4), self.rows // 4)
-            for total in k.unrolled(self.rows // 4):
+            self.scaled = k.registers("scaled", f32.vector(self.lanes), self.accumulators.fragment.shape[0])
+            for total in k.unrolled(self.scaled.extents[0]):
                 k.store(self.scaled[total], 0)
         self.clear()
 
     @abstractmethod
-    def products(self, step: PipelineStep, offset: Expr, halves: tuple[Expr, Expr]) -> None:
-        """One instruction's depth, for both halves of the strip."""
+    def products(self, step: PipelineStep, offset: Expr, operands: Sequence[Expr]) -> None:
+        """One instruction's depth, for each of the strip's operands."""
 
     def settle(self) -> None:
         """Make the sums readable."""
@@ -139,38 +142,35 @@ class TensorMultiplier(Multiplier):
         return (offset % self.segment).differs(0) if self.segment else lift(1, boolean)
 
     def clear(self) -> None:
-        for place in self.k.unrolled(2 * self.rows // self.together):
-            self.k.store(self.sums[place % 2, place // 2], 0)
+        for part in self.parts:
+            self.k.store(part, 0)
 
     def multiply(self, step: PipelineStep) -> None:
-        k, depth = self.k, self.work.tiling.depth
-        length = self.segment or depth
+        k, depth, w = self.k, self.work.tiling.depth, self.work.w
+        length, span = self.segment or depth, w.shape[1]
+        own = w.layout.only(Axis.LANE)  # A thread's words of one operand.
+        (height, width), (row, column) = own.shape, own.contents()
         for segment in k.unrolled(depth // length, "segment"):
-            for pair in k.unrolled(length // _PAIR_OF_RUNS, "pair"):
-                start = segment * length + pair * _PAIR_OF_RUNS
-                words = [word for run in (0, RUN) for word in self.weights(step, start + run, as_words=True)]
-                for at in range(0, len(words), 2):
-                    halves = pick(words[at : at + 2], (0, 1, 4, 5)), pick(words[at : at + 2], (2, 3, 6, 7))
-                    self.products(step, start + at // 2 * self.instruction.depth, halves)
+            for turn in k.unrolled(length // span, "span"):
+                start, runs = segment * length + turn * span, range(0, span, self.layout.shape[1])
+                words = [word for run in runs for word in self.weights(step, start + run, as_words=True)]
+                for at in range(w.blocks[1]):
+                    places = (column * self.lanes + block * height + row for block in range(w.blocks[0]))
+                    operands = [pick(words[at * width : (at + 1) * width], each) for each in places]
+                    self.products(step, start + at * self.instruction.depth, operands)
             self.settle()
             if self.segment:
                 self._scale(step, step.number * depth + segment * length)
 
     def totals(self) -> list[Expr]:
-        return [self.scaled[total] for total in range(self.rows // 4)] if self.segment else self._by_row()
+        return [self.scaled[total] for total in range(self.scaled.extents[0])] if self.segment else self._by_row()
 
     def row_of(self, total: Expr) -> Expr:
-        return total // 2 * 8 + self.lane % 4 * 2 + total % 2
+        return self.accumulators.held_by(self.lane, (total, lift(0)))[0]
 
     def _by_row(self) -> list[Expr]:
-        """Of each 8 rows, a thread has two for its first column, and then the same two for its second."""
-        lanes = self.together // 2
-        firsts = [group + row for group in range(0, lanes, 4) for row in (0, 1)]
-        return [
-            pick((self.sums[0, part], self.sums[1, part]), (first, first + 2, lanes + first, lanes + first + 2))
-            for part in range(self.rows // self.together)
-            for first in firsts
-        ]
+        own = self.accumulators.fragment
+        return [pick(self.parts, (own.offset((m, n)) for n in range(self.lanes))) for m in range(own.shape[0])]
 
     def _scale(self, step: PipelineStep, column: Expr) -> None:
         k, work, x = self.k, self.work, self.work.activations
@@ -189,20 +189,20 @@ class TensorMultiplier(Multiplier):
 
 class MmaMultiplier(TensorMultiplier):
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
-        super().__init__(work, stages, piece, thread, together=8)
+        super().__init__(work, stages, piece, thread, together=work.instruction.height)
 
-    def products(self, step: PipelineStep, offset: Expr, halves: tuple[Expr, Expr]) -> None:
-        k, instruction, groups = self.k, self.instruction, min(self.rows // 8, 2)
-        column = offset + self.lane // 8 % 2 * self.stages.per_piece
-        for load in k.unrolled(self.rows // 8 // groups, "load"):
-            row = (load * groups + self.lane // 16 % groups) * 8 + self.lane % 8
-            words = k.let("x", ptx.load_matrices(self.stages.activation(step.stage, row, column), 2 * groups))
-            for group in range(groups):
-                for half, a in enumerate(halves):
-                    sums, b = self.sums[half, load * groups + group], pick(words, (2 * group, 2 * group + 1))
-                    k.store(
-                        sums, ptx.mma(instruction.depth, instruction.types, select(self.adds(offset), sums, 0), a, b)
-                    )
+    def products(self, step: PipelineStep, offset: Expr, operands: Sequence[Expr]) -> None:
+        k, instruction, loaded = self.k, self.instruction, self.work.x.layout
+        groups, size = loaded.shape[0] // instruction.height, instruction.activations.layout.extent(Axis.LANE)
+        # Each word is a matrix, and the threads name the rows of one after another.
+        first, column = loaded.coordinates({Axis.LANE: self.lane // instruction.height})
+        for load in k.unrolled(self.rows // loaded.shape[0], "load"):
+            row = load * loaded.shape[0] + first + self.lane % instruction.height
+            place = self.stages.activation(step.stage, row, offset + column)
+            words = k.let("x", instruction.load(place, groups * size))
+            for group, (block, a) in product(range(groups), enumerate(operands)):
+                sums, b = self.sums[block, load * groups + group], pick(words, range(group * size, (group + 1) * size))
+                k.store(sums, instruction.multiply(select(self.adds(offset), sums, 0), a, b))
 
 
 class WgmmaMultiplier(TensorMultiplier):
@@ -215,14 +215,13 @@ class WgmmaMultiplier(TensorMultiplier):
         super().clear()
         self._pin()
 
-    def products(self, step: PipelineStep, offset: Expr, halves: tuple[Expr, Expr]) -> None:
+    def products(self, step: PipelineStep, offset: Expr, operands: Sequence[Expr]) -> None:
         k, instruction, stages = self.k, self.instruction, self.stages
-        pieces = (offset // stages.slab * self.rows * stages.slab + offset % stages.slab) // stages.per_piece
-        b = ptx.describe_tile(stages.rows[step.stage, 0, 0, 0]) + pieces.cast(u32)
-        operands = [k.let("a", ptx.pinned(a)) for a in halves]
+        skipped = stages.layout.offset((lift(0), offset)) * stages.rows.dtype.nbytes
+        b = ptx.describe_tile(stages.rows[step.stage, 0], skipped)
+        operands = [k.let("a", ptx.pinned(a)) for a in operands]
         k.run(ptx.begin_products())
-        for half, a in enumerate(operands):
-            sums = self.sums[half, 0]
+        for sums, a in zip(self.parts, operands, strict=True):
             k.store(sums, ptx.wgmma(instruction.depth, instruction.types, sums, a, b, self.adds(offset)))
         k.run(ptx.commit_products())
         k.run(ptx.wait_for_products(2))  # Or the operands of a whole step would hold their registers.
@@ -232,5 +231,5 @@ class WgmmaMultiplier(TensorMultiplier):
         self._pin()
 
     def _pin(self) -> None:
-        for half in self.k.unrolled(2):
-            self.k.store(self.sums[half, 0], ptx.pinned(self.sums[half, 0]))
+        for part in self.parts:
+            self.k.store(part, ptx.pinned(part))

@@ -1,8 +1,8 @@
-"""A contraction as a GPU sees it: its instruction, its problem for the solver, and the pieces that a block takes."""
+"""A contraction as a GPU sees it: its instruction, its operands' moves, and the pieces that a block takes."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from bitlathe.backends.gpu.activations import tensor_cores_for
@@ -13,12 +13,14 @@ from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, Pack
 from bitlathe.formats.format import BF16, F16
 from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Expr, Size, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.expr import Expr, Memory, Size, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.layout import Axis, Layout, repeat, spatial
 from bitlathe.ir.simplify import simplify
+from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import bf16, f16
 from bitlathe.locks import cached_property
-from bitlathe.targets.nvidia import STRIP, Gpu, WarpInstruction
-from bitlathe.targets.ptx import SWIZZLE_BYTES
+from bitlathe.targets.nvidia import Gpu, WarpInstruction
+from bitlathe.targets.ptx import COPY_BYTES, SWIZZLE_BYTES
 
 SHARE: Final = Size("share")
 _LONGEST_STAGED_GROUP: Final = 128
@@ -34,7 +36,7 @@ class Product:
         """If w has too few columns to fill a strip, x may do better in its place."""
         if view.can_transpose and view.rows.is_static:
             columns, rows = static(view.columns.size), static(view.rows.size)
-            if columns < min(rows, STRIP):
+            if columns < min(rows, gpu.fma.rows):
                 view = view.transposed()
         return Product(view, gpu)
 
@@ -53,20 +55,64 @@ class Product:
         return (format and tensor_cores_for(format.element, self.gpu)) or self.gpu.fma
 
     @property
-    def slab(self) -> int:
-        """The columns in a row of a tile of activations."""
-        return SWIZZLE_BYTES // self.instruction.activations.element.nbytes
+    def by_warp_groups(self) -> bool:
+        return bool(self.gpu.warp_group and self.instruction.types and self.view.w.decoder)
+
+    @cached_property
+    def slab(self) -> Layout:
+        """One row of activations across shared memory's banks. A lane is a piece that a swizzle keeps together."""
+        operand, row, granule = self.instruction.activations, self.gpu.bank_row, self.gpu.levels[0].granule
+        if self.by_warp_groups:  # The copy engine and `wgmma` agree on theirs.
+            row, granule = SWIZZLE_BYTES, COPY_BYTES
+        nbytes, loaded = operand.element.nbytes, operand.layout.only(Axis.THREAD, Axis.SLOT).shape[1]
+        piece = math.lcm(granule, COPY_BYTES, loaded * nbytes if self.instruction.types else 1)
+        return spatial(1, math.lcm(row, piece) // piece).spatial(1, piece // nbytes, axis=Axis.SLOT)
+
+    @property
+    def span(self) -> int:
+        """The columns that are decoded at once: for tensor cores, whole steps of every instruction."""
+        return (
+            math.lcm(*(each.depth for each in self.gpu.instructions)) if self.instruction.types else self.gpu.fma.depth
+        )
 
     @property
     def strips(self) -> int:
-        return max(ceil_div(static(self.view.columns.size), STRIP), 1)
+        return max(ceil_div(static(self.view.columns.size), self.gpu.fma.rows), 1)
+
+    @property
+    def unit(self) -> int:
+        """The columns of the least step."""
+        return math.lcm(self.slab.length, self.span)
 
     @property
     def columns(self) -> int:
-        return self.layout.columns if self.layout else round_up(static(self.view.length), self.slab)
+        return self.layout.columns if self.layout else round_up(static(self.view.length), self.unit)
+
+    def x_tile(self, tiling: Tiling, rows: int) -> Tile:
+        """The activations' moves. Rows that are read together are swizzled, to lie in different banks."""
+        operand, height = self.instruction.activations, self.instruction.height
+        layout = repeat(1, tiling.depth // self.slab.length).repeat(tiling.rows, 1) * self.slab
+        tile = self.view.x.tile(rows, static(self.view.length)).convert(operand.element).pad(*layout.shape)
+        tile = tile.slice(*layout.shape).map(replace(layout, is_swizzled=height > 1), Memory.SHARED)
+        if self.by_warp_groups:
+            return tile
+        # One load gives as many operands as the threads can name the rows of.
+        operands = self.gpu.warp // (height * operand.layout.extent(Axis.LANE)) if self.instruction.types else 1
+        loaded = spatial(min(operands, tiling.rows // height), 1) * operand.layout
+        return tile.slice(*loaded.shape).map(loaded, Memory.REGISTER)
+
+    def w_tile(self, tiling: Tiling) -> Tile:
+        """The weight's moves. It is decoded in the multiply-add's layout, and then taken as the instruction's."""
+        fma, operand = self.gpu.fma, self.instruction.weights
+        step = tiling.warps * fma.rows, tiling.depth
+        tile = self.view.w.tile(static(self.view.columns.size), static(self.view.length)).pad(*step).slice(*step)
+        if self.view.w.decoder:  # No other thread needs a plain array's elements, so those come straight from memory.
+            tile = tile.map(tile.layout, Memory.SHARED)
+        tile = tile.slice(fma.rows, self.span).map(fma.weights.layout, Memory.REGISTER)
+        return tile.convert(operand.element).map(operand.layout)
 
     def problem(self, rows: int) -> Problem:
-        w, instruction, unit = self.view.w.decoder, self.instruction, self.slab
+        w, instruction, unit = self.view.w.decoder, self.instruction, self.unit
         bits, decode = float(instruction.weights.element.bits), 4.0
         if w:
             packing, recipe = w.packing, w.packing.recipe
@@ -77,8 +123,8 @@ class Product:
             unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
         factors = self.layout.scales_sums + self.layout.has_totals if self.layout else 0
         return Problem(
-            static(self.view.batch.size), rows, self.strips, self.columns, instruction,
-            unit, bits, decode, factors, bool(w),
+            static(self.view.batch.size), rows, self.strips, self.gpu.fma.rows, self.columns, instruction,
+            unit, bits, decode, factors, bool(w), self.by_warp_groups,
         )  # fmt: skip
 
 
@@ -100,6 +146,7 @@ class Work:
     def __init__(self, k: Builder, product: Product, tiling: Tiling) -> None:
         self.k, self.product, self.tiling, self.view = k, product, tiling, product.view
         self.instruction, self.m = product.instruction, product.view.rows.size
+        self.x, self.w = product.x_tile(tiling, tiling.rows), product.w_tile(tiling)
         self.steps, self.across = product.columns // tiling.depth, ceil_div(product.strips, tiling.warps)
         self.total = self.view.batch.size * self.across * ceil_div(self.m, tiling.rows) * self.steps
         self.blocks = (self.total + SHARE - 1) // SHARE

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from bitlathe.backends.gpu.gemm.product import Work
-from bitlathe.ir.expr import Buffer, Expr, Load
+from bitlathe.ir.expr import Buffer, Expr, Load, Memory
+from bitlathe.ir.types import DType
 from bitlathe.ir.walk import Tree, rewrite
-from bitlathe.targets.nvidia import STRIP
+from bitlathe.targets.ptx import COPY_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,19 +27,19 @@ class StagedPlane:
 
 
 class Stages:
+    """A buffer for each operand whose moves pass through shared memory, with its tile there once for each stage."""
+
     def __init__(self, work: Work) -> None:
-        k, tiling, element = work.k, work.tiling, work.instruction.activations.element
-        self.slab, self.per_piece = work.product.slab, 16 // element.nbytes
-        self.slabs, self.is_swizzled = tiling.depth // self.slab, bool(work.instruction.types)
-        self.rows = k.shared("rows", element, tiling.stages, self.slabs, tiling.rows, self.slab)
+        k, stages, x, w = work.k, work.tiling.stages, work.x.at(Memory.SHARED), work.w.at(Memory.SHARED)
+        assert x and isinstance(x.format, DType)
+        self.layout, self.rows = x.layout, k.shared("rows", x.format, stages, x.layout.length)
         self.planes: list[StagedPlane] = []
-        if w := work.view.w.decoder:
-            # The rest are scales that change seldom or serve all of a strip's rows, and come through the cache.
-            for stored, plane in zip(w.planes, w.packing.planes, strict=True):
-                if plane.covers[0] == STRIP and plane.block_bytes % 16 == 0 and tiling.depth % plane.covers[1] == 0:
-                    blocks = tiling.depth // plane.covers[1]
-                    length = blocks * math.prod(plane.shape[2:])
-                    staged = k.shared(plane.name, plane.dtype, tiling.stages, tiling.warps, length)
+        if w and (decoder := work.view.w.decoder):
+            for stored, plane in zip(decoder.planes, decoder.packing.planes, strict=True):
+                strips, (blocks, rest) = w.blocks[0], divmod(w.shape[1], plane.covers[1])
+                # The others are scales that change seldom or serve all of a strip's rows, and come through the cache.
+                if plane.covers[0] == w.layout.shape[0] and not rest and plane.block_bytes % COPY_BYTES == 0:
+                    staged = k.shared(plane.name, plane.dtype, stages, strips, blocks * math.prod(plane.shape[2:]))
                     self.planes.append(StagedPlane(stored, staged, blocks))
 
     @property
@@ -48,10 +49,7 @@ class Stages:
         return sum(math.prod(buffer.extents[1:]) * buffer.dtype.nbytes for buffer in buffers)
 
     def activation(self, stage: Expr, row: Expr, column: Expr) -> Load:
-        """Eight rows are read at once, so a swizzle spreads each of their pieces of 16 bytes over all the banks."""
-        piece = column % self.slab // self.per_piece
-        piece = piece ^ row % 8 if self.is_swizzled else piece
-        return self.rows[stage, column // self.slab, row, piece * self.per_piece + column % self.per_piece]
+        return self.rows[stage, self.layout.offset((row, column))]
 
     def reading(self, tree: Tree, stage: Expr, warp: Expr, step: Expr) -> Tree:
         """A decoder's expressions, with each load from a staged plane taken from shared memory."""

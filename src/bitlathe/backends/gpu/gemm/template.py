@@ -13,30 +13,25 @@ from bitlathe.decode.operands import EncodedOperand
 from bitlathe.errors import ShapeError
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.stmt import Kernel
-from bitlathe.targets.nvidia import STRIP
 
 
 def contraction(product: Product, rows: int, tiling: Tiling, partition: WorkPartition) -> Launch:
     if max(partition.blocks * partition.share + partition.steps, rows + tiling.rows) >= MOST_BLOCKS:
         raise ShapeError("this product is too large for one launch. Take its rows in parts.")
-    blocks, x = partition.blocks * partition.splits_tiles, product.view.x
-    sizes = {SHARE: partition.share, PARTIALS.shape[0]: blocks * partials_per_block(tiling), TICKETS.shape[0]: blocks}
+    blocks, x, strip = partition.blocks * partition.splits_tiles, product.view.x, product.gpu.fma.rows
+    partials = blocks * partials_per_block(tiling, product.gpu)
+    sizes = {SHARE: partition.share, PARTIALS.shape[0]: partials, TICKETS.shape[0]: blocks}
     maps = (
         {ROWS_MAP: Boxes(x.activations.values, tiling.rows)}
         if isinstance(x, EncodedOperand) and tiling.by_warp_groups
         else {}
     )
     tiles = {
-        "warp": {"m": tiling.rows, "n": STRIP},
-        "step": {"m": tiling.rows, "n": tiling.warps * STRIP, "k": tiling.depth},
+        "warp": {"m": tiling.rows, "n": strip},
+        "step": {"m": tiling.rows, "n": tiling.warps * strip, "k": tiling.depth},
     }
-    return Launch(
-        _kernel(product, tiling),
-        f"wg{product.instruction.name}" if tiling.by_warp_groups else product.instruction.name,
-        tiles,
-        sizes,
-        maps,
-    )
+    name = f"wg{product.instruction.name}" if tiling.by_warp_groups else product.instruction.name
+    return Launch(_kernel(product, tiling), name, tiles, sizes, maps)
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from bitlathe.backends.gpu.gemm.multiply import PipelineStep, WgmmaMultiplier
 from bitlathe.backends.gpu.gemm.product import Work
 from bitlathe.backends.gpu.gemm.stages import Stages
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Expr, Memory, Op, select
+from bitlathe.ir.expr import Expr, Memory, Op, lift, select
 from bitlathe.ir.types import u8, u64
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import REGISTERS
@@ -73,15 +73,15 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
 
 def _produce(work: Work, stages: Stages, ring: _Ring, block: Expr) -> None:
     """The copy engine swizzles the activations, and gives zeros for rows past the last. Weights move as plain bytes."""
-    k, depth = work.k, work.tiling.depth
+    k, depth, width = work.k, work.tiling.depth, work.product.slab.length
     for piece in work.pieces(block):
         for index in k.serial(piece.count, "step"):
             stage, step = ring.stage(), k.let("step", piece.first + index)
             # On the first lap this names the phase before a barrier's first, which counts as ended.
             k.run(ptx.wait_for_phase(ring.empty[stage], ring.parity ^ 1))
             k.run(ptx.arrive(ring.full[stage], stages.nbytes))
-            for slab in k.unrolled(stages.slabs):
-                tile, column = stages.rows[stage, slab, 0, 0], step * depth + slab * stages.slab
+            for slab in k.unrolled(depth // width):
+                tile, column = stages.activation(stage, lift(0), slab * width), step * depth + slab * width
                 k.run(ptx.copy_box(tile, ROWS_MAP[0], work.stored_row(piece, piece.row), column, ring.full[stage]))
             for warp in k.serial(work.tiling.warps, "warp"):
                 strip = work.strip(piece, warp)
