@@ -19,7 +19,7 @@ from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, join, lift, look
 from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import f16, f32, float_type, u8, u32
 from bitlathe.targets import ptx
-from bitlathe.targets.instruction import Instruction
+from bitlathe.targets.nvidia import WarpInstruction
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
 _BYTES: Final = range(u32.nbytes)
@@ -27,7 +27,7 @@ _LEAST_HALF: Final = 2.0**-24
 _MOST_PERMUTED: Final = 16  # Entries. A longer table takes more operations than reading it from memory does.
 
 
-def as_operands(values: Sequence[Expr], instruction: Instruction) -> list[Expr]:
+def as_operands(values: Sequence[Expr], instruction: WarpInstruction) -> list[Expr]:
     """Columns of f32, as the words that a tensor core takes, in the order of k."""
     element, slots = instruction.weights.element, instruction.weights.layout.extent(Axis.SLOT)
     if element == f32:
@@ -45,7 +45,7 @@ class Fragments:
     """
 
     weight: Decoder
-    instruction: Instruction
+    instruction: WarpInstruction
     layout: Layout  # Of a run in the warp's registers.
     strip: Expr
     thread: Expr  # Within its warp.
@@ -56,12 +56,9 @@ class Fragments:
         if route is Route.STORED:
             return [self._stored(run, [column]).cast(f32) for column in _BYTES]
         if route in (Route.INTEGERS, Route.HALVES):
-            levels = [
-                pick(pair, range(first, pair.lanes, 2)).cast(f32) for pair in self._halves(run) for first in (0, 1)
-            ]
-        elif 1 << element.bits <= self.layout.extent(
-            Axis.THREAD
-        ):  # Each thread of the warp holds one entry of the table.
+            pairs = self._halves(run)
+            levels = [pick(pair, range(first, pair.lanes, 2)).cast(f32) for pair in pairs for first in (0, 1)]
+        elif 1 << element.bits <= self.instruction.warp:  # Each thread of the warp holds one entry of the table.
             entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
             levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in _BYTES]
         else:
@@ -131,7 +128,7 @@ class Fragments:
         scale, excess = self._scale(run), None
         if self._is_mx_float:  # What a power of two has beyond f16's least goes with the first multiplication.
             scale, excess = maximum(scale, _LEAST_HALF), minimum(scale * (1 / _LEAST_HALF), 1)
-        return [_in_halves(Op.MUL, pair.lanes)(pair, _twice(scale)) for pair in self._halves(run, excess)]
+        return [_by_row(Op.MUL, pair, scale) for pair in self._halves(run, excess)]
 
     def _group_at(self, run: Expr) -> tuple[Expr, Expr]:
         """This thread's rows, and its first column."""
@@ -169,10 +166,7 @@ class Fragments:
             fields = ((1 << element.bits - 1) - 1 << 10 - element.mantissa) * _EACH_HALF
             pairs = [(top & 0x8000 * _EACH_HALF | top >> 5 - element.exponent & fields).bitcast(f16) for top in tops]
             unit = lift(widening_unit(element, f16), f32).broadcast(self._rows)
-            return [
-                _in_halves(Op.MUL, pair.lanes)(pair, _twice(unit if factor is None else unit * factor))
-                for pair in pairs
-            ]
+            return [_by_row(Op.MUL, pair, unit if factor is None else unit * factor) for pair in pairs]
         # Under the bits of 1024, a code is the low bits of an f16.
         assert isinstance(element, Int)
         offset = lift(1024 - element.lowest, f32).broadcast(self._rows)
@@ -180,7 +174,7 @@ class Fragments:
         offset = offset + zero if self._has_whole_zeros and zero is not None else offset
         upper = (self.thread << 8).cast(u32) | 0x64  # As a constant, it would take the selector's place in the opcode.
         pairs = [ptx.permute_bytes(codes, upper, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
-        return [_in_halves(Op.SUB, pair.lanes)(pair, _twice(offset)) for pair in pairs]
+        return [_by_row(Op.SUB, pair, offset) for pair in pairs]
 
     def _integers(self, run: Expr) -> Expr:
         grid, codes = self.weight.packing.recipe.grid, self._codes(run)
@@ -188,9 +182,9 @@ class Fragments:
         if grid.counts:  # Counted from -128, so that no byte carries into the next.
             return codes + (128 + grid.lowest) * _EACH_BYTE ^ 0x80 * _EACH_BYTE
         table = np.array(grid.integers).astype(np.uint8)
-        return (
-            _permuted(table, codes) if len(table) <= _MOST_PERMUTED else lookup(table, codes.bitcast(u8)).bitcast(u32)
-        )
+        if len(table) <= _MOST_PERMUTED:
+            return _permuted(table, codes)
+        return lookup(table, codes.bitcast(u8)).bitcast(u32)
 
 
 def _permuted(table: Array, codes: Expr) -> Expr:
@@ -203,9 +197,9 @@ def _permuted(table: Array, codes: Expr) -> Expr:
     return ptx.permute_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
 
 
-def _twice(values: Expr) -> Expr:
-    """For both columns of each row's pair."""
-    return pick(values.cast(f16), np.arange(values.lanes).repeat(2))
+def _by_row(op: Op, pairs: Expr, values: Expr) -> Expr:
+    """Each row's pair of columns combined with that row's value, in f16."""
+    return _in_halves(op, pairs.lanes)(pairs, pick(values.cast(f16), np.arange(pairs.lanes) // 2))
 
 
 @cache

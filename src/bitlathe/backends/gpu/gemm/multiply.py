@@ -118,7 +118,7 @@ class TensorMultiplier(Multiplier):
         """One instruction takes so many rows `together`."""
         super().__init__(work, stages, piece, thread)
         k, layout = self.k, work.product.layout
-        self.together, self.segment = together, layout.segment if layout and layout.scales_sums else None
+        self.segment = layout.segment if layout and layout.scales_sums else None
         sums, operands = self.instruction.sums, work.w.blocks[0]
         self.accumulators = repeat(1, operands).repeat(self.rows // self.instruction.height, 1) * sums.layout
         length = sums.layout.fragment.length * together // self.instruction.height

@@ -71,9 +71,8 @@ class Product:
     @property
     def span(self) -> int:
         """The columns that are decoded at once: for tensor cores, whole steps of every instruction."""
-        return (
-            math.lcm(*(each.depth for each in self.gpu.instructions)) if self.instruction.types else self.gpu.fma.depth
-        )
+        instructions = self.gpu.instructions if self.instruction.types else [self.instruction]
+        return math.lcm(*(each.depth for each in instructions))
 
     @property
     def strips(self) -> int:
@@ -180,12 +179,9 @@ class Work:
         is_ragged = self.product.strips % self.tiling.warps
         own = minimum(piece.strip + warp, self.product.strips - 1) if is_ragged else piece.strip + warp
         own = self.k.let("own_strip", own, below=self.product.strips)
-        w = self.view.w
-        return (
-            self.k.let("stored_strip", self.view.bind(w.first_strip, piece.batch) + own)
-            if isinstance(w, PackedOperand)
-            else own
-        )
+        if not isinstance(self.view.w, PackedOperand):
+            return own
+        return self.k.let("stored_strip", self.view.bind(self.view.w.first_strip, piece.batch) + own)
 
     def stored_row(self, piece: Piece, row: Expr) -> Expr:
         """Where a row of the product lies among the encoded activations."""
