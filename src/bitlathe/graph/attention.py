@@ -15,7 +15,7 @@ from bitlathe.analysis.subspaces import identity
 from bitlathe.decode.pages import Pages
 from bitlathe.graph.contraction import Epilogue
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Load, Var, ceil_div, lift, maximum, minimum, select, static
+from bitlathe.ir.expr import Buffer, Cast, Expr, Load, Var, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
@@ -136,6 +136,21 @@ class Attention(Operation):
     def heads(self) -> Heads: ...
 
     @property
+    def result_shape(self) -> tuple[Expr, ...]:
+        """The tokens, the heads and the size of a value."""
+        return self.output.shape
+
+    @property
+    @abstractmethod
+    def context(self) -> tuple[Expr, Expr]:
+        """How many sequences the tokens belong to, and the most pages that one token sees."""
+
+    @property
+    @abstractmethod
+    def may_round(self) -> bool:
+        """Whether tensor cores may take the queries and the weights in the keys' own type."""
+
+    @property
     def stored_as(self) -> str:
         return str(self.heads.dtype)
 
@@ -173,7 +188,7 @@ class PagedAttention(Attention):
     keys: Pages
     values: Pages
     batch: Batch
-    may_round: bool = False  # Whether tensor cores may take the queries and the weights in the cache's own type.
+    may_round: bool = False
     window: int | None = None  # The most positions that a token sees.
 
     @property
@@ -199,6 +214,11 @@ class PagedAttention(Attention):
     def heads(self) -> Heads:
         group, keys = static(self.output.shape[1]) // self.key_heads, self.keys
         return Heads(group, keys.size, self.values.size, keys.slots, keys.codes.dtype, True)
+
+    @property
+    def context(self) -> tuple[Expr, Expr]:
+        sequences, pages = self.batch.block_table.shape
+        return sequences, minimum(pages, ceil_div(self.window, self.keys.slots) + 1) if self.window else pages
 
     @property
     def stored_as(self) -> str:
@@ -266,6 +286,20 @@ class DenseAttention(Attention):
     def heads(self) -> Heads:
         stored = max((load.dtype for load in loads(self.key) if load.dtype.is_float), key=lambda t: t.bits, default=f32)
         return Heads(self.group, static(self.shape[3]), static(self.shape[4]), self.page_size, stored, False)
+
+    @property
+    def result_shape(self) -> tuple[Expr, ...]:
+        return *self.shape[:2], self.shape[4]
+
+    @property
+    def context(self) -> tuple[Expr, Expr]:
+        return lift(1), ceil_div(self.shape[2], self.page_size)
+
+    @property
+    def may_round(self) -> bool:
+        """If the operands and the result are all of one narrow type. PyTorch's fused kernels then round too."""
+        types = {x.source.dtype if isinstance(x, Cast) else x.dtype for x in (self.value, self.key, self.cell)}
+        return types == {self.output.dtype} == {self.heads.dtype}
 
     def step(self, sizes: Sizes) -> AttentionSizes:
         tokens, heads, positions = (at_sizes(extent, sizes) for extent in self.shape[:3])

@@ -1,7 +1,6 @@
 """Attention in a graph: as an operator, and recognised from its parts."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,62 +10,15 @@ from hypothesis import strategies as st
 from bitlathe.backends.cpu.attention.dense import DenseKernel
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.attention import dense_attention
-from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp, lift, select
-from bitlathe.ir.types import bf16, boolean, f16, f32
+from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.targets.host import find_target
-from tests.support.arrays import guarded, normal
+from tests.support.arrays import normal
+from tests.support.dense_attention import attend, attention_of, declared, exact, expected, operands, sdpa
 from tests.support.kernels import run_graph, run_interpreted
 from tests.support.lowering import groups_of
 from tests.support.sampling import for_all
-
-sdpa = torch.nn.functional.scaled_dot_product_attention
-
-
-def declared(values, shape=None, order=None):
-    """A buffer, and its array, whose axes lie in memory in some order."""
-    dtype = next(t for t in (f32, f16, bf16, boolean) if t.numpy == values.dtype)
-    buffer = array("x", dtype, *(shape or values.shape))
-    if order is None:
-        return buffer, values
-    values = guarded(values.transpose(order)).transpose(np.argsort(order))
-    return replace(buffer, strides=tuple(lift(step // values.itemsize) for step in values.strides)), values
-
-
-def exact(values):
-    return torch.tensor(values if values.dtype == bool else values.astype(np.float64))
-
-
-def operands(batch=1, key_heads=2, group=2, tokens=9, positions=70, size=16, value_size=16):
-    shapes = (key_heads * group, tokens, size), (key_heads, positions, size), (key_heads, positions, value_size)
-    return [normal(batch, *shape, seed=seed) for seed, shape in enumerate(shapes)]
-
-
-def attention_of(q, k, v, bias=None, is_causal=False, lengths=None, orders=(None,) * 3):
-    tokens, positions = lengths or (q.shape[2], k.shape[2])
-    shapes = [(*x.shape[:2], length, x.shape[3]) for x, length in ((q, tokens), (k, positions), (v, positions))]
-    g, inputs = Graph(), dict(map(declared, (q, k, v), shapes, orders))
-    buffers, mask = list(inputs), None
-    if bias is not None:
-        ends = (1 if own == 1 else length for own, length in zip(bias.shape[-2:], (tokens, positions), strict=True))
-        mask, _ = declared(bias, (*bias.shape[:-2], *ends))
-        inputs[mask] = bias
-    return g, inputs, g.output(dense_attention(g, *buffers, None, mask, is_causal))
-
-
-def expected(q, k, v, bias=None, is_causal=False):
-    mask = None if bias is None else exact(bias)
-    if mask is not None and is_causal:
-        hidden, is_causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(1), False
-        mask = torch.where(hidden, False if bias.dtype == bool else -math.inf, mask)
-    return sdpa(*map(exact, (q, k, v)), mask, is_causal=is_causal, enable_gqa=True).numpy()
-
-
-def attend(*arguments, target=None, **options):
-    g, inputs, y = attention_of(*arguments, **options)
-    return run_graph(g, inputs, target)[y]
-
 
 ORDERS = st.sampled_from([None, (0, 2, 1, 3), (0, 1, 3, 2), (2, 3, 0, 1)])
 SIZES = st.sampled_from([3, 8, 20, 64, 72])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
-from bitlathe.backends.gpu.attention.template import attention_launches
+from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.format import F16
 from bitlathe.runtime import device as devices
@@ -18,7 +18,9 @@ from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support import paged_attention
 from tests.support.arrays import normal
+from tests.support.dense_attention import attention_of
 from tests.support.gpus import assemble, linear_launches
+from tests.support.lowering import groups_of
 from tests.support.sampling import sweep_over
 
 SHAPES = [(m, n, k) for m in (1, 16, 32, 128, 4096) for n, k in ((14336, 57344), (8192, 28672))]
@@ -71,9 +73,17 @@ def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, 
 )
 def test_attention_assembles_well(tokens, may_round, opcode, tmp_path):
     attention = replace(paged_attention.case([(1, 1)], 32, 8, 128, 32, F16)[0].operations[0], may_round=may_round)
-    assert_assembles_well(
-        attention_launches(attention, tokens, 1, 256, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode
-    )
+    assert_assembles_well(launches_at(attention, {"tokens": tokens}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "opcode"), [(1, np.float16, "FFMA"), (512, np.float32, "FFMA"), (512, np.float16, "HMMA")]
+)
+def test_dense_attention_assembles_well(tokens, dtype, opcode, tmp_path):
+    q, k, v = (np.empty((1, *shape, 128), dtype) for shape in ((32, tokens), (8, 512), (8, 512)))
+    (group,) = groups_of(attention_of(q, k, v, np.empty((tokens, 512), bool))[0], "emulate:sm_90a")
+    assert_assembles_well(launches_at(group, {}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
 
 
 def test_explain_names_the_instruction_the_decoder_and_the_deal(tiny):

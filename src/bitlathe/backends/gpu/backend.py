@@ -18,6 +18,7 @@ from bitlathe.formats.format import F16, F32, Format, Shape
 from bitlathe.formats.names import activation_format, parse_format
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.fusion.contractions import Match, match_contraction
+from bitlathe.graph.fusion.find_attention import find_attention
 from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, WORTH_SHARING, result_count, term_count
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group
@@ -82,6 +83,9 @@ class GpuBackend(Backend):
             return operation.with_loads(exact) if found and not self.accept(found) else operation
 
         return replace(graph, operations=[*map(legal, graph.operations)])
+
+    def fuse(self, graph: Graph) -> Graph:
+        return find_attention(graph, self.page_size)
 
     def pack_layer(self, packer: Packer, layer: Match) -> Compute:
         if not layer.columns.variables or not (layer.is_linear or packer.weights):

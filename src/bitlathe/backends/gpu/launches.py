@@ -12,7 +12,7 @@ from bitlathe.backends.gpu.gemm.template import contraction
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
-from bitlathe.graph.attention import PagedAttention
+from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.groups import Custom, Encode, Fused, Group
 from bitlathe.ir.compute import Compute
@@ -41,8 +41,7 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
             product = Product.of(group, gpu)
             rows = size(product.view.rows.size)
             return [contraction(product, rows, *solve(product.problem(rows), gpu))]
-        case PagedAttention(batch=batch) if tokens := size(group.output.shape[0]):
-            sequences, pages = map(size, batch.block_table.shape)
-            return attention_launches(group, tokens, sequences, pages, gpu)
-    assert isinstance(group, Contraction | PagedAttention), f"a GPU has no kernel for a {type(group).__name__}"
+        case Attention():
+            return attention_launches(group, size, gpu)
+    assert isinstance(group, Contraction), f"a GPU has no kernel for a {type(group).__name__}"
     return []

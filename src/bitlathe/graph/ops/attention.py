@@ -1,6 +1,6 @@
 """Scaled dot-product attention of [batch, heads, length, size], written from its parts, as PyTorch defines it.
 
-On a CPU, `find_attention` makes one kernel of them.
+`find_attention` makes one kernel of them.
 """
 
 import math

@@ -6,7 +6,7 @@ Each leaves its rows' softmax states, and a second kernel merges them.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -17,9 +17,9 @@ from bitlathe.backends.cpu.cost import divisors
 from bitlathe.backends.gpu.attention.tensor_cores import MmaTile, rows_on_tensor_cores
 from bitlathe.backends.gpu.attention.tile import PARTS, RegisterTile, Rows, partial_record
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, Launch
-from bitlathe.graph.attention import Page, PagedAttention
+from bitlathe.graph.attention import Attention, Heads, Matrix, Page
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Expr, ceil_div, fma, iota, lift, minimum, pick, select, static, unflatten
+from bitlathe.ir.expr import Expr, Load, ceil_div, fma, iota, lift, minimum, pick, select, unflatten
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f32
 from bitlathe.schedule.loops import shared_out
@@ -32,27 +32,33 @@ _RESIDENT: Final = 8  # Warps on a multiprocessor.
 _MOST_PARTS: Final = 64
 
 
-def attention_launches(attention: PagedAttention, tokens: int, sequences: int, pages: int, gpu: Gpu) -> list[Launch]:
-    if tokens > sequences and (rows := rows_on_tensor_cores(attention, gpu)):
-        return [Launch(_kernel(attention, rows), rows.instruction.name, {"block": {"token": rows.tokens}})]
-    heads, (count, size) = attention.heads, map(static, attention.output.shape[1:])
-    most = max(min(_MOST_ACCUMULATORS // ceil_div(size, gpu.warp), _MOST_ROWS), 1)
+def attention_launches(attention: Attention, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
+    heads, (tokens, count, columns) = attention.heads, map(size, attention.result_shape)
+    sequences, pages = map(size, attention.context)
+    if not tokens * count:
+        return []
+    is_prompt = tokens > sequences
+    rows = (rows_on_tensor_cores(attention, gpu) if is_prompt else None) or _rows_on_a_warp(heads, is_prompt, gpu)
+    if rows.instruction.types and heads.is_paged:
+        pages = 1  # A block table may be far wider than a prompt is long.
+    warps = ceil_div(tokens, rows.tokens) * count // rows.heads * rows.warps
+    parts = max(min(gpu.multiprocessors * _RESIDENT // warps, pages // rows.warps, _MOST_PARTS), 1)
+    tiles = {"block": {"token": rows.tokens, "head": rows.heads}, "blocks that share a sequence": {"page": parts}}
+    sizes = {PARTS: parts, PARTIALS.shape[0]: (parts > 1) * tokens * count * parts * (columns + 2)}
+    launch = Launch(_kernel(attention, replace(rows, is_split=parts > 1)), rows.instruction.name, tiles, sizes)
+    return [launch, Launch(_merge(attention, gpu.warp), gpu.fma.name, {}, sizes)] if parts > 1 else [launch]
+
+
+def _rows_on_a_warp(heads: Heads, is_prompt: bool, gpu: Gpu) -> Rows:
+    most = max(min(_MOST_ACCUMULATORS // ceil_div(max(heads.size, heads.value_size), gpu.warp), _MOST_ROWS), 1)
     together = max(divisor for divisor in divisors(heads.group) if divisor <= most)
-    length = most // together if tokens > sequences else 1
-    blocks = ceil_div(tokens, length) * count // together
-    pages = min(pages, ceil_div(attention.window, heads.page_size) + 1) if attention.window else pages
-    parts = max(min(gpu.multiprocessors * _RESIDENT // max(blocks, 1), pages, _MOST_PARTS), 1)
-    kernels = [_kernel(attention, Rows(gpu.fma, together, length, 1, is_split=parts > 1))]
-    kernels += [_merge(attention, gpu.warp)] if parts > 1 else []
-    tiles = {"block": {"token": length, "head": together}, "blocks that share a sequence": {"page": parts}}
-    sizes = {PARTS: parts, PARTIALS.shape[0]: (parts > 1) * tokens * count * parts * (size + 2)}
-    return [Launch(kernel, gpu.fma.name, tiles, sizes) for kernel in kernels]
+    return Rows(gpu.fma, together, most // together if is_prompt else 1, warps=1)
 
 
 @lru_cache(maxsize=64)
-def _merge(attention: PagedAttention, warp: int) -> Kernel:
+def _merge(attention: Attention, warp: int) -> Kernel:
     """Each thread merges the parts of one element of the result."""
-    k, shape = Builder(), attention.output.shape
+    k, shape = Builder(), attention.result_shape
     elements = math.prod(shape, start=lift(1))
     for block, thread in k.grid(ceil_div(elements, warp), warp):
         with k.when(block * warp + thread < elements):
@@ -67,8 +73,8 @@ def _merge(attention: PagedAttention, warp: int) -> Kernel:
 
 
 @lru_cache(maxsize=64)
-def _kernel(attention: PagedAttention, rows: Rows) -> Kernel:
-    k, blocks, across = Builder(), attention.blocks(rows.tokens), attention.output.shape[1] // rows.heads
+def _kernel(attention: Attention, rows: Rows) -> Kernel:
+    k, blocks, across = Builder(), attention.blocks(rows.tokens), attention.result_shape[1] // rows.heads
     sharing, tile = PARTS if rows.is_split else lift(1), MmaTile if rows.instruction.types else _WarpTile
     for index, thread in k.grid(blocks * across * sharing, rows.warps * rows.instruction.warp):
         number, parts = k.let("number", index, MOST_BLOCKS), k.let("parts", sharing, MOST_BLOCKS)
@@ -99,10 +105,17 @@ class _WarpTile(RegisterTile):
     def columns(self, turn: Expr) -> Expr:
         return turn * self.team + self.thread
 
+    def masked_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr, Expr | None]]:
+        return ((place, self.existing(slot, seen), mask) for place, slot, mask in super().masked_scores(row, seen))
+
+    def existing(self, slot: Expr, seen: RowRanges) -> Expr:
+        """A slot that may be read. Only a cache has whole pages."""
+        return slot if self.heads.is_paged else minimum(slot, seen.end(lift(self.count - 1)) - 1)
+
     @contextmanager
     def products(self, index: Expr, page: Page, seen: RowRanges) -> Iterator[None]:
         self.k.run(ptx.warp_barrier())
-        self.multiply_keys(page)
+        self.multiply_keys(page, seen)
         yield
         for row in self.rows():
             self.k.store(self.weights[row, self.thread], self.scores[row, 0])
@@ -110,18 +123,29 @@ class _WarpTile(RegisterTile):
         self.k.run(ptx.warp_barrier())
         self.multiply_values(page, seen)
 
-    def multiply_keys(self, page: Page) -> None:
-        k, size, lanes = self.k, self.heads.size, math.gcd(self.heads.size, 4)
-        together = math.gcd(size // lanes, 4)  # So many loads are on their way at once.
+    def multiply_keys(self, page: Page, seen: RowRanges) -> None:
+        k, size = self.k, self.heads.size
+        width, lanes = math.gcd(size, 16), math.gcd(size, 4)  # A `width` of loads is on its way at once.
         for row in self.rows():
             k.store(self.scores[row, 0], 0)
-        for trip in k.serial(size // lanes // together, "trip"):
-            for vector in k.unrolled(together):
-                first = (trip * together + vector) * lanes
-                keys = [k.let("key", page.keys(first + i, self.thread)) for i in range(lanes)]
+        for trip in k.serial(size // width, "trip"):
+            matrix = page.keys if self.heads.is_paged else self.staged(page.keys, trip * width, width, seen)
+            for vector in k.unrolled(width // lanes):
+                first = trip * width + vector * lanes
+                keys = [k.let("key", matrix(first + i, self.thread)) for i in range(lanes)]
                 for row in self.rows():
                     score = self.scores[row, 0]
                     k.store(score, _dot(self.queries[row, first + iota(lanes)], keys, score))
+
+    def staged(self, keys: Matrix, first: Expr, width: int, seen: RowRanges) -> Matrix:
+        """Some elements of each key, transposed through shared memory so that neighbouring threads load neighbours."""
+        k, staged = self.k, self.k.shared("keys", f32, self.team, width | 1)  # An odd stride reaches every bank.
+        k.run(ptx.warp_barrier())
+        for place in shared_out(k, self.team * width, self.thread, self.team):
+            slot, element = place // width, place % width
+            k.store(staged[slot, element], keys(first + element, self.existing(slot, seen)))
+        k.run(ptx.warp_barrier())
+        return lambda element, slot: staged[slot, element - first]
 
     def multiply_values(self, page: Page, seen: RowRanges) -> None:
         k, turns, last = self.k, self.accumulators.extents[1], lift(self.count - 1)

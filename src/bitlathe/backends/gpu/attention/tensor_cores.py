@@ -12,8 +12,9 @@ from typing import Final
 from bitlathe.backends.attention import RowRanges
 from bitlathe.backends.gpu.activations import tensor_cores_for
 from bitlathe.backends.gpu.attention.tile import RegisterTile, Rows
-from bitlathe.graph.attention import Page, PagedAttention
-from bitlathe.ir.expr import Buffer, Expr, iota, join, lift, pick
+from bitlathe.formats.names import parse_format
+from bitlathe.graph.attention import Attention, Page, PagedAttention
+from bitlathe.ir.expr import Buffer, Expr, iota, join, lift, minimum, pick, select
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import u32
 from bitlathe.schedule.loops import shared_out
@@ -25,17 +26,18 @@ _LARGEST_HEAD: Final = 128  # The queries and accumulators of a larger one would
 _PIECE: Final = 8  # Elements in 16 bytes. Each row in shared memory has one spare, so that 8 rows use all the banks.
 
 
-def rows_on_tensor_cores(attention: PagedAttention, gpu: Gpu) -> Rows | None:
+def rows_on_tensor_cores(attention: Attention, gpu: Gpu) -> Rows | None:
     heads = attention.heads
-    fits = heads.dtype.bits == 16 and heads.size % 16 == 0 and heads.size <= _LARGEST_HEAD and heads.group <= _ROWS
-    mma = tensor_cores_for(attention.keys.format.element, gpu) if attention.may_round and fits else None
-    return mma and Rows(mma, heads.group, _ROWS // heads.group, _ROWS // mma.rows, is_split=False)
+    fits = all(size % 16 == 0 and size <= _LARGEST_HEAD for size in (heads.size, heads.value_size))
+    if not (attention.may_round and fits and heads.dtype.bits == 16 and heads.group <= _ROWS):
+        return None
+    mma = tensor_cores_for(parse_format(str(heads.dtype)).element, gpu)
+    return mma and Rows(mma, heads.group, _ROWS // heads.group, _ROWS // mma.rows)
 
 
 class MmaTile(RegisterTile):
     """A thread has the rows and columns that the layout of the instruction's accumulators gives it."""
 
-    attention: PagedAttention
     exp = staticmethod(ptx.quick_exp)
 
     def prepare(self, first_page: Expr, end_page: Expr) -> None:
@@ -68,8 +70,7 @@ class MmaTile(RegisterTile):
         k, mma = self.k, self.mma
         k.run(ptx.wait_for_copies(0))
         k.run(ptx.block_barrier())
-        with k.when(index + 1 < self.end_page):
-            self.fetch(index + 1)
+        self.fetch(index + 1)
         for row in self.rows():
             for place, _ in self.own_scores(row, seen):
                 k.store(place, 0)
@@ -82,19 +83,42 @@ class MmaTile(RegisterTile):
             self.multiply(self.accumulators, weights, self.values, index % 2, step)
 
     def fetch(self, index: Expr) -> None:
-        """Start to copy a page. A value that no row sees may be anything, which no weight cancels, so it is zeroed."""
-        k, a, block, size, slots = self.k, self.attention, self.block, self.heads.size, self.heads.page_size
-        page = k.let("page", a.batch.block_table[block.sequence, index])
-        for place in shared_out(k, size * slots // _PIECE, self.thread, self.shape.warps * self.mma.warp):
-            element, slot = place * _PIECE // slots, place * _PIECE % slots
-            source = a.keys.code(page, self.key_head, slot, element)
+        """Copy a page, if there is one. A value that no row sees may be infinite, so it is replaced by zero."""
+        with self.k.when(index < self.end_page):
+            start, block = index * self.heads.page_size, self.block
+            first, end = block.first_seen(lift(0)) - start, block.end(block.tokens - 1) - start
+            if isinstance(self.attention, PagedAttention):
+                self.copy_cached(self.attention, index, first, end)
+            else:
+                self.copy_computed(index, end)
+
+    def copy_cached(self, attention: PagedAttention, index: Expr, first: Expr, end: Expr) -> None:
+        """A cache is laid out as shared memory is, so its bytes are copied asynchronously."""
+        k, size, slots = self.k, self.heads.size, self.heads.page_size
+        page = k.let("page", attention.batch.block_table[self.block.sequence, index])
+        for element, slot in self.pieces(size, slots):
+            source = attention.keys.code(page, self.key_head, slot, element)
             k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], source))
-            slot, element = place * _PIECE // size, place * _PIECE % size
-            source = a.values.code(page, self.key_head, slot, element)
-            exists = index * slots + slot < block.positions
-            exists = exists & (index * slots + slot >= block.first_seen(lift(0))) if block.window else exists
-            k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, exists))
+        for slot, element in self.pieces(slots, size):
+            source = attention.values.code(page, self.key_head, slot, element)
+            is_seen = (slot < end) & (slot >= first) if self.block.window else slot < end
+            k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, is_seen))
         k.run(ptx.commit_copies())
+
+    def copy_computed(self, index: Expr, end: Expr) -> None:
+        """Keys and values that are any expressions pass through registers. Slots from `end` on are not read."""
+        k, heads, page = self.k, self.heads, self.attention.page(self.k, self.block, self.key_head, index)
+        for slot, first in self.pieces(heads.page_size, heads.size):
+            key = page.keys(elements := first + iota(_PIECE), minimum(slot, end - 1))
+            k.store(self.keys[index % 2, elements, slot], key.cast(heads.dtype))
+        for slot, first in self.pieces(heads.page_size, heads.value_size):
+            value = page.values(minimum(slot, end - 1), columns := first + iota(_PIECE))
+            k.store(self.values[index % 2, slot, columns], select(slot < end, value.cast(heads.dtype), 0))
+
+    def pieces(self, rows: int, columns: int) -> Iterator[tuple[Expr, Expr]]:
+        """This thread's share of a matrix: the row and the first column of each piece."""
+        for place in shared_out(self.k, rows * columns // _PIECE, self.thread, self.shape.warps * self.mma.warp):
+            yield place * _PIECE // columns, place * _PIECE % columns
 
     def multiply(self, accumulators: Buffer, left: Expr, right: Buffer, stage: Expr, step: Expr) -> None:
         """Add `left` times 16 rows of `right`, which is in shared memory."""

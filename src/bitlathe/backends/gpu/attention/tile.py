@@ -26,7 +26,7 @@ class Rows:
     heads: int
     tokens: int
     warps: int
-    is_split: bool  # Whether several blocks share their pages.
+    is_split: bool = False  # Whether several blocks share their pages.
 
 
 @dataclass
@@ -51,8 +51,9 @@ class RegisterTile(AttentionTile):
         k, (first, end) = self.k, self.seen_pages()
         share = k.let("span", maximum(end - first, 0) + parts - 1, MOST_BLOCKS) // parts
         first = k.let("first", first + part * share)
+        end = k.let("end", minimum(first + share, end))
         self.prepare(first, end)
-        self.accumulate(first, minimum(first + share, end))
+        self.accumulate(first, end)
         for row in self.rows():
             state = self.state(row)
             with k.when(self.tile_row(row) // self.shape.heads < self.block.tokens):
@@ -105,5 +106,5 @@ class RegisterTile(AttentionTile):
 
 
 def partial_record(attention: Attention, token: Expr, head: Expr, part: Expr) -> Record:
-    _, heads, size = attention.output.shape
+    _, heads, size = attention.result_shape
     return Record(lambda at: PARTIALS[((token * heads + head) * PARTS + part) * (size + 2) + at], static(size))
