@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from bitlathe.analysis.access_patterns import Sizes, operations
-from bitlathe.backends.cpu.attention.merge import Merge
+from bitlathe.backends.cpu.attention.segments import Merge
 from bitlathe.backends.cpu.attention.template import AttentionKernel
 from bitlathe.backends.cpu.custom import CustomKernel
 from bitlathe.backends.cpu.encode import EncodeKernel

@@ -58,9 +58,8 @@ def find_attention(graph: Graph, page_size: int) -> Graph:
         if parts := _parts(graph, first):
             merged, last = write_through(graph, parts[-1])
             if (found := _attention(parts, last, page_size)) and _can_wait(graph, first, found):
-                graph = eliminate_dead_code(
-                    Graph([found if op is last else op for op in merged.operations], merged.temporaries)
-                )
+                operations = [found if op is last else op for op in merged.operations]
+                graph = eliminate_dead_code(Graph(operations, merged.temporaries))
     return graph
 
 

@@ -19,7 +19,7 @@ _SEGMENT_POSITIONS: Final = 2048
 class DenseKernel(AttentionKernel[DenseAttention]):
     @property
     def segment_pages(self) -> int | None:
-        """Long sums in one f32 accumulator would drift."""
+        """Long rows are cut into segments, since their sums would drift in one f32 accumulator."""
         is_long = bounds(self.attention.shape[2]).high > _SEGMENT_POSITIONS
         return _SEGMENT_POSITIONS // self.attention.page_size if is_long else None
 

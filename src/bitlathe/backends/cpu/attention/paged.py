@@ -45,7 +45,9 @@ class Split(Composite):
 @dataclass(frozen=True, slots=True)
 class PagedKernel(AttentionKernel[PagedAttention]):
     split: Split
-    records: Buffer  # Where the tasks of a split sequence leave their sums, for `Merge`.
+    records: Buffer  # Where the tasks of a split sequence leave their softmax states, for `Merge`.
+
+    segment_pages = SEGMENT_PAGES
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -58,16 +60,12 @@ class PagedKernel(AttentionKernel[PagedAttention]):
             for tokens in SAMPLED_ROWS
         )
 
-    @property
-    def segment_pages(self) -> int:
-        return SEGMENT_PAGES
-
     def step(self, sizes: Sizes) -> AttentionSizes:
         whole = self.attention.step(sizes)
         return replace(whole, segment=SEGMENT_PAGES * self.attention.keys.slots) if whole.tokens == 1 else whole
 
     def tasks(self, k: Builder, length: int) -> Iterator[tuple[QueryBlock, Expr, Part]]:
-        """By key head, and then by sequence. One that is split has its extra tasks before its block."""
+        """Tasks go by key head, and then by sequence. A split sequence has its extra tasks before its block."""
         batch, extra = self.attention.batch, self.split.extra
 
         def own(sequence: Expr) -> Expr:
@@ -86,7 +84,7 @@ class PagedKernel(AttentionKernel[PagedAttention]):
                 yield block, key_head, Part(k.let("is_split", extra(sequence) > 0), segment, record)
 
     def page_after(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr, pages: Expr) -> Page:
-        """After a sequence's last comes the first of the next, or of the next head, unless that is partly empty."""
+        """After a sequence's last page comes the next sequence's first, or the next head's, if that one is full."""
         lengths, slots = self.attention.batch.lengths, self.attention.keys.slots
         wraps = (block.sequence + 1).equals(lengths.shape[0])
         later = k.let("later", select(wraps, 0, block.sequence + 1))

@@ -29,7 +29,7 @@ class Stager:
     cpu: Cpu
 
     def keys(self, keys: Matrix, slots: Expr) -> Matrix:
-        """Slots past the last repeat it, or are zero."""
+        """Copy a page's keys to scratch. Slots past the last repeat it, or are zero."""
         k, size, page_size, lanes = self.k, self.heads.size, self.heads.page_size, self.cpu.lanes
         staged = self._panels("keys", size, page_size)
         for vector in k.serial(page_size // lanes, "vector"):
@@ -49,7 +49,7 @@ class Stager:
         return staged
 
     def values(self, values: Matrix, slots: Expr) -> Matrix:
-        """Each is padded to whole vectors."""
+        """Copy a page's values to scratch, each padded to whole vectors."""
         k, size, lanes = self.k, self.heads.value_size, self.cpu.lanes
         staged = self._panels("values", self.heads.page_size, round_up(size, lanes))
         for slot in k.serial(slots, "slot"):
@@ -59,7 +59,7 @@ class Stager:
         return staged
 
     def prefetchers(self, page: Page) -> tuple[Fetch, Fetch] | tuple[None, None]:
-        """For each half of it. With many rows, a page's wait is soon repaid, and every tile would ask again."""
+        """A prefetcher for each half of a page. With many rows there is none, since every tile would ask again."""
 
         def fetch(half: int, first: Expr, count: int, whole: int) -> None:
             self._fetch_share(page, half * whole + first, count, 2 * whole)

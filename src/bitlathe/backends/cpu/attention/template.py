@@ -34,7 +34,7 @@ _ABREAST: Final = 4  # Vectors in a trip of the loops between the products, to h
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A task may take only one of the segments that its token sees, and leave its sums for another kernel."""
+    """A task may take only one of the segments that its token sees, and leave its softmax states for another kernel."""
 
     is_split: Expr  # If not, it takes them all.
     index: Expr  # Among those segments.
@@ -55,7 +55,7 @@ class AttentionKernel(Composite, ABC, Generic[A]):
 
     @property
     def segment_pages(self) -> int | None:
-        """If the sums start afresh every so many pages, so that tasks can share a context."""
+        """The pages after which the accumulators start afresh, if they do. Tasks can share a context by these."""
         return None
 
     @property
