@@ -25,22 +25,23 @@ def fingerprint(root: object) -> Fingerprint:
     """Digest `root`, which is made of IR, composites, tuples, and hashable values that `repr` describes in full."""
     words: list[str] = []
     numbers: dict[Any, int] = {}
-
-    def visit(item: Any) -> None:
-        if isinstance(item, (Node, Buffer)):
-            if item in numbers:
-                words.append(f"#{numbers[item]}")
-                return
-            numbers[item] = len(numbers)
-        elif type(item) is not tuple and not isinstance(item, Composite):
+    pending: list[Any] = [root]
+    while pending:
+        item = pending.pop()
+        if type(item) is tuple:
+            parts = item
+        elif isinstance(item, (Node, Buffer)) and item in numbers:
+            words.append(f"#{numbers[item]}")
+            continue
+        elif isinstance(item, (Node, Buffer, Composite)):
+            parts = item.fields if isinstance(item, Node) else tuple([getattr(item, n) for n in item.__match_args__])  # type: ignore[union-attr]
+            if not isinstance(item, Composite):
+                numbers[item] = len(numbers)
+        else:
             words.append(repr(item) if isinstance(item, float) else _describe(item))  # -0.0 equals 0.0.
-            return
-        parts = item if type(item) is tuple else [getattr(item, name) for name in item.__match_args__]
+            continue
         words.append(f"{type(item).__name__}/{len(parts)}")
-        for part in parts[1:] if isinstance(item, (Var, Buffer)) else parts:
-            visit(part)
-
-    visit(root)
+        pending += parts[:0:-1] if isinstance(item, (Var, Buffer)) else parts[::-1]  # Without their names.
     parameters = tuple(
         p for p in numbers if isinstance(p, Size) or (isinstance(p, Buffer) and p.memory is Memory.GLOBAL)
     )

@@ -1,7 +1,7 @@
 """Generic traversal and rewriting, driven by the nodes' own fields."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from bitlathe.ir.expr import Buffer, Expr, Load, Node, Var
@@ -44,33 +44,38 @@ def rewrite(
     statement: Callable[[Stmt], Stmt | Block] = lambda stmt: stmt,
 ) -> Tree:
     """Rebuild `tree` from the leaves up. A statement may be replaced by a block, which is spliced in its place."""
-    done: dict[Expr, Expr] = {}
+    result: Tree = _Rewriter(expression, statement, {}).visit(tree)
+    return result
 
-    def new_expr(expr: Expr) -> Expr:
-        new = done.get(expr)
+
+@dataclass(slots=True)
+class _Rewriter:
+    """A class, since closures that call each other would leave a cycle for the collector after every rewrite."""
+
+    expression: Callable[[Expr], Expr]
+    statement: Callable[[Stmt], Stmt | Block]
+    done: dict[Expr, Expr]
+
+    def expr(self, expr: Expr) -> Expr:
+        new = self.done.get(expr)
         if new is None:
-            is_same = not expr.children or tuple(map(new_expr, expr.children)) == expr.children
-            new = done[expr] = expression(expr if is_same else type(expr)(*map(visit, expr.fields)))
+            is_same = not expr.children or tuple(map(self.expr, expr.children)) == expr.children
+            new = self.done[expr] = self.expression(expr if is_same else type(expr)(*map(self.visit, expr.fields)))
         return new
 
-    def spliced(items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            result = visit(item)
-            yield from result if isinstance(item, Stmt) and isinstance(result, tuple) else (result,)
-
-    def visit(item: Any) -> Any:
+    def visit(self, item: Any) -> Any:
         if isinstance(item, Expr):
-            return new_expr(item)
+            return self.expr(item)
         if isinstance(item, tuple):
-            return tuple(spliced(item))
+            items: list[Any] = []
+            for each in item:
+                new = self.visit(each)
+                items += new if isinstance(new, tuple) and isinstance(each, Stmt) else (new,)
+            return tuple(items)
         if isinstance(item, Stmt):
-            fields = tuple(map(visit, item.fields)) if item.children else item.fields
-            return statement(item if fields == item.fields else type(item)(*fields))
-        return replace(item, body=visit(item.body)) if isinstance(item, Kernel) else item
-
-    result: Tree = visit(tree)
-    done.clear()  # These functions refer to each other, so it would wait for the collector.
-    return result
+            fields = tuple(map(self.visit, item.fields)) if item.children else item.fields
+            return self.statement(item if fields == item.fields else type(item)(*fields))
+        return replace(item, body=self.visit(item.body)) if isinstance(item, Kernel) else item
 
 
 def substitute(tree: Tree, values: Mapping[Any, Expr]) -> Tree:

@@ -1,6 +1,7 @@
 """The instruction that a CPU takes for a pair of formats, and the buffers of the activations that layout it."""
 
 import math
+from functools import lru_cache
 from typing import Final
 
 from bitlathe.decode.activations import ActivationLayout, Activations
@@ -19,6 +20,7 @@ _SHORTEST_FLOAT_SEGMENT: Final = 32
 _LONGEST_FLOAT_SEGMENT: Final = 128  # A block of the sum is whole segments, and must fit the first cache.
 
 
+@lru_cache(maxsize=256)  # A model's layers ask again and again.
 def derive_layout(packing: Packing, format: Format, target: Cpu, columns: int | None = None) -> ActivationLayout:
     """A row of activations meets a whole row of the weight, or else so many of its `columns`."""
     columns, instruction = columns or packing.tile.shape[1], packing.recipe.instruction

@@ -1,6 +1,6 @@
 """Compute once what several operations compute alike."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 from bitlathe.graph.graph import Graph, pinned_in, writers_of
@@ -12,8 +12,8 @@ from bitlathe.ir.walk import substitute, walk
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
     pinned, writers, versions = pinned_in(graph), writers_of(graph), Counter[Buffer]()
-    firsts: dict[object, Buffer] = {}
-    twins: dict[Buffer, Buffer] = {}
+    alike = defaultdict[object, list[Compute]](list)  # By what they read, which is cheap to compare and seldom equal.
+    twins, meaning = dict[Buffer, Buffer](), cache(_meaning)
 
     def renamed(load: Load) -> Expr:
         return Load(twins.get(load.buffer, load.buffer), load.indices, load.mask)
@@ -22,10 +22,13 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     for operation in graph.operations:
         operation = operation.with_loads(renamed) if twins.keys() & operation.reads else operation
         if isinstance(operation, Compute) and (output := operation.output) in graph.temporaries:
-            key = *_meaning(operation), *(versions[buffer] for buffer in operation.reads)
-            if len(writers[output]) == 1 and firsts.setdefault(key, output) is not output and output not in pinned:
-                twins[output] = firsts[key]
-                continue
+            earlier = alike[operation.shape, *((buffer, versions[buffer]) for buffer in operation.reads)]
+            if len(writers[output]) == 1:
+                first = next((each for each in earlier if meaning(each) == meaning(operation)), None)
+                if first and output not in pinned:
+                    twins[output] = first.output
+                    continue
+                earlier.append(operation)
         operations.append(operation)
         versions.update(operation.writes)
     return Graph(operations, graph.temporaries - twins.keys())

@@ -48,9 +48,9 @@ def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
     layers = {op.output: found for op in computes if (found := match_contraction(op, graph)) and found.weight}
 
     def wish(place: Load, along: Var) -> None:
-        axes = [axis for axis, index in enumerate(simplify(place.indices)) if along in variables(index)]
-        if axes:
-            chosen.setdefault(place.buffer, axes[-1])
+        if place.buffer not in chosen:
+            for axis in [axis for axis, index in enumerate(simplify(place.indices)) if along in variables(index)][-1:]:
+                chosen[place.buffer] = axis
 
     for operation in computes:
         if layer := layers.get(operation.output):
