@@ -90,9 +90,9 @@ class Gpu(Target):
 def multiply_add(per_cycle: int, threads: Layout = _THREADS, rows: int = 4) -> WarpInstruction:
     """Each thread takes some rows of the weight by the four codes of a word. The threads of a row share its sum."""
     weights = threads.spatial(rows, 1).spatial(1, 4, axis=Axis.SLOT)
-    operands = (InstructionOperand(f32, each) for each in (spatial(1, weights.shape[0]), weights, weights.without(0)))
+    a, b, c = (InstructionOperand(f32, each) for each in (spatial(1, weights.shape[0]), weights, weights.without(0)))
     return WarpInstruction(
-        "fma", *operands, "", per_cycle=per_cycle, types="", inputs=Float(8, 23), multiply=lambda s, w, x: fma(w, x, s)
+        "fma", a, b, c, "", per_cycle=per_cycle, types="", inputs=Float(8, 23), multiply=lambda s, w, x: fma(w, x, s)
     )
 
 

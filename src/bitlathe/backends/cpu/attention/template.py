@@ -109,7 +109,7 @@ class _VectorTile(AttentionTile):
     cpu: Cpu
 
     def attend(self, part: Part | None) -> None:
-        k, heads, schedule, cpu, state = self.k, self.heads, self.schedule, self.cpu, self.state
+        k, heads, schedule, cpu = self.k, self.heads, self.schedule, self.cpu
         self.count, self.run = self.block.tokens * heads.group, math.gcd(heads.page_size, _ABREAST * cpu.lanes)
         rows = round_up(schedule.tokens * heads.group, cpu.lanes)
         self.queries = k.scratch("queries", f32, rows, heads.size)
@@ -125,6 +125,7 @@ class _VectorTile(AttentionTile):
             state = self.in_segments(first, self.end_page, self.kernel.segment_pages, part)
         else:
             self.accumulate(first, self.end_page)
+            state = self.state
         if part:
             with k.when(part.is_split):
                 for row in self.rows():

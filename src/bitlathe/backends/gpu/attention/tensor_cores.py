@@ -32,7 +32,7 @@ def rows_on_tensor_cores(attention: Attention, gpu: Gpu) -> Rows | None:
     if not (attention.may_round and fits and heads.dtype.bits == 16 and heads.group <= _ROWS):
         return None
     mma = tensor_cores_for(parse_format(str(heads.dtype)).element, gpu)
-    return mma and Rows(mma, heads.group, _ROWS // heads.group, _ROWS // mma.rows)
+    return Rows(mma, heads.group, _ROWS // heads.group, _ROWS // mma.rows) if mma else None
 
 
 class MmaTile(RegisterTile):
