@@ -6,9 +6,10 @@ import numpy as np
 
 from bitlathe.decode.grid import Grid, grid_of
 from bitlathe.formats.elements import E8M0, Element, Float, code_values
+from bitlathe.formats.fitting import is_signed
 from bitlathe.formats.format import F32, Format
 from bitlathe.formats.rounding import levels_of
-from bitlathe.ir.expr import Expr, lift, lookup, maximum, minimum, select
+from bitlathe.ir.expr import Expr, Op, binary, lift, lookup, maximum, minimum, select
 from bitlathe.ir.functions import round_even
 from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16, u32
 
@@ -124,5 +125,31 @@ def scale_for(peak: Expr, format: Format) -> Expr:
     highest = levels_of(format.element).highest
     if format.scale == F32:
         return peak.bitcast(f32) / highest
-    power = maximum((peak & 0x7F800000) - (math.frexp(highest)[1] - 1 << 23), 1 << 22)
-    return select(peak < 0x7F800000, minimum(power, 254 << 23), 0x7FC00000).bitcast(f32)
+    return _power_of_two(peak, math.frexp(highest)[1] - 1)
+
+
+def fitted(top: Expr, bottom: Expr, format: Format) -> tuple[Expr, Expr]:
+    """The scale and the origin that `fit_range` gives a block with these extremes."""
+    assert format.scale
+    levels, is_power = levels_of(format.element), format.scale.element == E8M0
+    if format.zero or format.minimum:
+        bottom = bottom if format.minimum and is_signed(format.minimum) else minimum(bottom, 0)
+        scale = ((binary(Op.NAN_MAX, top, lift(0, f32)) if format.zero else top) - bottom) / (
+            levels.highest - levels.lowest
+        )
+        scale = _power_of_two(magnitude_bits(scale * 2), 0) if is_power else scale
+        return scale, bottom - scale * levels.lowest
+    peak, extreme = select(top > -bottom, top, bottom), max(levels.lowest, levels.highest, key=abs)
+    if is_power:
+        scale = _power_of_two(magnitude_bits(peak), math.frexp(levels.highest or extreme)[1] - 1)
+    elif levels.lowest != -levels.highest and (is_signed(format.scale) or levels.lowest * levels.highest >= 0):
+        scale = peak / extreme
+    else:
+        scale = binary(Op.NAN_MAX, top / levels.highest, bottom / levels.lowest)
+    return scale, lift(0, f32)
+
+
+def _power_of_two(magnitude: Expr, less: int) -> Expr:
+    """The e8m0 that is so many binades below the bits of a magnitude. It is NaN unless that is finite."""
+    power = maximum((magnitude & 0x7F800000) - (less << 23), 1 << 22)
+    return select(magnitude < 0x7F800000, minimum(power, 254 << 23), 0x7FC00000).bitcast(f32)

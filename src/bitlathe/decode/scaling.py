@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from bitlathe.decode.lanewise import ratio_to
 from bitlathe.ir.expr import Expr, fma
 
 
@@ -30,6 +31,12 @@ class Scaling:
             value = value if self.zero is None else value - self.zero
             value = value if self.scale is None else value * self.scale
         return value if self.minimum is None else value + self.minimum
+
+    def level(self, value: Expr) -> Expr:
+        """What is left of a value to round to the element. It is the inverse of `value`."""
+        value = value if self.minimum is None else value - self.minimum
+        value = value if self.scale is None else ratio_to(self.scale, value)
+        return value if self.zero is None else value + self.zero
 
     def factors(self, centre: int = 0) -> tuple[Expr, ...]:
         """For a sum of activations times levels less `centre`: its factor, and any factor of the activations' sum."""

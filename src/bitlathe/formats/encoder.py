@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Array, Encoded, check_finite, decode, spread
-from bitlathe.formats.elements import E8M0, Float, code_values
+from bitlathe.formats.elements import E8M0, Element, Float, code_values
 from bitlathe.formats.fitting import Fit, error_weights, fit_range, fit_search
 from bitlathe.formats.format import BUILT_IN, Format
 from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
@@ -16,9 +16,6 @@ from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
 Method: TypeAlias = Literal["nearest", "search"]
 
 _CHUNK_ELEMENTS: Final = 1 << 18  # The working arrays stay in cache, and threads seldom wait for Python's lock.
-# How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, ever does.
-_WIDE_SHORTFALL: Final = 2**-7
-_NARROW_SHORTFALL: Final = 2**-3
 _F32: Final = Float(8, 23)
 
 
@@ -83,6 +80,11 @@ def rescaled(levels: Array, shared: Mapping[str, Array]) -> Array:
     return np.asarray((levels - shared.get("zero", 0)) * shared["scale"] + shared.get("minimum", 0))
 
 
+def shortfall_of(element: Element) -> float:
+    """How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, does."""
+    return 2**-7 if element.bits > 8 else 2**-3
+
+
 def _encode(values: Array, format: Format, method: Method, name: str, subject: str) -> Encoded:
     element = format.element
     if isinstance(element, Float) and element.bits > 8:
@@ -104,7 +106,7 @@ def _scales(wanted: Array, format: Format, name: str) -> Encoded:
     """Encode scales. Near zero, where a format is coarse, they round up, so as not to clip or erase a block."""
     scales = _encode(wanted, format, "nearest", name, "needs scales")
     sizes, is_wide = np.abs(decode(scales)).astype(float), format.element.bits > 8
-    short = sizes * (1 + (_WIDE_SHORTFALL if is_wide else _NARROW_SHORTFALL)) < np.abs(wanted)
+    short = sizes * (1 + shortfall_of(format.element)) < np.abs(wanted)
     if is_wide:
         scales.codes.view(f"u{scales.codes.itemsize}")[short] += 1
     elif short.any():

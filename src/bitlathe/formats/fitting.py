@@ -27,7 +27,7 @@ def fit_range(blocks: Array, format: Format) -> Fit:
     assert format.scale
     levels, top, bottom = levels_of(format.element), blocks.max(axis=0).astype(float), blocks.min(axis=0).astype(float)
     if format.zero or format.minimum:
-        bottom = bottom if format.minimum and _is_signed(format.minimum) else np.minimum(bottom, 0)
+        bottom = bottom if format.minimum and is_signed(format.minimum) else np.minimum(bottom, 0)
         scale = ((np.maximum(top, 0) if format.zero else top) - bottom) / (levels.highest - levels.lowest)
         if format.scale.element == E8M0:
             scale = np.ldexp(1.0, _binade(scale) + 1)
@@ -36,7 +36,7 @@ def fit_range(blocks: Array, format: Format) -> Fit:
     peak, extreme = np.where(top > -bottom, top, bottom), max(levels.lowest, levels.highest, key=abs)
     if format.scale.element == E8M0:  # MX keeps the peak's binade, and so may clip the peak.
         scale = np.ldexp(1.0, _binade(peak) - _binade(np.array(levels.highest or extreme)))
-    elif levels.lowest != -levels.highest and (_is_signed(format.scale) or levels.lowest * levels.highest >= 0):
+    elif levels.lowest != -levels.highest and (is_signed(format.scale) or levels.lowest * levels.highest >= 0):
         scale = peak / extreme  # On a lopsided grid the peak takes the longer side, whatever its sign.
     else:
         scale = np.maximum(top / levels.highest, bottom / levels.lowest)
@@ -94,7 +94,7 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
     gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shifts
     to_beat = np.where((error > _NOISE * energy) & (start.scale != 0), energy - error, np.inf)
     better = (gain > to_beat) & (slope * stretches > 0)
-    if format.minimum and not _is_signed(format.minimum):
+    if format.minimum and not is_signed(format.minimum):
         better &= origin <= 0
     best = np.where(better, gain, -np.inf).argmax(axis=0), np.arange(len(unit))
     is_found = better[best]
@@ -111,7 +111,7 @@ def _stretches(format: Format, size: int) -> list[float]:
     clipping = 4 + max(math.log2(size / 32), 0)
     stretches = np.geomspace(max(neighbour / extreme, 2 / 3), 1 + clipping / len(levels.values), _STRETCHES)
     is_lopsided = levels.lowest < 0 < levels.highest != -levels.lowest
-    if is_lopsided and _is_signed(format.scale) and format.parts.keys() == {"scale"}:
+    if is_lopsided and is_signed(format.scale) and format.parts.keys() == {"scale"}:
         return [*stretches, *stretches[::2] * (levels.highest / levels.lowest if extreme < 0 else -1)]
     return [*stretches]
 
@@ -121,7 +121,7 @@ def _nearest_zero(wanted: Array, format: Format) -> Array:
     return nearest_values(wanted.astype(np.float32), format.element) if is_narrow else wanted.astype(np.float32)
 
 
-def _is_signed(format: Format) -> bool:
+def is_signed(format: Format) -> bool:
     """Whether neighbouring entries can differ in sign."""
     return format.element.bits > 8 or bool(format.zero or format.minimum) or levels_of(format.element).lowest < 0
 

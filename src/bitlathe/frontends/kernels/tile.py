@@ -9,7 +9,10 @@ from typing import Any, Final, NoReturn
 import numpy as np
 
 from bitlathe.errors import KernelError
+from bitlathe.formats.format import Format
+from bitlathe.formats.names import parse_format, weight_format
 from bitlathe.frontends.kernels import moves, numbers
+from bitlathe.frontends.kernels.formats import rounded
 from bitlathe.frontends.kernels.layouts import Layout, unwrapped
 from bitlathe.frontends.kernels.ndarray import NDArray
 from bitlathe.frontends.kernels.reads import now
@@ -29,7 +32,7 @@ from bitlathe.frontends.kernels.values import (
 )
 from bitlathe.frontends.kernels.writer import Point, is_writing, writer
 from bitlathe.ir.expr import Const, Expr, static
-from bitlathe.ir.types import DType, f32, i64
+from bitlathe.ir.types import DType, f32, float_type, i64
 
 MARK: Final = "\0"  # Around the number of a value in an f-string.
 
@@ -61,8 +64,9 @@ class Tile(NDArray):
         return _tile(moves.mapped(self._values, unwrapped(layout)))
 
     def convert(self, dtype: Any) -> "Tile":
-        """The same values in another type."""
-        return converted(self, as_dtype(dtype))
+        """The same values in another type. Or rounded to a format, and then read as f32 as a quantised weight is."""
+        wanted = _type_or_format(dtype)
+        return converted(self, wanted) if isinstance(wanted, DType) else Tile(rounded(self._values, wanted))
 
     def __getitem__(self, key: Any) -> "Tile":
         return _tile(moves.subscripted(self._values, as_key(key)), (self, key))
@@ -176,6 +180,21 @@ def as_dtype(given: Any) -> DType:
     if name not in known:
         raise KernelError(f"{given!r:.40} is no type of element. Use one of {', '.join(map(str, ELEMENTS.values()))}.")
     return known[name]
+
+
+def _type_or_format(given: Any) -> DType | Format:
+    """A format with no group and no parts rounds each element alone, unless its name asks for a scale in each row."""
+    if not isinstance(given, Format):
+        try:
+            return as_dtype(given)
+        except KernelError:
+            if not isinstance(given, str):
+                raise
+    format, scaled = parse_format(given), weight_format(given)
+    if format.element.bits > 8:
+        return float_type(format.element)
+    is_by_row = isinstance(given, str) and given.strip().lower().endswith("_row")
+    return scaled if format.group or format.parts or is_by_row else format
 
 
 def as_item(value: Any) -> Item:
