@@ -474,7 +474,7 @@ def test_the_public_surface_of_the_language():
     def public(value):
         return " ".join(sorted(name for name in dir(value) if not name.startswith("_")))
 
-    steps = "bind fission fuse lift parallel pipeline reorder replace split stage tile unroll vectorize"
+    steps = "block bind fission fuse lift parallel pipeline reorder replace split stage tile unroll vectorize"
     assert " ".join(sorted(lang.__all__)) == (
         "Layout Procedure Schedule Tile arange barrier bf16 boolean ceil ceil_div compute cos dot empty erf exp f16 "
         "f32 f64 floor full function i16 i32 i64 i8 instruction kernel load log max maximum min minimum parallel "

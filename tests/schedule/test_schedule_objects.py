@@ -131,12 +131,13 @@ def test_a_refusal_gives_the_statement_and_the_reason():
 
 def test_the_automatic_schedule_can_be_edited_and_run():
     fast = check_product(Schedule.automatic, m=50, n=70, k=33)
-    assert all(word in str(fast) for word in ("parallel(", "in register", "in scratch", "iota("))
+    assert all(word in str(fast) for word in ("parallel(", "reduce_add("))
+    assert "fmuladd" in fast.emit("llvm")
     assert "threads(" in str(check_product(lambda p: Schedule.automatic(p, NEWEST), NEWEST))
     assert "parallel(" not in str((p := smooth.procedure(f32[8, 8])).apply(Schedule.automatic(p)))
     position = next(n for n, step in enumerate(fast.schedule) if repr(step).startswith("Schedule().split('k'"))
     edited = check_product(lambda p: Schedule.automatic(p).edited(position, factor=7), m=50, n=70, k=33)
-    assert "[7, " in str(edited)
+    assert "for k < 7" in str(edited)
 
 
 def test_hbl_tiles_are_those_that_explain_bounds():

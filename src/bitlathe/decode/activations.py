@@ -7,7 +7,6 @@ from bitlathe.decode.lanewise import value_of
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Buffer, Expr, fma, iota, lift
 from bitlathe.ir.fingerprint import Composite
-from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import SHIFTER, DType, Kind, f32, float_type, i32, u8, u32
 from bitlathe.targets.instruction import Instruction
 
@@ -93,15 +92,11 @@ class Activations(Composite):
             return stored.cast(f32)
         return value_of(stored.cast(u32), layout.format.element) * self.scales[row, column // layout.group]
 
-    def operand(self, row: Expr, column: Expr) -> Expr:
-        layout = self.layout.instruction.activations.layout
-        return _in_every_lane(self.values[row, column + iota(layout.extent(Axis.SLOT))], layout.extent(Axis.LANE))
-
     def start(self, row: Expr, segment: Expr) -> Expr:
         instruction = self.layout.instruction
         if not instruction.is_integer:
             return lift(0, f32)
-        return _in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
+        return in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
 
     def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:
         """A total with one more segment's sums, given the weight's factors."""
@@ -119,7 +114,8 @@ class Activations(Composite):
         return fma(factors[1], self.totals[row, segment], total) if layout.has_totals else total
 
 
-def _in_every_lane(slots: Expr, lanes: int) -> Expr:
+def in_every_lane(slots: Expr, lanes: int) -> Expr:
+    """The few elements that one lane of an instruction takes, in every lane."""
     if slots.lanes == 1:
         return slots.broadcast(lanes)
     return slots.bitcast(DType(Kind.UINT, 8 * slots.dtype.nbytes)).broadcast(lanes).bitcast(slots.dtype)

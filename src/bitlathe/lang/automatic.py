@@ -7,23 +7,25 @@ from bitlathe.analysis.access_patterns import nominal
 from bitlathe.analysis.accesses import Scope
 from bitlathe.analysis.dependences import races
 from bitlathe.backends.cpu.gemm.cost import solve
+from bitlathe.backends.cpu.gemm.dots import as_contraction
+from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.gemm.view import View
 from bitlathe.backends.cpu.summary import vector_cycles
 from bitlathe.backends.gpu.loops import THREADS
 from bitlathe.backends.registry import has_backend
 from bitlathe.decode.operands import ArrayOperand
 from bitlathe.errors import TargetError
-from bitlathe.graph.contraction import Contraction, Epilogue
-from bitlathe.ir.expr import Binary, Const, Op, Var, iota
-from bitlathe.ir.loops import Loops
-from bitlathe.ir.stmt import For, LoopKind, Store
+from bitlathe.graph.contraction import Contraction
+from bitlathe.graph.fusion.contractions import Match, match_matrices, plain_epilogue
+from bitlathe.ir.expr import Op, Var, iota, static
+from bitlathe.ir.stmt import For, LoopKind
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, substitute, variables
 from bitlathe.lang.nests import LoopNest, attempted, isolated, unused
 from bitlathe.lang.primitives import Scheduled, kernel_of
 from bitlathe.lang.steps import buffer_names
 from bitlathe.schedule.loop_tasks import Body, solve_rule
-from bitlathe.schedule.sweeps import directly_nested
+from bitlathe.schedule.sweeps import directly_nested, terms_of
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target
 
@@ -109,26 +111,45 @@ def _vectorized(p: Scheduled, loop: str, lanes: int, order: list[str]) -> Schedu
 
 
 def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
-    """Give a nest the tiles of the contraction template, if it is a batch of matrix products."""
+    """Schedule a nest by the contraction template, if it is a batch of matrix products."""
     hottest = LoopNest.of((nest,))
-    if not (hottest and _view(hottest)):
+    if not (hottest and _product(hottest)):
         return p
     shape, buffer = [*hottest.loops.values()], hottest.store.place.buffer.name
 
-    def product(p: Scheduled) -> LoopNest | None:
+    def same(p: Scheduled) -> LoopNest | None:
         nests = (LoopNest.of((stmt,)) for stmt in kernel_of(p).body)
         return next(h for h in nests if h and h.store.place.buffer.name == buffer and [*h.loops.values()] == shape)
 
-    p, hottest = isolated(p, product)
-    c = _view(hottest)
-    assert c and isinstance(c.w, ArrayOperand)
-    view = View(c, cpu, cpu.fma)
-    s = solve((view.product({}),), cpu)
-    batch, (i,), (j,), (k,) = ([var.name for var in loops.variables] for loops in c.loops)
-    width = s.vectors * cpu.lanes
-    cuts = [(i, s.task_rows), (j, s.panels * width), (k, s.depth), (j, width), (i, s.rows)]
-    made = []
-    for name, side in cuts:
+    p, hottest = isolated(p, same)
+    found = _product(hottest)
+    assert found
+    others = [var.name for var in hottest.loops if var not in (found.rows + found.columns + found.depth).variables]
+    blocked = attempted(p, partial(_in_blocks, found=found, batch=others, cpu=cpu))
+    return _in_register_tiles(p, found, others, cpu) if blocked is p and hottest.store.place.dtype == f32 else blocked
+
+
+def _in_blocks(p: Scheduled, found: Match, batch: list[str], cpu: Cpu) -> Scheduled:
+    """Split a product into the template's tasks, and hand each to it. The sum stays whole, for the template to cut."""
+    contraction, _ = as_contraction(found, plain_epilogue(found.definition), cpu)
+    sides = Gemm(contraction).task(cpu) | {found.depth.variables[0]: static(found.depth.size)}
+    inner, outer = (found.rows + found.columns + found.depth).variables, {}
+    for var in inner:
+        outer[var] = unused(p, f"{var.name}o")
+        p = p.split(var.name, sides[var], names=(outer[var], var.name))
+    *tasks, blocks = *batch, *(outer[var] for var in sides)
+    return p.reorder(*tasks, blocks, *(var.name for var in inner)).parallel(*tasks).block(inner[0].name)
+
+
+def _in_register_tiles(p: Scheduled, found: Match, batch: list[str], cpu: Cpu) -> Scheduled:
+    """The template's tiles as plain steps, for a product that it cannot take: one with a guard, such as `k <= i`."""
+    place = found.definition.place
+    found = found if place.indices[-1] in variables(found.w) else found.swapped()
+    factors = ArrayOperand(found.x), ArrayOperand(found.w)
+    view = View(Contraction(*found.loops, *factors, plain_epilogue(found.definition)), cpu, cpu.fma)
+    s, (i, j, k) = solve((view.product({}),), cpu), (loops.variables[0].name for loops in found.loops[1:])
+    width, made = s.vectors * cpu.lanes, []
+    for name, side in (i, s.task_rows), (j, s.panels * width), (k, s.depth), (j, width), (i, s.rows):
         made.append(unused(p, f"{name}o"))
         p = p.split(name, side, names=(made[-1], name))
     rows, columns, blocks, panels, tiles = made
@@ -138,37 +159,21 @@ def _as_product(p: Scheduled, nest: For, cpu: Cpu) -> Scheduled:
     def in_vectors(p: Scheduled, loop: str) -> Scheduled:
         return p.vectorize(loop, cpu.lanes).unroll(loop)
 
-    for operand in dict.fromkeys(load.buffer.name for load in loads(c.w.value) if load.indices):
+    for operand in dict.fromkeys(load.buffer.name for load in loads(found.w) if load.indices):
         name = _new_buffer(p, f"{operand}_panel")
         p = attempted(p, lambda p: in_vectors(p.stage(operand, panels, name=name, order=(k, j)), f"{name}_in1"))  # noqa: B023
-    sums = _new_buffer(p, f"{buffer}_sums")
-    p = p.stage(buffer, tiles, memory="register", name=sums, order=(i, j))
+    sums = _new_buffer(p, f"{place.buffer.name}_sums")
+    p = p.stage(place.buffer.name, tiles, memory="register", name=sums, order=(i, j))
     for row, column in ((f"{sums}_in0", f"{sums}_in1"), (i, j), (f"{sums}_out0", f"{sums}_out1")):
         p = in_vectors(p, column).unroll(row)
     step = unused(p, f"{k}_step")
     return p.split(k, min(view.trip, s.depth), names=(k, step)).unroll(step)
 
 
-def _view(hottest: LoopNest) -> Contraction | None:
-    match hottest.store:
-        case Store(place, Binary(Op.MUL, x, w), Op.ADD) if place.dtype == f32 and place.indices:
-            x, w = (x, w) if place.indices[-1] in variables(w) else (w, x)
-        case _:
-            return None
-
-    def loops(*wanted: bool) -> Loops:
-        found = [var for var in hottest.loops if tuple(var in variables(each) for each in (place, x, w)) == wanted]
-        return Loops(tuple(found), tuple(hottest.loops[var] for var in found))
-
-    groups = loops(True, True, True), loops(True, True, False), loops(True, False, True), loops(False, True, True)
-    counts = [len(group.variables) for group in groups]
-    is_static = all(isinstance(extent, Const) and extent.value > 0 for extent in hottest.loops.values())
-    is_plain = loads(x) and loads(w) and not any(load.buffer.format for load in loads(x, w))
-    if counts[1:] != [1, 1, 1] or sum(counts) != len(hottest.loops) or not is_static or not is_plain:
-        return None
-    total = Var("total", f32)
-    return Contraction(*groups, ArrayOperand(x), ArrayOperand(w), Epilogue(total, place, total))
-
-
 def _new_buffer(p: Scheduled, name: str) -> str:
     return name if name not in buffer_names(kernel_of(p)) else _new_buffer(p, f"{name}_2")
+
+
+def _product(hottest: LoopNest) -> Match | None:
+    is_sum = hottest.store.combine is Op.ADD and not any(load.buffer.format for load in loads(hottest.store))
+    return match_matrices(terms_of(hottest.store, hottest.loops)) if is_sum else None

@@ -98,6 +98,10 @@ class Primitives(ABC):
         own = instruction if isinstance(instruction, Instruction) else _name(instruction)
         return self._step("replace", loop=_name(loop), instruction=own, target=_optional(target))
 
+    def block(self, loop: str) -> Self:
+        """Make the loops from this one inward a store to a block, which the compiler schedules as it does `dot`."""
+        return self._step("block", loop=_name(loop))
+
     def _step(self, kind: str, /, **arguments: Any) -> Self:
         return self._then(Step(kind, tuple(arguments.items())))
 

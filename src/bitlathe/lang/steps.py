@@ -117,6 +117,9 @@ class _Named:
     def replace(self, loop: str, instruction: Any, target: str | None) -> Kernel:
         return primitives.replace_by(self.kernel, self._loop(loop), meaning_of(instruction, target))
 
+    def block(self, loop: str) -> Kernel:
+        return primitives.block(self.kernel, self._loop(loop))
+
     def _each(self, primitive: Callable[[Kernel, Var], Kernel], loops: tuple[str, ...]) -> Kernel:
         kernel = self.kernel
         for var in map(self._loop, loops):

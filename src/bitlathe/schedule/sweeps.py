@@ -1,14 +1,14 @@
 """The parts of a user's kernel: its nests of parallel loops, and its *sweeps*, which store to a whole block."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from bitlathe.ir.builder import counter
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Binary, Expr, Op, Var, binary, fma, lift, maximum, unflatten
+from bitlathe.ir.expr import Binary, Expr, Op, Reduce, Var, binary, fma, lift, maximum, unflatten
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, For, Let, LoopKind, Stmt, Store
-from bitlathe.ir.walk import rewrite, walk, written
+from bitlathe.ir.walk import rewrite, variables, walk, written
 
 
 def directly_nested(body: Block, kind: LoopKind) -> tuple[list[For], Block]:
@@ -38,6 +38,15 @@ def definition_of(sweep: For) -> Compute:
     assert isinstance(store, Store)
     value = store.value if store.combine is None else binary(store.combine, store.place, store.value)
     return Compute(tuple(loop.var for loop in loops), tuple(loop.extent for loop in loops), store.place, value)
+
+
+def terms_of(store: Store, loops: Mapping[Var, Expr]) -> Compute:
+    """What loops around a store give each of its places. A loop that does not move the place becomes a reduction."""
+    axes, value = {var: loops[var] for var in loops if var in variables(store.place)}, store.value
+    for var in reversed([var for var in loops if var not in axes]):
+        assert store.combine
+        value = Reduce(store.combine, var, loops[var], value)
+    return Compute(tuple(axes), tuple(axes.values()), store.place, value)
 
 
 def contracted(stmt: Stmt) -> Stmt:

@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes
+from bitlathe.backends.cpu.gemm.broadcast import Broadcaster
+from bitlathe.backends.cpu.gemm.dots import as_contraction
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.cpu.summary import Summary
-from bitlathe.decode.operands import ArrayOperand
 from bitlathe.errors import KernelError
 from bitlathe.graph.contraction import Contraction, Epilogue
 from bitlathe.graph.fusion.contractions import match_matrices
 from bitlathe.graph.groups import Custom
 from bitlathe.ir.builder import free_parameters
-from bitlathe.ir.compute import Compute
+from bitlathe.ir.compute import Compute, reductions_in
 from bitlathe.ir.expr import (
     Buffer,
     Memory,
@@ -23,7 +24,7 @@ from bitlathe.ir.expr import (
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, Kernel, LoopKind, Stmt
 from bitlathe.ir.types import f32
-from bitlathe.ir.walk import relocated, rewrite, walk
+from bitlathe.ir.walk import relocated, rewrite, substitute, walk
 from bitlathe.schedule.loop_tasks import Body, rule_candidates
 from bitlathe.schedule.sweeps import contracted, definition_of, directly_nested, numbered, with_sweeps
 from bitlathe.schedule.whole_tiles import blend_local_masks, specialise_whole_tiles, trim_loops
@@ -31,6 +32,7 @@ from bitlathe.targets.cpu import Cpu
 
 _MOST_STACK_BYTES: Final = 4096  # For one array. A larger one could not stay in registers anyway.
 _MOST_SCRATCH_BYTES: Final = 1 << 30
+_SHORTEST_DOT: Final = 16  # A shorter sum does not repay interleaving its integers. Measured on Zen 5.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +73,20 @@ def _in_turn(stmt: Stmt) -> Stmt:
 
 
 def _sweep(definition: Compute, core: Cpu) -> Block:
-    if not (found := match_matrices(definition)) or found.batch.variables or definition.value.dtype != f32:
-        return ByRule(definition).as_one_task(core).body
-    total = Var("total", f32)
-    epilogue = Epilogue(total, found.fixed(definition.place), total)
-    return Gemm(Contraction(*found.loops, ArrayOperand(found.x), ArrayOperand(found.w), epilogue)).build(core).body
+    reductions = reductions_in(definition.value)
+    found = match_matrices(replace(definition, value=reductions[0])) if len(reductions) == 1 else None
+    if found and not found.batch.variables:
+        total = Var("total", reductions[0].dtype)
+        place, value = found.fixed((definition.place, substitute(definition.value, {reductions[0]: total})))
+        contraction, sums = as_contraction(found, Epilogue(total, place, value), core)
+        if _repays_template(contraction, core):
+            before = (stmt for each in sums for stmt in (Allocate(each.output), *_sweep(each, core)))
+            return *before, *Gemm(contraction).build(core).body
+    return ByRule(definition).as_one_task(core).body
+
+
+def _repays_template(c: Contraction, core: Cpu) -> bool:
+    """In the first cache, the rules multiply integers and f64 as fast, unless a dot instruction takes them."""
+    m, n, k = (static(loops.size) for loops in c.loops[1:])
+    has_dots = Broadcaster.of(c, core).stepper.depth > 1 and k >= _SHORTEST_DOT
+    return c.dtype == f32 or has_dots or (m * n + m * k + n * k) * c.dtype.nbytes > core.capacity(0)

@@ -145,7 +145,7 @@ def match_matrices(block: Compute) -> Match | None:
     (i,), (j,), (k,) = (each.variables for each in found.loops[1:])
     if found.depth.size is lift(1) or not ({i, k} <= variables(found.x) and k in variables(found.w)):
         return None
-    found = replace(found, x=found.fixed(found.x), w=found.fixed(found.w))
+    found = replace(found, definition=block, x=found.fixed(found.x), w=found.fixed(found.w))
     return found if block.axes.index(i) < block.axes.index(j) else found.swapped()
 
 

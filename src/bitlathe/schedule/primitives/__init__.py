@@ -4,6 +4,7 @@ Only the order of a reduction's terms may change, and with it how floats round. 
 taken at its word. For any other, `analysis.dependences` decides.
 """
 
+from bitlathe.schedule.primitives.block import block
 from bitlathe.schedule.primitives.loops import fission, fuse, reorder, split
 from bitlathe.schedule.primitives.mapping import bind_to_threads, parallel, unroll
 from bitlathe.schedule.primitives.memory import lift_allocation, stage
@@ -13,6 +14,7 @@ from bitlathe.schedule.primitives.vectorize import vectorize
 
 __all__ = [
     "bind_to_threads",
+    "block",
     "fission",
     "fuse",
     "lift_allocation",

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Final
 
-from bitlathe.analysis.access_patterns import is_computed, operations
+from bitlathe.analysis.access_patterns import gathers, is_computed, operations
 from bitlathe.backends.cpu.activations import uncrowded
 from bitlathe.backends.cpu.cost import cycles
 from bitlathe.backends.cpu.gemm.cost import Schedule
 from bitlathe.backends.cpu.gemm.steps import DepthBlock, Source, Steps, in_lanes_along, step_columns
 from bitlathe.backends.cpu.summary import vector_cycles
+from bitlathe.decode.activations import in_every_lane
 from bitlathe.decode.operands import ArrayOperand, EncodedOperand
 from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.expr import Const, Expr, Memory, ceil_div, iota, lift, minimum, static
@@ -37,7 +38,7 @@ class Broadcaster(ABC):
             case EncodedOperand() as x:
                 return EncodedBroadcaster(c, cpu, x)
             case ArrayOperand(value):
-                return ArrayBroadcaster(c, cpu, value)
+                return (ArrayBroadcaster if value.dtype == c.dtype else NarrowBroadcaster)(c, cpu, value)
         raise AssertionError(f"a {type(c.x).__name__} cannot be broadcast")
 
     @property
@@ -46,13 +47,21 @@ class Broadcaster(ABC):
         """The instruction for one row, whose operands are what one step decodes."""
 
     @property
-    def instructions(self) -> list[Instruction]:
-        """Those that the solver may choose among. All give the same bits."""
-        return [self.stepper]
-
     @abstractmethod
+    def span(self) -> int:
+        """A number of columns that no instruction may reach across."""
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        """Those that the solver may choose among. A tall one rounds floats in its own way, so it leaves no choice."""
+        own = (tall for tall in self.cpu.family.tall_instructions if tall.elements == self.stepper.elements)
+        tall = next((tall for tall in own if self.span % tall.depth == 0), None)
+        return [self.stepper, tall] if tall and tall.is_integer else [tall or self.stepper]
+
     def trip(self, instruction: Instruction) -> int:
         """The columns in one trip of the inner loop."""
+        steps = math.gcd(self.span, self.cpu.family.unrolled_steps * step_columns(self.stepper))
+        return math.lcm(steps, instruction.depth)
 
     @abstractmethod
     def stagings(self, instruction: Instruction) -> tuple[bool, ...]:
@@ -64,6 +73,10 @@ class Broadcaster(ABC):
 
     @abstractmethod
     def element(self, block: DepthBlock, row: Expr, offset: Expr) -> Expr: ...
+
+    def run(self, block: DepthBlock, row: Expr, offset: Expr, length: int) -> Expr:
+        """Neighbours along the sum, as an instruction takes them."""
+        return self.element(block, row, offset + iota(length))
 
     def tile(self, s: Schedule, instruction: Instruction, rows: int, depth: int) -> Tile:
         """The operand of one instruction, with the moves that lead to it from a matrix of that size."""
@@ -77,9 +90,18 @@ class Broadcaster(ABC):
 
     def source(self, steps: Steps, tile: Tile, block: DepthBlock, first: Expr, count: Expr) -> Source:
         """Make the moves of `tile` for a task's rows, and give their operands. Rows are counted from the `first`."""
-        k, lanes = steps.k, self.cpu.lanes
+        k, lanes, (height, step) = steps.k, self.cpu.lanes, tile.shape
         if (in_scratch := tile.at(Memory.SCRATCH)) is None:
-            return lambda row, offset: self.element(block, first + row, offset).broadcast(lanes)
+            return lambda row, offset: in_every_lane(self.run(block, first + row, offset, step), lanes)
+        if height > 1:  # A tall instruction takes a band of rows. The last row stands in for any that follow it.
+            bands = StoredTile.allocate(k, "bands", in_scratch, tile.layout)
+            operand = InstructionOperand(bands.buffer.dtype.scalar, tile.layout)
+            for band in k.serial(ceil_div(count, height), "band"):
+                rows = [k.let("row", first + minimum(band * height + row, count - 1)) for row in range(height)]
+                for index in k.serial(block.depth // step, "step"):
+                    runs = [self.run(block, row, index * step, step) for row in rows]
+                    k.store(bands[band, index], operand.arranged(runs, spatial(height, step)))
+            return lambda row, offset: bands[row // height, offset // step]
         staged = StoredTile.allocate(k, "rows", in_scratch)
         is_aligned = is_multiple(block.longest, lanes) and is_multiple(steps.length, lanes)
         for row in k.serial(count, "row"):
@@ -88,7 +110,7 @@ class Broadcaster(ABC):
                 k.store(staged[row, offsets], self.element(block, first + row, offsets))
             for offset in () if is_aligned else steps.last(block.depth, lanes):
                 k.store(staged[row, offset], self.element(block, first + row, offset))
-        return lambda row, offset: staged[row, offset].broadcast(lanes)
+        return lambda row, offset: in_every_lane(staged[row, offset + iota(step)], lanes)
 
 
 @dataclass(frozen=True)
@@ -99,8 +121,14 @@ class ArrayBroadcaster(Broadcaster):
     def stepper(self) -> Instruction:
         return self.cpu.fma if self.c.dtype == f32 else lanewise_multiply_add(self.cpu.lanes, self.c.dtype)
 
+    @property
+    def span(self) -> int:
+        return static(self.c.length)
+
     def trip(self, instruction: Instruction) -> int:
         """Whole runs of the sum's inner loops, which makes their subscripts constants."""
+        if instruction.depth > 1:
+            return super().trip(instruction)
         most, covered = self.cpu.family.unrolled_steps, 1
         for extent in (static(each) if isinstance(each, Const) else 0 for each in reversed(self.c.depth.extents[1:])):
             if not 0 < covered * extent <= _LONGEST_RUN * most:
@@ -123,6 +151,19 @@ class ArrayBroadcaster(Broadcaster):
         return self.c.bind(self.value, block.batch, row, step=block.start + offset)
 
 
+class NarrowBroadcaster(ArrayBroadcaster):
+    """An array in the type that a dot-product instruction takes. The sum is whole steps of that instruction."""
+
+    @property
+    def stepper(self) -> Instruction:
+        exact = (each for each in self.cpu.family.instructions if each.saturation is None)
+        return next(each for each in exact if each.activations.element == self.value.dtype)
+
+    def stagings(self, instruction: Instruction) -> tuple[bool, ...]:
+        is_at_hand = not (is_computed(self.value) or gathers(in_lanes_along(self.value, self.c.depth, self.cpu)))
+        return (False, True) if is_at_hand and instruction.height == 1 else (True,)
+
+
 @dataclass(frozen=True)
 class EncodedBroadcaster(Broadcaster):
     x: EncodedOperand
@@ -132,15 +173,8 @@ class EncodedBroadcaster(Broadcaster):
         return self.x.layout.instruction
 
     @property
-    def instructions(self) -> list[Instruction]:
-        """Integer sums are the same with a tall instruction or without. Floats round differently, so they keep one."""
-        fitting = (tall for tall in self.cpu.family.tall_instructions if self.x.layout.segment % tall.depth == 0)
-        tall = next((tall for tall in fitting if tall.elements == self.stepper.elements), None)
-        return [self.stepper, tall] if tall and tall.is_integer else [tall or self.stepper]
-
-    def trip(self, instruction: Instruction) -> int:
-        steps = math.gcd(self.x.layout.segment, self.cpu.family.unrolled_steps * step_columns(self.stepper))
-        return math.lcm(steps, instruction.depth)
+    def span(self) -> int:
+        return self.x.layout.segment
 
     def stagings(self, instruction: Instruction) -> tuple[bool, ...]:
         return (not self.x.layout.is_ready or instruction.height > 1,)
@@ -160,21 +194,6 @@ class EncodedBroadcaster(Broadcaster):
     def element(self, block: DepthBlock, row: Expr, offset: Expr) -> Expr:
         return self.x.activations.element(*self.stored_at(block, row, offset))
 
-    def source(self, steps: Steps, tile: Tile, block: DepthBlock, first: Expr, count: Expr) -> Source:
-        x, (height, step), k = self.x.activations, tile.shape, steps.k
-        if (in_scratch := tile.at(Memory.SCRATCH)) is None:
-            return lambda row, offset: x.operand(*self.stored_at(block, first + row, offset))
-        if height == 1:
-            return super().source(steps, tile, block, first, count)
-        # A tall instruction takes a band of rows. The last row stands in for any that follow it.
-        bands, operand = (
-            StoredTile.allocate(k, "bands", in_scratch, tile.layout),
-            InstructionOperand(x.layout.dtype, tile.layout),
-        )
-        for band in k.serial(ceil_div(count, height), "band"):
-            rows = [k.let("row", first + minimum(band * height + row, count - 1)) for row in range(height)]
-            for index in k.serial(block.depth // step, "step"):
-                starts = (self.stored_at(block, row, index * step) for row in rows)
-                runs = [x.values[row, column + iota(step)] for row, column in starts]
-                k.store(bands[band, index], operand.arranged(runs, spatial(height, step)))
-        return lambda row, offset: bands[row // height, offset // step]
+    def run(self, block: DepthBlock, row: Expr, offset: Expr, length: int) -> Expr:
+        row, column = self.stored_at(block, row, offset)
+        return self.x.activations.values[row, column + iota(length)]

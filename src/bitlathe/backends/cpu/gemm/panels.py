@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final, NamedTuple
@@ -19,7 +19,7 @@ from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Expr, Memory, ceil_div, iota, lift, maximum, static
-from bitlathe.ir.layout import repeat
+from bitlathe.ir.layout import repeat, spatial
 from bitlathe.ir.tile import StoredTile, Tile
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import masked
@@ -61,14 +61,15 @@ class Panels(ABC):
     c: Contraction
     cpu: Cpu
     instruction: Instruction
+    stepper: Instruction  # The one for a single row. An operand of a tall instruction is several of its own.
 
     @staticmethod
     def of(c: Contraction, cpu: Cpu, instruction: Instruction, stepper: Instruction) -> "Panels":
         match c.w:
             case PackedOperand() as w:
-                return PackedPanels(c, cpu, instruction, w, stepper)
+                return PackedPanels(c, cpu, instruction, stepper, w)
             case ArrayOperand(value):
-                return ArrayPanels(c, cpu, instruction, value)
+                return ArrayPanels(c, cpu, instruction, stepper, value)
         raise AssertionError(f"a {type(c.w).__name__} cannot fill the lanes")
 
     @property
@@ -122,6 +123,11 @@ class Panels(ABC):
         factors = (self._staged_factor(k, in_scratch, factor, block.depth) for factor in source.factors)
         return Panel(strip, block, lambda vector, offset: staged[vector, offset // step], tuple(factors))
 
+    def _joined(self, part: Callable[[int], Expr]) -> Expr:
+        """An operand of the instruction, from the stepper's at each of its columns."""
+        parts = [*map(part, range(0, self.instruction.depth, self.stepper.depth))]
+        return self.instruction.weights.arranged(parts, repeat(1, len(parts)) * self.stepper.weights.layout)
+
     def _stage_some(self, steps: Steps, staged: StoredTile, source: Panel) -> Iterable[Expr]:
         """Stage what has a quicker way, and give the offsets that are left to copy."""
         return steps.each(source.block.depth, steps.period)
@@ -155,50 +161,66 @@ class ArrayPanels(Panels):
         return self.reading.value
 
     def costs(self, access: Access) -> PanelCosts:
-        c, cpu = self.c, self.cpu
+        c, cpu, depth, slots = self.c, self.cpu, self.instruction.depth, self.stepper.depth
         if self.reading is Reading.TRANSPOSED:
-            return PanelCosts(None, cycles(operations(self.value) + 2 * math.log2(cpu.lanes), 2, 0, cpu), cpu.lanes)
+            stage = cycles(operations(self.value) + 2 * math.log2(cpu.lanes), 2, 0, cpu)
+            return PanelCosts(None, depth // slots * stage, cpu.lanes * slots)
         stage = vector_cycles(cpu, in_lanes_along(self.value, c.columns, cpu))
         if self.reading is Reading.CONTIGUOUS:  # A mask takes a register, as a decoder's does.
-            return PanelCosts(operations(self.value) + 0.5 * self.has_partial_strips, stage)
+            interleaving = math.log2(slots)
+            decode = operations(self.value) + 0.5 * self.has_partial_strips + interleaving
+            return PanelCosts(depth * decode, depth * (stage + interleaving / cpu.family.vector_ports))
         if access.steps:  # Nothing prefetches for a gather, and each lane may have its own line.
             apart = abs(access.steps[len((c.batch + c.rows + c.columns).variables) - 1]) * access.bits / 8
             stage += shared_cache_cycles(cpu.lanes * min(apart, cpu.line_bytes), cpu)
-        return PanelCosts(None, stage)
+        return PanelCosts(None, depth * stage)
 
     def in_place(self, block: DepthBlock, strip: Expr) -> Panel:
-        c, lanes = self.c, self.cpu.lanes
+        c, lanes, slots, weights = self.c, self.cpu.lanes, self.stepper.depth, self.stepper.weights
 
-        def operand(vector: Expr, offset: Expr) -> Expr:
+        def across(vector: Expr, offset: Expr) -> Expr:
             columns = (strip + vector) * lanes + iota(lanes)
             value = c.bind(self.value, block.batch, column=columns, step=block.start + offset)
             return (masked(value, c.columns.holds(columns)) if self.has_partial_strips else value).broadcast(lanes)
 
-        return Panel(strip, block, operand)
+        def part(vector: Expr, offset: Expr) -> Expr:
+            if slots > 1 and self.reading is Reading.TRANSPOSED:
+                runs = [self._run(block, (strip + vector) * lanes + lane, offset, slots) for lane in range(lanes)]
+                return weights.arranged(runs, spatial(lanes, slots))
+            rows = [across(vector, offset + slot) for slot in range(slots)]
+            return weights.arranged(rows, repeat(1, slots).spatial(lanes, 1))
+
+        return Panel(strip, block, lambda vector, offset: self._joined(lambda at: part(vector, offset + at)))
+
+    def _run(self, block: DepthBlock, column: Expr, offset: Expr, length: int) -> Expr:
+        """Neighbours along the sum. A column past the last repeats one that exists, and its sums are never stored."""
+        column = self.c.columns.nearest(column) if self.has_partial_strips else column
+        run = self.c.bind(self.value, block.batch, column=column, step=block.start + offset + iota(length))
+        return run.broadcast(length)
 
     def _stage_some(self, steps: Steps, staged: StoredTile, source: Panel) -> Iterable[Expr]:
-        """Transpose whole squares. A lane past the last column repeats one that exists, and is never stored."""
+        """Transpose whole squares of words. A word is what one lane takes in one step."""
         if self.reading is not Reading.TRANSPOSED:
             return super()._stage_some(steps, staged, source)
-        k, c, block, lanes = steps.k, self.c, source.block, self.cpu.lanes
+        k, c, block, lanes, slots = steps.k, self.c, source.block, self.cpu.lanes, self.stepper.depth
+        side, operands = lanes * slots, lanes * slots // steps.step
         for vector in k.serial(staged.tile.shape[0] // lanes, "vector"):
-            for chunk in k.serial(block.depth // lanes, "chunk"):
+            for chunk in k.serial(block.depth // side, "chunk"):
                 square = k.registers("square", c.dtype.vector(lanes), lanes)
                 for lane in k.unrolled(lanes, "lane"):
-                    column = (source.strip + vector) * lanes + lane
-                    column = c.columns.nearest(column) if self.has_partial_strips else column
-                    run = block.start + chunk * lanes + iota(lanes)
-                    k.store(square[lane], c.bind(self.value, block.batch, column=column, step=run))
+                    run = self._run(block, (source.strip + vector) * lanes + lane, chunk * side, side)
+                    k.store(square[lane], run.bitcast(square.dtype))
                 transpose(k, square)
-                for step in k.unrolled(lanes, "step"):
-                    k.store(staged[vector, chunk * lanes + step], square[step])
-        return () if is_multiple(c.length, lanes) else steps.last(block.depth, lanes)
+                for step in k.unrolled(operands, "step"):
+                    first, part = step * (steps.step // slots), self.stepper.weights.vector
+                    operand = self._joined(lambda at: square[first + at // slots].bitcast(part))  # noqa: B023
+                    k.store(staged[vector, chunk * operands + step], operand)
+        return () if is_multiple(c.length, side) else steps.last(block.depth, side, steps.step)
 
 
 @dataclass(frozen=True)
 class PackedPanels(Panels):
     w: PackedOperand
-    stepper: Instruction  # The one whose operands the decoder makes. A tall instruction takes several of them.
 
     @property
     def strips(self) -> Expr:
@@ -238,22 +260,16 @@ class PackedPanels(Panels):
         return self.c.bind(self.w.first_strip, batch) + strip
 
     def in_place(self, block: DepthBlock, strip: Expr) -> Panel:
-        weight, first, stepper, wanted = (
-            self.w.decoder,
-            self.stored_strip(block.batch, strip),
-            self.stepper,
-            self.instruction,
-        )
+        weight, first, stepper = self.w.decoder, self.stored_strip(block.batch, strip), self.stepper
 
         def factors(vector: Expr, offset: Expr) -> tuple[Expr, ...]:
             return weight.factors(weight.rows(first + vector), block.start + offset, stepper) if self.c.segment else ()
 
         def factor(which: int) -> Source:
-            return lambda vector, offset: factors(vector, offset)[which].broadcast(wanted.rows)
+            return lambda vector, offset: factors(vector, offset)[which].broadcast(stepper.rows)
 
         def decoded(vector: Expr, offset: Expr) -> Expr:
-            columns = (block.start + offset + column for column in range(0, wanted.depth, stepper.depth))
-            steps = [weight.operand(stepper, first + vector, column, not self.c.segment) for column in columns]
-            return wanted.weights.arranged(steps, repeat(1, len(steps)) * stepper.weights.layout)
+            start, is_scaled = block.start + offset, not self.c.segment
+            return self._joined(lambda column: weight.operand(stepper, first + vector, start + column, is_scaled))
 
         return Panel(strip, block, decoded, tuple(map(factor, range(len(factors(lift(0), lift(0)))))))

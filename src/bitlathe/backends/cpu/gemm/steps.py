@@ -65,7 +65,7 @@ class Steps:
             for step in self.k.unrolled(length // self.step, "step"):
                 yield trip * length + step * self.step
         if not is_multiple(self.length, length):
-            yield from self.last(depth, length)
+            yield from self.last(depth, length, self.step)
 
     def segments(self, depth: Expr, segment: int, each_round: Callable[[Expr], None]) -> Iterator[Expr]:
         """The offset of each segment. Short ones are unrolled together."""
@@ -75,11 +75,11 @@ class Steps:
             for inner in self.k.unrolled(together, "part"):
                 yield (outer * together + inner) * segment
 
-    def last(self, depth: Expr, unit: int) -> Iterator[Expr]:
-        """The offsets that follow the last multiple of `unit`."""
+    def last(self, depth: Expr, unit: int, stride: int = 1) -> Iterator[Expr]:
+        """The offsets, `stride` apart, that follow the last multiple of `unit`."""
         done = self.k.let("done", depth // unit * unit)
-        for step in self.k.serial(depth - done, "step"):
-            yield done + step
+        for step in self.k.serial((depth - done) // stride, "step"):
+            yield done + step * stride
 
 
 def register_tiles(

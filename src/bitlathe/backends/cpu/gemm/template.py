@@ -27,7 +27,7 @@ from bitlathe.backends.cpu.gemm.view import View, views_of
 from bitlathe.backends.cpu.summary import Summary
 from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Const, Expr, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.expr import Const, Expr, Var, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import f64
 from bitlathe.schedule.loops import is_multiple
@@ -45,6 +45,16 @@ class Gemm:
 
     def build(self, cpu: Cpu) -> Kernel:
         return self.instantiate(self.schedules(cpu), cpu)
+
+    def task(self, cpu: Cpu) -> dict[Var, int]:
+        """The sides of a task in a product of fixed matrices. Neighbouring tasks differ along the second."""
+        (s,) = self.schedules(cpu)
+        c = views_of(self.contraction, cpu)[s.view].c
+        (i,), (j,), m = c.rows.variables, c.columns.variables, static(c.rows.size)
+        panels = ceil_div(static(c.columns.size), s.vectors * cpu.lanes)
+        strips = ceil_div(panels, ceil_div(panels, s.panels)) * s.vectors
+        sides = [(i, ceil_div(m, ceil_div(m, s.task_rows))), (j, strips * cpu.lanes)]
+        return dict(sides[::-1] if s.rows_first else sides)
 
     def instantiate(self, schedules: tuple[Schedule, ...], cpu: Cpu) -> Kernel:
         """One kernel that picks among `schedules` by the number of rows that it is called with."""

@@ -102,7 +102,8 @@ def views_of(c: Contraction, cpu: Cpu) -> list[View]:
 
 def _arrangements(c: Contraction, cpu: Cpu) -> Iterator[Contraction]:
     """Either factor in the lanes, along a loop that walks it or the result in order; padded to vectors, or not."""
-    if not c.can_transpose:
+    _, weights, activations = Broadcaster.of(c, cpu).stepper.elements
+    if not c.can_transpose or weights != activations:
         yield c
         return
     both = [each for each in (c, c.transposed()) if each.columns.variables]
