@@ -60,7 +60,7 @@ def _parts(matrix: Values, format: Format) -> dict[str, Values]:
 
     blocks = Values.over(tuple(map(lift, (*counts, *sides))), in_blocks)
     top, bottom = (reduced(op, blocks, (2, 3), keepdims=False) for op in (Op.NAN_MAX, Op.NAN_MIN))
-    scale, origin = (elementwise(lambda *ends, n=n: fitted(*ends, format)[n], top, bottom) for n in (0, 1))
+    scale, origin = (elementwise(lambda high, low, n=n: fitted(high, low, format)[n], top, bottom) for n in (0, 1))
     parts = {"scale": _stored(scale, format.scale, is_scale=True)}
     if format.zero:
         zeros = elementwise(lambda scale, origin: ratio_to(scale, -origin), parts["scale"], origin)

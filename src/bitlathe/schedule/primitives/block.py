@@ -50,5 +50,6 @@ def _with_fixed_shapes(sweep: Block, extents: list[Expr], scope: Scope) -> Block
             if not loads(extent) and scope.given(tile < count - 1).proves(extent.equals(whole)):
                 others = [each for each in extents if each is not extent]
                 arms = (_with_fixed_shapes(substitute(sweep, {extent: n}), others, scope) for n in (whole, short))
-                return (If(tile < count - 1, *map(copied, arms)),)
+                then, otherwise = map(copied, arms)
+                return (If(tile < count - 1, then, otherwise),)
     return sweep
