@@ -34,6 +34,7 @@ _INEFFICIENT: Final = 1.25  # A register tile whose arithmetic is so many times 
 _ALIKE: Final = 1.01  # Arithmetic within this of the fastest is as good.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
 _SEGMENT_CYCLES: Final = 4  # A scaled segment's loop, its prefetches and the wait for its last sums.
+_STORE_CYCLES: Final = 0.5  # A segment's stores of totals come in a burst, which arithmetic does not hide.
 _PENDING_LINES: Final = 16  # The cache lines that a core can be fetching at once.
 _PACKING_SPEED: Final = 4  # How many times faster a copy between caches is than one from memory.
 _TASKS_PER_CORE: Final = (1, 4, 16, 64)  # Few tasks repeat the least work, and many keep the cores in step.
@@ -353,14 +354,15 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
         if encoding and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
             scaled = min(size, m)
+            in_scratch = 0 if tile.holds_totals else scaled * vectors
             operations = scaled * vectors * (encoding.scaling_operations + 1) + vectors * encoding.shifted
-            accesses = (2 + encoding.has_totals) * scaled + vectors + (0 if tile.holds_totals else 2 * scaled * vectors)
+            accesses = (2 + encoding.has_totals) * scaled + vectors + 2 * in_scratch
             if instruction.tiles:  # They come out through memory, and those of another tall one by shuffles.
                 accesses += (size + scaled) * vectors
             else:
                 operations += size * vectors * (height > 1)
             segments = product.extent(product.depth) / encoding.segment
-            time += segments * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES)
+            time += segments * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES + _STORE_CYCLES * in_scratch)
         return time
 
     if not product.symbolic and (even := even_tiles(m, rows, instruction)):
