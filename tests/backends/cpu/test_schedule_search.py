@@ -95,9 +95,9 @@ def test_the_lower_bound_prunes_tiles_that_arithmetic_alone_does_not(monkeypatch
         monkeypatch.setattr(
             cost, "space", lambda product, batch, cpu: tried.extend(batch) or space(product, batch, cpu)
         )
-        return search(products, cpu), len(tried)
+        return [search(*each) for each in problems], len(tried)
 
-    (products, cpu), space = problem("quantised"), cost.space
+    problems, space = [problem(*each) for each in EVERYWHERE], cost.space
     best, with_bound = tiles_tried()
     monkeypatch.setattr(policy, "least_bits", lambda nest, memories, processors: 0 * memories)
     same, without = tiles_tried()
