@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import bitlathe as bl
+from bitlathe import lang
 from bitlathe.targets.host import host
 from tests.support.arrays import normal
 from tests.support.c_callers import CALLER, GENERATOR, called, caller
@@ -30,6 +31,18 @@ def exported(function, inputs, folder, target="generic"):
         raw = raw[own.size * np.dtype(dtype).itemsize :]
     assert not raw
     return pairs
+
+
+@pytest.mark.parametrize(("size", "input_size"), [(1e20, 1e-20), (1e-25, 1e30)])
+def test_a_scale_after_a_product_does_not_take_its_weights_out_of_range(size, input_size, tmp_path):
+    x, w, scale = normal(5, 24) * input_size, normal(24, 20, seed=1) * size, normal(20, seed=2) * size
+
+    def scaled(x):
+        return (x @ w) * scale
+
+    ((from_c, expected),) = exported(scaled, [x], tmp_path)
+    for actual in (from_c, lang.function(scaled)(x)):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def network(target):

@@ -6,7 +6,7 @@ for each region of temporaries, each size, each input, each output and any fault
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from itertools import accumulate
@@ -87,13 +87,13 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     )  # fmt: skip
 
 
-def _lowered(subject: Subject, name: str, cpu: Cpu, folds_scales: bool = True) -> tuple[Plan, dict[Buffer, Array]]:
+def _lowered(subject: Subject, name: str, cpu: Cpu) -> tuple[Plan, dict[Buffer, Array]]:
     """The plan, and the constants that its early stage makes. That stage runs here, whatever the target."""
-    plan = lower(subject.graph, backend_for(cpu), Lowering(subject.foldable, folds_scales=folds_scales), name)
+    plan = lower(subject.graph, backend_for(cpu), Lowering(subject.foldable, folds_scales=subject.folds_scales), name)
     early = Preparation(plan, backend_for(host()))
     prepared = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in early.results}
     is_finite = early.fill({**subject.foldable, **prepared}, thread_count(None))
-    return (plan, prepared) if is_finite else _lowered(subject, name, cpu, folds_scales=False)
+    return (plan, prepared) if is_finite else _lowered(replace(subject, folds_scales=False), name, cpu)
 
 
 def _laid_out(sizes: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:

@@ -47,6 +47,7 @@ class Subject:
     outputs: dict[str, Buffer]
     stored: Callable[[Mapping[Buffer, Decoder]], Mapping[Buffer, Array]]  # Every constant, given the weights' packing.
     foldable: Mapping[Buffer, Array] = field(default_factory=dict)  # The constants that may be folded and packed.
+    folds_scales: bool = False  # A module's are folded into its weights, as when it is frozen.
     description: str = "Computes the outputs from the inputs."
     sizes: Sequence[Size] = ()  # The caller's. None is negative, or beyond 32 bits.
     conditions: Sequence[Expr] = ()  # On those sizes.

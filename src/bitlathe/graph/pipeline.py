@@ -36,7 +36,7 @@ class Lowering:
     weights: Format | None = None  # What layers round their constants to,
     activations: Format | None = None  # and their inputs.
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
-    folds_scales: bool = True
+    folds_scales: bool = True  # As for batch norm. A scaled weight may overflow where the result would not.
     runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 
 

@@ -89,7 +89,8 @@ class Function:
 
     def _compile(self, constants: Mapping[str, Any], kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
         trace, interface = self._traced(constants, kinds, is_guarded=True)
-        compiled = compile_graph(trace.graph, self._name, target, Lowering(arrays := trace.captured_arrays))
+        arrays = trace.captured_arrays
+        compiled = compile_graph(trace.graph, self._name, target, Lowering(arrays, folds_scales=False))
         compiled.prepare(arrays, thread_count(None))
         return Runnable(compiled, trace.checks, arrays), interface
 
@@ -135,7 +136,7 @@ def plan_of(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     """The kernels that a call with these arguments would run."""
     values = function._read(args, kwargs, None)[1]
     trace, _ = function._traced(*_kinds(values, has_strides=True), is_guarded=True)
-    return lower(trace.graph, backend, Lowering(trace.captured_arrays), function._name)
+    return lower(trace.graph, backend, Lowering(trace.captured_arrays, folds_scales=False), function._name)
 
 
 def _result(array: Traced) -> Buffer:
