@@ -5,8 +5,9 @@ weights that are picked at run time.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from bitlathe.analysis.access_patterns import accesses_of
 from bitlathe.analysis.nest import Access
@@ -32,6 +33,10 @@ class Operand(Composite, ABC):
     @abstractmethod
     def accesses(self, loops: Sequence[Var], own: Loops, exact: bool) -> list[Access]:
         """What it reads in a nest of `loops`, of which it moves along its `own`. The main access comes first."""
+
+    @abstractmethod
+    def mapped(self, function: Callable[[Expr], Expr]) -> Self:
+        """With a function of each of its expressions of the product's loops."""
 
     @property
     def name(self) -> str | None:
@@ -61,6 +66,9 @@ class ArrayOperand(Operand):
     def accesses(self, loops: Sequence[Var], own: Loops, exact: bool) -> list[Access]:
         return accesses_of(loops, loads(self.value), None, exact)
 
+    def mapped(self, function: Callable[[Expr], Expr]) -> Self:
+        return replace(self, value=function(self.value))
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedOperand(Operand):
@@ -75,6 +83,9 @@ class EncodedOperand(Operand):
     def accesses(self, loops: Sequence[Var], own: Loops, exact: bool) -> list[Access]:
         (stored,) = accesses_of(loops, [self.activations.values[self.row, own.variables[-1]]], None, exact)
         return [Access("activations", stored.subscripts, 8 * self.layout.bytes_per_column)]
+
+    def mapped(self, function: Callable[[Expr], Expr]) -> Self:
+        return replace(self, row=function(self.row))
 
     @property
     def layout(self) -> ActivationLayout:
@@ -95,6 +106,9 @@ class PackedOperand(Operand):
         moving = (unit_vector(at, len(loops)) for at, var in enumerate(loops) if var in own.variables)
         packing = self.weight.packing
         return [Access("weight", tuple(moving), packing.format.bits_per_element(packing.shape))]
+
+    def mapped(self, function: Callable[[Expr], Expr]) -> Self:
+        return replace(self, first_strip=function(self.first_strip))
 
     @property
     def name(self) -> str:

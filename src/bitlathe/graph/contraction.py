@@ -1,16 +1,20 @@
 """A contraction: a batch of matrix products with its epilogue, which every back end has a template for."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from bitlathe.analysis.access_patterns import Sizes, accesses_of, at_sizes, needed_once
 from bitlathe.analysis.nest import Nest
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.operands import Operand
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, lift
+from bitlathe.graph.runs import SortIntoRuns
+from bitlathe.ir.builder import loop_variable
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, ceil_div, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.loops import Loops
-from bitlathe.ir.types import DType
+from bitlathe.ir.types import DType, i64
 from bitlathe.ir.walk import Tree, loads, substitute
 
 
@@ -30,6 +34,20 @@ class Epilogue(Composite):
 
 
 @dataclass(frozen=True, slots=True)
+class Ragged(Composite):
+    """How many of a grouped product's rows each batch has."""
+
+    rows: Expr  # Of one batch. It is loaded, and may be zero.
+    total: Expr  # Of them all.
+    weights: int  # The number that they pick among.
+
+    def evenly(self, size: Callable[[Expr], int]) -> tuple[int, int]:
+        """The batches that have rows, and the rows of each, if those are spread evenly."""
+        batches = min(self.weights, total := size(self.total))
+        return batches, ceil_div(total, batches)
+
+
+@dataclass(frozen=True, slots=True)
 class Contraction(Composite):
     """`epilogue(sum(x * w))`. Only x moves with the rows, and only w with the columns."""
 
@@ -40,6 +58,7 @@ class Contraction(Composite):
     x: Operand
     w: Operand
     epilogue: Epilogue
+    ragged: Ragged | None = None  # If so, the extent of `rows` is only a limit.
 
     @property
     def name(self) -> str:
@@ -75,8 +94,34 @@ class Contraction(Composite):
         """Whether neither factor is stored for its side of an instruction."""
         return not (self.x.layout or self.w.decoder)
 
+    @property
+    def has_fixed_rows(self) -> bool:
+        return self.rows.is_static and not self.ragged
+
+    def rows_in(self, batch: Expr) -> Expr:
+        return self.bind(self.ragged.rows, batch) if self.ragged else self.rows.size
+
     def transposed(self) -> "Contraction":
         return replace(self, rows=self.columns, columns=self.rows, x=self.w, w=self.x)
+
+    def in_runs(self, runs: SortIntoRuns) -> "Contraction":
+        """With a batch for each run of rows that pick the same weight."""
+        (sorted_row,), (count,), epilogue = self.rows.variables, runs.run_keys.shape, self.epilogue
+        run, row = loop_variable("run", count), loop_variable(sorted_row.name, runs.longest)
+        start, end = (runs.starts[at].cast(i64) for at in (run, run + 1))
+
+        def in_run(tree: Tree) -> Tree:
+            return substitute(substitute(tree, {runs.keys[sorted_row]: runs.run_keys[run]}), {sorted_row: start + row})
+
+        return replace(
+            self,
+            batch=Loops((run,), (count,)),
+            rows=Loops((row,), (runs.longest,)),
+            x=self.x.mapped(in_run),
+            w=self.w.mapped(in_run),
+            epilogue=replace(epilogue, place=in_run(epilogue.place), value=in_run(epilogue.value)),
+            ragged=Ragged(end - start, self.rows.size, runs.count),
+        )
 
     def bind(self, tree: Tree, batch: Index, row: Index = 0, column: Index = 0, step: Index = 0) -> Tree:
         """An expression of the loops, at one point of the product."""
@@ -87,6 +132,8 @@ class Contraction(Composite):
         """The result, x and w are its first accesses. If `exact`, nothing in it may overstate a lower bound."""
         loops = [var for group in self.loops for var in group.variables]
         extents = [at_sizes(extent, sizes) for group in self.loops for extent in group.extents]
+        if self.ragged:
+            extents[:2] = self.ragged.evenly(partial(at_sizes, sizes=sizes))
         if self.x.layout and not exact:
             extents[-1] = self.x.layout.columns
         place = self.epilogue.place

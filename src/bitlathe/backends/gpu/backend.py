@@ -31,7 +31,7 @@ from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.types import DType, f32, u32
-from bitlathe.ir.walk import variables
+from bitlathe.ir.walk import applied, variables
 from bitlathe.progress import Progress
 from bitlathe.runtime.device import Device
 from bitlathe.runtime.program import Program
@@ -72,17 +72,30 @@ class GpuBackend(Backend):
         return f"{self.units} multiprocessors, taken to run at {self.gpu.gigahertz:g} GHz"
 
     def legalize(self, graph: Graph) -> Graph:
-        """The template reads converted activations only along one loop, so convolutions do without them."""
+        """The template reads converted activations only as a run of rows, along one loop.
+
+        So a grouped product's rows are gathered as they are converted, and a convolution does without them.
+        """
         conversions = {op.output: op for op in graph.computes if op.output.format}
+        g = Graph([], set(graph.temporaries))
 
         def exact(load: Load) -> Expr:
             return conversions[load.buffer].at(*load.indices)[1] if load.buffer in conversions else load
 
         def legal(operation: Operation) -> Operation:
             found = None if conversions.keys().isdisjoint(operation.reads) else match_contraction(operation, graph)
-            return operation.with_loads(exact) if found and not self.accept(found) else operation
+            if not found or self.accept(found):
+                return operation
+            if not found.runs or (x := found.converted) is None:
+                return operation.with_loads(exact)
+            loops = found.rows + found.depth
+            assert x.buffer.format
+            rows = g.compute("gathered", loops.extents, lambda *at: applied(exact(x), loops.variables, at))
+            return replace(found, x=nn.convert(g, rows, x.buffer.format)[loops.variables]).rebuilt()
 
-        return replace(graph, operations=[*map(legal, graph.operations)])
+        for operation in graph.operations:
+            g.operations.append(legal(operation))
+        return g
 
     def fuse(self, graph: Graph) -> Graph:
         return find_attention(graph, self.page_size)

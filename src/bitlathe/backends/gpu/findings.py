@@ -34,7 +34,7 @@ def findings_of(group: Group, calls: int, sizes: Sizes, gpu: Gpu) -> KernelFindi
         decoder = f"keys and values in {group.stored_as}"
     if isinstance(group, Contraction):
         product = Product.of(group, gpu)
-        problem, rate = product.problem(at_sizes(product.view.rows.size, sizes)), product.instruction.per_cycle
+        problem, rate = product.problem(partial(at_sizes, sizes=sizes)), product.instruction.per_cycle
         tiling, partition = solver.solve(problem, gpu)
         modelled = 8 * solver.cache_bytes(problem, tiling, partition), 8 * solver.memory_bytes(problem)
         traffic, cycles = [*map(max, traffic, modelled)], solver.cycles(problem, tiling, partition, gpu)

@@ -8,7 +8,7 @@ from bitlathe.backends.gpu.custom import custom_launch
 from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.gemm.cost import solve
 from bitlathe.backends.gpu.gemm.product import Product
-from bitlathe.backends.gpu.gemm.template import contraction
+from bitlathe.backends.gpu.gemm.template import contraction, over_all_runs
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
@@ -39,8 +39,10 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
             return ruled(*encoding_steps(group, gpu))
         case Contraction() if size(group.rows.size) and size(group.columns.size):
             product = Product.of(group, gpu)
-            rows = size(product.view.rows.size)
-            return [contraction(product, rows, *solve(product.problem(rows), gpu))]
+            rows, (tiling, partition) = size(product.view.rows.size), solve(product.problem(size), gpu)
+            if group.ragged:
+                partition = over_all_runs(partition, product, tiling, size(group.batch.size), rows)
+            return [contraction(product, rows, tiling, partition)]
         case Attention():
             return attention_launches(group, size, gpu)
     assert isinstance(group, Contraction), f"a GPU has no kernel for a {type(group).__name__}"

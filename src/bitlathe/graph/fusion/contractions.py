@@ -7,6 +7,7 @@ from typing import Final, TypeGuard
 from bitlathe.graph.contraction import Epilogue
 from bitlathe.graph.fusion.renaming import inverse
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.runs import SortIntoRuns
 from bitlathe.ir.affine import Sum, is_size
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, lift, round_up, static
@@ -30,6 +31,7 @@ class Match:
     w: Expr
     weight: Buffer | None = None  # If w just reads one: whole rows, one for each column, from `first_row` on.
     converted: Load | None = None  # If, beside that, x just reads converted activations, along their rows.
+    runs: SortIntoRuns | None = None  # If, beside that, each row picks its weight by one of these sorted keys.
 
     @property
     def loops(self) -> tuple[Loops, Loops, Loops, Loops]:
@@ -125,11 +127,21 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
     rows, columns = [axis for axis in free if axis not in in_w], [a for a in free if a in in_w and a not in batch]
     found = Match(operation, loops(batch), loops(rows), loops(columns), loops(depth), x, w)
     if weight is not None and columns and found.is_in_order(weight):
+        found = _in_runs(replace(found, weight=weight.buffer), graph)
         if _has_format(x) and x.buffer in graph.temporaries and x.indices[1] is depth[-1]:
-            return replace(found, weight=weight.buffer, converted=x)
-        found = replace(found, weight=weight.buffer)
+            return replace(found, converted=x)
     if lift(0) in extents.values() or not (loads(x) and loads(w) and (columns or in_x.intersection(rows))):
         return None  # No element is used twice, so registers have nothing to hold.
+    return found
+
+
+def _in_runs(found: Match, graph: Graph) -> Match:
+    """A grouped product, if each batch is one row whose weight depends on nothing but its sorted key."""
+    match found.batch.variables, found.rows.variables, loads(found.first_row):
+        case (row,), (), [Load(keys, (index,)) as key] if index is row:
+            sorts = (each for each in graph.operations if isinstance(each, SortIntoRuns) and each.keys is keys)
+            if row not in variables(substitute(found.w, {key: lift(0, key.dtype)})) and (runs := next(sorts, None)):
+                return replace(found, batch=Loops(), rows=found.batch, runs=runs)
     return found
 
 

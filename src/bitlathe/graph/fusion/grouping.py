@@ -145,7 +145,8 @@ class _Grouper:
             return
         place, value = found.fixed((epilogue.place, decoded(epilogue.value)))
         epilogue = replace(epilogue, place=place, value=value)
-        self.result.groups.append(Contraction(*found.loops, self.x_of(found), self.w_of(found), epilogue))
+        contraction = Contraction(*found.loops, self.x_of(found), self.w_of(found), epilogue)
+        self.result.groups.append(contraction.in_runs(found.runs) if found.runs else contraction)
 
     def x_of(self, found: Match) -> Operand:
         if found.weight is None or (x := found.converted) is None:

@@ -41,7 +41,7 @@ class Prefetcher:
 
     def _parts(self, weight: Decoder, most: int) -> int:
         """A power of two, that leaves each trip at least a line to fetch."""
-        if weight.packing.format.is_scaled or not self.c.rows.is_static:
+        if weight.packing.format.is_scaled or not self.c.has_fixed_rows:
             return 1
         lines = self.trip * self.lanes * weight.packing.format.element.bits // 8 // self.cpu.line_bytes
         return 1 << max(min(most, lines), 1).bit_length() - 1
@@ -51,7 +51,8 @@ class Prefetcher:
         k, c, width = self.k, self.c, self.schedule.vectors * self.lanes
         for place in () if self.schedule.streams else loads(c.epilogue.place, c.epilogue.value):
             in_rows = not variables(place).isdisjoint(c.rows.variables)
-            if in_rows and not loads(*place.indices) and not gathers(in_lanes_along(place, c.columns, self.cpu)):
+            is_affine = variables(*loads(*place.indices)).isdisjoint((c.rows + c.columns).variables)
+            if in_rows and is_affine and not gathers(in_lanes_along(place, c.columns, self.cpu)):
                 per_line = self.cpu.line_bytes // place.buffer.dtype.nbytes
                 for _, (m, line) in k.tasks(repeat(rows, ceil_div(width, per_line))):
                     column = panel.strip * self.lanes + width - 1 - line * per_line

@@ -16,14 +16,15 @@ from bitlathe.schedule.loops import zero_unless
 class Results:
     """Those of one task. If they are to be encoded, they wait in scratch until its last panel is done."""
 
-    def __init__(self, k: Builder, view: View, schedule: Schedule, row: Expr, column: Expr) -> None:
+    def __init__(self, k: Builder, view: View, schedule: Schedule, batch: Expr, row: Expr, column: Expr) -> None:
         self.k, self.c, self.schedule, self.cpu, self.row, self.column = k, view.c, schedule, view.cpu, row, column
         self.lanes, self.place = view.instruction.rows, view.c.epilogue.place
         self.unit, self.has_partial_strips = view.w.unit, view.w.has_partial_strips
         self.width = schedule.panels * schedule.vectors * self.lanes
         if self.c.epilogue.encoded:
-            m, n = self.place.indices
-            self.place = k.scratch("results", f32, schedule.task_rows, self.width)[m - row, n - column]
+            self.stored_row = k.let("stored_row", self.c.bind(self.place.indices[0], batch, row))
+            results = k.scratch("results", f32, schedule.task_rows, self.width)
+            self.place = results[self.c.rows.position - row, self.place.indices[1] - column]
 
     def finish(self, rows: Expr, row: Expr, panel: Panel, repeated: Expr, total: Source) -> None:
         """Apply the epilogue to a register tile, except for the strips that the panel before it has done."""
@@ -53,11 +54,11 @@ class Results:
         k, padded, exact = self.k, output.layout.columns, static(self.c.columns.size)
 
         def value(row: Expr, column: Expr) -> Expr:
-            result = self.place.buffer[row - self.row, column - self.column]
+            result = self.place.buffer[row - self.stored_row, column - self.column]
             is_whole = exact == padded and padded % self.c.epilogue.granule == 0
             return result if is_whole else zero_unless(column < exact, result)
 
         count = k.let("count", select(is_last, padded - self.column, minimum(columns, padded - self.column)))
         for m in k.serial(rows, "row"):
-            span = Span(self.row + m, self.column, count, self.width + padded - exact)
+            span = Span(self.stored_row + m, self.column, count, self.width + padded - exact)
             encode_span(k, output, span, value, self.cpu)

@@ -12,7 +12,7 @@ Each total receives its terms in the order of the sum under every schedule, so a
 A long sum is cut into *chains* at fixed steps, whose f32 totals are added up in f64.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -26,10 +26,11 @@ from bitlathe.backends.cpu.gemm.steps import DepthBlock, register_tiles
 from bitlathe.backends.cpu.gemm.view import View, views_of
 from bitlathe.backends.cpu.summary import Summary
 from bitlathe.graph.contraction import Contraction
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Const, Expr, Var, ceil_div, lift, maximum, minimum, round_up, select, static
-from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.types import f64
+from bitlathe.ir.expr import Const, Expr, Interval, Var, ceil_div, lift, maximum, minimum, round_up, select, static
+from bitlathe.ir.stmt import Kernel, Let
+from bitlathe.ir.types import f64, i64
 from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
 
@@ -58,18 +59,34 @@ class Gemm:
 
     def instantiate(self, schedules: tuple[Schedule, ...], cpu: Cpu) -> Kernel:
         """One kernel that picks among `schedules` by the number of rows that it is called with."""
-        k, views = Builder(), views_of(self.contraction, cpu)
-        *smaller, largest = (_Variant(k, views[schedule.view], schedule) for schedule in schedules)
-        count = largest.tasks
-        for variant in reversed(smaller):
-            count = select(variant.applies, variant.tasks, count)
-        for task in k.parallel(count):
+        k, c, views = Builder(), self.contraction, views_of(self.contraction, cpu)
+        # Each batch of a grouped product picks for itself.
+        own_rows = Var("rows", i64, Interval(0, bounds(c.rows.size).high)) if c.ragged else None
+        *smaller, largest = variants = [_Variant(k, views[each.view], each, own_rows) for each in schedules]
+
+        def branches() -> Iterator[_Variant]:
             with ExitStack() as other_branches:
                 for variant in smaller:
                     with k.when(variant.applies):
-                        variant.task(task)
+                        yield variant
                     other_branches.enter_context(k.otherwise())
-                largest.task(task)
+                yield largest
+
+        if own_rows is None:
+            count = largest.tasks
+            for variant in reversed(smaller):
+                count = select(variant.applies, variant.tasks, count)
+            for task in k.parallel(c.batch.size * count):
+                for variant in branches():
+                    variant.task(*variant.batch_of(task))
+            return k.kernel("contraction")
+        most = _most_tasks(variants, c.rows.size)
+        for task in k.parallel(c.batch.size * most):
+            batch, own = k.let("batch", task // most), k.let("in_batch", task % most)
+            k.add(Let(own_rows, c.rows_in(batch)))
+            for variant in branches():
+                with k.when(own < variant.tasks):
+                    variant.task(batch, own)
         return k.kernel("contraction")
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
@@ -104,12 +121,13 @@ class Gemm:
 class _Variant:
     """The template under one schedule."""
 
-    def __init__(self, k: Builder, view: View, schedule: Schedule) -> None:
+    def __init__(self, k: Builder, view: View, schedule: Schedule, own_rows: Expr | None) -> None:
         self.k, self.view, self.c, self.schedule = k, view, view.c, schedule
         self.steps, (self.x_tile, self.w_tile) = view.steps(k, schedule), view.tiles(schedule, {})
         self.loops = TaskLoops(self.steps, view, schedule, self.x_tile, self.w_tile)
         self.prefetcher = Prefetcher(self.steps, view, schedule)
-        self.instruction, self.lanes, self.m = view.instruction, view.instruction.rows, view.c.rows.size
+        self.instruction, self.lanes = view.instruction, view.instruction.rows
+        self.m = view.c.rows.size if own_rows is None else own_rows
         self.strips = view.w.strips
         is_static = isinstance(self.strips, Const)
         assert not is_static or schedule.vectors <= static(self.strips), "a panel is no wider than w"
@@ -120,24 +138,24 @@ class _Variant:
         self.bundle = fewest_panels(self.c.epilogue.granule, self.width)
         assert schedule.panels % self.bundle == 0, "a task finishes whole groups"
         self.row_blocks = ceil_div(self.m, schedule.task_rows)
-        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if self.c.rows.is_static else None
-        self.tasks = self.c.batch.size * self.row_blocks * self.column_blocks
+        self.even = even_tiles(static(self.m), schedule.rows, self.instruction) if self.c.has_fixed_rows else None
+        self.tasks = self.row_blocks * self.column_blocks  # Of one batch.
 
     @property
     def applies(self) -> Expr:
         assert self.schedule.up_to is not None, "only the last schedule has no limit"
         return self.m <= self.schedule.up_to
 
-    def task(self, task: Expr) -> None:
+    def task(self, batch: Expr, task: Expr) -> None:
         k, s, steps = self.k, self.schedule, self.c.length
-        batch, row_block, column_block = self.place_of(task)
+        row_block, column_block = self.place_of(task)
         # Rows and panels are dealt evenly, so that no task converts an operand for the sake of a few.
         first_row, rows = self.rows_of(row_block)
         first_panel = k.let("first_panel", self.first_panel(column_block))
         panels = self.panels // self.column_blocks
         if self.panels % (self.column_blocks * self.bundle) is not lift(0):
             panels = k.let("panels", minimum(self.first_panel(column_block + 1), self.panels) - first_panel)
-        results = Results(k, self.view, s, first_row, first_panel * self.width)
+        results = Results(k, self.view, s, batch, first_row, first_panel * self.width)
 
         blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
         is_blocked = blocks is not lift(1)
@@ -203,12 +221,24 @@ class _Variant:
     def first_panel(self, column_block: Expr) -> Expr:
         return column_block * ceil_div(self.panels, self.bundle) // self.column_blocks * self.bundle
 
-    def place_of(self, task: Expr) -> tuple[Expr, Expr, Expr]:
-        """The batch, the block of rows and the block of columns."""
-        k, batch = self.k, lift(0)
-        if self.c.batch.variables:
-            batch = k.let("batch", task // (self.row_blocks * self.column_blocks))
-            task = k.let("in_batch", task % (self.row_blocks * self.column_blocks))
+    def batch_of(self, task: Expr) -> tuple[Expr, Expr]:
+        """A task's batch, and its number within that."""
+        if not self.c.batch.variables:
+            return lift(0), task
+        return self.k.let("batch", task // self.tasks), self.k.let("in_batch", task % self.tasks)
+
+    def place_of(self, task: Expr) -> tuple[Expr, Expr]:
+        """The block of rows and the block of columns."""
         if self.schedule.rows_first:
-            return batch, task % self.row_blocks, k.let("column_block", task // self.row_blocks)
-        return batch, task // self.column_blocks, k.let("column_block", task % self.column_blocks)
+            return task % self.row_blocks, self.k.let("column_block", task // self.row_blocks)
+        return task // self.column_blocks, self.k.let("column_block", task % self.column_blocks)
+
+
+def _most_tasks(variants: Sequence[_Variant], longest: Expr) -> Expr:
+    """The most that a batch of up to `longest` rows can have, whichever of the variants it takes."""
+    most, below = lift(0), 0
+    for variant in variants:
+        s = variant.schedule
+        tasks = ceil_div(minimum(longest, s.up_to) if s.up_to else longest, s.task_rows) * variant.column_blocks
+        most, below = maximum(most, select(longest > below, tasks, 0)), s.up_to or 0
+    return most

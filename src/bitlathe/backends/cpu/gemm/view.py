@@ -64,7 +64,8 @@ class View:
     def product(self, sizes: Sizes) -> Product:
         """The problem for the solver. A size that is not given is taken to be large, unless it only counts batches."""
         c, cpu, instruction, epilogue = self.c, self.cpu, self.instruction, self.c.epilogue
-        symbols = variables(c.rows.size, c.columns.size, c.depth.size)
+        # A grouped product is solved for its fewest batches, which are the hardest to share among the cores.
+        symbols = () if c.ragged else variables(c.rows.size, c.columns.size, c.depth.size)
         nest = c.nest(sizes := {**{symbol.name: SAMPLED_ROWS[0] for symbol in symbols}, **sizes})
         ends = accumulate((len(group.variables) for group in c.loops), initial=0)
         batch, rows, columns, depth = (tuple(range(start, end)) for start, end in pairwise(ends))
@@ -88,7 +89,9 @@ class View:
             group=epilogue.granule,
             segment=c.segment,
             is_packed=bool(c.w.decoder),
-            symbolic=tuple(at for at, extent in zip(rows, c.rows.extents, strict=True) if variables(extent)),
+            symbolic=tuple(
+                at for at, extent in zip(rows, c.rows.extents, strict=True) if c.ragged or variables(extent)
+            ),
         )
 
 

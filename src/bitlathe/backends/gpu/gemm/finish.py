@@ -77,7 +77,7 @@ class Finisher:
             (piece.strip + multiplier.warp) * self.work.w.shape[0] + multiplier.row,
             static(view.columns.size),
         )
-        rows = k.let("rows", minimum(self.work.m - piece.row, self.work.tiling.rows))
+        rows = k.let("rows", minimum(piece.end - piece.row, self.work.tiling.rows))
         with k.when(first < width):
             factor = k.let("factor", multiplier.last_factor())
             for at in k.unrolled(totals.extents[0]):

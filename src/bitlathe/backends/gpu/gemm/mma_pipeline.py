@@ -57,7 +57,7 @@ def _copy_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None
     (rows, depth), length = stages.layout.shape, ptx.COPY_BYTES // stages.rows.dtype.nbytes
     for place in shared_out(work.k, rows * depth // length, thread, work.tiling.threads):
         row, column = place * length // depth, place * length % depth
-        stored = work.stored_row(multiplier.piece, minimum(multiplier.piece.row + row, work.m - 1))
+        stored = work.stored_row(multiplier.piece, minimum(multiplier.piece.row + row, multiplier.piece.end - 1))
         source = work.activations.values[stored, step.number * work.tiling.depth + column]
         work.k.run(ptx.copy_16_bytes(stages.activation(step.stage, row, column), source))
 
@@ -65,10 +65,10 @@ def _copy_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None
 def _gather_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:
     """Through their index map, so that a convolution needs no matrix of patches."""
     k, work, piece = multiplier.k, multiplier.work, multiplier.piece
-    most_rows = int(min(bounds(work.m).high, MOST_BLOCKS))
+    most_rows = int(min(bounds(piece.end).high, MOST_BLOCKS))
     for place in shared_out(k, work.tiling.rows * work.tiling.depth, thread, work.tiling.threads, unrolled=False):
         row, slot = place // work.tiling.depth, place % work.tiling.depth
         column = step.number * work.tiling.depth + source_column(slot, work.instruction, work.product.gpu)
-        own_row = k.let("row", minimum(piece.row + row, work.m - 1), below=most_rows)
+        own_row = k.let("row", minimum(piece.row + row, piece.end - 1), below=most_rows)
         value = work.gathered(work.view.x, piece, own_row, lift(0), column)
         k.store(multiplier.stages.activation(step.stage, row, slot), value.cast(multiplier.stages.rows.dtype))

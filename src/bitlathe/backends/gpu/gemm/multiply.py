@@ -179,7 +179,7 @@ class TensorMultiplier(Multiplier):
         for total, sums in enumerate(self._by_row()):
             row = self.piece.row + self.row_of(lift(total))
             if work.stored_row(self.piece, lift(0)) is not lift(0):  # Only whole tiles from the first row are padded.
-                row = work.stored_row(self.piece, minimum(row, work.m - 1))
+                row = work.stored_row(self.piece, minimum(row, self.piece.end - 1))
             own = x.scales[column // x.layout.group, row]  # Scales meet first: a sum times a huge one could overflow.
             value = fma(sums.cast(f32), scale * own, self.scaled[total])
             if offset:

@@ -1,7 +1,7 @@
 """A contraction as a GPU sees it: its instruction, its operands' moves, and the pieces that a block takes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -110,8 +110,11 @@ class Product:
         tile = tile.slice(fma.rows, self.span).map(fma.weights.layout, Memory.REGISTER)
         return tile.convert(operand.element).map(operand.layout)
 
-    def problem(self, rows: int) -> Problem:
-        w, instruction, unit = self.view.w.decoder, self.instruction, self.unit
+    def problem(self, size: Callable[[Expr], int]) -> Problem:
+        """At the sizes of a call. A grouped product's batches are uneven, so its tiles get some room to spare."""
+        w, instruction, unit, ragged = self.view.w.decoder, self.instruction, self.unit, self.view.ragged
+        batches, rows = ragged.evenly(size) if ragged else (static(self.view.batch.size), size(self.view.rows.size))
+        rows = min(rows + rows // 2, size(self.view.rows.size))
         bits, decode = float(instruction.weights.element.bits), 4.0
         if w:
             packing, recipe = w.packing, w.packing.recipe
@@ -122,7 +125,7 @@ class Product:
             unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
         factors = self.layout.scales_sums + self.layout.has_totals if self.layout else 0
         return Problem(
-            static(self.view.batch.size), rows, self.strips, self.gpu.fma.rows, self.columns, instruction,
+            batches, rows, self.strips, self.gpu.fma.rows, self.columns, instruction,
             unit, bits, decode, factors, bool(w), self.by_warp_groups,
         )  # fmt: skip
 
@@ -137,6 +140,7 @@ class Piece:
     batch: Expr
     row: Expr  # The tile's first, as is its strip.
     strip: Expr
+    end: Expr  # The rows of its batch.
 
 
 class Work:
@@ -144,24 +148,29 @@ class Work:
 
     def __init__(self, k: Builder, product: Product, tiling: Tiling) -> None:
         self.k, self.product, self.tiling, self.view = k, product, tiling, product.view
-        self.instruction, self.m = product.instruction, product.view.rows.size
+        self.instruction, self.down = product.instruction, ceil_div(product.view.rows.size, tiling.rows)
         self.x, self.w = product.x_tile(tiling, tiling.rows), product.w_tile(tiling)
         self.steps, self.across = product.columns // tiling.depth, ceil_div(product.strips, tiling.warps)
-        self.total = self.view.batch.size * self.across * ceil_div(self.m, tiling.rows) * self.steps
+        self.total = self.view.batch.size * self.across * self.down * self.steps
         self.blocks = (self.total + SHARE - 1) // SHARE
 
     def pieces(self, block: Expr) -> Iterator[Piece]:
         """Tiles that follow each other share their strips, so the blocks that run together read a weight once."""
         k, steps = self.k, self.steps
         start, end = self.small("start", block * SHARE), self.small("end", minimum((block + 1) * SHARE, self.total))
-        down = self.small("down", ceil_div(self.m, self.tiling.rows))
+        down = self.small("down", self.down)
         for later in k.serial(self.small("tiles", end + steps - 1) // steps - start // steps, "piece"):
             tile = self.small("tile", start // steps + later)
             first, rest = self.small("first", maximum(start - tile * steps, 0)), self.small("rest", tile // down)
             count = self.small("count", minimum(end - tile * steps, steps) - first)
             batch = k.let("batch", rest // self.across) if self.view.batch.variables else lift(0)
             row = self.small("row", (tile - rest * down) * self.tiling.rows)
-            yield Piece(tile, first, count, batch, row, k.let("strip", rest % self.across * self.tiling.warps))
+            strip, last = k.let("strip", rest % self.across * self.tiling.warps), self.view.rows_in(batch)
+            if self.view.ragged:
+                with k.when(row < (last := self.small("rows", last))):
+                    yield Piece(tile, first, count, batch, row, strip, last)
+            else:
+                yield Piece(tile, first, count, batch, row, strip, last)
 
     def small(self, name: str, value: Expr) -> Expr:
         """An index that is known to be small, so that its divisions take 32 bits."""

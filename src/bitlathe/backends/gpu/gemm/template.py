@@ -12,7 +12,18 @@ from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Boxes, 
 from bitlathe.decode.operands import EncodedOperand
 from bitlathe.errors import ShapeError
 from bitlathe.ir.builder import Builder
+from bitlathe.ir.expr import ceil_div
 from bitlathe.ir.stmt import Kernel
+
+
+def over_all_runs(partition: WorkPartition, product: Product, tiling: Tiling, runs: int, rows: int) -> WorkPartition:
+    """A grouped product's partition, with tiles for so many runs of so many rows.
+
+    Most of a run's lower tiles are empty, so a block that takes whole tiles takes all those of its strips.
+    """
+    down = ceil_div(rows, tiling.rows)
+    tiles = runs * ceil_div(product.strips, tiling.warps) * down
+    return replace(partition, tiles=tiles, share=partition.share * (1 if partition.splits_tiles else down))
 
 
 def contraction(product: Product, rows: int, tiling: Tiling, partition: WorkPartition) -> Launch:
