@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
@@ -23,6 +23,7 @@ from bitlathe.progress import Progress
 
 _WINDOW_TOKENS: Final = 512
 _MOST_WINDOWS: Final = 64
+_PRIOR_ROWS: Final = 0.25  # For each column of an expert.
 _MOMENT_BYTES: Final = 2 << 30  # Held at once. A model with more reads the text once for each share of its layers.
 
 
@@ -51,10 +52,24 @@ def calibrated_tensors(
     return tensors
 
 
+@dataclass(frozen=True, slots=True)
+class _Input:
+    """The rows that some matrices multiply: all those of `rows`, or else the ones that are routed to an expert."""
+
+    rows: Buffer
+    chosen: Buffer | None = None
+    expert: int = 0
+
+
+def _inputs(net: Network) -> dict[Buffer, _Input]:
+    routed = {m: _Input(s.inputs, s.chosen, e) for s in net.stacks.values() for e, m in enumerate(s.members)}
+    return {matrix: _Input(x) for matrix, x in net.inputs.items()} | routed
+
+
 def _by_input(net: Network) -> list[list[Buffer]]:
     """The matrices that are to be quantised, with those that share an input together."""
-    groups: dict[Buffer, list[Buffer]] = {}
-    for matrix, x in net.inputs.items():
+    groups: dict[_Input, list[Buffer]] = {}
+    for matrix, x in _inputs(net).items():
         if matrix.format and matrix.format.is_scaled and matrix.format != net.matrices[matrix].format:
             groups.setdefault(x, []).append(matrix)
     return list(groups.values())
@@ -72,16 +87,29 @@ def _passes(groups: Sequence[list[Buffer]]) -> Iterator[list[list[Buffer]]]:
 
 
 def _moments(engine: Engine, names: Sequence[str], windows: Sequence[list[int]], progress: Progress) -> list[Array]:
-    """The sum of `x x^T` over the inputs x of each named matrix."""
+    """The sum of `x x^T` over the inputs x of each named matrix.
+
+    An expert may get few rows, or none. So it also gets some rows' worth of the squares of its layer's inputs.
+    """
     net = engine.network(Precision(activations=F32))[0]
-    inputs = {matrix.name: x for matrix, x in net.inputs.items()}
-    batcher = Batcher(net, [inputs[name] for name in names], engine.threads, engine.limits, progress)
-    moments = [np.zeros((static(inputs[name].shape[1]),) * 2, np.float32) for name in names]
+    by_name = {matrix.name: (x, static(matrix.shape[1])) for matrix, x in _inputs(net).items()}
+    inputs = [by_name[name] for name in names]
+    outputs = [*dict.fromkeys(buffer for x, _ in inputs for buffer in (x.rows, x.chosen) if buffer)]
+    batcher = Batcher(net, outputs, engine.threads, engine.limits, progress)
+    moments = [np.zeros((columns, columns), np.float32) for _, columns in inputs]
+    squares = {x.rows: np.zeros(columns, np.float32) for x, columns in inputs if x.chosen}
     for done, window in enumerate(windows):
         progress("Reading the text", done, len(windows))
-        for moment, x in zip(moments, batcher.outputs(window), strict=True):
-            moment += x.T @ x
-    for name, moment in zip(names, moments, strict=True):
+        arrays = dict(zip(outputs, batcher.outputs(window), strict=True))
+        for moment, (x, columns) in zip(moments, inputs, strict=True):
+            rows = arrays[x.rows].reshape(-1, columns)
+            rows = rows[arrays[x.chosen].ravel() == x.expert] if x.chosen else rows
+            moment += rows.T @ rows
+        for buffer, mean in squares.items():
+            mean += np.square(arrays[buffer]).reshape(-1, len(mean)).mean(axis=0) / len(windows)
+    for name, moment, (x, columns) in zip(names, moments, inputs, strict=True):
+        if x.chosen:
+            moment[np.diag_indices(columns)] += _PRIOR_ROWS * columns * squares[x.rows]
         if not np.isfinite(moment).all():
             raise ModelError(f"the inputs of {name} overflow on this text. Quantise without calibration.")
     return moments

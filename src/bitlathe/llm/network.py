@@ -1,5 +1,6 @@
 """What every architecture builds its graph from: a step's inputs, a checkpoint's tensors and the shared layers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.llm.precision import Precision, Role
 from bitlathe.llm.ranges import Bound, f16_factors, norm_bound, projection_bound, rotation_bound
+from bitlathe.llm.stacks import Stack
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -62,11 +64,18 @@ class Network:
         self.vectors: dict[Buffer, Stored] = {}
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
+        self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
         self._cache_format = precision.of_cache(tensors.main_format())
         self._bounds: dict[Buffer, Bound] = {}
         self._normed: set[Buffer] = set()
         self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
+
+    @property
+    def products(self) -> int:
+        """The multiplications that one token takes."""
+        unused = ((len(s.members) - s.choices) * math.prod(s.members[0].extents) for s in self.stacks.values())
+        return sum(math.prod(matrix.extents) for matrix in self.matrices) - sum(unused)
 
     def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
@@ -105,22 +114,25 @@ class Network:
         return vector
 
     def project(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
-        """Projections of one input share its conversion."""
-        assert weight.format is not None
         stored, ordered = self.matrices[weight], x
         if stored.order:
             columns = array(f"the order of {weight.name}", i64, weight.shape[1])
-            self.derived[columns] = partial(_checked_order, stored.order, columns.name)
+            self.derived[columns] = partial(checked_order, stored.order, columns.name)
             ordered = nn.take_columns(self.graph, x, columns)
         self.inputs[weight] = ordered
-        default = F32 if weight in self._exact_inputs else self.backend.quantised_activations
-        key = ordered, self.precision.of_activations(weight.format, stored, default)
-        if key not in self._converted:
-            self._converted[key] = nn.convert(self.graph, *key)
-        y = nn.linear(self.graph, self._converted[key], weight, bias)
+        y = nn.linear(self.graph, self.rounded(ordered, weight), weight, bias)
         if x in self._normed:
             self._bounds[y] = projection_bound(self._bounds[x], stored, self.vectors[bias] if bias else None)
         return y
+
+    def rounded(self, x: Buffer, weight: Buffer) -> Buffer:
+        """The input of a matrix, in the format that it takes. Projections of one input share this."""
+        assert weight.format is not None
+        default = F32 if weight in self._exact_inputs else self.backend.quantised_activations
+        key = x, self.precision.of_activations(weight.format, self.matrices[weight], default)
+        if key not in self._converted:
+            self._converted[key] = nn.convert(self.graph, *key)
+        return self._converted[key]
 
     def linear(self, name: str, x: Buffer, outputs: int, has_bias: bool) -> Buffer:
         weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
@@ -182,7 +194,7 @@ class Network:
         return times(0, x), partial(times, 1)
 
 
-def _checked_order(order: Callable[[], Array], name: str) -> Array:
+def checked_order(order: Callable[[], Array], name: str) -> Array:
     if not np.array_equal(np.sort(columns := order()), np.arange(len(columns))):  # They become addresses.
         raise ModelError(f"{name} does not name each column once. Download the model again.")
     return columns

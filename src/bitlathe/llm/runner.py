@@ -53,10 +53,9 @@ class Runner:
         self._program.reserve(state, sizes={net.pages: self.pages})
         self._call: _Call | None = None
 
-        products = sum(math.prod(matrix.extents) for matrix in net.matrices)
         rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
         token_bytes = self._program.temporary_bytes(rows) / net.page_size
-        self.step_tokens = net.backend.rows_per_call(products, token_bytes, self.weight_bytes)
+        self.step_tokens = net.backend.rows_per_call(net.products, token_bytes, self.weight_bytes)
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""

@@ -54,7 +54,7 @@ def load_weights(
         return {b: np.ndarray(b.extents, b.dtype.numpy, content, offset) for b, offset in offsets.items()}
 
     def fill(content: Array) -> None:
-        activity = "Quantising" if any(b.format != net.matrices[b].format for b in decoders) else "Packing"
+        activity = "Quantising" if any(b.format != own.format for b, own in net.matrices.items()) else "Packing"
         side_by_side(list(_jobs(net, decoders, views(content))), threads, activity, progress)
 
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
@@ -77,16 +77,14 @@ def _jobs(
         with np.errstate(invalid="ignore", over="ignore"):  # A damaged weight is reported when it is packed.
             arrays[constant][:] = net.derived[constant]()
 
-    def pack_rows(matrix: Buffer, start: int, stop: int) -> None:
-        decoder = decoders[matrix]
-        pack(
-            tuple(arrays[plane] for plane in decoder.planes),
-            tensors[matrix.name].read(start, stop),
-            decoder.packing,
-            start,
-        )
+    def pack_rows(matrix: Buffer, decoder: Decoder, first: int, start: int, stop: int) -> None:
+        planes = tuple(arrays[plane] for plane in decoder.planes)
+        pack(planes, tensors[matrix.name].read(start, stop), decoder.packing, first + start)
 
     yield from (partial(copy_vector, vector) for vector in net.vectors)
     yield from (partial(derive, constant) for constant in net.derived)
-    for matrix, decoder in decoders.items():
-        yield from (partial(pack_rows, matrix, *piece) for piece in decoder.packing.pieces())
+    for weight, decoder in decoders.items():
+        members = net.stacks[weight].members if weight in net.stacks else (weight,)
+        interval, pieces = weight.extents[0] // len(members), decoder.packing.pieces(members[0].extents[0])
+        for at, matrix in enumerate(members):
+            yield from (partial(pack_rows, matrix, decoder, at * interval, *piece) for piece in pieces)

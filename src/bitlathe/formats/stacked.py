@@ -1,0 +1,30 @@
+"""Matrices of one shape, such as a layer's experts, as one: each below the last, at equal intervals."""
+
+import math
+from typing import Final
+
+from bitlathe.formats.format import Format, Shape
+
+_STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any target.
+
+
+def stacked(format: Format, shape: Shape) -> tuple[Format, int]:
+    """The format of a stack of such matrices, in which none shares a scale with another, and the rows of each."""
+    interval = shape[0] + -shape[0] % math.lcm(_STRIP, _block_rows(format, shape))
+    return _within(format, shape, interval), interval
+
+
+def _block_rows(format: Format, shape: Shape) -> int:
+    """The rows after which all blocks that are lower than the matrix end together."""
+    height = format.block(shape)[0]
+    inner = (_block_rows(part, format.part_shape(shape)) for part in format.parts.values())
+    return 1 if height >= shape[0] else height * math.lcm(*inner)
+
+
+def _within(format: Format, shape: Shape, interval: int) -> Format:
+    group, (height, width) = format.group, format.block(shape)
+    if isinstance(group, tuple | str):
+        height = interval if height >= shape[0] else height
+        group = height, width
+    parts = {role: _within(part, format.part_shape(shape), interval // height) for role, part in format.parts.items()}
+    return Format(format.element, group, **parts)
