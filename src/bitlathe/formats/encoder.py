@@ -27,6 +27,8 @@ def checked_method(method: object) -> Method | None:
 
 def usual_method(format: Format) -> Method:
     """A format's default method. MX and NVFP4 specify their scales, and at 8 bits a search gains next to nothing."""
+    if format.scale and isinstance(format.scale.group, tuple):  # As in a stack of matrices, each with its own scale.
+        format = replace(format, scale=replace(format.scale, group="tensor"))
     is_specified = format.scale == Format(E8M0) or format == BUILT_IN["nvfp4"]
     return "nearest" if is_specified or format.element.bits >= 8 else "search"
 

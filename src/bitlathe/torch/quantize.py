@@ -12,7 +12,7 @@ from torch import nn
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.torch.layers import QuantizedLayer, QuantizedWeight, check_plain, quantized_class
+from bitlathe.torch.layers import QuantizedLayer, QuantizedWeight, check_plain, holder_of, quantized_class
 from bitlathe.torch.untrainable import note_replaced
 
 ModelT = TypeVar("ModelT")
@@ -23,7 +23,7 @@ _MOST_SUGGESTED: Final = 4  # Patterns, in an error.
 def quantize(
     model: ModelT, format: str | Format, *, activations: str | Format | None = None, skip: str | Collection[str] = ()
 ) -> ModelT:
-    """Round the weights of its `Linear`, `Conv1d` and `Conv2d` layers to `format`, in place, and return the model.
+    """Round the weights of its `Linear`, `Conv1d`, `Conv2d` and experts' layers to `format`, in place, and return it.
 
     With `activations`, such as "int8_g32", those layers round their inputs too. A layer that is quantised already stays
     as it is, so parts of a model can have formats of their own. `skip` has the names of parameters to leave as floats,
@@ -35,21 +35,25 @@ def quantize(
     modules = dict(model.named_modules())
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     # By identity, so that each float weight is freed as soon as its layers are done.
-    tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, type]]] = {}
-    for name, layer in modules.items():
-        kind, weight = quantized_class(layer.__class__), layer._parameters.get("weight")
-        if kind and weight is not None and id(weight) not in skipped:
-            check_plain(weight, key := f"{name}.weight".lstrip("."))
-            if weight.numel():
-                tied.setdefault((id(weight), kind.order), []).append((key, layer, kind))
+    tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, str, type[QuantizedLayer]]]] = {}
+    for prefix, layer in modules.items():
+        if not (kind := quantized_class(layer.__class__)):
+            continue
+        weights = {name: layer._parameters.get(name) for name in kind.orders(layer)}
+        if all(weight is not None and id(weight) not in skipped for weight in weights.values()):
+            for name, order in kind.orders(layer).items():
+                check_plain(weights[name], key := f"{prefix}.{name}".lstrip("."))
+                if all(weight.numel() for weight in weights.values()):
+                    tied.setdefault((id(weights[name]), order), []).append((key, layer, name, kind))
     _check_coverage(modules, {identity for identity, _ in tied}, skipped)
     for (_, order), layers in tied.items():
-        key, first, _ = layers[0]
-        quantized = QuantizedWeight(first.weight, key, order, *formats)
-        note_replaced(first.weight, key)
-        for _, layer, new_class in layers:
-            del layer.weight
-            layer.__class__, layer.quantized = new_class, quantized
+        key, first, name, kind = layers[0]
+        quantized = kind.weight_class(first._parameters[name], key, order, *formats)
+        note_replaced(first._parameters[name], key)
+        for _, layer, name, new_class in layers:
+            del layer._parameters[name]
+            layer.__class__ = new_class
+            layer.add_module(holder_of(name), quantized)
     for module in modules.values():
         _leave_fused_path(module)
     return model
@@ -83,8 +87,9 @@ def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped
         share, names = sum(left.values()) / (covered + sum(left.values())), sorted(left, key=lambda name: -left[name])
         patterns = [*dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)][:_MOST_SUGGESTED]
         return (
-            f"{share:.0%} of the weights, such as {names[0]}, are in no Linear, Conv1d or Conv2d layer, and cannot be "
-            f"quantised. To quantise the rest, name them in skip, as in skip={patterns}."
+            f"{share:.0%} of the weights, such as {names[0]}, are in no Linear, Conv1d or Conv2d layer, nor in "
+            "transformers' experts, and cannot be quantised. To quantise the rest, name them in skip, as in "
+            f"skip={patterns}."
         )
 
     if sum(others.values()) > covered:

@@ -37,10 +37,10 @@ _FIXED_SHAPES: Final = 4  # An eager convolution has faster code for so many sha
 
 @custom_op("bitlathe::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
-    _check_operands(x, packed, bias)
+    check_operands(x, packed, bias)
     own = Spec.of(spec)
     with pytorch_threads() as threads:
-        return run_linear(_narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
+        return run_linear(narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
 
 
 @custom_op("bitlathe::convolution", mutates_args=())  # type: ignore[untyped-decorator]
@@ -55,8 +55,8 @@ def convolution(
     groups: int,
 ) -> Tensor:
     settings = tuple(strides), tuple(padding), tuple(dilation), groups
-    y = _narrow(x).new_empty(_convolution_shape(x, packed, bias, spec, *settings))
-    inputs = [_narrow(x)] if bias is None else [_narrow(x), _narrow(bias)]
+    y = narrow(x).new_empty(_convolution_shape(x, packed, bias, spec, *settings))
+    inputs = [narrow(x)] if bias is None else [narrow(x), narrow(bias)]
     if not y.numel():
         return y.to(x.dtype)
     dtypes, shapes = tuple(dtype_of(each.dtype) for each in inputs), _shapes_met(spec, settings)
@@ -73,11 +73,11 @@ def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
     return _decoding(spec, packed.device).run(packed, [matrix]).to(dtype)
 
 
-def _narrow(x: Tensor) -> Tensor:
+def narrow(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float64 else x
 
 
-def _check_operands(x: Tensor, packed: Tensor, bias: Tensor | None) -> None:
+def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None) -> None:
     if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
         raise BitlatheError(f"the input of a quantised layer is of {x.dtype}. Cast it to a float of 16 bits or more.")
     if any(tensor is not None and tensor.device != x.device for tensor in (packed, bias)):
@@ -87,13 +87,13 @@ def _check_operands(x: Tensor, packed: Tensor, bias: Tensor | None) -> None:
 
 
 def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> tuple[int, ...]:
-    _check_operands(x, packed, bias)
+    check_operands(x, packed, bias)
     check_shapes(tuple(x.shape), matrix := Spec.of(spec).matrix, None if bias is None else tuple(bias.shape))
     return *x.shape[:-1], matrix[0]
 
 
 def _convolution_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str, *settings: Any) -> tuple[int, ...]:
-    _check_operands(x, packed, bias)
+    check_operands(x, packed, bias)
     (filters, *taps, channels), (strides, padding, dilation, groups) = Spec.of(spec).shape, settings
     spans = zip(x.shape[2:], taps, strides, padding, dilation, strict=False)
     image = [(size + 2 * margin - (count - 1) * apart - 1) // step + 1 for size, count, step, margin, apart in spans]
@@ -147,7 +147,7 @@ def _decode(g: Graph, weight: Buffer) -> Buffer:
     return g.compute("decoded", weight.shape, lambda *i: weight[i])
 
 
-def _weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
+def weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
     return site.weights.setdefault(packed, nn.weight(packed.name, spec.matrix, spec.format))
 
 
@@ -155,21 +155,21 @@ def _weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
 def _linear_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str) -> Buffer:
     check_factors(x)
     spec, rows = Spec.of(text), reshape(site.g, x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    return add_layer(site.g, rows, _weight_at(site, packed, spec), bias, spec.activations)
+    return add_layer(site.g, rows, weight_at(site, packed, spec), bias, spec.activations)
 
 
 @rule(torch.ops.bitlathe.convolution.default)
 def _convolution_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str, *settings: Any) -> Buffer:
     check_factors(x)
-    return _convolve(site.g, spec := Spec.of(text), _weight_at(site, packed, spec), x, bias, *settings)
+    return _convolve(site.g, spec := Spec.of(text), weight_at(site, packed, spec), x, bias, *settings)
 
 
 @rule(torch.ops.bitlathe.dequantize.default)
 def _dequantize_rule(site: Site, packed: Buffer, text: str, _: Any) -> Buffer:
-    return _decode(site.g, _weight_at(site, packed, Spec.of(text)))
+    return _decode(site.g, weight_at(site, packed, Spec.of(text)))
 
 
-class _Alone:
+class Alone:
     """One operator's graph, compiled for eager mode."""
 
     def __init__(self, g: Graph, buffers: Sequence[Buffer], device: torch.device) -> None:
@@ -202,7 +202,7 @@ def _shapes_met(text: str, settings: tuple[Any, ...]) -> set[tuple[int, ...]]:
 @lru_cache(maxsize=256)
 def _convolving(
     text: str, dtypes: tuple[DType, ...], settings: tuple[Any, ...], shape: tuple[int, ...] | None, device: torch.device
-) -> _Alone:
+) -> Alone:
     """With no `shape`, for any number of images of any size."""
     g, spec = Graph(), Spec.of(text)
     (filters, *taps, channels), groups = spec.shape, settings[-1]
@@ -210,10 +210,10 @@ def _convolving(
     x = array("x", dtypes[0], *(any_shape if shape is None else shape))
     bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
     y = _convolve(g, spec, nn.weight("weight", spec.matrix, spec.format), x, bias, *settings)
-    return _Alone(g, [x, bias, y] if bias else [x, y], device)
+    return Alone(g, [x, bias, y] if bias else [x, y], device)
 
 
 @lru_cache(maxsize=256)
-def _decoding(text: str, device: torch.device) -> _Alone:
+def _decoding(text: str, device: torch.device) -> Alone:
     g, spec = Graph(), Spec.of(text)
-    return _Alone(g, [_decode(g, nn.weight("weight", spec.matrix, spec.format))], device)
+    return Alone(g, [_decode(g, nn.weight("weight", spec.matrix, spec.format))], device)

@@ -10,6 +10,7 @@ from bitlathe.torch.operators import (  # noqa: F401
     norms,
     products,
     reductions,
+    selection,
     shapes,
     windows,
 )
