@@ -17,7 +17,22 @@ import numpy as np
 
 from bitlathe.graph.attention import Attention, Page, QueryBlock
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, Op, ceil_div, fma, iota, lift, maximum, minimum, pick, select
+from bitlathe.ir.expr import (
+    Buffer,
+    Expr,
+    Index,
+    Load,
+    Op,
+    ceil_div,
+    exp,
+    fma,
+    iota,
+    lift,
+    maximum,
+    minimum,
+    pick,
+    select,
+)
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import SHIFTER, DType, f32, i32
 from bitlathe.ir.walk import applied, masked
@@ -59,15 +74,14 @@ class SoftmaxState:
         """The state of one column alone, for a thread that has no other."""
         return replace(self, accumulator=lambda _: self.accumulator(column))
 
-    def normalised(self, column: Expr) -> Expr:
-        return self.accumulator(column) * (1 / self.denominator)
-
     def finish(self, k: Builder, attention: Attention, token: Expr, head: Expr, columns: Iterable[Expr]) -> None:
         """Divide, and store the row's result. A fully masked row gives zeros if the attention says so, or else NaN."""
         denominator = k.let("denominator", self.denominator)
-        state = replace(self, denominator=simplify(select(attention.gives_zeros(denominator), 1, denominator)))
+        if (sink := attention.sink(head)) is not None:  # If this overflows, the result is rightly zero.
+            denominator += exp(sink - self.row_max)
+        factor = k.let("factor", 1 / simplify(select(attention.gives_zeros(denominator), 1, denominator)))
         for column in columns:
-            k.store(*attention.result(token, head, column, state.normalised(column)))
+            k.store(*attention.result(token, head, column, self.accumulator(column) * factor))
 
 
 NOTHING_SEEN: Final = SoftmaxState(lift(_LOWEST, f32), lift(0, f32), lambda column: lift(0, f32))

@@ -17,6 +17,7 @@ from bitlathe.graph.contraction import Epilogue
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Cast, Expr, Load, Var, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.fingerprint import Composite
+from bitlathe.ir.functions import tanh
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import DType, boolean, f32
@@ -32,7 +33,9 @@ class Heads:
     value_size: int
     page_size: int
     dtype: DType  # In which the keys and values are stored.
-    is_paged: bool  # Whether they are stored as the template reads them. If not, it copies them to scratch.
+    is_paged: bool = False  # Whether they lie in a cache, where every slot of a page can be read.
+    has_transposed_keys: bool = False  # Whether neighbouring positions of a key's element lie side by side.
+    is_latent: bool = False  # Whether each value is the start of its key.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +60,14 @@ def attention_nest(heads: Heads, step: AttentionSizes) -> Nest:
     head, row, position, element = identity(4)
     size = min(heads.size, heads.value_size)
     query_bits, value_bits = (32 * own / size for own in (heads.size, heads.value_size))
+    key_bits = query_bits - value_bits * heads.is_latent  # What keys and values share moves once.
     return Nest(
         ("head", "row", "position", "element"),
         (step.key_heads, step.tokens * heads.group, step.positions, size),
         (
             Access("output", (head, row, element), value_bits, writes=True),
             Access("queries", (head, row, element), query_bits),
-            Access("keys", (head, position, element), query_bits * heads.dtype.bits / 32),
+            Access("keys", (head, position, element), key_bits * heads.dtype.bits / 32),
             Access("values", (head, position, element), value_bits * heads.dtype.bits / 32),
         ),
     )
@@ -114,7 +118,8 @@ class Batch(Composite):
     block_table: Buffer  # [sequences, pages]: the page that holds each run of its positions.
 
     def first_block(self, sequence: Expr, length: int) -> Expr:
-        return self.starts[sequence] // length + sequence
+        """The number of a sequence's first block of `length` tokens. Each before it has room for a ragged end."""
+        return (self.starts[sequence] + sequence * (length - 1)) // length
 
 
 @dataclass(frozen=True)
@@ -123,9 +128,15 @@ class Attention(Operation):
 
     axes: tuple[Var, ...]  # The token, the head and the element of it.
     value: Expr  # The query: the fused prologue.
-    output: Buffer
+    shape: tuple[Expr, ...]  # Of the result: the tokens, the heads and the constant size of a value.
+    column: Var  # The element of a value.
+    epilogue: Epilogue  # At a token, a head and a column.
 
     name = "attention"
+
+    @property
+    def output(self) -> Buffer:
+        return self.epilogue.place.buffer
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -134,11 +145,6 @@ class Attention(Operation):
     @property
     @abstractmethod
     def heads(self) -> Heads: ...
-
-    @property
-    def result_shape(self) -> tuple[Expr, ...]:
-        """The tokens, the heads and the size of a value."""
-        return self.output.shape
 
     @property
     @abstractmethod
@@ -172,28 +178,37 @@ class Attention(Operation):
         """The softmax's input: the product of a query and a key, with any scale, soft cap, bias and mask."""
         return product
 
+    def sink(self, head: Expr) -> Expr | None:
+        """One more score in each of a head's softmaxes, whose value is zero, if there is one."""
+        return None
+
     def gives_zeros(self, denominator: Expr) -> Expr:
         """Whether a row with this denominator is zero, and not the NaN that zero over zero is."""
         return lift(False, boolean)
 
     def result(self, token: Expr, head: Expr, column: Expr, value: Expr) -> tuple[Load, Expr]:
         """Where an element of a row goes, and what any epilogue makes of it."""
-        return self.output[token, head, column], value
+        written: tuple[Load, Expr] = self.epilogue.place, self.epilogue.value
+        return applied(written, (self.epilogue.total, *self.axes[:2], self.column), (value, token, head, column))
 
 
 @dataclass(frozen=True)
 class PagedAttention(Attention):
-    """A token sees its sequence up to its own position. The queries are scaled already, and shaped like the output."""
+    """A token sees its sequence up to its own position. The queries are scaled already."""
 
     keys: Pages
-    values: Pages
+    values: Pages  # Each row starts with a value. They may be the keys.
     batch: Batch
     may_round: bool = False
     window: int | None = None  # The most positions that a token sees.
+    softcap: float | None = None  # What the scores approach, by `tanh`.
+    sinks: Buffer | None = None  # [heads]
 
     @property
     def pinned(self) -> tuple[Buffer, ...]:
-        return *self.keys.planes, *self.values.planes, self.batch.starts, self.batch.lengths, self.batch.block_table
+        batch = self.batch.starts, self.batch.lengths, self.batch.block_table
+        others = (load.buffer for load in loads(self.epilogue.value, *self.epilogue.place.indices))
+        return *self.keys.planes, *self.values.planes, *batch, *filter(None, [self.sinks]), *others
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -204,7 +219,7 @@ class PagedAttention(Attention):
 
     @property
     def domain(self) -> dict[Var, Expr]:
-        return dict(zip(self.axes, self.output.shape, strict=True))
+        return dict(zip(self.axes, (*self.shape[:2], lift(self.keys.size)), strict=True))
 
     @property
     def key_heads(self) -> int:
@@ -212,8 +227,9 @@ class PagedAttention(Attention):
 
     @property
     def heads(self) -> Heads:
-        group, keys = static(self.output.shape[1]) // self.key_heads, self.keys
-        return Heads(group, keys.size, self.values.size, keys.slots, keys.codes.dtype, True)
+        keys, (count, value_size) = self.keys, map(static, self.shape[1:])
+        sizes = count // keys.heads, keys.size, value_size, keys.slots
+        return Heads(*sizes, keys.codes.dtype, True, keys.is_transposed, is_latent=self.values == keys)
 
     @property
     def context(self) -> tuple[Expr, Expr]:
@@ -225,12 +241,14 @@ class PagedAttention(Attention):
         return self.keys.description
 
     def blocks(self, length: int) -> Expr:
-        return self.output.shape[0] // length + self.batch.lengths.shape[0]  # With room for each sequence's ragged end.
+        return simplify((self.shape[0] + self.batch.lengths.shape[0] * (length - 1)) // length)
 
     def block(self, k: Builder, number: Expr, length: int) -> Iterator[QueryBlock]:
-        found = k.variable("found", 0)
-        for later in k.serial(self.batch.lengths.shape[0] - 1, "later"):
-            k.store(found, select(self.batch.first_block(later + 1, length) <= number, later + 1, found))
+        found, left = k.variable("found", 0), k.variable("left", self.batch.lengths.shape[0])
+        with k.while_(left > 1):  # Bisect for the last sequence that starts by this block.
+            middle = k.let("middle", found + left // 2)
+            k.store(found, select(self.batch.first_block(middle, length) <= number, middle, found))
+            k.store(left, left - left // 2)
         sequence = k.let("sequence", found)
         return self.block_of(k, sequence, number - self.batch.first_block(sequence, length), length)
 
@@ -253,9 +271,15 @@ class PagedAttention(Attention):
             partial(self.values.factored, page, key_head),
         )
 
+    def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
+        return tanh(product * (1 / self.softcap)) * self.softcap if self.softcap else product
+
+    def sink(self, head: Expr) -> Expr | None:
+        return self.sinks[head].cast(f32) if self.sinks else None
+
     def step(self, sizes: Sizes) -> AttentionSizes:
         """For one sequence, of `sizes["context"]` positions if that is given."""
-        tokens = at_sizes(self.output.shape[0], sizes)
+        tokens = at_sizes(self.shape[0], sizes)
         positions = max(sizes.get("context", 0), tokens)
         positions = min(positions, tokens + self.window - 1) if self.window else positions
         return AttentionSizes(self.key_heads, tokens, positions, positions - tokens)
@@ -265,18 +289,17 @@ class PagedAttention(Attention):
 class DenseAttention(Attention):
     """The heads of all sequences are numbered together. Each has as many tokens, and as many positions."""
 
-    shape: tuple[Expr, ...]  # The tokens, the heads, the positions, and the constant sizes of a key and of a value.
+    positions: Expr
+    size: int  # Of a key.
     group: int  # Runs of so many heads have the same keys and values.
     page_size: int
     position: Var
-    column: Var  # The element of a value.
     key: Expr  # At a head, a position and an element.
     cell: Expr  # Of the values, at a head, a position and a column.
     product: Var
     scored: Expr  # The score that a product gives, at a token, a head and a position.
     diagonal: Expr | None  # If it is causal: the first token's position.
     hidden_rows_are_zero: bool  # Or else NaN, where every score is minus infinity.
-    epilogue: Epilogue  # At a token, a head and a column.
 
     @property
     def pinned(self) -> tuple[Buffer, ...]:
@@ -285,15 +308,11 @@ class DenseAttention(Attention):
     @property
     def heads(self) -> Heads:
         stored = max((load.dtype for load in loads(self.key) if load.dtype.is_float), key=lambda t: t.bits, default=f32)
-        return Heads(self.group, static(self.shape[3]), static(self.shape[4]), self.page_size, stored, False)
-
-    @property
-    def result_shape(self) -> tuple[Expr, ...]:
-        return *self.shape[:2], self.shape[4]
+        return Heads(self.group, self.size, static(self.shape[2]), self.page_size, stored)
 
     @property
     def context(self) -> tuple[Expr, Expr]:
-        return lift(1), ceil_div(self.shape[2], self.page_size)
+        return lift(1), ceil_div(self.positions, self.page_size)
 
     @property
     def may_round(self) -> bool:
@@ -302,7 +321,7 @@ class DenseAttention(Attention):
         return types == {self.output.dtype} == {self.heads.dtype}
 
     def step(self, sizes: Sizes) -> AttentionSizes:
-        tokens, heads, positions = (at_sizes(extent, sizes) for extent in self.shape[:3])
+        tokens, heads, positions = (at_sizes(extent, sizes) for extent in (*self.shape[:2], self.positions))
         diagonal = None if self.diagonal is None else at_sizes(self.diagonal + 1, sizes) - 1
         return AttentionSizes(max(heads // self.group, 1), tokens, positions, diagonal)
 
@@ -313,7 +332,7 @@ class DenseAttention(Attention):
         token = k.let("token", simplify(number * length))
         tokens = k.let("tokens", simplify(minimum(self.shape[0] - token, length)))
         position = None if self.diagonal is None else self.diagonal + token
-        yield QueryBlock(lift(0), token, tokens, position, self.shape[2])
+        yield QueryBlock(lift(0), token, tokens, position, self.positions)
 
     def page(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr) -> Page:
         (_, head, element), first, start = self.axes, key_head * self.group, index * self.page_size
@@ -326,8 +345,4 @@ class DenseAttention(Attention):
         return applied(self.scored, (self.product, *self.axes[:2], self.position), (product, token, head, position))
 
     def gives_zeros(self, denominator: Expr) -> Expr:
-        return denominator.equals(0) if self.hidden_rows_are_zero else self.shape[2].equals(0)
-
-    def result(self, token: Expr, head: Expr, column: Expr, value: Expr) -> tuple[Load, Expr]:
-        written: tuple[Load, Expr] = self.epilogue.place, self.epilogue.value
-        return applied(written, (self.epilogue.total, *self.axes[:2], self.column), (value, token, head, column))
+        return denominator.equals(0) if self.hidden_rows_are_zero else self.positions.equals(0)

@@ -2,11 +2,18 @@ import numpy as np
 import pytest
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.errors import ShapeError
 from bitlathe.formats.format import BF16, F16, F32
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.cache import append_to_cache, attention
+from bitlathe.ir.builder import array
+from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target
+from tests.support.arrays import normal
 from tests.support.kernels import run_interpreted
 from tests.support.lowering import groups_of, kernel_for
-from tests.support.paged_attention import attend, case
+from tests.support.paged_attention import VARIANTS, attend, case, declared, stale
+from tests.support.sampling import sweep_over
 
 
 @pytest.mark.parametrize(
@@ -73,3 +80,40 @@ def test_a_long_context_of_one_key_head_is_many_tasks():
         arrays |= run_interpreted(kernel_for(group, cpu), arrays | sizes)
     assert arrays[attending.split.total] == 2  # Beside the task for the last of its three segments.
     np.testing.assert_allclose(arrays[y], expected, atol=1e-5)
+
+
+@sweep_over(("heads", "format", "options"), VARIANTS)
+def test_each_variant_matches_pytorch_with_the_same_bits_in_a_prompt_and_alone(heads, format, options):
+    whole = attend(None, [(530, 40), (3, 3), (9, 0), (70, 1)], *heads, 64, format, **options)
+    for length, new in ((530, 1), (513, 1), (500, 7)):
+        alone = attend(None, [(length, new)], *heads, 64, format, threads=1, **options)
+        np.testing.assert_array_equal(alone, whole[length - new - 490 : length - 490])
+
+
+def test_layers_that_share_a_latent_cache_wait_for_the_one_that_writes_it():
+    g, (q, cache, batch) = Graph(), declared(2, 1, 24, 64, F32, pages=1, value_size=16, is_latent=True)
+    slots, latents = array("slots", i64, q.shape[0]), array("latents", f32, q.shape[0], 1, 24)
+    append_to_cache(g, cache, slots, latents)
+    results = {scale: g.output(attention(g, q, cache, batch, scale=scale)) for scale in (0.1, 0.5)}
+    assert len(cache.buffers) == 1
+    arrays = stale(cache) | {q: normal(5, 2, 24), latents: normal(5, 1, 24, seed=1), slots: np.arange(5)}
+    arrays |= {batch.starts: np.array([0, 5]), batch.lengths: np.array([5]), batch.block_table: np.array([[0]])}
+    arrays |= {y: np.empty((5, 2, 16), np.float32) for y in results.values()}
+    compile_graph(g, "shared", find_target(None)).program(arrays, 2)
+    for scale, y in results.items():
+        weights = np.tril(np.exp(scale * np.einsum("thi,pi->htp", arrays[q], arrays[latents][:, 0])))
+        expected = weights @ arrays[latents][:, 0, :16] / weights.sum(2, keepdims=True)
+        np.testing.assert_allclose(arrays[y], expected.swapaxes(0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "cause"),
+    [
+        ((3, 2, 8), {}, "3 query heads"),
+        ((2, 2, 8), {"softcap": 0.0}, "capped at 0"),
+        ((2, 2, 8), {"sinks": array("sinks", f32, 3)}, "one sink for each of the 2"),
+    ],
+)
+def test_settings_that_mean_nothing_are_refused(shape, options, cause):
+    with pytest.raises(ShapeError, match=cause):
+        attention(Graph(), *declared(*shape, 64, F16), **options)

@@ -31,6 +31,7 @@ from bitlathe.ir.expr import (
     Select,
     Var,
     lift,
+    static,
     unflatten,
 )
 from bitlathe.ir.operation import Operation
@@ -218,8 +219,9 @@ class _Found:
         return DenseAttention(
             axes=(token, head, self.inner.axis),
             value=query,
-            output=place.buffer,
-            shape=(self.extents.get(token, lift(1)), heads, self.outer.extent, self.inner.extent, self.extents[column]),
+            shape=(self.extents.get(token, lift(1)), heads, self.extents[column]),
+            positions=self.outer.extent,
+            size=static(self.inner.extent),
             group=_group((key, cell), head, heads),
             page_size=page_size,
             position=position,

@@ -59,7 +59,7 @@ def attention_candidates(
 ) -> Candidates:
     rows = step.tokens * heads.group
     visited = step.key_heads * step.seen(task_tokens) * (heads.size + heads.value_size) / cpu.lanes
-    copying = (not heads.is_paged) * _STAGING_CYCLES * np.ceil(step.tokens / task_tokens)
+    copying = (not heads.has_transposed_keys) * _STAGING_CYCLES * np.ceil(step.tokens / task_tokens)
     segments = [Cut((2,), step.segment)] if step.segment else []
     return Candidates(
         attention_nest(heads, step),

@@ -20,12 +20,12 @@ class DenseKernel(AttentionKernel[DenseAttention]):
     @property
     def segment_pages(self) -> int | None:
         """Long rows are cut into segments, since their sums would drift in one f32 accumulator."""
-        is_long = bounds(self.attention.shape[2]).high > _SEGMENT_POSITIONS
+        is_long = bounds(self.attention.positions).high > _SEGMENT_POSITIONS
         return _SEGMENT_POSITIONS // self.attention.page_size if is_long else None
 
     @property
     def samples(self) -> tuple[AttentionSizes, ...]:
-        tokens, _, positions = self.attention.shape[:3]
+        tokens, positions = self.attention.shape[0], self.attention.positions
         lengths = {var.name for var in variables(tokens, positions) if isinstance(var, Size)}
         sampled = SAMPLED_ROWS[: 1 if isinstance(tokens, Const) else 2]
         return tuple(self.step(dict.fromkeys(lengths, length)) for length in sampled)

@@ -80,7 +80,7 @@ class PagedKernel(AttentionKernel[PagedAttention]):
             key_head, sequence = k.let("key_head", number // count), k.let("sequence", found)
             segment = k.let("segment", minimum(left, extra(sequence)))
             for block in self.attention.block_of(k, sequence, left - segment, length):
-                record = partial(record_in, self.records, self.attention.values.size, segment, sequence)
+                record = partial(record_in, self.records, self.attention.heads.value_size, segment, sequence)
                 yield block, key_head, Part(k.let("is_split", extra(sequence) > 0), segment, record)
 
     def page_after(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr, pages: Expr) -> Page:

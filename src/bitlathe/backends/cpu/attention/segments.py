@@ -29,17 +29,17 @@ class Merge(Composite):
 
     split: Split
     records: Buffer
-    output: Buffer  # [tokens, heads, size]
+    attention: PagedAttention
 
     name = "attention's segments"
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.output,)
+        return self.attention.writes
 
     def build(self, target: Cpu) -> Kernel:
         k, split, (_, sequences, heads, length) = Builder(), self.split, self.records.shape
-        size = static(self.output.shape[2])
+        size = self.attention.heads.value_size
         for task in k.parallel(select(split.total[()] > 0, heads * sequences, 0)):
             head, sequence = k.let("head", task // sequences), k.let("sequence", task % sequences)
             extra = k.let("extra", split.extra(sequence))
@@ -48,14 +48,13 @@ class Merge(Composite):
                 for index in k.serial(extra + 1, "segment"):
                     part = record_in(self.records, size, index, sequence, head)
                     absorb(k, whole, part.state, index.equals(0), target)
-                for column in columns(k, size, target):
-                    place = self.output[split.batch.starts[sequence], head, column]
-                    k.store(place, whole.state.normalised(column))
+                token = k.let("token", split.batch.starts[sequence])
+                whole.state.finish(k, self.attention, token, head, columns(k, size, target))
         return k.kernel("merge")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:
         """For one sequence. Unless that is split there is nothing to do, and a single element stands for that."""
-        tokens, heads, size = (at_sizes(extent, sizes) for extent in self.output.shape)
+        tokens, heads, size = (at_sizes(extent, sizes) for extent in self.attention.shape)
         extra = static(self.split.extra_at(lift(sizes.get("context", 1)))) if tokens == 1 else 0
         head, segment, element = identity(3)
         accesses = Access("output", (head, element), 32, writes=True), Access("sums", (head, segment, element), 32)
@@ -77,7 +76,7 @@ def with_attention_kernels(grouped: Grouped) -> Grouped:
         if (key := (group.batch, group.window, group.keys.slots)) not in splits:
             splits[key] = Split(*key)
             groups.append(splits[key].counting())
-        split, records = splits[key], splits[key].records(*group.output.shape[1:])
-        groups += [PagedKernel(group, split, records), Merge(split, records, group.output)]
+        split, records = splits[key], splits[key].records(*group.shape[1:])
+        groups += [PagedKernel(group, split, records), Merge(split, records, group)]
         temporaries |= {split.total, records}
     return replace(grouped, groups=groups, temporaries=temporaries)

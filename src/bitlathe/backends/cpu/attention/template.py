@@ -84,7 +84,7 @@ class AttentionKernel(Composite, ABC, Generic[A]):
         heads, step = self.attention.heads, self.step(sizes)
         s = solve_attention(heads, self.samples, target)
         chosen = attention_candidates(heads, s, s.tokens, step, target)
-        staged = {"keys": not heads.is_paged, "values": s.stages_values}
+        staged = {"keys": not heads.has_transposed_keys, "values": s.stages_values}
         reading = (
             f"{name} {'copied a page at a time' if copied else 'read in place'}" for name, copied in staged.items()
         )
@@ -179,7 +179,7 @@ class _VectorTile(AttentionTile):
         RaggedProduct(
             self.scores,
             self.queries,
-            page.keys if heads.is_paged else stager.keys(page.keys, slots),
+            page.keys if heads.has_transposed_keys else stager.keys(page.keys, slots),
             initial=lambda row, column: lift(0, f32),
             steps=RowRanges(lambda row: lift(0), lambda row: lift(heads.size)),
             width=lambda row: round_up(seen.end(row), self.run),

@@ -33,7 +33,7 @@ _MOST_PARTS: Final = 64
 
 
 def attention_launches(attention: Attention, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
-    heads, (tokens, count, columns) = attention.heads, map(size, attention.result_shape)
+    heads, (tokens, count, columns) = attention.heads, map(size, attention.shape)
     sequences, pages = map(size, attention.context)
     if not tokens * count:
         return []
@@ -58,7 +58,7 @@ def _rows_on_a_warp(heads: Heads, is_prompt: bool, gpu: Gpu) -> Rows:
 @lru_cache(maxsize=64)
 def _merge(attention: Attention, warp: int) -> Kernel:
     """Each thread merges the parts of one element of the result."""
-    k, shape = Builder(), attention.result_shape
+    k, shape = Builder(), attention.shape
     elements = math.prod(shape, start=lift(1))
     for block, thread in k.grid(ceil_div(elements, warp), warp):
         with k.when(block * warp + thread < elements):
@@ -74,7 +74,7 @@ def _merge(attention: Attention, warp: int) -> Kernel:
 
 @lru_cache(maxsize=64)
 def _kernel(attention: Attention, rows: Rows) -> Kernel:
-    k, blocks, across = Builder(), attention.blocks(rows.tokens), attention.result_shape[1] // rows.heads
+    k, blocks, across = Builder(), attention.blocks(rows.tokens), attention.shape[1] // rows.heads
     sharing, tile = PARTS if rows.is_split else lift(1), MmaTile if rows.instruction.types else _WarpTile
     for index, thread in k.grid(blocks * across * sharing, rows.warps * rows.instruction.warp):
         number, parts = k.let("number", index, MOST_BLOCKS), k.let("parts", sharing, MOST_BLOCKS)

@@ -29,6 +29,7 @@ _PIECE: Final = 8  # Elements in 16 bytes. Each row in shared memory has one spa
 def rows_on_tensor_cores(attention: Attention, gpu: Gpu) -> Rows | None:
     heads = attention.heads
     fits = all(size % 16 == 0 and size <= _LARGEST_HEAD for size in (heads.size, heads.value_size))
+    fits &= heads.has_transposed_keys or not heads.is_paged
     if not (attention.may_round and fits and heads.dtype.bits == 16 and heads.group <= _ROWS):
         return None
     mma = tensor_cores_for(parse_format(str(heads.dtype)).element, gpu)
@@ -99,7 +100,7 @@ class MmaTile(RegisterTile):
         for element, slot in self.pieces(size, slots):
             source = attention.keys.code(page, self.key_head, slot, element)
             k.run(ptx.copy_16_bytes(self.keys[index % 2, element, slot], source))
-        for slot, element in self.pieces(slots, size):
+        for slot, element in self.pieces(slots, self.heads.value_size):
             source = attention.values.code(page, self.key_head, slot, element)
             is_seen = (slot < end) & (slot >= first) if self.block.window else slot < end
             k.run(ptx.copy_16_bytes(self.values[index % 2, slot, element], source, is_seen))

@@ -106,5 +106,5 @@ class RegisterTile(AttentionTile):
 
 
 def partial_record(attention: Attention, token: Expr, head: Expr, part: Expr) -> Record:
-    _, heads, size = attention.result_shape
+    _, heads, size = attention.shape
     return Record(lambda at: PARTIALS[((token * heads + head) * PARTS + part) * (size + 2) + at], static(size))
