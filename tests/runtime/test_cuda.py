@@ -1,5 +1,6 @@
 """The code that talks to NVIDIA's driver: against a stand-in for it everywhere, and against PyTorch on a card."""
 
+import gc
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from bitlathe.backends.gpu.program import device_of
 from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
+from bitlathe.frontends import autograd  # noqa: F401  It needs PyTorch itself, whose name a stand-in takes below.
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
@@ -18,7 +20,7 @@ from bitlathe.runtime import device as devices
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
 from tests.support.gpus import CARD_TARGETS, card_targets
-from tests.support.small_models import write_folder
+from tests.support.small_models import CONFIG, DESCRIPTION, write_folder
 
 pytest.importorskip("cuda.bindings")
 from tests.support.fake_cuda import HAS_DRIVER, CuPy, Library, Mode, Torch, forget_cards, forget_programs
@@ -164,6 +166,27 @@ def test_a_model_gives_the_cpus_logits_and_replays_its_steps(fake, tiny):
     assert_close(model.logits([5]), reference.logits([5]), 1e-2)
     assert_close(model.logits([9]), reference.logits([9]), 1e-2)
     assert fake.calls.count("cuGraphLaunch") == 1
+
+
+def test_the_cache_is_sized_from_the_cards_free_memory(fake, tmp_path):
+    folder = write_folder(
+        tmp_path, description=DESCRIPTION | {"config.json": CONFIG | {"max_position_embeddings": 4096}}
+    )
+    page = 2 * 32 * 32 * 4
+
+    def pages(capacity, **options):
+        gc.collect()
+        fake.capacity = capacity
+        return bl.LLM(folder, target="cuda", **options)._engine.load().runner.pages
+
+    assert 16 << 20 < pages(48 << 20) * page < 24 << 20
+    assert pages(1 << 30) == 64 * 4096 // 32
+    with pytest.raises(DeviceMemoryError, match=r"would take 52,428,800 bytes.*Lower cache_bytes"):
+        pages(48 << 20, cache_bytes=50 << 20)
+    with pytest.raises(DeviceMemoryError, match=r"no room on the GPU for a KV cache.*--weights int4_g128"):
+        pages(1 << 20)
+    with pytest.raises(DeviceMemoryError, match=r"weights take [\d,]+ bytes.*--weights int4_g128"):
+        pages(10_000)
 
 
 def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_path):

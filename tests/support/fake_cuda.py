@@ -219,6 +219,9 @@ class FakeDriver:
         self.allocations[address := self.memory.allocate(nbytes)] = nbytes
         return driver.CUdeviceptr(address)
 
+    def cuMemGetInfo(self):
+        return self.capacity - sum(self.allocations.values()), self.capacity
+
     def cuMemFree(self, address):
         """It waits for nothing: the driver's manual says only that it may."""
         require(self.allocations.pop(int(address), None))

@@ -25,13 +25,13 @@ Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to 
 Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: 8 bits or more.")]
 Activations = Annotated[
     str | None,
-    typer.Option(help="Default: int8_g32 with quantised weights on a CPU, otherwise f32. A GPU is fastest with f16."),
+    typer.Option(help="Default: on a CPU, int8_g32 with quantised weights, else f32. On a GPU, mostly bf16."),
 ]
 Cache = Annotated[
-    str | None, typer.Option(help="The KV cache's format, such as int8. Default: f16, or f32 for f32 weights.")
+    str | None, typer.Option(help="The KV cache's format, such as int8. Default: 16 bits, or f32 for f32 weights.")
 ]
 CacheBytes = Annotated[
-    str | None, typer.Option(help="The KV cache's bound, such as 2GiB. Default: one context, and at least 1GiB.")
+    str | None, typer.Option(help="The KV cache's bound, such as 2GiB. Default: one context or more, if it fits.")
 ]
 TargetName = Annotated[str | None, typer.Option(help="One from `bitlathe info`. Default: this machine.")]
 Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]

@@ -8,7 +8,7 @@ from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
-from bitlathe.formats.format import Format, Shape
+from bitlathe.formats.format import F32, Format, Shape
 from bitlathe.graph.fusion.contractions import Match
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group, Grouped, RowBlock
@@ -33,6 +33,7 @@ class Backend(ABC):
     task_elements: ClassVar[int]  # The elements of fused rows that pay for a task.
     private_elements: ClassVar[float]  # The longest row that such a task can keep to itself.
     quantised_activations: ClassVar[Format]  # What a model rounds the inputs of quantised weights to, by default.
+    float_activations: ClassVar[Format] = F32  # Likewise of 16-bit weights, and of attention.
     spelling: ClassVar[str]  # The language that a user spells an instruction in: "llvm" or "ptx".
 
     @property

@@ -26,7 +26,8 @@ class LLM:
     `weights` defaults to the checkpoint's own formats. It is one format, or one for each pattern of names, such as
     `{"*": "int4_g32", "down_proj": "int6_g32"}`. By default the embedding and the output head keep 8 bits or more;
     `head` sets their format. Unless `activations` says otherwise, quantised weights take int8_g32 activations on a
-    CPU, and f32 on a GPU, where f16 is faster. `cache` is the format of the KV cache, and `cache_bytes` bounds it.
+    CPU. On a GPU every weight but f32 takes tensor cores, mostly in bf16. `cache` is the format of the KV cache, and
+    `cache_bytes` bounds it.
     """
 
     def __init__(

@@ -22,8 +22,8 @@ from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
-from bitlathe.llm.precision import Precision, Role
-from bitlathe.llm.ranges import Bound, f16_factors, norm_bound, projection_bound, rotation_bound
+from bitlathe.llm.precision import Precision, Role, default_activations
+from bitlathe.llm.ranges import Bound, f16_factors, fits_f16, norm_bound, projection_bound, rotation_bound
 from bitlathe.llm.stacks import Stack
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -65,7 +65,8 @@ class Network:
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
-        self._cache_format = precision.of_cache(tensors.main_format())
+        self._cache_format = precision.of_cache(tensors.main_format(), self.backend)
+        self._rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
         self._bounds: dict[Buffer, Bound] = {}
         self._normed: set[Buffer] = set()
         self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
@@ -128,7 +129,10 @@ class Network:
     def rounded(self, x: Buffer, weight: Buffer) -> Buffer:
         """The input of a matrix, in the format that it takes. Projections of one input share this."""
         assert weight.format is not None
-        default = F32 if weight in self._exact_inputs else self.backend.quantised_activations
+        default = default_activations(
+            weight.format, self.backend, lambda: x in self._normed and fits_f16(self._bounds[x])
+        )
+        default = F32 if weight in self._exact_inputs else default
         key = x, self.precision.of_activations(weight.format, self.matrices[weight], default)
         if key not in self._converted:
             self._converted[key] = nn.convert(self.graph, *key)
@@ -175,8 +179,7 @@ class Network:
         self.caches.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
         append_to_cache(g, cache, self.slots, keys, values)
-        may_round = self.precision.activations not in (None, F32)
-        attended = attention(g, undo_keys(queries), cache, self.batch, may_round, window)
+        attended = attention(g, undo_keys(queries), cache, self.batch, self._rounds_attention, window)
         return nn.reshape_rows(g, undo_values(attended), width)
 
     def _in_range(self, x: Buffer) -> tuple[Buffer, Callable[[Buffer], Buffer]]:

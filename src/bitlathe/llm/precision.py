@@ -1,6 +1,6 @@
 """The formats that a user asked for, and the one that each of a model's matrices gets from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -10,8 +10,9 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.elements import Int
 from bitlathe.formats.encoder import Method, checked_method
-from bitlathe.formats.format import F16, F32, Format
+from bitlathe.formats.format import BF16, F16, F32, Format
 from bitlathe.formats.names import activation_format, cache_format, weight_format
+from bitlathe.graph.backend import Backend
 
 WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 
@@ -84,17 +85,42 @@ class Precision:
                 f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
                 "choose the activations yourself, as with --activations int8_g32."
             )
-        return wish or (default if weight.is_scaled else F32)
+        return wish or default
 
-    def of_cache(self, stored: Format | None) -> Format:
-        """The KV cache's format, given that of most `stored` weights. A model in f32 is rounded nowhere."""
-        return self.cache or (F32 if (self.weights or stored) == F32 else F16)
+    def of_cache(self, stored: Format | None, backend: Backend) -> Format:
+        """The KV cache's format, given that of most `stored` weights. A model in f32 is rounded nowhere.
+
+        Tensor cores round the queries to the cache's type, so where that is done in bf16 the cache is in bf16 too.
+        """
+        if self.cache or (self.weights or stored) == F32:
+            return self.cache or F32
+        return BF16 if backend.float_activations == BF16 and self.activations in (None, BF16) else F16
+
+    def rounds_attention(self, stored: Format | None, backend: Backend) -> bool:
+        """Whether attention may round its queries and weights to the cache's type. By default, never to f16."""
+        if self.activations:
+            return self.activations != F32
+        return (self.weights or stored) != F32 and self.of_cache(stored, backend) == backend.float_activations != F32
 
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern, _ in self.patterns:
             if not any(_matches(pattern, name) for name in names):
                 examples = ", ".join(list(names)[:3])
                 raise FormatError(f"the pattern {pattern!r:.80} matches no matrix. They have names such as {examples}.")
+
+
+def default_activations(weight: Format, backend: Backend, fits_f16: Callable[[], bool]) -> Format:
+    """The input format of a matrix for which neither the user nor the checkpoint names one. It cannot overflow.
+
+    bf16 would lose three bits of an f16 weight. So such a weight takes f16 if its input `fits_f16`, and else tf32.
+    """
+    if weight.is_scaled:
+        return backend.quantised_activations
+    if F32 in (weight, backend.float_activations):
+        return F32
+    if weight == F16:
+        return F16 if fits_f16() else activation_format("tf32")
+    return backend.float_activations
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -47,6 +47,12 @@ def rotation_bound(heads: Bound) -> Bound:
     return lambda: np.hypot(each := heads(), np.roll(each, each.shape[-1] // 2, axis=-1))
 
 
+def fits_f16(bound: Bound) -> bool:
+    """Whether elements with this bound can be rounded to f16 as they are."""
+    least, greatest = np.exp2(_SAFE_EXPONENTS)
+    return bool(least <= bound().max() <= greatest)
+
+
 def f16_factors(bound: Bound, shape: tuple[int, int]) -> Array:
     """[2, heads, head size]: the powers of two that bring each element into f16's range, and their inverses."""
     _, exponents = np.frexp(np.broadcast_to(bound(), shape))

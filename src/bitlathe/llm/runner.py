@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.errors import DeviceMemoryError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, static
-from bitlathe.llm.limits import Limits
+from bitlathe.llm.limits import FEWER_BITS, Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
 from bitlathe.llm.sequences import Chunk
@@ -38,7 +40,8 @@ class Runner:
         self.net, self.geometry, self.threads = net, net.geometry, threads
         state = [buffer for cache in net.caches for buffer in cache.buffers]
         page_bytes = sum(evaluate(buffer.nbytes, {net.pages: 1}) for buffer in state)
-        self.pages = limits.pages(page_bytes, math.ceil(net.geometry.context / net.page_size))
+        pages = partial(limits.pages, page_bytes, math.ceil(net.geometry.context / net.page_size))
+        pages()  # A bad limit is refused before the slow work.
         progress("Compiling", 0, 0)
         shared_pool(threads)  # Now, so that the first step's time is its own.
         self._outputs = [net.graph.output(buffer) for buffer in outputs]
@@ -49,13 +52,22 @@ class Runner:
         weights = load_weights(net, compiled.weights, threads, progress)
         self.weight_bytes = sum(array.nbytes for array in weights.values())
         self._turns, self._turns_known = allocate(net.turns.extents, np.float32), 0
-        self._program.bind(weights)
-        self._program.reserve(state, sizes={net.pages: self.pages})
+        try:
+            self._program.bind(weights)
+        except DeviceMemoryError as error:
+            raise DeviceMemoryError(
+                f"the model's weights take {self.weight_bytes:,} bytes, more than the GPU has free. {FEWER_BITS}"
+            ) from error
         self._call: _Call | None = None
 
         rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
         token_bytes = self._program.temporary_bytes(rows) / net.page_size
         self.step_tokens = net.backend.rows_per_call(net.products, token_bytes, self.weight_bytes)
+
+        step_bytes = (limits.step_tokens or self.step_tokens) * (token_bytes + 4 * sum(self.widths))
+        free = self._program.free_bytes()
+        self.pages = pages(None if free is None else max(int(free - step_bytes - self._turns.nbytes), 0))
+        self._program.reserve(state, sizes={net.pages: self.pages})
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""

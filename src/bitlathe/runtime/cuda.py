@@ -44,6 +44,10 @@ class CudaDevice(Device):
         self.collect()
         return int(call("cuMemAlloc", nbytes))
 
+    def free_bytes(self) -> int:
+        free, _ = call("cuMemGetInfo")
+        return int(free)
+
     def release(self, address: int) -> None:
         """Later, since Python's collector can call this at any time, such as during someone's capture."""
         self._dead_memory.append(address)

@@ -129,6 +129,10 @@ class Device(ABC):
         """What launches them all again, more cheaply."""
         return lambda stream: self.launch(calls, stream)
 
+    def free_bytes(self) -> int | None:
+        """What is left to allocate, or None if its memory is the host's."""
+        return None
+
     def collect(self) -> None:  # noqa: B027
         """Free now what was released, once nothing uses it."""
 

@@ -44,6 +44,10 @@ class Program(ABC):
         """A call that may be repeated for as long as the caller keeps the arrays."""
         return partial(self, arrays, threads)
 
+    def free_bytes(self) -> int | None:
+        """The free memory of its device, or None if its arrays lie in the host's."""
+        return None
+
     @abstractmethod
     def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
         """The memory between its kernels. Any other symbolic size is taken at 1."""

@@ -14,7 +14,7 @@ from bitlathe.backends.gpu.recipes import packing_for
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
 from bitlathe.errors import TargetError
-from bitlathe.formats.format import F16, F32, Format, Shape
+from bitlathe.formats.format import BF16, F16, Format, Shape
 from bitlathe.formats.names import activation_format, parse_format
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.fusion.contractions import Match, match_contraction
@@ -51,7 +51,7 @@ class GpuBackend(Backend):
     encodes_in_epilogues = False
     task_elements = 1  # A team of threads takes each row.
     private_elements = 1  # Every thread of the team has it in a register.
-    quantised_activations = F32
+    quantised_activations = float_activations = BF16  # It has f32's range, so nothing overflows.
     spelling = "ptx"
 
     @property

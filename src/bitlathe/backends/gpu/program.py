@@ -73,6 +73,10 @@ class GpuProgram(Program):
     def fork(self) -> Self:
         return type(self)(self._plan, self.device.gpu)
 
+    def free_bytes(self) -> int | None:
+        with self.device.current(0):
+            return self.device.free_bytes()
+
     def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
         return sum(self._lengths(defaultdict(lambda: 1, sizes)))
 
