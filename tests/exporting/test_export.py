@@ -170,6 +170,7 @@ FUNCTIONS = {
         (a > 0).sum(1) * a[:, 0],
     ),
     "reductions": lambda a, b: (a.sum(), np.max(a, (0, 2)), a.min(1, keepdims=True), np.mean(b), np.minimum(a, b)),
+    "scans": lambda a, b: (abs(a).cumsum(1), np.cumsum(abs(a), -1), np.cumsum(b * b), (a > 0).cumsum(0) * a),
     "views": lambda a, b: (a[::-1, None, 1:4, -1], a[..., ::3].T, a.reshape(7, -1)[2], b, b, a[-1, -1, 2]),
     "joins": lambda a, b: (np.concatenate([a[0], TABLE, b[None]]), np.concatenate([a[..., 3:], -a[..., :3]], axis=-1)),
     "products": lambda a, b: (a @ b, TABLE.T @ a, b @ b, np.einsum("bij,bkj->bik", a, a)),

@@ -17,7 +17,8 @@ from bitlathe.frontends.kernels.writer import is_writing
 from bitlathe.frontends.trace import StandIn
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.ops import arrays, nn
-from bitlathe.ir.types import DType, boolean, f32
+from bitlathe.graph.ops.scans import running_sum
+from bitlathe.ir.types import DType, boolean, f32, i64
 
 
 class Traced(StandIn, NDArray):
@@ -37,6 +38,13 @@ class Traced(StandIn, NDArray):
         if (name := np.dtype(dtype).name) not in (*self.trace.types, "float64"):
             self._refuse(f"a conversion to {name}")
         return self._cast(self, self.trace.types.get(name, f32))
+
+    def cumsum(self, axis: int | None = None) -> "Traced":
+        if axis is None:
+            return self.flatten().cumsum(0)
+        x = self.buffer if self.buffer.dtype.is_float else self._cast(self, i64).buffer
+        axis = normalize_axis_index(axis, self.ndim)
+        return Traced(self.trace, running_sum(self.trace.graph, x.shape, axis, lambda *i: x[i], x.dtype))
 
     def __getitem__(self, key: Any) -> Any:
         if is_writing():  # An element, for a compute.
@@ -127,5 +135,6 @@ class Traced(StandIn, NDArray):
 
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = NDArray._functions | {
         np.concatenate: _concatenate,
+        np.cumsum: lambda _, x, axis=None: x.cumsum(axis),
         np.einsum: lambda _, subscripts, *operands, optimize=None: einsum(subscripts, *operands),
     }

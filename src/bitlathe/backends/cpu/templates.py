@@ -10,9 +10,11 @@ from bitlathe.backends.cpu.custom import CustomKernel
 from bitlathe.backends.cpu.encode import EncodeKernel
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.loops import ByRule
+from bitlathe.backends.cpu.scan import ScanKernel
 from bitlathe.backends.cpu.summary import Summary
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.graph.scan import Scan
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Iota, Memory, lift, minimum
@@ -37,6 +39,8 @@ def template_of(group: Group) -> Template:
             return EncodeKernel(group)
         case Custom():
             return CustomKernel(group)
+        case Scan():
+            return ScanKernel(group)
     assert isinstance(group, AttentionKernel | Merge), f"a CPU has no template for a {type(group).__name__}"
     return group
 

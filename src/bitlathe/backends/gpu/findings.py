@@ -14,6 +14,7 @@ from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.graph.attention import Attention, attention_nest
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import lift
 from bitlathe.targets.nvidia import REGISTERS, Gpu
@@ -63,7 +64,7 @@ def _nest(group: Group, sizes: Sizes) -> Nest:
             return replace(nest, extents=(at_sizes(lift(rows), sizes), *nest.extents[1:]))
         case Encode():
             return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
-        case Custom():
+        case Custom() | Scan():
             return group.nest(sizes)
         case Attention():
             nest = attention_nest(group.heads, group.step(sizes))

@@ -12,9 +12,11 @@ from bitlathe.backends.gpu.gemm.template import contraction, over_all_runs
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
+from bitlathe.backends.gpu.scan import scan_launch
 from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Expr, lift
 from bitlathe.ir.stmt import LoopKind
@@ -43,6 +45,8 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
             if group.ragged:
                 partition = over_all_runs(partition, product, tiling, size(group.batch.size), rows)
             return [contraction(product, rows, tiling, partition)]
+        case Scan():
+            return [scan_launch(group, gpu)] if math.prod(map(size, (*group.shape, group.steps))) else []
         case Attention():
             return attention_launches(group, size, gpu)
     assert isinstance(group, Contraction), f"a GPU has no kernel for a {type(group).__name__}"

@@ -5,18 +5,17 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Final
 
-from bitlathe.graph.ops.arrays import Point, reduce_axes, replaced, without
+from bitlathe.graph.ops.arrays import Point, reduce_axes, without
+from bitlathe.graph.ops.scans import running_sum
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, maximum, select, sqrt
 from bitlathe.ir.functions import fabs, is_nan
 from bitlathe.ir.types import boolean, f32, f64
 from bitlathe.torch.operators import scalars as s
-from bitlathe.torch.operators.table import Site, aten, axes_of, rule
+from bitlathe.torch.operators.table import Site, aten, axes_of, axis_of, rule
 from bitlathe.torch.values import Unsupported
 
 _LONGEST_SINGLE_SUM: Final = 4096  # On a GPU. A CPU's kernels sum in blocks, and so keep their digits at any length.
-_LONGEST_SCAN: Final = 512  # Each element sums all before it.
 
 Dims = int | Sequence[int] | None
 
@@ -138,15 +137,4 @@ def _vector_norm(site: Site, x: Buffer, order: s.Number, dims: Dims, *_: Any) ->
 def _running_sum(site: Site, x: Buffer, dim: int, *_: Any) -> Buffer:
     if not x.shape:
         return x
-    (axis,), term = axes_of(dim, x), _term(site, x)
-    if bounds(x.shape[axis]).high > _LONGEST_SCAN:
-        raise Unsupported(f"a running sum is implemented for a fixed length of at most {_LONGEST_SCAN}")
-
-    def element(*point: Expr) -> Expr:
-        def earlier(index: Expr) -> Expr:
-            value = term(*replaced(point, axis, index))
-            return select(index <= point[axis], value.cast(f64) if site.dtype.is_float else value, 0)
-
-        return reduce(Op.ADD, x.shape[axis], earlier)
-
-    return site.compute(element)
+    return running_sum(site.g, x.shape, axis_of(dim, x), _term(site, x), site.dtype)
