@@ -69,6 +69,19 @@ def fake(monkeypatch):
     forget_cards()
 
 
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the Hugging Face Hub, and an empty cache for its client."""
+    from tests.support.fake_hub import FakeHub
+
+    fake = FakeHub()
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", fake.client())
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", fake.client)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return fake
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("tiny"))

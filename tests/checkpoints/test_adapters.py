@@ -135,20 +135,15 @@ def test_a_save_neither_merges_an_adapter_twice_nor_replaces_its_base(tiny, tmp_
         save(base, base)
 
 
-def test_an_adapter_on_the_hub_goes_on_the_base_that_it_names(tiny, tmp_path, monkeypatch):
-    expected, fetched = train(tiny, remote := tmp_path / "remote"), tmp_path / "fetched"
-    shutil.copytree(save_llama(tmp_path / "merged", initializer_range=0.3), remote, dirs_exist_ok=True)
-    fetched.mkdir()
-
-    def download(name, files, progress):
-        for file in filter(lambda file: (remote / file).exists(), files):
-            shutil.copy(remote / file, fetched)
-        return fetched
-
-    monkeypatch.setattr("bitlathe.checkpoints.hub.downloaded", lambda name, files: None)
-    monkeypatch.setattr("bitlathe.checkpoints.hub.download", download)
+def test_an_adapter_on_the_hub_goes_on_the_base_that_it_names(tiny, tmp_path, hub):
+    expected = train(tiny, remote := tmp_path / "remote")
+    shutil.copytree(merged := save_llama(tmp_path / "merged", initializer_range=0.3), remote, dirs_exist_ok=True)
+    edit_json(remote / "adapter_config.json", base_model_name_or_path="owner/base", revision="v2")
+    hub.publish("owner/adapter", remote)
+    hub.publish("owner/base", merged)
+    hub.publish("owner/base", tiny, "v2")
     assert_logits("owner/adapter", expected)
-    assert not (fetched / "model.safetensors").exists()
+    assert hub.fetched.count("model.safetensors") == 1
 
 
 def test_a_quantised_base_in_act_order_is_merged_in_the_models_own_order(tmp_path):
@@ -181,7 +176,6 @@ def adapter(tiny, tmp_path_factory):
         ({"init_lora_weights": "pissa"}, "init_lora_weights to 'pissa'"),
         ({"layer_replication": [[0, 1], [0, 2]]}, "layer_replication"),
         ({"a_later_variant": {"on": 1}}, "a_later_variant"),
-        ({"revision": "v2"}, "revision to 'v2'"),
         ({"r": 5}, r"shapes \[\(4, 72\), \(101, 4\)\].*imply \[\(5, 72\)"),
         ({"rank_pattern": {"(": 2}}, "regular expressions"),
         ({"base_model_name_or_path": "/moved/away"}, "the base model that .* no folder or file"),

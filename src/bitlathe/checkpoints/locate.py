@@ -6,22 +6,33 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
-from bitlathe.checkpoints import hub
 from bitlathe.checkpoints.adapted import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, adapter_settings, has_adapter
 from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.folder import GPTQ_CONFIG, Folder
+from bitlathe.checkpoints.gguf import tags
 from bitlathe.checkpoints.gguf.checkpoint import Gguf
 from bitlathe.checkpoints.gguf.file import is_gguf
 from bitlathe.checkpoints.gguf.parts import part_names
+from bitlathe.checkpoints.hub import Repository
 from bitlathe.checkpoints.shards import INDEX_FILE, weight_files
 from bitlathe.errors import ModelError
 from bitlathe.progress import Progress
 
 _WORD: Final = r"\w[\w.-]{0,95}"
-_HUB_NAME: Final = re.compile(rf"({_WORD}/)?{_WORD}")
-_HUB_GGUF: Final = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/){{0,3}}\w[\w.+-]{{0,200}}\.gguf)")
+_TAG: Final = rf"(?::(?P<tag>{_WORD}))?"
+_REVISION: Final = rf"(?:@(?P<revision>{_WORD}(?:/{_WORD}){{0,3}}))?"
+_FILE: Final = rf"(?P<file>(?:{_WORD}/){{0,3}}\w[\w.+-]{{0,200}}\.gguf)"
+_HUB_NAMES: Final = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?P<name>{_WORD}/{_WORD})/{_FILE}{_REVISION}",
+        rf"(?P<name>{_WORD}/{_WORD})@(?P<revision>refs/pr/[0-9]+|{_WORD})/{_FILE}",  # As the Hub's own paths have it.
+        rf"(?P<name>(?:{_WORD}/)?{_WORD})(?<!\.gguf){_TAG}{_REVISION}",
+        rf"(?P<name>(?:{_WORD}/)?{_WORD})(?<!\.gguf){_REVISION}{_TAG}",
+    )
+]
 
 
 def locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
@@ -39,7 +50,8 @@ def locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object]
 
 def _base(adapter: Config, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
     name = adapter.text("base_model_name_or_path")
-    adapter.require("revision", None, "main")
+    if "revision" in adapter and not os.path.exists(os.path.expanduser(name)):
+        name += f"@{adapter.text('revision')}"
     try:
         base = _locate(name, accept, progress)
     except ModelError as error:
@@ -59,14 +71,19 @@ def _locate(model: str | os.PathLike[str], accept: Callable[[Checkpoint], object
         if _seems_gguf(Path(path)):
             return Gguf(Path(path))
         raise ModelError(f"{name} is a file, and not GGUF. Name the folder with config.json and the weights.")
-    if isinstance(model, str):
-        if (match := _HUB_GGUF.fullmatch(name)) and not os.path.isdir(match[1]):
-            return _gguf_on_hub(match[1], match[2], progress)
-        if _HUB_NAME.fullmatch(name) and not name.endswith(".gguf"):
-            return _folder_on_hub(name, accept, progress)
+    folder, _, tag = path.rpartition(":")
+    if os.path.isdir(folder) and re.fullmatch(_WORD, tag):
+        return _in_folder(Path(folder), tag)
+    match = next(filter(None, (pattern.fullmatch(name) for pattern in _HUB_NAMES)), None)
+    if match and isinstance(model, str) and (match["revision"] or not os.path.isdir(match["name"])):
+        repository, parts = Repository(match["name"], match["revision"]), match.groupdict()
+        progress(f"Finding {repository}", 0, 0)
+        if "file" in parts:
+            return _gguf_on_hub(repository, parts["file"], progress)
+        return _on_hub(repository, parts["tag"], accept, progress)
     raise ModelError(
         f"there is no folder or file {name!r:.200}. Name a model's folder or GGUF file, or one on the Hub as "
-        "owner/name or owner/name/file.gguf."
+        "owner/name, owner/name:Q4_K_M or owner/name/file.gguf, with @revision if need be."
     )
 
 
@@ -75,23 +92,48 @@ def _seems_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" or is_gguf(path)
 
 
-def _in_folder(folder: Path) -> Checkpoint:
-    files = [] if os.path.lexists(folder / CONFIG) else sorted(folder.glob("[!.]*"))
-    models = {part_names(path.name)[0]: path for path in files if path.is_file() and _seems_gguf(path)}
-    if len(models) > 1:
-        raise ModelError(f"{folder} holds several GGUF models ({', '.join(models):.200}). Name one of the files.")
-    return Gguf(*models.values()) if models else Folder(folder)
+def _is_transformers(files: list[str]) -> bool:
+    """Whether some files are a model for transformers. A config is not enough, as GGUF files may come with one."""
+    return CONFIG in files and any(file.endswith(".safetensors") and file != ADAPTER_WEIGHTS for file in files)
 
 
-def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
-    progress(f"Finding {name}", 0, 0)
-    if path := hub.downloaded(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_CONFIG, TOKENIZER]):
+def _in_folder(folder: Path, tag: str | None = None) -> Checkpoint:
+    paths = list(folder.glob("[!.]*"))
+    if tag is None and _is_transformers([path.name for path in paths]):
+        return Folder(folder)
+    files = [path.name for path in paths if path.is_file() and _seems_gguf(path)]
+    if tag is not None:  # Large models are published with a folder for each tag.
+        files += (path.relative_to(folder).as_posix() for path in folder.glob("[!.]*/*.gguf"))
+    return Gguf(folder / tags.choose(files, tag, str(folder))) if files or tag else Folder(folder)
+
+
+def _on_hub(
+    repository: Repository, tag: str | None, accept: Callable[[Checkpoint], object], progress: Progress
+) -> Checkpoint:
+    def ggufs(files: list[str]) -> list[str]:
+        is_folder = tag is None and (ADAPTER_CONFIG in files or _is_transformers(files))
+        return [] if is_folder else [file for file in files if file.endswith(".gguf")]
+
+    if tag is None and (path := _downloaded_folder(repository)):
         return Folder(path)
+    known = tags.matching(ggufs(repository.known_files()), tag)
+    if len(known) == 1 and (path := repository.downloaded(part_names(known[0]))):
+        return Gguf(path / known[0])
+    if (files := ggufs(repository.files())) or tag:
+        return _gguf_on_hub(repository, tags.choose(files, tag, str(repository)), progress)
+    return _download_folder(repository, accept, progress)
+
+
+def _downloaded_folder(repository: Repository) -> Path | None:
+    if path := repository.downloaded([ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_CONFIG, TOKENIZER]):
+        return path
     described = [CONFIG, TOKENIZER_CONFIG]
-    path = hub.downloaded(name, [*described, TOKENIZER]) or hub.downloaded(name, [*described, VOCABULARY, MERGES])
-    if path and not has_adapter(path) and all(file.exists() for file in weight_files(path)):
-        return Folder(path)
-    folder = Folder(hub.download(name, [*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE, ADAPTER_CONFIG], progress))
+    path = repository.downloaded([*described, TOKENIZER]) or repository.downloaded([*described, VOCABULARY, MERGES])
+    return path if path and not has_adapter(path) and all(file.exists() for file in weight_files(path)) else None
+
+
+def _download_folder(repository: Repository, accept: Callable[[Checkpoint], object], progress: Progress) -> Checkpoint:
+    folder = Folder(repository.download([*DESCRIPTION, GPTQ_CONFIG, INDEX_FILE, ADAPTER_CONFIG], progress))
     if has_adapter(folder.path):
         adapter_settings(folder.path)
         weights = [ADAPTER_WEIGHTS]
@@ -100,15 +142,18 @@ def _folder_on_hub(name: str, accept: Callable[[Checkpoint], object], progress: 
         folder.method()
         weights = [file.name for file in weight_files(folder.path)]
     else:
-        raise ModelError(f"{name} has no {CONFIG}. If it holds GGUF files, name one, as in {name}/file.gguf.")
+        raise ModelError(f"{repository} has neither {CONFIG} nor a GGUF file. Check its name.")
     old_tokenizer = [] if (folder.path / TOKENIZER).exists() else [VOCABULARY, MERGES]
-    return Folder(hub.download(name, [*old_tokenizer, *weights], progress))
+    same_commit = Repository(repository.name, folder.path.name)  # The branch may have moved on meanwhile.
+    return Folder(same_commit.download([*old_tokenizer, *weights], progress))
 
 
-def _gguf_on_hub(name: str, file: str, progress: Progress) -> Checkpoint:
-    progress(f"Finding {name}", 0, 0)
+def _gguf_on_hub(repository: Repository, file: str, progress: Progress) -> Checkpoint:
     files = part_names(file)
-    path = (hub.downloaded(name, files) or hub.download(name, files, progress)) / file
-    if not path.exists():
-        raise ModelError(f"{name} has no file {file}. Check its name on the Hub.")
-    return Gguf(path)
+    if path := repository.downloaded(files):
+        return Gguf(path / file)
+    listed = repository.files()
+    if missing := [each for each in files if each not in listed]:
+        choices = tags.listing(tags.matching((each for each in listed if each.endswith(".gguf")), None))
+        raise ModelError(f"{repository} has no file {missing[0]}. Its GGUF models are: {choices or 'none'}.")
+    return Gguf(repository.download(files, progress) / file)

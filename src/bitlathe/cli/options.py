@@ -13,7 +13,7 @@ from bitlathe.formats.declaration import from_json
 from bitlathe.formats.format import Format
 from bitlathe.llm.precision import EVERY_LAYER, Precision
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
+Model = Annotated[str, typer.Argument(help="A folder, a GGUF file, or owner/name[:TAG][@REVISION] on the Hub.")]
 Subject = Annotated[str, typer.Argument(help='Such as "C[i,j] += A[i,k] * B[j,k]", or a model\'s name or folder.')]
 Weights = Annotated[
     list[str] | None,

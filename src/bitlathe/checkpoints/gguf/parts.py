@@ -17,6 +17,12 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)] or [name]
 
 
+def whole_name(name: str) -> str:
+    """A part's file name without its number."""
+    match = _PART.fullmatch(name)
+    return match[1].removesuffix("-") + name[match.end(3) :] if match else name
+
+
 def read_model(path: Path) -> File:
     """The file at `path` and its other parts, as one."""
     named = read_file(path)
