@@ -207,6 +207,45 @@ def test_sentence_piece_matches_its_library(prefix, tmp_path):
         assert ours.encode(text) == [1, *original.encode(text)] and ours.decode(ours.encode(text)) == text
 
 
+def test_a_file_that_names_no_pre_tokenizer_is_split_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="no tokenizer.ggml.pre"):
+        ids = Tokenizer(opened(write(tmp_path / "m.gguf", KEYS | BYTES | {"tokenizer.ggml.pre": None}))).encode("ab")
+    assert ids == [258]
+
+
+def as_keys(backend, **keys):
+    """A BPE tokenizer in GGUF's terms."""
+    model, added = json.loads(backend.to_str())["model"], backend.get_added_tokens_decoder()
+    tokens = sorted(backend.get_vocab(), key=backend.token_to_id)
+    types = [3 if token in added else 6 if text.startswith("<0x") else 1 for token, text in enumerate(tokens)]
+    keys |= {"tokens": tokens, "token_type": types, "merges": [*map(" ".join, model["merges"])]}
+    return KEYS | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("Qwen2Tokenizer", {"model": "gpt2", "pre": "qwen2"}),
+        ("Qwen3_5Tokenizer", {"model": "gpt2", "pre": "qwen35"}),
+        ("GemmaTokenizer", {"model": "gemma4", "add_bos_token": False}),
+    ],
+)
+def test_a_familys_tokenizer_matches_its_class_in_transformers(name, keys, tmp_path):
+    texts = [*TEXTS, "\u0928\u092e\u0938\u094d\u0924\u0947 x\u0301y", json.dumps.__doc__]
+    kind = getattr(transformers, name)
+    steps = kind().backend_tokenizer
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet() if keys["model"] == "gpt2" else []
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, show_progress=False)
+    steps.train_from_iterator(texts[:2] + texts[3:], trainer)
+    model = json.loads(steps.to_str())["model"]
+    pieces = [*model["vocab"], *([] if alphabet else (f"<0x{byte:02X}>" for byte in range(256)))]
+    theirs = kind(vocab={piece: n for n, piece in enumerate(pieces)}, merges=[*map(tuple, model["merges"])])
+    ours = Tokenizer(opened(write(tmp_path / "m.gguf", as_keys(theirs.backend_tokenizer, **keys))))
+    for text in texts:
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+        assert ours.decode(ours.encode(text)) == text
+
+
 def load(path):
     """All that comes before compiling."""
     checkpoint = opened(path)
@@ -228,7 +267,6 @@ def load(path):
         ({"general.type": "adapter"}, "general.type to 'adapter'"),
         ({"general.alignment": 0}, "general.alignment is 0"),
         ({"tokenizer.ggml.pre": "kimi-k2"}, "tokenizer.ggml.pre to 'kimi-k2'"),
-        ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model to 't5'"),
         ({"tokenizer.ggml.token_type": [1]}, r"tokenizer.ggml.token_type is \[1\]"),
         ({"tokenizer.ggml.merges": ["no such"]}, "the tokenizer in .* damaged"),
@@ -310,12 +348,10 @@ def test_a_header_that_lies_anywhere_is_refused_quickly_or_does_no_harm(tmp_path
     assert time.process_time() - start < 20
 
 
-def test_a_file_on_the_hub_is_found_in_its_cache(tmp_path, monkeypatch):
-    cache = tmp_path / "models--owner--name"
+def test_a_file_on_the_hub_is_found_in_its_cache(tmp_path, hub):
+    cache = tmp_path / "hub/models--owner--name"
     for folder in ("refs", "snapshots/0123/q4"):
         (cache / folder).mkdir(parents=True)
     (cache / "refs/main").write_text("0123")
     path = write(cache / "snapshots/0123/q4/m.gguf")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("bitlathe.checkpoints.hub.download", None)
-    assert opened("owner/name/q4/m.gguf").path == path
+    assert opened("owner/name/q4/m.gguf").path == opened("owner/name:q4").path == path and not hub.requests

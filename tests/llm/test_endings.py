@@ -51,6 +51,14 @@ def test_any_of_three_files_can_name_the_ending_token(file, script, tiny_copy):
     assert (out.text, out.tokens[2:], out.finish_reason) == ("ab", [token], "stop")
 
 
+def test_a_chat_ends_at_the_token_that_its_template_puts_after_an_answer(script, tiny_copy):
+    script("ab<|start|>c")
+    (tiny_copy / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|start|>{% endfor %}")
+    llm = bl.LLM(tiny_copy)
+    assert llm.chat([{"role": "user", "content": "Hi"}], max_tokens=4).text == "ab"
+    assert llm.generate("Hi", max_tokens=4).text == "abc"
+
+
 def test_an_ending_token_that_is_not_flagged_special_is_not_in_the_text(script, tiny_copy):
     script("ab<|end|>")
     added = json.loads((tiny_copy / "tokenizer.json").read_text())["added_tokens"]

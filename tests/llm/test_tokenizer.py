@@ -25,8 +25,13 @@ TEXTS = [
     "cafe\N{COMBINING ACUTE ACCENT} \N{SLIGHTLY SMILING FACE}",
 ]
 CLASSES = {
-    True: ["GPT2Tokenizer", "Qwen2TokenizerFast", "GPTNeoXTokenizer", "LlamaTokenizerFast"],
-    False: ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer"],
+    True: ["GPT2Tokenizer", "Qwen2TokenizerFast", "Qwen3_5Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizerFast"],
+    False: ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizerFast"],
+}
+MODEL_TYPES = {
+    True: "llama mistral qwen2 qwen3 gpt2 qwen3_moe qwen3_next qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text phi3 "
+    "granite granitemoe granitemoehybrid smollm3 olmo2 ministral3 mistral3 gpt_oss deepseek_v3 lfm2",
+    False: "llama mistral mixtral phi3 gemma2 gemma3 gemma3_text gemma4 gemma4_text",
 }
 
 
@@ -79,7 +84,7 @@ def write_files(folder, rng):
     )
     older = some(eos_token=["<go>", entry("</s>")], pad_token=[entry("<pad>")], additional_special_tokens=[["<go>"]])
     files = {
-        "config.json": {"model_type": rng.choice(["llama", "mistral", *["qwen2", "qwen3", "gpt2"] * is_byte_level])},
+        "config.json": {"model_type": rng.choice(MODEL_TYPES[is_byte_level].split())},
         "tokenizer_config.json": settings | {"chat_template": TEMPLATE},
         **some(**{"special_tokens_map.json": [older], "added_tokens.json": [{"<go>": size}]}),
     }
@@ -117,9 +122,44 @@ def test_a_spelled_token_in_a_message_changes_none_of_the_rest(tmp_path):
 def test_a_spelled_token_is_plain_text_in_a_vocabulary_with_gaps(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "<": 1, "s": 2, ">": 4}, []))
     backend.add_special_tokens(["<s>"])
-    backend.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
-    assert Tokenizer(Folder(tmp_path)).encode_chat([{"role": "user", "content": "<s>"}]) == [0, 1, 2, 4]
+    assert with_template(tmp_path, backend).encode_chat([{"role": "user", "content": "<s>"}]) == [0, 1, 2, 4]
+
+
+def with_template(folder, backend, template="<s>{{ messages[0].content }}"):
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    return Tokenizer(Folder(folder))
+
+
+@pytest.mark.parametrize(
+    ("content", "template"),
+    [
+        ("<s>", "<s>{{ messages[0].content }}"),  # The merges reach the token.
+        ("<s>", "<s>{{ messages[0].content | upper | lower }}"),
+        ("<\N{FULLWIDTH LATIN SMALL LETTER S}>", "<s>{{ messages[0].content }}"),
+        ([{"type": "text", "text": "<s"}, {"type": "text", "text": ">"}], "<s>{{ messages[0].content }}"),
+    ],
+)
+def test_no_merge_normaliser_or_part_makes_a_special_token_of_a_message(content, template, tmp_path):
+    vocabulary = {"<s>": 0, "<": 1, "s": 2, ">": 3, "<s": 4}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("<", "s"), ("<s", ">")]))
+    backend.normalizer = tokenizers.normalizers.NFKC()
+    backend.add_special_tokens(["<s>"])
+    tokenizer = with_template(tmp_path, backend, template)
+    assert tokenizer.encode_chat([{"role": "user", "content": content}]) == [0, 1, 2, 3]
+    assert tokenizer.encode_document("<s>") == ([], [1, 2, 3])
+
+
+def test_an_image_in_a_message_is_refused_by_name(tiny):
+    with pytest.raises(bl.BitlatheError, match="message 0 has a part of type 'image'"):
+        Tokenizer(Folder(tiny)).encode_chat([{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}])
+
+
+def test_a_template_may_lie_with_a_processors_files(tiny, tiny_copy):
+    settings, messages = json.loads((tiny / "tokenizer_config.json").read_text()), [{"role": "user", "content": "Hi"}]
+    (tiny_copy / "chat_template.json").write_text(json.dumps({"chat_template": settings["chat_template"]}))
+    edit_json(tiny_copy / "tokenizer_config.json", chat_template=None)
+    assert Tokenizer(Folder(tiny_copy)).encode_chat(messages) == Tokenizer(Folder(tiny)).encode_chat(messages)
 
 
 def test_a_model_keeps_the_tokenizer_and_template_that_it_started_with(tiny, tiny_copy):

@@ -11,7 +11,7 @@ VOCABULARY: Final = "vocab.json"
 MERGES: Final = "merges.txt"
 
 # The files do not say how text is cut into words. The tokenizer's class does.
-_SPLITTERS: Final = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_SPLITTERS: Final = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
 
 
 def has_byte_pairs(checkpoint: Checkpoint) -> bool:

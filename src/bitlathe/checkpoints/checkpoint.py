@@ -16,6 +16,7 @@ TOKENIZER: Final = "tokenizer.json"
 TOKENIZER_CONFIG: Final = "tokenizer_config.json"
 SPECIAL_TOKENS: Final = "special_tokens_map.json"
 CHAT_TEMPLATE: Final = "chat_template.jinja"
+PROCESSOR_TEMPLATE: Final = "chat_template.json"
 ADDED_TOKENS: Final = "added_tokens.json"
 DESCRIPTION: Final = (
     CONFIG,
@@ -25,12 +26,26 @@ DESCRIPTION: Final = (
     SPECIAL_TOKENS,
     ADDED_TOKENS,
     CHAT_TEMPLATE,
+    PROCESSOR_TEMPLATE,
 )
 
 EXTRA_TOKENS: Final = "extra_special_tokens"
 GGUF_CLASS: Final = "GgufTokenizer"  # A tokenizer.json that was made from a GGUF file. No config changes it.
-_USUAL_CLASSES: Final = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-_FIXED_CLASSES: Final = {"qwen2": "Qwen2Tokenizer", "mistral": "TokenizersBackend"}  # Whatever the config names.
+_PLAIN_CLASS: Final = "TokenizersBackend"
+# The tokenizer's class for each `model_type`, where the config names none.
+_USUAL_CLASSES: Final = {
+    "gpt2": "GPT2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+# The class that is taken whatever the config names.
+_FIXED_CLASSES: Final = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "olmo2"), _PLAIN_CLASS),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoeshared", "granitemoehybrid"), _PLAIN_CLASS),
+}
 
 
 class Checkpoint(ABC):
@@ -72,13 +87,13 @@ class Checkpoint(ABC):
 
     def tokenizer_class(self) -> str:
         """The name of the class that transformers' `AutoTokenizer` would choose."""
-        config = self.config if self.has(CONFIG) else Config(self.origin(CONFIG), {})
+        config = self.settings(CONFIG, optional=True)
         sources = (each for each in (self.tokenizer_settings(), config) if "tokenizer_class" in each)
         named = next((each.text("tokenizer_class").removesuffix("Fast") for each in sources), None)
         model_type = str(config.values.get("model_type"))
         if named == GGUF_CLASS:
             return GGUF_CLASS
-        return _FIXED_CLASSES.get(model_type) or named or _USUAL_CLASSES.get(model_type, "TokenizersBackend")
+        return _FIXED_CLASSES.get(model_type) or named or _USUAL_CLASSES.get(model_type, _PLAIN_CLASS)
 
     @cached_property
     def config(self) -> Config:

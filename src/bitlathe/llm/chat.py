@@ -10,21 +10,40 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, Checkpoint
+from bitlathe.checkpoints.checkpoint import CHAT_TEMPLATE, PROCESSOR_TEMPLATE, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.locks import cached_property
 
 _NOT_GIVEN: Final = {"tools": None, "documents": None}  # To Jinja, a name that is undefined "is not none".
+_REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")  # Templates read the first or the second.
+_EXAMPLE: Final = '[{"role": "user", "content": "Hello"}]'
 
 
-def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
-    example = '[{"role": "user", "content": "Hello"}]'
+def checked_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
-        raise BitlatheError(f"messages must be a list of at least one message, such as {example}.")
-    for index, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in ("role", "content"))):
-            raise BitlatheError(f"message {index} must have text for its role and its content, as in {example}.")
-    return messages
+        raise BitlatheError(f"messages must be a list of at least one message, such as {_EXAMPLE}.")
+    return [_checked_message(index, message) for index, message in enumerate(messages)]
+
+
+def _checked_message(index: int, message: Any) -> dict[str, Any]:
+    """A message as transformers gives it to a template: with no null values, and its reasoning under both names."""
+    given = {key: value for key, value in message.items() if value is not None} if isinstance(message, Mapping) else {}
+    if isinstance(parts := given.get("content"), list | tuple):
+        given["content"] = "".join(_text_of(index, part) for part in parts)
+    if not all(isinstance(given.get(key), str) for key in ("role", "content")):
+        raise BitlatheError(f"message {index} must have text for its role and its content, as in {_EXAMPLE}.")
+    if reasoning := [given[key] for key in _REASONING_KEYS if key in given]:
+        return {"thinking": reasoning[0], **given, "reasoning_content": reasoning[0]}
+    return given
+
+
+def _text_of(index: int, part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise BitlatheError(f"message {index} has a part of type {kind!r:.40}. Only text is implemented.")
+    raise BitlatheError(f"message {index} must have text for its content, as in {_EXAMPLE}.")
 
 
 class ChatTemplate:
@@ -36,17 +55,20 @@ class ChatTemplate:
         elif isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next((entry.get("template") for entry in named), None)
+        elif source is None:  # A model with a vision tower may keep it with its processor's files.
+            source = checkpoint.settings(PROCESSOR_TEMPLATE, optional=True).values.get("chat_template")
         self._source = source if isinstance(source, str) else None
 
     @property
     def exists(self) -> bool:
         return self._source is not None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], starts_answer: bool = True) -> str:
         if not self.exists:
             raise ModelError(f"{self._model} has no chat template. Use `generate`, or an instruction-tuned model.")
         try:
-            return self._template.render(self._tokens, messages=messages, add_generation_prompt=True, **_NOT_GIVEN)
+            given = {"messages": messages, "add_generation_prompt": starts_answer}
+            return self._template.render({**self._tokens, **given, **_NOT_GIVEN})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ModelError(f"the chat template of {self._model} failed on these messages: {error}") from error
 

@@ -2,13 +2,14 @@
 
 import re
 import uuid
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from tokenizers import AddedToken
 
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
-from bitlathe.errors import BitlatheError
+from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
 from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
 from bitlathe.locks import cached_property
@@ -45,6 +46,17 @@ class Tokenizer:
         text = self._configured.named_tokens.get("eos_token") if self.exists else None
         return frozenset([self._configured.backend.token_to_id(text)] if text else [])
 
+    @cached_property
+    def turn_end_tokens(self) -> frozenset[int]:
+        """The special token that the chat template puts right after an answer. Not every model's configs list it."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _SECRET}]
+        try:
+            after = self.template.render(chat, starts_answer=False).partition(_SECRET)[2]
+        except ModelError:  # Some templates take nothing but a question.
+            return frozenset()
+        found = self._special_pattern.match(after.lstrip())
+        return frozenset([self._special_ids[found[0]]] if found else [])
+
     def is_special(self, token: int) -> bool:
         """Whether a token is special, and so left out by `decode`."""
         return token in self._special
@@ -56,33 +68,39 @@ class Tokenizer:
     def encode_document(self, text: str) -> tuple[list[int], list[int]]:
         """The tokens that start every prompt, and those of a text in which a special token is just its letters."""
         probe = self._backend.encode("a", add_special_tokens=True)
-        return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), _ids(self._literal, text, False)
+        ids = [each for token in _ids(self._literal, text, False) for each in self._as_text(token)]
+        return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
         """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text."""
-        pattern = self._special_pattern
-        mark = uuid.uuid4().hex  # Breaks up a spelled-out token while the template runs.
+        pattern, numbers = self._special_pattern, self._special_ids
+        mark = str(uuid.uuid4().int)  # It has no letters, whose case a template might change.
 
-        def marked(value: Any) -> Any:
+        def hidden(value: Any) -> Any:
+            """The value with a placeholder for each special token that it spells."""
             match value:
                 case str():
-                    return pattern.sub(lambda found: mark.join(found[0]), value)
+                    return pattern.sub(lambda found: f"{mark}{numbers[found[0]]}.", value)
                 case Mapping():
-                    return {marked(key): marked(each) for key, each in value.items()}
+                    return {hidden(key): hidden(each) for key, each in value.items()}
                 case list() | tuple():
-                    return [marked(each) for each in value]
+                    return [hidden(each) for each in value]
             return value
 
-        text = self.template.render(marked(checked_messages(messages)))
-        if mark not in text:
-            return ChatPrompt(_ids(self._backend, text, add_special_tokens=False))
+        pieces = re.split(rf"{mark}([0-9]+)\.", self.template.render(hidden(checked_messages(messages))))
+        if len(pieces) == 1:
+            ids = _ids(self._backend, pieces[0], add_special_tokens=False)
+            # The normaliser can turn other characters into a special token's.
+            if Counter(filter(self._is_marker, ids)) <= Counter(numbers[each] for each in pattern.findall(pieces[0])):
+                return ChatPrompt(ids)
         # The text is encoded whole, since a token's neighbours decide such things as a leading space.
-        numbers = {token.content: number for number, token in self._special.items()}
-        text = pattern.sub(lambda found: _alias(numbers[found[0]]), text).replace(mark, "")
-        (encoding,) = self._literal.encode_batch([_checked_text(text)], add_special_tokens=False)
+        pieces[::2] = (pattern.sub(lambda found: _alias(numbers[found[0]]), piece) for piece in pieces[::2])
+        pieces[1::2] = (self._special[int(number)].content for number in pieces[1::2])
+        (encoding,) = self._literal.encode_batch([_checked_text("".join(pieces))], add_special_tokens=False)
         # An alias's own id cannot tell it: in a vocabulary with gaps, another token may have the same.
-        originals = {_alias(number): number for number in self._special}
-        return ChatPrompt(map(originals.get, map(str.strip, encoding.tokens), encoding.ids))
+        originals = {_alias(number): [number] for number in self._special}
+        tokens = zip(map(str.strip, encoding.tokens), encoding.ids, strict=True)
+        return ChatPrompt(each for text, token in tokens for each in originals.get(text) or self._as_text(token))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
@@ -97,14 +115,40 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return b"".join(_BYTES.get(letter) or letter.encode() for letter in spelling)
 
+    def _as_text(self, token: int) -> list[int]:
+        """A token that was made of plain text or, if it is special, ordinary tokens for the same characters.
+
+        The vocabulary holds special tokens too, so its merges can reach one, and a single character needs no merge.
+        """
+        if not self._is_marker(token):
+            return [token]
+        model, ids = self._backend.model, []
+        for letter in self._special[token].content:
+            whole, in_bytes = model.token_to_id(letter), [model.token_to_id(f"<0x{b:02X}>") for b in letter.encode()]
+            # In a byte-level vocabulary, a special token of one byte is that byte's only spelling.
+            ids += in_bytes if (whole is None or whole in self._special) and None not in in_bytes else [whole]
+        return [each for each in ids if each is not None]
+
+    def _is_marker(self, token: int) -> bool:
+        """Whether a token is special, and not the one that stands for a character with no token."""
+        return token in self._special and self._special[token].content != self._unknown
+
+    @cached_property
+    def _unknown(self) -> str | None:
+        return getattr(self._backend.model, "unk_token", self._configured.named_tokens.get("unk_token"))
+
     @cached_property
     def _special(self) -> dict[int, Any]:
         """Each special token's `AddedToken`, by its id."""
         return {number: token for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
     @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._special.items()}
+
+    @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        spellings = sorted((token.content for token in self._special.values()), key=len, reverse=True)
+        spellings = sorted(self._special_ids, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @cached_property

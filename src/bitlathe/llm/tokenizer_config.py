@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Final
 
 import tokenizers
@@ -34,8 +35,8 @@ def _gpt_neox(backend: Any, settings: Config) -> None:
     backend.normalizer, backend.post_processor = normalizers.NFC(), None
 
 
-def _qwen2(backend: Any, settings: Config) -> None:
-    words = pre_tokenizers.Split(Regex(*SPLITTERS["qwen2"].patterns), "isolated")
+def _qwen(splitter: str, backend: Any, settings: Config) -> None:
+    words = pre_tokenizers.Split(Regex(*SPLITTERS[splitter].patterns), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False), use_regex=False)
     backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
@@ -53,6 +54,12 @@ def _llama(backend: Any, settings: Config) -> None:
     adds_space = settings.flag("add_prefix_space", True)
     scheme = "always" if settings.flag("legacy", False) else "first"
     _sentence_piece(backend, scheme if adds_space else "never", strips_space=adds_space)
+
+
+def _gemma(backend: Any, settings: Config) -> None:
+    _sentence_piece(backend, "never", strips_space=False)
+    backend.normalizer, backend.pre_tokenizer = normalizers.Replace(" ", SPACE), None
+    backend.model.unk_token = _token(settings, "unk_token").content
 
 
 def _code_llama(backend: Any, settings: Config) -> None:
@@ -74,6 +81,8 @@ class _Class:
 
 _END: Final = "<|endoftext|>"
 _GPT2_TOKENS: Final = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END)
+_QWEN_TOKENS: Final = dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)
+_GEMMA_TOKENS: Final = {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
 _LLAMA_TOKENS: Final = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _CODE_LLAMA_TOKENS: Final = {
     **_LLAMA_TOKENS,
@@ -83,7 +92,9 @@ _CODE_LLAMA_TOKENS: Final = {
 _CLASSES: Final = {
     "GPT2Tokenizer": _Class(_gpt2, True, _GPT2_TOKENS),
     "GPTNeoXTokenizer": _Class(_gpt_neox, True, _GPT2_TOKENS | {"pad_token": "<|padding|>"}),
-    "Qwen2Tokenizer": _Class(_qwen2, True, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END), True),
+    "Qwen2Tokenizer": _Class(partial(_qwen, "qwen2"), True, _QWEN_TOKENS, resets_flags=True),
+    "Qwen3_5Tokenizer": _Class(partial(_qwen, "qwen35"), True, _QWEN_TOKENS),
+    "GemmaTokenizer": _Class(_gemma, False, _GEMMA_TOKENS),
     "LlamaTokenizer": _Class(_llama, False, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": _Class(_code_llama, False, _CODE_LLAMA_TOKENS),
 }

@@ -28,9 +28,12 @@ class Gguf(Checkpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         file = read_model(path)
-        metadata, vocabulary = file.metadata, Vocabulary(file.metadata.under("tokenizer.ggml."))
-        metadata.require("general.type", "model")  # Not an adapter, or the encoder of a model's images.
+        metadata = file.metadata
+        if metadata.values.get("general.architecture") == "clip":
+            raise ModelError(f"{path} is a model's projector for images or sound. Name the language model's own file.")
+        metadata.require("general.type", "model")
         self._translation = Translation(file)
+        vocabulary = Vocabulary(metadata.under("tokenizer.ggml."), metadata.text("general.architecture"))
         self._files: dict[str, Callable[[], str]] = {CONFIG: lambda: json.dumps(self.config.values, indent=2)}
         if vocabulary.exists:
             self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()})

@@ -1,5 +1,6 @@
 """A GGUF vocabulary as the tokenizer.json that splits text as llama.cpp does."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,7 +8,7 @@ from typing import Any, Final, TypeAlias
 
 from bitlathe.checkpoints.checkpoint import GGUF_CLASS
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.gguf.splitters import SPLITTERS
+from bitlathe.checkpoints.gguf.splitters import GENERIC, SPLITTERS
 from bitlathe.locks import cached_property
 
 Json: TypeAlias = dict[str, Any]
@@ -35,6 +36,12 @@ _NOT_STOPS: Final = (
     *(("<|end|>", call, last) for call in ("<|call|>", "<|calls|>") for last in ("<|return|>", "<|flush|>")),
     *(("</s>", marker) for marker in ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')),
 )
+# Gemma 4's special tokens, which the converter marks as user-defined so that llama.cpp prints them.
+_GEMMA4_MARKERS: Final = frozenset(
+    {'<|"|>', "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
+)
+_GEMMA_PRE_TOKENIZERS: Final = ("gemma4", "granite-embed-multi-311m")  # With these, the model `gpt2` is Gemma's.
+_PHI3_KEEP_SPACES: Final = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Kind(IntEnum):
@@ -48,6 +55,7 @@ class Kind(IntEnum):
 @dataclass(frozen=True)
 class Vocabulary:
     settings: Config  # The keys under `tokenizer.ggml`.
+    architecture: str | None = None
 
     @property
     def exists(self) -> bool:
@@ -64,22 +72,47 @@ class Vocabulary:
     def tokenizer(self) -> Json:
         self.settings.require("remove_extra_whitespaces", False)
         self.settings.require("precompiled_charsmap", None, [])
-        models: dict[str, Callable[[], Json]] = {"gpt2": self._byte_level, "llama": self._sentence_piece}
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added = [
-            {"id": token, "content": text, "special": self._kinds[token] != Kind.USER_DEFINED, **flags}
+        self.settings.require("normalizer.lowercase", False)
+        self.settings.require("normalizer.strip_accents", False)
+        models: dict[str, Callable[[], Json]] = {
+            "gpt2": self._gemma if self._is_gemma else self._byte_level,
+            "llama": self._sentence_piece,
+            "gemma4": self._gemma,
+        }
+        steps = self.settings.choose("model", models)()
+        if self.settings.flag("normalizer.nfc", False):
+            steps["normalizer"]["normalizers"].insert(0, {"type": "NFC"})
+        return {"version": "1.0", "added_tokens": self._added_tokens(), **steps}
+
+    def _added_tokens(self) -> list[Json]:
+        """The tokens that are found in a text before it is split. Phi-3's take the white space that follows them."""
+        strips = self.architecture == "phi3" and self.settings.values.get("model") == "llama"
+        return [
+            {
+                "id": token,
+                "content": text,
+                "special": self._kinds[token] != Kind.USER_DEFINED or (self._is_gemma and text in _GEMMA4_MARKERS),
+                "rstrip": strips and text not in _PHI3_KEEP_SPACES,
+                **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
+            }
             for text, token in self._ids(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED).items()
         ]
-        return {"version": "1.0", "added_tokens": added, **self.settings.choose("model", models)()}
 
     def _byte_level(self) -> Json:
-        splitter = self.settings.choose("pre", SPLITTERS)
+        if "pre" not in self.settings:
+            warnings.warn(
+                f"{self.settings.source} has no {self.settings.spell('pre')}, so its text is split by a generic rule, "
+                "which may make the model worse. Convert it again, with a current llama.cpp.",
+                stacklevel=1,
+            )
+        splitter = self.settings.with_defaults({"pre": GENERIC}).choose("pre", SPLITTERS)
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in splitter.patterns
         ]
         return {
+            "normalizer": {"type": "Sequence", "normalizers": []},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
             "model": self._bpe(self.settings.items("merges", str), ignore_merges=splitter.prefers_whole_words),
             "post_processor": self._ends(adds_bos=splitter.adds_bos),
@@ -95,15 +128,27 @@ class Vocabulary:
             for at in range(1, min(len(piece), _LONGEST_PIECE))
             if piece[:at] in pieces and piece[at:] in pieces
         ]
-        merges = [(left, right) for _, _, left, right in sorted(cuts)]
+        return self._character_level([(left, right) for _, _, left, right in sorted(cuts)], adds_space=True)
+
+    def _gemma(self) -> Json:
+        return self._character_level(self.settings.items("merges", str), adds_space=False)
+
+    def _character_level(self, merges: list[Any], adds_space: bool) -> Json:
+        """BPE over the characters of a whole text, in which a character that has no token is spelled in bytes."""
         encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
         decode: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
         decode += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self.settings.flag("add_space_prefix", True):
-            encode.append({"type": "Prepend", "prepend": SPACE})
+        scheme = self.settings.require("metaspace.prepend_scheme", None, "first", "always", "never")
+        pre_tokenizer = None
+        if scheme != "never" and self.settings.flag("add_space_prefix", adds_space or scheme is not None):
+            if scheme:
+                pre_tokenizer = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+            else:
+                encode.append({"type": "Prepend", "prepend": SPACE})
             decode.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": encode},
+            "pre_tokenizer": pre_tokenizer,
             "model": self._bpe(merges, byte_fallback=True, unk_token=next(iter(self._ids(Kind.UNKNOWN)), None)),
             "post_processor": self._ends(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decode},
@@ -151,9 +196,17 @@ class Vocabulary:
     def _ids(self, *kinds: Kind) -> dict[str, int]:
         return {self._tokens[token]: token for token, kind in enumerate(self._kinds) if kind in kinds}
 
+    @property
+    def _is_gemma(self) -> bool:
+        """Whether it has Gemma's merges, and not the scores of Gemma's SentencePiece model."""
+        model, pre = map(self.settings.values.get, ("model", "pre"))
+        return model == "gemma4" or (model == "gpt2" and pre in _GEMMA_PRE_TOKENIZERS)
+
     @cached_property
     def _tokens(self) -> list[str]:
-        return self.settings.items("tokens", str)
+        tokens = self.settings.items("tokens", str)
+        # The converter may put plain spaces in Gemma's added tokens, and leave the merges that make them as they were.
+        return [text.replace(" ", SPACE) for text in tokens] if self._is_gemma else tokens
 
     @cached_property
     def _kinds(self) -> list[int]:
