@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.cli.commands import app
-from bitlathe.llm.limits import Limits
+from bitlathe.llm.limits import Demand, Limits
 from bitlathe.llm.replies import joined
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampler import Draw, choose
@@ -41,7 +41,7 @@ def scheduler_of(llm):
 
 def is_clean(llm):
     scheduler = scheduler_of(llm)
-    return scheduler.plan() == [] and not scheduler.sequences and scheduler.blocks.free == scheduler.blocks.total
+    return scheduler.plan() == [] and not scheduler.sequences and all(p.free == p.total for p in scheduler.pools)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 5}], ids=["greedy", "seeded"])
@@ -72,7 +72,7 @@ def test_what_a_recycled_page_held_does_no_harm(cache, tiny):
     expected = llm.generate(PROMPTS[4], **OPTIONS)
     llm = bl.LLM(tiny, "int4_g32", threads=1, cache=cache)
     runner = llm._engine.load().runner
-    for buffer in (buffer for layer in runner.net.caches for buffer in layer.buffers):
+    for buffer in runner.net.caches.buffers:
         runner._program._bound[buffer].view(np.uint8)[...] = 0xFF  # NaN, in every float.
     assert llm.generate(PROMPTS[4], **OPTIONS) == expected
 
@@ -237,8 +237,19 @@ def test_the_cache_is_bounded(tiny):
     for size, message in ((100, "one page takes"), ("1GB", "whole number")):
         with pytest.raises(bl.BitlatheError, match=message):
             bl.LLM(tiny, cache_bytes=size)
-    assert [Limits().pages(1 << 20, context) for context in (2, 100, 1025)] == [128, 1024, 1025]
-    assert Limits().pages(1 << 20, 1 << 30) < 1 << 30
+    assert [default_pages(context) for context in (2, 100, 1025)] == [128, 1024, 1025]
+    assert default_pages(1 << 30) < 1 << 30
+
+
+def default_pages(context):
+    return Limits().blocks([Demand(1 << 20, 1, context, context)])[0]
+
+
+def test_windows_and_states_get_a_third_of_the_cache_or_what_one_sequence_needs():
+    full, window, state = Demand(10, 1, 1000, 1000), Demand(50, 1, 9, 20), Demand(100, 2, 2, 6)
+    blocks = [Limits(size).blocks([full, other]) for size, other in ((300, window), (900, window), (6210, state))]
+    assert blocks == [[5, 5], [45, 9], [401, 22]] and Limits(210).blocks([full, state]) == [1, 2]
+    assert Limits(10**6, sequences=2).blocks([full, window, state]) == [2000, 40, 12]
 
 
 @pytest.mark.parametrize("file", ["a/memory.max", "memory/memory.limit_in_bytes"])
@@ -248,7 +259,7 @@ def test_the_default_cache_takes_at_most_half_of_a_cgroups_limit(file, tmp_path,
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-    assert Limits().pages(1 << 20, 100) == 50
+    assert default_pages(100) == 50
 
 
 def test_no_part_of_a_message_becomes_a_special_token(llm):

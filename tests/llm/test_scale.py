@@ -72,8 +72,8 @@ def resident_bytes(array):
 def test_a_prompt_takes_its_own_part_of_the_cache_and_one_row_of_logits(tiny):
     engine = Engine(tiny, INT4)
     runner, step = engine.load().runner, engine.load().runner.step
-    arrays = [runner._program._bound[buffer] for cache in runner.net.caches for buffer in cache.buffers]
-    token_bytes, rows = sum(array.nbytes for array in arrays) / (runner.pages * runner.net.page_size), []
+    arrays = [runner._program._bound[buffer] for buffer in runner.net.caches.buffers]
+    token_bytes, rows = sum(array.nbytes for array in arrays) / (runner.pools[0].total * runner.net.page_size), []
 
     def counted(chunks):
         rows.append(len((outputs := step(chunks))[0]))

@@ -177,7 +177,7 @@ def test_the_cache_is_sized_from_the_cards_free_memory(fake, tmp_path):
     def pages(capacity, **options):
         gc.collect()
         fake.capacity = capacity
-        return bl.LLM(folder, target="cuda", **options)._engine.load().runner.pages
+        return bl.LLM(folder, target="cuda", **options)._engine.load().runner.pools[0].total
 
     assert 16 << 20 < pages(48 << 20) * page < 24 << 20
     assert pages(1 << 30) == 64 * 4096 // 32

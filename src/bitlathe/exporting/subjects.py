@@ -26,8 +26,8 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import Builder, array
-from bitlathe.ir.expr import Buffer, Expr, Size, static
-from bitlathe.ir.types import f32
+from bitlathe.ir.expr import Buffer, Expr, Size, lift, minimum, select, static
+from bitlathe.ir.types import boolean, f32, i64
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.rope import turns
@@ -141,18 +141,29 @@ def of_model(
     if context is not None and not 0 < context <= architecture.geometry.context:
         raise BitlatheError(f"context={context} does not suit this model. Use 1 to {architecture.geometry.context}.")
     net, logits = build_network(architecture, checkpoint.tensors, precision, cpu, context)
-    geometry, batch, position, (tokens,) = net.geometry, net.batch, Size("position"), net.tokens.shape
+    geometry, caches, position, (tokens,) = net.geometry, net.caches, Size("position"), net.tokens.shape
     assert isinstance(tokens, Size)
     pages = math.ceil(geometry.context / net.page_size)
 
     derived: dict[Buffer, Callable[[Expr], Expr]] = {
         net.positions: lambda i: position + i,
-        net.slots: lambda i: position + i,
         net.picks: lambda i: tokens - 1,
-        batch.starts: lambda i: i * tokens,
-        batch.lengths: lambda i: position + tokens,
+        caches.starts: lambda i: i * tokens,
+        caches.lengths: lambda i: position + tokens,
+        **{paging.slots: lambda i: position + i for paging in caches.pagings},
     }
     k = Builder()  # As one kernel of given loops, which leaves the model's own kernels as they run in Python.
+    state, fault, order = caches.buffers, None, "Earlier positions hold what earlier calls put there."
+    if caches.recurrent.buffers:  # Its first slot is zero, and its second has the state after `end` tokens.
+        derived |= {
+            caches.recurrent.sources: lambda _: minimum(position, 1),
+            caches.recurrent.targets: lambda _: lift(1),
+        }
+        fault, end = array("fault", boolean), array("end", i64)
+        k.store(fault[()], (position > 0) & position.differs(end[()]))
+        k.store(end[()], select(fault[()], 0, position + tokens))
+        state.append(end)
+        order = "The model is recurrent, so `position` must be 0 or where the last call ended. After any other, use 0."
     for buffer, element in derived.items():
         for i in k.serial(buffer.shape[0]):
             k.store(buffer[i], element(i))
@@ -160,8 +171,9 @@ def of_model(
     net.graph.temporaries.update(derived)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        angles, table = turns(geometry.frequencies, range(geometry.context)), np.arange(pages)
-        return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles, batch.block_table: table}
+        angles = turns(geometry.frequencies, range(geometry.context))
+        tables = {paging.batch.block_table: np.arange(pages) for paging in caches.pagings}
+        return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles} | tables
 
     return Subject(
         "model",
@@ -171,16 +183,18 @@ def of_model(
         constants,
         description=(
             "Puts some tokens at the positions from `position`, and gives the logits that follow the last of them. "
-            f"Earlier positions hold what earlier calls put there. The context is {geometry.context} positions."
+            f"{order} The context is {geometry.context} positions."
         ),
         sizes=(position, tokens),
         conditions=(tokens > 0, position + tokens <= geometry.context),
         limits={net.tokens: static(logits.shape[1])},
         fixed_sizes={
             net.picks.shape[0]: 1,
-            batch.lengths.shape[0]: 1,
-            batch.block_table.shape[1]: pages,
-            net.pages: pages,
+            caches.lengths.shape[0]: 1,
+            caches.table_width: pages,
+            caches.states: 2,
+            **{paging.pages: pages for paging in caches.pagings},
         },
-        state=[buffer for cache in net.caches for buffer in cache.buffers],
+        state=state,
+        fault=fault,
     )

@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from bitlathe.errors import ContextError
 from bitlathe.ir.expr import Buffer
-from bitlathe.llm.blocks import Blocks
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampler import Choice, Draw, Floats, choose
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.scheduler import Scheduler
-from bitlathe.llm.sequences import Chunk, Sequence
+from bitlathe.llm.scheduler import Chunk, Scheduler
+from bitlathe.llm.sequences import Sequence
 from bitlathe.locks import fork_safe_lock
 from bitlathe.progress import Progress
 
@@ -96,9 +95,8 @@ class Batcher:
     def __init__(self, net: Network, outputs: list[Buffer], threads: int, limits: Limits, progress: Progress) -> None:
         """`outputs` are the logits, or else matrices inside the network that are to be observed."""
         self.runner = runner = Runner(net, outputs, threads, limits, progress)
-        blocks = Blocks(runner.pages, net.page_size)
-        self.scheduler = Scheduler(blocks, limits.step_tokens or runner.step_tokens, limits.sequences)
-        self.context = min(net.geometry.context, blocks.total * blocks.size)
+        self.scheduler = Scheduler(runner.pools, limits.step_tokens or runner.step_tokens, limits.sequences)
+        self.context = min([net.geometry.context, *(pool.longest for pool in runner.pools if pool.longest)])
         self._turn = fork_safe_lock()
 
     def continuation(

@@ -15,13 +15,13 @@ from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import F16, F32, Format
-from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
+from bitlathe.llm.caches import Caches
 from bitlathe.llm.precision import Precision, Role, default_activations
 from bitlathe.llm.ranges import Bound, f16_factors, fits_f16, norm_bound, projection_bound, rotation_bound
 from bitlathe.llm.stacks import Stack
@@ -46,20 +46,13 @@ class Network:
     def __init__(self, geometry: Geometry, tensors: Tensors, precision: Precision, target: Cpu | Gpu) -> None:
         self.graph, self.geometry, self.tensors, self.precision = Graph(), geometry, tensors, precision
         self.target, self.backend = target, backend_for(target)
-        tokens, sequences = Size("tokens"), Size("sequences")
+        tokens = Size("tokens")
         self.tokens = array("tokens", i64, tokens)
         self.positions = array("positions", i64, tokens)
-        self.slots = array("slots", i64, tokens)
         self.picks = array("picks", i64, Size("picked"))  # The tokens whose logits are wanted.
-        self.batch = Batch(
-            array("starts", i64, sequences + 1),
-            array("lengths", i64, sequences),
-            array("block_table", i64, sequences, Size("table_width")),
-        )
         self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
         self.page_size = self.backend.page_size
-        self.pages = Size("pages")  # So that one compiled model serves a cache of any size.
-        self.caches: list[PagedCache] = []
+        self.caches = Caches(tokens, geometry.context, self.page_size)
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
         self.vectors: dict[Buffer, Stored] = {}
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
@@ -175,11 +168,12 @@ class Network:
         """From three of [tokens, heads, head size] to [tokens, heads * head size]."""
         g, (heads, size) = self.graph, map(static, keys.shape[1:])
         width = static(queries.shape[1]) * size
-        cache = PagedCache.declare("cache", self.pages, heads, size, self.page_size, self._cache_format)
-        self.caches.append(cache)
+        paging = self.caches.paging(window)
+        cache = PagedCache.declare("cache", paging.pages, heads, size, self.page_size, self._cache_format)
+        paging.layers.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
-        append_to_cache(g, cache, self.slots, keys, values)
-        attended = attention(g, undo_keys(queries), cache, self.batch, self._rounds_attention, window)
+        append_to_cache(g, cache, paging.slots, keys, values)
+        attended = attention(g, undo_keys(queries), cache, paging.batch, self._rounds_attention, paging.window)
         return nn.reshape_rows(g, undo_values(attended), width)
 
     def _in_range(self, x: Buffer) -> tuple[Buffer, Callable[[Buffer], Buffer]]:

@@ -1,9 +1,7 @@
 """A compiled model with its weights and its KV cache: token ids in, logits out."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +13,11 @@ from bitlathe.ir.expr import Buffer, static
 from bitlathe.llm.limits import FEWER_BITS, Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
-from bitlathe.llm.sequences import Chunk
+from bitlathe.llm.scheduler import Chunk
 from bitlathe.llm.weights import load_weights
 from bitlathe.progress import Progress
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
-from bitlathe.runtime.sizes import evaluate
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +35,8 @@ class Runner:
         self, net: Network, outputs: Sequence[Buffer], threads: int, limits: Limits, progress: Progress
     ) -> None:
         self.net, self.geometry, self.threads = net, net.geometry, threads
-        state = [buffer for cache in net.caches for buffer in cache.buffers]
-        page_bytes = sum(evaluate(buffer.nbytes, {net.pages: 1}) for buffer in state)
-        pages = partial(limits.pages, page_bytes, math.ceil(net.geometry.context / net.page_size))
-        pages()  # A bad limit is refused before the slow work.
+        demands = net.caches.demands()
+        limits.blocks([*demands.values()])  # A bad limit is refused before the slow work.
         progress("Compiling", 0, 0)
         shared_pool(threads)  # Now, so that the first step's time is its own.
         self._outputs = [net.graph.output(buffer) for buffer in outputs]
@@ -66,51 +61,40 @@ class Runner:
 
         step_bytes = (limits.step_tokens or self.step_tokens) * (token_bytes + 4 * sum(self.widths))
         free = self._program.free_bytes()
-        self.pages = pages(None if free is None else max(int(free - step_bytes - self._turns.nbytes), 0))
-        self._program.reserve(state, sizes={net.pages: self.pages})
+        room = None if free is None else max(int(free - step_bytes - self._turns.nbytes), 0)
+        blocks = dict(zip(demands, limits.blocks([*demands.values()], room), strict=True))
+        self._program.reserve(net.caches.buffers, sizes=blocks)
+        self.pools = net.caches.pools(blocks)
 
     def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""
-        size, end = self.net.page_size, max(chunk.end for chunk in chunks)
-        width = 1 << ((end - 1) // size).bit_length()  # It seldom changes, since a GPU prepares each new one.
-        tokens, positions, slots, picks, table, starts = (list[int]() for _ in range(6))
+        net, end = self.net, max(chunk.end for chunk in chunks)
+        tokens, positions, picks = list[int](), list[int](), list[int]()
         for chunk in chunks:
-            blocks, span = chunk.sequence.blocks[:width], range(chunk.start, chunk.end)
-            starts.append(len(tokens))
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-            positions += span
-            slots += (blocks[position // size] * size + position % size for position in span)
+            positions += range(chunk.start, chunk.end)
             picks += range(len(tokens) - chunk.picked, len(tokens))
-            table += blocks + [0] * (width - len(blocks))
         # These become addresses.
-        assert end <= self.geometry.context and max(table) < self.pages
-        assert min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
+        assert end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
         self._know_turns(end)
-        call = self._call_for(len(tokens), len(picks), len(chunks), width)
-        lengths = [chunk.end for chunk in chunks]
-        inputs = tokens, positions, slots, picks, [*starts, len(tokens)], lengths, table
-        for flat, values in zip(call.inputs, inputs, strict=True):
+        inputs = {net.tokens: tokens, net.positions: positions, net.picks: picks} | net.caches.inputs(chunks)
+        call = self._call_for(inputs, len(chunks))
+        for flat, values in zip(call.inputs, inputs.values(), strict=True):
             flat[:] = values
         call.run()
         return call.outputs
 
-    def _call_for(self, tokens: int, picks: int, sequences: int, width: int) -> _Call:
+    def _call_for(self, values: Mapping[Buffer, list[int]], sequences: int) -> _Call:
         """Decode steps are alike, so the last one's arrays, which were checked and are resident, usually serve."""
-        if self._call and self._call.sizes == (tokens, picks, sequences, width):
+        sizes, picks, program = tuple(map(len, values.values())), len(values[self.net.picks]), self._program
+        if self._call and self._call.sizes == sizes:
             return self._call
-        net, batch, program = self.net, self.net.batch, self._program
-        shapes: dict[Buffer, tuple[int, ...]] = {
-            **dict.fromkeys((net.tokens, net.positions, net.slots), (tokens,)),
-            net.picks: (picks,),
-            batch.starts: (sequences + 1,),
-            batch.lengths: (sequences,),
-            batch.block_table: (sequences, width),
-        }
-        inputs = {buffer: np.empty(shape, np.int64) for buffer, shape in shapes.items()}
+        shapes = {buffer: (sequences, -1) if len(buffer.shape) == 2 else (-1,) for buffer in values}
+        inputs = {buffer: np.empty(len(values[buffer]), np.int64).reshape(shape) for buffer, shape in shapes.items()}
         outputs = [np.empty((picks, columns), np.float32) for columns in self.widths]
         arrays: dict[Buffer, Array] = {**inputs, **dict(zip(self._outputs, outputs, strict=True))}
         run = program.prepared(arrays, self.threads)
-        self._call = _Call((tokens, picks, sequences, width), [a.reshape(-1) for a in inputs.values()], outputs, run)
+        self._call = _Call(sizes, [a.reshape(-1) for a in inputs.values()], outputs, run)
         return self._call
 
     def _know_turns(self, end: int) -> None:

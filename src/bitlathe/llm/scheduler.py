@@ -1,11 +1,24 @@
 """Which tokens of which sequences make up the next step. No tensor is touched here."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
+from dataclasses import dataclass
 
-from bitlathe.llm.blocks import Blocks
-from bitlathe.llm.sequences import Chunk, Sequence
+from bitlathe.llm.blocks import Prefix
+from bitlathe.llm.pools import PagePool, Pool, StatePool, Table
+from bitlathe.llm.sequences import Sequence
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chunk:
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    picked: int  # How many of the last ones' outputs are wanted.
+    tables: list[Table]  # The sequence's blocks in each pool.
 
 
 class Scheduler:
@@ -14,40 +27,45 @@ class Scheduler:
     Any thread may append to `sequences`. The oldest always advances, provided that it would fit the cache alone.
     """
 
-    def __init__(self, blocks: Blocks, step_tokens: int, most_running: int) -> None:
-        self.blocks, self.step_tokens = blocks, step_tokens
+    def __init__(self, pools: Iterable[Pool], step_tokens: int, most_running: int) -> None:
+        self.pools, self.step_tokens = list(pools), step_tokens
         self.most_running = min(most_running, step_tokens)  # Each has a token in every step.
         self.sequences: list[Sequence] = []
+        self.tables: dict[Sequence, list[Table]] = {}  # One for each pool, of each running sequence in order.
         self.preemptions = 0
-        self._is_changing = False
+        self._page_size = self.pools[0].page_size
+        self._is_changing = self._is_planned = False
 
     @property
     def running(self) -> list[Sequence]:
-        return list(takewhile(lambda sequence: sequence.blocks, self.sequences[: self.most_running]))
+        return list(self.tables)
 
     def plan(self) -> list[Chunk]:
         """Admit and preempt sequences, and choose the next step's chunks. A plan may be dropped until `advance`."""
         with self._changing():
+            if self._is_planned and any(isinstance(pool, StatePool) for pool in self.pools):
+                for sequence in self.running:  # The dropped step may have updated their states.
+                    self._release(sequence)
             self._retire()
-            running: list[Sequence] = []
-            while len(running) < min(self.most_running, len(self.sequences)):
-                sequence = self.sequences[len(running)]
-                if sequence.is_over and not sequence.blocks:
-                    del self.sequences[len(running)]
-                elif self._grow(sequence) if sequence.blocks else self._admit(sequence, running):
-                    running.append(sequence)
+            count, self._is_planned = 0, True
+            while count < min(self.most_running, len(self.sequences)):
+                sequence = self.sequences[count]
+                if sequence.is_over and sequence not in self.tables:
+                    del self.sequences[count]
+                elif self._grow(sequence) if sequence in self.tables else self._admit(sequence):
+                    count += 1
                 else:
                     break
-        return self._share(running)
+            return self._share(self.running)
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """Record that a step has put these chunks' keys and values in the cache."""
+        """Record that a step has put these chunks in the cache."""
         with self._changing():
             for chunk in chunks:
-                sequence, size = chunk.sequence, self.blocks.size
-                sequence.computed = chunk.end
-                for index in range(chunk.start // size, chunk.end // size) if sequence.shares_prefix else ():
-                    self.blocks.remember(sequence.tokens, sequence.blocks, index)
+                chunk.sequence.computed = chunk.end
+                for table in chunk.tables:
+                    table.advance(chunk.start)
+            self._is_planned = False
             self._retire()
 
     def _share(self, running: list[Sequence]) -> list[Chunk]:
@@ -56,35 +74,39 @@ class Scheduler:
         for sequence in sorted(running, key=lambda each: len(each.tokens) - each.computed):
             start = sequence.computed
             end = min(start + left // (len(running) - len(chunks)), len(sequence.tokens))
-            chunks.append(Chunk(sequence, start, end, max(end - max(sequence.wanted, start), 0)))
+            for table in self.tables[sequence]:  # Pages come first, since only they can cut a chunk short.
+                end = table.reserve(end)
+            chunks.append(Chunk(sequence, start, end, max(end - max(sequence.wanted, start), 0), self.tables[sequence]))
             left -= end - start
         return chunks
 
-    def _admit(self, sequence: Sequence, running: list[Sequence]) -> bool:
+    def _admit(self, sequence: Sequence) -> bool:
         """Admit a waiting sequence if there are blocks for all its tokens, so that every prefill can finish."""
-        tokens, size = sequence.tokens, self.blocks.size
-        limit = sequence.wanted if sequence.shares_prefix else 0
-        found = self.blocks.find(tokens, limit)
-        end = (len(found) + 1) * size
-        unread = (other for other in running if other.shares_prefix and other.computed < end <= limit)
-        if any(other.tokens[:end] == tokens[:end] for other in unread):
-            return False  # Its next block is on the way.
-        sequence.blocks = self.blocks.take(found, self.blocks.needed(len(tokens)) - len(found)) or []
-        if sequence.blocks:
-            sequence.computed = len(found) * size
-            if sequence.reused is None:
-                sequence.reused = sequence.computed
-        return bool(sequence.blocks)
+        size = self._page_size
+        prefixes = sequence.prefixes(size)[: sequence.wanted // size] if sequence.shares_prefix else []
+        pages = _longest_cached(prefixes, self.pools)
+        for other in (other for other in self.tables if other.shares_prefix):
+            common = _common_length(prefixes, other.prefixes(size))
+            if common > pages and other.computed < common * size:
+                other.branches.add(common * size)
+                return False  # More of its prefix is on the way.
+        requests = {pool: pool.request(sequence, pages) for pool in self.pools}
+        if not all(pool.has_room(*request) for pool, request in requests.items()):
+            return False
+        if paged := [pool for pool in self.pools if isinstance(pool, PagePool)]:
+            sequence.branches.add(_longest_cached(prefixes, paged) * size)  # Here it parts from an earlier sequence.
+        sequence.computed = pages * size
+        if sequence.reused is None:
+            sequence.reused = sequence.computed
+        self.tables[sequence] = [pool.table(sequence, pool.take(*request)) for pool, request in requests.items()]
+        return True
 
     def _grow(self, sequence: Sequence) -> bool:
         """Give a sequence the blocks it needs, preempting the youngest. False if it was preempted itself."""
-        while sequence.blocks and len(sequence.blocks) < self.blocks.needed(len(sequence.tokens)):
-            if fresh := self.blocks.take([], 1):
-                sequence.blocks += fresh
-            else:
-                self._release(self.running[-1])
-                self.preemptions += 1
-        return bool(sequence.blocks)
+        while sequence in self.tables and not all(table.grow() for table in self.tables[sequence]):
+            self._release(self.running[-1])
+            self.preemptions += 1
+        return sequence in self.tables
 
     def _retire(self) -> None:
         for sequence in self.running:
@@ -93,16 +115,29 @@ class Scheduler:
                 self.sequences.remove(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        for pool, table in zip(self.pools, self.tables.pop(sequence), strict=True):
+            pool.release(table.held)
+        sequence.computed = 0
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Guard a change of state. After an interrupt or a fork within one, the cache is dropped and recomputed."""
         if self._is_changing:
-            self.blocks = Blocks(self.blocks.total, self.blocks.size)
+            self.tables.clear()
+            for pool in self.pools:
+                pool.clear()
             for sequence in self.sequences:
-                sequence.blocks, sequence.computed = [], 0
+                sequence.computed = 0
         self._is_changing = True
         yield
         self._is_changing = False
+
+
+def _longest_cached(prefixes: list[Prefix], pools: Iterable[Pool]) -> int:
+    """The most pages after which every pool can resume a sequence with these prefixes."""
+    pools = list(pools)[::-1]  # The last remember least, and so are the quickest to ask.
+    return next(n for n in range(len(prefixes), -1, -1) if all(pool.resumes(prefixes, n) for pool in pools))
+
+
+def _common_length(a: list[Prefix], b: list[Prefix]) -> int:
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda page: a[page] != b[page])

@@ -1,7 +1,15 @@
 """What the scheduler knows of a request: its tokens, and how many of them are in the cache."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from array import array
+from typing import Final
+
+from bitlathe.llm.blocks import Prefix
+
+# A later prompt is likely to part from this one so many tokens before its end: where a chat template opens the reply,
+# which it may write otherwise in the next turn, and where the question on a document starts.
+_LIKELY_TAILS: Final = (16, 256)
 
 
 class Sequence(ABC):
@@ -9,10 +17,19 @@ class Sequence(ABC):
 
     def __init__(self, tokens: list[int], shares_prefix: bool) -> None:
         self.tokens, self.shares_prefix = list(tokens), shares_prefix
-        self.blocks: list[int] = []  # Empty while it waits.
-        self.computed = 0  # The positions whose keys and values are in its blocks.
+        self.branches = {len(tokens) - tail for tail in _LIKELY_TAILS}  # Positions from which others may go on.
+        self.computed = 0  # The positions that are in its blocks.
         self.reused: int | None = None  # How many of them it found there, when it was first admitted.
         self.is_cancelled = False  # Any thread may set this. The next step frees its blocks.
+        self._prefixes: list[Prefix] = []
+
+    def prefixes(self, page_size: int) -> list[Prefix]:
+        """For each full page of its tokens, the name of the prefix that ends with that page."""
+        known = self._prefixes
+        for end in range((len(known) + 1) * page_size, len(self.tokens) + 1, page_size):
+            page = array("q", self.tokens[end - page_size : end]).tobytes()
+            known.append(hashlib.sha256((known[-1] if known else b"") + page).digest())
+        return known
 
     @property
     @abstractmethod
@@ -26,13 +43,3 @@ class Sequence(ABC):
     @property
     def is_over(self) -> bool:
         return self.is_cancelled or self.is_complete
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The positions of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    picked: int  # How many of the last ones' outputs are wanted.

@@ -21,6 +21,7 @@ from bitlathe.graph.attention import Attention, attention_nest
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.inline import inline
+from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.operation import Operation
 from bitlathe.llm.models import build_network, read_architecture
@@ -74,8 +75,8 @@ def of_model(
     net.graph.output(logits)
     graph = inline(eliminate_dead_code(net.graph))
 
-    # Attention mixes tokens, so a chain is what lies between two of them: one layer's worth.
-    runs = groupby(graph.operations, lambda operation: isinstance(operation, Attention))
+    # Attention and scans mix tokens, so a chain is what lies between two of them: one layer's worth.
+    runs = groupby(graph.operations, lambda operation: isinstance(operation, Attention | Scan))
     layer = max(([op for op in run if isinstance(op, Compute)] for _, run in runs), key=len)
     names = [_name(operation).removesuffix(".weight").rpartition(".")[2] for operation in layer]
     nests = [entry for operation in graph.operations for entry in _nests(operation, sizes)]
@@ -91,6 +92,8 @@ def _name(operation: Operation) -> str:
 def _nests(operation: Operation, sizes: Sizes) -> list[tuple[str, Nest, Nest]]:
     if isinstance(operation, Compute):
         return [(_name(operation), nest_of(operation, sizes), nest_of(operation, sizes, exact=True))]
+    if isinstance(operation, Scan):
+        return [(operation.name, nest := operation.nest(sizes), nest)]
     assert isinstance(operation, Attention)
     # A score needs whole rows, so for tiles in any order attention is two products, with its scores between them.
     nest = attention_nest(operation.heads, operation.step(sizes))

@@ -37,8 +37,8 @@ class Service:
             "status": "ok",
             "running": running,
             "waiting": max(self._admitted - running, 0),
-            "blocks": scheduler.blocks.total,
-            "free_blocks": scheduler.blocks.free,
+            "blocks": sum(pool.total for pool in scheduler.pools),
+            "free_blocks": sum(pool.free for pool in scheduler.pools),
             "preemptions": scheduler.preemptions,
         }
 
