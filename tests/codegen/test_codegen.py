@@ -1,13 +1,18 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from bitlathe.codegen.dump import Dump
+from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.ir.builder import Builder, array
-from bitlathe.ir.expr import iota
+from bitlathe.ir.expr import Op, iota, lift
 from bitlathe.ir.functions import flushed_exp
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import bf16, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
+from bitlathe.targets.host import host
 from tests.support.arrays import normal
 from tests.support.commands import python
 from tests.support.indices import FREE, SMALL, indices
@@ -86,3 +91,19 @@ def test_every_pass_can_be_dumped(tmp_path):
     assert [path.stem[3:] for path in sorted(kernel.iterdir())] == stages
     assert "in unrolled(" in (kernel / "05-simplify.txt").read_text()
     assert "reduce_add(" in (tmp_path / "graph-linear" / "01-fused.txt").read_text()
+
+
+def test_a_loaded_index_leaves_a_loop_only_if_that_cannot_change_it_and_is_entered():
+    k, index, x, y = Builder(), array("index", i64, 3), array("x", i64, 4, 4), array("y", i64, 3)
+    for at, (extent, place) in enumerate([(4, 0), (index[2], index[1] * 2**40), (4, 1)]):
+        total, place = k.variable("total", lift(0)), k.let("place", place)
+        for i in k.serial(extent):  # The second is empty, and its index is nowhere.
+            k.store(total, x[index[place], i], Op.ADD)
+            if at == 2:
+                k.store(index[1], i)
+        k.store(y[at], total)
+    kernel, values = k.kernel("sums"), np.arange(16).reshape(4, 4)
+    result = run_native(kernel, {index: np.array([2, 3, 0]), x: values, y: np.zeros(3, int)})[y]
+    assert result.tolist() == [values[2].sum(), 0, values[[3, 0, 1, 2], range(4)].sum()]
+    text, _ = llvm_module(kernel, host(), Dump("sums"))
+    assert ["load" in block.split("br ")[0] for block in re.split(r"entered\d+:", text)[1:]] == [True, True, False]

@@ -8,14 +8,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Final
 
 from bitlathe.codegen.emit_values import ValueEmitter
 from bitlathe.codegen.llvm_text import FunctionText
 from bitlathe.ir import stmt as s
 from bitlathe.ir.affine import first_lane
-from bitlathe.ir.expr import Buffer, Expr, Memory, binary, lift, round_up, static
+from bitlathe.ir.expr import Buffer, Call, Const, Expr, Memory, binary, lift, round_up, static
 from bitlathe.ir.types import i64, llvm_type
+from bitlathe.ir.walk import walk
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import NATIVE
 from bitlathe.targets.nvidia import Gpu
@@ -23,6 +25,7 @@ from bitlathe.targets.ptx import TILE_ALIGNMENT
 
 TASKS: Final = "tasks"
 RUN: Final = "run"
+_STACK_ALIGNMENT: Final = 16  # That the calling conventions promise.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,8 @@ def module_text(parts: Iterable[str], target: Cpu) -> str:
     machine = target.machine
     name = "generic" if machine.name == NATIVE else machine.name
     tuning = f'"tune-cpu"="{name}" "prefer-vector-width"="{8 * machine.family.vector_bytes}"'
+    if machine.family.vector_bytes > _STACK_ALIGNMENT:  # Or a spilled vector could lie across two cache lines.
+        tuning += f" alignstack={machine.family.vector_bytes}"
     distinct = dict.fromkeys(parts)
     return "\n\n".join([f'target triple = "{machine.triple}"', *distinct, f"attributes #0 = {{ nounwind {tuning} }}"])
 
@@ -69,6 +74,16 @@ def _with_arguments(kernel: s.Kernel, target: Cpu) -> "Emitter":
         else:
             emitter.values.variables[parameter] = emitter.out.define(f"load i64, ptr {word}")
     return emitter
+
+
+def _is_read_only(block: s.Block) -> bool:
+    """Whether no load from global memory can see anything new after it."""
+    return not any(
+        node.place.buffer.memory is Memory.GLOBAL
+        if isinstance(node, s.Store)
+        else isinstance(node, Call) and not node.intrinsic.meaning and node.intrinsic.changes_memory
+        for node in walk(*block)
+    )
 
 
 class Emitter:
@@ -104,7 +119,7 @@ class Emitter:
                     values.variables[var] = index
                     self.block(body)
             case s.For(var, extent, _, body):
-                self.counted_loop(var, values.text(extent), body)
+                self.counted_loop(var, extent, body)
             case s.While(condition, body):
                 self.loop(lambda: values.text(condition), lambda: self.block(body))
             case s.If(condition, then, otherwise):
@@ -120,8 +135,8 @@ class Emitter:
         self.scratch_peak = max(self.scratch_peak, self.scratch_used)
         return self.out.pure(f"getelementptr i8, ptr %scratch, i64 {offset}")
 
-    def counted_loop(self, var: Expr, extent: str, body: s.Block) -> None:
-        out, counter = self.out, self.out.stack_slot(llvm_type(i64))
+    def counted_loop(self, var: Expr, extent: Expr, body: s.Block) -> None:
+        out, count, counter = self.out, self.values.text(extent), self.out.stack_slot(llvm_type(i64))
         out.line(f"store i64 0, ptr {counter}")
 
         def trip() -> None:
@@ -129,12 +144,21 @@ class Emitter:
             self.block(body)
             out.line(f"store i64 {out.define(f'add nuw nsw i64 {index}, 1')}, ptr {counter}")
 
-        self.loop(lambda: out.define(f"icmp slt i64 {out.define(f'load i64, ptr {counter}')}, {extent}"), trip)
+        def condition() -> str:
+            return out.define(f"icmp slt i64 {out.define(f'load i64, ptr {counter}')}, {count}")
 
-    def loop(self, condition: Callable[[], str], body: Callable[[], None]) -> None:
+        self.loop(condition, trip, cache(partial(_is_read_only, body)), isinstance(extent, Const) and extent.value > 0)
+
+    def loop(
+        self,
+        condition: Callable[[], str],
+        body: Callable[[], None],
+        is_read_only: Callable[[], bool] = lambda: False,
+        is_entered: bool = False,
+    ) -> None:
         """Tested once before it and then at its foot, the form that LLVM's back end expects."""
         top, end = self.out.fresh("loop"), self.out.fresh("end")
-        with self.out.loop(f"br i1 {condition()}, label {top}, label {end}"):
+        with self.out.loop(condition(), top, end, is_read_only, is_entered):
             self.enter(top)
             body()
             self.values.begin_statement()

@@ -8,7 +8,7 @@ from bitlathe.codegen.llvm_text import FunctionText, mangled
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import Sum, lane_stride, run_start
 from bitlathe.ir.expr import Buffer, Expr, Memory
-from bitlathe.ir.types import DType, boolean, llvm_type
+from bitlathe.ir.types import DType, boolean, i32, i64, llvm_type
 
 _SHORT_STRIDES: Final = (-1, 2, 3)
 ADDRESS_SPACES: Final = {Memory.GLOBAL: "ptr addrspace(1)", Memory.SHARED: "ptr addrspace(3)"}  # A GPU's.
@@ -40,6 +40,10 @@ class MemoryEmitter:
             for lane, element in enumerate(elements):
                 vector = self.out.pure(f"insertelement {type} {vector}, {self._values.typed(element, 1)}, i32 {lane}")
             return vector
+        if not self._on_gpu and _may_be_index(place):
+            pointer = self.address(place.buffer, place.indices[0], hoist=True)
+            if index := self.out.invariant_load(f"load {type}, ptr {pointer}, align {self._alignment(place)}"):
+                return index
         pointer, is_contiguous = self._pointer(place)
         if is_contiguous and place.mask is None:
             instruction = f"load {type}, {pointer}, align {self._alignment(place)}"
@@ -78,7 +82,7 @@ class MemoryEmitter:
                 f"call void {self._masked_call(place, pointer, 'store' if is_contiguous else 'scatter', data)}"
             )
 
-    def address(self, buffer: Buffer, index: Expr) -> str:
+    def address(self, buffer: Buffer, index: Expr, hoist: bool = False) -> str:
         """Terms are added from the outermost loop inwards. The constant comes last, and is free as a displacement."""
         total, pointer, element = Sum.of(index), self.pointers[buffer], llvm_type(buffer.dtype)
         displacement = total.constant
@@ -94,7 +98,8 @@ class MemoryEmitter:
             offsets[depth] = scaled
         for depth in sorted(offsets):
             pointer = self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {offsets[depth]}", hoist=True)
-        return self.out.pure(f"getelementptr {element}, ptr {pointer}, i64 {displacement}") if displacement else pointer
+        displaced = f"getelementptr {element}, ptr {pointer}, i64 {displacement}"
+        return self.out.pure(displaced, hoist) if displacement else pointer
 
     def integer_address(self, element: e.Load) -> str:
         pointer = f"ptr {self.address(element.buffer, element.indices[0])}"
@@ -134,6 +139,10 @@ class MemoryEmitter:
         zeros = f"@zeros.{dtype.nbytes}"
         self.out.declarations[f"{zeros} = private constant [{dtype.nbytes} x i8] zeroinitializer, align 64"] = None
         return self.out.pure(f"select {self._values.typed(condition, 1)}, {pointer}, ptr {zeros}", hoist=True)
+
+
+def _may_be_index(place: e.Load) -> bool:
+    return place.dtype in (i32, i64) and place.mask is None and place.buffer.memory is Memory.GLOBAL
 
 
 @lru_cache(maxsize=1 << 10)

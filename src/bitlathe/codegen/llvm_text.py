@@ -47,6 +47,8 @@ class _Region:
     """Code that may not run, so that what it computes cannot be used after it."""
 
     preheader: list[str] | None = None  # For a loop: lines that run just before it.
+    is_read_only: Callable[[], bool] | None = None  # For a loop's body: whether global memory stays as it is.
+    is_entered: bool = False  # Whether it is sure to run.
     computed: list[str] = field(default_factory=list)
 
 
@@ -87,12 +89,19 @@ class FunctionText:
         if name := self._computed.get(instruction):
             return name
         for depth in range(self.depth(instruction), len(self._regions) - 1) if hoist else ():
-            if (preheader := self._regions[depth + 1].preheader) is not None:
-                name = self._remember(instruction, self.fresh("v"), depth)
-                self._depths[name] = depth
-                preheader.append(f"  {name} = {instruction}")
-                return name
+            if self._regions[depth + 1].preheader is not None:
+                return self._before(depth + 1, instruction)
         return self._remember(instruction, self.define(instruction))
+
+    def invariant_load(self, instruction: str) -> str | None:
+        """Hoist a load out of the loops that repeat it, if any do. It never passes a test, so it stays in bounds."""
+        depth, floor, outermost = len(self._regions) - 1, self.depth(instruction), None
+        while depth > floor and (loop := self._regions[depth]).is_read_only and loop.is_read_only():
+            outermost = depth
+            if not loop.is_entered:
+                break
+            depth -= 2
+        return self._computed.get(instruction) or (self._before(outermost, instruction) if outermost else None)
 
     def once(self, key: str, write: Callable[[], str]) -> str:
         """Like `pure`, for a value that takes several lines to `write`."""
@@ -110,15 +119,28 @@ class FunctionText:
         self._close_region()
 
     @contextmanager
-    def loop(self, entry: str) -> Iterator[None]:
-        """The region of a loop, whose invariant values can be hoisted before `entry`, the jump into it."""
-        self._regions.append(_Region(preheader=self._runs[-1]))
-        self._runs.append([f"  {entry}"])
+    def loop(
+        self, condition: str, top: str, end: str, is_read_only: Callable[[], bool], is_entered: bool
+    ) -> Iterator[None]:
+        """Jump to `top` if `condition` holds. Invariant arithmetic is hoisted before that test, and loads after it."""
+        entered, before = self.fresh("entered"), self._runs[-1]
+        after = [f"  br i1 {condition}, label {entered}, label {end}", f"{entered.removeprefix('%')}:"]
+        self._regions += _Region(before), _Region(after, is_read_only, is_entered)
+        self._runs += after, [f"  br label {top}"]
         yield
+        self._close_region()
         self._close_region()
 
     def text(self, signature: str) -> str:
         return "\n".join([f"define {signature} {{", *self._entry, *chain.from_iterable(self._runs), "}"])
+
+    def _before(self, depth: int, instruction: str) -> str:
+        """Define a value in the preheader of the region at that depth."""
+        name, preheader = self._remember(instruction, self.fresh("v"), depth - 1), self._regions[depth].preheader
+        assert preheader is not None
+        self._depths[name] = depth - 1
+        preheader.append(f"  {name} = {instruction}")
+        return name
 
     def _remember(self, key: str, name: str, depth: int = -1) -> str:
         self._regions[depth].computed.append(key)
