@@ -96,12 +96,17 @@ def test_defaults_and_spellings_are_those_of_transformers(settings, tmp_path):
     ours, config = described(tmp_path, **settings)
     theirs = config()
     size = getattr(theirs, "head_dim", None) or 8
-    assert (ours.key_heads, ours.head_size, ours.epsilon) == (theirs.num_key_value_heads, size, theirs.rms_norm_eps)
+    layers = list(map(ours.attention, range(30)))
+    assert (layers[0].key_heads, layers[0].size, ours.epsilon) == (
+        theirs.num_key_value_heads,
+        size,
+        theirs.rms_norm_eps,
+    )
     rope, trained = theirs.rope_parameters, theirs.max_position_embeddings
     context = max(trained, rope.get("factor", 1) * rope.get("original_max_position_embeddings", trained))
     assert (ours.geometry.context, ours.is_tied) == (context, theirs.tie_word_embeddings)
     types, window = getattr(theirs, "layer_types", ["sliding_attention"] * 30), getattr(theirs, "sliding_window", None)
-    assert list(map(ours.windows.of, range(30))) == [window if each == "sliding_attention" else None for each in types]
+    assert [each.window for each in layers] == [window if each == "sliding_attention" else None for each in types]
     expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(theirs).inv_freq
     np.testing.assert_allclose(ours.geometry.frequencies, expected, rtol=3e-7)
 
@@ -116,7 +121,7 @@ def test_defaults_and_spellings_are_those_of_transformers(settings, tmp_path):
         ("qwen2", {"layer_types": ["sliding_attention"] * 30}, "no sliding window is in use"),
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types .* a list of 30"),
         ("qwen2", {"max_window_layers": -1, **SLIDING}, "max_window_layers is -1"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_scaling.rope_type to 'yarn'"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_scaling.rope_type to 'dynamic'"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters.full_attention"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
         ("gpt2", {"activation_function": "mish"}, "activation_function to 'mish'"),

@@ -13,7 +13,6 @@ CHAT_TEMPLATE = (
 
 def save_llama(folder, dtype="float32", shard=None, model_type="llama", **overrides):
     """A random Llama or other model with awkward sizes, written by transformers, and a byte-level tokenizer."""
-    import tokenizers
     import torch
     import transformers
 
@@ -35,6 +34,11 @@ def save_llama(folder, dtype="float32", shard=None, model_type="llama", **overri
         if parameter.ndim == 1:  # Gains start as ones and biases as zeros, which would hide their misuse.
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard or "1GB")
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
+    import tokenizers
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))

@@ -10,6 +10,7 @@ from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.elements import Element
 from bitlathe.formats.format import F32, Format, Group, Shape
 from bitlathe.formats.names import GROUP_MULTIPLE
+from bitlathe.formats.stacked import block_rows
 
 Rows: TypeAlias = Callable[[slice], Array]
 
@@ -43,8 +44,30 @@ def select_columns(stored: Stored, columns: Array) -> Stored:
     return assemble(shape, stored.format.element, lambda rows: stored.read(rows.start, rows.stop).codes[:, columns])
 
 
+def select_rows(stored: Stored, rows: range, name: str) -> Stored:
+    """Evenly spaced rows of a matrix, or elements of a vector. If that cuts through blocks, they are in f32."""
+    if len(stored.shape) == 1:
+        return assemble((len(rows),), stored.format.element, lambda _: stored.read(0, 1).codes[:, rows])
+    height = block_rows(stored.format, as_matrix(stored.shape))
+    if rows.start % height or (rows.step > 1 and height > 1):
+        stored = _in_f32(stored, name)
+
+    def spaced(encoded: Encoded) -> Encoded:
+        parts = {role: spaced(part) for role, part in encoded.parts.items()}
+        return Encoded(encoded.format, encoded.codes[:: rows.step], **parts)
+
+    def read(start: int, stop: int) -> Encoded:
+        return spaced(stored.read(rows[start], rows[:stop][-1] + 1))
+
+    return replace(stored, shape=(len(rows), *stored.shape[1:]), read=read)
+
+
 def runnable(stored: Stored, name: str) -> Stored:
     """The tensor itself, or its values in f32 if no kernel takes its group size."""
     if (stored.format.group_width or 0) % GROUP_MULTIPLE == 0:
         return stored
+    return _in_f32(stored, name)
+
+
+def _in_f32(stored: Stored, name: str) -> Stored:
     return replace(stored, format=F32, read=lambda start, stop: Encoded(F32, stored.values(start, stop, name)))

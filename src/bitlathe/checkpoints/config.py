@@ -27,11 +27,18 @@ class Config:
     def count(self, key: str, default: int | None = None) -> int:
         return int(self._checked(key, default, _is_count, "a positive whole number"))
 
+    def whole(self, key: str, default: int | None = None) -> int:
+        return int(self._checked(key, default, lambda v: type(v) is int and 0 <= v < 2**31, "a whole number"))
+
     def index(self, key: str, length: int) -> int:
         return int(self._checked(key, None, lambda v: type(v) is int and 0 <= v < length, f"from 0 to {length - 1}"))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._checked(key, default, _is_number, "a positive number"))
+
+    def optional(self, key: str, read: Callable[["Config", str], T]) -> T | None:
+        """A setting for which null or absence means none, read by a getter such as `Config.count`."""
+        return read(self, key) if key in self else None
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._checked(key, default, lambda value: isinstance(value, bool), "true or false"))
@@ -67,6 +74,21 @@ class Config:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """Fill in absent keys. A null one stays null, as that may mean something, such as no sliding window."""
         return replace(self, values={**defaults, **self.values})
+
+    def inheriting(self, outer: "Config", *keys: str) -> "Config":
+        """Take these keys from `outer`, where they are absent or null here."""
+        taken = {key: outer.values[key] for key in keys if key in outer and key not in self}
+        return Config(self.source, {**self.values, **taken}, lambda key: (outer if key in taken else self).spell(key))
+
+    def respelled(self, spellings: Mapping[str, str]) -> "Config":
+        """Let each key of `spellings` that is absent stand for the key that it maps to."""
+        used = {key: own for key, own in spellings.items() if key not in self}
+        values = {key: self.values[own] for key, own in used.items() if own in self.values}
+        return Config(self.source, {**self.values, **values}, lambda key: self.spell(used.get(key, key)))
+
+    def either(self, *keys: str) -> str:
+        """The first of a setting's spellings that is present, or else the last."""
+        return next((key for key in keys if key in self), keys[-1])
 
     def require(self, key: str, *implemented: Any) -> Any:
         """Refuse a setting that would change the result. The first of `implemented` is the default."""

@@ -1,6 +1,7 @@
 """A Hugging Face folder: plain, quantised by another tool, or saved by Bitlathe."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -9,11 +10,14 @@ from bitlathe.checkpoints import layout
 from bitlathe.checkpoints.byte_pairs import MERGES, VOCABULARY, byte_pair_tokenizer, has_byte_pairs
 from bitlathe.checkpoints.checkpoint import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.experts import unfused, unstacked
 from bitlathe.checkpoints.files import model_text, read_bytes, unreadable
 from bitlathe.checkpoints.methods import METHODS, QUANTIZATION_KEYS, QuantMethod
+from bitlathe.checkpoints.names import canonical_names
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Openers, Tensors
+from bitlathe.errors import ModelError
 from bitlathe.locks import cached_property
 
 GPTQ_CONFIG: Final = "quantize_config.json"
@@ -66,12 +70,29 @@ class Folder(Checkpoint):
 
     def _open_tensors(self) -> Tensors:
         method, shards = self.method(), Shards(self.path)
-        if layout.VERSION_KEY in shards.metadata:
-            openers = layout.openers(shards)
-        else:
-            openers = _openers(shards, method, CONV1D if self.config.values.get("model_type") == "gpt2" else ())
         identity = json.dumps([[file.stamp for file in shards.files], self._quantization.values], sort_keys=True)
-        return Tensors(openers, identity, str(self), self.origin(CONFIG))
+        if layout.VERSION_KEY in shards.metadata:
+            return Tensors(layout.openers(shards), identity, str(self), self.origin(CONFIG))
+        model_type, origins = self.config.values.get("model_type"), _rename(shards)
+        openers = _openers(shards, method, CONV1D if model_type == "gpt2" else ())
+        openers = dict(unfused(openers, shards, is_interleaved=model_type == "gpt_oss"))
+
+        def spell(name: str) -> str:
+            origin = origins.get(name) or origins.get(re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name), name)
+            return name if origin == name else f"{name} (stored in {origin})"
+
+        return Tensors(openers, identity, str(self), self.origin(CONFIG), spell)
+
+
+def _rename(shards: Shards) -> dict[str, str]:
+    """Give the tensors their canonical names, with each expert's apart. Returns the name that each was stored under."""
+    stored, shards.tensors, origins = shards.tensors, {}, dict[str, str]()
+    for old, new in canonical_names(stored).items():
+        for name, raw in unstacked(new, stored[old]):
+            if origins.setdefault(name, old) != old:
+                raise ModelError(f"{shards.folder} has {name} twice, as {origins[name]} and {old}. Remove one.")
+            shards.tensors[name] = raw
+    return origins
 
 
 def _openers(shards: Shards, method: QuantMethod | None, transposed: tuple[str, ...]) -> Openers:

@@ -53,12 +53,19 @@ class Raw:
         row_bytes = len(self.data) // max(self.shape[0], 1)
         return self._typed(self.data[start * row_bytes : stop * row_bytes]).reshape(stop - start, *self.shape[1:])
 
-    def column_reader(self) -> Rows:
-        """A function from a range of a matrix's columns to those rows of its transpose.
+    def at(self, index: int) -> "Raw":
+        """The tensor at one index of the first axis. Nothing is read."""
+        assert isinstance(self.data, Region)
+        size = len(self.data) // self.shape[0]
+        start = self.data.start + index * size
+        return Raw(self.dtype, self.shape[1:], Region(self.data.file, start, start + size))
+
+    def column_reader(self, wanted: range | None = None) -> Rows:
+        """A function from a range of a matrix's columns, or of the `wanted` ones, to those rows of its transpose.
 
         Columns are scattered over the file, so the whole matrix is read once, and held until each has been taken.
         """
-        lock, untaken, held = fork_safe_lock(), np.ones(self.shape[1], bool), list[Array]()
+        lock, untaken, held = fork_safe_lock(), np.ones(len(wanted) if wanted else self.shape[1], bool), list[Array]()
 
         def columns(some: slice) -> Array:
             with lock:
@@ -68,7 +75,7 @@ class Raw:
                     held.append(matrix)
                 else:
                     untaken[:] = True
-            return matrix.T[some]
+            return (matrix.T[wanted.start : wanted.stop : wanted.step] if wanted else matrix.T)[some]
 
         return columns
 
@@ -80,8 +87,9 @@ class Raw:
         """This tensor as a matrix of scales, with the axes of length one that writers leave out."""
         return replace(self, shape=(*self.shape, 1, 1)[: max(len(self.shape), 2)]).floats()
 
-    def transposed(self) -> Stored:
-        return assemble(self.shape[::-1], _FLOATS[self.dtype], self.column_reader())
+    def transposed(self, columns: range | None = None) -> Stored:
+        shape = (len(columns), self.shape[0]) if columns else self.shape[::-1]
+        return assemble(shape, _FLOATS[self.dtype], self.column_reader(columns))
 
     def _typed(self, data: Array) -> Array:
         element = _FLOATS.get(self.dtype)

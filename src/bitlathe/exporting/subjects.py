@@ -171,7 +171,7 @@ def of_model(
     net.graph.temporaries.update(derived)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        angles = turns(geometry.frequencies, range(geometry.context))
+        angles = turns(geometry.ropes, range(geometry.context))
         tables = {paging.batch.block_table: np.arange(pages) for paging in caches.pagings}
         return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles} | tables
 

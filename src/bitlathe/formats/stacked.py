@@ -10,14 +10,14 @@ _STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any t
 
 def stacked(format: Format, shape: Shape) -> tuple[Format, int]:
     """The format of a stack of such matrices, in which none shares a scale with another, and the rows of each."""
-    interval = shape[0] + -shape[0] % math.lcm(_STRIP, _block_rows(format, shape))
+    interval = shape[0] + -shape[0] % math.lcm(_STRIP, block_rows(format, shape))
     return _within(format, shape, interval), interval
 
 
-def _block_rows(format: Format, shape: Shape) -> int:
+def block_rows(format: Format, shape: Shape) -> int:
     """The rows after which all blocks that are lower than the matrix end together."""
     height = format.block(shape)[0]
-    inner = (_block_rows(part, format.part_shape(shape)) for part in format.parts.values())
+    inner = (block_rows(part, format.part_shape(shape)) for part in format.parts.values())
     return 1 if height >= shape[0] else height * math.lcm(*inner)
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Final
+from itertools import accumulate
+from typing import Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +22,26 @@ from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
-from bitlathe.llm.caches import Caches
+from bitlathe.llm.caches import Caches, Paging
 from bitlathe.llm.precision import Precision, Role, default_activations
-from bitlathe.llm.ranges import Bound, f16_factors, fits_f16, norm_bound, projection_bound, rotation_bound
+from bitlathe.llm.ranges import (
+    Bound,
+    f16_factors,
+    fits_f16,
+    norm_bound,
+    projection_bound,
+    rotated_bound,
+    sum_bound,
+    table_bound,
+)
+from bitlathe.llm.rope import Rope
 from bitlathe.llm.stacks import Stack
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
 WIDEST_HEAD: Final = 1024
+
+_Undo: TypeAlias = Callable[[Buffer], Buffer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +50,12 @@ class Geometry:
 
     vocabulary: int
     context: int
-    frequencies: NDArray[np.float32]  # RoPE's. There are none if positions are learned.
+    ropes: tuple[Rope, ...]
+
+    @property
+    def frequencies(self) -> NDArray[np.float32]:
+        """Those of every RoPE. There are none if positions are learned."""
+        return np.concatenate([np.zeros(0, np.float32), *(rope.frequencies for rope in self.ropes)])
 
 
 class Network:
@@ -58,10 +76,12 @@ class Network:
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
+        self.kept: dict[str, tuple[Buffer, ...]] = {}  # What blocks leave for those of later layers.
+        self._cached: dict[tuple[Buffer, Buffer, int | None], tuple[PagedCache, _Undo, _Undo]] = {}
         self._cache_format = precision.of_cache(tensors.main_format(), self.backend)
         self._rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
         self._bounds: dict[Buffer, Bound] = {}
-        self._normed: set[Buffer] = set()
+        self._normed: set[Buffer] = set()  # Their bounds also limit their lengths, as a `norm_bound` does.
         self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
@@ -90,10 +110,13 @@ class Network:
 
     def table(self, name: str, rows: int, columns: int) -> Buffer:
         """A token reads one row of it, so fewer bits would gain no speed. It stays as stored unless it is named."""
+        return self._gathered(self._as_stored(name, rows, columns))
+
+    def _as_stored(self, name: str, rows: int, columns: int) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
-        table = nn.weight(name, (rows, columns), self.precision.named(name) or stored.format)
-        self.matrices[table] = stored
-        return self._gathered(table)
+        matrix = nn.weight(name, (rows, columns), self.precision.named(name) or stored.format)
+        self.matrices[matrix] = stored
+        return matrix
 
     def _gathered(self, matrix: Buffer) -> Buffer:
         if self.matrices[matrix].order:
@@ -135,48 +158,98 @@ class Network:
         weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
         return self.project(x, weight, self.vector(f"{name}.bias", outputs) if has_bias else None)
 
-    def rms_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
-        gain = self.vector(f"{name}.weight", static(x.shape[-1]))
-        return self._as_normed(nn.rms_norm(self.graph, x, gain, epsilon), gain, None)
+    def scores(self, name: str, x: Buffer, count: int, has_bias: bool = False) -> Buffer:
+        """A router's projection. It is small and its errors change the route, so by default it is not rounded."""
+        self._exact_inputs.add(weight := self._as_stored(f"{name}.weight", count, static(x.shape[1])))
+        return self.project(x, weight, self.vector(f"{name}.bias", count) if has_bias else None)
+
+    def look_up(self, table: Buffer, rows: Buffer) -> Buffer:
+        return self._as_normed(nn.take_rows(self.graph, table, rows), table_bound(self.matrices[table]))
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        total = nn.add(self.graph, x, y)
+        if self._normed.issuperset((x, y)):
+            self._as_normed(total, sum_bound(self._bounds[x], self._bounds[y]))
+        return total
+
+    def rms_norm(self, name: str | None, x: Buffer, epsilon: float, offset: float = 0) -> Buffer:
+        """Along the last axis. The gain is the named module's weight plus `offset`, or else 1."""
+        width = static(x.shape[-1])
+        gain = self.vector(f"{name}.weight", width) if name else None
+        bound = norm_bound(width, self.vectors[gain], None, offset) if gain else norm_bound(width, None, None, 1)
+        return self._as_normed(nn.rms_norm(self.graph, x, gain, epsilon, offset), bound)
 
     def layer_norm(self, name: str, x: Buffer, epsilon: float) -> Buffer:
-        gain, bias = (self.vector(f"{name}.{part}", static(x.shape[-1])) for part in ("weight", "bias"))
-        return self._as_normed(nn.layer_norm(self.graph, x, gain, bias, epsilon), gain, bias)
+        width = static(x.shape[-1])
+        gain, bias = (self.vector(f"{name}.{part}", width) for part in ("weight", "bias"))
+        bound = norm_bound(width, self.vectors[gain], self.vectors[bias])
+        return self._as_normed(nn.layer_norm(self.graph, x, gain, bias, epsilon), bound)
 
-    def _as_normed(self, y: Buffer, gain: Buffer, bias: Buffer | None) -> Buffer:
+    def _as_normed(self, y: Buffer, bound: Bound) -> Buffer:
         self._normed.add(y)
-        self._bounds[y] = norm_bound(self.vectors[gain], self.vectors[bias] if bias else None)
+        self._bounds[y] = bound
         return y
 
-    def heads(self, x: Buffer, size: int, parts: int = 1) -> list[Buffer]:
-        """Cut a projection's columns into equal `parts`, each of [tokens, heads, `size`]."""
-        g, count, whole = self.graph, static(x.shape[1]) // parts // size, self._bounds[x]
-
-        def part(number: int) -> Buffer:
-            y = g.compute(x.name, (x.shape[0], count, size), lambda t, h, i: x[t, (number * count + h) * size + i])
-            self._bounds[y] = lambda: whole().reshape(parts, count, size)[number]
-            return y
-
-        return [part(number) for number in range(parts)]
-
-    def rotate(self, x: Buffer) -> Buffer:
-        y = nn.rotate(self.graph, x, self.positions, self.turns)
-        self._bounds[y] = rotation_bound(self._bounds[x])
+    def _derived_from(self, x: Buffer, y: Buffer, change: Callable[[Array], Array]) -> Buffer:
+        """Return `y`, whose bound is a `change` of that of `x`, if it has one."""
+        if bound := self._bounds.get(x):
+            self._bounds[y] = lambda: change(np.broadcast_to(bound(), tuple(map(static, x.shape[1:]))))
         return y
 
-    def attention(self, queries: Buffer, keys: Buffer, values: Buffer, window: int | None = None) -> Buffer:
-        """From three of [tokens, heads, head size] to [tokens, heads * head size]."""
-        g, (heads, size) = self.graph, map(static, keys.shape[1:])
-        width = static(queries.shape[1]) * size
+    def split(self, x: Buffer, *widths: int) -> list[Buffer]:
+        """Cut the last axis into parts of these widths."""
+
+        def part(start: int, width: int) -> Buffer:
+            y = self.graph.compute(x.name, (*x.shape[:-1], width), lambda *i: x[*i[:-1], start + i[-1]])
+            return self._derived_from(x, y, lambda bound: bound[..., start : start + width])
+
+        return [x] if len(widths) == 1 else list(map(part, accumulate(widths, initial=0), widths))
+
+    def heads(self, x: Buffer, size: int) -> Buffer:
+        """From [tokens, heads * size] to [tokens, heads, size]."""
+        y = self.graph.compute(
+            x.name, (x.shape[0], static(x.shape[1]) // size, size), lambda t, h, i: x[t, h * size + i]
+        )
+        return self._derived_from(x, y, lambda bound: bound.reshape(-1, size))
+
+    def merge_heads(self, x: Buffer) -> Buffer:
+        return nn.reshape_rows(self.graph, x, static(x.shape[1]) * static(x.shape[2]))
+
+    def rotate(self, x: Buffer, rope: Rope | None) -> Buffer:
+        if rope is None:
+            return x
+        ropes, pairs = self.geometry.ropes, len(rope.frequencies)
+        first = sum(2 * len(each.frequencies) for each in ropes[: ropes.index(rope)])
+        y = nn.rotate(self.graph, x, self.positions, self.turns, first, pairs)
+        return self._derived_from(x, y, partial(rotated_bound, pairs, rope.amplitude))
+
+    def attention(
+        self,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Buffer | None = None,
+    ) -> Buffer:
+        """All are of [tokens, heads, head size]. Layers that pass the same keys and values share one cache."""
         paging = self.caches.paging(window)
+        if (key := (keys, values, paging.window)) not in self._cached:
+            self._cached[key] = self._cache(paging, keys, values)
+        cache, undo_keys, undo_values = self._cached[key]
+        arguments = undo_keys(queries), cache, paging.batch, self._rounds_attention, paging.window
+        return undo_values(attention(self.graph, *arguments, scale=scale, softcap=softcap, sinks=sinks))
+
+    def _cache(self, paging: Paging, keys: Buffer, values: Buffer) -> tuple[PagedCache, _Undo, _Undo]:
+        heads, size = map(static, keys.shape[1:])
         cache = PagedCache.declare("cache", paging.pages, heads, size, self.page_size, self._cache_format)
         paging.layers.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
-        append_to_cache(g, cache, paging.slots, keys, values)
-        attended = attention(g, undo_keys(queries), cache, paging.batch, self._rounds_attention, paging.window)
-        return nn.reshape_rows(g, undo_values(attended), width)
+        append_to_cache(self.graph, cache, paging.slots, keys, values)
+        return cache, undo_keys, undo_values
 
-    def _in_range(self, x: Buffer) -> tuple[Buffer, Callable[[Buffer], Buffer]]:
+    def _in_range(self, x: Buffer) -> tuple[Buffer, _Undo]:
         """Keys or values times the factors that fit them to the cache, and what divides query heads by the same."""
         if self._cache_format != F16:  # Every other format has f32's exponents, or scales.
             return x, lambda y: y

@@ -23,9 +23,19 @@ _WIDEST_SHIFT: Final = 120  # So that a factor and its inverse are both normal i
 _PIECE_ELEMENTS: Final = 1 << 20
 
 
-def norm_bound(gain: Stored, bias: Stored | None) -> Bound:
+def norm_bound(width: int, gain: Stored | None, bias: Stored | None, offset: float = 0) -> Bound:
     """A bound on each element of a norm's result. Divided by it, the result's length is at most sqrt(2)."""
-    return lambda: math.sqrt(gain.shape[0]) * (_magnitudes(gain) + _magnitudes(bias))
+    return lambda: np.full(width, math.sqrt(width)) * (np.abs(_values(gain) + offset) + np.abs(_values(bias)))
+
+
+def table_bound(table: Stored) -> Bound:
+    """The `norm_bound` of any row of a table."""
+    return cache(lambda: np.full(table.shape[1], _row_lengths(table, np.ones(table.shape[1])).max()))
+
+
+def sum_bound(first: Bound, second: Bound) -> Bound:
+    """The `norm_bound` of a sum, from those of its terms. A model with no norm before its branches needs it."""
+    return cache(lambda: np.full_like(each := first(), each.max() + second().max()))
 
 
 def projection_bound(normed: Bound, matrix: Stored, bias: Stored | None) -> Bound:
@@ -33,18 +43,16 @@ def projection_bound(normed: Bound, matrix: Stored, bias: Stored | None) -> Boun
 
     @cache
     def bound() -> Array:
-        radii, (rows, columns) = normed()[matrix.order() if matrix.order else ...], matrix.shape
-        step = round_up(ceil_div(_PIECE_ELEMENTS, columns), matrix.format.rows_together((rows, columns)))
-        pieces = (decode(matrix.read(start, min(start + step, rows))) for start in range(0, rows, step))
-        lengths = [np.sqrt(np.square(piece, dtype=float) @ radii**2) for piece in pieces]
-        return np.asarray(np.concatenate(lengths) + _magnitudes(bias))
+        radii = normed()[matrix.order() if matrix.order else ...]
+        return np.asarray(_row_lengths(matrix, radii) + np.abs(_values(bias)))
 
     return bound
 
 
-def rotation_bound(heads: Bound) -> Bound:
-    """A bound after RoPE, which mixes each element with the one half a head away."""
-    return lambda: np.hypot(each := heads(), np.roll(each, each.shape[-1] // 2, axis=-1))
+def rotated_bound(pairs: int, amplitude: float, bound: Array) -> Array:
+    """A bound on heads after RoPE, which mixes each of their first elements with the one `pairs` away."""
+    mixed = amplitude * np.hypot(bound[..., :pairs], bound[..., pairs : 2 * pairs])
+    return np.concatenate([mixed, mixed, bound[..., 2 * pairs :]], axis=-1)
 
 
 def fits_f16(bound: Bound) -> bool:
@@ -60,5 +68,13 @@ def f16_factors(bound: Bound, shape: tuple[int, int]) -> Array:
     return np.ldexp(1.0, [shifts, -shifts])
 
 
-def _magnitudes(vector: Stored | None) -> Array:
-    return np.abs(decode(vector.read(0, 1))[0], dtype=float) if vector else np.zeros(())
+def _row_lengths(matrix: Stored, factors: Array) -> Array:
+    """The length of each row, with its elements multiplied by `factors`."""
+    rows, columns = matrix.shape
+    step = round_up(ceil_div(_PIECE_ELEMENTS, columns), matrix.format.rows_together((rows, columns)))
+    pieces = (decode(matrix.read(start, min(start + step, rows))) for start in range(0, rows, step))
+    return np.concatenate([np.sqrt(np.square(piece, dtype=float) @ factors**2) for piece in pieces])
+
+
+def _values(vector: Stored | None) -> Array:
+    return decode(vector.read(0, 1))[0].astype(float) if vector else np.zeros(())

@@ -100,6 +100,6 @@ class Runner:
     def _know_turns(self, end: int) -> None:
         if end > self._turns_known:
             known = min(max(2 * end, self.net.page_size), self.geometry.context)  # A GPU gets a new copy each time.
-            self._turns[self._turns_known : known] = turns(self.geometry.frequencies, range(self._turns_known, known))
+            self._turns[self._turns_known : known] = turns(self.geometry.ropes, range(self._turns_known, known))
             self._program.bind({self.net.turns: self._turns})
             self._turns_known = known

@@ -45,10 +45,15 @@ def take_columns(g: Graph, x: Buffer, columns: Buffer) -> Buffer:
     return g.compute("columns", (x.shape[0], columns.shape[0]), lambda i, j: x[i, columns[j]])
 
 
-def rms_norm(g: Graph, x: Buffer, gain: Buffer, epsilon: float) -> Buffer:
-    """Along the last axis."""
+def rms_norm(g: Graph, x: Buffer, gain: Buffer | None, epsilon: float, offset: float = 0) -> Buffer:
+    """Along the last axis, times any `gain` plus `offset`."""
     inverse = _inverse_rms(g, x, lambda *i: x[i], epsilon)
-    return g.compute("normed", x.shape, lambda *i: x[i] * inverse[i[:-1]] * gain[i[-1]])
+
+    def element(*i: Expr) -> Expr:
+        normed = x[i] * inverse[i[:-1]]
+        return normed if gain is None else normed * (gain[i[-1]] + offset if offset else gain[i[-1]])
+
+    return g.compute("normed", x.shape, element)
 
 
 def layer_norm(g: Graph, x: Buffer, gain: Buffer, bias: Buffer, epsilon: float) -> Buffer:
@@ -89,13 +94,15 @@ def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None, loops: Se
     return y if bias is None else add(g, y, bias)
 
 
-def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer) -> Buffer:
-    """RoPE on [tokens, heads, size], pairing i with i + size / 2. `turns[position]` is the cosines, then the sines."""
-    size = static(x.shape[2])
-    half = size // 2
+def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer, first: int, pairs: int) -> Buffer:
+    """RoPE on [tokens, heads, size], pairing element i with i + `pairs`. The elements after those stay as they are.
+
+    From its column `first`, `turns[position]` has the pairs' cosines and then their sines.
+    """
 
     def element(token: Expr, head: Expr, i: Expr) -> Expr:
-        cosine, sine = turns[positions[token], i % half], turns[positions[token], half + i % half]
-        return x[token, head, i] * cosine + x[token, head, (i + half) % size] * select(i < half, -sine, sine)
+        cosine, sine = (turns[positions[token], start + i % pairs] for start in (first, first + pairs))
+        y = x[token, head, i] * cosine + x[token, head, (i + pairs) % (2 * pairs)] * select(i < pairs, -sine, sine)
+        return y if 2 * pairs == static(x.shape[2]) else select(i < 2 * pairs, y, x[token, head, i])
 
     return g.compute("rotated", x.shape, element)

@@ -1,50 +1,69 @@
-"""One file per architecture, named as in a checkpoint's `model_type`."""
+"""The families of models, each a short declaration on the one decoder, by their names in a config's `model_type`."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Final, Protocol
+from typing import Final
 
 from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.ir.expr import Buffer
+from bitlathe.llm.models.decoder import Family
+from bitlathe.llm.models.gemma import Gemma2, Gemma3
 from bitlathe.llm.models.gpt2 import Gpt2
-from bitlathe.llm.models.llama import Llama
-from bitlathe.llm.models.mistral import Mistral
-from bitlathe.llm.models.qwen2 import Qwen2
-from bitlathe.llm.models.qwen3 import Qwen3
-from bitlathe.llm.network import Geometry, Network
+from bitlathe.llm.models.gpt_oss import GptOss
+from bitlathe.llm.models.granite import Granite, GraniteMoe, GraniteMoeShared
+from bitlathe.llm.models.llama import Llama, SmolLm3
+from bitlathe.llm.models.mistral import Ministral3, Mistral, Mixtral
+from bitlathe.llm.models.olmo import Olmo2
+from bitlathe.llm.models.phi import Phi3
+from bitlathe.llm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
-
-class Architecture(Protocol):
-    geometry: Geometry
-
-    def logits(self, net: Network) -> Buffer:
-        """Add one step to the network's graph, and return the logits of its picked tokens."""
-
-
-ARCHITECTURES: Final[dict[str, Callable[[Config], Architecture]]] = {
+ARCHITECTURES: Final[dict[str, type[Family]]] = {
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "gpt2": Gpt2,
+    "gpt_oss": GptOss,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "granitemoeshared": GraniteMoeShared,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
+    "mixtral": Mixtral,
+    "olmo2": Olmo2,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
-    "gpt2": Gpt2,
+    "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLm3,
+}
+# The models that wrap a text model with towers for other media, and its type where its own config names none.
+WRAPPERS: Final = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
 }
 
 
-def read_architecture(checkpoint: Checkpoint) -> Architecture:
+def read_architecture(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    architecture = config.choose("model_type", ARCHITECTURES)
-    config.require("is_causal", True)  # transformers honours these two in any model.
-    config.require("per_layer_config", None, {})
-    return architecture(config)
+    if config.choose("model_type", ARCHITECTURES | WRAPPERS) in WRAPPERS.values():
+        config = _text_config(config)
+    return config.choose("model_type", ARCHITECTURES)(config)
+
+
+def _text_config(outer: Config) -> Config:
+    config = outer.section("text_config").with_defaults({"model_type": outer.choose("model_type", WRAPPERS)})
+    # Either config may tie the head. Tying matters only to a checkpoint that lacks one, and that could not run untied.
+    is_tied = outer.flag("tie_word_embeddings", True) or config.flag("tie_word_embeddings", False)
+    return replace(config, values={**config.values, "tie_word_embeddings": is_tied})
 
 
 def build_network(
-    architecture: Architecture,
+    architecture: Family,
     tensors: Tensors,
     precision: Precision,
     target: Cpu | Gpu,

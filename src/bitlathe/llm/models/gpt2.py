@@ -1,77 +1,65 @@
-"""GPT-2: learned positions, multi-head attention with one projection for its three inputs, LayerNorm and GELU."""
+"""GPT-2: learned positions, one projection for attention's three inputs, LayerNorm and GELU."""
 
-from collections.abc import Callable
-from typing import Final
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import numpy as np
-
-from bitlathe.checkpoints.config import Config
-from bitlathe.graph.ops import nn
-from bitlathe.ir.expr import Buffer, Expr
-from bitlathe.ir.functions import gelu, gelu_tanh, nan_maximum
-from bitlathe.llm.network import WIDEST_HEAD, Geometry, Network
+from bitlathe.ir.expr import Buffer
+from bitlathe.llm.layers.attention import Attention
+from bitlathe.llm.layers.basic import Block, LayerNorm, residual, within
+from bitlathe.llm.layers.feed_forward import Activation, Mlp, read_activation
+from bitlathe.llm.models.decoder import Family, Layer
+from bitlathe.llm.network import WIDEST_HEAD, Network
 from bitlathe.llm.precision import Role
 
-_ACTIVATIONS: Final[dict[str, Callable[[Expr], Expr]]] = {
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), gelu_tanh),
-    "gelu": gelu,
-    "relu": lambda x: nan_maximum(x, 0),
-}
 
+class Gpt2(Family):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+    }
+    spellings: ClassVar[Mapping[str, str]] = {
+        "num_hidden_layers": "n_layer",
+        "hidden_size": "n_embd",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+        "rms_norm_eps": "layer_norm_epsilon",
+    }
 
-class Gpt2:
-    def __init__(self, config: Config) -> None:
-        def key(own: str, common: str) -> str:
-            return common if common in config else own  # transformers takes both, and the common one wins.
+    def root(self, net: Network) -> str:
+        return "" if "ln_f.weight" in net.tensors else "transformer"  # A model saved without its head has no prefix.
 
+    def scope(self, net: Network, index: int) -> str:
+        return within(self.root(net), f"h.{index}")
+
+    def embed(self, net: Network) -> tuple[Buffer, Buffer]:
+        tokens, positions = (within(self.root(net), f"{table}.weight") for table in ("wte", "wpe"))
+        embedding, head = net.embeddings(tokens, "lm_head.weight", self.width, self.is_tied, Role.FRAGILE_HEAD)
+        table = net.table(positions, self.context, self.width)
+        return net.add(net.look_up(embedding, net.tokens), net.look_up(table, net.positions)), head
+
+    def final_norm(self) -> Block:
+        return self.norm("ln_f")
+
+    def layer(self, index: int) -> Layer:
+        mlp = Mlp(self.config.count("n_inner", 4 * self.width), self.activation, True, "mlp", ("c_fc", "c_proj"))
+        return Layer(residual(self.norm("ln_1"), self.attention(index)), residual(self.norm("ln_2"), mlp))
+
+    def norm(self, name: str) -> Block:
+        return LayerNorm(name, self.epsilon)
+
+    def read_activation(self) -> Activation:
+        return read_activation(self.config, "activation_function", "gelu_new")
+
+    def attention(self, index: int) -> Attention:
+        config = self.layer_config(index)
         config.require("add_cross_attention", False)
-        heads = key("n_head", "num_attention_heads")
-        self.layers = config.count(key("n_layer", "num_hidden_layers"))
-        self.width = config.count(key("n_embd", "hidden_size"))
-        self.mlp_width = config.count("n_inner", 4 * self.width)
-        self.heads = config.count(heads)
-        self.head_size = self.width // self.heads
-        self.epsilon = config.number("layer_norm_epsilon", 1e-5)
-        self.activation = _ACTIVATIONS[config.require("activation_function", *_ACTIVATIONS)]
-        self.is_tied = config.flag("tie_word_embeddings", True)
-        self.scales_by_size = config.flag("scale_attn_weights", True)
-        self.scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx", False)
-        if self.width % self.heads or self.head_size > WIDEST_HEAD:
-            raise config.invalid(heads, f"a divisor of the width, {self.width}, into heads of at most {WIDEST_HEAD}")
-        self.geometry = Geometry(
-            vocabulary=config.count("vocab_size"),
-            context=config.count(key("n_positions", "max_position_embeddings"), 1024),
-            frequencies=np.zeros(0, np.float32),
-        )
-
-    def logits(self, net: Network) -> Buffer:
-        g = net.graph
-        root = "" if "ln_f.weight" in net.tensors else "transformer."  # A model saved without its head has no prefix.
-        embedding, head = net.embeddings(
-            f"{root}wte.weight", "lm_head.weight", self.width, self.is_tied, Role.FRAGILE_HEAD
-        )
-        positions = net.table(f"{root}wpe.weight", self.geometry.context, self.width)
-        x = nn.add(g, nn.take_rows(g, embedding, net.tokens), nn.take_rows(g, positions, net.positions))
-        for index in range(self.layers):
-            layer = f"{root}h.{index}"
-            normed = net.layer_norm(f"{layer}.ln_1", x, self.epsilon)
-            x = nn.add(g, x, self.attention(net, f"{layer}.attn", normed, index))
-            if index == self.layers - 1:  # From here on, tokens no longer affect each other.
-                x = nn.take_rows(g, x, net.picks)
-            normed = net.layer_norm(f"{layer}.ln_2", x, self.epsilon)
-            x = nn.add(g, x, self.mlp(net, f"{layer}.mlp", normed))
-        return net.project(net.layer_norm(f"{root}ln_f", x, self.epsilon), head)
-
-    def attention(self, net: Network, name: str, x: Buffer, index: int) -> Buffer:
-        joined = net.linear(f"{name}.c_attn", x, 3 * self.width, has_bias=True)
-        queries, keys, values = net.heads(joined, self.head_size, parts=3)
-        # Attention itself divides by the root of the head size.
-        factor = (1 if self.scales_by_size else self.head_size**0.5) / (index + 1 if self.scales_by_layer else 1)
-        if factor != 1:
-            queries = nn.elementwise(net.graph, "scaled", lambda query: query * factor, queries)
-        return net.linear(f"{name}.c_proj", net.attention(queries, keys, values), self.width, has_bias=True)
-
-    def mlp(self, net: Network, name: str, x: Buffer) -> Buffer:
-        wide = net.linear(f"{name}.c_fc", x, self.mlp_width, has_bias=True)
-        activated = nn.elementwise(net.graph, "activated", self.activation, wide)
-        return net.linear(f"{name}.c_proj", activated, self.width, has_bias=True)
+        size, spare = divmod(self.width, heads := config.count("num_attention_heads"))
+        if spare or size > WIDEST_HEAD:
+            wanted = f"a divisor of the width, {self.width}, into heads of at most {WIDEST_HEAD}"
+            raise config.invalid("num_attention_heads", wanted)
+        scale = size**-0.5 if config.flag("scale_attn_weights", True) else 1
+        scale /= index + 1 if config.flag("scale_attn_by_inverse_layer_idx", False) else 1
+        plain = Attention(heads, heads, size, None, biased=("c_attn", "c_proj"), scale=scale)
+        return replace(plain, name="attn", fused="c_attn", output="c_proj")

@@ -1,0 +1,71 @@
+"""Qwen2 and Qwen3, dense and with experts."""
+
+from collections.abc import Container, Mapping
+from typing import Any, ClassVar
+
+from bitlathe.checkpoints.config import Config
+from bitlathe.llm.layers.attention import Attention
+from bitlathe.llm.layers.basic import Block
+from bitlathe.llm.layers.feed_forward import Experts
+from bitlathe.llm.layers.routing import SoftmaxRouter
+from bitlathe.llm.models.decoder import FULL, SLIDING, Family
+
+
+class Qwen2(Family):
+    """Llama with biased queries, keys and values, whose later layers may have a sliding window."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+
+    def biased(self) -> Container[str]:
+        return "q_proj", "k_proj", "v_proj"
+
+    def window(self) -> int | None:
+        is_used = self.config.flag("use_sliding_window", False)
+        return self.config.optional("sliding_window", Config.count) if is_used else None
+
+    def usual_layer_type(self, index: int) -> str:
+        # Despite its name, so many layers have no window.
+        return SLIDING if self.window() and index >= self.config.whole("max_window_layers") else FULL
+
+
+class Qwen3(Qwen2):
+    """Each head's queries and keys have a norm in place of their biases."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
+    biased = Family.biased
+
+    def attention(self, index: int) -> Attention:
+        return self.with_head_norms(super().attention(index))
+
+
+class Qwen3Moe(Qwen3):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+    }
+    usual_layer_type = Family.usual_layer_type
+
+    def feed_forward(self, index: int) -> Block:
+        config = self.config
+        is_dense = "mlp_only_layers" in config and index in config.items("mlp_only_layers", int)
+        if is_dense or (index + 1) % config.count("decoder_sparse_step", 1) or not config.whole(self._experts_key):
+            return super().feed_forward(index)
+        return self.experts()
+
+    def experts(self) -> Block:
+        router = SoftmaxRouter(*self.count_experts(self._experts_key), self.config.flag("norm_topk_prob", False))
+        return Experts(router, self.config.count("moe_intermediate_size"), self.glu)
+
+    @property
+    def _experts_key(self) -> str:
+        return self.config.either("num_local_experts", "num_experts")

@@ -1,0 +1,69 @@
+"""A tiny random checkpoint of each family, written by transformers."""
+
+import torch
+import transformers
+
+from tests.support.models import save_tokenizer
+
+ORIGINAL = "original_max_position_embeddings"
+# The models have these sizes wherever they can, so that they share compiled kernels.
+SIZES = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "head_dim": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 400,
+    "initializer_range": 0.1,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, ORIGINAL: 100}
+GEMMA = {"sliding_window": 37, "query_pre_attn_scalar": 11}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0},
+    },
+}
+FAMILIES = {
+    "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA3,
+    "gpt_oss": EXPERTS | {"sliding_window": 37, "swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}},
+    "granite": GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoeshared": GRANITE | EXPERTS | {"shared_intermediate_size": 64},
+    "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}},
+    "mixtral": EXPERTS | {"sliding_window": 37},
+    "olmo2": {},
+    "phi3": {"sliding_window": 37, "partial_rotary_factor": 0.75},
+    "qwen3 yarn": {"rope_parameters": YARN},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 37},
+}
+
+
+def tiny_model(name, **changes):
+    """The model of an entry of `FAMILIES`, whose first word is its `model_type`."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name.split()[0], **SIZES | FAMILIES[name] | changes)
+    return disturbed(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def disturbed(model):
+    """Gains start as ones and biases as zeros, which would hide their misuse."""
+    for key, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.ndim == 1 or key.endswith("bias")):
+            tensor += 0.2 * torch.randn_like(tensor)
+    return model.eval().requires_grad_(False)
+
+
+def save_model(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    return save_tokenizer(folder)
