@@ -97,11 +97,11 @@ class Packing(Storage):
     def group(self) -> int:
         return self.sharing[1]
 
-    def pieces(self, rows: int | None = None) -> list[tuple[int, int]]:
+    def pieces(self, rows: int | None = None, least: int = 1) -> list[tuple[int, int]]:
         """Ranges of its first `rows`, or of all, that share nothing and so can be encoded and packed side by side."""
         rows, columns = self.shape[0] if rows is None else rows, self.shape[1]
         together = math.lcm(self.format.rows_together(self.shape), *(plane.covers[0] for plane in self.planes))
-        step = round_up(ceil_div(_PIECE_ELEMENTS, max(columns, 1)), together)
+        step = round_up(max(ceil_div(_PIECE_ELEMENTS, max(columns, 1)), least), together)
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 

@@ -5,12 +5,12 @@ from typing import Final
 
 from bitlathe.formats.format import Format, Shape
 
-_STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any target.
+STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any target.
 
 
 def stacked(format: Format, shape: Shape) -> tuple[Format, int]:
     """The format of a stack of such matrices, in which none shares a scale with another, and the rows of each."""
-    interval = shape[0] + -shape[0] % math.lcm(_STRIP, block_rows(format, shape))
+    interval = shape[0] + -shape[0] % math.lcm(STRIP, block_rows(format, shape))
     return _within(format, shape, interval), interval
 
 

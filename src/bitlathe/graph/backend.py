@@ -11,7 +11,7 @@ from bitlathe.decode.packing import Packing
 from bitlathe.formats.format import F32, Format, Shape
 from bitlathe.graph.fusion.contractions import Match
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import Group, Grouped, RowBlock
+from bitlathe.graph.groups import Encode, Group, Grouped, RowBlock
 from bitlathe.graph.passes.pack_weights import Packer
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute
@@ -29,7 +29,6 @@ class Backend(ABC):
     """A target's own passes, operands, templates, cost model and runtime."""
 
     keeps_sum_order: ClassVar[bool]  # Whether a sum's bits are the same however it is shared among threads.
-    encodes_in_epilogues: ClassVar[bool]  # Whether a product can round and store the next one's activations.
     task_elements: ClassVar[int]  # The elements of fused rows that pay for a task.
     private_elements: ClassVar[float]  # The longest row that such a task can keep to itself.
     quantised_activations: ClassVar[Format]  # What a model rounds the inputs of quantised weights to, by default.
@@ -68,6 +67,11 @@ class Backend(ABC):
     @abstractmethod
     def pack_layer(self, packer: Packer, layer: Match) -> Compute:
         """A product with a constant factor, in the form that its template takes best."""
+
+    @property
+    def section_lanes(self) -> int:
+        """The neighbouring columns that a product's epilogue can combine. If there are none, no products are merged."""
+        return 0
 
     def lay_out(self, graph: Graph, unfrozen: Collection[Buffer]) -> Graph:
         """Choose the order of each temporary's axes. The `unfrozen` inputs are weights that are read in place."""
@@ -113,6 +117,11 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations: ...
+
+    @property
+    def encoding_steps(self) -> Callable[[Encode], Sequence[Compute]] | None:
+        """What encodes activations by index expressions. None if it has a template, which a product can also apply."""
+        return None
 
     def for_weights(self, peaks: Iterable[tuple[float, float]]) -> "Backend":
         """A back end whose instructions can hold weights whose rows' largest magnitudes lie in these ranges."""

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bitlathe.analysis.access_patterns import Sizes, accesses_of, at_sizes, needed_once
-from bitlathe.analysis.nest import Nest
+from bitlathe.analysis.access_patterns import Sizes, accesses_of, array_name, at_sizes, needed_once
+from bitlathe.analysis.nest import Access, Nest
+from bitlathe.analysis.subspaces import unit_vector
 from bitlathe.decode.activations import Activations
 from bitlathe.decode.operands import Operand
 from bitlathe.graph.runs import SortIntoRuns
 from bitlathe.ir.builder import loop_variable
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, ceil_div, lift
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, ceil_div, lift, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.loops import Loops
 from bitlathe.ir.types import DType, i64
@@ -20,12 +21,26 @@ from bitlathe.ir.walk import Tree, loads, substitute
 
 @dataclass(frozen=True, slots=True)
 class Epilogue(Composite):
-    """What becomes of a `total`. If it is `encoded` for another contraction, `place` is among those values."""
+    """What becomes of a `total`. If it is `encoded` for another contraction, `place` is among those values.
+
+    One that has a `section` of the product's columns takes them in runs of `section.step`. The loop over the columns
+    then counts those runs, `total` is a run's first, and `neighbours` are its others.
+    """
 
     total: Var
     place: Load
     value: Expr
     encoded: Activations | None = None
+    section: range | None = None
+    neighbours: tuple[Var, ...] = ()
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.encoded.planes if self.encoded else (self.place.buffer,)
+
+    def mapped(self, function: Callable[[tuple[Load, Expr]], tuple[Load, Expr]]) -> "Epilogue":
+        place, value = function((self.place, self.value))
+        return replace(self, place=place, value=value)
 
     @property
     def granule(self) -> int:
@@ -59,6 +74,7 @@ class Contraction(Composite):
     w: Operand
     epilogue: Epilogue
     ragged: Ragged | None = None  # If so, the extent of `rows` is only a limit.
+    more_epilogues: tuple[Epilogue, ...] = ()  # For the other sections of its columns, if the first has one.
 
     @property
     def name(self) -> str:
@@ -67,7 +83,11 @@ class Contraction(Composite):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return self.epilogue.encoded.planes if self.epilogue.encoded else (self.epilogue.place.buffer,)
+        return tuple(dict.fromkeys(buffer for epilogue in self.epilogues for buffer in epilogue.writes))
+
+    @property
+    def epilogues(self) -> tuple[Epilogue, ...]:
+        return self.epilogue, *self.more_epilogues
 
     @property
     def loops(self) -> tuple[Loops, Loops, Loops, Loops]:
@@ -106,7 +126,7 @@ class Contraction(Composite):
 
     def in_runs(self, runs: SortIntoRuns) -> "Contraction":
         """With a batch for each run of rows that pick the same weight."""
-        (sorted_row,), (count,), epilogue = self.rows.variables, runs.run_keys.shape, self.epilogue
+        (sorted_row,), (count,) = self.rows.variables, runs.run_keys.shape
         run, row = loop_variable("run", count), loop_variable(sorted_row.name, runs.longest)
         start, end = (runs.starts[at].cast(i64) for at in (run, run + 1))
 
@@ -119,7 +139,8 @@ class Contraction(Composite):
             rows=Loops((row,), (runs.longest,)),
             x=self.x.mapped(in_run),
             w=self.w.mapped(in_run),
-            epilogue=replace(epilogue, place=in_run(epilogue.place), value=in_run(epilogue.value)),
+            epilogue=self.epilogue.mapped(in_run),
+            more_epilogues=tuple(each.mapped(in_run) for each in self.more_epilogues),
             ragged=Ragged(end - start, self.rows.size, runs.count),
         )
 
@@ -136,9 +157,17 @@ class Contraction(Composite):
             extents[:2] = self.ragged.evenly(partial(at_sizes, sizes=sizes))
         if self.x.layout and not exact:
             extents[-1] = self.x.layout.columns
-        place = self.epilogue.place
-        output, *others = accesses_of(loops, [place, *loads(self.epilogue.value, *place.indices)], place, exact)
+        output, *others = self._epilogue_accesses(loops, exact)
         x, *more_x = self.x.accesses(loops, self.batch + self.rows + self.depth, exact)
         w, *more_w = self.w.accesses(loops, self.batch + self.columns + self.depth, exact)
         accesses = output, x, w, *needed_once([*more_x, *more_w, *others])
         return Nest(tuple(var.name for var in loops), tuple(extents), accesses)
+
+    def _epilogue_accesses(self, loops: list[Var], exact: bool) -> list[Access]:
+        """The result comes first. Sections count as one, with the bits that they store for a column on average."""
+        place = self.epilogue.place
+        if self.epilogue.section is None:
+            return accesses_of(loops, [place, *loads(self.epilogue.value, *place.indices)], place, exact)
+        bits = sum(len(each.section or ()) * each.place.dtype.bits for each in self.epilogues)
+        moving = (unit_vector(at, len(loops)) for at, var in enumerate(loops) if var not in self.depth.variables)
+        return [Access(array_name(place.buffer), tuple(moving), bits / static(self.columns.size), writes=True)]

@@ -1,7 +1,7 @@
 """A graph: operations in program order, over buffers whose sizes may be symbolic."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bitlathe.ir.compute import Compute, compute
@@ -38,6 +38,10 @@ class Graph:
         """Have the caller supply the memory of a result."""
         self.temporaries.remove(buffer)
         return buffer
+
+    def with_changes(self, changes: Mapping[int, Sequence[Operation]]) -> "Graph":
+        """A graph in which some operations, each given by its `id`, are replaced by any number of others."""
+        return Graph([new for each in self.operations for new in changes.get(id(each), [each])], self.temporaries)
 
     def __str__(self) -> str:
         printer = Printer()

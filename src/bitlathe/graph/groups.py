@@ -29,6 +29,7 @@ class Group(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Grouped:
+    graph: Graph  # The operations that were grouped.
     groups: list[Group]  # In program order.
     temporaries: set[Buffer]
     weights: dict[Buffer, Decoder]

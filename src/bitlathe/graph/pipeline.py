@@ -21,6 +21,7 @@ from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.fold_scales import fold_scales
 from bitlathe.graph.passes.halos import share_halos
 from bitlathe.graph.passes.inline import inline
+from bitlathe.graph.passes.merge_products import merge_products
 from bitlathe.graph.passes.pack_weights import pack_weights
 from bitlathe.graph.passes.reductions import hoist_reductions
 from bitlathe.graph.plan import Plan, plan_groups
@@ -36,6 +37,7 @@ class Lowering:
     weights: Format | None = None  # What layers round their constants to,
     activations: Format | None = None  # and their inputs.
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
+    merges_weights: bool = False  # Whether the caller can pack a `MergedWeight` in the place of its own weights.
     folds_scales: bool = True  # As for batch norm. A scaled weight may overflow where the result would not.
     runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 
@@ -59,12 +61,13 @@ def lower(graph: Graph, backend: Backend, given: Lowering = PLAIN, name: str = "
             if given.folds_scales:
                 fold_scales(stages)
             pack_weights(stages, backend.pack_layer, given.weights, given.activations)
+            stages.late = merge_products(stages, backend, given.merges_weights)
         graph = stages.late = backend.lay_out(stages.late, given.unfrozen)
         dump.write("laid-out.txt", graph.__str__)
 
         grouped = form_groups(graph, backend, given.decoders)
         if not given.runs_once:
-            grouped = fuse_rows(split_reductions(grouped, backend), graph, backend)
+            grouped = fuse_rows(split_reductions(grouped, backend), backend)
         plan = plan_groups(backend.finish(grouped, given.runs_once), stages)
     dump.write("waves.txt", plan.__str__)
     return plan

@@ -14,7 +14,7 @@ from bitlathe.llm.limits import FEWER_BITS, Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
 from bitlathe.llm.scheduler import Chunk
-from bitlathe.llm.weights import load_weights
+from bitlathe.llm.weights import OF_MODEL, load_weights
 from bitlathe.progress import Progress
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
@@ -41,7 +41,7 @@ class Runner:
         shared_pool(threads)  # Now, so that the first step's time is its own.
         self._outputs = [net.graph.output(buffer) for buffer in outputs]
         self.widths = [static(buffer.shape[1]) for buffer in outputs]
-        compiled = compile_graph(net.graph, "model", net.target, progress=progress)
+        compiled = compile_graph(net.graph, "model", net.target, OF_MODEL, progress)
         self._program = compiled.program
 
         weights = load_weights(net, compiled.weights, threads, progress)

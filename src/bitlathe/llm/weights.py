@@ -4,20 +4,28 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
+from itertools import accumulate
+from typing import Final
 
 import numpy as np
 
+from bitlathe.checkpoints.gathered import read_rows, rows_together
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.encoder import Method, encode
 from bitlathe.formats.format import Format
+from bitlathe.graph.passes.merge_products import MergedWeight
+from bitlathe.graph.pipeline import Lowering
 from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.llm.network import Network
 from bitlathe.progress import Progress, side_by_side
 from bitlathe.runtime import cache
 from bitlathe.runtime.memory import ALIGNMENT
+
+OF_MODEL: Final = Lowering(merges_weights=True)  # `load_weights` packs whatever the plan asks for.
 
 
 def in_format(name: str, stored: Stored, format: Format, method: Method | None) -> Stored:
@@ -59,7 +67,8 @@ def load_weights(
 
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
     contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
-    key = cache.cache_key("weights", net.tensors.identity, str(net.precision.method), *contents)
+    orders = (sha256(weight.rows.data).hexdigest() for weight in decoders if isinstance(weight, MergedWeight))
+    key = cache.cache_key("weights", net.tensors.identity, str(net.precision.method), *contents, *orders)
     progress("Loading weights", 0, 0)
     content = cache.load(key)
     return views(cache.save(key, size, fill) if content is None else content)
@@ -77,14 +86,28 @@ def _jobs(
         with np.errstate(invalid="ignore", over="ignore"):  # A damaged weight is reported when it is packed.
             arrays[constant][:] = net.derived[constant]()
 
-    def pack_rows(matrix: Buffer, decoder: Decoder, first: int, start: int, stop: int) -> None:
-        planes = tuple(arrays[plane] for plane in decoder.planes)
-        pack(planes, tensors[matrix.name].read(start, stop), decoder.packing, first + start)
+    def pack_rows(decoder: Decoder, first: int, read: Callable[[], Encoded]) -> None:
+        pack(tuple(arrays[plane] for plane in decoder.planes), read(), decoder.packing, first)
+
+    def matrices_in(weight: Buffer) -> dict[int, Stored]:
+        """The checkpoint's matrices that a weight consists of, each by its first row."""
+        if isinstance(weight, MergedWeight):
+            starts = accumulate((part.extents[0] for part in weight.parts), initial=0)
+            inner = zip(starts, map(matrices_in, weight.parts), strict=False)
+            return {start + first: matrix for start, own in inner for first, matrix in own.items()}
+        members = net.stacks[weight].members if weight in net.stacks else (weight,)
+        return {at * weight.extents[0] // len(members): tensors[each.name] for at, each in enumerate(members)}
 
     yield from (partial(copy_vector, vector) for vector in net.vectors)
     yield from (partial(derive, constant) for constant in net.derived)
     for weight, decoder in decoders.items():
-        members = net.stacks[weight].members if weight in net.stacks else (weight,)
-        interval, pieces = weight.extents[0] // len(members), decoder.packing.pieces(members[0].extents[0])
-        for at, matrix in enumerate(members):
-            yield from (partial(pack_rows, matrix, decoder, at * interval, *piece) for piece in pieces)
+        matrices = matrices_in(weight)
+        if isinstance(weight, MergedWeight):
+            # Rows that share a scale are read together, so a smaller piece would read them again and again.
+            least = len(weight.parts) * max(map(rows_together, matrices.values()))
+            for start, stop in decoder.packing.pieces(least=least):
+                yield partial(pack_rows, decoder, start, partial(read_rows, matrices, weight.rows[start:stop]))
+            continue
+        for first, matrix in matrices.items():
+            for start, stop in decoder.packing.pieces(matrix.shape[0]):
+                yield partial(pack_rows, decoder, first + start, partial(matrix.read, start, stop))

@@ -124,7 +124,7 @@ def explained(
     )
     groups: list[Group] = []
     if has_backend(target):
-        plan = lower(subject.graph(), backend_for(target), name="explain")
+        plan = lower(subject.graph(), backend_for(target), subject.lowering, "explain")
         found, groups = _compiled(plan.steps, subject.sizes, target, progress)
     else:
         found = _on_scratchpads(subject, target, memory is None, progress)

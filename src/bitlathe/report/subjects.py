@@ -21,11 +21,13 @@ from bitlathe.graph.attention import Attention, attention_nest
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.inline import inline
+from bitlathe.graph.pipeline import PLAIN, Lowering
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.operation import Operation
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
+from bitlathe.llm.weights import OF_MODEL
 from bitlathe.progress import Progress
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -40,6 +42,7 @@ class Subject:
     nests: list[tuple[str, Nest, Nest]]  # For any other machine: a name, a nest, and the nest that is bounded.
     chain: Chain
     chain_names: list[str]
+    lowering: Lowering = PLAIN
 
 
 def of_expression(text: str, sizes: Sizes, formats: Mapping[str, str | Format]) -> Subject:
@@ -80,7 +83,7 @@ def of_model(
     layer = max(([op for op in run if isinstance(op, Compute)] for _, run in runs), key=len)
     names = [_name(operation).removesuffix(".weight").rpartition(".")[2] for operation in layer]
     nests = [entry for operation in graph.operations for entry in _nests(operation, sizes)]
-    return Subject(sizes, lambda: net.graph, nests, chain_of(graph, layer, sizes), names)
+    return Subject(sizes, lambda: net.graph, nests, chain_of(graph, layer, sizes), names, OF_MODEL)
 
 
 def _name(operation: Operation) -> str:

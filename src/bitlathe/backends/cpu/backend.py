@@ -58,7 +58,6 @@ class CpuBackend(Backend):
     cpu: Cpu
 
     keeps_sum_order = True
-    encodes_in_epilogues = True
     task_elements = 4096  # Few enough to stay in the nearest cache.
     private_elements = math.inf
     quantised_activations = activation_format("int8_g32")

@@ -1,13 +1,15 @@
 """The back end for GPUs."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout, tensor_cores_for
+from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.findings import findings_of, launches_at
 from bitlathe.backends.gpu.program import GpuProgram, device_of
 from bitlathe.backends.gpu.recipes import packing_for
@@ -21,7 +23,7 @@ from bitlathe.graph.fusion.contractions import Match, match_contraction
 from bitlathe.graph.fusion.find_attention import find_attention
 from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, WORTH_SHARING, result_count, term_count
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import Group
+from bitlathe.graph.groups import Encode, Group
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, with_converted
 from bitlathe.graph.plan import Plan
@@ -48,7 +50,6 @@ class GpuBackend(Backend):
     gpu: Gpu
 
     keeps_sum_order = False
-    encodes_in_epilogues = False
     task_elements = 1  # A team of threads takes each row.
     private_elements = 1  # Every thread of the team has it in a register.
     quantised_activations = float_activations = BF16  # It has f32's range, so nothing overflows.
@@ -111,6 +112,11 @@ class GpuBackend(Backend):
         y = nn.linear(packer.g, converted.x.buffer, packed.w.buffer)
         return replace(layer.definition, value=y[converted.x.indices[0], packed.w.indices[0]])
 
+    @property
+    def section_lanes(self) -> int:
+        """A thread holds the sums of so many neighbouring rows of the weight."""
+        return self.gpu.fma.weights.layout.fragment.shape[0]
+
     def accept(self, product: Match) -> Match | None:
         """Sums are in f32, and only rows may be symbolic. A weight stays packed only beside a run of converted rows."""
         if product.x.dtype != f32 or not (product.batch + product.columns + product.depth).is_static:
@@ -143,6 +149,10 @@ class GpuBackend(Backend):
 
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
         return allocate_for_warps(matrix, layout)
+
+    @property
+    def encoding_steps(self) -> Callable[[Encode], Sequence[Compute]]:
+        return partial(encoding_steps, gpu=self.gpu)
 
     def for_weights(self, peaks: Iterable[tuple[float, float]]) -> Backend:
         """f16's tensor cores round each weight to f16, so they are left out if a row lies beyond its range."""

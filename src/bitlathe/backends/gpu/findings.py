@@ -13,7 +13,7 @@ from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.graph.attention import Attention, attention_nest
 from bitlathe.graph.contraction import Contraction
-from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.graph.groups import Custom, Fused, Group
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import lift
@@ -62,8 +62,6 @@ def _nest(group: Group, sizes: Sizes) -> Nest:
         case Fused(rows, members=(*_, last)):
             nest = _nest(last, sizes)
             return replace(nest, extents=(at_sizes(lift(rows), sizes), *nest.extents[1:]))
-        case Encode():
-            return group.nest(at_sizes(group.output.values.shape[0], sizes), exact=True)
         case Custom() | Scan():
             return group.nest(sizes)
         case Attention():

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from bitlathe.backends.gpu.attention.template import attention_launches
 from bitlathe.backends.gpu.custom import custom_launch
-from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.gemm.cost import solve
 from bitlathe.backends.gpu.gemm.product import Product
 from bitlathe.backends.gpu.gemm.template import contraction, over_all_runs
@@ -15,7 +14,7 @@ from bitlathe.backends.gpu.rows import by_rows
 from bitlathe.backends.gpu.scan import scan_launch
 from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
-from bitlathe.graph.groups import Custom, Encode, Fused, Group
+from bitlathe.graph.groups import Custom, Fused, Group
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Expr, lift
@@ -25,20 +24,14 @@ from bitlathe.targets.nvidia import Gpu
 
 
 def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Launch]:
-    def ruled(*definitions: Compute) -> list[Launch]:
-        counts = ((each, math.prod(map(size, each.shape))) for each in definitions)
-        return [by_rule(each, count, gpu) for each, count in counts if count]
-
     match group:
         case Compute():
-            return ruled(group)
+            return [by_rule(group, count, gpu)] if (count := math.prod(map(size, group.shape))) else []
         case Fused(rows):
             return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
         case Custom():
             _, programs, _ = numbered(directly_nested(group.body, LoopKind.PARALLEL)[0])
             return [custom_launch(group, gpu)] if size(programs) else []
-        case Encode():
-            return ruled(*encoding_steps(group, gpu))
         case Contraction() if size(group.rows.size) and size(group.columns.size):
             product = Product.of(group, gpu)
             rows, (tiling, partition) = size(product.view.rows.size), solve(product.problem(size), gpu)

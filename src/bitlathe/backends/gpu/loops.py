@@ -1,6 +1,7 @@
 """Everything that is not a template. Neighbouring threads take neighbouring elements, or share out a reduction."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Final
@@ -10,7 +11,7 @@ from bitlathe.backends.gpu.launch import Launch
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder, loop_variable
 from bitlathe.ir.compute import Compute, serial_reduction, without_reductions
-from bitlathe.ir.expr import Const, Expr, Load, Op, Reduce, binary, ceil_div, iota, lift, minimum, unflatten
+from bitlathe.ir.expr import Const, Expr, Load, Op, Reduce, binary, ceil_div, iota, lift, minimum, static, unflatten
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel
 from bitlathe.ir.walk import substitute, walk
@@ -19,6 +20,7 @@ from bitlathe.targets.nvidia import Gpu
 
 THREADS: Final = 256
 _IN_FLIGHT: Final = 4  # Elements that a thread loads before it stores any.
+_OVERLAPPED: Final = 8  # The same, for a thread that walks along a row with its team.
 _LEAST_TERMS: Final = 4  # Of a reduction, for each thread that takes part.
 
 
@@ -74,16 +76,25 @@ def _kernel(definition: Compute, team: int, warp: int) -> Kernel:
     return replace(k.kernel("rule"), resident=max(512 // threads, 1))
 
 
+def own_indices(k: Builder, extent: Expr, member: Expr, team: int) -> Iterator[list[Expr]]:
+    """Loop over a member's share of a range. Where shares are equal, a trip has several, whose loads can overlap."""
+    limit, is_even = bounds(extent).high, isinstance(extent, Const) and static(extent) % team == 0
+    together = math.gcd(static(extent) // team, _OVERLAPPED) if is_even else 1
+    for trip in k.serial(extent // (team * together) if is_even else ceil_div(extent - member, team), "trip"):
+        indices = ((trip * together + at) * team + member for at in range(together))
+        yield [k.let("index", index, int(limit) if math.isfinite(limit) else None) for index in indices]
+
+
 def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, warp: int) -> Expr:
     """Each thread takes every so many terms. A tree joins those of a warp, and then the warps' by shared memory."""
     if reduction.dtype.bits != 32:  # Threads exchange nothing else, so each takes all the terms.
         return serial_reduction(k, reduction)
     reduction, member = _flattened(reduction), thread % team
     op, nothing = reduction.op, identity(reduction.op, reduction.dtype)
-    total, limit = k.variable("total", nothing), bounds(reduction.extent).high
-    for trip in k.serial(ceil_div(reduction.extent - member, team), "trip"):
-        term = k.let("term", trip * team + member, int(limit) if math.isfinite(limit) else None)
-        k.store(total, without_reductions(k, substitute(reduction.body, {reduction.axis: term})), op)
+    total = k.variable("total", nothing)
+    for terms in own_indices(k, reduction.extent, member, team):
+        for term in terms:
+            k.store(total, without_reductions(k, substitute(reduction.body, {reduction.axis: term})), op)
     combined = across_warp(k, op, k.let("own", total), warp)
     if team == warp:
         return combined

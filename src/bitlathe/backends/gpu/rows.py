@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Final
 
 from bitlathe.backends.gpu.launch import Launch
-from bitlathe.backends.gpu.loops import THREADS, in_team, team_size
+from bitlathe.backends.gpu.loops import THREADS, in_team, own_indices, team_size
 from bitlathe.graph.groups import Fused
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.compute import Compute, without_reductions
 from bitlathe.ir.expr import Buffer, Expr, Load, Memory, ceil_div, lift, minimum, select, unflatten
@@ -15,9 +17,14 @@ from bitlathe.ir.walk import loads, rewrite
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
 
+_LONG_ROW: Final = 8 * THREADS
+
 
 def by_rows(group: Fused, rows: int, gpu: Gpu) -> Launch:
-    team = max(gpu.warp, *(team_size(definition, rows, gpu) for definition in _definitions(group)))
+    """A long row takes a whole block even if rows are many, so that it is still in the cache when it is read again."""
+    definitions = _definitions(group)
+    is_long = any(bounds(math.prod(each.shape, start=lift(1))).high >= _LONG_ROW for each in definitions)
+    team = max(THREADS if is_long else gpu.warp, *(team_size(definition, rows, gpu) for definition in definitions))
     return Launch(_kernel(group, team, gpu.warp), "f32 scalars", {"row": {"thread": team}})
 
 
@@ -56,8 +63,9 @@ def _kernel(group: Fused, team: int, warp: int) -> Kernel:
                         k.store(place, value)
                 continue
             with k.when(row < rows):
-                for trip in k.serial(ceil_div(length - member, team), "trip"):
-                    place, value = definition.at(lift(0), *unflatten(trip * team + member, definition.shape[1:]))
-                    k.store(place, without_reductions(k, value))
+                for indices in own_indices(k, length, member, team):
+                    elements = (definition.at(lift(0), *unflatten(index, definition.shape[1:])) for index in indices)
+                    for place, value in [(p, k.let("element", without_reductions(k, v))) for p, v in elements]:
+                        k.store(place, value)
             pending.add(definition.output)
     return replace(k.kernel("rows"), resident=max(512 // threads, 1))

@@ -8,7 +8,8 @@ from bitlathe.graph.contraction import Epilogue
 from bitlathe.graph.fusion.renaming import inverse
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.runs import SortIntoRuns
-from bitlathe.ir.affine import Sum, is_size
+from bitlathe.ir.affine import Sum, bounds, is_size
+from bitlathe.ir.builder import array
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Var, fma, lift, round_up, static
 from bitlathe.ir.loops import Loops
@@ -180,6 +181,29 @@ def as_epilogue(reader: Compute, product: Compute) -> Epilogue | None:
     total = Var("total", product.value.dtype)
     place, value = simplify(replace(reader, value=substitute(reader.value, {accesses[0]: total})).at(*point))
     return Epilogue(total, place, value)
+
+
+def as_section(reader: Compute, product: Compute, lanes: int) -> Epilogue | None:
+    """`as_epilogue` for a reader that takes a range of the product's columns, in runs that fit in so many `lanes`."""
+    columns = {a: Sum.of(simplify(a.indices[-1])) for a in loads(reader.value) if a.buffer is product.output}
+    first = min(columns, key=lambda access: columns[access].constant)
+    terms = columns[first].terms
+    width = math.gcd(lanes, *terms.values())
+    start, run = columns[first].constant // width * width, Sum(terms).split(width)[0].expression()
+    is_one_row = all(access.indices[:-1] == first.indices[:-1] and access.mask is None for access in columns)
+    is_one_run = all(own.terms == terms and own.constant < start + width for own in columns.values())
+    if reader.reduces or start % lanes or not (is_one_row and is_one_run):
+        return None
+    count = int(min(bounds(run).high + 1, static(product.shape[-1])))
+    runs = array("runs", first.dtype, *product.shape[:-1], count)
+    totals = [Var("total", first.dtype) for _ in range(width)]
+    value = substitute(reader.value, {access: totals[own.constant - start] for access, own in columns.items()})
+    own_run = runs[*first.indices[:-1], run]
+    point = inverse(reader, own_run, replace(product, shape=runs.shape, place=runs[product.axes]))
+    if point is None:
+        return None
+    place, value = simplify(replace(reader, value=value).at(*point))
+    return Epilogue(totals[0], place, value, None, range(start, start + count * width, width), tuple(totals[1:]))
 
 
 def with_lanes(epilogue: Epilogue, found: Match) -> Epilogue:

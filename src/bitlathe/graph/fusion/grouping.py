@@ -9,16 +9,25 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, PackedOperand
 from bitlathe.errors import InvalidIRError
 from bitlathe.formats.format import F32
+from bitlathe.graph.attention import PagedAttention
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.contraction import Contraction, Epilogue
-from bitlathe.graph.fusion.contractions import Match, as_epilogue, match_contraction, plain_epilogue, with_lanes
+from bitlathe.graph.fusion.contractions import (
+    Match,
+    as_epilogue,
+    as_section,
+    match_contraction,
+    plain_epilogue,
+    with_lanes,
+)
 from bitlathe.graph.graph import Graph, readers_of, writers_of
 from bitlathe.graph.groups import Encode, Fused, Grouped, RowBlock
 from bitlathe.graph.kernel_call import launches_of, spelled
 from bitlathe.graph.passes.halos import match_padding
+from bitlathe.graph.passes.merge_products import MergedWeight
 from bitlathe.graph.weights import Weights
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Buffer, Cast, Load, static
+from bitlathe.ir.expr import Buffer, Cast, Expr, Load, static
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, f16
@@ -44,22 +53,30 @@ def form_groups(graph: Graph, backend: Backend, decoders: Mapping[Buffer, Decode
 
 class _Grouper:
     def __init__(self, graph: Graph, backend: Backend, decoders: dict[Buffer, Decoder]) -> None:
-        self.graph, self.backend, self.readers = graph, backend, readers_of(graph)
-        self.writers, self.positions = writers_of(graph), {id(op): at for at, op in enumerate(graph.operations)}
-        self.result, self.weights = Grouped([], set(graph.temporaries), decoders), Weights(decoders, backend)
+        self.backend, self.weights = backend, Weights(decoders, backend)
+        self.result = Grouped(graph, [], set(graph.temporaries), decoders)
+        self.take(graph)
         casts = ((op.output, op.value.source.dtype) for op in graph.computes if isinstance(op.value, Cast))
         self.widened = {buffer: dtype for buffer, dtype in casts if dtype in (f16, bf16)}
         self.encoded: dict[tuple[Buffer, ActivationLayout], Activations] = {}
         self.products: dict[int, Match] = {}  # By the identity of the operation.
+
+    def take(self, graph: Graph) -> None:
+        self.graph, self.readers, self.writers = graph, readers_of(graph), writers_of(graph)
+        self.positions = {id(operation): at for at, operation in enumerate(graph.operations)}
 
     def run(self, blocks: Sequence[RowBlock] = ()) -> Grouped:
         blocked = {id(operation): block for block in blocks for operation in block.operations}
         matches = (match_contraction(op, self.graph) for op in self.graph.operations if id(op) not in blocked)
         self.products = {id(each.definition): each for each in map(self.backend.accept, filter(None, matches)) if each}
         read_by_blocks = {buffer for block in blocks for operation in block.operations for buffer in operation.reads}
+        self.expand_conversions()
+        sections = {key: each for key, found in self.products.items() if (each := self.sections(found))}
+        taken = {id(reader) for key in sections for reader in self.readers[self.products[key].definition.output]}
         free = (found for found in self.products.values() if found.definition.output not in read_by_blocks)
-        hosts = {id(h.reader): h for h in map(self.host, free) if h}  # Of two products with one reader, the later wins.
-        deferred = {id(host.product.definition) for host in hosts.values()}
+        # Of two products with one reader, the later wins.
+        hosts = {id(host.reader): host for host in map(self.host, free) if host and id(host.reader) not in taken}
+        deferred = taken | {id(host.product.definition) for host in hosts.values()}
         for operation in self.graph.operations:
             if block := blocked.get(id(operation)):
                 if operation is block.operations[-1]:
@@ -67,9 +84,47 @@ class _Grouper:
                     self.result.groups.append(Fused(block.rows, block.block, block.start, tuple(members)))
             elif host := hosts.get(id(operation)):
                 self.add_host(host)
+            elif id(operation) in sections:
+                self.add_contraction(self.products[id(operation)], *sections[id(operation)])
             elif id(operation) not in deferred:
                 self.add(operation)
-        return self.result
+        return replace(self.result, graph=self.graph)
+
+    def expand_conversions(self) -> None:
+        """Where the back end encodes by index expressions, those replace each conversion, and fuse as any others do."""
+        if encoding_steps := self.backend.encoding_steps:
+            operations = list[Operation]()
+            for op in self.graph.operations:
+                if isinstance(op, Compute) and op.output.format is not None:
+                    operations += (step for encode in self.encodings(op, op.value) for step in encoding_steps(encode))
+                else:
+                    operations.append(op)
+            self.take(Graph(operations, self.result.temporaries))
+            self.finish_attention()
+
+    def finish_attention(self) -> None:
+        """Give attention over a cache its one elementwise reader as an epilogue, as the rounding of its result is."""
+        changes = dict[int, list[Operation]]()
+        for each in (each for each in self.graph.operations if isinstance(each, PagedAttention)):
+            match self.readers[each.output]:
+                case [Compute() as reader] if id(reader) not in changes and self.can_wait(each, reader):
+                    own = Compute((*each.axes[:2], each.column), each.shape, each.epilogue.place, each.epilogue.total)
+                    if each.epilogue.value is own.value and (epilogue := as_epilogue(reader, own)):
+                        finished = replace(each, epilogue=epilogue.mapped(self.weights.decoded))
+                        changes |= {id(each): [], id(reader): [finished]}
+        self.take(self.graph.with_changes(changes))
+
+    def encodings(self, conversion: Compute, value: Expr) -> list[Encode]:
+        allocated = self.allocate_for_readers(conversion.output)
+        return [Encode(conversion.axes, static(conversion.shape[1]), value, encoded) for encoded in allocated]
+
+    def sections(self, found: Match) -> list[Epilogue] | None:
+        """An epilogue for each reader of a merged product. Those follow it, and do not depend on each other."""
+        if not isinstance(found.weight, MergedWeight):
+            return None
+        product, lanes, readers = found.definition, self.backend.section_lanes, self.readers[found.definition.output]
+        sections = [as_section(each, product, lanes) if isinstance(each, Compute) else None for each in readers]
+        return [*filter(None, sections)] if all(sections) else None
 
     def add(self, operation: Operation) -> None:
         if found := self.products.get(id(operation)):
@@ -79,9 +134,7 @@ class _Grouper:
             self.result.groups.extend(launches)
             self.result.temporaries.update(between)
         elif isinstance(operation, Compute) and operation.output.format is not None:
-            columns, value = static(operation.shape[1]), self.weights.decoded(operation.value)
-            for encoded in self.allocate_for_readers(operation.output):
-                self.result.groups.append(Encode(operation.axes, columns, value, encoded))
+            self.result.groups.extend(self.encodings(operation, self.weights.decoded(operation.value)))
         else:
             self.result.groups.append(operation.with_expressions(self.weights.decoded(operation.expressions)))
 
@@ -96,7 +149,7 @@ class _Grouper:
                     return _Host(found, reader, with_lanes(epilogue, found), border)
         return None
 
-    def can_wait(self, product: Compute, reader: Compute) -> bool:
+    def can_wait(self, product: Compute | PagedAttention, reader: Compute) -> bool:
         """Whether nothing else writes its result, and nothing overwrites its operands until the reader has ended."""
         start, end = self.positions[id(product)], self.positions[id(reader)]
         is_private = product.output in self.graph.temporaries and self.writers[product.output] == [start]
@@ -106,7 +159,7 @@ class _Grouper:
         """A conversion is an epilogue if a task can hold whole groups of it, and its readers all want one layout."""
         if (format := place.buffer.format) is None:
             return True
-        if not self.backend.encodes_in_epilogues or found.weight is None or found.batch.variables:
+        if found.weight is None or found.batch.variables:
             return False
         is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
         in_order = simplify(found.fixed(place.indices)) == simplify((found.rows.position, found.columns.position))
@@ -137,15 +190,14 @@ class _Grouper:
         if host.border:
             self.result.groups.append(host.border)
 
-    def add_contraction(self, found: Match, epilogue: Epilogue) -> None:
+    def add_contraction(self, found: Match, epilogue: Epilogue, *more: Epilogue) -> None:
         decoded = self.weights.decoded
         if self.backend.prefers_loops(found):
             value = decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
             self.result.groups.append(replace(found.definition, place=epilogue.place, value=value))
             return
-        place, value = found.fixed((epilogue.place, decoded(epilogue.value)))
-        epilogue = replace(epilogue, place=place, value=value)
-        contraction = Contraction(*found.loops, self.x_of(found), self.w_of(found), epilogue)
+        first, *others = (replace(each, value=decoded(each.value)).mapped(found.fixed) for each in (epilogue, *more))
+        contraction = Contraction(*found.loops, self.x_of(found), self.w_of(found), first, more_epilogues=(*others,))
         self.result.groups.append(contraction.in_runs(found.runs) if found.runs else contraction)
 
     def x_of(self, found: Match) -> Operand:

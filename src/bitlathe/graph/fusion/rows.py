@@ -56,9 +56,8 @@ class _Chain:
         return max(_row_length(definition, depth) for definition, depth in self.depths.items())
 
 
-def fuse_rows(grouped: Grouped, graph: Graph, backend: Backend) -> Grouped:
-    """`graph` is the one that was grouped."""
-    groups, readers = list[Group](), readers_of(graph)
+def fuse_rows(grouped: Grouped, backend: Backend) -> Grouped:
+    groups, readers = list[Group](), readers_of(grouped.graph)
     for _, neighbours in groupby(grouped.groups, lambda group: isinstance(group, Compute)):
         run = list(neighbours)
         definitions = [group for group in run if isinstance(group, Compute)]
@@ -67,7 +66,7 @@ def fuse_rows(grouped: Grouped, graph: Graph, backend: Backend) -> Grouped:
             continue
         for chain in _chains(definitions, backend):
             if len(chain.depths) > 1:
-                groups.append(_fused(chain, _private(chain, graph, readers), backend))
+                groups.append(_fused(chain, _private(chain, grouped.graph, readers), backend))
             else:
                 groups += chain.depths
     return replace(grouped, groups=groups)

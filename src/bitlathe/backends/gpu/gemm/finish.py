@@ -4,17 +4,24 @@ Each of those leaves its totals and takes a ticket. Whichever gets the last adds
 So no block waits for another, and a result does not depend on which came last.
 """
 
+import math
+from typing import Final
+
 from bitlathe.backends.gpu.gemm.cost import Tiling
 from bitlathe.backends.gpu.gemm.multiply import Multiplier
 from bitlathe.backends.gpu.gemm.product import SHARE, Work
 from bitlathe.backends.gpu.launch import PARTIALS, TICKETS
-from bitlathe.ir.expr import Buffer, Expr, Load, Op, iota, lift, minimum, pick, static
+from bitlathe.graph.contraction import Epilogue
+from bitlathe.ir.expr import Buffer, Expr, Load, Op, ceil_div, iota, lift, minimum, pick, static
 from bitlathe.ir.layout import Axis
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import f32, i32
-from bitlathe.ir.walk import masked, substitute
+from bitlathe.ir.walk import applied, masked
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
+
+_ROWS_IN_FLIGHT: Final = 4
 
 
 def partials_per_block(tiling: Tiling, gpu: Gpu) -> int:
@@ -72,22 +79,36 @@ class Finisher:
                     k.store(totals[at], partial(first + other, at), Op.ADD)
 
     def _store(self, multiplier: Multiplier, totals: Buffer) -> None:
-        k, view, piece = self.k, self.work.view, multiplier.piece
-        first, width = (
-            (piece.strip + multiplier.warp) * self.work.w.shape[0] + multiplier.row,
-            static(view.columns.size),
-        )
+        k, view, lanes = self.k, self.work.view, multiplier.lanes
+        first = (multiplier.piece.strip + multiplier.warp) * self.work.w.shape[0] + multiplier.row
+        for epilogue in view.epilogues:
+            section = epilogue.section or range(static(view.columns.size))
+            with k.when((first >= section.start) & (first < section.stop)):
+                vectors = ceil_div(section.stop - section.start, lanes)
+                vector = k.let("vector", simplify((first - section.start) // lanes), below=vectors)
+                runs = vector * (lanes // section.step) + iota(lanes // section.step)
+                mask = runs < len(section) if section.stop % lanes else None
+                self._apply(epilogue, multiplier, totals, runs, mask)
+
+    def _apply(self, epilogue: Epilogue, multiplier: Multiplier, totals: Buffer, runs: Expr, mask: Expr | None) -> None:
+        """Several rows are computed before any is stored, so that what they load is on its way together."""
+        k, view, piece, (count,) = self.k, self.work.view, multiplier.piece, totals.extents
         rows = k.let("rows", minimum(piece.end - piece.row, self.work.tiling.rows))
-        with k.when(first < width):
-            factor = k.let("factor", multiplier.last_factor())
-            for at in k.unrolled(totals.extents[0]):
-                row, columns = multiplier.row_of(at), first + iota(multiplier.lanes)
-                total = totals[at] if factor is lift(1, f32) else totals[at] * factor
-                if not view.columns.variables:  # Its one column is in the first lane, and moves no subscript.
-                    total = pick(total, [0])
-                parts = view.bind(
-                    (view.epilogue.place, view.epilogue.value), piece.batch, piece.row + row, columns, lift(0)
-                )
-                store = Store(*substitute(parts, {view.epilogue.total: total}))
+        factor, together = k.let("factor", multiplier.last_factor()), math.gcd(count, _ROWS_IN_FLIGHT)
+        names = epilogue.total, *epilogue.neighbours
+
+        def computed(at: Expr) -> tuple[Expr, Store]:
+            row, total = multiplier.row_of(at), totals[at] if factor is lift(1, f32) else totals[at] * factor
+            # With no loop over the columns, the only one is in the first lane, and moves no subscript.
+            lanes = range(multiplier.lanes if view.columns.variables else 1)
+            own = [pick(total, lanes[place :: len(names)]) for place in range(len(names))]
+            read = minimum(row, rows - 1)  # A row past the last stores nothing.
+            place = view.bind(epilogue.place, piece.batch, piece.row + row, runs)
+            value = applied(view.bind(epilogue.value, piece.batch, piece.row + read, runs), names, own)
+            place, value = (place, value) if mask is None else masked((place, value), mask)
+            return row, Store(place, k.let("result", value))
+
+        for turn in k.unrolled(count // together, "turn"):
+            for row, store in [computed(turn * together + at) for at in range(together)]:
                 with k.when(row < rows):
-                    k.add(masked(store, columns < width) if width % multiplier.lanes else store)
+                    k.add(store)

@@ -1,0 +1,119 @@
+"""How few kernels a model takes on a GPU, and that those which do several jobs do them right."""
+
+import math
+import runpy
+from itertools import product
+
+import numpy as np
+import pytest
+
+import bitlathe as bl
+from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.gpu.findings import launches_at
+from bitlathe.backends.gpu.program import device_of
+from bitlathe.formats.codec import decode
+from bitlathe.formats.encoder import encode
+from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph.contraction import Contraction
+from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops import nn
+from bitlathe.graph.pipeline import Lowering
+from bitlathe.ir.builder import array
+from bitlathe.ir.expr import Size
+from bitlathe.ir.types import f32, i64
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.precision import Precision
+from bitlathe.runtime.loader import ptx_of
+from bitlathe.targets.host import find_target
+from bitlathe.targets.nvidia import GPUS
+from tests.support.arrays import normal
+from tests.support.gpus import GPU_TARGETS, NEWEST, assemble
+from tests.support.lowering import plan_for
+from tests.support.models import save_llama
+from tests.support.paths import ROOT
+from tests.support.sampling import sweep_over
+
+LAYERS = 3
+DECODING = {"tokens": 1, "picked": 1, "sequences": 1, "context": 4096}
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    script, folder = runpy.run_path(ROOT / "benchmarks/random_llama.py"), tmp_path_factory.mktemp("8b") / "model"
+    script["write_llama"](folder, script["LLAMA_3_8B"] | {"num_hidden_layers": LAYERS}, is_hollow=True)
+    return folder
+
+
+def plan_of(folder, name, precision, merges_weights=True):
+    net, logits = Engine(folder, precision, f"emulate:{name}").network(precision)
+    net.graph.output(logits)
+    return plan_for(net.graph, name, merges_weights=merges_weights)
+
+
+@pytest.mark.parametrize(("name", "weights"), [*product(["sm_89", "sm_90a"], ["int4_g128", "bf16"]), ("sm_90a", "f16")])
+def test_a_decode_step_takes_seven_kernels_a_layer_and_no_more_memory(llama_8b, name, weights):
+    merged, apart = (plan_of(llama_8b, name, Precision.parse(weights), merges) for merges in (True, False))
+    launches = len(merged.steps)
+    assert launches == 7 * LAYERS + 2  # With the last norm and the head.
+
+    def weight_bytes(plan):
+        planes = (plane for decoder in plan.weights.values() for plane in decoder.planes)
+        return sum(math.prod(plane.extents) * plane.dtype.nbytes for plane in planes)
+
+    assert weight_bytes(merged) == weight_bytes(apart)
+
+
+@pytest.mark.sweep
+def test_explain_shows_the_merged_products(llama_8b):
+    text = str(bl.explain(llama_8b, sizes={"tokens": 1}, weights="int4_g128", target="sm_90a"))
+    assert "gate_proj.weight + " in text
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "tokens"), [("sm_89", 2048), ("sm_90a", 2048)])
+def test_merged_products_do_not_spill(llama_8b, name, tokens, tmp_path):
+    plan, gpu = plan_of(llama_8b, name, Precision.parse("int4_g128")), GPUS[name]
+    products = [group for group in plan.steps if isinstance(group, Contraction) and group.epilogue.section]
+    for group in products[:2]:
+        (launch,) = launches_at(group, {"tokens": tokens}, gpu)
+        result = assemble(ptx_of(launch.kernel, gpu).code, name, tmp_path)
+        assert result.spilled_bytes == 0 and "serializ" not in result.log, result.log
+
+
+@sweep_over(
+    ("target", "rows", "weights", "activations"),
+    [(NEWEST, 11, "int4_g32", "f16"), (GPU_TARGETS[0], 2, "f32", "f32"), (GPU_TARGETS[0], 3, "f32", "tf32")],
+)
+def test_merged_constants_give_numpys_results(target, rows, weights, activations):
+    """A gated pair of an odd width, a rotation and a plain copy, as one kernel."""
+    g, tokens = Graph(), Size("tokens")
+    x, positions, turns = array("x", f32, tokens, 64), array("positions", i64, tokens), array("turns", f32, rows, 6)
+    matrices = [array("w", f32, width, 64) for width in (21, 18, 21, 5)]
+    gate, keys, up, plain = (nn.linear(g, x, w) for w in matrices)
+    outputs = nn.swiglu(g, gate, up), nn.rotate(g, nn.reshape_rows(g, keys, 3, 6), positions, turns, 0, 3), plain
+    given = Lowering(matrices, weights=weight_format(weights), activations=activation_format(activations))
+    arrays = {g.output(y): np.empty((rows, *(n.value for n in y.shape[1:])), np.float32) for y in outputs}
+    compiled = compile_graph(g, "layer", find_target(target), given)
+    compiled.prepare(constants := {w: normal(*w.extents, seed=seed) / 8 for seed, w in enumerate(matrices)})
+    inputs = {x: normal(rows, 64), positions: np.arange(rows)[::-1].copy(), turns: normal(rows, 6)}
+    compiled(arrays | inputs, 1)
+
+    gate, keys, up, plain = (inputs[x] @ decode(encode(w, given.weights)).T for w in constants.values())
+    turned = (keys.reshape(rows, 3, 2, 3) * np.array([[1], [1j]])).sum(2)
+    turned *= (inputs[turns][::-1, :3] + 1j * inputs[turns][::-1, 3:])[:, None]
+    expected = gate / (1 + np.exp(-gate)) * up, np.concatenate([turned.real, turned.imag], axis=2), plain
+    for y, values in zip(outputs, expected, strict=True):
+        np.testing.assert_allclose(arrays[y], values, atol=1e-5 if activations == "f32" else 1e-2)
+    assert len(plan_for(g, target, constants=matrices, weights=given.weights, activations=given.activations).steps) == 2
+    if (device := device_of(find_target(target))).gpu.is_emulated:
+        assert not device.history[-1][1].conflicted()
+
+
+@pytest.mark.sweep
+def test_a_model_whose_roundings_are_all_fused_gives_the_cpus_logits(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
+    folder, tokens = save_llama(tmp_path, attention_bias=True, initializer_range=0.08, **sizes), [5, 77, 200, 3, 41]
+    options = {"weights": "int8_tensor", "activations": "f16"}
+    assert len(plan_of(folder, "sm_90a", Precision.parse(**options)).steps) == 7 + 2
+    expected = bl.LLM(folder, **options).logits(tokens)
+    np.testing.assert_allclose(bl.LLM(folder, **options, target=NEWEST).logits(tokens), expected, atol=1e-2)
