@@ -51,7 +51,7 @@ def state_space(depth, columns):
 
 def convolution(depth, columns):
     def recurrence(x):
-        return recurrences.causal_convolution(x, lambda i, c: 1 / (i + c + 1).cast(f32), depth, lambda y, t, c: y * 2)
+        return recurrences.causal_convolution(x, lambda i, c: 1 / (i + c + 1).cast(f32), depth, lambda y, c: y * 2)
 
     def reference(x):
         weights = 2 / (np.add.outer(np.arange(depth), np.arange(columns)) + 1)

@@ -32,6 +32,20 @@ GEMMA3 = GEMMA | {
         "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0},
     },
 }
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+MAMBA = GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 12, "shared_intermediate_size": 64}
 FAMILIES = {
     "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
@@ -39,12 +53,22 @@ FAMILIES = {
     "gemma3_text": GEMMA3,
     "gpt_oss": EXPERTS | {"sliding_window": 37, "swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}},
     "granite": GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": MAMBA | EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
+    "granitemoehybrid rope": MAMBA
+    | {"layer_types": ["full_attention", "linear_attention"], "position_embedding_type": "rope", "num_local_experts": 0}
+    | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
     "granitemoeshared": GRANITE | EXPERTS | {"shared_intermediate_size": 64},
+    "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "intermediate_size": 80, "block_multiple_of": 32},
+    "lfm2_moe": SHARED
+    | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}},
     "mixtral": EXPERTS | {"sliding_window": 37},
     "olmo2": {},
     "phi3": {"sliding_window": 37, "partial_rotary_factor": 0.75},
     "qwen3 yarn": {"rope_parameters": YARN},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED,
+    "qwen3_next": DELTA_NET | SHARED | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 37},
 }
 
@@ -61,6 +85,8 @@ def disturbed(model):
     for key, tensor in model.state_dict().items():
         if tensor.is_floating_point() and (tensor.ndim == 1 or key.endswith("bias")):
             tensor += 0.2 * torch.randn_like(tensor)
+        if key.endswith("A_log"):  # Otherwise a state would be forgotten within a token or two.
+            tensor -= 4
     return model.eval().requires_grad_(False)
 
 

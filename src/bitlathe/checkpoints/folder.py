@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -100,6 +101,8 @@ def _openers(shards: Shards, method: QuantMethod | None, transposed: tuple[str, 
 
     def plain(name: str) -> Stored:
         raw = shards.get(name, WIDE_FLOATS)
+        if raw.shape[1:-1] == (1,):  # A depthwise convolution's filters, as [channels, 1, taps].
+            raw = replace(raw, shape=raw.shape[::2])
         return raw.transposed() if name.endswith(transposed) else raw.floats()
 
     floats, quantised = {}, {}

@@ -13,6 +13,8 @@ _RENAMES: Final = {
     rf"^{_TEXT_MODEL.pattern}": "model.",
     r"\.block_sparse_moe\.": ".mlp.",  # Mixtral and Granite.
     r"(\.layers\.\d+)\.(router|experts)\.": r"\1.mlp.\2.",  # Gemma 4.
+    r"\.feed_forward\.(experts|gate)\.": r".mlp.\1.",  # LFM2.
+    r"\.feed_forward\.expert_bias$": ".mlp.gate.e_score_correction_bias",
     r"\.mlp\.router\.(layer\.|proj\.)?": ".mlp.gate.",
     r"\.mlp\.input_linear\.": ".mlp.experts.gate_up_proj.",
     r"\.mlp\.output_linear\.": ".mlp.experts.down_proj.",

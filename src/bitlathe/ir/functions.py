@@ -202,6 +202,10 @@ def silu(x: Expr) -> Expr:
     return x / (1 + flushed_exp(-x))
 
 
+def softplus(x: Expr) -> Expr:
+    return nan_maximum(x, 0) + log1p(exp(-fabs(x)))
+
+
 def gelu(x: Expr) -> Expr:
     return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
 

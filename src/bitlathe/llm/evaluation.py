@@ -11,6 +11,7 @@ from typing import IO, Final
 
 import numpy as np
 
+from bitlathe.checkpoints.assemble import as_matrix
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
 from bitlathe.llm.batcher import Batcher
@@ -55,7 +56,7 @@ class Evaluation:
         net = batcher.runner.net
         weights = sum(math.prod(matrix.extents) for matrix in net.matrices)
         nbytes = sum(matrix.format.nbytes(*matrix.extents) for matrix in net.matrices if matrix.format)
-        vectors = sum(stored.format.nbytes(1, *stored.shape) for stored in net.vectors.values())
+        vectors = sum(stored.format.nbytes(*as_matrix(stored.shape)) for stored in net.vectors.values())
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(np.mean(surprises, dtype=float)))
         return Score(

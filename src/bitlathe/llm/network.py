@@ -130,6 +130,12 @@ class Network:
         self.vectors[vector] = self.tensors.find(name, (length,))
         return vector
 
+    def filters(self, name: str, channels: int, taps: int) -> Buffer:
+        """A depthwise convolution's weights, as [taps, channels]. Like a vector, they are never quantised."""
+        filters = array(name, f32, taps, channels)
+        self.vectors[filters] = self.tensors.find(name, (channels, taps))
+        return filters
+
     def project(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
         stored, ordered = self.matrices[weight], x
         if stored.order:

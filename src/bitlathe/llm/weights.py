@@ -10,6 +10,7 @@ from typing import Final
 
 import numpy as np
 
+from bitlathe.checkpoints.assemble import as_matrix
 from bitlathe.checkpoints.gathered import read_rows, rows_together
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
@@ -80,7 +81,8 @@ def _jobs(
     tensors = wanted_tensors(net)
 
     def copy_vector(vector: Buffer) -> None:
-        arrays[vector][:] = decode(tensors[vector.name].read(0, 1))[0]
+        stored = tensors[vector.name]
+        arrays[vector][:] = decode(stored.read(0, as_matrix(stored.shape)[0])).T.reshape(vector.extents)
 
     def derive(constant: Buffer) -> None:
         with np.errstate(invalid="ignore", over="ignore"):  # A damaged weight is reported when it is packed.

@@ -8,14 +8,14 @@ from bitlathe.ir.expr import Buffer, Expr, Op, fma, minimum, select
 def causal_convolution(x: Element, weight: Element, taps: int, finish: Element) -> Recurrence:
     """A depthwise convolution of `x(token, channel)`, whose last tap meets the token itself.
 
-    `weight` takes a tap and a channel. `finish` takes the sum, the token and the channel, and gives the result.
+    `weight` takes a tap and a channel, and `finish` the sum and a channel. A channel may have several indices.
     """
 
-    def shifted(window: Buffer, tap: Expr, token: Expr, channel: Expr) -> Expr:
-        return select(tap.equals(taps - 1), x(token, channel), window[minimum(tap + 1, taps - 1)])
+    def shifted(window: Buffer, tap: Expr, *point: Expr) -> Expr:
+        return select(tap.equals(taps - 1), x(*point), window[minimum(tap + 1, taps - 1)])
 
-    def result(window: Buffer, token: Expr, channel: Expr) -> Expr:
-        return finish(reduce(Op.ADD, taps, lambda tap: window[tap] * weight(tap, channel)), token, channel)
+    def result(window: Buffer, token: Expr, *channel: Expr) -> Expr:
+        return finish(reduce(Op.ADD, taps, lambda tap: window[tap] * weight(tap, *channel)), *channel)
 
     return Recurrence(taps, shifted, result)
 

@@ -55,6 +55,7 @@ class SigmoidRouter:
     chosen_groups: int
     is_normalised: bool
     factor: float
+    epsilon: float = 1e-20  # Added to the sum that normalises, since every sigmoid may underflow.
 
     def route(self, net: Network, name: str, x: Buffer) -> tuple[Buffer, Buffer]:
         g = net.graph
@@ -62,8 +63,9 @@ class SigmoidRouter:
         biased = nn.add(g, scores, net.vector(f"{name}.e_score_correction_bias", self.experts))
         chosen = top_k(g, biased if self.chosen_groups == self.groups else self._masked(g, biased), self.choices)
         weights = g.compute("shares", chosen.shape, lambda token, j: scores[token, chosen[token, j]])
-        if self.is_normalised:  # Every sigmoid may underflow.
-            weights = _divided(g, weights, nn.elementwise(g, "total", lambda sum: sum + 1e-20, _row_sums(g, weights)))
+        if self.is_normalised:
+            totals = nn.elementwise(g, "total", lambda sum: sum + self.epsilon, _row_sums(g, weights))
+            weights = _divided(g, weights, totals)
         return chosen, nn.elementwise(g, "weights", lambda weight: weight * self.factor, weights)
 
     def _masked(self, g: Graph, scores: Buffer) -> Buffer:

@@ -11,12 +11,14 @@ from bitlathe.llm.models.decoder import Family
 from bitlathe.llm.models.gemma import Gemma2, Gemma3
 from bitlathe.llm.models.gpt2 import Gpt2
 from bitlathe.llm.models.gpt_oss import GptOss
-from bitlathe.llm.models.granite import Granite, GraniteMoe, GraniteMoeShared
+from bitlathe.llm.models.granite import Granite, GraniteMoe, GraniteMoeHybrid, GraniteMoeShared
+from bitlathe.llm.models.lfm import Lfm2, Lfm2Moe
 from bitlathe.llm.models.llama import Llama, SmolLm3
 from bitlathe.llm.models.mistral import Ministral3, Mistral, Mixtral
 from bitlathe.llm.models.olmo import Olmo2
 from bitlathe.llm.models.phi import Phi3
 from bitlathe.llm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from bitlathe.llm.models.qwen_next import Qwen3Next, Qwen35, Qwen35Moe
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.cpu import Cpu
@@ -29,7 +31,10 @@ ARCHITECTURES: Final[dict[str, type[Family]]] = {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteMoeHybrid,
     "granitemoeshared": GraniteMoeShared,
+    "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
@@ -38,13 +43,19 @@ ARCHITECTURES: Final[dict[str, type[Family]]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
     "smollm3": SmolLm3,
 }
 # The models that wrap a text model with towers for other media, and its type where its own config names none.
 WRAPPERS: Final = {
     "gemma3": "gemma3_text",
+    "lfm2_vl": "lfm2",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 

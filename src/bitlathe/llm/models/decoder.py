@@ -15,6 +15,8 @@ from bitlathe.llm.rope import ORIGINAL, Rope, read_rope, rope_settings
 
 FULL: Final = "full_attention"
 SLIDING: Final = "sliding_attention"
+LINEAR: Final = "linear_attention"
+_OLD_TYPES: Final = {"attention": FULL, "mamba": LINEAR}
 _MOST_LAYERS: Final = 1024
 _DEFAULTS: Final = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
@@ -147,7 +149,7 @@ class Family:
         config, allowed = self.config, (FULL, *(SLIDING,) * bool(self.window()), *self.other_mixers)
         if "layer_types" not in config:
             return [each if each in allowed else FULL for each in map(self.usual_layer_type, range(self.depth))]
-        types = config.items("layer_types", str, self.depth)
+        types = [_OLD_TYPES.get(each, each) for each in config.items("layer_types", str, self.depth)]
         if not set(types) <= set(allowed):
             reason = "" if self.window() or SLIDING not in types else ", as no sliding window is in use"
             raise config.invalid("layer_types", f"{' or '.join(map(repr, allowed))} for each layer{reason}")

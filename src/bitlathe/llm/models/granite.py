@@ -1,5 +1,6 @@
-"""Granite and GraniteMoE: Llama with multipliers on the embeddings, scores, residual branches and logits."""
+"""Granite and its relatives: Llama with multipliers on the embeddings, scores, residual branches and logits."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -7,9 +8,11 @@ from typing import Any, ClassVar
 from bitlathe.llm.layers.attention import Attention
 from bitlathe.llm.layers.basic import Block, parallel, residual, scaled
 from bitlathe.llm.layers.feed_forward import Experts, GatedMlp
+from bitlathe.llm.layers.recurrent import Mamba2
 from bitlathe.llm.layers.routing import SoftmaxRouter
-from bitlathe.llm.models.decoder import Layer
+from bitlathe.llm.models.decoder import LINEAR, Layer
 from bitlathe.llm.models.llama import Llama
+from bitlathe.llm.rope import Rope
 
 
 class Granite(Llama):
@@ -45,3 +48,33 @@ class GraniteMoeShared(GraniteMoe):
             width = self.config.count("shared_intermediate_size")
             blocks.append(GatedMlp(width, self.glu, name="shared_mlp", fused=("input_linear", "output_linear")))
         return parallel(*blocks)
+
+
+class GraniteMoeHybrid(GraniteMoeShared):
+    """Granite 4: most layers have Mamba2 in place of attention, which then needs no RoPE."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**GraniteMoeShared.defaults, "shared_intermediate_size": 1024}
+    spellings: ClassVar[Mapping[str, str]] = {"layer_types": "layers_block_type"}
+    other_mixers = (LINEAR,)
+
+    def usual_layer_type(self, index: int) -> str:
+        return LINEAR
+
+    def rope(self, index: int, size: int) -> Rope | None:
+        rotates = self.config.require("position_embedding_type", "nope", "rope") == "rope"
+        return super().rope(index, size) if rotates else None
+
+    def mixer(self, index: int) -> Block:
+        if self.layer_types[index] != LINEAR:
+            return self.attention(index)
+        config = self.layer_config(index)
+        # transformers applies a limit to prompts but not when decoding. It has two spellings of infinity.
+        config.require("time_step_limit", None, [0, math.inf], [0, {"__float__": "Infinity"}])
+        heads, groups = config.count("mamba_n_heads", 128), config.count("mamba_n_groups", 1)
+        size, left = divmod(config.count("mamba_expand", 2) * self.width, heads)
+        if left or heads % groups:
+            raise config.invalid("mamba_n_heads", "a divisor of the expanded width, and a multiple of mamba_n_groups")
+        config.require("mamba_d_head", "auto", size)
+        sizes = heads, size, groups, config.count("mamba_d_state", 256), config.count("mamba_d_conv", 4)
+        biases = config.flag("mamba_proj_bias", False), config.flag("mamba_conv_bias", True)
+        return Mamba2(*sizes, self.activation, self.epsilon, *biases)

@@ -56,16 +56,13 @@ class Qwen3Moe(Qwen3):
     usual_layer_type = Family.usual_layer_type
 
     def feed_forward(self, index: int) -> Block:
-        config = self.config
-        is_dense = "mlp_only_layers" in config and index in config.items("mlp_only_layers", int)
-        if is_dense or (index + 1) % config.count("decoder_sparse_step", 1) or not config.whole(self._experts_key):
+        config, key = self.config, self.config.either("num_local_experts", "num_experts")
+        if not has_experts(config, index) or not config.whole(key):
             return super().feed_forward(index)
-        return self.experts()
+        router = SoftmaxRouter(*self.count_experts(key), config.flag("norm_topk_prob", False))
+        return Experts(router, config.count("moe_intermediate_size"), self.glu)
 
-    def experts(self) -> Block:
-        router = SoftmaxRouter(*self.count_experts(self._experts_key), self.config.flag("norm_topk_prob", False))
-        return Experts(router, self.config.count("moe_intermediate_size"), self.glu)
 
-    @property
-    def _experts_key(self) -> str:
-        return self.config.either("num_local_experts", "num_experts")
+def has_experts(config: Config, layer: int) -> bool:
+    is_dense = "mlp_only_layers" in config and layer in config.items("mlp_only_layers", int)
+    return not is_dense and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
