@@ -5,13 +5,21 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import numpy as np
 
 from bitlathe.checkpoints.checkpoint import CONFIG
 from bitlathe.checkpoints.shards import INDEX_FILE
+from bitlathe.decode.decoder import Decoder
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import bfloat16
+from bitlathe.ir.expr import Buffer
+from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.engine import Engine
+from bitlathe.llm.network import Network
+from bitlathe.llm.precision import Precision
+from bitlathe.runtime.memory import allocate
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -45,6 +53,18 @@ def write_llama(folder: Path, config: Mapping[str, Any], is_hollow: bool = False
             file.truncate(file.write(header) + size)
             for shape in () if is_hollow else shapes.values():
                 file.writelines(run.view(np.uint8).data for run in _values(shape, pool, random))
+
+
+def hollow_batcher(folder: Path, config: Mapping[str, Any], weights: str, target: str) -> Batcher:
+    """A compiled model whose weights are all zeros, which take no time to quantise and no memory of the host's."""
+
+    def zeros(net: Network, decoders: Mapping[Buffer, Decoder], *_: object) -> dict[Buffer, Array]:
+        planes = (plane for decoder in decoders.values() for plane in decoder.planes)
+        return {each: allocate(each.extents, each.dtype.numpy) for each in (*planes, *net.vectors, *net.derived)}
+
+    write_llama(folder, config, is_hollow=True)
+    with patch("bitlathe.llm.runner.load_weights", zeros):
+        return Engine(folder, Precision.parse(weights), target).load()
 
 
 def _shards(config: Mapping[str, Any]) -> Iterator[Shapes]:

@@ -249,3 +249,26 @@ def test_global_memory_knows_what_was_written_and_freed():
     memory.free(address)
     with faults(Fault.OUT_OF_BOUNDS):
         launch(module, "test", memory, 1, 32, [address])
+
+
+@pytest.mark.parametrize(
+    "access",
+    [
+        "ld.global.b32 %r0, [%mine];",
+        "st.b32 [%mine], %t;",
+        "red.global.add.u32 [%mine], 1;",
+        f"{COPY} cp.async.wait_all;",
+    ],
+)
+def test_a_dependent_launch_waits_in_each_thread_that_touches_global_memory(access):
+    wait = "griddepcontrol.wait;"
+    run(f"{WRITE} griddepcontrol.launch_dependents; {wait} {access}", overlaps=True)
+    run(access)
+    for early in (f"{access} {wait}", f"setp.lt.u32 %p0, %t, 32; @%p0 {wait} {access}"):
+        with faults(Fault.MISSING_WAIT, "before griddepcontrol.wait"):
+            run(early, overlaps=True)
+
+
+def test_a_dependent_launch_cannot_end_before_the_kernel_ahead():
+    with faults(Fault.MISSING_WAIT, "ends with no griddepcontrol.wait"):
+        run(f"{WRITE} ret;", overlaps=True)

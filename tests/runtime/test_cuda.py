@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
+from bitlathe.backends.gpu import program
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
@@ -17,6 +18,7 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.progress import silent
 from bitlathe.runtime import device as devices
+from bitlathe.sim.ptx import EmulationError, parse
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
 from tests.support.gpus import CARD_TARGETS, card_targets
@@ -102,16 +104,60 @@ def test_arrays_need_not_be_on_the_current_card(fake, monkeypatch, weight, name,
     assert_product(y.get(), x, weight)
 
 
-def test_a_repeated_call_is_one_graph_that_reads_the_new_values(fake, torch_like, weight):
-    x = torch_like.array(half(2, K))
-    torch_like.next_result = bl.linear(x, weight)
-    bl.linear(x, weight)
-    x.set(values := half(2, K, seed=5))
-    first = len(fake.calls)
-    y = bl.linear(x, weight)
-    assert [name for name in fake.calls[first:] if "Launch" in name or "Synchronize" in name] == ["cuGraphLaunch"]
-    assert fake.launches[-1] == torch_like.stream
-    assert_product(y.get(), values, weight)
+@pytest.mark.parametrize(("name", "kind"), [("torch", Torch), ("cupy", CuPy)])
+def test_any_number_of_weights_replay_with_new_arrays(fake, monkeypatch, name, kind):
+    monkeypatch.setitem(sys.modules, name, library := kind(fake))
+    library.stream, weights = fake.new_stream(), [bl.quantize(normal(N, K, seed=n), "int4_g128") for n in range(40)]
+    with monkeypatch.context() as unseen:
+        unseen.setattr("bitlathe.sim.ptx.launch", lambda *arguments, overlaps: None)
+        for weight in weights:
+            bl.linear(library.array(half(1, 2, K)), weight, library.array(half(N)))
+        fake.finish(library.stream)
+    library.stream, exported, first = fake.new_stream(), len(library.exported), len(fake.calls)
+    for seed in (0, 17, 39):
+        x, bias = half(1, 2, K, seed=seed), half(N, seed=seed)
+        y = bl.linear(library.array(x), weights[seed], library.array(bias))
+        assert_product(y.get(), x, weights[seed], bias)
+    assert len(library.exported) == exported and fake.launches[-1] == library.stream
+    assert not [name for name in fake.calls[first:] if "Mem" in name or "Synchronize" in name or "TensorMap" in name]
+
+
+def test_a_call_is_replayed_only_for_arrays_of_the_same_form_and_while_its_memory_lasts(torch_like, weight):
+    x = half(64, 2 * K)
+    views = [np.s_[:2, :K], np.s_[2:4, K:], np.s_[:2, ::2], np.s_[:, :K], np.s_[4:6, :K], np.s_[6:8, :K]]
+    for view in views:
+        assert_product(bl.linear(torch_like.array(x).viewed(lambda a, at=view: a[at]), weight).get(), x[view], weight)
+    narrow = x[:2, :K].astype(bfloat16())
+    assert_product(bl.linear(torch_like.array(narrow), weight).get(), narrow, weight, tolerance=1e-2)
+    forget_programs()
+    assert_product(bl.linear(torch_like.array(x).viewed(lambda a: a[:2, :K]), weight).get(), x[:2, :K], weight)
+
+
+@pytest.mark.parametrize(("capability", "has_dependent_launch"), [((8, 9), False), ((9, 0), True)])
+def test_one_graph_serves_every_size_and_address(fake, monkeypatch, capability, has_dependent_launch):
+    """The rows take other kernels, tensor maps and temporaries. No launch is waited for until all have been made."""
+    monkeypatch.setattr(program, "_WORTH_A_GRAPH", 2)
+    monkeypatch.setitem(sys.modules, "torch", library := Torch(fake))
+    fake.capabilities, weight = [capability], bl.quantize(normal(N, K), "int4_g128")
+    inputs = [half(rows, K, seed=seed) for seed, rows in enumerate((3, 3, 20, 2, 3))]
+    results = [bl.linear(library.array(x), weight) for x in inputs]
+    for x, y in zip(inputs, results, strict=True):
+        assert_product(y.get(), x, weight)
+    assert (fake.calls.count("cuGraphInstantiate"), fake.calls.count("cuGraphLaunch")) == (1, 4)
+    assert fake.overlapped == [False, has_dependent_launch] * 5
+
+    x, other, library.next_result = library.array(inputs[0]), library.array(inputs[1]), results[0]
+    for given, updates in ((x, 2), (x, 0), (other, 1)):
+        first = len(fake.calls)
+        y = bl.linear(given, weight)
+        assert fake.calls[first:].count("cuGraphExecKernelNodeSetParams") == updates
+    assert_product(y.get(), inputs[1], weight)
+
+
+def test_a_kernel_that_does_not_wait_for_the_one_ahead_is_caught(fake, monkeypatch):
+    monkeypatch.setattr("tests.support.fake_cuda._parse", lambda text: parse(text.replace("griddepcontrol.wait;", "")))
+    with pytest.raises(EmulationError, match=r"before griddepcontrol\.wait"):
+        bl.linear(half(2, K), bl.quantize(normal(N, K), "int4_g128"), target="cuda")
 
 
 def test_a_call_follows_one_on_another_stream_whose_temporaries_it_shares(fake, torch_like, weight):
@@ -161,11 +207,15 @@ def test_a_first_call_does_not_spoil_a_capture_on_another_stream(fake, torch_lik
     assert_product(y.get(), half(2, K), weight)
 
 
-def test_a_model_gives_the_cpus_logits_and_replays_its_steps(fake, tiny):
-    model, reference = bl.LLM(tiny, target="cuda"), bl.LLM(tiny)
+def test_a_model_gives_the_cpus_logits_and_replays_its_steps(fake, tmp_path):
+    folder = write_folder(tmp_path)
+    model, reference = bl.LLM(folder, target="cuda"), bl.LLM(folder)
     assert_close(model.logits([5]), reference.logits([5]), 1e-2)
     assert_close(model.logits([9]), reference.logits([9]), 1e-2)
-    assert fake.calls.count("cuGraphLaunch") == 1
+    assert fake.calls.count("cuGraphLaunch") == 1 and "cuGraphExecKernelNodeSetParams" not in fake.calls
+    assert_close(model.logits([7, 3]), reference.logits([7, 3]), 1e-2)
+    assert_close(model.logits([4]), reference.logits([4]), 1e-2)
+    assert (fake.calls.count("cuGraphInstantiate"), fake.calls.count("cuGraphLaunch")) == (1, 3)
 
 
 def test_the_cache_is_sized_from_the_cards_free_memory(fake, tmp_path):
@@ -197,37 +247,46 @@ def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_pat
 
 
 def test_every_failing_call_is_an_error_and_the_next_call_works(fake, monkeypatch):
-    monkeypatch.setattr("bitlathe.sim.ptx.launch", lambda *arguments: None)  # Only the driver's calls matter here.
-    monkeypatch.setattr(
-        "bitlathe.backends.gpu.program.overwritten", lambda graph: ()
-    )  # So no kernel writes the result.
+    monkeypatch.setattr("bitlathe.sim.ptx.launch", lambda *arguments, overlaps: None)  # Only the calls matter here.
+    monkeypatch.setattr(program, "overwritten", lambda graph: ())  # So no kernel writes the result.
+    monkeypatch.setattr(program, "_WORTH_A_GRAPH", 2)
     x, weight = half(128, 256), bl.quantize(normal(256, 256), "f16")
 
-    def twice_and_let_go():
-        for _ in range(2):
-            bl.linear(x, weight, target="cuda")
+    def call_and_let_go():
+        for rows in (128, 128, 127):
+            bl.linear(x[:rows], weight, target="cuda")
         forget_programs()
         with device_of(find_target("cuda")).current(0):
             pass
 
-    twice_and_let_go()
+    call_and_let_go()
     firsts = {name: fake.calls.index(name) for name in fake.calls}
-    assert {"cuTensorMapEncodeTiled", "cuGraphLaunch", "cuMemFree", "cuGraphExecDestroy"} <= firsts.keys()
+    assert {
+        "cuTensorMapEncodeTiled",
+        "cuGraphExecKernelNodeSetParams",
+        "cuMemFree",
+        "cuGraphExecDestroy",
+    } <= firsts.keys()
     for name, place in firsts.items():
         forget_cards()
         fake.calls, fake.contexts, fake.failures = [], [], {place: "UNKNOWN"}
         with pytest.raises(bl.BitlatheError, match=f"{name} failed with CUDA_ERROR_UNKNOWN"):
-            twice_and_let_go()
+            call_and_let_go()
         assert not fake.contexts or name == "cuCtxPopCurrent"
         bl.linear(x, weight, target="cuda")
 
 
-def test_a_launch_that_fails_while_it_is_recorded_leaves_no_capture_behind(fake, weight):
-    bl.linear(half(2, K), weight, target="cuda")
-    fake.failures, handles = {"cuLaunchKernel": "LAUNCH_OUT_OF_RESOURCES"}, set(fake.handles)
-    with pytest.raises(DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
-        bl.linear(half(2, K), weight, target="cuda")
-    assert not fake.captures and set(fake.handles) == handles
+def test_a_graph_whose_update_failed_halfway_is_updated_whole(fake, monkeypatch, torch_like, weight):
+    monkeypatch.setattr(program, "_WORTH_A_GRAPH", 2)
+    x, other = torch_like.array(half(2, K)), torch_like.array(half(2, K, seed=1))
+    *_, kept = (bl.linear(x, weight) for _ in range(3))
+    first = len(fake.calls)
+    fake.failures = {first + 5: "UNKNOWN"}  # After four calls that enter the stream, and one update.
+    with pytest.raises(DeviceError, match="cuGraphExecKernelNodeSetParams failed"):
+        bl.linear(other, weight)
+    assert fake.calls[first:].count("cuGraphExecKernelNodeSetParams") == 2
+    torch_like.next_result = kept
+    assert_product(bl.linear(x, weight).get(), half(2, K), weight)
 
 
 def test_a_kernel_that_the_driver_refuses_comes_with_its_reason(fake, weight):
@@ -241,7 +300,7 @@ def test_exhausted_memory_leaks_nothing_and_a_smaller_call_works(fake, weight):
     x = half(1000, K)
     bl.linear(x[:0], weight, target="cuda")
     planes = {plane.address for plane in next(iter(weight._on_devices.values()))}
-    fake.capacity = sum(fake.allocations.values()) + x.nbytes * 3 // 2  # For x and the result, but no temporaries.
+    fake.capacity = sum(fake.allocations.values()) + x.nbytes * 3  # x and the result have room to grow. No temporaries.
     with pytest.raises(DeviceMemoryError, match="out of memory"):
         bl.linear(x, weight, target="cuda")
     assert fake.allocations.keys() == planes

@@ -8,6 +8,7 @@ import ctypes
 import gc
 import itertools
 import math
+import traceback
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -25,6 +26,15 @@ from bitlathe.targets import cuda_driver
 Result, Mode, Capturing = driver.CUresult, driver.CUstreamCaptureMode, driver.CUstreamCaptureStatus
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuThread")
 _UNSAFE_IN_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuEventSynchronize", "cuStreamSynchronize", "cuModuleLoadDataEx")
+# Those that are called through their addresses, with their arguments as in cudaTypedefs.h: a pointer, or an integer.
+_SIGNATURES = {
+    "cuGraphAddDependencies": "PPPPN",
+    "cuGraphAddKernelNode": "PPPNP",
+    "cuGraphExecKernelNodeSetParams": "PPP",
+    "cuLaunchKernelEx": "PPPP",
+    "cuTensorMapEncodeTiled": "PiiPPPPPiiii",
+}
+_C_TYPES = {"P": ctypes.c_size_t, "N": ctypes.c_size_t, "i": ctypes.c_int}
 _parse = cache(ptx.parse)
 
 
@@ -73,6 +83,15 @@ class Queue:
     capture: Capture | None = None
 
 
+@dataclass
+class Graph:
+    """Chains of kernels."""
+
+    kernels: dict = field(default_factory=dict)  # By their nodes.
+    edges: dict = field(default_factory=dict)  # From a node: the next, and whether that may overlap it.
+    original: int | None = None  # Of an executable one.
+
+
 class FakeDriver:
     """No stream blocks the default one, as none of PyTorch's does."""
 
@@ -80,15 +99,27 @@ class FakeDriver:
         self.version, self.capabilities, self.capacity = 13000, [(9, 0), (9, 0)], 1 << 30
         self.memory, self.allocations, self.handles = ptx.Memory(), {}, {}
         self.calls, self.launches = [], []  # The functions' names, and the stream of each kernel or graph.
+        self.overlapped = []  # For each kernel that has run, whether it was a dependent launch.
         self.failures = {}  # By a call's place in `calls`, or by its name.
         self.contexts, self.mode, self.captures = [], Mode.CU_STREAM_CAPTURE_MODE_GLOBAL, []
         self._numbers, self._defaults = itertools.count(100), {}
         for name in dir(self):
-            if name.startswith("cu"):
+            if name.startswith("cu") and name not in _SIGNATURES:
                 monkeypatch.setattr(driver, name, partial(self._call, name, getattr(driver, name)))
+        self._entry_points = {
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *map(_C_TYPES.get, letters))(partial(self._called_from_c, name))
+            for name, letters in _SIGNATURES.items()
+        }
+
+    def _called_from_c(self, name, *arguments):
+        try:
+            return self._call(name, None, *arguments)[0]
+        except Exception:  # ctypes would only print it, and return anything.
+            traceback.print_exc()
+            return Result.CUDA_ERROR_UNKNOWN
 
     def _call(self, name, real, *arguments):
-        if not HAS_DRIVER:  # The real binding converts its arguments, or raises TypeError, before it looks for one.
+        if real and not HAS_DRIVER:  # The binding converts its arguments, or raises TypeError, before it looks for one.
             with suppress(RuntimeError):
                 real(*arguments)
         failure = self.failures.get(len(self.calls), self.failures.get(name))
@@ -170,7 +201,7 @@ class FakeDriver:
 
     # The driver's functions.
 
-    cuStreamDestroy = cuGraphDestroy = cuGraphExecDestroy = _destroy
+    cuGraphDestroy = cuGraphExecDestroy = _destroy
 
     def cuInit(self, flags):
         require(self.capabilities, "NO_DEVICE")
@@ -263,31 +294,60 @@ class FakeDriver:
         require(0 <= value <= self._shared_bytes(self.contexts[-1]) - 1024)
         self._held(function).shared = value
 
-    def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, _, fill):
-        require(rank == len(sizes) == len(steps) and all(int(step) == 1 for step in steps))
-        require(interleave.name.endswith("NONE") and fill.name.endswith("NONE"))
-        element_bytes = int(kind.name.rpartition("UINT")[2]) // 8
-        swizzle_bytes = int(swizzle.name.rpartition("_")[2].removesuffix("B"))
-        lists = ([int(each) for each in values] for values in (sizes, strides, box))
-        encoded, result = ptx.tensor_map(address, element_bytes, *lists, swizzle_bytes), driver.CUtensorMap()
-        ctypes.memmove(result.getPtr(), encoded, len(encoded))
-        return result
+    def cuGetProcAddress(self, name, version, flags):
+        require(12030 <= version <= self.version and not flags)  # The structures below are of no older one.
+        return ctypes.cast(self._entry_points[name.decode()], ctypes.c_void_p).value, 0
 
-    def cuLaunchKernel(self, handle, *rest):
-        *shape, shared_bytes, stream, pointers, extra = rest
-        function = self._held(handle)
+    def cuTensorMapEncodeTiled(
+        self, out, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, _, fill
+    ):
+        require(out % 64 == 0 and _array(ctypes.c_uint32, steps, rank) == [1] * rank)
+        require(driver.CUtensorMapInterleave(interleave).name.endswith("NONE"))
+        require(driver.CUtensorMapFloatOOBfill(fill).name.endswith("NONE"))
+        element_bytes = int(driver.CUtensorMapDataType(kind).name.rpartition("UINT")[2]) // 8
+        swizzle_bytes = int(driver.CUtensorMapSwizzle(swizzle).name.rpartition("_")[2].removesuffix("B"))
+        lists = _array(ctypes.c_uint64, sizes, rank), _array(ctypes.c_uint64, strides, rank - 1)
+        encoded = ptx.tensor_map(address, element_bytes, *lists, _array(ctypes.c_uint32, box, rank), swizzle_bytes)
+        ctypes.memmove(out, encoded, len(encoded))
+
+    def cuLaunchKernelEx(self, config, handle, pointers, extra):
+        attributes = ctypes.c_void_p.from_address(config + 40).value  # The bindings read only a list that they set.
+        config, overlaps = driver.CUlaunchConfig(_ptr=config), False
+        if config.numAttrs:
+            require(config.numAttrs == 1)
+            attribute = driver.CUlaunchAttribute(_ptr=attributes)
+            require(attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            overlaps = bool(attribute.value.programmaticStreamSerializationAllowed)
+        require(not extra)
+        self.enqueue(config.hStream, partial(self._kernel(handle, config, pointers), self._may_overlap(overlaps)))
+        self.launches.append(int(config.hStream))
+
+    def _may_overlap(self, is_asked):
+        require(not is_asked or self.capabilities[self.contexts[-1]] >= (9, 0), "NOT_SUPPORTED")
+        return is_asked
+
+    def _kernel(self, handle, config, pointers):
+        """What runs it with the arguments as they are now, given whether it overlaps the kernel ahead."""
+        function, shared_bytes = self._held(handle), config.sharedMemBytes
+        grid, block = ([getattr(config, f"{what}Dim{axis}") for axis in "XYZ"] for what in ("grid", "block"))
         require(function.card == self.contexts[-1], "INVALID_HANDLE")
-        require(shared_bytes <= function.shared and min(shape) > 0 and not extra)
+        require(shared_bytes <= function.shared and min(*grid, *block) > 0)
         parameters = function.kernel.parameters
-        places = (ctypes.c_void_p * len(parameters)).from_address(pointers)
+        places = _array(ctypes.c_void_p, pointers, len(parameters))
         values = [ctypes.string_at(at, parameter.nbytes) for at, parameter in zip(places, parameters, strict=True)]
-        kernel = function.module, function.kernel.name
-        self.enqueue(stream, partial(ptx.launch, *kernel, self.memory, shape[:3], shape[3:], values, shared_bytes))
-        self.launches.append(int(stream))
 
-    def cuStreamCreate(self, flags):
-        require(flags == driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        return driver.CUstream(self.new_stream(self.contexts[-1]))
+        def run(overlaps):
+            assert handle in self.handles, "the kernel has been unloaded"
+            self.overlapped.append(overlaps)
+            kernel = function.module, function.kernel.name
+            ptx.launch(*kernel, self.memory, grid, block, values, shared_bytes, overlaps=overlaps)
+
+        return run
+
+    def _node(self, parameters):
+        node = driver.CUDA_KERNEL_NODE_PARAMS(_ptr=parameters)
+        require(not node.extra and not int(node.kern) and not int(node.ctx))
+        return self._kernel(int(node.func), node, node.kernelParams)
 
     def cuStreamSynchronize(self, stream):
         self._synchronize(self._queue(stream))
@@ -333,13 +393,46 @@ class FakeDriver:
         require(not capture.is_spoilt, "STREAM_CAPTURE_INVALIDATED")
         return self._new(driver.CUgraph, capture.work)
 
-    def cuGraphInstantiate(self, graph, flags):
-        return self._new(driver.CUgraphExec, self._held(graph))
+    def cuGraphCreate(self, flags):
+        return self._new(driver.CUgraph, Graph())
+
+    def cuGraphAddKernelNode(self, out, graph, dependencies, count, parameters):
+        require(not count)
+        ctypes.c_void_p.from_address(out).value = node = next(self._numbers)
+        self._held(graph).kernels[node] = self._node(parameters)
+
+    def cuGraphAddDependencies(self, graph, sources, sinks, edges, count):
+        graph, (source,), (sink,) = self._held(graph), *(_array(ctypes.c_void_p, at, count) for at in (sources, sinks))
+        require({source, sink} <= graph.kernels.keys() and source not in graph.edges)
+        if edges:
+            edge = driver.CUgraphEdgeData(_ptr=edges)
+            require(edge.type == driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            require((edge.from_port, edge.to_port) == (driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0))
+        graph.edges[source] = sink, self._may_overlap(bool(edges))
+
+    def cuGraphInstantiate(self, handle, flags):
+        graph = self._held(handle)
+        return self._new(driver.CUgraphExec, Graph(dict(graph.kernels), dict(graph.edges), int(handle)))
+
+    def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
+        executable = self._held(executable)
+        require(node in self._held(executable.original).kernels)
+        executable.kernels[node] = self._node(parameters)
 
     def cuGraphLaunch(self, executable, stream):
+        """A node that nothing orders after another runs before it."""
         require(not self._queue(stream).capture, "STREAM_CAPTURE_UNSUPPORTED")
-        self.replay(self._held(executable), stream)
+        graph = self._held(executable)
+        for node in sorted(graph.kernels.keys() - {sink for sink, _ in graph.edges.values()}, reverse=True):
+            overlaps = False
+            while node:
+                self.enqueue(stream, partial(graph.kernels[node], overlaps))
+                node, overlaps = graph.edges.get(node, (None, False))
         self.launches.append(int(stream))
+
+
+def _array(kind, address, length):
+    return list((kind * length).from_address(address))
 
 
 class _ManagedTensor(ctypes.Structure):
@@ -377,6 +470,10 @@ class GpuArray:
     @property
     def device(self):
         return self.card
+
+    @property
+    def pointer(self):
+        return self.address + self.view.ctypes.data - self.base.ctypes.data
 
     def viewed(self, change):
         view = change(self.view)
@@ -457,16 +554,32 @@ class Torch(Library):
 
         resolve_neg = detach
 
+        def data_ptr(self):
+            return self.pointer
+
+        def stride(self):
+            return tuple(self._steps())
+
+        def is_neg(self):
+            return False
+
+        def new_empty(self, shape):
+            return self.library.empty(shape, self.dtype, self.card)
+
         def __dlpack__(self, *, stream=None):
             if self.card != self.library.card:
                 raise BufferError("Can't export tensors on a different CUDA device index.")
             return super().__dlpack__(stream=stream)
 
-    Array = Tensor
+    Array, nn = Tensor, SimpleNamespace(Parameter=Tensor)
 
     @property
     def cuda(self):
-        return SimpleNamespace(device=self.on, current_stream=lambda card: SimpleNamespace(cuda_stream=self.stream))
+        return SimpleNamespace(device=self.on)
+
+    @property
+    def _C(self):
+        return SimpleNamespace(_cuda_getCurrentRawStream=lambda card: self.stream, _has_storage=lambda tensor: True)
 
 
 class CuPy(Library):
@@ -474,6 +587,14 @@ class CuPy(Library):
         @property
         def device(self):
             return self.library.on(self.card)
+
+        @property
+        def data(self):
+            return SimpleNamespace(ptr=self.pointer, device_id=self.card)
+
+        @property
+        def strides(self):
+            return self.view.strides
 
         def _steps(self):
             """CuPy divides by a `size_t`."""
@@ -493,6 +614,6 @@ def forget_programs():
 
 
 def forget_cards():
-    for cached in (cuda_driver.bindings, cuda_driver._card_count, cuda_driver.card, device_of):
+    for cached in (cuda_driver.bindings, cuda_driver.entry_point, cuda_driver._card_count, cuda_driver.card, device_of):
         cached.cache_clear()
     forget_programs()

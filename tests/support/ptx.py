@@ -47,10 +47,11 @@ def kernel(body, target="sm_90a", declarations=""):
         }}"""
 
 
-def run(body, threads=64, data=None, blocks=1, shared_bytes=16384, **options):
+def run(body, threads=64, data=None, blocks=1, shared_bytes=16384, overlaps=False, **options):
     """The buffer after the kernel, and the counters."""
     data = np.zeros(threads, np.uint32) if data is None else data
     memory = Memory()
     address = upload(memory, data)
-    counters = launch(parse(kernel(body, **options)), "test", memory, blocks, threads, [address], shared_bytes)
+    module = parse(kernel(body, **options))
+    counters = launch(module, "test", memory, blocks, threads, [address], shared_bytes, overlaps=overlaps)
     return download(memory, address, data.shape, data.dtype), counters

@@ -1,7 +1,5 @@
 """Graphs of CUDA tensors, traced with PyTorch's fake tensors and run on stand-ins in the fake driver's memory."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,7 +48,7 @@ def test_kernels_run_on_the_current_stream_and_assert_their_indices(fake, monkey
     table, indices, library, asserted = torch.randn(7, 40), torch.tensor([6, 0, 3]), Library(fake), []
     run = compile_aten(Options(fallback=False), traced_on_card(function, table, indices), Weights())
     library.stream = fake.new_stream(CARD.index)
-    monkeypatch.setattr(torch.cuda, "current_stream", {CARD: SimpleNamespace(cuda_stream=library.stream)}.get)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {CARD.index: library.stream}.get, raising=False)
     monkeypatch.setattr(
         torch, "empty_strided", lambda shape, _, dtype, device: OnCard(library, torch.ones(shape, dtype=dtype))
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from bitlathe.codegen import machine
 from bitlathe.codegen.assign_tiles import assign_tiles
+from bitlathe.codegen.dependent_launch import wait_for_previous_kernel
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import emit, module_text
 from bitlathe.codegen.emit_gpu import emit_gpu
@@ -47,7 +48,7 @@ def lower_kernel(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
     kernel = after("flatten", flatten_buffers(kernel))
     kernel = after("simplify", simplify(kernel))  # After flattening, which puts split indices back together.
     if isinstance(target, Gpu):
-        return kernel
+        return after("dependent-launch", wait_for_previous_kernel(kernel)) if target.has_dependent_launch else kernel
     if target.emulator:
         return after("emulate", emulate(kernel, target))
     return after("assign-tiles", assign_tiles(kernel, target)) if target.family.tall_instructions else kernel

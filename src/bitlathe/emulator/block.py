@@ -29,12 +29,35 @@ class Resources:
     shared_end: int
     local_bytes: int
     counters: Mapping[int, LineCounters]
+    overlaps: bool  # Whether the kernel ahead of this one may still be running.
+
+
+@dataclass(slots=True)
+class BusyMemory:
+    """Global memory while the kernel ahead may still use it. Only the threads that have waited may touch it."""
+
+    memory: Memory
+    waited: Lanes
+
+    def load(self, threads: Array, addresses: Array, width: int, space: str) -> Array:
+        if space != "const":
+            self._check(threads, addresses)
+        return self.memory.load(threads, addresses, width, space)
+
+    def store(self, threads: Array, addresses: Array, values: Array) -> None:
+        self._check(threads, addresses)
+        self.memory.store(threads, addresses, values)
+
+    def _check(self, threads: Array, addresses: Array) -> None:
+        problem = "is touched before griddepcontrol.wait, while the kernel ahead may still use it"
+        check_addresses(~self.waited.mask[threads], Fault.MISSING_WAIT, threads, addresses, problem)
 
 
 class Block:
     def __init__(self, index: tuple[int, ...], live: Lanes, registers: list[Array], resources: Resources) -> None:
         size = len(live.mask)  # Whole warps, of which the last may have lanes that never live.
-        self.index, self.live, self.memory, self.counters = index, live, resources.memory, resources.counters
+        self.index, self.live, self.counters = index, live, resources.counters
+        self.memory = BusyMemory(resources.memory, live - live) if resources.overlaps else resources.memory
         self.registers = registers  # An array is never changed in place, so several registers may share one.
         self.threads = np.arange(size)
         self.carry: Array = np.zeros(size, bool)
@@ -53,6 +76,12 @@ class Block:
 
     def converge(self, lanes: Lanes) -> None:
         self.clocks.converge(complete(lanes, self.live).warps)
+
+    def wait_for_previous_kernel(self, lanes: Lanes) -> None:
+        if isinstance(self.memory, BusyMemory):
+            self.memory.waited |= lanes
+            if not self.live - self.memory.waited:
+                self.memory = self.memory.memory
 
     def spin(self, lanes: Lanes) -> Lanes:
         self.spinning |= lanes

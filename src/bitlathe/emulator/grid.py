@@ -39,8 +39,12 @@ def launch(
     shared_bytes: int = 0,
     *,
     step_limit: int = 5_000_000,
+    overlaps: bool = False,
 ) -> Counters:
-    """Run a kernel to its end. A block that takes more than `step_limit` steps counts as looping for ever."""
+    """Run a kernel to its end. A block that takes more than `step_limit` steps counts as looping for ever.
+
+    If it `overlaps` the kernel ahead of it, as a dependent launch may, it must wait before it touches global memory.
+    """
     if name not in module.kernels:
         raise _bad_launch(f"the module has no kernel {name!r}, only {sorted(module.kernels)}.")
     kernel = module.kernels[name]
@@ -56,7 +60,7 @@ def launch(
     live = lanes_of(threads < math.prod(block))
     registers = _initial_registers(kernel.slots, addresses, len(threads))
     specials = [(number, slot.content) for number, slot in enumerate(kernel.slots) if isinstance(slot.content, str)]
-    resources = Resources(memory, packed, shared_end, local_bytes, _blank_counters(kernel))
+    resources = Resources(memory, packed, shared_end, local_bytes, _blank_counters(kernel), overlaps)
 
     def schedulers() -> Iterator[Scheduler]:
         for z, y, x in np.ndindex(*grid[::-1]):

@@ -1,9 +1,11 @@
 """`linear`: a graph of one contraction, compiled once for each shape of weight."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.arrays import NATIVE_TYPES, type_name
+from bitlathe.frontends.gpu_libraries import GpuLibrary
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.trace import StandIn, stand_in_among
 from bitlathe.frontends.under_torch import opaque
@@ -25,10 +28,12 @@ from bitlathe.graph.ops.arrays import reshape
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.types import DType, f32
-from bitlathe.runtime.program import Program
+from bitlathe.runtime.program import Program, Replay
 from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
+
+_REMEMBERED: Final = 64  # Forms of call, for each weight.
 
 
 @opaque
@@ -50,6 +55,8 @@ def linear(
 
 
 def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: str | None, threads: int | None) -> Any:
+    if (earlier := _earlier_calls.get(weight)) and (result := earlier.repeat(x, bias, activations, target)) is not None:
+        return result
     place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, x, target)
     inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
     check_shapes(inputs.shape, weight.shape, None if offsets is None else offsets.shape)
@@ -64,8 +71,51 @@ def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: s
     layer = _compile(weight.shape, weight.format, *types, activations, place.target_for([weight]))
     result = place.new((shape[0], weight.shape[0]), rows.dtype)
     arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})
-    place.run(layer.program, arrays, {layer.weight: weight}, threads)
-    return place.returned(result.reshape(*inputs.shape[:-1], weight.shape[0]))
+    given = place.run(layer.program, arrays, {layer.weight: weight}, threads)
+    result = result.reshape(*inputs.shape[:-1], weight.shape[0])
+    if place.gpu is not None and place.library and (replay := layer.program.replay(given)):
+        call = _GpuCall(replay, place.gpu, tuple(result.shape), [array.address for array in given.values()])
+        _earlier_calls.setdefault(weight, _GpuCalls(place.library)).add(call, x, bias, activations, target)
+    return place.returned(result)
+
+
+@dataclass(frozen=True, slots=True)
+class _GpuCall:
+    replay: Replay
+    gpu: int
+    shape: tuple[int, ...]  # Of the result.
+    addresses: list[int]  # Of x, the result, any bias, and the weight's planes.
+
+
+class _GpuCalls:
+    """The calls that one weight has had on a GPU. One with arrays of the same forms needs only their addresses."""
+
+    def __init__(self, library: GpuLibrary) -> None:
+        self._library, self._calls = library, dict[Hashable, _GpuCall]()
+
+    def add(self, call: _GpuCall, x: Any, bias: Any, activations: Format, target: str | None) -> None:
+        """Unless an array was copied before it was read."""
+        key, address = self._key(x, bias, activations, target), self._library.address
+        if key and call.addresses[0] == address(x) and (bias is None or call.addresses[2] == address(bias)):
+            if len(self._calls) >= _REMEMBERED:
+                self._calls.clear()
+            self._calls[key] = call
+
+    def repeat(self, x: Any, bias: Any, activations: Format, target: str | None) -> Any:
+        """The result, or None if no such call is remembered."""
+        if not (call := self._calls.get(self._key(x, bias, activations, target))):
+            return None
+        library = self._library
+        result = library.new_like(x, call.shape)
+        own = [*map(library.address, (x, result) if bias is None else (x, result, bias))]
+        return result if call.replay(own + call.addresses[len(own) :], library.stream(call.gpu)) else None
+
+    def _key(self, x: Any, bias: Any, activations: Format, target: str | None) -> Hashable | None:
+        forms = self._library.form(x), () if bias is None else self._library.form(bias)
+        return None if None in forms else (forms, activations, target)
+
+
+_earlier_calls: Final = WeakKeyDictionary[Weight, _GpuCalls]()
 
 
 def check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, ...] | None) -> None:

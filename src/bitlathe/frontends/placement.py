@@ -10,8 +10,9 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
-from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, is_torch, like, type_name
+from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, like, type_name
 from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
+from bitlathe.frontends.gpu_libraries import TORCH, library_of
 from bitlathe.frontends.weight import Weight, peak_range, planes_of
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.types import DType, f32, f64
@@ -33,8 +34,8 @@ class Placement:
             raise DeviceError(f"{', '.join(places)}. Move them to one device.")
         self.gpu = next(iter(homes.values()), None)
         self.target = find_target(target, self.gpu)
-        self._example, self._library = example, _library_of(example)
-        self.stream = 0 if self.gpu is None else self._current_stream()
+        self._example, self.library = example, library_of(example)
+        self.stream = self.library.stream(self.gpu) if self.library and self.gpu is not None else 0
 
     def target_for(self, operands: Iterable[Any]) -> Cpu | Gpu:
         """The target, without any instruction that cannot hold the values of the weights among `operands`."""
@@ -56,20 +57,16 @@ class Placement:
         """On a GPU it comes from the caller's own library, and so from its pool of memory."""
         if self.gpu is None:
             return (np.zeros if zeroed else np.empty)(shape, dtype)
-        if self._library:
-            library = sys.modules[self._library]
-        elif hasattr(self._example, "__array_namespace__"):
-            library = self._example.__array_namespace__()
-        else:
+        if self.library:
+            return self.library.new(self._example, shape, dtype, zeroed)
+        if not hasattr(self._example, "__array_namespace__"):
             raise BitlatheError(
                 f"there is no way to make a result of type {type(self._example).__name__} on the GPU. "
                 "Pass the arrays through torch.from_dlpack or cupy.from_dlpack."
             )
+        library = self._example.__array_namespace__()
         make = library.zeros if zeroed else library.empty
-        if self._library != "cupy":
-            return make(shape, dtype=getattr(library, dtype.name), device=self._example.device)
-        with self._example.device:
-            return make(shape, dtype)
+        return make(shape, dtype=getattr(library, dtype.name), device=self._example.device)
 
     def returned(self, result: Any) -> Any:
         return like(self._example, result) if self.gpu is None else result
@@ -81,32 +78,22 @@ class Placement:
         weights: Mapping[Decoder, Weight],
         threads: int | None = None,
         sizes: Mapping[Expr, int] = NO_SIZES,
-    ) -> None:
+    ) -> dict[Buffer, Any]:
+        """Returns the arrays that the program was given: these, and then the planes of the weights."""
         given = dict(arrays)
         for decoder, weight in weights.items():
             given |= planes_of(weight, decoder, self.target, self.stream)
         program(given, thread_count(threads), self.stream, sizes)
         # An unknown library's own streams are unknown too.
-        if self.gpu is not None and not self._library and (device := backend_for(self.target).device):
+        if self.gpu is not None and not self.library and (device := backend_for(self.target).device):
             with device.current(self.stream):
                 device.wait(self.stream)
+        return given
 
     def _on_gpu(self, value: Any, name: str, types: Mapping[str, DType]) -> DeviceArray:
-        library = _library_of(value)
-        stream = SAME_STREAM if library and library == self._library else self.stream
-        if library != "torch":
+        library = library_of(value)
+        stream = SAME_STREAM if library and library is self.library else self.stream
+        if library is not TORCH:
             return on_gpu(value, name, stream, types)
         with sys.modules["torch"].cuda.device(self.gpu):  # It exports only from its current device.
             return on_gpu(value.detach().resolve_neg(), name, stream, types)
-
-    def _current_stream(self) -> int:
-        if self._library == "torch":
-            return int(sys.modules["torch"].cuda.current_stream(self.gpu).cuda_stream)
-        return int(sys.modules["cupy"].cuda.get_current_stream(self.gpu).ptr) if self._library == "cupy" else 0
-
-
-def _library_of(value: Any) -> str | None:
-    """If it is one whose current stream can be found."""
-    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
-        return "cupy"
-    return "torch" if is_torch(value) else None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from bitlathe.ir.expr import Const, Expr, Var, flatten, lift, minimum, unflatten
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.types import boolean
+from bitlathe.locks import cached_property
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Loops(Composite):
     """Loops that run as one index, the last of them fastest."""
 
@@ -21,7 +22,7 @@ class Loops(Composite):
     def shape(self) -> tuple[Expr, ...]:
         return (*self.extents[:-1], self.extents[-1] + self.padding) if self.extents else ()
 
-    @property
+    @cached_property
     def size(self) -> Expr:
         return math.prod(self.shape, start=lift(1))
 

@@ -2,19 +2,27 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bitlathe.errors import DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.locks import fork_safe_lock
-from bitlathe.runtime.device import Call, Device, Function, Stream
-from bitlathe.targets.cuda_driver import bindings, call
+from bitlathe.runtime.cuda_launches import Graph, Launcher
+from bitlathe.runtime.device import Device, Function, LaunchTable, Stream
+from bitlathe.targets.cuda_driver import bindings, call, call_directly
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES, TENSOR_MAP_BYTES
+from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 _LOG_BYTES: Final = 4096
+_UNSIGNED_TYPES: Final = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by the bytes of an element.
+_TENSOR_MAP_OPTIONS: Final = 0, 3, 2, 0  # No interleaving; swizzle and L2 promotion by 128 bytes; zeros outside.
+_Sizes: Final = ctypes.c_uint64 * 2
+_Box: Final = ctypes.c_uint32 * 2
 
 
 class CudaDevice(Device):
@@ -23,21 +31,27 @@ class CudaDevice(Device):
         self._driver, self._lock = bindings(), fork_safe_lock()
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", gpu.device))
         self._relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._dead_memory, self._dead_graphs, self._dead_modules = list[int](), list[Any](), list[Any]()
+        self._not_capturing = self._driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        self._dead_memory, self._dead_modules = list[int](), list[Any]()
+        self._dead_graphs: list[tuple[str, Any]] = []  # Each with the function that destroys it.
         self._capture: int | None = None  # The driver's number for the one that the current stream is in.
         self._ends: dict[int | None, Any] = {}  # An event after the last launch in each capture, and in none.
 
     @contextmanager
     def current(self, stream: Stream) -> Iterator[bool]:
-        with self._lock, ExitStack() as undo:
+        with self._lock:
             call("cuCtxPushCurrent", self._context)
-            undo.callback(call, "cuCtxPopCurrent")
-            # In the usual mode, to allocate or wait here would spoil a capture on any other stream, in any thread.
-            mode = call("cuThreadExchangeStreamCaptureMode", self._relaxed)
-            undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
-            self._capture = self._capture_of(stream)
-            self.collect()
-            yield self._capture is not None
+            try:
+                # In the usual mode, to allocate or wait here would spoil a capture on any other stream, in any thread.
+                mode = call("cuThreadExchangeStreamCaptureMode", self._relaxed)
+                try:
+                    self._capture = self._capture_of(stream)
+                    self.collect()
+                    yield self._capture is not None
+                finally:
+                    call("cuThreadExchangeStreamCaptureMode", mode)
+            finally:
+                call("cuCtxPopCurrent")
 
     def allocate(self, nbytes: int) -> int:
         self._refuse_in_capture()
@@ -56,7 +70,7 @@ class CudaDevice(Device):
         if self._capture is not None:
             return
         while self._dead_graphs:  # The driver lets one that is running end first.
-            call("cuGraphExecDestroy", self._dead_graphs.pop())
+            call(*self._dead_graphs.pop())
         if (self._dead_memory or self._dead_modules) and None in self._ends:
             call("cuEventSynchronize", self._ends[None])
         while self._dead_modules:
@@ -87,60 +101,35 @@ class CudaDevice(Device):
         except DeviceError as error:
             reason = log.partition(b"\0")[0].decode(errors="replace")
             raise DeviceError(f"the kernel {name} cannot be loaded: {error} {reason}".rstrip()) from error
-        function = Function(call("cuModuleGetFunction", module, name.encode()), shared_bytes)
+        function = Function(int(call("cuModuleGetFunction", module, name.encode())), shared_bytes)
         weakref.finalize(function, self._dead_modules.append, module)
         attribute = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", function.handle, attribute, shared_bytes)
         return function
 
-    def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:
-        driver, (rows, columns) = self._driver, shape
-        encoded = call(
+    def encode_tensor_map(
+        self, words: NDArray[np.int64], address: int, element_bytes: int, shape: tuple[int, int], box_rows: int
+    ) -> None:
+        """The bindings would encode it into memory of their own, which is not aligned as the driver asks."""
+        rows, columns = shape
+        call_directly(
             "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
+            words.ctypes.data,
+            _UNSIGNED_TYPES[element_bytes],
             2,
             address,
-            [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
-            [driver.cuuint64_t(columns * element_bytes)],
-            [driver.cuuint32_t(SWIZZLE_BYTES // element_bytes), driver.cuuint32_t(box_rows)],
-            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            _Sizes(columns, rows),
+            _Sizes(columns * element_bytes),
+            _Box(SWIZZLE_BYTES // element_bytes, box_rows),
+            _Box(1, 1),
+            *_TENSOR_MAP_OPTIONS,
         )
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None:
-        for each in calls:
-            # The driver copies each argument, by its size in the PTX, before it returns.
-            values = [x if isinstance(x, bytes) else int(x).to_bytes(8, "little", signed=True) for x in each.arguments]
-            pointers = (ctypes.c_char_p * len(values))(*values)
-            function, shape = each.function, (each.blocks, 1, 1, each.threads, 1, 1)
-            arguments = ctypes.addressof(pointers)
-            call("cuLaunchKernel", function.handle, *shape, function.shared_bytes, stream, arguments, 0)
+    def launcher(self, table: LaunchTable) -> Callable[[Stream], None]:
+        return Launcher(table, self.gpu.has_dependent_launch)
 
-    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
-        """As a CUDA graph, on a stream of its own: the default one cannot be captured."""
-        with ExitStack() as undo:
-            stream = call("cuStreamCreate", self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-            undo.callback(call, "cuStreamDestroy", stream)
-            call("cuStreamBeginCapture", stream, self._relaxed)
-            try:
-                self.launch(calls, int(stream))
-            except BaseException:
-                with suppress(DeviceError):  # The failure may have spoilt the capture, and it is the one to report.
-                    call("cuGraphDestroy", call("cuStreamEndCapture", stream))
-                raise
-            graph = call("cuStreamEndCapture", stream)
-            undo.callback(call, "cuGraphDestroy", graph)
-            executable = call("cuGraphInstantiate", graph, 0)
-
-            def replay(on: Stream) -> None:
-                call("cuGraphLaunch", executable, on)
-
-            weakref.finalize(replay, self._dead_graphs.append, executable)
-            return replay
+    def graph(self, table: LaunchTable) -> Callable[[LaunchTable, Stream], None]:
+        return Graph(table, self.gpu.has_dependent_launch, self._dead_graphs.append)
 
     def follow(self, stream: Stream) -> None:
         """Even if the handle is the last call's: it may name a new stream by now, or one for each thread."""
@@ -154,7 +143,7 @@ class CudaDevice(Device):
         call("cuEventRecord", self._ends[self._capture], stream)
 
     def _capture_of(self, stream: Stream) -> int | None:
-        if call("cuStreamIsCapturing", stream) == self._driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
+        if call("cuStreamIsCapturing", stream) == self._not_capturing:
             return None
         _, number, *_ = call("cuStreamGetCaptureInfo", stream)
         return int(number)

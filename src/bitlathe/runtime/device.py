@@ -2,12 +2,13 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitlathe.formats.codec import Array
 from bitlathe.ir.stmt import Kernel
@@ -17,22 +18,31 @@ from bitlathe.targets.nvidia import Gpu
 Stream: TypeAlias = int  # The driver's handle. Zero is its default stream.
 
 _REMEMBERED: Final = 512  # Kernels that stay loaded when no program holds them.
+_MOST_SPARE_BYTES: Final = 32 << 20
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Function:
     """A kernel on a device. Its code is unloaded when this is collected."""
 
-    handle: Any
+    handle: int
     shared_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    function: Function
-    blocks: int
-    threads: int
-    arguments: Sequence[int | bytes]
+FUNCTION, BLOCKS, THREADS, SHARED_BYTES, FIRST_ARGUMENT = range(5)  # The columns of a launch table.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LaunchTable:
+    """Kernel launches in a row. Each finds its function, its shape and its arguments at its `places` in `words`.
+
+    So one store gives an array a new address in every launch. Only arguments may change. One that takes several words
+    is named by its first, and the places of the others follow the last argument.
+    """
+
+    words: NDArray[np.int64]
+    places: NDArray[np.intp]  # [launches, columns]
+    functions: Collection[Function]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +83,10 @@ class Device(ABC):
     def empty_like(self, values: Array, reused: object = None) -> DeviceArray:
         """With its strides as they are. It takes the `reused` allocation if that is large enough."""
         before, nbytes = _span(values)
-        memory = reused if isinstance(reused, Allocation) and reused.nbytes >= nbytes else Allocation(self, nbytes)
+        if not isinstance(memory := reused, Allocation):
+            memory = Allocation(self, nbytes)
+        elif memory.nbytes < nbytes:
+            memory = Allocation(self, with_room_to_grow(nbytes))
         return DeviceArray(memory.address + before, values.shape, values.strides, values.dtype, memory)
 
     def upload(self, values: Array, stream: Stream, reused: object = None) -> DeviceArray:
@@ -119,15 +132,21 @@ class Device(ABC):
     def load(self, code: bytes, name: str, shared_bytes: int) -> Function: ...
 
     @abstractmethod
-    def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:
-        """For swizzled boxes of a row-major matrix."""
+    def encode_tensor_map(
+        self, words: NDArray[np.int64], address: int, element_bytes: int, shape: tuple[int, int], box_rows: int
+    ) -> None:
+        """Fill `words`, which are aligned to their length, with a map for swizzled boxes of a row-major matrix."""
 
     @abstractmethod
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None: ...
+    def launcher(self, table: LaunchTable) -> Callable[[Stream], None]:
+        """What launches a table's kernels one by one, with the arguments that it then holds.
 
-    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
-        """What launches them all again, more cheaply."""
-        return lambda stream: self.launch(calls, stream)
+        Where the GPU has dependent launch, each but the first may start before the one ahead of it has ended.
+        """
+
+    def graph(self, table: LaunchTable) -> Callable[[LaunchTable, Stream], None]:
+        """What launches any table of this one's length at once. It costs least if few launches differ from the last."""
+        return lambda table, stream: self.launcher(table)(stream)
 
     def free_bytes(self) -> int | None:
         """What is left to allocate, or None if its memory is the host's."""
@@ -141,6 +160,11 @@ class Device(ABC):
 
     def finish(self, stream: Stream) -> None:  # noqa: B027
         """Mark the end of what a stream was given."""
+
+
+def with_room_to_grow(nbytes: int) -> int:
+    """What to allocate in the place of memory that was too small. To free memory, the host waits for the device."""
+    return nbytes + min(nbytes, _MOST_SPARE_BYTES)
 
 
 def _span(values: Array) -> tuple[int, int]:

@@ -1,15 +1,18 @@
 """A GPU that is the PTX emulator. It runs the very text that a driver would get, and has no streams."""
 
 import ctypes
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitlathe.formats.codec import Array
 from bitlathe.locks import fork_safe_lock
-from bitlathe.runtime.device import Call, Device, Function, Stream
+from bitlathe.runtime.device import FIRST_ARGUMENT, Device, Function, LaunchTable, Stream
 from bitlathe.sim import ptx
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES
@@ -19,6 +22,7 @@ class EmulatedDevice(Device):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu)
         self.memory, self._lock, self._released = ptx.Memory(), fork_safe_lock(), list[int]()
+        self._handles, self._kernels = count(), dict[int, tuple[ptx.Module, str]]()
         self.history: deque[tuple[str, ptx.Counters]] = deque(maxlen=8)  # The last launches, by their kernels' names.
 
     @contextmanager
@@ -49,14 +53,29 @@ class EmulatedDevice(Device):
         """Everything has ended already."""
 
     def load(self, code: bytes, name: str, shared_bytes: int) -> Function:
-        return Function((ptx.parse(code.decode()), name), shared_bytes)
+        function = Function(next(self._handles), shared_bytes)
+        self._kernels[function.handle] = ptx.parse(code.decode()), name
+        weakref.finalize(function, self._kernels.pop, function.handle)
+        return function
 
-    def tensor_map(self, address: int, element_bytes: int, shape: tuple[int, int], box_rows: int) -> bytes:
+    def encode_tensor_map(
+        self, words: NDArray[np.int64], address: int, element_bytes: int, shape: tuple[int, int], box_rows: int
+    ) -> None:
         box = SWIZZLE_BYTES // element_bytes, box_rows
-        return ptx.tensor_map(address, element_bytes, shape[::-1], [shape[1] * element_bytes], box, SWIZZLE_BYTES)
+        encoded = ptx.tensor_map(address, element_bytes, shape[::-1], [shape[1] * element_bytes], box, SWIZZLE_BYTES)
+        words[:] = np.frombuffer(encoded, words.dtype)
 
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None:
-        for call in calls:
-            (module, name), shared_bytes = call.function.handle, call.function.shared_bytes
-            counters = ptx.launch(module, name, self.memory, call.blocks, call.threads, call.arguments, shared_bytes)
-            self.history.append((name, counters))
+    def launcher(self, table: LaunchTable) -> Callable[[Stream], None]:
+        def launch(stream: Stream) -> None:
+            for number, places in enumerate(table.places):
+                handle, blocks, threads, shared_bytes = table.words[places[:FIRST_ARGUMENT]].tolist()
+                module, name = self._kernels[handle]
+                parameters = zip(module.kernels[name].parameters, places[FIRST_ARGUMENT:], strict=False)
+                arguments = [table.words[place:].tobytes()[: each.nbytes] for each, place in parameters]
+                overlaps = number > 0 and self.gpu.has_dependent_launch
+                counters = ptx.launch(
+                    module, name, self.memory, blocks, threads, arguments, shared_bytes, overlaps=overlaps
+                )
+                self.history.append((name, counters))
+
+        return launch

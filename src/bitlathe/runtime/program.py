@@ -11,6 +11,8 @@ from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.sizes import NO_SIZES
 
 Arrays: TypeAlias = Mapping[Buffer, Array | DeviceArray]
+# Makes a call again with arrays at other addresses. False if the program has forgotten the call, and did nothing.
+Replay: TypeAlias = Callable[[Sequence[int], Stream], bool]
 
 
 class Program(ABC):
@@ -43,6 +45,13 @@ class Program(ABC):
     def prepared(self, arrays: Arrays, threads: int) -> Callable[[], None]:
         """A call that may be repeated for as long as the caller keeps the arrays."""
         return partial(self, arrays, threads)
+
+    def replay(self, arrays: Arrays) -> Replay | None:
+        """What repeats the call just made on these arrays of a device's, for others with their shapes and strides.
+
+        It checks nothing, and keeps nothing alive. None if this program has no such short cut.
+        """
+        return None
 
     def free_bytes(self) -> int | None:
         """The free memory of its device, or None if its arrays lie in the host's."""

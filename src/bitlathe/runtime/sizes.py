@@ -36,12 +36,10 @@ def sizes_of(arrays: Mapping[Buffer, Strided], known: Mapping[Expr, int]) -> dic
 
 
 def evaluate(extent: Expr, sizes: Mapping[Expr, int]) -> int:
-    match extent:
-        case Const(value):
-            return int(value)
-        case Binary(op, a, b):
-            return INDEX_ARITHMETIC[op](evaluate(a, sizes), evaluate(b, sizes))
-    return sizes[extent]
+    if type(extent) is Binary:  # Every call of a program comes here, and `match` takes three times as long.
+        op, a, b = extent.fields
+        return INDEX_ARITHMETIC[op](evaluate(a, sizes), evaluate(b, sizes))
+    return int(extent.value) if type(extent) is Const else sizes[extent]
 
 
 def shape_of(buffer: Buffer, sizes: Mapping[Expr, int]) -> tuple[int, ...]:

@@ -1,13 +1,23 @@
 """NVIDIA's driver, with every return code checked, and the cards that it has."""
 
+import ctypes
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Final
 
-from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
+from bitlathe.errors import BitlatheError, DeviceError, DeviceMemoryError, TargetError
 from bitlathe.targets.nvidia import GPUS, Gpu, architectures_for
 
 _LEAST_VERSION: Final = 12040  # It reads PTX 8.4, the first with `mma` on FP8.
 _INSTEAD: Final = "To check results with no card, use a target such as emulate:sm_90a."
+# The functions that are called without the bindings, with the number of arguments that each takes in CUDA 12.4.
+_DIRECT: Final = {
+    "cuGraphAddDependencies": 5,
+    "cuGraphAddKernelNode": 5,
+    "cuGraphExecKernelNodeSetParams": 3,
+    "cuLaunchKernelEx": 4,
+    "cuTensorMapEncodeTiled": 12,
+}
 
 
 @cache
@@ -23,13 +33,36 @@ def bindings() -> Any:
 
 def call(function: str, *arguments: Any) -> Any:
     """Call a function of the driver, and raise if it fails. Returns its result, or a list if it has several."""
-    driver = bindings()
-    status, *results = getattr(driver, function)(*arguments)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise DeviceMemoryError("the GPU is out of memory. Free some, or use fewer rows or a format with fewer bits.")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the CUDA driver's {function} failed with {status.name}.")
+    status, *results = getattr(bindings(), function)(*arguments)
+    if status:
+        raise _failure(function, status)
     return results[0] if len(results) == 1 else results or None
+
+
+def call_directly(function: str, *arguments: Any) -> None:
+    """Call a function of the driver as C would: with integers, addresses and ctypes' arrays."""
+    if status := entry_point(function)(*arguments):
+        raise _failure(function, status)
+
+
+def call_each(function: str, *columns: Iterable[Any]) -> None:
+    """`call_directly` for each row of the columns, up to the first failure. No Python runs between the calls."""
+    for status in filter(None, map(entry_point(function), *columns)):
+        raise _failure(function, status)
+
+
+@cache
+def entry_point(function: str) -> Any:
+    """Every argument of these is passed as a word, on each machine that CUDA runs on."""
+    address, _ = call("cuGetProcAddress", function.encode(), _LEAST_VERSION, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * _DIRECT[function])(int(address))
+
+
+def _failure(function: str, status: int) -> BitlatheError:
+    results = bindings().CUresult
+    if status == results.CUDA_ERROR_OUT_OF_MEMORY:
+        return DeviceMemoryError("the GPU is out of memory. Free some, or use fewer rows or a format with fewer bits.")
+    return DeviceError(f"the CUDA driver's {function} failed with {results(status).name}.")
 
 
 @cache

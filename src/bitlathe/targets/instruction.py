@@ -80,7 +80,7 @@ class Instruction:
         """Rows of activations that it takes at once."""
         return self.sums.layout.shape[0]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Rows of the weight that it takes at once."""
         return self.weights.layout.shape[0]

@@ -9,6 +9,7 @@ from bitlathe.formats.elements import Element, Float, Int
 from bitlathe.ir.expr import Expr, Load, fma
 from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
+from bitlathe.locks import cached_property
 from bitlathe.targets import ptx
 from bitlathe.targets.instruction import Instruction, InstructionOperand
 from bitlathe.targets.target import Level, Target
@@ -57,11 +58,14 @@ class Gpu(Target):
             rows = each.sums.layout.only(Axis.THREAD).contents()[1]
             assert (rows == threads.contents()[0]).all(), "a thread's sums are not those of its own weights"
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Every launch that is planned looks it up in several caches.
+
     @property
     def fma(self) -> WarpInstruction:
         return self.instructions[0]
 
-    @property
+    @cached_property
     def warp(self) -> int:
         """The threads that run an instruction together."""
         return self.fma.warp
@@ -71,9 +75,14 @@ class Gpu(Target):
         """The bytes that shared memory's banks hold side by side, and so give in one cycle."""
         return int(self.levels[0].bandwidth)
 
-    @property
+    @cached_property
     def multiprocessors(self) -> int:
         return self.copies(0)
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one ahead of it has ended, and wait for it only when it must."""
+        return int(self.architecture.removeprefix("sm_").rstrip("af")) >= 90
 
     @property
     def is_emulated(self) -> bool:

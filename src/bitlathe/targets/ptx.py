@@ -127,6 +127,16 @@ def device_fence() -> Expr:
     return _ptx("fence.acq_rel.gpu;", changes_memory=True)()
 
 
+def wait_for_previous_kernel() -> Expr:
+    """Until the kernel ahead of this one has ended, and all that it wrote can be read."""
+    return _ptx("griddepcontrol.wait;", changes_memory=True)()
+
+
+def release_next_kernel() -> Expr:
+    """Once every block has got here, the next kernel may start."""
+    return _ptx("griddepcontrol.launch_dependents;")()
+
+
 def take_ticket(counter: Load) -> Expr:
     """What it held before one was added."""
     return _ptx("atom.acq_rel.gpu.global.add.u32 #out, [#0], 1;", i64, result=i32, changes_memory=True)(

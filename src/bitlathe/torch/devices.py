@@ -2,6 +2,7 @@
 
 import torch
 
+from bitlathe.frontends.gpu_libraries import TORCH
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import Gpu
@@ -12,4 +13,4 @@ def target_for(device: torch.device, name: str | None = None) -> Cpu | Gpu:
 
 
 def current_stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    return TORCH.stream(device.index) if device.type == "cuda" else 0

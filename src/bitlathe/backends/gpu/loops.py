@@ -31,16 +31,23 @@ def by_rule(definition: Compute, elements: int, gpu: Gpu) -> Launch:
 
 def team_size(definition: Compute, elements: int, gpu: Gpu) -> int:
     """The threads for one element: a warp if its terms lie side by side, and more if elements alone are too few."""
+    least, most = _team_limits(definition, gpu.warp)
+    wanted = min(max(gpu.multiprocessors * THREADS / max(elements, 1), least), most)
+    return next((size for size in (1024, THREADS, gpu.warp) if size <= wanted), 1)
+
+
+@lru_cache(maxsize=256)
+def _team_limits(definition: Compute, warp: int) -> tuple[float, float]:
+    """The fewest threads that read an element's terms well, and the most that the terms keep busy."""
     reduction = next((node for node in walk(definition.value) if isinstance(node, Reduce)), None)
     if reduction is None or reduction.dtype.bits != 32:
-        return 1
-    reduction, warp = _flattened(reduction), gpu.warp
-    terms, idle = bounds(reduction.extent).high, gpu.multiprocessors * THREADS / max(elements, 1)
+        return 1, 1
+    reduction = _flattened(reduction)
+    terms = bounds(reduction.extent).high
     along_last = substitute(reduction.body, {axis: iota(warp) for axis in definition.axes[-1:]})
     is_in_order = gathers(substitute(reduction.body, {reduction.axis: iota(warp)})) < gathers(along_last)
-    wanted = min(max(idle, warp * is_in_order), max(terms / _LEAST_TERMS, min(terms, warp)))
-    wanted = min(wanted, warp * warp)  # One warp joins the results of all of a team's.
-    return next((size for size in (1024, THREADS, warp) if size <= wanted), 1)
+    most = max(terms / _LEAST_TERMS, min(terms, warp))
+    return warp * is_in_order, min(most, warp * warp)  # One warp joins the results of all of a team's.
 
 
 def across_warp(k: Builder, op: Op, value: Expr, threads: int) -> Expr:

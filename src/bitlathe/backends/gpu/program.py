@@ -1,31 +1,30 @@
 """A compiled graph on a GPU: launches in a row on the caller's stream, and the memory between them."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
 from typing import Final, Self
 
 import numpy as np
 
-from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
-from bitlathe.backends.gpu.launches import launches_of
-from bitlathe.codegen.emit_gpu import grid_loops
+from bitlathe.backends.gpu.launch import PARTIALS, TICKETS
+from bitlathe.backends.gpu.tables import Tables, TensorMap
 from bitlathe.errors import DeviceMemoryError, ShapeError
 from bitlathe.formats.codec import Array
 from bitlathe.graph.graph import overwritten
-from bitlathe.graph.groups import Group
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.expr import Buffer, Expr, round_up
-from bitlathe.ir.stmt import Parameter
-from bitlathe.runtime.device import Allocation, Call, Device, DeviceArray, Stream
-from bitlathe.runtime.program import Program
+from bitlathe.runtime.device import Allocation, Device, DeviceArray, LaunchTable, Stream, with_room_to_grow
+from bitlathe.runtime.program import Arrays, Program, Replay
 from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, row_major_strides, shape_of, sizes_of
 from bitlathe.targets.nvidia import Gpu
 
 _ALIGNMENT: Final = 256
-_REMEMBERED: Final = 32  # Sets of sizes and addresses.
+_REMEMBERED: Final = 256  # Sets of sizes.
+_WORTH_A_GRAPH: Final = 8  # Launches. Fewer cost less one by one than as nodes that must be updated.
 
 
 @cache
@@ -39,36 +38,37 @@ def device_of(gpu: Gpu) -> Device:
     return CudaDevice(gpu)
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
-    group: Group
-    parameters: tuple[Parameter, ...]  # The group's own.
-    arguments: tuple[Parameter, ...]  # What stands for each of them here.
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class _Prepared:
-    calls: list[Call]
-    replay: Callable[[Stream], None] | None = None
+    """A call at some sizes, which lacks only the addresses of its own arrays."""
+
+    table: LaunchTable
+    maps: list[TensorMap]
+    places: list[int | None]  # Of those addresses. None if no kernel takes the array.
+    workspaces: list[Allocation]
+    launch: Callable[[Stream], None] | None = None
 
 
 class GpuProgram(Program):
-    """An array of the host's is copied for each call. A call with an earlier one's sizes and places is replayed."""
+    """An array of the host's is copied for each call.
+
+    Each set of sizes gets a table of launches, into which a call stores its addresses. A long table is launched as a
+    graph, of which there is one for each length.
+    """
 
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
-        self.device, self._plan, self._regions = device_of(gpu), plan, plan.regions
-        self._steps = [_Step(*plan.groups[step.digest], step.parameters) for wave in plan.waves for step in wave]
+        self.device, self._plan, self._region_bytes = device_of(gpu), plan, [each[0].nbytes for each in plan.regions]
+        self._tables = Tables(plan, self.device)
         self._written = {buffer for group in plan.steps for buffer in group.writes}
         self._overwritten = overwritten(plan.stages.late)  # What these hold before a call need not be copied.
-        self._taken = {p for step in self._steps for p in step.arguments if isinstance(p, Buffer)}.difference(
-            *plan.regions
-        )
-        self._unbound = set(self._taken)
+        self._unbound = set(self._tables.taken)
         self._bound: dict[Buffer, DeviceArray] = {}
         self._bound_sizes: dict[Expr, int] = {}
+        self._addresses = np.zeros(self._tables.address_count, np.int64)
         self._copies: dict[Buffer, object] = {}
         self._workspaces: dict[Buffer | None, Allocation] = {}  # The temporaries are under None.
-        self._prepared: OrderedDict[tuple[object, ...], _Prepared] = OrderedDict()
+        self._prepared: dict[tuple[object, ...], _Prepared] = {}
+        self._graphs: dict[int, Callable[[LaunchTable, Stream], None] | None] = {}  # None after a first call.
 
     def fork(self) -> Self:
         return type(self)(self._plan, self.device.gpu)
@@ -81,10 +81,10 @@ class GpuProgram(Program):
         return sum(self._lengths(defaultdict(lambda: 1, sizes)))
 
     def _lengths(self, sizes: Mapping[Expr, int]) -> list[int]:
-        return [round_up(evaluate(region[0].nbytes, sizes), _ALIGNMENT) for region in self._regions]
+        return [round_up(evaluate(nbytes, sizes), _ALIGNMENT) for nbytes in self._region_bytes]
 
     def takes(self, buffer: Buffer) -> bool:
-        return buffer in self._taken
+        return buffer in self._tables.taken
 
     def bind(self, arrays: Mapping[Buffer, Array | DeviceArray]) -> None:
         with self.device.current(0):
@@ -101,11 +101,7 @@ class GpuProgram(Program):
         return arrays
 
     def __call__(
-        self,
-        arrays: Mapping[Buffer, Array | DeviceArray],
-        threads: int = 1,
-        stream: Stream = 0,
-        sizes: Mapping[Expr, int] = NO_SIZES,
+        self, arrays: Arrays, threads: int = 1, stream: Stream = 0, sizes: Mapping[Expr, int] = NO_SIZES
     ) -> None:
         """It returns at once, unless it has results to copy to the host. The host's `threads` play no part."""
         check_given(self._unbound, arrays)
@@ -113,32 +109,70 @@ class GpuProgram(Program):
         with device.current(stream) as is_captured:
             device.follow(stream)  # Calls share their temporaries.
             try:
-                addresses = {buffer: self._placed(buffer, array, stream) for buffer, array in arrays.items()}
-                self._launcher(sizes, addresses, stream, is_captured)(stream)
+                addresses = [self._placed(buffer, array, stream) for buffer, array in arrays.items()]
+                prepared = self._prepared.get(_key(sizes, arrays)) or self._prepare(sizes, arrays, stream)
+                self._launch(prepared, addresses, stream, is_captured)
             except DeviceMemoryError:
                 self._give_back(stream)
                 raise
             finally:
                 device.finish(stream)  # After a failure too, since what was queued before it still runs.
-            for buffer, array in arrays.items():
+            for (buffer, array), address in zip(arrays.items(), addresses, strict=True):
                 if isinstance(array, np.ndarray) and buffer in self._written:
-                    device.download(addresses[buffer], array, stream)
+                    device.download(address, array, stream)
 
-    def _launcher(
-        self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream, is_captured: bool
-    ) -> Callable[[Stream], None]:
-        key = (*sizes.items(), *addresses.items())
-        if prepared := self._prepared.get(key):
-            self._prepared.move_to_end(key)
-            if not prepared.replay and not is_captured and len(prepared.calls) > 1:
-                prepared.replay = self.device.record(prepared.calls)
-        else:
-            prepared = self._prepared[key] = _Prepared(self._calls(sizes, addresses, stream))
-            if len(self._prepared) > _REMEMBERED:
-                self._prepared.popitem(last=False)
+    def replay(self, arrays: Arrays) -> Replay | None:
+        if not (last := self._prepared.get(_key(sizes_of(arrays, self._bound_sizes), arrays))):
+            return None
+        own_program, own_call, device = weakref.ref(self), weakref.ref(last), self.device
+
+        def again(addresses: Sequence[int], stream: Stream) -> bool:
+            if not (program := own_program()) or not (prepared := own_call()):
+                return False
+            with device.current(stream) as is_captured:
+                device.follow(stream)
+                try:
+                    program._launch(prepared, addresses, stream, is_captured)
+                finally:
+                    device.finish(stream)
+            return True
+
+        return again
+
+    def _launch(self, prepared: _Prepared, addresses: Sequence[int], stream: Stream, is_captured: bool) -> None:
+        table, device = prepared.table, self.device
+        words, length = table.words.data, len(table.places)
+        for place, address in zip(prepared.places, addresses, strict=True):
+            if place is not None:
+                words[place] = address
+        for each in prepared.maps:
+            if each.address != (address := words[each.source]):
+                device.encode_tensor_map(each.words, address, each.element_bytes, each.shape, each.box_rows)
+                each.address = address
+
         if is_captured:
-            self.device.captured.update(self._workspaces.values(), (call.function for call in prepared.calls))
-        return prepared.replay if prepared.replay and not is_captured else partial(self.device.launch, prepared.calls)
+            device.captured.update(prepared.workspaces, table.functions)
+        elif length in self._graphs:
+            graph = self._graphs[length] = self._graphs[length] or device.graph(table)
+            return graph(table, stream)
+        elif length >= _WORTH_A_GRAPH:
+            self._graphs[length] = None
+        prepared.launch = prepared.launch or device.launcher(table)
+        return prepared.launch(stream)
+
+    def _prepare(self, sizes: Mapping[Expr, int], buffers: Iterable[Buffer], stream: Stream) -> _Prepared:
+        solved, place_of = self._tables.solve(sizes), self._tables.place_of
+        *offsets, total = accumulate(self._lengths(sizes), initial=0)
+        start = self._workspace(None, total, stream)
+        self._addresses[: len(offsets)] = [start + offset for offset in offsets]
+        for buffer in (PARTIALS, TICKETS):
+            length = max([each.sizes.get(buffer.shape[0], 0) for each in solved], default=0)
+            self._addresses[place_of[buffer]] = self._workspace(buffer, length * buffer.dtype.nbytes, stream)
+        table, maps = self._tables.table(solved, self._addresses)
+        if len(self._prepared) == _REMEMBERED:
+            del self._prepared[next(iter(self._prepared))]
+        prepared = _Prepared(table, maps, [*map(place_of.get, buffers)], [*self._workspaces.values()])
+        return self._prepared.setdefault(_key(sizes, buffers), prepared)
 
     def _give_back(self, stream: Stream) -> None:
         """A call that was too large must not keep the part of its memory that it did get."""
@@ -151,6 +185,8 @@ class GpuProgram(Program):
         self.device.wait(0)  # Any stream may use them next.
         self._bound |= arrays
         self._unbound -= arrays.keys()
+        for buffer in filter(self.takes, arrays):
+            self._addresses[self._tables.place_of[buffer]] = arrays[buffer].address
         self._prepared.clear()
 
     def _placed(self, buffer: Buffer, array: Array | DeviceArray, stream: Stream) -> int:
@@ -163,45 +199,10 @@ class GpuProgram(Program):
             raise ShapeError(f"{buffer.name} is unaligned. Pass a copy.")
         return array.address
 
-    def _calls(self, sizes: Mapping[Expr, int], addresses: Mapping[Buffer, int], stream: Stream) -> list[Call]:
-        planned, solved = list[tuple[_Step, Launch, dict[Expr, int]]](), dict[object, list[Launch]]()
-        for step in self._steps:
-            pairs = zip(step.parameters, step.arguments, strict=True)
-            own: dict[Expr, int] = {p: sizes[a] for p, a in pairs if isinstance(p, Expr) and isinstance(a, Expr)}
-            if (key := (id(step.group), *own.values())) not in solved:  # A model's layers are solved once.
-                solved[key] = launches_of(step.group, partial(evaluate, sizes=own), self.device.gpu)
-            planned += [(step, launch, {**own, **launch.sizes}) for launch in solved[key]]
-
-        places = {buffer: array.address for buffer, array in self._bound.items()} | dict(addresses)
-        *offsets, total = accumulate(self._lengths(sizes), initial=0)
-        start = self._workspace(None, total, stream)
-        places |= {buffer: start + at for region, at in zip(self._regions, offsets, strict=True) for buffer in region}
-        for buffer in (PARTIALS, TICKETS):
-            length = max((own.get(buffer.shape[0], 0) for *_, own in planned), default=0)
-            places[buffer] = self._workspace(buffer, length * buffer.dtype.nbytes, stream)
-        return [self._call(*each, places) for each in planned]
-
-    def _call(self, step: _Step, launch: Launch, sizes: Mapping[Expr, int], places: Mapping[Buffer, int]) -> Call:
-        renamed = {p: a for p, a in zip(step.parameters, step.arguments, strict=True) if isinstance(a, Buffer)}
-
-        def argument(parameter: Parameter) -> int | bytes:
-            if not isinstance(parameter, Buffer):
-                return sizes.get(parameter, 0)
-            if boxes := launch.tensor_maps.get(parameter):
-                rows, columns = (evaluate(extent, sizes) for extent in boxes.matrix.shape)
-                address, element = places[renamed[boxes.matrix]], boxes.matrix.dtype
-                return self.device.tensor_map(address, element.nbytes, (rows, columns), boxes.rows)
-            return places[renamed.get(parameter, parameter)]
-
-        blocks, threads = (evaluate(loop.extent, sizes) for loop in grid_loops(launch.kernel))
-        if blocks >= MOST_BLOCKS:
-            raise ShapeError(f"a kernel would need {blocks:,} blocks, too many for one launch. Take the rows in parts.")
-        return Call(self.device.function(launch.kernel), blocks, threads, [*map(argument, launch.kernel.parameters)])
-
     def _workspace(self, buffer: Buffer | None, nbytes: int, stream: Stream) -> int:
         if buffer not in self._workspaces or self._workspaces[buffer].nbytes < nbytes:
             self._prepared.clear()
-            self._workspaces.pop(buffer, None)
+            nbytes = with_room_to_grow(nbytes) if self._workspaces.pop(buffer, None) else nbytes
             self._workspaces[buffer] = (
                 self._zeroed(nbytes, stream) if buffer is TICKETS else Allocation(self.device, nbytes)
             )
@@ -217,3 +218,7 @@ def _row_major(buffer: Buffer, sizes: Mapping[Expr, int], memory: Allocation) ->
     shape = shape_of(buffer, sizes)
     strides = tuple(stride * buffer.dtype.nbytes for stride in row_major_strides(shape))
     return DeviceArray(memory.address, shape, strides, buffer.dtype.numpy, memory)
+
+
+def _key(sizes: Mapping[Expr, int], buffers: Iterable[Buffer]) -> tuple[object, ...]:
+    return *sizes.items(), *buffers

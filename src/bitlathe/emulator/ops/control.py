@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from bitlathe.emulator.block import Block
+from bitlathe.emulator.block import Block, BusyMemory
 from bitlathe.emulator.decoder import Decoder, Opcode, Run, nothing
 from bitlathe.emulator.faults import EmulationError, Fault, refusal
 from bitlathe.emulator.lanes import Lanes
@@ -44,6 +44,9 @@ def _branch_by_table(d: Decoder) -> Run:
 def _exit(d: Decoder) -> Run:
     def run(block: Block, lanes: Lanes) -> Lanes:
         block.live -= lanes
+        if not block.live and isinstance(block.memory, BusyMemory) and not block.memory.waited:
+            detail = "the block ends with no griddepcontrol.wait, so the next kernel could overtake the one ahead."
+            raise EmulationError(Fault.MISSING_WAIT, detail, lanes.first)
         block.progress += 1
         block.barriers.settle(block.live)
         return lanes
@@ -120,6 +123,11 @@ def _fence_tensor_map(d: Decoder) -> Run:
     return nothing
 
 
+def _grid_dependency(d: Decoder) -> Run:
+    d.require(90)
+    return Block.wait_for_previous_kernel if d.choice("wait", "launch_dependents") == "wait" else nothing
+
+
 def _sleep(d: Decoder) -> Run:
     d.source(d.choice("u32"))
     return nothing
@@ -138,5 +146,6 @@ OPCODES: Final[dict[str, Opcode]] = {
     "fence.proxy.async": _fence_proxy,
     "fence.mbarrier_init.release.cluster": _fence_mbarrier_init,
     "fence.proxy.tensormap::generic": _fence_tensor_map,
+    "griddepcontrol": _grid_dependency,
     "nanosleep": _sleep,
 }

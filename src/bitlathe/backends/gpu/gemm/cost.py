@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Final
 
-from bitlathe.ir.expr import ceil_div
+from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, Gpu, WarpInstruction
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
@@ -76,7 +76,12 @@ class WorkPartition:
 def solve(problem: Problem, gpu: Gpu) -> tuple[Tiling, WorkPartition]:
     """The tiling, which is code, goes by the next power of two of the rows. The share is only an argument."""
     tiling = _best_tiling(replace(problem, rows=min(1 << (problem.rows - 1).bit_length(), _LARGEST_BATCH)), gpu)
-    return tiling, min(partitions(problem, tiling, gpu), key=lambda partition: cycles(problem, tiling, partition, gpu))
+    return tiling, _best_partition(replace(problem, rows=round_up(problem.rows, tiling.rows)), tiling, gpu)
+
+
+@lru_cache(maxsize=1024)
+def _best_partition(problem: Problem, tiling: Tiling, gpu: Gpu) -> WorkPartition:
+    return min(partitions(problem, tiling, gpu), key=lambda partition: cycles(problem, tiling, partition, gpu))
 
 
 @lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Final
 
 from bitlathe.backends.gpu.activations import tensor_cores_for
@@ -32,6 +33,7 @@ class Product:
     gpu: Gpu
 
     @staticmethod
+    @lru_cache(maxsize=256)  # With it stays all that does not depend on a call's sizes.
     def of(view: Contraction, gpu: Gpu) -> "Product":
         """If w has too few columns to fill a strip, x may do better in its place."""
         if view.can_transpose and view.rows.is_static:
@@ -112,9 +114,13 @@ class Product:
 
     def problem(self, size: Callable[[Expr], int]) -> Problem:
         """At the sizes of a call. A grouped product's batches are uneven, so its tiles get some room to spare."""
-        w, instruction, unit, ragged = self.view.w.decoder, self.instruction, self.unit, self.view.ragged
+        ragged = self.view.ragged
         batches, rows = ragged.evenly(size) if ragged else (static(self.view.batch.size), size(self.view.rows.size))
-        rows = min(rows + rows // 2, size(self.view.rows.size))
+        return replace(self._one_row, batches=batches, rows=min(rows + rows // 2, size(self.view.rows.size)))
+
+    @cached_property
+    def _one_row(self) -> Problem:
+        w, instruction, unit = self.view.w.decoder, self.instruction, self.unit
         bits, decode = float(instruction.weights.element.bits), 4.0
         if w:
             packing, recipe = w.packing, w.packing.recipe
@@ -125,7 +131,7 @@ class Product:
             unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
         factors = self.layout.scales_sums + self.layout.has_totals if self.layout else 0
         return Problem(
-            batches, rows, self.strips, self.gpu.fma.rows, self.columns, instruction,
+            1, 1, self.strips, self.gpu.fma.rows, self.columns, instruction,
             unit, bits, decode, factors, bool(w), self.by_warp_groups,
         )  # fmt: skip
 
