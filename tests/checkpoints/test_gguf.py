@@ -257,9 +257,10 @@ def load(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"llama.expert_count": 8}, "llama.expert_count to 8"),
-        ({"llama.attention.sliding_window": 64}, "llama.attention.sliding_window to 64"),
-        ({"llama.rope.scaling.type": "yarn"}, "llama.rope.scaling.type to 'yarn'"),
+        ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
+        ({"llama.attention.max_alibi_bias": 8.0}, "llama.attention.max_alibi_bias to 8"),
+        ({"llama.rope.scaling.type": "dynamic"}, "llama.rope.scaling.type to 'dynamic'"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version to 1"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count to 8"),
         ({"llama.block_count": None}, "llama.block_count is missing"),
         ({"llama.attention.head_count_kv": 3}, "llama.attention.head_count_kv is 3"),

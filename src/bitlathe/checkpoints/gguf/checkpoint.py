@@ -14,9 +14,9 @@ from bitlathe.checkpoints.checkpoint import (
     Checkpoint,
 )
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.gguf.architectures import translate
 from bitlathe.checkpoints.gguf.parts import read_model
 from bitlathe.checkpoints.gguf.tokenizer import Vocabulary
-from bitlathe.checkpoints.gguf.translation import Translation
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.locks import cached_property
@@ -32,7 +32,7 @@ class Gguf(Checkpoint):
         if metadata.values.get("general.architecture") == "clip":
             raise ModelError(f"{path} is a model's projector for images or sound. Name the language model's own file.")
         metadata.require("general.type", "model")
-        self._translation = Translation(file)
+        self._translation = translate(file)
         vocabulary = Vocabulary(metadata.under("tokenizer.ggml."), metadata.text("general.architecture"))
         self._files: dict[str, Callable[[], str]] = {CONFIG: lambda: json.dumps(self.config.values, indent=2)}
         if vocabulary.exists:

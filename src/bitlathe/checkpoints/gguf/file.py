@@ -12,7 +12,6 @@ from bitlathe.checkpoints.files import damaged
 from bitlathe.checkpoints.gguf.blocks import BLOCK_TYPES, OTHER_TYPES, BlockType
 from bitlathe.checkpoints.open_file import OpenFile, Region
 from bitlathe.errors import ModelError
-from bitlathe.formats.codec import Array
 
 T = TypeVar("T")
 
@@ -36,11 +35,6 @@ class Tensor:
     type: BlockType
     shape: tuple[int, ...]  # Slowest axis first.
     data: Region
-
-    def rows(self, start: int, stop: int) -> Array:
-        """The bytes of a range of rows, as [rows, bytes]. A vector is one row."""
-        row_bytes = self.type.row_bytes(self.shape[-1])
-        return self.data[start * row_bytes : stop * row_bytes].reshape(-1, row_bytes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,132 +1,172 @@
-"""A GGUF model in Hugging Face's terms: its config, its tensors' names, and its order of rows."""
+"""A GGUF model in Hugging Face's terms: its config, and its tensors' names and order."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Final
-
-import numpy as np
+from typing import Any, ClassVar, Final, TypeAlias
 
 from bitlathe.checkpoints.config import Config
-from bitlathe.checkpoints.gguf.architectures import ARCHITECTURES
-from bitlathe.checkpoints.gguf.file import File, Tensor
+from bitlathe.checkpoints.gguf.file import File
+from bitlathe.checkpoints.gguf.views import View
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
-from bitlathe.formats.codec import Array, Encoded, decode
 
-_HEAD_SIZE_KEYS: Final = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-_ROPE_FACTOR_KEYS: Final = ("rope.scaling.factor", "rope.scale_linear")
-_ORIGINAL_CONTEXT: Final = "rope.scaling.original_context_length"
-_ROPE_KEYS: Final = (*_HEAD_SIZE_KEYS, *_ROPE_FACTOR_KEYS, _ORIGINAL_CONTEXT, "rope.scaling.finetuned")
-# Any other key of the architecture is refused, unless it has one of these values.
-_IMPLEMENTED: Final[dict[str, tuple[Any, ...]]] = {
-    "rope.scaling.type": ("linear", "none"),
+Names: TypeAlias = Mapping[str, str]
+Step: TypeAlias = Callable[[View], View]
+
+_MOST_LAYERS: Final = 1024
+_MOST_EXPERTS: Final = 1 << 14
+_GGUF_NAME: Final = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(.+?)(\.weight|\.bias)?")
+_EXPERT: Final = re.compile(r"(?<=\.experts\.)[0-9]+")
+_PREDICTORS: Final = "nextn_predict_layers"  # The last layers, which only draft further tokens.
+# A key that an architecture does not declare is refused, unless it has one of these values.
+_HARMLESS: Final[dict[str, tuple[Any, ...]]] = {
     "attention.causal": (True,),
+    "attention.sliding_window": (0,),
     "expert_count": (0,),
     "expert_used_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_gating_func": (1,),  # Softmax.
     "pooling_type": (0,),
     "tensor_data_layout": ("Meta AI original pth",),
 }
-_ROPE_DIVISORS: Final = "rope_freqs.weight"
 
 
 class Translation:
-    def __init__(self, file: File) -> None:
-        self._file, self._architecture = file, file.metadata.choose("general.architecture", ARCHITECTURES)
-        self._name = file.metadata.text("general.architecture")
-        self._settings = settings = file.metadata.under(f"{self._name}.")
-        known = {*self._architecture.keys.values(), *(_ROPE_KEYS if self._architecture.has_rope else ())}
+    """What every architecture's translation does. A subclass declares its names, and what the converter changed."""
+
+    model_type: ClassVar[str]
+    keys: ClassVar[Names]  # From config.json's to GGUF's, without the architecture's name.
+    other_keys: ClassVar[tuple[str, ...]] = ()  # Those that `derived` follows, and those that cannot change a result.
+    # From GGUF's name of a module, or of one tensor, to Hugging Face's. In the latter, {} stands for each expert.
+    names: ClassVar[Names]
+    layer_names: ClassVar[Names]
+    layer_prefix: ClassVar[str] = "model.layers"
+
+    def __init__(self, file: File, settings: Config) -> None:
+        self.file, self.settings = file, settings
+        known = {*self.keys.values(), *self.other_keys, "block_count", _PREDICTORS}
         for key in settings.values:
             if key not in known:
-                settings.require(key, *_IMPLEMENTED.get(key, (None,)))
-        self._heads = settings.count("attention.head_count")
-        self._head_size = settings.count("attention.key_length", settings.count("embedding_length") // self._heads)
-        for key in _HEAD_SIZE_KEYS:
-            settings.require(key, self._head_size)
+                settings.require(key, *_HARMLESS.get(key, (None,)))
+        self._blocks = settings.count("block_count")
+        if self._blocks > _MOST_LAYERS:
+            raise settings.invalid("block_count", f"at most {_MOST_LAYERS}")
+        self.depth = self._blocks - (settings.index(_PREDICTORS, self._blocks) if _PREDICTORS in settings else 0)
+
+    def derived(self) -> dict[str, Any]:
+        """The settings of the config that are not just a key under another name."""
+        return {}
+
+    def inner_names(self) -> Names:
+        """`layer_names`, for an architecture in which they depend on the file."""
+        return self.layer_names
+
+    def fused(self, module: str, layer: int) -> Mapping[str, Step]:
+        """If a layer's module holds others, GGUF's name for each, and how to cut it out."""
+        return {}
+
+    def undo(self, name: str, view: View) -> View:
+        """The tensor that the converter was given. `name` is GGUF's, without the layer's prefix."""
+        return view
+
+    def is_unused(self, module: str, layer: int | None) -> bool:
+        """Whether a tensor is no weight of the model. `layer` is None outside the layers."""
+        return layer is not None and self.depth <= layer < self._blocks
+
+    def has(self, name: str) -> bool:
+        """Whether the file has a tensor of this name, in any layer or outside them."""
+        return any(each in self.file.tensors for each in (name, *(f"blk.{i}.{name}" for i in range(self.depth))))
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A setting that is either one whole number, or one for each layer."""
+        if isinstance(self.settings.values.get(key), list):
+            return self.settings.items(key, int, self._blocks)[: self.depth]
+        return [self.settings.whole(key, default)] * self.depth
+
+    def pattern(self, key: str, period: int) -> list[bool]:
+        """A flag for each layer: the file's list, or else all but the last of each period. A period of 0 sets all."""
+        if isinstance(flags := self.settings.values.get(key), list):
+            kind = type(flags[0]) if flags and type(flags[0]) is bool else int
+            return [*map(bool, self.settings.items(key, kind, self._blocks, self.depth)[: self.depth])]
+        period = self.settings.whole(key, period)
+        return [not period or (layer + 1) % period != 0 for layer in range(self.depth)]
 
     def config(self) -> Config:
-        architecture, settings, tensors = self._architecture, self._settings, self._file.tensors
-        values: dict[str, Any] = {"architectures": [architecture.class_name], "model_type": self._name}
+        settings, tensors = self.settings, self.file.tensors
+        values: dict[str, Any] = {"model_type": self.model_type, "num_hidden_layers": self.depth}
         if embedding := tensors.get("token_embd.weight"):
             values["vocab_size"] = embedding.shape[0]
-        if architecture.has_rope:  # GGUF's defaults, which are not those of every config.json.
-            values |= {"num_key_value_heads": self._heads, "head_dim": self._head_size}
-            values["rope_scaling"] = self._rope_scaling()
-        for key, spelling in architecture.keys.items():
-            if spelling.endswith("epsilon"):  # Unlike config.json, GGUF gives it no default.
-                values[key] = settings.number(spelling)
-            elif spelling in settings:
-                values[key] = settings.values[spelling]
-        values["tie_word_embeddings"] = "output.weight" not in tensors
-        values |= {flag: tensor in tensors for flag, tensor in architecture.flags.items()}
-        spellings = {key: settings.spell(spelling) for key, spelling in architecture.keys.items()}
+        for key, own in self.keys.items():
+            if own.endswith("epsilon"):  # Unlike config.json, GGUF gives it no default.
+                values[key] = settings.number(own)
+            elif own in settings:
+                values[key] = settings.values[own]
+        values |= {"tie_word_embeddings": "output.weight" not in tensors, **self.derived()}
+        spellings = {key: settings.spell(own) for key, own in {"num_hidden_layers": "block_count", **self.keys}.items()}
         return Config(settings.source, values, lambda key: spellings.get(key, key))
 
     def tensors(self) -> Tensors:
-        architecture, source, openers = self._architecture, self._settings.source, dict[str, Callable[[], Stored]]()
-        for name, tensor in self._file.tensors.items():
-            if name == _ROPE_DIVISORS and architecture.has_rope:
-                continue
-            translated = _renamed(name, architecture.modules, "blk", architecture.layers, architecture.layer_modules)
-            if not translated or (name == "output.bias" and "output.weight" not in self._file.tensors):
-                raise ModelError(f"{source} has the tensor {name}, which is not implemented. Use a model without it.")
-            openers[translated] = partial(self._stored, name, tensor)
-        identity = " ".join(part.stamp for part in self._file.parts)
+        source, openers = self.settings.source, dict[str, Callable[[], Stored]]()
+        for own in self.file.tensors:
+            for name, opener in self.openers(own):
+                if openers.setdefault(name, opener) is not opener:
+                    raise ModelError(f"{source} has {self._spelling(name)} twice, once in {own}. Convert it again.")
+        identity = " ".join(part.stamp for part in self.file.parts)
         return Tensors(openers, identity, source, f"the metadata of {source}", self._spelling)
 
-    def _spelling(self, name: str) -> str:
-        tables = self._architecture.modules, self._architecture.layer_modules
-        modules, layer_modules = ({new: old for old, new in table.items()} for table in tables)
-        return _renamed(name, modules, self._architecture.layers, "blk", layer_modules) or name
+    def openers(self, own: str) -> Iterator[tuple[str, Callable[[], Stored]]]:
+        """Each of the model's tensors that lies in one of the file's."""
+        match = _GGUF_NAME.fullmatch(own)
+        layer, module, suffix = match.groups("") if match else ("", "", "")
+        if self.is_unused(module, int(layer) if layer else None):
+            return
+        prefix, table = (f"{self.layer_prefix}.{layer}.", self.inner_names()) if layer else ("", self.names)
+        parts = self.fused(module, int(layer)) if layer and int(layer) < self.depth else {}
+        for part, cut in (parts or {module: _whole}).items():
+            name = table.get(part + suffix) or (table[part] + suffix if suffix and part in table else None)
+            if not name or (own == "output.bias" and not self.has("output.weight")):
+                source = self.settings.source
+                raise ModelError(f"{source} has the tensor {own}, which is not implemented. Use a model without it.")
+            for expert in range(self._count_experts(own)) if "{}" in name else (None,):
+                yield prefix + name.format(expert), partial(self._open, own, expert, cut, part + suffix)
 
-    def _rope_scaling(self) -> dict[str, Any] | None:
-        """The config's `rope_scaling`. GGUF stores Llama 3's as its result, a divisor for each frequency."""
-        settings, tensor = self._settings, self._file.tensors.get(_ROPE_DIVISORS)
-        keys = [key for key in _ROPE_FACTOR_KEYS if settings.values.get(key)]
-        factor = settings.number(keys[0]) if keys and settings.values.get("rope.scaling.type") != "none" else 1
-        scaling: dict[str, Any] = {} if factor == 1 else {"factor": factor}
-        if scaling and settings.values.get(_ORIGINAL_CONTEXT):
-            scaling["original_max_position_embeddings"] = settings.count(_ORIGINAL_CONTEXT)
-        if tensor is None:
-            return {"rope_type": "linear", **scaling} if scaling else None
-        if tensor.shape != (self._head_size // 2,):
-            raise ModelError(f"{_ROPE_DIVISORS} in {settings.source} does not fit the head size. Convert it again.")
-        divisors = decode(tensor.type.unpack(tensor.rows(0, 1)))[0] * factor
-        return {"rope_type": "divisors", "divisors": divisors.tolist(), **scaling}
+    def _open(self, own: str, expert: int | None, cut: Step, name: str) -> Stored:
+        view = View.of(self.file.tensors[own])
+        return self.undo(name, cut(view if expert is None else view.at(expert))).stored()
 
-    def _stored(self, name: str, tensor: Tensor) -> Stored:
-        is_vector, is_interleaved = len(tensor.shape) == 1, name.split(".")[-2] in self._architecture.interleaved
-        if (is_vector and tensor.type.values > 1) or (is_interleaved and tensor.shape[0] % self._head_size):
+    def _count_experts(self, own: str) -> int:
+        settings, shape = self.settings, self.file.tensors[own].shape
+        count = settings.index("expert_count", _MOST_EXPERTS + 1)
+        if len(shape) < 2 or shape[0] != count:
             raise ModelError(
-                f"{name} in {self._settings.source} cannot be {tensor.type.name} of shape {tensor.shape}. "
-                "Convert the model again."
+                f"{own} in {settings.source} has shape {shape}, but {settings.spell('expert_count')} says that it "
+                f"holds {count} experts. Download or convert the model again."
             )
-        head = self._head_size
+        return count
 
-        def read(start: int, stop: int) -> Encoded:
-            if not is_interleaved:
-                return tensor.type.unpack(tensor.rows(start, stop))
-            if is_vector:
-                values = tensor.rows(0, 1).reshape(tensor.shape[0], -1)
-                return tensor.type.unpack(values[_halves(len(values), head)].reshape(1, -1))
-            first = start - start % head
-            heads = tensor.rows(first, stop + -stop % head)
-            return tensor.type.unpack(heads[_halves(len(heads), head)[start - first : stop - first]])
-
-        return Stored(tensor.shape, tensor.type.format, read)
+    def _spelling(self, name: str) -> str:
+        """GGUF's name for a tensor, with the index of an expert after it."""
+        match = re.fullmatch(rf"{re.escape(self.layer_prefix)}\.([0-9]+)\.(.+)", name)
+        prefix, inner, table = (f"blk.{match[1]}.", match[2], self.inner_names()) if match else ("", name, self.names)
+        index = "".join(f"[{expert}]" for expert in _EXPERT.findall(inner))
+        inner = _EXPERT.sub("{}", inner)
+        module = inner.rpartition(".")[0]
+        found = (own + inner.removeprefix(new) for own, new in table.items() if new in (inner, module))
+        return next((prefix + own + index for own in found), name)
 
 
-def _halves(rows: int, head_size: int) -> Array:
-    """The row permutation from GGUF's interleaved RoPE pairs to Hugging Face's, which lie half a head apart."""
-    return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+def cuts(sizes: Sequence[int], *modules: str) -> dict[str, Step]:
+    """The steps that cut a fused tensor into these modules, whose rows take turns in segments of these sizes."""
+    return {module: partial(_segment, sizes, number) for number, module in enumerate(modules)}
 
 
-def _renamed(name: str, modules: Mapping[str, str], old: str, new: str, layer_modules: Mapping[str, str]) -> str | None:
-    """Translate a tensor's name: layer i's prefix from `old.i` to `new.i`, and its module by the tables."""
-    match = re.fullmatch(rf"(?:{old}\.([0-9]+)\.)?(.+)\.(weight|bias)", name)
-    if not match:
-        return None
-    layer, module, kind = match.groups()
-    prefix, table = ("", modules) if layer is None else (f"{new}.{layer}.", layer_modules)
-    return f"{prefix}{table[module]}.{kind}" if module in table else None
+def _segment(sizes: Sequence[int], number: int, view: View) -> View:
+    return view.segments(sizes, number)
+
+
+def _whole(view: View) -> View:
+    return view

@@ -1,0 +1,138 @@
+"""Each family's tiny model as a GGUF file, against transformers."""
+
+import gguf
+import numpy as np
+import pytest
+import transformers
+from gguf import GGMLQuantizationType as Type
+
+import bitlathe as bl
+from bitlathe.errors import ModelError
+from bitlathe.formats.names import weight_format
+from tests.support.families import SIZES, disturbed, tiny_model
+from tests.support.gguf_models import Conversion
+from tests.support.reading import assert_same_bits, opened, values
+from tests.support.reference_models import reference_logits
+from tests.support.sampling import sweep_over
+
+TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
+# A file has no key for these settings, so they have the values that llama.cpp assumes.
+GEMMA = {"query_pre_attn_scalar": 16}
+CASES = {
+    "granitemoe": {},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA,
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "granite": {},
+    "ministral3": {},
+    "mixtral": {},
+    "olmo2": {},
+    "phi3": {},
+    "qwen3 yarn": {},
+    "smollm3": {},
+}
+
+
+def converted(name):
+    return Conversion(tiny_model(name, **CASES[name]))
+
+
+def assert_matches(path, model):
+    np.testing.assert_allclose(bl.LLM(path).logits(TOKENS), reference_logits(model, TOKENS), atol=1e-4, rtol=0)
+
+
+@sweep_over("name", CASES)
+def test_a_familys_file_matches_transformers(name, tmp_path):
+    model = tiny_model(name, **CASES[name])
+    assert_matches(Conversion(model).write(tmp_path / "m.gguf"), model)
+
+
+def test_a_mistral_file_keeps_its_window(tmp_path):
+    config = transformers.MistralConfig(**SIZES, sliding_window=37)
+    model = disturbed(transformers.AutoModelForCausalLM.from_config(config))
+    assert_matches(Conversion(model).write(tmp_path / "m.gguf"), model)
+
+
+def in_blocks(type):
+    def quantise(name, tensor):
+        is_matrix = tensor.ndim > 1 and tensor.shape[-1] % 32 == 0 and name.endswith("weight")
+        return (gguf.quantize(tensor, type), type) if is_matrix else (tensor, Type.F32)
+
+    return quantise
+
+
+def assert_same_tensors(path, other):
+    ours, theirs = opened(path).tensors, opened(other).tensors
+    assert ours.openers.keys() == theirs.openers.keys()
+    for name in theirs.openers:
+        assert_same_bits(values(ours.open(name)) + np.float32(0), values(theirs.open(name)) + np.float32(0))
+
+
+@pytest.mark.parametrize(("name", "type"), [("granitemoe", Type.Q4_0), ("gpt_oss", Type.MXFP4)])
+def test_blocks_are_moved_and_never_rounded_again(name, type, tmp_path):
+    conversion, quantise = converted(name), in_blocks(type)
+    path = conversion.write(tmp_path / "blocks.gguf", quantise)
+    floats = conversion.write(tmp_path / "f32.gguf", lambda *each: (gguf.dequantize(*quantise(*each)), Type.F32))
+    assert_same_tensors(path, floats)
+    tensors = opened(path).tensors
+    assert {tensors.open(each).format for each in tensors.openers if each.endswith("_proj.weight")} == {
+        weight_format(type.name)
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "parts", "axis"),
+    [
+        ("granite", "attn_qkv.weight", ("attn_q.weight", "attn_k.weight", "attn_v.weight"), 0),
+        ("granite", "attn_qkv.bias", ("attn_q.bias", "attn_k.bias", "attn_v.bias"), 0),
+        ("qwen3_moe", "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight"), 1),
+    ],
+)
+def test_fused_tensors_are_cut_into_their_parts(name, fused, parts, axis, tmp_path):
+    conversion = converted(name)
+    apart, tensors = conversion.write(tmp_path / "apart.gguf", in_blocks(Type.Q5_1)), conversion.tensors
+    layer = next(f"blk.{layer}" for layer in range(2) if f"blk.{layer}.{parts[-1]}" in tensors)
+    tensors[f"{layer}.{fused}"] = np.concatenate([tensors.pop(f"{layer}.{part}") for part in parts], axis)
+    assert_same_tensors(conversion.write(tmp_path / "fused.gguf", in_blocks(Type.Q5_1)), apart)
+
+
+def test_layers_that_only_draft_tokens_are_left_out(tmp_path):
+    conversion = converted("qwen3_moe")
+    plain = conversion.write(tmp_path / "plain.gguf")
+    conversion.keys |= {"block_count": 3, "nextn_predict_layers": 1}
+    conversion.tensors |= dict.fromkeys(("blk.2.nextn.enorm.weight", "blk.2.attn_norm.weight"), np.ones(64, "f4"))
+    assert_same_tensors(path := conversion.write(tmp_path / "m.gguf"), plain)
+    assert opened(path).config.values == opened(plain).config.values
+
+
+UP = "blk.1.ffn_up_exps.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "tensors", "message"),
+    [
+        ("mixtral", {}, {UP: lambda x: x[:5]}, rf"{UP} in .* \(5, 64, 64\), but llama.expert_count says .* 6 experts"),
+        ("mixtral", {}, {UP: None}, rf"has no tensor {UP}\[0\]"),
+        ("mixtral", {}, {UP: lambda x: x[:, :32]}, rf"{UP}\[0\] has shape \(32, 64\), but the metadata .* \(64, 64\)"),
+        ("mixtral", {}, {"blk.0.attn_q.weight": lambda x: x[:60]}, r"blk.0.attn_q.weight .* \(60, 64\), does not fit"),
+        ("mixtral", {"expert_used_count": 7}, {}, "llama.expert_used_count is 7"),
+        ("mixtral", {"expert_weights_scale": 2.0}, {}, "llama.expert_weights_scale to 2.0"),
+        ("qwen3_moe", {"expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID}, {}, "expert_gating_func to 2"),
+        ("qwen3 yarn", {"rope_scaling_yarn_ext_factor": 0.5}, {}, "yarn_ext_factor to 0.5"),
+        ("qwen3 yarn", {"rope_scaling_attn_factors": 2.0}, {}, "attn_factor to 2.0"),
+        ("olmo2", {"sliding_window": 8}, {}, "olmo2.attention.sliding_window to 8"),
+        ("gemma2", {"sliding_window_pattern": [True] * 3}, {}, "gemma2.attention.sliding_window_pattern is"),
+    ],
+)
+def test_a_file_that_does_not_fit_gets_one_clear_message(name, keys, tensors, message, tmp_path):
+    conversion = converted(name)
+    conversion.keys |= keys
+    for own, change in tensors.items():
+        if change:
+            conversion.tensors[own] = np.ascontiguousarray(change(conversion.tensors[own]))
+        else:
+            del conversion.tensors[own]
+    with pytest.raises(ModelError, match=message) as refusal:
+        bl.LLM(conversion.write(tmp_path / "m.gguf"))
+    assert "m.gguf" in str(refusal.value)
