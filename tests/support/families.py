@@ -1,5 +1,7 @@
 """A tiny random checkpoint of each family, written by transformers."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 
@@ -46,9 +48,45 @@ SHARED = {
     "shared_expert_intermediate_size": 64,
 }
 MAMBA = GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 12, "shared_intermediate_size": 64}
+GEMMA4 = {
+    "sliding_window": 37,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 2.0,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "hidden_size_per_layer_input": 0,
+}
+DEEPSEEK = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 0.01,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 3, 5, 8, 9]}
 FAMILIES = {
     "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v3 lite": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+    | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2},
+    "gemma4_text": GEMMA4
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 258},
+    "gemma4_text experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "phi3 long": {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE, ORIGINAL: 100},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": GEMMA3,
     "gpt_oss": EXPERTS | {"sliding_window": 37, "swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}},
@@ -76,7 +114,7 @@ FAMILIES = {
 def tiny_model(name, **changes):
     """The model of an entry of `FAMILIES`, whose first word is its `model_type`."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name.split()[0], **SIZES | FAMILIES[name] | changes)
+    config = transformers.AutoConfig.for_model(name.split()[0], **deepcopy(SIZES | FAMILIES[name] | changes))
     return disturbed(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 

@@ -56,5 +56,6 @@ class Adapted(Checkpoint):
         return self._own if file != CONFIG and (self._own.has(file) or goes_with_config) else self.base
 
     def _open_tensors(self) -> Tensors:
-        is_tied = self.config.flag("tie_word_embeddings", self.config.values.get("model_type") == "gpt2")
+        # Families differ in their default, but a model that lacks a head can only run tied.
+        is_tied = self.config.flag("tie_word_embeddings", True) or "text_config" in self.config
         return MergedTensors(self.base.tensors, self._lora, is_tied)

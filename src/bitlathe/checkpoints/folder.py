@@ -25,7 +25,7 @@ GPTQ_CONFIG: Final = "quantize_config.json"
 
 # Old checkpoints store RoPE's frequencies, which the config gives. The rest say how to round activations and the KV
 # cache, which follow the user's choice of formats and not the checkpoint's.
-_IGNORED: Final = {"inv_freq", "input_global_scale"} | {
+_IGNORED: Final = {"inv_freq", "input_global_scale", "activation_scale"} | {
     f"{subject}_{part}" for subject in ("input", "output", "q", "k", "v", "kv") for part in ("scale", "zero_point")
 }
 _CAUSAL_MASKS: Final = (".attn.bias", ".attn.masked_bias")  # Old checkpoints of GPT-2 store these constants.

@@ -11,6 +11,7 @@ import numpy as np
 
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.folder import CONV1D
+from bitlathe.checkpoints.names import canonical_names
 from bitlathe.checkpoints.open_file import OpenFile
 from bitlathe.checkpoints.shards import WIDE_FLOATS, Raw, read_header
 from bitlathe.checkpoints.stored import Stored
@@ -92,13 +93,14 @@ class MergedTensors(Tensors):
         self._is_gpt2 = any(name.endswith(".c_attn.weight") for name in self._adapted)
         # A GPT-2 that was saved without its head has no prefix.
         prefix = "transformer." if "wte.weight" in base else ""
-        self._names = {module: module.removeprefix(prefix) for module in lora.modules}
+        names = canonical_names([f"{module}." for module in lora.modules])
+        self._names = {old[:-1]: new[:-1].removeprefix(prefix) for old, new in names.items()}
         embedding = next((name for name in _EMBEDDINGS if name in base), _EMBEDDINGS[0])
         shared = [name for name in (embedding, _HEAD) if name in base]
         if is_tied and len(shared) == 1:
             self._untie(embedding, *shared)
-        for module, parts in lora.modules.items():
-            self._adapt(module, parts)
+        for module in self._names:
+            self._adapt(module, lora.modules[module])
         identity = json.dumps([base.identity, lora.file.stamp, lora.settings.values])
         super().__init__(self._adapted, identity, f"{base.source} with {lora.file.path}", base.config, base.spell)
 

@@ -25,6 +25,7 @@ class Tensors:
     config: str
     spell: Callable[[str], str] = str
     _opened: dict[str, Stored] = field(default_factory=dict, init=False)
+    _waived: set[str] = field(default_factory=set, init=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.openers
@@ -48,6 +49,10 @@ class Tensors:
             )
         return stored
 
+    def waive(self, *prefixes: str) -> None:
+        """Allow tensors whose names start so to go unused. The model is known not to depend on them."""
+        self._waived.update(prefixes)
+
     def check_unused(self, used: Collection[str]) -> None:
         """Refuse to leave out a tensor that could change the result.
 
@@ -55,7 +60,7 @@ class Tensors:
         writers give to every layer.
         """
         roots = {name.partition(".")[0] for name in used}
-        for name in sorted(self.openers.keys() - used):
+        for name in sorted(each for each in self.openers.keys() - used if not each.startswith((*self._waived,))):
             if name.partition(".")[0] in roots and not (name.endswith(".bias") and self._is_zero(name)):
                 raise ModelError(
                     f"{self.source} has the tensor {self.spell(name)}, which the model in {self.config} does not "

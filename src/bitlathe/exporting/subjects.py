@@ -144,11 +144,14 @@ def of_model(
     geometry, caches, position, (tokens,) = net.geometry, net.caches, Size("position"), net.tokens.shape
     assert isinstance(tokens, Size)
     pages = math.ceil(geometry.context / net.page_size)
+    # Earlier tokens cannot be computed again, so the context decides between LongRoPE's two sets of frequencies.
+    first = geometry.short_context if geometry.context > geometry.short_context else 0
 
     derived: dict[Buffer, Callable[[Expr], Expr]] = {
-        net.positions: lambda i: position + i,
+        net.positions: lambda i: first + position + i,
         net.picks: lambda i: tokens - 1,
         caches.starts: lambda i: i * tokens,
+        **{starts: lambda i: i for starts in [caches.picked_starts] if starts},
         caches.lengths: lambda i: position + tokens,
         **{paging.slots: lambda i: position + i for paging in caches.pagings},
     }
@@ -171,7 +174,7 @@ def of_model(
     net.graph.temporaries.update(derived)
 
     def constants(decoders: Mapping[Buffer, Decoder]) -> Mapping[Buffer, Array]:
-        angles = turns(geometry.ropes, range(geometry.context))
+        angles = turns(geometry.ropes, range(net.turns.extents[0]))
         tables = {paging.batch.block_table: np.arange(pages) for paging in caches.pagings}
         return load_weights(net, decoders, thread_count(None), progress) | {net.turns: angles} | tables
 

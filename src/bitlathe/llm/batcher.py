@@ -95,7 +95,8 @@ class Batcher:
     def __init__(self, net: Network, outputs: list[Buffer], threads: int, limits: Limits, progress: Progress) -> None:
         """`outputs` are the logits, or else matrices inside the network that are to be observed."""
         self.runner = runner = Runner(net, outputs, threads, limits, progress)
-        self.scheduler = Scheduler(runner.pools, limits.step_tokens or runner.step_tokens, limits.sequences)
+        step_tokens = limits.step_tokens or runner.step_tokens
+        self.scheduler = Scheduler(runner.pools, step_tokens, limits.sequences, net.geometry.short_context)
         self.context = min([net.geometry.context, *(pool.longest for pool in runner.pools if pool.longest)])
         self._turn = fork_safe_lock()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Final
 
@@ -44,6 +44,7 @@ class Caches:
         sources, targets = array("sources", i64, sequences), array("targets", i64, tokens)
         self.recurrent = RecurrentCache(self.states, self.starts, sources, targets)  # Its first slot stays zero.
         self.pagings: list[Paging] = []  # From the widest window to the narrowest.
+        self.picked_starts: Buffer | None = None  # As `starts`, among the picked tokens, if any layer has only those.
 
     def paging(self, window: int | None) -> Paging:
         window = window if window and window < self._context else None
@@ -55,6 +56,11 @@ class Caches:
         self.pagings.append(paging := Paging(window, Size(f"pages{suffix}"), slots, batch))
         self.pagings.sort(key=lambda each: -(each.window or self._context))
         return paging
+
+    def picked(self, paging: Paging) -> Batch:
+        """The batch of the picked tokens alone. They are the last of each sequence's, which may have none."""
+        self.picked_starts = self.picked_starts or array("picked_starts", i64, *self.starts.shape)
+        return replace(paging.batch, starts=self.picked_starts)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -77,6 +83,8 @@ class Caches:
         size, lengths = self._page_size, [chunk.end for chunk in chunks]
         width = 1 << ((max(lengths) - 1) // size).bit_length()  # It seldom changes, since a GPU prepares each new one.
         inputs = {self.starts: [0, *accumulate(chunk.end - chunk.start for chunk in chunks)], self.lengths: lengths}
+        if self.picked_starts:
+            inputs[self.picked_starts] = [0, *accumulate(chunk.picked for chunk in chunks)]
         for index, paging in enumerate(self.pagings):
             slots, table = inputs[paging.slots], inputs[paging.batch.block_table] = list[int](), list[int]()
             for chunk in chunks:

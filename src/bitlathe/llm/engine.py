@@ -15,7 +15,7 @@ from bitlathe.frontends.arrays import as_numpy
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
-from bitlathe.llm.models import build_network, read_architecture
+from bitlathe.llm.models import build_network, media_tokens, read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation, Reply
@@ -46,6 +46,7 @@ class Engine:
         self.geometry = self._architecture.geometry
         self.tokenizer = Tokenizer(self.checkpoint)
         self._end_tokens = _end_tokens(self.checkpoint)
+        self._media_tokens = media_tokens(self.checkpoint.config)
         self._batcher: Batcher | None = None
 
     def load(self) -> Batcher:
@@ -71,6 +72,12 @@ class Engine:
             raise ContextError(
                 f"the prompt has {len(ids)} tokens, but the model's context holds {self.geometry.context}. Shorten it."
             )
+        for token, medium in self._media_tokens.items():
+            if token in ids:
+                raise BitlatheError(
+                    f"the prompt has token {token}, which stands for {medium} input. Only this model's text part "
+                    f"is implemented, so leave the {medium} out."
+                )
         if (unknown := ids[(ids < 0) | (ids >= self.geometry.vocabulary)]).size:
             raise BitlatheError(
                 f"token id {unknown[0]} is outside the model's vocabulary of {self.geometry.vocabulary}. "
@@ -116,10 +123,10 @@ class Engine:
 
 
 def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
-    """The tokens that either config says end a text. A fine-tune often updates only one of them."""
+    """The tokens that any config says end a text. A fine-tune often updates only one of them."""
     tokens: set[int] = set()
-    for file in (GENERATION_CONFIG, CONFIG):
-        settings = checkpoint.settings(file, optional=True)
+    generation, config = (checkpoint.settings(file, optional=True) for file in (GENERATION_CONFIG, CONFIG))
+    for settings in (generation, config, config.section("text_config")):
         if (value := settings.values.get("eos_token_id")) is not None:
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in ids):

@@ -45,6 +45,7 @@ class _Experts:
     def __init__(self, net: Network, name: str, chosen: Buffer, count: int, has_bias: bool) -> None:
         if count > MOST_KEYS:
             raise ModelError(f"{name} has {count:,} experts, and a layer can have at most {MOST_KEYS:,}.")
+        _check_present(net, name, count)
         self.net, self.g, self.name, self.count, self.has_bias = net, net.graph, name, count, has_bias
         self.runs, self.choices = sort_into_runs(self.g, chosen, count), static(chosen.shape[1])
         self.chosen = nn.elementwise(self.g, "chosen", lambda expert: expert.cast(f32), chosen)
@@ -93,6 +94,15 @@ class _Experts:
         if x not in self._by_token:
             self._by_token[x] = self.g.compute("inputs", (places.shape[0], self.choices * columns), element)
         return self._by_token[x]
+
+
+def _check_present(net: Network, name: str, count: int) -> None:
+    tensors, parts = net.tensors, ("gate_proj", "up_proj", "down_proj")
+    if missing := [e for e in range(count) if not any(f"{name}.{e}.{part}.weight" in tensors for part in parts)]:
+        raise ModelError(
+            f"{tensors.source} lacks {len(missing)} of the {count} experts that {tensors.config} gives {name}, "
+            f"such as expert {missing[0]}. Download the whole model, with the config that was published with it."
+        )
 
 
 def _check_alike(members: tuple[Buffer, ...]) -> None:

@@ -15,7 +15,8 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.format import F16, F32, Format
+from bitlathe.formats.format import BF16, F16, F32, Format
+from bitlathe.formats.stacked import stacked
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
@@ -34,8 +35,8 @@ from bitlathe.llm.ranges import (
     sum_bound,
     table_bound,
 )
-from bitlathe.llm.rope import Rope
-from bitlathe.llm.stacks import Stack
+from bitlathe.llm.rope import Rope, short_context
+from bitlathe.llm.stacks import Rearranged, Stack
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -53,6 +54,10 @@ class Geometry:
     ropes: tuple[Rope, ...]
 
     @property
+    def short_context(self) -> int:
+        return short_context(self.ropes)
+
+    @property
     def frequencies(self) -> NDArray[np.float32]:
         """Those of every RoPE. There are none if positions are learned."""
         return np.concatenate([np.zeros(0, np.float32), *(rope.frequencies for rope in self.ropes)])
@@ -66,9 +71,9 @@ class Network:
         self.target, self.backend = target, backend_for(target)
         tokens = Size("tokens")
         self.tokens = array("tokens", i64, tokens)
-        self.positions = array("positions", i64, tokens)
+        self.positions = array("positions", i64, tokens)  # A long sequence's start at the short context.
         self.picks = array("picks", i64, Size("picked"))  # The tokens whose logits are wanted.
-        self.turns = array("turns", f32, geometry.context, 2 * len(geometry.frequencies))
+        self.turns = array("turns", f32, geometry.short_context + geometry.context, 2 * len(geometry.frequencies))
         self.page_size = self.backend.page_size
         self.caches = Caches(tokens, geometry.context, self.page_size)
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
@@ -76,8 +81,9 @@ class Network:
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
+        self.rearranged: dict[Buffer, Rearranged] = {}  # Those that stand for parts of another matrix.
         self.kept: dict[str, tuple[Buffer, ...]] = {}  # What blocks leave for those of later layers.
-        self._cached: dict[tuple[Buffer, Buffer, int | None], tuple[PagedCache, _Undo, _Undo]] = {}
+        self._cached: dict[tuple[Buffer, Buffer | int, int | None], tuple[PagedCache, _Undo, _Undo]] = {}
         self._cache_format = precision.of_cache(tensors.main_format(), self.backend)
         self._rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
         self._bounds: dict[Buffer, Bound] = {}
@@ -88,8 +94,8 @@ class Network:
     @property
     def products(self) -> int:
         """The multiplications that one token takes."""
-        unused = ((len(s.members) - s.choices) * math.prod(s.members[0].extents) for s in self.stacks.values())
-        return sum(math.prod(matrix.extents) for matrix in self.matrices) - sum(unused)
+        routed = (stack.choices * math.prod(stack.members[0].extents) for stack in self.stacks.values())
+        return sum(math.prod(matrix.extents) for matrix in (*self.inputs, *self.rearranged)) + sum(routed)
 
     def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
@@ -108,9 +114,9 @@ class Network:
             self._exact_inputs.add(matrices[-1])
         return self._gathered(matrices[0]), matrices[-1]
 
-    def table(self, name: str, rows: int, columns: int) -> Buffer:
-        """A token reads one row of it, so fewer bits would gain no speed. It stays as stored unless it is named."""
-        return self._gathered(self._as_stored(name, rows, columns))
+    def table(self, name: str, rows: int, columns: int, role: Role | None = None) -> Buffer:
+        """A token reads one row, so fewer bits gain no speed. With no `role`, it stays as stored unless it is named."""
+        return self._gathered(self.matrix(name, rows, columns, role) if role else self._as_stored(name, rows, columns))
 
     def _as_stored(self, name: str, rows: int, columns: int) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
@@ -164,6 +170,20 @@ class Network:
         weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
         return self.project(x, weight, self.vector(f"{name}.bias", outputs) if has_bias else None)
 
+    def project_heads(
+        self, name: str, x: Buffer, outputs: int, source: Buffer, arrange: Callable[[Array], Array]
+    ) -> Buffer:
+        """Multiply each of [tokens, heads, size] by its own matrix, of the [heads, outputs, size] that `arrange` makes.
+
+        That takes the values of the matrix `source`, whose groups may lie across them. So they are held as floats.
+        """
+        g, (heads, size) = self.graph, map(static, x.shape[1:])
+        format, interval = stacked(source.format if source.format in (F32, BF16) else F16, (outputs, size))
+        weight = nn.weight(f"{name}.weight", (heads * interval, size), format)
+        self.rearranged[weight] = Rearranged(source, arrange)
+        rounding = default_activations(format, self.backend, lambda: False)
+        return nn.linear_by_head(g, x, weight, outputs, F32 if self.precision.activations == F32 else rounding)
+
     def scores(self, name: str, x: Buffer, count: int, has_bias: bool = False) -> Buffer:
         """A router's projection. It is small and its errors change the route, so by default it is not rounded."""
         self._exact_inputs.add(weight := self._as_stored(f"{name}.weight", count, static(x.shape[1])))
@@ -196,27 +216,31 @@ class Network:
         self._bounds[y] = bound
         return y
 
-    def _derived_from(self, x: Buffer, y: Buffer, change: Callable[[Array], Array]) -> Buffer:
-        """Return `y`, whose bound is a `change` of that of `x`, if it has one."""
-        if bound := self._bounds.get(x):
-            self._bounds[y] = lambda: change(np.broadcast_to(bound(), tuple(map(static, x.shape[1:]))))
+    def bounded(self, y: Buffer, change: Callable[..., Array], *sources: Buffer) -> Buffer:
+        """Return `y`, whose bound is a `change` of those of its `sources`, if they have any."""
+        if all(x in self._bounds for x in sources):
+            bounds = [(self._bounds[x], tuple(map(static, x.shape[1:]))) for x in sources]
+            self._bounds[y] = lambda: change(*(np.broadcast_to(bound(), shape) for bound, shape in bounds))
         return y
+
+    def is_picked(self, x: Buffer) -> bool:
+        """Whether it has rows only for the picked tokens."""
+        return x.shape[0] is self.picks.shape[0]
 
     def split(self, x: Buffer, *widths: int) -> list[Buffer]:
         """Cut the last axis into parts of these widths."""
 
         def part(start: int, width: int) -> Buffer:
             y = self.graph.compute(x.name, (*x.shape[:-1], width), lambda *i: x[*i[:-1], start + i[-1]])
-            return self._derived_from(x, y, lambda bound: bound[..., start : start + width])
+            return self.bounded(y, lambda bound: bound[..., start : start + width], x)
 
         return [x] if len(widths) == 1 else list(map(part, accumulate(widths, initial=0), widths))
 
     def heads(self, x: Buffer, size: int) -> Buffer:
         """From [tokens, heads * size] to [tokens, heads, size]."""
-        y = self.graph.compute(
-            x.name, (x.shape[0], static(x.shape[1]) // size, size), lambda t, h, i: x[t, h * size + i]
-        )
-        return self._derived_from(x, y, lambda bound: bound.reshape(-1, size))
+        shape = x.shape[0], static(x.shape[1]) // size, size
+        y = self.graph.compute(x.name, shape, lambda t, h, i: x[t, h * size + i])
+        return self.bounded(y, lambda bound: bound.reshape(-1, size), x)
 
     def merge_heads(self, x: Buffer) -> Buffer:
         return nn.reshape_rows(self.graph, x, static(x.shape[1]) * static(x.shape[2]))
@@ -226,29 +250,42 @@ class Network:
             return x
         ropes, pairs = self.geometry.ropes, len(rope.frequencies)
         first = sum(2 * len(each.frequencies) for each in ropes[: ropes.index(rope)])
-        y = nn.rotate(self.graph, x, self.positions, self.turns, first, pairs)
-        return self._derived_from(x, y, partial(rotated_bound, pairs, rope.amplitude))
+        positions = self.positions
+        if self.is_picked(x):
+            positions = self.graph.compute("positions", self.picks.shape, lambda row: self.positions[self.picks[row]])
+        y = nn.rotate(self.graph, x, positions, self.turns, first, pairs)
+        return self.bounded(y, partial(rotated_bound, pairs, rope.amplitude), x)
 
     def attention(
         self,
         queries: Buffer,
         keys: Buffer,
-        values: Buffer,
+        values: Buffer | int,
         window: int | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Buffer | None = None,
     ) -> Buffer:
-        """All are of [tokens, heads, head size]. Layers that pass the same keys and values share one cache."""
+        """All are of [tokens, heads, head size]. Layers that pass the same keys and values share one cache.
+
+        A number in place of the values makes the cache latent: so many elements at a key's start are its value.
+        """
         paging = self.caches.paging(window)
         if (key := (keys, values, paging.window)) not in self._cached:
             self._cached[key] = self._cache(paging, keys, values)
         cache, undo_keys, undo_values = self._cached[key]
-        arguments = undo_keys(queries), cache, paging.batch, self._rounds_attention, paging.window
+        batch = self.caches.picked(paging) if self.is_picked(queries) else paging.batch
+        arguments = undo_keys(queries), cache, batch, self._rounds_attention, paging.window
         return undo_values(attention(self.graph, *arguments, scale=scale, softcap=softcap, sinks=sinks))
 
-    def _cache(self, paging: Paging, keys: Buffer, values: Buffer) -> tuple[PagedCache, _Undo, _Undo]:
+    def _cache(self, paging: Paging, keys: Buffer, values: Buffer | int) -> tuple[PagedCache, _Undo, _Undo]:
         heads, size = map(static, keys.shape[1:])
+        if isinstance(values, int):
+            cache = PagedCache.latent("cache", paging.pages, size, values, self.page_size, self._cache_format)
+            paging.layers.append(cache)
+            keys, undo = self._in_range(keys)
+            append_to_cache(self.graph, cache, paging.slots, keys)
+            return cache, undo, undo
         cache = PagedCache.declare("cache", paging.pages, heads, size, self.page_size, self._cache_format)
         paging.layers.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)

@@ -25,6 +25,7 @@ class Rope:
     frequencies: Frequencies  # In radians per position.
     context: int  # As scaling lengthens it.
     amplitude: float = 1  # Of the cosines and the sines.
+    short: "Rope | None" = None  # LongRoPE's: what a sequence takes instead, as long as it fits that one's context.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,10 @@ class _Unscaled:
         """YaRN's and LongRoPE's, which may be left to follow from the two contexts."""
         return self.settings.number("factor", self.context / self.original)
 
+    def divided(self, key: str) -> Frequencies:
+        """The frequencies, each divided by its entry in that list."""
+        return np.divide(self.frequencies, self.settings.numbers(key, len(self.frequencies)), dtype=np.float32)
+
     def lengthened(self, factor: float) -> int:
         return max(self.context, min(int(self.original * factor), _LONGEST_CONTEXT))
 
@@ -57,9 +62,7 @@ def _linear(plain: _Unscaled) -> Rope:
 
 def _divisors(plain: _Unscaled) -> Rope:
     """GGUF's form of any scaling: a divisor for each frequency."""
-    divisors = plain.settings.numbers("divisors", len(plain.frequencies))
-    context = plain.lengthened(plain.settings.number("factor", 1))
-    return Rope(np.divide(plain.frequencies, divisors, dtype=np.float32), context)
+    return Rope(plain.divided("divisors"), plain.lengthened(plain.settings.number("factor", 1)))
 
 
 def _proportional(plain: _Unscaled) -> Rope:
@@ -97,6 +100,16 @@ def _yarn(plain: _Unscaled) -> Rope:
     return Rope(frequencies, plain.lengthened(factor), settings.number("attention_factor", amplitude))
 
 
+def _longrope(plain: _Unscaled) -> Rope:
+    """LongRoPE: a divisor for each frequency, from one list for short sequences and another for long ones."""
+    settings, factor, original = plain.settings, plain.factor, plain.original
+    if original < 2:
+        raise settings.invalid(ORIGINAL, "2 or more")
+    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
+    short = Rope(plain.divided("short_factor"), min(original, plain.context), amplitude)
+    return Rope(plain.divided("long_factor"), plain.context, amplitude, short) if original < plain.context else short
+
+
 def yarn_gain(factor: float, weight: float = 1) -> float:
     """What YaRN multiplies queries and keys by, for a context that is `factor` times as long."""
     return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -111,6 +124,7 @@ _SCALINGS: Final[dict[str, Callable[[_Unscaled], Rope]]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
     "proportional": _proportional,
     "divisors": _divisors,
 }
@@ -122,11 +136,15 @@ def rope_settings(config: Config) -> Config:
     return settings.inheriting(config, "rope_theta", _PARTIAL, ORIGINAL)
 
 
+def rope_kind(settings: Config) -> str:
+    return str(settings.require(settings.either("rope_type", "type"), *_SCALINGS))
+
+
 def read_rope(settings: Config, head_size: int, context: int, may_be_partial: bool) -> Rope:
     """The rotation of heads of this size, for a model that states this context. Rounding follows transformers' f32."""
     if nested := next((key for key, value in settings.values.items() if isinstance(value, dict)), None):
         settings.require(nested, None)
-    kind, size = settings.require(settings.either("rope_type", "type"), *_SCALINGS), head_size
+    kind, size = rope_kind(settings), head_size
     if kind != "proportional":
         size = int(size * (settings.number(_PARTIAL, 1) if may_be_partial else settings.require(_PARTIAL, 1)))
         if size % 2 or not 0 < size <= head_size:
@@ -136,15 +154,26 @@ def read_rope(settings: Config, head_size: int, context: int, may_be_partial: bo
     with np.errstate(all="ignore"):
         frequencies = np.reciprocal((np.float64(np.float32(theta)) ** exponents).astype(np.float32))
         rope = _SCALINGS[kind](_Unscaled(settings, frequencies, theta, context))
-        if not np.isfinite(rope.frequencies * rope.context * np.float32(rope.amplitude)).all():
+        fastest = np.maximum(rope.frequencies, (rope.short or rope).frequencies)
+        if not np.isfinite(fastest * rope.context * np.float32(rope.amplitude)).all():
             raise ModelError(f"RoPE's angles overflow with the base and factors in {settings.source}. Mend them.")
     return rope
 
 
-def turns(ropes: Sequence[Rope], positions: range) -> NDArray[np.float32]:
-    """RoPE's table. A position's row has the cosines and then the sines of each rotation in turn."""
-    columns = [np.empty((len(positions), 0))]
+def short_context(ropes: Sequence[Rope]) -> int:
+    """The most tokens that a sequence can have and still take LongRoPE's short frequencies. With no LongRoPE, 0."""
+    return max((rope.short.context for rope in ropes if rope.short), default=0)
+
+
+def turns(ropes: Sequence[Rope], rows: range) -> NDArray[np.float32]:
+    """Rows of RoPE's table, each with the cosines and then the sines of each rotation in turn.
+
+    The positions of short sequences come first, as many as `short_context` gives, and then those of all others.
+    """
+    positions, short, columns = np.array(rows)[:, None], short_context(ropes), [np.empty((len(rows), 0))]
+    is_short, positions = positions < short, np.where(positions < short, positions, positions - short)
     for rope in ropes:
-        angles = np.outer(np.array(positions, np.float32), rope.frequencies).astype(np.float64)
+        frequencies = np.where(is_short, (rope.short or rope).frequencies, rope.frequencies)
+        angles = (positions.astype(np.float32) * frequencies).astype(np.float64)
         columns += np.cos(angles) * rope.amplitude, np.sin(angles) * rope.amplitude
     return np.concatenate(columns, axis=1).astype(np.float32)

@@ -72,11 +72,12 @@ class Runner:
         tokens, positions, picks = list[int](), list[int](), list[int]()
         for chunk in chunks:
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-            positions += range(chunk.start, chunk.end)
+            first = self.geometry.short_context if chunk.sequence.is_long else 0
+            positions += range(first + chunk.start, first + chunk.end)
             picks += range(len(tokens) - chunk.picked, len(tokens))
         # These become addresses.
         assert end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
-        self._know_turns(end)
+        self._know_turns(max(positions) + 1)
         inputs = {net.tokens: tokens, net.positions: positions, net.picks: picks} | net.caches.inputs(chunks)
         call = self._call_for(inputs, len(chunks))
         for flat, values in zip(call.inputs, inputs.values(), strict=True):
@@ -99,7 +100,7 @@ class Runner:
 
     def _know_turns(self, end: int) -> None:
         if end > self._turns_known:
-            known = min(max(2 * end, self.net.page_size), self.geometry.context)  # A GPU gets a new copy each time.
+            known = min(max(2 * end, self.net.page_size), len(self._turns))  # A GPU gets a new copy each time.
             self._turns[self._turns_known : known] = turns(self.geometry.ropes, range(self._turns_known, known))
             self._program.bind({self.net.turns: self._turns})
             self._turns_known = known

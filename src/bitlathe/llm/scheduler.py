@@ -27,8 +27,9 @@ class Scheduler:
     Any thread may append to `sequences`. The oldest always advances, provided that it would fit the cache alone.
     """
 
-    def __init__(self, pools: Iterable[Pool], step_tokens: int, most_running: int) -> None:
-        self.pools, self.step_tokens = list(pools), step_tokens
+    def __init__(self, pools: Iterable[Pool], step_tokens: int, most_running: int, short_context: int = 0) -> None:
+        """A sequence that outgrows a `short_context` is computed again from its start, as LongRoPE needs."""
+        self.pools, self.step_tokens, self._short_context = list(pools), step_tokens, short_context
         self.most_running = min(most_running, step_tokens)  # Each has a token in every step.
         self.sequences: list[Sequence] = []
         self.tables: dict[Sequence, list[Table]] = {}  # One for each pool, of each running sequence in order.
@@ -50,6 +51,10 @@ class Scheduler:
             count, self._is_planned = 0, True
             while count < min(self.most_running, len(self.sequences)):
                 sequence = self.sequences[count]
+                if not sequence.is_long and 0 < self._short_context < len(sequence.tokens):
+                    while sequence in self.tables:  # The younger ones go too, so that those that run stay in order.
+                        self._release(self.running[-1])
+                    sequence.become_long()
                 if sequence.is_over and sequence not in self.tables:
                     del self.sequences[count]
                 elif self._grow(sequence) if sequence in self.tables else self._admit(sequence):

@@ -21,14 +21,19 @@ class Sequence(ABC):
         self.computed = 0  # The positions that are in its blocks.
         self.reused: int | None = None  # How many of them it found there, when it was first admitted.
         self.is_cancelled = False  # Any thread may set this. The next step frees its blocks.
+        self.is_long = False  # It has outgrown LongRoPE's short frequencies.
         self._prefixes: list[Prefix] = []
+
+    def become_long(self) -> None:
+        """Its keys will differ from those of a short sequence with the same tokens, so its prefixes get new names."""
+        self.is_long, self._prefixes = True, []
 
     def prefixes(self, page_size: int) -> list[Prefix]:
         """For each full page of its tokens, the name of the prefix that ends with that page."""
         known = self._prefixes
         for end in range((len(known) + 1) * page_size, len(self.tokens) + 1, page_size):
             page = array("q", self.tokens[end - page_size : end]).tobytes()
-            known.append(hashlib.sha256((known[-1] if known else b"") + page).digest())
+            known.append(hashlib.sha256((known[-1] if known else bytes(self.is_long)) + page).digest())
         return known
 
     @property

@@ -1,7 +1,9 @@
-"""What the engine knows of the one weight that holds a projection of all of a layer's experts."""
+"""The weights of the graph that hold several matrices: a projection of all of a layer's experts, or of its heads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer
 
 
@@ -12,3 +14,9 @@ class Stack:
     # For calibration: [tokens, choices] with the experts as floats, and [tokens, choices * columns] with their inputs.
     chosen: Buffer
     inputs: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Rearranged:
+    source: Buffer  # A matrix, as the checkpoint names it.
+    arrange: Callable[[Array], Array]  # From its values to [heads, outputs, inputs].

@@ -69,7 +69,8 @@ def load_weights(
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
     contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
     orders = (sha256(weight.rows.data).hexdigest() for weight in decoders if isinstance(weight, MergedWeight))
-    key = cache.cache_key("weights", net.tensors.identity, str(net.precision.method), *contents, *orders)
+    sources = (str(each.source.format) for each in net.rearranged.values())
+    key = cache.cache_key("weights", net.tensors.identity, str(net.precision.method), *contents, *orders, *sources)
     progress("Loading weights", 0, 0)
     content = cache.load(key)
     return views(cache.save(key, size, fill) if content is None else content)
@@ -100,9 +101,20 @@ def _jobs(
         members = net.stacks[weight].members if weight in net.stacks else (weight,)
         return {at * weight.extents[0] // len(members): tensors[each.name] for at, each in enumerate(members)}
 
+    def rearranged(weight: Buffer, format: Format) -> Encoded:
+        source = tensors[name := net.rearranged[weight].source.name]
+        values = source.values(0, source.shape[0], name)
+        matrices = net.rearranged[weight].arrange(values[:, np.argsort(source.order())] if source.order else values)
+        spaced = np.zeros((len(matrices), weight.extents[0] // len(matrices), weight.extents[1]), np.float32)
+        spaced[:, : matrices.shape[1]] = matrices
+        return encode(spaced.reshape(weight.extents), format, name=name)
+
     yield from (partial(copy_vector, vector) for vector in net.vectors)
     yield from (partial(derive, constant) for constant in net.derived)
     for weight, decoder in decoders.items():
+        if weight in net.rearranged:
+            yield partial(pack_rows, decoder, 0, partial(rearranged, weight, decoder.packing.format))
+            continue
         matrices = matrices_in(weight)
         if isinstance(weight, MergedWeight):
             # Rows that share a scale are read together, so a smaller piece would read them again and again.

@@ -9,6 +9,7 @@ from bitlathe.checkpoints.methods.bitsandbytes import BitsAndBytes
 from bitlathe.checkpoints.methods.compressed_tensors import CompressedTensors
 from bitlathe.checkpoints.methods.fp8 import Fp8
 from bitlathe.checkpoints.methods.gptq import Gptq
+from bitlathe.checkpoints.methods.mxfp4 import Mxfp4
 from bitlathe.checkpoints.shards import Shards
 from bitlathe.checkpoints.stored import Stored
 
@@ -27,4 +28,5 @@ METHODS: Final[dict[str, Callable[[Config], QuantMethod]]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "mxfp4": Mxfp4,
 }

@@ -94,6 +94,18 @@ def linear(g: Graph, x: Buffer, w: Buffer, bias: Buffer | None = None, loops: Se
     return y if bias is None else add(g, y, bias)
 
 
+def linear_by_head(g: Graph, x: Buffer, w: Buffer, outputs: int, format: Format) -> Buffer:
+    """Each of [tokens, heads, size], rounded to `format`, times its own matrix. `w` stacks them at equal intervals."""
+    tokens, (heads, size) = x.shape[0], map(static, x.shape[1:])
+    rows = convert(g, g.compute(x.name, (tokens * heads, size), lambda i, k: x[i // heads, i % heads, k]), format)
+    interval = static(w.shape[0]) // heads
+
+    def element(m: Expr, h: Expr, n: Expr) -> Expr:
+        return reduce(Op.ADD, size, lambda k: rows[m * heads + h, k] * w[h * interval + n, k], "k")
+
+    return g.create(compute("product", (tokens, heads, outputs), element, "mhn"))
+
+
 def rotate(g: Graph, x: Buffer, positions: Buffer, turns: Buffer, first: int, pairs: int) -> Buffer:
     """RoPE on [tokens, heads, size], pairing element i with i + `pairs`. The elements after those stay as they are.
 

@@ -45,6 +45,7 @@ class Attention:
         queries = net.rotate(self.on_queries(net, name, queries), self.rope)
         if self.source:
             keys, values = net.kept[f"{self.source}.{self.name}"]
+            net.tensors.waive(*(f"{name}.{part}." for part in ("k_proj", "v_proj", "k_norm")))  # They may be stored.
         else:
             keys = net.rotate(self.on_keys(net, name, others[0]), self.rope)
             net.kept[name] = keys, values = keys, self.on_values(net, name, others[-1])

@@ -37,6 +37,16 @@ def scaled(factor: float) -> Block:
     return lambda net, _, x: x if factor == 1 else nn.elementwise(net.graph, "scaled", lambda y: y * factor, x)
 
 
+def weighted(name: str) -> Block:
+    """Times the one number in the tensor of that name."""
+
+    def block(net: Network, scope: str, x: Buffer) -> Buffer:
+        weight = net.vector(within(scope, name), 1)
+        return nn.elementwise(net.graph, "weighted", lambda y: y * weight[0], x)
+
+    return block
+
+
 def softcapped(cap: float | None) -> Block:
     return lambda net, _, x: nn.elementwise(net.graph, "capped", lambda y: tanh(y * (1 / cap)) * cap, x) if cap else x
 

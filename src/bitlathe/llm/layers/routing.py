@@ -10,7 +10,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.sorting import top_k
 from bitlathe.ir.compute import reduce
-from bitlathe.ir.expr import Buffer, Expr, Op, exp, select
+from bitlathe.ir.expr import Buffer, Expr, Op, exp, select, static
 from bitlathe.ir.functions import sigmoid
 from bitlathe.llm.network import Network
 
@@ -43,6 +43,22 @@ class SoftmaxRouter:
         if self.is_normalised:
             return chosen, _divided(g, shares, _row_sums(g, shares))
         return chosen, _divided(g, shares, _row_sums(g, g.compute("shares", scores.shape, share)))
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledRouter:
+    """Gemma 4's: a `SoftmaxRouter` with a norm of its own, and a learned factor on each expert's weight."""
+
+    experts: int
+    choices: int
+    epsilon: float
+
+    def route(self, net: Network, name: str, x: Buffer) -> tuple[Buffer, Buffer]:
+        g, width = net.graph, static(x.shape[1])
+        gains, factors = net.vector(f"{name}.scale", width), net.vector(f"{name}.per_expert_scale", self.experts)
+        normed = nn.elementwise(g, "scaled", lambda y: y * width**-0.5, nn.rms_norm(g, x, gains, self.epsilon))
+        chosen, weights = SoftmaxRouter(self.experts, self.choices).route(net, name, normed)
+        return chosen, g.compute("weights", chosen.shape, lambda *i: weights[i] * factors[chosen[i]])
 
 
 @dataclass(frozen=True, slots=True)

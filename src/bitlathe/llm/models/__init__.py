@@ -8,7 +8,9 @@ from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.models.decoder import Family
+from bitlathe.llm.models.deepseek import DeepseekV3
 from bitlathe.llm.models.gemma import Gemma2, Gemma3
+from bitlathe.llm.models.gemma4 import Gemma4, Gemma4Unified
 from bitlathe.llm.models.gpt2 import Gpt2
 from bitlathe.llm.models.gpt_oss import GptOss
 from bitlathe.llm.models.granite import Granite, GraniteMoe, GraniteMoeHybrid, GraniteMoeShared
@@ -17,7 +19,7 @@ from bitlathe.llm.models.llama import Llama, SmolLm3
 from bitlathe.llm.models.mistral import Ministral3, Mistral, Mixtral
 from bitlathe.llm.models.olmo import Olmo2
 from bitlathe.llm.models.phi import Phi3
-from bitlathe.llm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from bitlathe.llm.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from bitlathe.llm.models.qwen_next import Qwen3Next, Qwen35, Qwen35Moe
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
@@ -25,8 +27,11 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
 ARCHITECTURES: Final[dict[str, type[Family]]] = {
+    "deepseek_v3": DeepseekV3,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "gpt2": Gpt2,
     "gpt_oss": GptOss,
     "granite": Granite,
@@ -47,16 +52,23 @@ ARCHITECTURES: Final[dict[str, type[Family]]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen3_vl_moe_text": Qwen3VlMoe,
+    "qwen3_vl_text": Qwen3Vl,
     "smollm3": SmolLm3,
 }
 # The models that wrap a text model with towers for other media, and its type where its own config names none.
 WRAPPERS: Final = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
+_MEDIA: Final = ("image", "video", "audio")
 
 
 def read_architecture(checkpoint: Checkpoint) -> Family:
@@ -71,6 +83,12 @@ def _text_config(outer: Config) -> Config:
     # Either config may tie the head. Tying matters only to a checkpoint that lacks one, and that could not run untied.
     is_tied = outer.flag("tie_word_embeddings", True) or config.flag("tie_word_embeddings", False)
     return replace(config, values={**config.values, "tie_word_embeddings": is_tied})
+
+
+def media_tokens(config: Config) -> dict[int, str]:
+    """The tokens that hold the place of other media than text, each with the name of its medium."""
+    keys = {medium: config.either(f"{medium}_token_id", f"{medium}_token_index") for medium in _MEDIA}
+    return {config.whole(key): medium for medium, key in keys.items() if key in config and "text_config" in config}
 
 
 def build_network(

@@ -23,8 +23,8 @@ _DEFAULTS: Final = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    mixing: Block  # It may carry values between tokens.
-    rest: Block  # It treats each token alone.
+    mixing: Block | None  # It keeps values for later tokens.
+    rest: Block  # No token depends on what it does for another.
 
 
 class Family:
@@ -41,6 +41,8 @@ class Family:
 
     def __init__(self, config: Config) -> None:
         usual = {**_DEFAULTS, **self.defaults}
+        if "rope_parameters" not in config:  # Here, null does not mean none.
+            config = replace(config, values={**config.values, "rope_parameters": usual.get("rope_parameters")})
         self.config = config = config.respelled(self.spellings).with_defaults(usual)
         config.require("is_causal", True)
         config.require("rope_interleaved", False)
@@ -63,9 +65,10 @@ class Family:
         """Add one step to the network's graph, and return the logits of its picked tokens."""
         x, head = self.embed(net)
         x = self.on_embeddings(net, self.root(net), x)
+        last = max(index for index, layer in enumerate(self.layers) if layer.mixing)
         for index, layer in enumerate(self.layers):
-            x = layer.mixing(net, self.scope(net, index), x)
-            if index == self.depth - 1:  # From here on, tokens no longer affect each other.
+            x = layer.mixing(net, self.scope(net, index), x) if layer.mixing else x
+            if index == last:  # From here on, tokens no longer affect each other.
                 x = nn.take_rows(net.graph, x, net.picks)
             x = layer.rest(net, self.scope(net, index), x)
         return self.on_logits(net, "", net.project(self.final_norm()(net, self.root(net), x), head))

@@ -30,7 +30,8 @@ class Gemma2(Family):
         "attn_logit_softcapping": 50,
         "final_logit_softcapping": 30,
     }
-    norm_offset = 1
+    norm_offset: ClassVar[float] = 1
+    causal_settings: ClassVar[tuple[Any, ...]] = (False,)  # Of use_bidirectional_attention.
 
     def read_activation(self) -> Activation:
         return read_activation(self.config, "hidden_activation", "gelu_pytorch_tanh")
@@ -46,7 +47,7 @@ class Gemma2(Family):
 
     def attention(self, index: int) -> Attention:
         config = self.config
-        config.require("use_bidirectional_attention", False)
+        config.require("use_bidirectional_attention", *self.causal_settings)
         softcap = config.optional("attn_logit_softcapping", Config.number)
         return replace(super().attention(index), scale=config.number("query_pre_attn_scalar") ** -0.5, softcap=softcap)
 

@@ -63,6 +63,31 @@ class Qwen3Moe(Qwen3):
         return Experts(router, config.count("moe_intermediate_size"), self.glu)
 
 
+class Qwen3Vl(Qwen3):
+    """The text model of Qwen3-VL. Its RoPE has three axes for images, which for text are one."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen3.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5}
+    window = Family.window
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 128000,
+        "rope_theta": 5e5,
+        "num_key_value_heads": 16,
+        "norm_topk_prob": True,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "tie_word_embeddings": True,
+    }
+    window = Family.window
+
+    def feed_forward(self, index: int) -> Block:
+        self.config.require("norm_topk_prob", True)  # transformers would ignore it.
+        return super().feed_forward(index)
+
+
 def has_experts(config: Config, layer: int) -> bool:
     is_dense = "mlp_only_layers" in config and layer in config.items("mlp_only_layers", int)
     return not is_dense and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
