@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
@@ -29,13 +30,14 @@ VARIANTS = [
 ]
 
 
-def declared(heads, key_heads, size, page, format, pages=PAGES, value_size=None, is_latent=False):
+def declared(heads, key_heads, size, page, format, pages=PAGES, value_size=None, is_latent=False, target=None):
     tokens, count = Size("tokens"), Size("sequences")
     batch = Batch(array("starts", i64, count + 1), array("lengths", i64, count), array("table", i64, count, pages))
     if is_latent:
         cache = PagedCache.latent("cache", pages, size, value_size, page, format)
     else:
-        cache = PagedCache.declare("cache", pages, key_heads, size, page, format, value_size)
+        transposes = backend_for(find_target(target)).transposes_keys
+        cache = PagedCache.declare("cache", pages, key_heads, size, page, format, value_size, transposes)
     return array("q", f32, tokens, heads, size), cache, batch
 
 
@@ -112,7 +114,7 @@ def case(
 
 
 def attend(target, *arguments, threads=2, atol=1e-5, **options):
-    g, arrays, y, expected, _ = case(*arguments, **options)
+    g, arrays, y, expected, _ = case(*arguments, target=target, **options)
     arrays = {buffer: guarded(values) for buffer, values in arrays.items()}
     compile_graph(g, "attention", find_target(target)).program(arrays, threads)
     np.testing.assert_allclose(arrays[y], expected, atol=atol)

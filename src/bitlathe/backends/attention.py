@@ -6,11 +6,12 @@ Segments of a long context may be visited apart and merged. A back end supplies 
 lanes or threads hold a row and how they reduce it.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Final
 
 import numpy as np
@@ -35,7 +36,7 @@ from bitlathe.ir.expr import (
 )
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import SHIFTER, DType, f32, i32
-from bitlathe.ir.walk import applied, masked
+from bitlathe.ir.walk import masked
 
 _LOWEST: Final = float(np.finfo(np.float32).min)  # A row maximum stays finite, since a row may see nothing of a page.
 _EXP2: Final = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)  # Minimax, within 1/2.
@@ -59,20 +60,26 @@ class SoftmaxState:
     denominator: Expr
     accumulator: Callable[[Expr], Expr]  # By column.
 
-    def merged(self, k: Builder, later: "SoftmaxState") -> "SoftmaxState":
-        """The state of both segments together. If either saw nothing, it is exactly the other's."""
-        row_max = k.let("row_max", maximum(self.row_max, later.row_max))
-        rescales = k.let("rescales", softmax_exp(select(iota(2) < 1, self.row_max, later.row_max) - row_max))
+    def merged(self, k: Builder, *later: "SoftmaxState") -> "SoftmaxState":
+        """The state of several segments together. One that saw nothing changes no bit of it."""
+        row_max = k.let("row_max", functools.reduce(maximum, (state.row_max for state in later), self.row_max))
+        maxima = self.row_max
+        for lane, state in enumerate(later, 1):
+            maxima = select(iota(1 + len(later)) < lane, maxima, state.row_max)
+        rescales = k.let("rescales", softmax_exp(maxima - row_max))
 
-        def add(own: Expr, added: Expr) -> Expr:
-            return fma(added, pick(rescales, [1]), own * pick(rescales, [0]))
+        def total(term: Callable[[SoftmaxState], Expr]) -> Expr:
+            result = term(self) * pick(rescales, [0])
+            for lane, state in enumerate(later, 1):
+                result = fma(term(state), pick(rescales, [lane]), result)
+            return result
 
-        denominator = add(self.denominator, later.denominator)
-        return SoftmaxState(row_max, denominator, lambda i: add(self.accumulator(i), later.accumulator(i)))
+        return SoftmaxState(row_max, total(lambda s: s.denominator), lambda i: total(lambda s: s.accumulator(i)))
 
-    def at(self, column: Expr) -> "SoftmaxState":
-        """The state of one column alone, for a thread that has no other."""
-        return replace(self, accumulator=lambda _: self.accumulator(column))
+    def only_if(self, exists: Expr) -> "SoftmaxState":
+        """This state, or else that of a segment that saw nothing."""
+        row_max, denominator = select(exists, self.row_max, _LOWEST), select(exists, self.denominator, 0)
+        return SoftmaxState(row_max, denominator, lambda column: select(exists, self.accumulator(column), 0))
 
     def finish(self, k: Builder, attention: Attention, token: Expr, head: Expr, columns: Iterable[Expr]) -> None:
         """Divide, and store the row's result. A fully masked row gives zeros if the attention says so, or else NaN."""
@@ -84,25 +91,24 @@ class SoftmaxState:
             k.store(*attention.result(token, head, column, self.accumulator(column) * factor))
 
 
-NOTHING_SEEN: Final = SoftmaxState(lift(_LOWEST, f32), lift(0, f32), lambda column: lift(0, f32))
-
-
 @dataclass(frozen=True, slots=True)
-class Record:
-    """A `SoftmaxState` in memory: `size` accumulators, then the row maximum, then the denominator."""
+class Record(SoftmaxState):
+    """A state in memory."""
 
-    at: Callable[[Index], Load]
-    size: int
+    row_max: Load
+    denominator: Load
+    accumulator: Callable[[Expr], Load]
 
-    @property
-    def state(self) -> SoftmaxState:
-        return SoftmaxState(self.at(self.size), self.at(self.size + 1), self.at)
+    @staticmethod
+    def packed(at: Callable[[Index], Load], size: int) -> "Record":
+        """In one array: `size` accumulators, then the row maximum, then the denominator."""
+        return Record(at(size), at(size + 1), at)
 
     def store(self, k: Builder, state: SoftmaxState, columns: Iterable[Expr]) -> None:
         for column in columns:
-            k.store(self.at(column), state.accumulator(column))
-        k.store(self.at(self.size), state.row_max)
-        k.store(self.at(self.size + 1), state.denominator)
+            k.store(self.accumulator(column), state.accumulator(column))
+        k.store(self.row_max, state.row_max)
+        k.store(self.denominator, state.denominator)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +139,12 @@ class AttentionTile(ABC):
 
     def __post_init__(self) -> None:
         self.heads = self.attention.heads
+        self.slots = self.heads.page_size  # A tile may take smaller pages than the attention has.
+
+    def page(self, index: Expr) -> Page:
+        parts = self.heads.page_size // self.slots
+        whole = self.attention.page(self.k, self.block, self.key_head, index // parts)
+        return whole if parts == 1 else whole.at(lambda slot: index % parts * self.slots + slot)
 
     def keep_state(self, allocate: Callable[..., Buffer], rows: int, partial_sum: DType) -> None:
         """Allocate each row's statistics. Every lane or thread keeps its own part of a denominator, until the end."""
@@ -166,6 +178,10 @@ class AttentionTile(ABC):
         """Loop over the same scores, each also with whether it is seen, unless it surely is."""
         return ((place, slots, seen.holds(row, slots)) for place, slots in self.own_scores(row, seen))
 
+    def guarded(self, score: Expr, is_seen: Expr) -> Expr:
+        """A score that reads no bias or mask out of bounds where it is not seen."""
+        return masked(score, is_seen)
+
     @abstractmethod
     def reduce_row(self, op: Op, part: Expr) -> Expr:
         """Combine the parts of a row that its lanes or threads hold."""
@@ -179,9 +195,6 @@ class AttentionTile(ABC):
         later, head = self.locate(row)
         return self.block.token + later, head
 
-    def query(self, row: Expr, element: Expr) -> Expr:
-        return applied(self.attention.value, self.attention.axes, (*self.point(row), element))
-
     def rescaled(self, row: Expr, value: Expr) -> Expr:
         return value * self.rescale[row]
 
@@ -191,7 +204,7 @@ class AttentionTile(ABC):
 
     def seen_pages(self) -> tuple[Expr, Expr]:
         """The first page that any row sees, and the one after the last."""
-        block, size = self.block, self.heads.page_size
+        block, size = self.block, self.slots
         first = self.k.let("first", block.first_seen(lift(0)) // size)
         return first, self.k.let("end", ceil_div(block.end(block.tokens - 1), size))
 
@@ -207,22 +220,25 @@ class AttentionTile(ABC):
                 k.store(accumulator, 0)
         for step in k.serial(end - first, "page"):
             index = first + step
-            start, page = index * self.heads.page_size, self.attention.page(k, self.block, self.key_head, index)
+            start, page = index * self.slots, self.page(index)
             seen = self._seen_slots(start)
             with self.products(index, page, seen):
-                self._score(start, page, seen)
+                self.score(start, page, seen)
                 self._exponentiate(page, seen)
+
+    def slot_of(self, position: Expr, start: Expr) -> Expr:
+        """A limit on positions, as one on the slots of the page that begins at `start`."""
+        return simplify(maximum(minimum(position - start, self.slots), 0))
 
     def _seen_slots(self, start: Expr) -> RowRanges:
         """The causal and window limits of each row, within the page that begins at position `start`."""
 
         def slot(position: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-            size = self.heads.page_size
-            return lambda row: simplify(maximum(minimum(position(self.locate(row)[0]) - start, size), 0))
+            return lambda row: self.slot_of(position(self.locate(row)[0]), start)
 
         return RowRanges(slot(self.block.first_seen) if self.block.window else lambda _: lift(0), slot(self.block.end))
 
-    def _score(self, start: Expr, page: Page, seen: RowRanges) -> None:
+    def score(self, start: Expr, page: Page, seen: RowRanges) -> None:
         """Turn the products into masked scores, and raise the row maxima."""
         k = self.k
         for row in self.rows():
@@ -231,8 +247,9 @@ class AttentionTile(ABC):
             for place, slots, is_seen in scores:
                 product = k.let("product", page.with_key_factor(slots, place))
                 score = self.attention.score(product, *self.point(row), start + slots)
-                score = k.let("score", score if is_seen is None else select(is_seen, masked(score, is_seen), -math.inf))
-                k.store(place, score)
+                if is_seen is not None:
+                    score = select(is_seen, self.guarded(score, is_seen), -math.inf)
+                k.store(place, score := k.let("score", score))
                 k.store(highest, maximum(score, highest))
             k.store(self.row_max[row], self.reduce_row(Op.MAX, highest))
 

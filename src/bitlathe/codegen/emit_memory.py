@@ -1,12 +1,11 @@
 """LLVM text for accesses to memory."""
 
-import math
 from functools import lru_cache
 from typing import Final, Protocol
 
 from bitlathe.codegen.llvm_text import FunctionText, mangled
 from bitlathe.ir import expr as e
-from bitlathe.ir.affine import Sum, lane_stride, run_start
+from bitlathe.ir.affine import Sum, lane_stride, run_alignment, run_start
 from bitlathe.ir.expr import Buffer, Expr, Memory
 from bitlathe.ir.types import DType, boolean, i32, i64, llvm_type
 
@@ -171,7 +170,4 @@ def _from_whole_vectors(place: e.Load) -> Expr | None:
 @lru_cache(maxsize=1 << 10)
 def _proven_alignment(place: e.Load) -> int:
     """A GPU reads a vector in one piece only if it is aligned."""
-    if place.buffer.strides is not None or (first := run_start(place.indices[0])) is None:
-        return 1
-    start = Sum.of(first)
-    return math.gcd(math.gcd(start.constant, *start.terms.values()) * place.buffer.dtype.nbytes, 16)
+    return run_alignment(place.buffer, place.indices[0])

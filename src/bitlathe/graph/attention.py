@@ -20,8 +20,8 @@ from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.functions import tanh
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import DType, boolean, f32
-from bitlathe.ir.walk import applied, loads
+from bitlathe.ir.types import DType, bf16, boolean, f16, f32
+from bitlathe.ir.walk import applied, loads, walk
 
 Matrix: TypeAlias = Callable[[Expr, Expr], Expr]  # An element, from its row and its column.
 
@@ -108,6 +108,15 @@ class Page:
     with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
     with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
 
+    def at(self, source: Callable[[Expr], Expr]) -> "Page":
+        """A page whose every slot is the `source` of it in this one."""
+        return Page(
+            lambda element, slot: self.keys(element, source(slot)),
+            lambda slot, column: self.values(source(slot), column),
+            lambda slot, product: self.with_key_factor(source(slot), product),
+            lambda slot, weight: self.with_value_factor(source(slot), weight),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Batch(Composite):
@@ -147,14 +156,19 @@ class Attention(Operation):
     def heads(self) -> Heads: ...
 
     @property
-    @abstractmethod
-    def context(self) -> tuple[Expr, Expr]:
-        """How many sequences the tokens belong to, and the most pages that one token sees."""
+    def sequences(self) -> Expr:
+        """How many sequences the tokens belong to."""
+        return lift(1)
 
     @property
     @abstractmethod
-    def may_round(self) -> bool:
-        """Whether tensor cores may take the queries and the weights in the keys' own type."""
+    def longest_context(self) -> Expr:
+        """At least as many positions as any token sees."""
+
+    @property
+    @abstractmethod
+    def operand_type(self) -> DType | None:
+        """The 16-bit type to which tensor cores may round the queries, keys, weights and values, if there is one."""
 
     @property
     def stored_as(self) -> str:
@@ -173,6 +187,9 @@ class Attention(Operation):
 
     @abstractmethod
     def page(self, k: Builder, block: QueryBlock, key_head: Expr, index: Expr) -> Page: ...
+
+    def query(self, token: Expr, head: Expr, element: Expr) -> Expr:
+        return applied(self.value, self.axes, (token, head, element))
 
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
         """The softmax's input: the product of a query and a key, with any scale, soft cap, bias and mask."""
@@ -232,9 +249,19 @@ class PagedAttention(Attention):
         return Heads(*sizes, keys.codes.dtype, True, keys.is_transposed, is_latent=self.values == keys)
 
     @property
-    def context(self) -> tuple[Expr, Expr]:
-        sequences, pages = self.batch.block_table.shape
-        return sequences, minimum(pages, ceil_div(self.window, self.keys.slots) + 1) if self.window else pages
+    def sequences(self) -> Expr:
+        return self.batch.lengths.shape[0]
+
+    @property
+    def longest_context(self) -> Expr:
+        positions = self.batch.block_table.shape[1] * self.keys.slots
+        return minimum(positions, self.window + self.keys.slots) if self.window else positions
+
+    @property
+    def operand_type(self) -> DType | None:
+        """A weight times a value's scale needs the exponents of bf16."""
+        stored = bf16 if self.keys.format.is_scaled else self.keys.codes.dtype
+        return stored if self.may_round and stored.bits == 16 else None
 
     @property
     def stored_as(self) -> str:
@@ -311,14 +338,16 @@ class DenseAttention(Attention):
         return Heads(self.group, self.size, static(self.shape[2]), self.page_size, stored)
 
     @property
-    def context(self) -> tuple[Expr, Expr]:
-        return lift(1), ceil_div(self.positions, self.page_size)
+    def longest_context(self) -> Expr:
+        return self.positions
 
     @property
-    def may_round(self) -> bool:
-        """If the operands and the result are all of one narrow type. PyTorch's fused kernels then round too."""
+    def operand_type(self) -> DType | None:
+        """That of the operands, if the result is rounded to it before any use. PyTorch's kernels then round too."""
+        uses = (use for use in walk(self.epilogue.value) if self.epilogue.total in use.children)
+        rounded = {use.dtype if isinstance(use, Cast) else f32 for use in uses} or {f32}
         types = {x.source.dtype if isinstance(x, Cast) else x.dtype for x in (self.value, self.key, self.cell)}
-        return types == {self.output.dtype} == {self.heads.dtype}
+        return types.pop() if types == rounded and types in ({f16}, {bf16}) else None
 
     def step(self, sizes: Sizes) -> AttentionSizes:
         tokens, heads, positions = (at_sizes(extent, sizes) for extent in (*self.shape[:2], self.positions))

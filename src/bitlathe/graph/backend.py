@@ -29,6 +29,7 @@ class Backend(ABC):
     """A target's own passes, operands, templates, cost model and runtime."""
 
     keeps_sum_order: ClassVar[bool]  # Whether a sum's bits are the same however it is shared among threads.
+    transposes_keys: ClassVar[bool] = True  # Whether a page of a KV cache holds each element of its keys as a row.
     task_elements: ClassVar[int]  # The elements of fused rows that pay for a task.
     private_elements: ClassVar[float]  # The longest row that such a task can keep to itself.
     quantised_activations: ClassVar[Format]  # What a model rounds the inputs of quantised weights to, by default.

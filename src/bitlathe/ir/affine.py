@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Final
 
-from bitlathe.ir.expr import Binary, Broadcast, Cast, Const, Expr, Interval, Iota, Op, Select, Size, Var, lift
+from bitlathe.ir.expr import Binary, Broadcast, Buffer, Cast, Const, Expr, Interval, Iota, Op, Select, Size, Var, lift
 from bitlathe.ir.types import i64
 from bitlathe.ir.walk import loads, rewrite, variables
 
@@ -189,3 +189,11 @@ def run_start(index: Expr) -> Expr | None:
     """The first lane of a vector index, if its lanes are consecutive."""
     form = lane_stride(index)
     return form[0] if form and form[1] == 1 else None
+
+
+def run_alignment(buffer: Buffer, offset: Expr) -> int:
+    """The bytes, up to 16, that surely divide the address of a run of elements. It is 1 if they are no run."""
+    if buffer.strides is not None or (first := run_start(offset)) is None:
+        return 1
+    start = Sum.of(first)
+    return math.gcd(math.gcd(start.constant, *start.terms.values()) * buffer.dtype.nbytes, 16)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from bitlathe.backends.gpu.attention import template
 from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.ir.expr import Size
@@ -21,22 +20,21 @@ HEADS_INSIDE = (0, 2, 1, 3)
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "mask", "is_causal", "order", "parts", "instruction"),
+    ("shape", "dtype", "mask", "is_causal", "order", "instruction"),
     [
-        ((2, 1, 3, 7, 45, 20, 43), f32, "add", False, None, 1, "fma"),
-        ((1, 2, 1, 37, 35, 3, 8), f32, "keep", True, HEADS_INSIDE, 2, "fma"),
-        ((1, 2, 2, 1, 100, 32, 32), f16, None, False, (0, 1, 3, 2), 3, "fma"),
-        ((1, 1, 1, 3, 270, 16, 16), f16, "keep", False, None, 2, "mma.f32.f16.f16"),
-        ((1, 2, 3, 25, 45, 32, 16), f16, "add", False, HEADS_INSIDE, 1, "mma.f32.f16.f16"),
-        ((2, 1, 1, 70, 67, 16, 48), bf16, "keep", True, None, 1, "mma.f32.bf16.bf16"),
-        ((1, 1, 1, 9, 70, 16, 16), f16, None, True, (2, 3, 0, 1), 1, "mma.f32.f16.f16"),
+        ((2, 1, 3, 7, 45, 20, 43), f32, "add", False, None, "fma"),
+        ((1, 2, 1, 37, 35, 3, 8), f32, "keep", True, HEADS_INSIDE, "fma"),
+        ((1, 2, 2, 1, 300, 32, 32), f16, None, False, (0, 1, 3, 2), "mma.f32.f16.f16"),
+        ((1, 1, 1, 3, 530, 24, 8), f16, "keep", False, None, "mma.f32.f16.f16"),
+        ((1, 2, 3, 25, 45, 32, 16), f16, "add", False, HEADS_INSIDE, "mma.f32.f16.f16"),
+        ((2, 1, 1, 70, 67, 16, 48), bf16, "keep", True, None, "mma.f32.bf16.bf16"),
+        ((1, 1, 1, 9, 70, 16, 16), f16, None, True, (2, 3, 0, 1), "mma.f32.f16.f16"),
     ],
 )
 @pytest.mark.parametrize("is_symbolic", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_it_keeps_its_scores_on_chip_and_matches_pytorch(
-    shape, dtype, mask, is_causal, order, parts, instruction, is_symbolic, monkeypatch
+    shape, dtype, mask, is_causal, order, instruction, is_symbolic
 ):
-    monkeypatch.setattr(template, "_MOST_PARTS", parts)
     q, k, v = (x.astype(dtype.numpy) for x in operands(*shape))
     bias = normal(*shape[3:5], seed=3)
     bias[0] = -2  # A fully masked row.
@@ -45,15 +43,14 @@ def test_it_keeps_its_scores_on_chip_and_matches_pytorch(
     g, inputs, y = attention_of(q, k, v, bias, is_causal, lengths, (order,) * 3)
     (group,) = groups_of(g, NEWEST)
     launches = launches_at(group, {"tokens": shape[3], "positions": shape[4]}, find_target(NEWEST))
-    assert [launch.instruction for launch in launches] == [instruction, "fma"][:parts]
+    assert [launch.instruction for launch in launches] == [instruction]
     result = exact(run_graph(g, inputs, NEWEST)[y])
     np.testing.assert_allclose(result, expected(q, k, v, bias, is_causal), atol=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize(("dtype", "parts"), [(f32, 1), (f32, 2), (f16, 1)])
-def test_hidden_rows_nans_and_infinities_are_pytorchs(dtype, parts, monkeypatch):
-    monkeypatch.setattr(template, "_MOST_PARTS", parts)
-    (q, k, v), bias = operands(key_heads=1, tokens=7, positions=40), np.zeros((7, 40), np.float32)
+@pytest.mark.parametrize(("dtype", "positions"), [(f32, 40), (f32, 260), (f16, 40)])  # Two blocks share the longest.
+def test_hidden_rows_nans_and_infinities_are_pytorchs(dtype, positions):
+    (q, k, v), bias = operands(key_heads=1, tokens=7, positions=positions), np.zeros((7, positions), np.float32)
     bias[0], bias[1, :36], bias[2], bias[3, 38] = -np.inf, -np.inf, np.finfo(np.float32).min, np.inf
     bias[4], bias[4, 5], q[0, 0, 5, 3] = -np.inf, np.nan, np.nan
     q, k, v = (x.astype(dtype.numpy) for x in (q, k, v))

@@ -1,6 +1,4 @@
-"""The rules, attention and whole models on a GPU."""
-
-from dataclasses import replace
+"""The rules and whole models on a GPU."""
 
 import numpy as np
 import pytest
@@ -8,8 +6,6 @@ import torch
 
 import bitlathe as bl
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.backends.gpu.attention import template as attention
-from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
@@ -18,7 +14,6 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
-from tests.support import paged_attention
 from tests.support.arrays import normal
 from tests.support.commands import bitlathe
 from tests.support.gpus import GPU_TARGETS, NEWEST
@@ -63,47 +58,6 @@ def test_a_norm_takes_any_number_of_rows():
             torch.from_numpy(arrays[x]), [200], torch.from_numpy(arrays[gain]), 1e-5
         )
         np.testing.assert_allclose(arrays[y], expected, rtol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("sequences", "shape", "most_parts"),
-    [
-        ([(1, 1), (37, 12), (9, 0), (70, 4)], (6, 2, 64, 32, F16), 1),
-        ([(100, 3)], (2, 2, 6, 32, F32), 3),
-        ([(65, 1), (1, 1), (32, 1)], (7, 1, 80, 32, BF16), 2),
-        ([(40, 1)], (20, 1, 16, 32, F16), 1),
-        ([(70, 9), (3, 3)], (2, 1, 8, 32, F16, 5), 1),
-        ([(130, 1)], (2, 1, 8, 32, "int8", 70), 2),
-    ],
-)
-def test_attention_over_shuffled_pages_matches_pytorch(sequences, shape, most_parts, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_PARTS", most_parts)
-    paged_attention.attend(NEWEST, sequences, *shape)
-
-
-@pytest.mark.parametrize("shape", [(6, 2, 64, 32, F16), (7, 1, 16, 32, BF16), (1, 1, 128, 32, F16)], ids=str)
-def test_attention_on_tensor_cores_matches_pytorch(shape):
-    g, arrays, y, expected, _ = paged_attention.case([(1, 1), (70, 45), (9, 0), (33, 2)], *shape)
-    g.operations[0] = replace(g.operations[0], may_round=True)
-    compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
-    error = np.abs(arrays[y] - expected).max()
-    assert 1e-5 < error < (3e-3 if shape[-1] is F16 else 3e-2)  # A smaller one would mean that it ran in f32.
-
-
-def test_a_window_on_tensor_cores_matches_pytorch():
-    g, arrays, y, expected, _ = paged_attention.case([(110, 40)], 2, 1, 16, 32, F16, 20)
-    g.operations[0] = replace(g.operations[0], may_round=True)
-    compile_graph(g, "attention", find_target("emulate:sm_80")).program(arrays)
-    assert 1e-5 < np.abs(arrays[y] - expected).max() < 3e-3
-
-
-def test_an_overflowed_value_cannot_reach_earlier_tokens(monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_PARTS", 1)
-    g, arrays, y, expected, _ = paged_attention.case([(9, 9)], 2, 2, 16, 32, F16)
-    arrays[g.operations[0].values.codes][:, :, 8] = np.inf
-    compile_graph(g, "attention", find_target(NEWEST)).program(arrays)
-    np.testing.assert_allclose(arrays[y][:8], expected[:8], atol=1e-5)
-    assert not np.isfinite(arrays[y][8]).any()
 
 
 @pytest.fixture(scope="module")

@@ -42,6 +42,7 @@ from bitlathe.targets.ptx import inline
 
 _STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
 _SHORTEST_FUSED_ROW: Final = 16
+_DENSE_PAGE: Final = 64  # The most positions in a step of attention over arrays.
 _HALF_NORMALS: Final = 2**-14, 65504
 
 
@@ -50,6 +51,7 @@ class GpuBackend(Backend):
     gpu: Gpu
 
     keeps_sum_order = False
+    transposes_keys = False
     task_elements = 1  # A team of threads takes each row.
     private_elements = 1  # Every thread of the team has it in a register.
     quantised_activations = float_activations = BF16  # It has f32's range, so nothing overflows.
@@ -99,7 +101,7 @@ class GpuBackend(Backend):
         return g
 
     def fuse(self, graph: Graph) -> Graph:
-        return find_attention(graph, self.page_size)
+        return find_attention(graph, _DENSE_PAGE)
 
     def pack_layer(self, packer: Packer, layer: Match) -> Compute:
         if not layer.columns.variables or not (layer.is_linear or packer.weights):

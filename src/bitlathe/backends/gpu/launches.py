@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from bitlathe.backends.gpu.attention.template import attention_launches
+from bitlathe.backends.gpu.attention.template import attention_launch
 from bitlathe.backends.gpu.custom import custom_launch
 from bitlathe.backends.gpu.gemm.cost import solve
 from bitlathe.backends.gpu.gemm.product import Product
@@ -41,6 +41,6 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
         case Scan():
             return [scan_launch(group, gpu)] if math.prod(map(size, (*group.shape, group.steps))) else []
         case Attention():
-            return attention_launches(group, size, gpu)
+            return [attention_launch(group, size, gpu)] if all(map(size, group.shape)) else []
     assert isinstance(group, Contraction), f"a GPU has no kernel for a {type(group).__name__}"
     return []

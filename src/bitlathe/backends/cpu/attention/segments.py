@@ -47,9 +47,9 @@ class Merge(Composite):
                 whole = record_in(k.scratch("merged", f32, static(length)), size)
                 for index in k.serial(extra + 1, "segment"):
                     part = record_in(self.records, size, index, sequence, head)
-                    absorb(k, whole, part.state, index.equals(0), target)
+                    absorb(k, whole, part, index.equals(0), size, target)
                 token = k.let("token", split.batch.starts[sequence])
-                whole.state.finish(k, self.attention, token, head, columns(k, size, target))
+                whole.finish(k, self.attention, token, head, columns(k, size, target))
         return k.kernel("merge")
 
     def summary(self, sizes: Sizes, target: Cpu) -> Summary:

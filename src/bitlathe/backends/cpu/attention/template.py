@@ -120,7 +120,7 @@ class _VectorTile(AttentionTile):
         first, self.end_page = self.seen_pages()
         for row in self.rows():
             for element in columns(k, heads.size, cpu):
-                k.store(self.queries[row, element], self.query(row, element))
+                k.store(self.queries[row, element], self.attention.query(*self.point(row), element))
         if self.kernel.segment_pages:
             state = self.in_segments(first, self.end_page, self.kernel.segment_pages, part)
         else:
@@ -145,8 +145,8 @@ class _VectorTile(AttentionTile):
             start = k.let("start", (earliest + index) * pages)
             self.accumulate(k.let("first", maximum(start, first)), minimum(start + pages, end))
             for row in self.rows():
-                absorb(k, record_in(merged, size, row), self.state(row), index.equals(0), self.cpu)
-        return lambda row: record_in(merged, size, row).state
+                absorb(k, record_in(merged, size, row), self.state(row), index.equals(0), size, self.cpu)
+        return lambda row: record_in(merged, size, row)
 
     def rows(self) -> Iterator[Expr]:
         return self.k.serial(self.count, "row")
@@ -206,15 +206,15 @@ def record_length(size: int) -> int:
 
 
 def record_in(buffer: Buffer, size: int, *place: Expr) -> Record:
-    return Record(lambda element: buffer[*place, element], size)
+    return Record.packed(lambda element: buffer[*place, element], size)
 
 
-def absorb(k: Builder, record: Record, later: SoftmaxState, is_first: Expr, cpu: Cpu) -> None:
+def absorb(k: Builder, record: Record, later: SoftmaxState, is_first: Expr, size: int, cpu: Cpu) -> None:
     """Merge the next segment's state into a record."""
     with k.when(is_first):
-        record.store(k, later, columns(k, record.size, cpu))
+        record.store(k, later, columns(k, size, cpu))
     with k.otherwise():
-        record.store(k, record.state.merged(k, later), columns(k, record.size, cpu))
+        record.store(k, record.merged(k, later), columns(k, size, cpu))
 
 
 def _runs(k: Builder, first: Expr, end: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
