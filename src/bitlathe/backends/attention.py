@@ -136,6 +136,7 @@ class AttentionTile(ABC):
     run: int = field(init=False)  # The lanes of each of `own_scores`.
 
     exp = staticmethod(softmax_exp)
+    greater = staticmethod(maximum)  # It may pass over a NaN, which reaches its row through the denominator.
 
     def __post_init__(self) -> None:
         self.heads = self.attention.heads
@@ -178,9 +179,9 @@ class AttentionTile(ABC):
         """Loop over the same scores, each also with whether it is seen, unless it surely is."""
         return ((place, slots, seen.holds(row, slots)) for place, slots in self.own_scores(row, seen))
 
-    def guarded(self, score: Expr, is_seen: Expr) -> Expr:
-        """A score that reads no bias or mask out of bounds where it is not seen."""
-        return masked(score, is_seen)
+    def computed(self, score: Expr, is_seen: Expr | None) -> Expr:
+        """A score as the back end computes it. Where it is not seen, it must read no bias or mask out of bounds."""
+        return score if is_seen is None else masked(score, is_seen)
 
     @abstractmethod
     def reduce_row(self, op: Op, part: Expr) -> Expr:
@@ -246,11 +247,10 @@ class AttentionTile(ABC):
             highest = k.variable("highest", self.row_max[row].broadcast(self.run))
             for place, slots, is_seen in scores:
                 product = k.let("product", page.with_key_factor(slots, place))
-                score = self.attention.score(product, *self.point(row), start + slots)
-                if is_seen is not None:
-                    score = select(is_seen, self.guarded(score, is_seen), -math.inf)
-                k.store(place, score := k.let("score", score))
-                k.store(highest, maximum(score, highest))
+                score = self.computed(self.attention.score(product, *self.point(row), start + slots), is_seen)
+                score = k.let("score", score if is_seen is None else select(is_seen, score, -math.inf))
+                k.store(place, score)
+                k.store(highest, self.greater(score, highest))
             k.store(self.row_max[row], self.reduce_row(Op.MAX, highest))
 
     def _exponentiate(self, page: Page, seen: RowRanges) -> None:

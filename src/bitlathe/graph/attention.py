@@ -108,6 +108,9 @@ class Page:
     with_key_factor: Callable[[Expr, Expr], Expr] = lambda slot, product: product
     with_value_factor: Callable[[Expr, Expr], Expr] = lambda slot, weight: weight
 
+    def key_rows(self, slot: Expr, element: Expr) -> Expr:
+        return self.keys(element, slot)
+
     def at(self, source: Callable[[Expr], Expr]) -> "Page":
         """A page whose every slot is the `source` of it in this one."""
         return Page(

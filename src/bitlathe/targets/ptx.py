@@ -94,6 +94,16 @@ def quick_exp(x: Expr) -> Expr:
     return _ptx("ex2.approx.ftz.f32 #out, #0;", x.dtype, result=x.dtype, by_lane=True)(x * math.log2(math.e))
 
 
+def quick_tanh(x: Expr) -> Expr:
+    """On the special-function unit, to 11 bits."""
+    return _ptx("tanh.approx.f32 #out, #0;", x.dtype, result=x.dtype, by_lane=True)(x)
+
+
+def greater_number(a: Expr, b: Expr) -> Expr:
+    """The maximum in one instruction. A NaN on either side gives the other."""
+    return _ptx("max.f32 #out, #0, #1;", a.dtype, b.dtype, result=a.dtype, by_lane=True)(a, b)
+
+
 def exchange(x: Expr, distance: int) -> Expr:
     """The value of the thread whose number differs in these bits."""
     return _ptx(f"shfl.sync.bfly.b32 #out, #0, {distance}, 31, -1;", x.dtype, result=x.dtype, by_lane=True)(x)

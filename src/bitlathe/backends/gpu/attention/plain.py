@@ -43,7 +43,7 @@ class PlainTile(RegisterTile):
             k.store(self.scores[row, 0], 0)
         for at in shared_out(k, self.heads.size // piece, self.lane // self.slots, sharers, unrolled=False):
             elements = at * piece + iota(piece)
-            key = k.let("key", keys.read(lambda slot, i: page.keys(i, slot), self.own_slots(lift(0)), elements))
+            key = k.let("key", keys.read(page.key_rows, self.own_slots(lift(0)), elements))
             for row in self.rows():
                 for first in range(0, piece, lanes):
                     query = self.queries[self.query_row(row), at * piece + first + iota(lanes)]

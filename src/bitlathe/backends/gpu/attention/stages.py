@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from bitlathe.graph.attention import Matrix
 from bitlathe.ir.affine import run_alignment
 from bitlathe.ir.builder import Builder, loop_variable
-from bitlathe.ir.expr import Buffer, Expr, Load, ceil_div, iota, lift, minimum, select
+from bitlathe.ir.expr import Buffer, Expr, Interval, Load, Var, ceil_div, iota, lift, minimum, select
 from bitlathe.ir.simplify import recombined, simplify
-from bitlathe.ir.types import DType, f32
+from bitlathe.ir.types import DType, f32, i32, i64, u32
 from bitlathe.ir.walk import loads, substitute
 from bitlathe.schedule.loops import shared_out
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
+
+
+def is_between(slot: Expr, first: Expr, end: Expr, thread: Expr) -> Expr:
+    """`first <= slot < end`, in 32 bits. The thread's own offset goes on the limits, and leaves the slot a constant."""
+    constant = simplify(substitute(slot, {thread: lift(0)}))
+    offset = simplify(slot - constant)
+    is_before_end = constant.cast(i32) < (end - offset).cast(i32)
+    return is_before_end if first is lift(0) else is_before_end & (constant.cast(i32) >= (first - offset).cast(i32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +34,9 @@ class Staging:
     source: Buffer | None  # The array whose bytes are copied, asynchronously. If None, elements pass through registers.
 
     @staticmethod
-    def of(matrix: Matrix, rows: int, size: int, width: int, dtype: DType, decodes: bool = False) -> "Staging":
+    def of(matrix: Matrix, size: int, dtype: DType, decodes: bool = False) -> "Staging":
         """As `dtype`; or as they are stored, if their reader `decodes` them."""
-        row, column = loop_variable("row", rows), loop_variable("column", size)
+        row, column = Var("row", i64, Interval(0)), loop_variable("column", size)
         element = matrix(row, column)
         read = loads(element)
         for load in read:
@@ -38,9 +46,9 @@ class Staging:
             if is_usable and is_plain and size % piece == 0 and sum(each.buffer is load.buffer for each in read) == 1:
                 run = substitute(load.indices, {column: loop_variable("piece", size // piece) * piece + iota(piece)})
                 if run_alignment(load.buffer, simplify(recombined(load.buffer.offset(run)))) == ptx.COPY_BYTES:
-                    return Staging(size, width, load.dtype, piece, load.buffer)
+                    return Staging(size, size, load.dtype, piece, load.buffer)
         narrowest = min([dtype.nbytes, *(load.dtype.nbytes for load in read)])
-        return Staging(size, width, dtype, math.gcd(size, ptx.COPY_BYTES // narrowest), None)
+        return Staging(size, size, dtype, math.gcd(size, ptx.COPY_BYTES // narrowest), None)
 
     @property
     def row_bytes(self) -> int:
@@ -74,19 +82,20 @@ class Stage:
     def fill(self, k: Builder, matrix: Matrix, first: Expr, end: Expr, thread: Expr, threads: int, gpu: Gpu) -> None:
         """Stage the rows from `first` up to `end`. The others are zero, since zero times what they hold may not be.
 
-        The threads that shared memory serves together move neighbouring pieces.
+        So many neighbouring `threads` share the work. Those that the banks serve together move neighbouring pieces.
         """
         s = self.staging
         across = gpu.bank_row // (s.piece * s.dtype.nbytes)
-        for row in shared_out(k, self.buffer.extents[1], thread // across, threads // across):
+        for row in shared_out(k, self.buffer.extents[1], thread % threads // across, threads // across):
             for piece in shared_out(k, s.width // s.piece, thread % across, across):
-                column, exists = piece * s.piece, row < end if first is lift(0) else (row >= first) & (row < end)
+                column, exists = piece * s.piece, is_between(row, first, end, thread)
                 exists = exists & (column < s.size) if s.width > s.size else exists
                 if s.source:
                     k.run(ptx.copy_16_bytes(self[row, column], self._source(matrix(row, column)), exists))
                 else:
                     elements = matrix(row, minimum(piece, s.size // s.piece - 1) * s.piece + iota(s.piece))
-                    k.store(self[row, column + iota(s.piece)], select(exists, elements.cast(s.dtype), 0))
+                    words = select(exists, elements.broadcast(s.piece).cast(s.dtype).bitcast(u32), 0)
+                    k.store(self[row, column + iota(s.piece)], words.bitcast(s.dtype))
         k.run(ptx.commit_copies())
 
     def _source(self, elements: Expr) -> Load:

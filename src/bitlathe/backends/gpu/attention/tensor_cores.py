@@ -13,9 +13,10 @@ from bitlathe.backends.attention import RowRanges
 from bitlathe.backends.gpu.attention.stages import Stage
 from bitlathe.backends.gpu.attention.tile import RegisterTile
 from bitlathe.graph.attention import Page
-from bitlathe.ir.expr import Buffer, Expr, iota, lift, pick
+from bitlathe.ir.expr import Buffer, Expr, Math, MathOp, iota, lift, pick
 from bitlathe.ir.layout import Axis, Layout, repeat, spatial
 from bitlathe.ir.types import u32
+from bitlathe.ir.walk import rewrite
 from bitlathe.targets import ptx
 
 
@@ -41,6 +42,12 @@ class MmaTile(RegisterTile):
         return turn * self.sums.shape[0] + self.sums.held_by(self.lane, (iota(self.lanes), lift(0)))[0]
 
     own_slots = warp_columns
+
+    def computed(self, score: Expr, is_seen: Expr | None) -> Expr:
+        def quick(expr: Expr) -> Expr:
+            return ptx.quick_tanh(*expr.operands) if isinstance(expr, Math) and expr.op is MathOp.TANH else expr
+
+        return rewrite(super().computed(score, is_seen), quick)
 
     def multiply_keys(self, keys: Stage, page: Page) -> None:
         mma = self.mma

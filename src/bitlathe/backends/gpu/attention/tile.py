@@ -9,23 +9,24 @@ A crew has one stage for keys and one for values, and fills each while it multip
         multiply by the values
 """
 
+import operator
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Final
 
 from bitlathe.backends.attention import AttentionTile, RowRanges
 from bitlathe.backends.gpu.attention.merge import PARTS, Merger
-from bitlathe.backends.gpu.attention.stages import Stage
+from bitlathe.backends.gpu.attention.stages import Stage, is_between
 from bitlathe.backends.gpu.attention.tiling import Tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.backends.gpu.loops import across_warp
 from bitlathe.graph.attention import Page
 from bitlathe.ir.expr import Expr, Fold, Load, Op, ceil_div, iota, lift, maximum, minimum, unflatten
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import f32, i64
+from bitlathe.ir.types import f32, i64, u32
 from bitlathe.ir.walk import substitute
 from bitlathe.targets import ptx
 
@@ -45,14 +46,28 @@ class RegisterTile(AttentionTile):
     head: Expr  # The first.
     thread: Expr
 
+    greater = staticmethod(ptx.greater_number)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         t, threads = self.tiling, self.tiling.gpu.warp
-        self.slots, self.lane = t.slots, self.thread % threads
+        self.slots = t.slots
         self.warp = self.k.let("warp", ptx.uniform(self.thread // threads).cast(i64), t.threads // threads)
         self.crew, row, column = unflatten(self.warp, tuple(map(lift, (t.crews, t.row_warps, t.column_warps))))
         self.first_row, self.first_column = row * t.warp_rows, column * t.warp_columns
         self.whole_page = RowRanges(lambda row: lift(0), lambda row: lift(self.slots))
+
+    @property
+    def lane(self) -> Expr:
+        return self.thread % self.tiling.gpu.warp
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """What follows from the thread's number is worked out anew, and holds no registers through the main loop."""
+        known = self.thread
+        self.thread = self.k.let("thread", ptx.pinned(known.cast(u32)).cast(i64), self.tiling.threads)
+        yield
+        self.thread = known
 
     @abstractmethod
     def allocate(self) -> None:
@@ -99,10 +114,11 @@ class RegisterTile(AttentionTile):
             self.end_page = k.let("end", minimum(first + share, end))
             self.prepare(first)
             self.accumulate(first, self.end_page)
-            merger = Merger(k, self.attention, self.tiling, self.block, self.head, self.thread, task, part, parts)
-            for row in self.rows():
-                merger.take(self.crew, self.first_row + self.warp_row(row), self.state(row), self.own_columns)
-            merger.finish()
+            with self.recomputing():
+                merger = Merger(k, self.attention, self.tiling, self.block, self.head, self.thread, task, part, parts)
+                for row in self.rows():
+                    merger.take(self.crew, self.first_row + self.warp_row(row), self.state(row), self.own_columns)
+                merger.finish()
 
     def prepare(self, first_page: Expr) -> None:
         """Allocate the tile, start the copy of its first keys, and load its queries."""
@@ -134,8 +150,9 @@ class RegisterTile(AttentionTile):
             self.fetch_keys(index + 1)
         self.multiply_keys(self.keys_of(index), page)
         yield
-        for row in self.rows():
-            with self.k.when(self.rescale[row].differs(1)):  # Far into a context, a row's maximum seldom rises.
+        rises = (self.rescale[row].differs(1) for row in range(self.rescale.extents[0]))
+        with self.k.when(reduce(operator.or_, rises)):  # Far into a context, a row's maximum seldom rises.
+            for row in self.rows():
                 for accumulator in self.own_accumulators(row):
                     self.k.store(accumulator, self.rescaled(row, accumulator))
         if self.values:
@@ -156,11 +173,14 @@ class RegisterTile(AttentionTile):
             self.fetch(self.keys_of(index), index, are_keys=True)
 
     def fetch(self, stage: Stage, index: Expr, are_keys: bool) -> None:
-        # A copy that reads nothing may have any address.
-        page, threads = super().page(index) if stage.staging.source else self.page(index), self.tiling.crew_threads
-        matrix = (lambda slot, elements: page.keys(elements, slot)) if are_keys else page.values
+        """A copy may name any slot, as it reads only those that are seen. Loads take the nearest of those."""
+        t, is_copied = self.tiling, bool(stage.staging.source)
+        page = super().page(index) if is_copied else self.page(index)
         first, end = (self.k.let("limit", limit) for limit in self.seen_by_any(index * self.slots))
-        stage.fill(self.k, matrix, first, end, self.thread % threads, threads, self.tiling.gpu)
+        with nullcontext() if is_copied else self.recomputing():
+            stage.fill(
+                self.k, page.key_rows if are_keys else page.values, first, end, self.thread, t.crew_threads, t.gpu
+            )
 
     def seen_by_any(self, start: Expr) -> tuple[Expr, Expr]:
         """The first slot that any row sees of the page that begins at `start`, and the one after the last."""
@@ -181,7 +201,7 @@ class RegisterTile(AttentionTile):
         block, self.start = self.block, start
         with self.k.when((block.first_seen(block.tokens - 1) <= start) & (start + self.slots <= block.end(lift(0)))):
             super().score(start, page, self.whole_page)
-        with self.k.otherwise():
+        with self.k.otherwise(), self.recomputing():
             super().score(start, page, seen)
 
     def masked_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr, Expr | None]]:
@@ -189,10 +209,14 @@ class RegisterTile(AttentionTile):
             if seen is self.whole_page:
                 yield place, slots, None
             else:
-                yield place, self.nearest_seen(self.start, slots), seen.holds(row, slots)
+                yield (
+                    place,
+                    self.nearest_seen(self.start, slots),
+                    is_between(slots, seen.first(row), seen.end(row), self.thread),
+                )
 
-    def guarded(self, score: Expr, is_seen: Expr) -> Expr:
-        """Its slots are the nearest that are seen."""
+    def computed(self, score: Expr, is_seen: Expr | None) -> Expr:
+        """Its slots are the nearest that are seen, so it needs no masked loads."""
         return score
 
     def own_columns(self) -> Iterator[Expr]:

@@ -10,17 +10,19 @@ from bitlathe.backends.gpu.attention.stages import Staging
 from bitlathe.formats.names import parse_format
 from bitlathe.graph.attention import Attention, QueryBlock
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import Var, ceil_div, round_up
-from bitlathe.ir.types import f32
+from bitlathe.ir.expr import Interval, Var, ceil_div, round_up
+from bitlathe.ir.types import f32, i64
+from bitlathe.ir.walk import loads
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu, WarpInstruction
 
 _WARPS: Final = 4  # Of a block.
 _RESIDENT: Final = 2  # Blocks on a multiprocessor. Each thread may then have all the registers that it can name.
-_MMA_ACCUMULATORS: Final = 128  # In a thread's registers.
-_FMA_ACCUMULATORS: Final = 64
+_ACCUMULATORS: Final = 64  # In a thread's registers.
+_MOST_SCORES: Final = 32  # Beside them.
 _MOST_MMA_ROWS: Final = 32  # Of a warp. They share each key and value that it reads from shared memory.
-_MOST_FMA_ROWS: Final = 16
+_MOST_FMA_ROWS: Final = 8
+_ANY: Final = Var("any", i64, Interval(0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,39 +90,39 @@ def choose_tiling(attention: Attention, is_prompt: bool, gpu: Gpu) -> Tiling:
 
 def _tilings(attention: Attention, instruction: WarpInstruction, is_prompt: bool, gpu: Gpu) -> Iterator[Tiling]:
     """From the largest to the smallest."""
-    heads, is_mma = attention.heads, bool(instruction.types)
-    if is_mma:
+    heads, accumulators = attention.heads, _ACCUMULATORS * gpu.warp
+    queries, keys, values = _stagings(attention, instruction)
+    if instruction.types:
         unit, depth, least_slots, most_slots = instruction.rows, instruction.depth, instruction.depth, heads.page_size
-        accumulators, most_rows = _MMA_ACCUMULATORS * gpu.warp, _MOST_MMA_ROWS
-    else:  # A thread takes one slot, and shared memory serves so many threads together.
+        has_bias = loads(attention.score(Var("product", f32), _ANY, _ANY, _ANY))
+        if keys.source and values.source and not has_bias:  # Nothing else passes through the registers.
+            accumulators *= 2
+    else:  # A thread takes one slot, and the banks serve so many threads together.
         unit, depth, least_slots, most_slots = 1, 1, gpu.bank_row // ptx.COPY_BYTES, min(heads.page_size, gpu.warp)
-        accumulators, most_rows = _FMA_ACCUMULATORS * gpu.warp, _MOST_FMA_ROWS
     column_warps = min(n for n in divisors(_WARPS) if heads.value_size * unit <= n * accumulators or n == _WARPS)
-    columns = round_up(ceil_div(heads.value_size, column_warps), depth)
-    stagings = _stagings(attention, instruction, round_up(heads.size, depth), columns * column_warps)
-    most_rows = max(min(accumulators // columns, most_rows) // unit, 1) * unit
-    for limit in (n for n in range(most_rows, 0, -unit) if n == most_rows or n.bit_count() == 1):
-        row_warps = _WARPS // column_warps
-        together = max(divisor for divisor in divisors(heads.group) if divisor <= row_warps * limit)
-        tokens = row_warps * limit // together if is_prompt else 1
-        row_warps = min(n for n in divisors(row_warps) if together * tokens <= n * limit)
+    columns, length = round_up(ceil_div(heads.value_size, column_warps), depth), round_up(heads.size, depth)
+    queries, values = replace(queries, width=length), replace(values, width=columns * column_warps)
+    keys = replace(keys, width=max(length, values.width) if heads.is_latent else length)
+    stagings = queries, keys, None if heads.is_latent else values
+    most_rows = min(accumulators // columns, _MOST_MMA_ROWS if instruction.types else _MOST_FMA_ROWS)
+    for limit in (unit << doublings for doublings in reversed(range(max(most_rows // unit, 1).bit_length()))):
+        together = max(divisor for divisor in divisors(heads.group) if divisor <= _WARPS // column_warps * limit)
+        tokens = _WARPS // column_warps * limit // together if is_prompt else 1
+        row_warps = min(n for n in divisors(_WARPS) if together * tokens <= n * limit)
         rows = round_up(ceil_div(together * tokens, row_warps), unit)
         whole = Tiling(gpu, instruction, together, tokens, 0, 1, row_warps, column_warps, rows, columns, *stagings)
-        for crews in divisors(_WARPS if whole.threads == gpu.warp else 1)[::-1]:
-            for slots in divisors(most_slots // least_slots)[::-1]:
-                yield replace(whole, crews=crews, slots=slots * least_slots)
+        for crews in reversed(divisors(_WARPS if whole.threads == gpu.warp else 1)):
+            for slots in reversed(divisors(most_slots)):
+                if slots >= least_slots and rows * slots <= _MOST_SCORES * gpu.warp:
+                    yield replace(whole, crews=crews, slots=slots)
 
 
-def _stagings(
-    attention: Attention, instruction: WarpInstruction, depth: int, columns: int
-) -> tuple[Staging, Staging, Staging | None]:
+def _stagings(attention: Attention, instruction: WarpInstruction) -> tuple[Staging, Staging, Staging]:
     """Of the queries, the keys and the values. Any page has the form of all."""
-    heads, dtype, anywhere = attention.heads, instruction.weights.element, Var("anywhere")
-    page = attention.page(Builder(), QueryBlock(anywhere, anywhere, anywhere, None, anywhere), anywhere, Var("index"))
-    slots, decodes = heads.page_size, not instruction.types
-    width = max(depth, columns) if heads.is_latent else depth
+    heads, dtype, decodes = attention.heads, instruction.weights.element, not instruction.types
+    page = attention.page(Builder(), QueryBlock(_ANY, _ANY, _ANY, None, _ANY), _ANY, _ANY)
     return (
-        Staging.of(lambda token, i: attention.query(token, anywhere, i), slots, heads.size, depth, dtype),
-        Staging.of(lambda slot, i: page.keys(i, slot), slots, heads.size, width, dtype, decodes),
-        None if heads.is_latent else Staging.of(page.values, slots, heads.value_size, columns, dtype, decodes),
+        Staging.of(lambda token, element: attention.query(token, _ANY, element), heads.size, dtype),
+        Staging.of(page.key_rows, heads.size, dtype, decodes),
+        Staging.of(page.values, heads.value_size, dtype, decodes),
     )
