@@ -136,11 +136,15 @@ class AttentionTile(ABC):
     run: int = field(init=False)  # The lanes of each of `own_scores`.
 
     exp = staticmethod(softmax_exp)
-    greater = staticmethod(maximum)  # It may pass over a NaN, which reaches its row through the denominator.
 
     def __post_init__(self) -> None:
         self.heads = self.attention.heads
         self.slots = self.heads.page_size  # A tile may take smaller pages than the attention has.
+
+    @staticmethod
+    def greater(a: Expr, b: Expr) -> Expr:
+        """It may pass over a NaN, which reaches its row through the denominator."""
+        return maximum(a, b)
 
     def page(self, index: Expr) -> Page:
         parts = self.heads.page_size // self.slots

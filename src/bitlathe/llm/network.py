@@ -286,7 +286,8 @@ class Network:
             keys, undo = self._in_range(keys)
             append_to_cache(self.graph, cache, paging.slots, keys)
             return cache, undo, undo
-        cache = PagedCache.declare("cache", paging.pages, heads, size, self.page_size, self._cache_format)
+        shape, transposes = (paging.pages, heads, size, self.page_size), self.backend.transposes_keys
+        cache = PagedCache.declare("cache", *shape, self._cache_format, transposes_keys=transposes)
         paging.layers.append(cache)
         (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
         append_to_cache(self.graph, cache, paging.slots, keys, values)

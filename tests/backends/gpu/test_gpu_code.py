@@ -9,7 +9,6 @@ import pytest
 import bitlathe as bl
 from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.program import device_of
-from bitlathe.formats.format import F16
 from bitlathe.runtime import device as devices
 from bitlathe.runtime.emulated import EmulatedDevice
 from bitlathe.runtime.loader import ptx_of
@@ -68,21 +67,36 @@ def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, 
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("tokens", "may_round", "opcode"), [(1, False, "FFMA"), (512, False, "FFMA"), (512, True, "HMMA")]
+@sweep_over(
+    ("name", "heads", "format", "options"),
+    [
+        *((name, (32, 8, 128), "bf16", {}) for name in GPUS),
+        ("sm_90a", (32, 8, 128), "f16", {"may_round": False}),
+        ("sm_90a", (32, 8, 128), "int8", {}),
+        ("sm_80", (64, 8, 64), "fp8_e4m3", {"sinks": [0] * 64, "window": 128}),
+        ("sm_90a", (8, 4, 256), "f16", {"softcap": 50.0, "window": 1024}),
+        ("sm_89", (8, 2, 512), "f32", {"may_round": False}),
+        ("sm_89", (128, 1, 576), "bf16", {"is_latent": True, "value_size": 512}),
+    ],
 )
-def test_attention_assembles_well(tokens, may_round, opcode, tmp_path):
-    attention = replace(paged_attention.case([(1, 1)], 32, 8, 128, 32, F16)[0].operations[0], may_round=may_round)
-    assert_assembles_well(launches_at(attention, {"tokens": tokens}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
+def test_attention_assembles_well(name, heads, format, options, tmp_path):
+    options = {"may_round": True, "target": f"emulate:{name}", **options}
+    (attention,) = paged_attention.case([(1, 1)], *heads, 32, format, **options)[0].operations
+    for tokens in (1, 512):
+        launches = launches_at(attention, {"tokens": tokens, "sequences": 1}, GPUS[name])
+        assert_assembles_well(launches, GPUS[name], tmp_path, "HMMA" if options["may_round"] else "FFMA")
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "opcode"), [(1, np.float16, "FFMA"), (512, np.float32, "FFMA"), (512, np.float16, "HMMA")]
+    ("tokens", "dtype", "is_masked"),
+    [(1, np.float16, True), (512, np.float32, True), (512, np.float16, True), (512, np.float16, False)],
 )
-def test_dense_attention_assembles_well(tokens, dtype, opcode, tmp_path):
+def test_dense_attention_assembles_well(tokens, dtype, is_masked, tmp_path):
     q, k, v = (np.empty((1, *shape, 128), dtype) for shape in ((32, tokens), (8, 512), (8, 512)))
-    (group,) = groups_of(attention_of(q, k, v, np.empty((tokens, 512), bool))[0], "emulate:sm_90a")
+    mask = np.empty((tokens, 512), bool) if is_masked else None
+    (group,) = groups_of(attention_of(q, k, v, mask, not is_masked)[0], "emulate:sm_90a")
+    opcode = "HMMA" if dtype == np.float16 else "FFMA"
     assert_assembles_well(launches_at(group, {}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
 
 

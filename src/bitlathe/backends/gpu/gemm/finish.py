@@ -11,6 +11,7 @@ from bitlathe.backends.gpu.gemm.cost import Tiling
 from bitlathe.backends.gpu.gemm.multiply import Multiplier
 from bitlathe.backends.gpu.gemm.product import SHARE, Work
 from bitlathe.backends.gpu.launch import PARTIALS, TICKETS
+from bitlathe.backends.gpu.tickets import if_last
 from bitlathe.graph.contraction import Epilogue
 from bitlathe.ir.expr import Buffer, Expr, Load, Op, ceil_div, iota, lift, minimum, pick, static
 from bitlathe.ir.layout import Axis
@@ -18,7 +19,6 @@ from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Store
 from bitlathe.ir.types import f32, i32
 from bitlathe.ir.walk import applied, masked
-from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
 
 _ROWS_IN_FLIGHT: Final = 4
@@ -62,16 +62,9 @@ class Finisher:
 
         for at in k.unrolled(count):
             k.store(partial(self.block, at), totals[at])
-        k.run(ptx.device_fence())
-        k.run(ptx.barrier(self.threads))
-        with k.when(self.thread.equals(0)):
-            k.store(self.ticket, ptx.take_ticket(TICKETS[first]))
-        k.run(ptx.barrier(self.threads))
-        k.store(missing, blocks.cast(i32) - 1 - self.ticket)
-        with k.when(missing.equals(0)):
-            k.run(ptx.device_fence())
-            with k.when(self.thread.equals(0)):
-                k.store(TICKETS[first], 0)
+        k.store(missing, 1)
+        with if_last(k, TICKETS[first], blocks, self.ticket, self.thread, self.threads):
+            k.store(missing, 0)
             for at in k.unrolled(count):
                 k.store(totals[at], 0)
             for other in k.serial(blocks, "other"):
