@@ -9,8 +9,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Final
@@ -22,13 +22,14 @@ from method import print_table
 from random_llama import LLAMA_3_8B, hollow_batcher
 
 import bitlathe as bl
+from bitlathe.backends.registry import backend_for
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.sequences import Chunk
+from bitlathe.llm.scheduler import Chunk
 
-_MOST_SEQUENCES: Final = 64
-_PROMPT_LENGTHS: Final = range(65, 256)
+_REQUESTS: Final = 300
+_LONGEST: Final = 200  # Of a prompt, and of a reply.
 _WEIGHT_COUNTS: Final = (1, 500)
 _LINEAR_CALLS: Final = 20_000
 
@@ -40,34 +41,40 @@ def load_null_driver(folder: Path) -> None:
     ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
-def microseconds(calls: Iterable[Callable[[], object]]) -> list[str]:
-    """The median and the 90th percentile."""
-    times = []
-    for call in calls:
-        start = time.perf_counter()
-        call()
-        times.append(1e6 * (time.perf_counter() - start))
-    return [f"{each:.1f}" for each in (statistics.median(times), statistics.quantiles(times, n=10)[-1])]
+def row(name: str, seconds: Sequence[float]) -> list[str]:
+    median, slow = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
+    return [name, f"{len(seconds):,}", f"{1e6 * median:.1f}", f"{1e6 * slow:.1f}"]
 
 
-def time_steps(batcher: Batcher) -> Iterator[list[str]]:
-    """Sizes that are powers of two warm up: they load the kernels, and the largest allocates."""
-    runner = batcher.runner
+def time_steps(batcher: Batcher) -> list[list[str]]:
+    """The steps of a stream of requests, from their tokens to their results. Those that load a kernel are left out."""
+    runner, step, device = batcher.runner, batcher.runner.step, backend_for(batcher.runner.net.target).device
+    seconds, seen = defaultdict[str, list[float]](list), list[tuple[int, ...]]()
 
-    def step(sequences: int, tokens: int) -> Callable[[], object]:
-        sequence = batcher.continuation([0] * 512, Sampling(1))
-        sequence.blocks = list(range(512 // runner.net.page_size))
-        return partial(runner.step, [Chunk(sequence, 512 - tokens, 512, 1)] * sequences)
+    def timed(chunks: Sequence[Chunk], *rest: Any) -> Any:
+        assert device
+        kernels, start = len(device._functions), time.perf_counter()
+        outputs = step(chunks, *rest)
+        taken = time.perf_counter() - start
+        for output in outputs:
+            output.fill(0)  # The driver has left it as it was.
+        tokens, picks = sum(chunk.end - chunk.start for chunk in chunks), sum(chunk.picked for chunk in chunks)
+        sizes = tokens, picks, len(chunks), (max(chunk.end for chunk in chunks) - 1).bit_length()
+        if len(device._functions) == kernels:
+            kind = "the last step's" if [sizes] == seen[-1:] else "an earlier step's" if sizes in seen else "new"
+            seconds[f"A step whose sizes are {kind}"].append(taken)
+        seen.append(sizes)
+        return outputs
 
-    for size in (256 >> shift for shift in range(9)):
-        for _ in range(2):
-            step(1, size)()
-            step(min(size, _MOST_SEQUENCES), 1)()
-    counts = [count for count in range(_MOST_SEQUENCES) if count & count - 1]
-    yield ["Decoding, a new number of sequences", *microseconds([step(count, 1) for count in counts])]
-    yield ["A prompt of a new length", *microseconds([step(1, tokens) for tokens in _PROMPT_LENGTHS if tokens != 128])]
-    yield ["Decoding, a number that came earlier", *microseconds([step(count, 1) for count in counts])]
-    yield ["Decoding one sequence again", *microseconds([step(1, 1)] * 200)]
+    random = np.random.default_rng(0)
+    requests = [
+        batcher.continuation([0] * length, Sampling(int(budget)), shares_prefix=False)
+        for length, budget in random.integers(1, _LONGEST, (_REQUESTS, 2))
+    ]
+    with patch.object(runner, "step", timed), batcher.serving(requests):
+        while not all(request.is_complete for request in requests):
+            batcher.step()
+    return [row(*each) for each in sorted(seconds.items())]
 
 
 def time_linear() -> Iterator[list[str]]:
@@ -85,9 +92,12 @@ def time_linear() -> Iterator[list[str]]:
         patch.object(torch._C, "_cuda_getCurrentRawStream", abs, create=True),
     ):
         for count in _WEIGHT_COUNTS:
-            calls = [partial(bl.linear, x, weight) for weight in weights[:count]]
-            microseconds(calls * 2)
-            yield [f"`linear`, {count} weights in turn", *microseconds(islice(cycle(calls), _LINEAR_CALLS))]
+            seconds = []
+            for weight in islice(cycle(weights[:count]), count + _LINEAR_CALLS):
+                start = time.perf_counter()
+                bl.linear(x, weight)
+                seconds.append(time.perf_counter() - start)
+            yield row(f"`linear`, with {count} weight{'s in turn' * (count > 1)}", seconds[count:])
 
 
 def main() -> None:
@@ -99,7 +109,7 @@ def main() -> None:
         rows = [] if only == "steps" else [*time_linear()]
         if only != "linear":
             rows += time_steps(hollow_batcher(Path(folder, "model"), LLAMA_3_8B, "int4_g128", "cuda"))
-    print_table(["Microseconds of the host's time", "Median", "90th percentile"], rows)
+    print_table(["Microseconds of the host's time", "Calls", "Median", "90th percentile"], rows)
 
 
 if __name__ == "__main__":

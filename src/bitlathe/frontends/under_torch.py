@@ -47,7 +47,7 @@ def _adapted(function: Callable[P, R]) -> Callable[P, R]:
 
 @cache
 def _untraced_run() -> Any:
-    return sys.modules["torch"].compiler.disable(_autograd().run)
+    return sys.modules["torch._dynamo"].disable(_autograd().run)
 
 
 @cache
