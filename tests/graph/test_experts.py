@@ -25,8 +25,14 @@ from tests.support.lowering import groups_of
 sweep = pytest.mark.sweep
 
 
-@pytest.mark.parametrize("target", [None, "emulate:sm_89"])
-@pytest.mark.parametrize(("width", "count"), [(5, 5), (70, 6)])
+@pytest.mark.parametrize(
+    ("target", "width", "count"),
+    [
+        *((target, *sizes) for target in (None, "emulate:sm_89") for sizes in [(5, 5), (70, 6)]),
+        (None, 128256, 1),
+        *(pytest.param(None, *sizes, marks=sweep) for sizes in [(50257, 64), (4097, 3), (4096, 128), (129, 128)]),
+    ],
+)
 def test_top_k_agrees_with_a_stable_sort_on_ties_zeros_infinities_and_nan(target, width, count):
     g, x = Graph(), array("x", f32, Size("rows"), width)
     chosen = g.output(top_k(g, x, count))

@@ -11,7 +11,7 @@ from bitlathe.errors import ContextError
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.network import Network
-from bitlathe.llm.runner import Runner
+from bitlathe.llm.runner import Output, Runner
 from bitlathe.llm.sampler import Choice, Draw, Floats, choose
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.scheduler import Chunk, Scheduler
@@ -138,7 +138,7 @@ class Batcher:
                     self.scheduler.advance(chunks)
                 self._turn = fork_safe_lock()
 
-    def _deliver(self, chunks: list[Chunk], outputs: list[Floats]) -> None:
+    def _deliver(self, chunks: list[Chunk], outputs: list[Output]) -> None:
         row, draws = 0, dict[Continuation, Draw]()
         for chunk in chunks:
             match chunk.sequence:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import DeviceMemoryError
-from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import Buffer, static
+from bitlathe.llm.device_output import DeviceOutput
 from bitlathe.llm.limits import FEWER_BITS, Limits
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import turns
@@ -19,12 +20,14 @@ from bitlathe.progress import Progress
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.pool import shared_pool
 
+Output: TypeAlias = NDArray[np.float32] | DeviceOutput
+
 
 @dataclass(frozen=True, slots=True)
 class _Call:
     sizes: tuple[int, ...]
     inputs: list[NDArray[np.int64]]
-    outputs: list[NDArray[np.float32]]
+    outputs: list[Output]
     run: Callable[[], None]
 
 
@@ -54,6 +57,8 @@ class Runner:
                 f"the model's weights take {self.weight_bytes:,} bytes, more than the GPU has free. {FEWER_BITS}"
             ) from error
         self._call: _Call | None = None
+        device = net.backend.device
+        self._on_device = [DeviceOutput(device, width) for width in self.widths] if device else []
 
         rows = dict.fromkeys((*net.tokens.shape, *net.picks.shape), net.page_size)
         token_bytes = self._program.temporary_bytes(rows) / net.page_size
@@ -66,7 +71,7 @@ class Runner:
         self._program.reserve(net.caches.buffers, sizes=blocks)
         self.pools = net.caches.pools(blocks)
 
-    def step(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32]]:
+    def step(self, chunks: Sequence[Chunk]) -> list[Output]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""
         net, end = self.net, max(chunk.end for chunk in chunks)
         tokens, positions, picks = list[int](), list[int](), list[int]()
@@ -92,9 +97,10 @@ class Runner:
             return self._call
         shapes = {buffer: (sequences, -1) if len(buffer.shape) == 2 else (-1,) for buffer in values}
         inputs = {buffer: np.empty(len(values[buffer]), np.int64).reshape(shape) for buffer, shape in shapes.items()}
-        outputs = [np.empty((picks, columns), np.float32) for columns in self.widths]
-        arrays: dict[Buffer, Array] = {**inputs, **dict(zip(self._outputs, outputs, strict=True))}
-        run = program.prepared(arrays, self.threads)
+        self._call = None  # Its outputs are about to change.
+        outputs: list[Output] = [*self._on_device] or [np.empty((picks, width), np.float32) for width in self.widths]
+        arrays = (each.resized(picks) if isinstance(each, DeviceOutput) else each for each in outputs)
+        run = program.prepared({**inputs, **dict(zip(self._outputs, arrays, strict=True))}, self.threads)
         self._call = _Call(sizes, [a.reshape(-1) for a in inputs.values()], outputs, run)
         return self._call
 

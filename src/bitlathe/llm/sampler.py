@@ -1,8 +1,12 @@
-"""Sampling tokens from logits. A compiled graph takes the softmax of the whole vocabulary, and NumPy searches it."""
+"""Sampling tokens from logits. A compiled graph takes the softmax of the whole vocabulary, and NumPy searches it.
+
+A GPU first selects the few tokens that a draw can fall on. The same code then draws among those, with the same result.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,12 +19,14 @@ from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Expr, Op, Size
 from bitlathe.ir.functions import flushed_exp, where
 from bitlathe.ir.types import f32, i64
+from bitlathe.llm.device_output import DeviceOutput
 from bitlathe.llm.sampling import Sampling
 from bitlathe.targets.host import host
 
 Floats: TypeAlias = NDArray[np.float32]
 
 _RUN: Final = 512
+_SELECTED: Final = 1, 64, 128  # How many tokens a GPU selects. Each count is a kernel of its own.
 _SHARPEST: Final = 1e30  # Of 1 / temperature and of its inverse, so that both are finite in f32.
 _LEAST_WEIGHT: Final = float(np.finfo(np.float32).tiny)
 
@@ -47,8 +53,37 @@ class _Softmax(NamedTuple):
     tops: Floats  # The heaviest of each column, in rising order. They tell how light a token can be and still matter.
 
 
-def choose(logits: Floats, draws: list[Draw], threads: int) -> list[Choice | None]:
+def choose(logits: Floats | DeviceOutput, draws: list[Draw], threads: int) -> list[Choice | None]:
     """Sample a token for each draw, or give None where the logits are not finite."""
+    if not isinstance(logits, DeviceOutput):
+        return _among_all(logits, draws, threads)
+    needs = [_candidates(draw.sampling, logits.width) for draw in draws]
+    few, rest = [*compress(draws, needs)], [*compress(draws, (not need for need in needs))]
+    of_few = iter(_among_largest(logits, max(needs), few, threads) if few else ())
+    first, last = (end((draw.row for draw in rest), default=0) for end in (min, max))
+    moved = [replace(draw, row=draw.row - first) for draw in rest]
+    of_rest = iter(_among_all(logits[first : last + 1], moved, threads) if rest else ())
+    return [next(of_few if need else of_rest) for need in needs]
+
+
+def _candidates(sampling: Sampling, vocabulary: int) -> int:
+    """How many of the likeliest tokens a GPU should select for a draw. Zero if it needs every logit."""
+    kept = (sampling.top_k or vocabulary) if sampling.temperature else 1
+    if sampling.logprobs is not None or kept >= vocabulary:
+        return 0
+    return next((min(count, vocabulary) for count in _SELECTED if kept <= count), 0)
+
+
+def _among_largest(logits: DeviceOutput, count: int, draws: list[Draw], threads: int) -> list[Choice | None]:
+    """The selected tokens stand for the vocabulary, in its order. One more that has no weight stands for all others."""
+    tokens, values = logits.largest(count)
+    order, selected = tokens.argsort(axis=1), np.full((len(tokens), count + 1), -np.inf, np.float32)
+    selected[:, :count] = np.take_along_axis(values, order, axis=1)
+    choices = zip(draws, _among_all(selected, draws, threads), strict=True)
+    return [choice and Choice(tokens.item(draw.row, order[draw.row, choice.token]), None) for draw, choice in choices]
+
+
+def _among_all(logits: Floats, draws: list[Draw], threads: int) -> list[Choice | None]:
     best = logits.argmax(axis=1)  # A NaN counts as the greatest.
     maxima = logits[np.arange(len(logits)), best]
     wanted = [(draw.row, draw.sampling.temperature) for draw in draws if draw.sampling.temperature]

@@ -110,10 +110,12 @@ def test_merged_constants_give_numpys_results(target, rows, weights, activations
 
 
 @pytest.mark.sweep
-def test_a_model_whose_roundings_are_all_fused_gives_the_cpus_logits(tmp_path):
+def test_a_model_whose_roundings_are_all_fused_gives_the_cpus_logits_and_tokens(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
     folder, tokens = save_llama(tmp_path, attention_bias=True, initializer_range=0.08, **sizes), [5, 77, 200, 3, 41]
     options = {"weights": "int8_tensor", "activations": "f16"}
     assert len(plan_of(folder, "sm_90a", Precision.parse(**options)).steps) == 7 + 2
-    expected = bl.LLM(folder, **options).logits(tokens)
-    np.testing.assert_allclose(bl.LLM(folder, **options, target=NEWEST).logits(tokens), expected, atol=1e-2)
+    on_cpu, on_gpu = (bl.LLM(folder, **options, target=target) for target in (None, NEWEST))
+    np.testing.assert_allclose(on_gpu.logits(tokens), on_cpu.logits(tokens), atol=1e-2)
+    sampling = {"max_tokens": 2, "temperature": 1, "top_k": 9, "seed": 1}
+    assert on_gpu.generate(tokens, **sampling).tokens == on_cpu.generate(tokens, **sampling).tokens

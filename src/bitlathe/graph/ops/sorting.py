@@ -1,40 +1,53 @@
-"""Selecting and sorting, as routing tokens to experts needs them."""
+"""Selecting and sorting, as routing tokens to experts and sampling need them."""
 
-from typing import Final
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Final, TypeAlias
 
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.runs import SortIntoRuns
 from bitlathe.ir.builder import Builder, array, loop_variable
 from bitlathe.ir.compute import reduce
-from bitlathe.ir.expr import Buffer, Expr, Op, lift, select, static
+from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.functions import is_nan
 from bitlathe.ir.stmt import LoopKind
 from bitlathe.ir.types import f32, i32, i64
 
-_TAKEN: Final = -(1 << 31)  # Below the rank of every float.
+Keys: TypeAlias = Callable[[Expr], Expr]  # By position.
+
+_ABSENT: Final = -(1 << 31)  # Below the rank of every float.
+_LAST_INDEX: Final = (1 << 31) - 1
+_HELD_CLASSES: Final = 4096  # Their keys must fit a GPU's shared memory.
+_LEAST_SPLIT: Final = 4
+_LEAST_CANDIDATES: Final = 32
 
 
 def top_k(g: Graph, x: Buffer, count: int) -> Buffer:
     """The indices of each row's `count` largest elements, largest first.
 
     Ties go to the lower index, and NaN is largest. So whatever a row holds, its indices are distinct and in bounds.
+
+    Indices fall into classes by their remainder, and the largest elements lie in the `count` classes with the largest
+    maxima. Each round splits those by a larger modulus and ranks the parts, until a class is one element. So a long row
+    is read about once, by many programs, and the rounds are logarithmic in its length.
     """
     k, (rows, _), width = Builder(), x.shape, static(x.shape[1])
-    assert 0 < count <= width
-    chosen = array("chosen", i64, rows, count)
+    assert 0 < count <= width <= _LAST_INDEX
+    chosen, classes, maxima = array("chosen", i64, rows, count), min(width, _HELD_CLASSES), None
+
+    def key(row: Expr, index: Expr) -> Expr:
+        return _key(_rank(x[row, index].cast(f32)), index)
+
+    if width > classes:
+        maxima = g.compute("maxima", (rows, classes), lambda row, i: _best(partial(key, row), width, classes, i))
     for row in k.parallel(rows):
-        ranks, best, index = k.shared("ranks", i32, width), k.shared("best", i32, 1), k.shared("index", i32, 1)
-        for column in k.loop(loop_variable("column", width), width, LoopKind.BLOCK):
-            k.store(ranks[column], _rank(x[row, column].cast(f32)))
-        for turn in k.serial(count, "turn"):
-            for one in k.loop(loop_variable("one", 1), 1, LoopKind.BLOCK):
-                k.store(best[one], reduce(Op.MAX, width, ranks.__getitem__))
-            for one in k.loop(loop_variable("one", 1), 1, LoopKind.BLOCK):
-                first = reduce(Op.MIN, width, lambda j: select(ranks[j].equals(best[0]), j.cast(i32), width))
-                k.store(index[one], first)
-            k.store(chosen[row, turn], index[0].cast(i64))
-            k.store(ranks[index[0].cast(i64)], _TAKEN)
+        held = k.shared("held", i64, classes)
+        for i in _sweep(k, classes):
+            k.store(held[i], maxima[row, i] if maxima else key(row, i))
+        best = _narrowed(k, held, partial(key, row), width, count)
+        for i in _sweep(k, count):
+            k.store(chosen[row, i], _index(best[i]))
     return g.create(KernelCall("top_k", k.block()))
 
 
@@ -42,6 +55,67 @@ def sort_into_runs(g: Graph, keys: Buffer, count: int) -> SortIntoRuns:
     """Sort the entries of a matrix of keys, which the caller promises are below `count`."""
     g.create(runs := SortIntoRuns.of(keys, count))
     return runs
+
+
+def _narrowed(k: Builder, held: Buffer, key: Keys, width: int, count: int) -> Buffer:
+    """Keys in falling order, starting with a row's `count` greatest. `held` has the best key of some classes."""
+    room, (classes,) = 1 << (count - 1).bit_length(), held.extents
+    split = max(_LEAST_SPLIT, _LEAST_CANDIDATES // room)
+
+    def best_of(modulus: int, remainder: Expr) -> Expr:
+        if modulus <= classes or classes == width:
+            return _best(held.__getitem__, classes, modulus, remainder)
+        return _best(key, width, modulus, remainder)
+
+    def best_of_part(best: Buffer, modulus: int, i: Expr) -> Expr:
+        return best_of(modulus * split, _index(best[i % count]) % modulus + i // count * modulus)
+
+    modulus = room * split
+    best = _sorted(k, min(modulus, width), partial(best_of, modulus))
+    while modulus < width:
+        best = _sorted(k, count * min(split, ceil_div(width, modulus)), partial(best_of_part, best, modulus))
+        modulus *= split
+    return best
+
+
+def _sorted(k: Builder, length: int, key: Keys) -> Buffer:
+    """Distinct keys in falling order. The place of each is the number of greater ones, so none waits for another."""
+    keys, result = (k.shared(name, i64, length) for name in ("keys", "sorted"))
+    places = k.scratch("places", i32, length)
+
+    def place(i: Expr) -> Expr:
+        return reduce(Op.ADD, length, lambda j: (keys[j] > keys[i]).cast(i32))
+
+    for i in _sweep(k, length):
+        k.store(keys[i], key(i))
+    for i in _sweep(k, length):
+        k.store(places[i], place(i))
+    for i in k.loop(loop_variable("i", length), length, LoopKind.THREADS):  # So a GPU has a thread for each key.
+        k.store(result[places[i].cast(i64)], keys[i])
+    return result
+
+
+def _sweep(k: Builder, extent: int) -> Iterator[Expr]:
+    return k.loop(loop_variable("i", extent), extent, LoopKind.BLOCK)
+
+
+def _best(key: Keys, length: int, modulus: int, remainder: Expr) -> Expr:
+    """The greatest of `length` keys whose positions have this remainder. Even an empty class has a key of its own."""
+    whole = reduce(Op.MAX, length // modulus, lambda step: key(step * modulus + remainder))
+    if length % modulus == 0:
+        return whole
+    at = length // modulus * modulus + remainder
+    last = select(at < length, key(minimum(at, length - 1)), _key(lift(_ABSENT, i32), at))
+    return maximum(whole, last) if length > modulus else last
+
+
+def _key(rank: Expr, index: Expr) -> Expr:
+    """An integer that orders elements by their ranks, and equal ones by their indices, the lowest being greatest."""
+    return rank.cast(i64) << 32 | _LAST_INDEX - index
+
+
+def _index(key: Expr) -> Expr:
+    return _LAST_INDEX - (key & _LAST_INDEX)
 
 
 def _rank(value: Expr) -> Expr:

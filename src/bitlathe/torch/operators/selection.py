@@ -10,8 +10,8 @@ from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.torch.operators.table import Site, aten, axis_of, rule
 from bitlathe.torch.values import Unsupported
 
-_MOST_CHOSEN: Final = 64  # Each takes a pass over the row.
-_LONGEST_ROW: Final = 8192
+_MOST_CHOSEN: Final = 64  # Candidates are compared in pairs.
+_LONGEST_ROW: Final = (1 << 31) - 1
 
 
 @rule(aten.topk.default)
