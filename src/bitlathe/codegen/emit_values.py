@@ -280,7 +280,7 @@ class ValueEmitter:
             return result
 
         self.out.declarations |= dict.fromkeys(intrinsic.declarations)
-        if intrinsic.meaning is not None:
+        if intrinsic.meaning is not None or intrinsic.is_pure:
             return self.out.once(f"{id(intrinsic)} {arguments}", write)
         if intrinsic.changes_memory:
             self.memory.may_differ()

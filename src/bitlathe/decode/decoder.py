@@ -43,10 +43,10 @@ class Decoder(Composite):
         return f"{packing.format} packed as {layout}, {how}"
 
     def element(self, row: Expr, column: Expr) -> Expr:
-        return self._reader.element(row, column)
+        return self.reader.element(row, column)
 
     def scaling(self, rows: Expr, column: Expr) -> Scaling:
-        return self._reader.scaling(rows, column)
+        return self.reader.scaling(rows, column)
 
     def unit(self, instruction: Instruction) -> float:
         recipe, element = self.packing.recipe, self.packing.format.element
@@ -79,7 +79,7 @@ class Decoder(Composite):
         return strip * self.packing.lanes + iota(self.packing.lanes)
 
     @property
-    def _reader(self) -> Reader:
+    def reader(self) -> Reader:
         return Reader.of(self.packing, iter(self.planes))
 
     @property

@@ -112,7 +112,7 @@ def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape)
 
 
 def _storage(shape: Shape, least: Shape, format: Format, vector: Layout, granule: Shape = (1, 1)) -> Storage:
-    layout = spatial(1, fields_of(format.element.bits), axis=Axis.FIELD) * vector
+    layout = spatial(1, fields_of(format.element.bits) // vector.extent(Axis.FIELD), axis=Axis.FIELD) * vector
     tile = Tile(least, format).pad(*map(math.lcm, granule, layout.shape)).map(layout)
     sides = zip(format.block(shape), shape, tile.shape, strict=True)
     height, width = (side if side < extent else padded for side, extent, padded in sides)

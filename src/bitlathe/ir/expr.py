@@ -118,6 +118,7 @@ class Intrinsic:
     declarations: tuple[str, ...] = ()
     assembly: str | None = None  # A faster spelling with inline assembly, where LLVM has the parser for it.
     changes_memory: bool = True  # If it has no meaning: whether a load after it may see anything new.
+    is_pure: bool = False  # If it has no meaning: whether the same operands always give the same result.
 
     @cached_property
     def definition(self) -> tuple[tuple[Var, ...], Expr]:
@@ -526,7 +527,11 @@ def lookup(entries: Array, index: Expr) -> Expr:
 
 def pick(sources: Expr | Sequence[Expr], positions: Iterable[int]) -> Expr:
     picked = Pick((sources,) if isinstance(sources, Expr) else tuple(sources), tuple(map(int, positions)))
-    return picked.sources[0] if len(picked.sources) == 1 and picked.only_joins else picked
+    if len(picked.sources) == 1 and picked.only_joins:
+        return picked.sources[0]
+    if picked.sources[0].lanes == 1:  # Only vectors have lanes.
+        return pick([source.broadcast(2) for source in picked.sources], (2 * at for at in picked.positions))
+    return picked
 
 
 def join(vectors: Sequence[Expr]) -> Expr:

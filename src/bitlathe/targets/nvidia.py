@@ -6,6 +6,7 @@ from functools import partial
 from typing import Final
 
 from bitlathe.formats.elements import Element, Float, Int
+from bitlathe.formats.names import GROUP_MULTIPLE
 from bitlathe.ir.expr import Expr, Load, fma
 from bitlathe.ir.layout import Axis, Layout, spatial
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
@@ -97,8 +98,8 @@ class Gpu(Target):
 
 
 def multiply_add(per_cycle: int, threads: Layout = _THREADS, rows: int = 4) -> WarpInstruction:
-    """Each thread takes some rows of the weight by the four codes of a word. The threads of a row share its sum."""
-    weights = threads.spatial(rows, 1).spatial(1, 4, axis=Axis.SLOT)
+    """Each thread takes some rows of the weight by the columns of the least group. A row's threads share its sum."""
+    weights = threads.spatial(rows, 1).spatial(1, GROUP_MULTIPLE, axis=Axis.SLOT)
     a, b, c = (InstructionOperand(f32, each) for each in (spatial(1, weights.shape[0]), weights, weights.without(0)))
     return WarpInstruction(
         "fma", a, b, c, "", per_cycle=per_cycle, types="", inputs=Float(8, 23), multiply=lambda s, w, x: fma(w, x, s)

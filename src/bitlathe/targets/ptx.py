@@ -23,6 +23,7 @@ def inline(
     updates: bool = False,
     by_lane: bool = False,
     changes_memory: bool = False,
+    is_pure: bool = False,
 ) -> Intrinsic:
     """In `text`, #0 is the first operand and #out the result. A vector is a list of registers, unless `by_lane`.
 
@@ -43,7 +44,7 @@ def inline(
     constraints = ",".join(letters + ["~{{memory}}"] * changes_memory)
     llvm = _spelling(f'asm sideeffect "{code}", "{constraints}"', operands, result)
     name = re.sub(r"\W+", "_", max((word for word in text.split() if "." in word), key=len, default="pin"))
-    return Intrinsic(name, operands, result or i64, llvm, None, changes_memory=changes_memory)
+    return Intrinsic(name, operands, result or i64, llvm, None, changes_memory=changes_memory, is_pure=is_pure)
 
 
 def _letter(dtype: DType) -> str:
@@ -85,6 +86,13 @@ def permute_bytes(low: Expr | int, high: Expr | int, selector: Expr | int) -> Ex
     return _ptx("prmt.b32 #out, #0, #1, #2;", *types, result=result, by_lane=True)(low, high, selector)
 
 
+def masked_or(x: Expr, mask: int, others: Expr | int) -> Expr:
+    """`x & mask | others`. With two constants, ptxas would otherwise take two operations."""
+    dtype = others.dtype if isinstance(others, Expr) else u32
+    text = "lop3.b32 #out, #0, #1, #2, 0xEA;"
+    return _ptx(text, x.dtype, u32, dtype, result=x.dtype, by_lane=True)(x, mask, others)
+
+
 def to_tf32(x: Expr) -> Expr:
     return _ptx("cvt.rna.tf32.f32 #out, #0;", x.dtype, result=u32.vector(x.lanes), by_lane=True)(x)
 
@@ -113,6 +121,12 @@ def from_thread(x: Expr, threads: Expr) -> Expr:
     """For each lane of `threads`, the value of the thread that its low five bits name."""
     text, result = "shfl.sync.idx.b32 #out, #0, #1, 31, -1;", x.dtype.vector(threads.lanes)
     return _ptx(text, x.dtype, threads.dtype, result=result, by_lane=True)(x, threads)
+
+
+def from_neighbour(x: Expr, neighbour: int, among: int) -> Expr:
+    """The value of the thread whose number is `neighbour` in the bits of `among`, and this thread's in the others."""
+    text = f"shfl.sync.idx.b32 #out, #0, {neighbour}, {(31 ^ among) << 8 | 31}, -1;"
+    return _ptx(text, x.dtype, result=x.dtype, by_lane=True, is_pure=True)(x)
 
 
 def uniform(x: Expr) -> Expr:

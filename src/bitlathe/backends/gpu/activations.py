@@ -7,7 +7,7 @@ from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.grid import grid_of
 from bitlathe.decode.packing import Packing
 from bitlathe.formats.elements import Element, Int
-from bitlathe.formats.format import F32, Format
+from bitlathe.formats.format import F32, TF32, Format
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift, round_up
 from bitlathe.ir.layout import Axis, repeat
@@ -22,15 +22,22 @@ def tensor_cores_for(element: Element, gpu: Gpu) -> WarpInstruction | None:
     return next((instruction for instruction in gpu.instructions[1:] if instruction.inputs == element), None)
 
 
+def instruction_for(floats: Format, weights: Format, gpu: Gpu) -> WarpInstruction:
+    """For activations with no scales. A quantised weight is rounded to their type, and one of floats never is.
+
+    f16 has more bits than bf16, and bf16 more range. tf32 has both, so it serves where neither's own will do.
+    """
+    if floats == F32 or (weights == F32 and floats != TF32):
+        return gpu.fma
+    own = tensor_cores_for(floats.element, gpu) if weights.is_scaled or weights == floats else None
+    return own or tensor_cores_for(TF32.element, gpu) or gpu.fma
+
+
 def derive_warp_layout(packing: Packing, format: Format, gpu: Gpu) -> ActivationLayout:
     """What no tensor core can take without losing more than was asked for is multiplied in f32."""
     weights, columns = packing.format, packing.tile.shape[1]
     if not format.is_scaled:
-        is_allowed = format != F32 and (
-            weights.is_scaled or weights.element == format.element or format.element.bits > 16
-        )
-        instruction = tensor_cores_for(format.element, gpu) if is_allowed else None
-        return ActivationLayout(format, columns, instruction or gpu.fma, columns, scales_sums=False)
+        return ActivationLayout(format, columns, instruction_for(format, weights, gpu), columns, scales_sums=False)
 
     grid, own, has_offsets = packing.recipe.grid, grid_of(format.element), bool(weights.zero or weights.minimum)
     instruction = (
@@ -62,12 +69,12 @@ def allocate_for_warps(matrix: Buffer, layout: ActivationLayout) -> Activations:
 def source_column(place: Expr, instruction: Instruction, gpu: Gpu) -> Expr:
     """The column whose activation is stored at a place, so that it meets its weight.
 
-    A thread puts the weights that it decodes into its fragment of the instruction's operand in turn. So an activation
-    belongs where the instruction has the same thread and the same place in the fragment as the decoder.
+    A thread deals the columns that it decodes to the words of the instruction's operand in turn. So an activation
+    belongs where the instruction has the same thread, word and place in the word as the decoder.
     """
-    word, run = instruction.weights.layout.only(Axis.THREAD, Axis.SLOT).without(0), gpu.fma.weights.layout.without(0)
-    taken = repeat(1, run.length // word.length) * word
-    position = taken.locate((lift(0), place))
-    return (
-        place // run.length * run.length + run.held_by(position[Axis.THREAD], taken.fragment.coordinates(position))[1]
-    )
+    word = instruction.weights.layout.only(Axis.THREAD, Axis.SLOT, Axis.FIELD).without(0)
+    run = gpu.fma.weights.layout.without(0)
+    words = run.shape[1] // word.shape[1]
+    position = (repeat(1, words) * word).locate((lift(0), place))
+    own = word.fragment.coordinates(position)[1] * words + position[Axis.STEP]
+    return place // run.shape[1] * run.shape[1] + run.held_by(position[Axis.THREAD], (lift(0), lift(own)))[1]

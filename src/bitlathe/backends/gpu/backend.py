@@ -8,7 +8,7 @@ from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
-from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout, tensor_cores_for
+from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout
 from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.findings import findings_of, launches_at
 from bitlathe.backends.gpu.program import GpuProgram, device_of
@@ -17,7 +17,7 @@ from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.packing import Packing
 from bitlathe.errors import TargetError
 from bitlathe.formats.format import BF16, F16, Format, Shape
-from bitlathe.formats.names import activation_format, parse_format
+from bitlathe.formats.names import parse_format
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.fusion.contractions import Match, match_contraction
 from bitlathe.graph.fusion.find_attention import find_attention
@@ -144,10 +144,8 @@ class GpuBackend(Backend):
     def activation_layout(
         self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None
     ) -> ActivationLayout:
-        """16-bit floats stay as they are. Without tensor cores for f16, tf32 holds its values exactly."""
-        format = parse_format(str(was_narrow)) if was_narrow else format
-        needs_tf32 = format == F16 and tensor_cores_for(F16.element, self.gpu) is None
-        return derive_warp_layout(packing, activation_format("tf32") if needs_tf32 else format, self.gpu)
+        """16-bit floats stay as they are."""
+        return derive_warp_layout(packing, parse_format(str(was_narrow)) if was_narrow else format, self.gpu)
 
     def allocate(self, matrix: Buffer, layout: ActivationLayout) -> Activations:
         return allocate_for_warps(matrix, layout)

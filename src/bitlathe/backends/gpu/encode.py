@@ -34,7 +34,7 @@ def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
         column = source_column(place, instruction, gpu)
         value = given(row, column)
         if not layout.format.is_scaled:
-            is_tf32 = instruction.activations.element == f32 and instruction is not gpu.fma
+            is_tf32 = element.bits > 16 and instruction is not gpu.fma
             return _nearest_tf32(value) if is_tf32 else value.cast(float_type(element))
         own = output.scales[column // layout.group, row]
         ratio = ratio_to(own, value)

@@ -6,11 +6,11 @@ from functools import lru_cache
 from bitlathe.decode.grid import grid_of
 from bitlathe.decode.lanewise import fits_half
 from bitlathe.decode.packing import Packing, derive_packing
-from bitlathe.decode.recipe import Recipe, Route
+from bitlathe.decode.recipe import Recipe, Route, fields_of
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import Format, Shape
 from bitlathe.ir.expr import ceil_div
-from bitlathe.ir.layout import Axis, spatial
+from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import u32
 from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import SWIZZLE_BYTES
@@ -28,13 +28,17 @@ def packing_for(shape: Shape, format: Format, gpu: Gpu) -> Packing:
 def _recipe(format: Format, target: Gpu) -> Recipe:
     """One layout serves every instruction, since each can be given its activations in the order that suits it.
 
-    A thread reads its fragment one granule of shared memory at a time, so wider elements take several steps.
+    A row's columns are dealt to its words in turn, and codes of under a byte lie two to a byte. A thread reads one
+    granule of shared memory at a time: some rows, of as many words as follow each other in `mma`'s operand.
     """
     element, share = format.element, target.fma.weights.layout
     (rows, columns), nbytes = share.fragment.shape, ceil_div(element.bits, 8)
-    together, slots = math.gcd(rows, ceil_div(target.levels[0].granule, columns * nbytes)), u32.nbytes // nbytes
-    words = spatial(1, columns // slots).spatial(together, 1).spatial(1, slots, axis=Axis.SLOT)  # In `mma`'s order.
-    layout = share.only(Axis.THREAD).repeat(rows // together, 1) * words
+    slots, fields = u32.nbytes // nbytes, math.gcd(fields_of(element.bits), 2)
+    words = columns // (slots * fields)
+    across = math.gcd(words, 2)
+    down = math.gcd(rows, ceil_div(target.levels[0].granule, across * u32.nbytes))
+    layout = share.only(Axis.THREAD).repeat(rows // down, 1).spatial(1, slots, axis=Axis.SLOT)
+    layout = layout.repeat(1, words // across).spatial(1, across).spatial(down, 1).spatial(1, fields, axis=Axis.FIELD)
     route, operations = Route.TABLE, 4.0  # For each weight, to make an operand of 16 bits.
     if element.bits > 8:
         route, operations = Route.STORED, 0

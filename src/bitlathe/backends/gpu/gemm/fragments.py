@@ -1,45 +1,50 @@
-"""From packed planes to a warp's operands. A thread decodes its fragment a row to a lane."""
+"""From packed planes to a warp's operands. A thread decodes its fragment a row to a lane.
 
+A row's columns are dealt to its words in turn: of 8 columns in 4 words, the first word has the first and the fifth. So
+the codes that one mask picks out of a packed word belong in one word of an operand, whatever the widths of both.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 from typing import Final
 
 import numpy as np
 
-from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.lanewise import value_of, widening_unit
-from bitlathe.decode.reader import field_of
+from bitlathe.backends.gpu.gemm.halves import Codes, Halves, has_whole_zeros, is_exact_in, shifted
+from bitlathe.decode.decoder import Decoder, significant_bits
+from bitlathe.decode.lanewise import value_of
+from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
 from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import E8M0, Float, Int
-from bitlathe.formats.format import F16, Format
-from bitlathe.ir.expr import Expr, Intrinsic, Op, binary, iota, join, lift, lookup, maximum, minimum, pick
+from bitlathe.formats.elements import Float, Int
+from bitlathe.formats.format import Format
+from bitlathe.ir.expr import Expr, fma, iota, join, lift, lookup, pick
 from bitlathe.ir.layout import Axis, Layout, spatial
-from bitlathe.ir.types import f16, f32, float_type, u8, u32
+from bitlathe.ir.types import f32, float_type, u8, u32
+from bitlathe.locks import cached_property
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import WarpInstruction
 
-_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_EACH_BYTE: Final = 0x01010101
 _BYTES: Final = range(u32.nbytes)
-_LEAST_HALF: Final = 2.0**-24
 _MOST_PERMUTED: Final = 16  # Entries. A longer table takes more operations than reading it from memory does.
 
 
 def as_operands(values: Sequence[Expr], instruction: WarpInstruction) -> list[Expr]:
-    """Columns of f32, as the words that a tensor core takes, in the order of k."""
+    """Columns of f32, as the words that a tensor core takes."""
     element, slots = instruction.weights.element, instruction.weights.layout.extent(Axis.SLOT)
     if element == f32:
         return [ptx.to_tf32(value) for value in values]
-    row, column = spatial(values[0].lanes, slots).contents()
-    words = (pick(values[at : at + slots], column * values[0].lanes + row) for at in range(0, len(values), slots))
-    return [word.cast(element).bitcast(u32) for word in words]
+    (row, slot), count = spatial(values[0].lanes, slots).contents(), len(values) // slots
+    return [pick(values[at::count], slot * values[0].lanes + row).cast(element).bitcast(u32) for at in range(count)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Fragments:
-    """One thread's share of a strip. `run` is the first column of a run, in which a row's codes fill one word.
+    """One thread's share of a strip. `run` is the first column of a run, in which its columns share one scale.
 
     Operands leave out a `last_factor`, by which a finished total is multiplied once.
     """
@@ -52,139 +57,177 @@ class Fragments:
 
     def values(self, run: Expr) -> list[Expr]:
         """Its columns, as f32."""
-        route, element = self.weight.packing.recipe.route, self.weight.packing.format.element
-        if route is Route.STORED:
-            return [self._stored(run, [column]).cast(f32) for column in _BYTES]
-        if route in (Route.INTEGERS, Route.HALVES):
-            pairs = self._halves(run)
-            levels = [pick(pair, range(first, pair.lanes, 2)).cast(f32) for pair in pairs for first in (0, 1)]
-        elif 1 << element.bits <= self.instruction.warp:  # Each thread of the warp holds one entry of the table.
-            entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
-            levels = [ptx.from_thread(entry, self._codes(run) >> 8 * byte) for byte in _BYTES]
-        else:
-            levels = [value_of(self._codes(run) >> 8 * byte & 0xFF, element) for byte in _BYTES]
-        if self._is_scaled_last:
-            return levels
-        scaling = self._scaling(run)
-        return [*map((replace(scaling, zero=None) if self._has_whole_zeros else scaling).value, levels)]
+        format = self._format
+        if format.element.bits > 8:
+            return _columns([word.bitcast(float_type(format.element)) for word in self._stored(run)], self._rows)
+        levels, bias = self._levels(run)
+        sharers = self._sharers if any(part.element.bits <= 8 for part in format.parts.values()) else 1
+        scaling, share = self._scaling(run, sharers), partial(self._shared, sharers=sharers)
+        if scaling.scale is not None and _folds(bias, format):
+            start = -bias if scaling.zero is None else -bias - scaling.zero
+            offset = scaling.scale * start if scaling.minimum is None else fma(scaling.scale, start, scaling.minimum)
+            return [fma(level, share(scaling.scale), share(offset)) for level in levels]
+        scaling = Scaling(**{role: share(getattr(scaling, role)) for role in format.parts})
+        return [scaling.value(level, bias) for level in levels]
 
     def operands(self, run: Expr) -> list[Expr]:
-        """Its columns, as a tensor core's words. Those of a byte each are not scaled: see `factors`."""
-        packing, element = self.weight.packing, self.instruction.weights.element
-        if element.bits == 8:
-            return [self._integers(run) if self.instruction.is_integer else self._codes(run)]
-        if packing.recipe.route is Route.STORED and element.bits == 16:
-            return [self._stored(run, [first, first + 1]).bitcast(u32) for first in (0, 2)]
-        if element == f16 and self._stays_in_halves:
-            return [pair.bitcast(u32) for pair in self._scaled_halves(run)]
+        """Its columns, as a tensor core's words. Those of a byte or less are not scaled: see `factors`."""
+        inputs, format = self.instruction.inputs, self._format
+        if self.instruction.is_integer:
+            return [self._integers(codes) for codes in self._codes(run)]
+        if inputs == format.element and inputs.bits <= 16:
+            return self._stored(run)
+        if inputs.bits == 16 and format.element.bits <= 8 and (halves := Halves.of(format, inputs)):
+            sharers = 1 if all(part.element == inputs for part in format.parts.values()) else self._sharers
+            pairs = halves.pairs(self._codes(run), self._scaling(run, sharers), partial(self._spread, sharers))
+            return [pair.bitcast(u32) for pair in pairs]
         return as_operands(self.values(run), self.instruction)
 
     def factors(self, run: Expr) -> tuple[Expr, ...]:
         """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
-        return tuple(each.broadcast(self._rows) for each in self.weight.factors(*self._group_at(run), self.instruction))
+        factors = self.weight.factors(self._own_rows(), run + self._first[1], self.instruction)
+        return tuple(each.broadcast(self._rows) for each in factors)
 
     def last_factor(self) -> Expr:
         if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
             return lift(grid.unit, f32)
-        return self._scale(lift(0)) if self._is_scaled_last else lift(1, f32)
+        return self._factored[1]
 
     @property
     def _rows(self) -> int:
         return self.layout.fragment.shape[0]
 
     @property
-    def _is_scaled_last(self) -> bool:
-        """A scale for a whole row is exact and free there. A table's own entries may be beyond f16, though."""
-        packing, element = self.weight.packing, self.instruction.weights.element
-        fits = element != f16 or packing.recipe.route in (Route.INTEGERS, Route.HALVES)
-        only_scales = packing.format.is_scaled and self._has_no_other_offsets
-        return only_scales and fits and element.bits > 8 and packing.group >= packing.tile.shape[1]
+    def _first(self) -> tuple[Expr, ...]:
+        """Its first row and column, within a run."""
+        return self.layout.coordinates({Axis.THREAD: self.thread})
+
+    # Scales and offsets.
+
+    @cached_property
+    def _factored(self) -> tuple[Reader, Expr]:
+        """The weight less its last factor, and that. A row's own scale is free there, if the rest needs no rounding."""
+        whole, inputs = self.weight.reader, self.instruction.inputs
+        if inputs.bits > 8 and (factored := whole.factored(self._own_rows())):
+            rest, scale = factored
+            if inputs.bits > 16 or is_exact_in(rest.format, inputs):
+                return rest, scale.broadcast(self._rows)
+        return whole, lift(1, f32)
 
     @property
-    def _has_whole_zeros(self) -> bool:
-        """Those are taken away, exactly, as the codes become f16."""
-        zero = self.weight.packing.format.zero
-        return zero is not None and isinstance(zero.element, Int) and zero == Format(zero.element)
+    def _format(self) -> Format:
+        return self._factored[0].format
 
     @property
-    def _has_no_other_offsets(self) -> bool:
-        format = self.weight.packing.format
-        return not format.minimum and (not format.zero or self._has_whole_zeros)
+    def _sharers(self) -> int:
+        """The threads that have the same rows in the same group. Each decodes the scales of some, for all of them."""
+        columns = math.gcd(self.weight.packing.group, self.layout.shape[1])
+        return math.gcd(columns // self.layout.fragment.shape[1], self._rows)
 
-    @property
-    def _stays_in_halves(self) -> bool:
-        """Whether one multiplication in f16 gives the nearest f16 to each weight."""
-        packing = self.weight.packing
-        is_exact = packing.recipe.route in (Route.INTEGERS, Route.HALVES) and self._has_no_other_offsets
-        return is_exact and (self._is_scaled_last or packing.format.scale == F16 or self._is_mx_float)
+    def _own_rows(self, sharers: int = 1) -> Expr:
+        """Those whose scales it decodes."""
+        (row, column), count = self._first, self._rows // sharers
+        turn = column // self.layout.fragment.shape[1] % sharers
+        return self.strip * self.layout.shape[0] + row + turn * count + iota(count)
 
-    @property
-    def _is_mx_float(self) -> bool:
-        return self.weight.packing.recipe.route is Route.HALVES and self.weight.packing.format.scale == Format(E8M0)
+    def _scaling(self, run: Expr, sharers: int = 1) -> Scaling:
+        return self._factored[0].scaling(self._own_rows(sharers), run + self._first[1])
 
-    def _scaled_halves(self, run: Expr) -> list[Expr]:
-        if self._is_scaled_last:
-            return self._halves(run)
-        scale, excess = self._scale(run), None
-        if self._is_mx_float:  # What a power of two has beyond f16's least goes with the first multiplication.
-            scale, excess = maximum(scale, _LEAST_HALF), minimum(scale * (1 / _LEAST_HALF), 1)
-        return [_by_row(Op.MUL, pair, scale) for pair in self._halves(run, excess)]
+    def _shared(self, words: Expr, sharers: int) -> Expr:
+        """A word for each of its rows, from one for each row that it decoded."""
+        words, threads = words.broadcast(self._rows // sharers), self.layout.only(Axis.THREAD)
+        if sharers == 1:
+            return words
+        among = threads.offset((0, sharers - 1))
+        return join([ptx.from_neighbour(words, threads.offset((0, turn)), among) for turn in range(sharers)])
 
-    def _group_at(self, run: Expr) -> tuple[Expr, Expr]:
-        """This thread's rows, and its first column."""
-        row, column = self.layout.coordinates({Axis.THREAD: self.thread})
-        return self.strip * self.layout.shape[0] + row + iota(self._rows), run + column
+    def _spread(self, sharers: int, *values: Expr) -> list[Expr]:
+        """One or two values for each row that it decoded, as 16-bit floats beside each of its rows' pairs."""
+        element, own, row = self.instruction.weights.element, self._rows // sharers, np.arange(2 * self._rows) // 2
+        if sharers == 1:
+            return [pick(value.broadcast(own).cast(element), row) for value in values]
+        both = pick([values[0].broadcast(own), values[-1].broadcast(own)], np.arange(2 * own).reshape(2, own).T.flat)
+        halves = self._shared(both.cast(element).bitcast(u32), sharers).bitcast(element)
+        return [pick(halves, 2 * row + at) for at in range(len(values))]
 
-    def _scaling(self, run: Expr) -> Scaling:
-        return self.weight.scaling(*self._group_at(run))
+    # Codes.
 
-    def _scale(self, run: Expr) -> Expr:
-        return self._scaling(run).parts[0].broadcast(self._rows)
-
-    def _packed(self, run: Expr, vector: Expr) -> Expr:
-        """Its fragment of one of a block's vectors, with one load for each step of the packed layout."""
-        packing, layout = self.weight.packing, self.weight.packing.tile.layout
+    def _words(self, run: Expr, column: int, vector: Expr) -> Expr:
+        """For each row, the word of a block's vector that has a column. Each step of the packed layout is one load."""
+        packing, plane, layout = self.weight.packing, self.weight.planes[0], self.weight.packing.tile.layout
         length, threads = layout.only(Axis.LANE, Axis.SLOT).length, layout.extent(Axis.THREAD)
         places = ((step * threads + self.thread) * length + iota(length) for step in range(layout.extent(Axis.STEP)))
-        return join([self.weight.planes[0][self.strip, run // packing.span, vector, place] for place in places])
+        words = join([plane[self.strip, run // packing.span, vector, place].bitcast(u32) for place in places])
+        slots = layout.extent(Axis.SLOT)
+        return pick(words, (layout.fragment.offset((row, column)) // slots for row in range(self._rows)))
 
-    def _stored(self, run: Expr, columns: Sequence[int]) -> Expr:
-        """Some of its columns, for each of its rows in turn."""
-        own, element = self.weight.packing.tile.layout.fragment, self.weight.packing.format.element
-        places = (own.offset((row, column)) for row in range(self._rows) for column in columns)
-        return pick(self._packed(run, lift(0)), places).bitcast(float_type(element))
+    def _stored(self, run: Expr) -> list[Expr]:
+        """Its words, as they are packed."""
+        count = self.layout.fragment.shape[1] * self.weight.packing.format.element.bits // u32.bits
+        return [self._words(run, column, lift(0)) for column in range(count)]
 
-    def _codes(self, run: Expr) -> Expr:
-        """A word for each row, with a code in each byte."""
-        return field_of(self.weight.packing, run, lambda at: self._packed(run, at).bitcast(u32), u32, _EACH_BYTE)
+    def _codes(self, run: Expr) -> list[Codes]:
+        """Its even columns, and its odd ones. Two codes that fit a byte are moved to its start together."""
+        packing, bits = self.weight.packing, self.weight.packing.format.element.bits
 
-    def _halves(self, run: Expr, factor: Expr | None = None) -> list[Expr]:
-        """Two pairs of columns as f16, exactly. Floats may be taken times a `factor`."""
+        def fields(column: int, count: int) -> Expr:
+            return field_of(packing, run + column, partial(self._words, run, column), u32, _EACH_BYTE, count)
+
+        return [Codes(fields(0, 2), at * bits) if 2 * bits <= 8 else Codes(fields(at, 1), 0) for at in (0, 1)]
+
+    def _levels(self, run: Expr) -> tuple[list[Expr], int]:
+        """Its columns' elements as f32, and a bias that has been added to them."""
         element, codes = self.weight.packing.format.element, self._codes(run)
-        if isinstance(element, Float):
-            tops = [ptx.permute_bytes(codes << 8 - element.bits, 0, selector) for selector in (0x1404, 0x3424)]
-            fields = ((1 << element.bits - 1) - 1 << 10 - element.mantissa) * _EACH_HALF
-            pairs = [(top & 0x8000 * _EACH_HALF | top >> 5 - element.exponent & fields).bitcast(f16) for top in tops]
-            unit = lift(widening_unit(element, f16), f32).broadcast(self._rows)
-            return [_by_row(Op.MUL, pair, unit if factor is None else unit * factor) for pair in pairs]
-        # Under the bits of 1024, a code is the low bits of an f16.
-        assert isinstance(element, Int)
-        offset = lift(1024 - element.lowest, f32).broadcast(self._rows)
-        zero = self._scaling(run).zero
-        offset = offset + zero if self._has_whole_zeros and zero is not None else offset
-        upper = (self.thread << 8).cast(u32) | 0x64  # As a constant, it would take the selector's place in the opcode.
-        pairs = [ptx.permute_bytes(codes, upper, selector).bitcast(f16) for selector in (0x4140, 0x4342)]
-        return [_by_row(Op.SUB, pair, offset) for pair in pairs]
+        if isinstance(element, Int):
+            return self._biased(codes, element)
+        if self.weight.packing.recipe.route is Route.HALVES:
+            return _columns(Halves(Format(element), Float(5, 10)).pairs(codes, Scaling(), list), self._rows), 0
+        fields = [each.words >> each.start + 8 * byte for byte in _BYTES for each in codes]
+        if 1 << element.bits <= self.instruction.warp:  # Each thread holds an entry, so further bits change nothing.
+            entry = value_of((self.thread % (1 << element.bits)).cast(u32), element)
+            return [ptx.from_thread(entry, field) for field in fields], 0
+        return [value_of(field & (1 << element.bits) - 1, element) for field in fields], 0
 
-    def _integers(self, run: Expr) -> Expr:
-        grid, codes = self.weight.packing.recipe.grid, self._codes(run)
+    def _biased(self, codes: Sequence[Codes], element: Int) -> tuple[list[Expr], int]:
+        """One permutation puts a code into the mantissa of a power of two: at its top, unless that spans two bytes."""
+        power, places = (element.bits, 0x4055) if element.bits < 8 else (15, 0x4505)
+        exponent, step = 127 + power, 0x100 if element.bits < 8 else 0x10
+        words = [each.words for each in codes]
+        if element.bits < 8:
+            mask, lowest = 0x80 - (0x80 >> element.bits), exponent % 2 << 7
+            tops = (shifted(each.words, 7 - element.bits - each.start) for each in codes)
+            words = [ptx.masked_or(top, mask * _EACH_BYTE, lowest * _EACH_BYTE) for top in tops]
+        # As a constant, this would take the selector's place in the opcode.
+        upper = (self.thread << 16).cast(u32) | exponent >> 1
+        levels = (ptx.permute_bytes(word, upper, places + byte * step) for byte in _BYTES for word in words)
+        return [level.bitcast(f32) for level in levels], (1 << power) - element.lowest
+
+    def _integers(self, codes: Codes) -> Expr:
+        grid, bits = self.weight.packing.recipe.grid, self.weight.packing.format.element.bits
+        words = codes.words >> codes.start & ((1 << bits) - 1) * _EACH_BYTE
         assert grid
         if grid.counts:  # Counted from -128, so that no byte carries into the next.
-            return codes + (128 + grid.lowest) * _EACH_BYTE ^ 0x80 * _EACH_BYTE
+            return words + (128 + grid.lowest) * _EACH_BYTE ^ 0x80 * _EACH_BYTE
         table = np.array(grid.integers).astype(np.uint8)
         if len(table) <= _MOST_PERMUTED:
-            return _permuted(table, codes)
-        return lookup(table, codes.bitcast(u8)).bitcast(u32)
+            return _permuted(table, words)
+        return lookup(table, words.bitcast(u8)).bitcast(u32)
+
+
+def _columns(words: Sequence[Expr], rows: int) -> list[Expr]:
+    """Words of floats, as columns of f32."""
+    slots = words[0].lanes // rows
+    return [pick(word, range(slot, word.lanes, slots)).cast(f32) for slot in range(slots) for word in words]
+
+
+def _folds(bias: int, format: Format) -> bool:
+    """Whether one fma can scale a biased level: the bias times the scale is exact, and does not swamp a minimum."""
+    if not bias or (format.zero and not has_whole_zeros(format)):
+        return False
+    if format.minimum and (format.element.bits == 8 or significant_bits(replace(format, scale=format.minimum)) == 24):
+        return False
+    largest = bias + (1 << format.zero.element.bits) if format.zero else bias // (bias & -bias)
+    return significant_bits(format) + largest.bit_length() <= 24
 
 
 def _permuted(table: Array, codes: Expr) -> Expr:
@@ -195,21 +238,3 @@ def _permuted(table: Array, codes: Expr) -> Expr:
         return ptx.permute_bytes(words[0], words[1], nibbles)
     low, high = (ptx.permute_bytes(words[at], words[at + 1], nibbles & 0x7777) for at in (0, 2))
     return ptx.permute_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
-
-
-def _by_row(op: Op, pairs: Expr, values: Expr) -> Expr:
-    """Each row's pair of columns combined with that row's value, in f16."""
-    return _in_halves(op, pairs.lanes)(pairs, pick(values.cast(f16), np.arange(pairs.lanes) // 2))
-
-
-@cache
-def _in_halves(op: Op, lanes: int) -> Intrinsic:
-    pairs = f16.vector(lanes)
-    llvm = f"""
-        {{out}}.a = bitcast <{lanes} x i16> {{0}} to <{lanes} x half>
-        {{out}}.b = bitcast <{lanes} x i16> {{1}} to <{lanes} x half>
-        {{out}}.c = f{op.name.lower()} <{lanes} x half> {{out}}.a, {{out}}.b
-        {{out}} = bitcast <{lanes} x half> {{out}}.c to <{lanes} x i16>
-    """
-    name = f"{op.name.lower()}_f16"
-    return Intrinsic(name, (pairs, pairs), pairs, llvm, lambda a, b: binary(op, a.cast(f32), b.cast(f32)).cast(f16))

@@ -6,25 +6,26 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Final
 
-from bitlathe.backends.gpu.activations import tensor_cores_for
+from bitlathe.backends.gpu.activations import instruction_for
 from bitlathe.backends.gpu.gemm.cost import Problem, Tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, PackedOperand
-from bitlathe.formats.format import BF16, F16
+from bitlathe.formats.format import BF16, F16, F32, Format
 from bitlathe.graph.contraction import Contraction
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Expr, Memory, Size, ceil_div, lift, maximum, minimum, round_up, select, static
 from bitlathe.ir.layout import Axis, Layout, repeat, spatial
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.tile import Tile
-from bitlathe.ir.types import bf16, f16
+from bitlathe.ir.types import DType, bf16, f16
 from bitlathe.locks import cached_property
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
 from bitlathe.targets.ptx import COPY_BYTES, SWIZZLE_BYTES
 
 SHARE: Final = Size("share")
 _LONGEST_STAGED_GROUP: Final = 128
+_HALVES: Final[dict[Format | DType, Format]] = {f16: F16, bf16: BF16}
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,12 @@ class Product:
 
     @cached_property
     def instruction(self) -> WarpInstruction:
-        """Arrays of 16-bit floats are multiplied as they are, if both have one type."""
+        """Arrays of 16-bit floats are multiplied as they are."""
         if self.layout:
             assert isinstance(self.layout.instruction, WarpInstruction)
             return self.layout.instruction
-        types = {factor.tile(1, 1).format for factor in (self.view.x, self.view.w)}
-        format = F16 if types == {f16} else BF16 if types == {bf16} else None
-        return (format and tensor_cores_for(format.element, self.gpu)) or self.gpu.fma
+        x, w = (_HALVES.get(each.tile(1, 1).format, F32) for each in (self.view.x, self.view.w))
+        return instruction_for(x, w, self.gpu)
 
     @property
     def by_warp_groups(self) -> bool:
@@ -72,9 +72,8 @@ class Product:
 
     @property
     def span(self) -> int:
-        """The columns that are decoded at once: for tensor cores, whole steps of every instruction."""
-        instructions = self.gpu.instructions if self.instruction.types else [self.instruction]
-        return math.lcm(*(each.depth for each in instructions))
+        """The columns that are decoded at once: whole runs, and whole steps of the instruction."""
+        return math.lcm(self.gpu.fma.depth, self.instruction.depth)
 
     @property
     def strips(self) -> int:
