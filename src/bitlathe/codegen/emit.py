@@ -122,6 +122,8 @@ class Emitter:
                 self.counted_loop(var, extent, body)
             case s.While(condition, body):
                 self.loop(lambda: values.text(condition), lambda: self.block(body))
+            case s.If(condition, then, otherwise) if isinstance(known := values.value(condition), int):
+                self.block(then if known else otherwise)
             case s.If(condition, then, otherwise):
                 self.branch(values.text(condition), lambda: self.block(then), lambda: self.block(otherwise))
 

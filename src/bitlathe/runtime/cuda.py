@@ -16,11 +16,11 @@ from bitlathe.runtime.cuda_launches import Graph, Launcher
 from bitlathe.runtime.device import Device, Function, LaunchTable, Stream
 from bitlathe.targets.cuda_driver import bindings, call, call_directly
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 _LOG_BYTES: Final = 4096
 _UNSIGNED_TYPES: Final = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by the bytes of an element.
-_TENSOR_MAP_OPTIONS: Final = 0, 3, 2, 0  # No interleaving; swizzle and L2 promotion by 128 bytes; zeros outside.
+_SWIZZLES: Final = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a row.
+_TENSOR_MAP_OPTIONS: Final = 2, 0  # L2 promotion by 128 bytes; zeros outside.
 _Sizes: Final = ctypes.c_uint64 * 2
 _Box: Final = ctypes.c_uint32 * 2
 
@@ -120,8 +120,10 @@ class CudaDevice(Device):
             address,
             _Sizes(columns, rows),
             _Sizes(columns * element_bytes),
-            _Box(SWIZZLE_BYTES // element_bytes, box_rows),
+            _Box(self.gpu.swizzle_bytes // element_bytes, box_rows),
             _Box(1, 1),
+            0,  # No interleaving.
+            _SWIZZLES[self.gpu.swizzle_bytes],
             *_TENSOR_MAP_OPTIONS,
         )
 

@@ -15,7 +15,6 @@ from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.device import FIRST_ARGUMENT, Device, Function, LaunchTable, Stream
 from bitlathe.sim import ptx
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 
 class EmulatedDevice(Device):
@@ -61,8 +60,9 @@ class EmulatedDevice(Device):
     def encode_tensor_map(
         self, words: NDArray[np.int64], address: int, element_bytes: int, shape: tuple[int, int], box_rows: int
     ) -> None:
-        box = SWIZZLE_BYTES // element_bytes, box_rows
-        encoded = ptx.tensor_map(address, element_bytes, shape[::-1], [shape[1] * element_bytes], box, SWIZZLE_BYTES)
+        width = self.gpu.swizzle_bytes
+        box = width // element_bytes, box_rows
+        encoded = ptx.tensor_map(address, element_bytes, shape[::-1], [shape[1] * element_bytes], box, width)
         words[:] = np.frombuffer(encoded, words.dtype)
 
     def launcher(self, table: LaunchTable) -> Callable[[Stream], None]:

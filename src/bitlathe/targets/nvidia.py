@@ -77,6 +77,12 @@ class Gpu(Target):
         return int(self.levels[0].bandwidth)
 
     @cached_property
+    def swizzle_bytes(self) -> int:
+        """The row of a tile for `wgmma`: a granule for each of the rows that are read together, if the banks allow."""
+        wanted = min(self.instructions[-1].height * self.levels[0].granule, self.bank_row)
+        return next((width for width in ptx.SWIZZLES if width <= wanted), ptx.SWIZZLES[-1])
+
+    @cached_property
     def multiprocessors(self) -> int:
         return self.copies(0)
 

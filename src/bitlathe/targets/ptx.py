@@ -11,7 +11,7 @@ from bitlathe.ir.expr import Address, Expr, Intrinsic, Load, lift
 from bitlathe.ir.types import DType, f32, i32, i64, llvm_type, u32, u64
 
 COPY_BYTES: Final = 16  # What one thread copies at once, and the unit of the copy engine.
-SWIZZLE_BYTES: Final = 128  # The row of a tile that the copy engine swizzles.
+SWIZZLES: Final = 128, 64, 32  # The bytes in a row of a tile that the copy engine can swizzle, and `wgmma` read.
 TILE_ALIGNMENT: Final = 1024  # Of a shared array this large, since a swizzle follows the bits of an address.
 TENSOR_MAP_BYTES: Final = 128
 
@@ -239,14 +239,14 @@ def begin_products() -> Expr:
     return _ptx("wgmma.fence.sync.aligned;")()
 
 
-def describe_tile(first: Load, skipped_bytes: Expr) -> Expr:
-    """A swizzled tile whose groups of 8 rows follow each other, from so many bytes on."""
-    return (_shared(first) >> 4 & 0x3FFF) + (skipped_bytes // 16).cast(u32)
+def describe_tile(first: Load, skipped_bytes: Expr, swizzle_bytes: int) -> Expr:
+    """A tile with rows of one swizzle's width, whose groups of 8 rows follow each other, from so many bytes on."""
+    start = (_shared(first) >> 4 & 0x3FFF) + (skipped_bytes // 16).cast(u32)
+    return start.cast(u64) | (1 + SWIZZLES.index(swizzle_bytes) << 62 | 8 * swizzle_bytes >> 4 << 32)
 
 
-def wgmma(depth: int, types: str, sums: Expr, a: Expr, tile: Expr, adds: Expr) -> Expr:
+def wgmma(depth: int, types: str, sums: Expr, a: Expr, descriptor: Expr, adds: Expr) -> Expr:
     """Unless it `adds`, the product replaces the sums."""
-    descriptor = tile.cast(u64) | (1 << 62 | 8 * SWIZZLE_BYTES >> 4 << 32)
     options = "" if sums.dtype.is_integer else ", 1, 1, 0" if depth == 16 else ", 1, 1"
     product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {{#1}}, #2, adds{options};"
     text = f"{{ .reg .pred adds; setp.ne.b32 adds, #3, 0; {product} }}"

@@ -13,14 +13,13 @@ from bitlathe.ir.expr import ceil_div
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import u32
 from bitlathe.targets.nvidia import Gpu
-from bitlathe.targets.ptx import SWIZZLE_BYTES
 
 
 @lru_cache(maxsize=256)
 def packing_for(shape: Shape, format: Format, gpu: Gpu) -> Packing:
     """Columns are padded so that even activations of a byte each fill whole rows of banks, and whole transactions."""
     recipe, width = _recipe(format, gpu), format.block(shape)[1]
-    hints = gpu.bank_row, SWIZZLE_BYTES if gpu.warp_group else 1, *(level.granule for level in gpu.levels)
+    hints = gpu.bank_row, *(level.granule for level in gpu.levels)
     columns = math.lcm(width if width < shape[1] else 1, *hints, *(each.depth for each in gpu.instructions))
     return derive_packing(shape, format, recipe, (recipe.instruction.rows, columns))
 

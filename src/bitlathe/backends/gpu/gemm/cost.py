@@ -23,6 +23,7 @@ _LONGEST_SUM: Final = 1 << 15  # The columns that one block adds up. Its f32 acc
 _ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up in a cycle.
 _MEMORY_LATENCY: Final = 1000
 _STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
+_STEP_OPERATIONS: Final = 40  # Of each thread, for a step's addresses, copies and barrier.
 _EXPOSED: Final = 0.1  # Of the lesser of arithmetic and copying, the share that the other does not hide.
 _SHARING_CYCLES: Final = 2500  # The fences and the ticket of a tile that several blocks share.
 
@@ -145,7 +146,7 @@ def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu)
     together = min(tiling.resident, ceil_div(partition.blocks, gpu.multiprocessors))
     weights, per_unit = tiling.warps * problem.strip * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
     multiplying = weights * tiling.rows / problem.instruction.per_cycle
-    decoding = weights * (problem.decode + 0.5) / _ISSUED
+    decoding = (weights * (problem.decode + 0.25) + tiling.warps * gpu.warp * _STEP_OPERATIONS) / _ISSUED
     arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
     # Two warps on each of the four schedulers hide most of each other's waits.
     arithmetic *= together / min(together * tiling.warps / 8, 1) ** 0.5

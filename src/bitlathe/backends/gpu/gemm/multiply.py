@@ -5,9 +5,10 @@ of the weight's rows that it decodes, as a vector, for each of some rows of acti
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Final
 
 from bitlathe.backends.gpu.gemm.fragments import Fragments, as_operands
 from bitlathe.backends.gpu.gemm.product import Piece, Work
@@ -17,6 +18,8 @@ from bitlathe.ir.expr import Expr, Memory, ceil_div, fma, iota, lift, minimum, p
 from bitlathe.ir.layout import Axis, repeat
 from bitlathe.ir.types import boolean, f32
 from bitlathe.targets import ptx
+
+_IN_FLIGHT: Final = 2  # Products. The operands of each hold their registers until it ends.
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,8 +161,8 @@ class TensorMultiplier(Multiplier):
                     places = (column * self.lanes + block * height + row for block in range(w.blocks[0]))
                     operands = [pick(words[at * width : (at + 1) * width], each) for each in places]
                     self.products(step, start + at * self.instruction.depth, operands)
-            self.settle()
             if self.segment:
+                self.settle()
                 self._scale(step, step.number * depth + segment * length)
 
     def totals(self) -> list[Expr]:
@@ -206,10 +209,12 @@ class MmaMultiplier(TensorMultiplier):
 
 
 class WgmmaMultiplier(TensorMultiplier):
-    """Products run while the next weights are decoded."""
+    """Products run while the next weights are decoded, those of the next step too, until `settle`."""
 
-    def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
+    def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr, release: Callable[[], None]) -> None:
+        """`release` is called in each step, at the point where every product of the step before has ended."""
         super().__init__(work, stages, piece, thread, together=work.tiling.rows)
+        self.release, self.in_flight = release, min(_IN_FLIGHT, work.tiling.depth // work.instruction.depth - 1)
 
     def clear(self) -> None:
         super().clear()
@@ -218,13 +223,15 @@ class WgmmaMultiplier(TensorMultiplier):
     def products(self, step: PipelineStep, offset: Expr, operands: Sequence[Expr]) -> None:
         k, instruction, stages = self.k, self.instruction, self.stages
         skipped = stages.layout.offset((lift(0), offset)) * stages.rows.dtype.nbytes
-        b = ptx.describe_tile(stages.rows[step.stage, 0], skipped)
+        b = ptx.describe_tile(stages.rows[step.stage, 0], skipped, self.work.product.gpu.swizzle_bytes)
         operands = [k.let("a", ptx.pinned(a)) for a in operands]
         k.run(ptx.begin_products())
         for sums, a in zip(self.parts, operands, strict=True):
             k.store(sums, ptx.wgmma(instruction.depth, instruction.types, sums, a, b, self.adds(offset)))
         k.run(ptx.commit_products())
-        k.run(ptx.wait_for_products(2))  # Or the operands of a whole step would hold their registers.
+        k.run(ptx.wait_for_products(self.in_flight))
+        with k.when(offset.equals(max(self.in_flight - 1, 0) * instruction.depth)):
+            self.release()
 
     def settle(self) -> None:
         self.k.run(ptx.wait_for_products(0))

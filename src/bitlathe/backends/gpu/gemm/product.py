@@ -21,10 +21,10 @@ from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, bf16, f16
 from bitlathe.locks import cached_property
 from bitlathe.targets.nvidia import Gpu, WarpInstruction
-from bitlathe.targets.ptx import COPY_BYTES, SWIZZLE_BYTES
+from bitlathe.targets.ptx import COPY_BYTES
 
 SHARE: Final = Size("share")
-_LONGEST_STAGED_GROUP: Final = 128
+_LONGEST_STAGED: Final = 128  # The columns of a block of scales.
 _HALVES: Final[dict[Format | DType, Format]] = {f16: F16, bf16: BF16}
 
 
@@ -65,7 +65,7 @@ class Product:
         """One row of activations across shared memory's banks. A lane is a piece that a swizzle keeps together."""
         operand, row, granule = self.instruction.activations, self.gpu.bank_row, self.gpu.levels[0].granule
         if self.by_warp_groups:  # The copy engine and `wgmma` agree on theirs.
-            row, granule = SWIZZLE_BYTES, COPY_BYTES
+            row, granule = self.gpu.swizzle_bytes, COPY_BYTES
         nbytes, loaded = operand.element.nbytes, operand.layout.only(Axis.THREAD, Axis.SLOT).shape[1]
         piece = math.lcm(granule, COPY_BYTES, loaded * nbytes if self.instruction.types else 1)
         return spatial(1, math.lcm(row, piece) // piece).spatial(1, piece // nbytes, axis=Axis.SLOT)
@@ -126,8 +126,9 @@ class Product:
             bits = sum(8 * math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
             bits /= math.prod(packing.tile.shape)
             decode = recipe.integer_operations if instruction.weights.element.bits == 8 else recipe.float_operations
-            group = packing.group if packing.group < self.columns else 1
-            unit = math.lcm(unit, packing.span, math.gcd(group, _LONGEST_STAGED_GROUP))
+            # A step takes whole blocks of the scales too, so that they are copied with it.
+            blocks = (plane.covers[1] for plane in packing.planes if plane.covers[1] < self.columns)
+            unit = math.lcm(unit, packing.span, *(math.gcd(each, self.columns, _LONGEST_STAGED) for each in blocks))
         factors = self.layout.scales_sums + self.layout.has_totals if self.layout else 0
         return Problem(
             1, 1, self.strips, self.gpu.fma.rows, self.columns, instruction,

@@ -1,9 +1,12 @@
 """The contraction template in which one thread drives the copy engine, and groups of four warps multiply.
 
 Stages form a ring, which runs on from piece to piece, so the next one's copies overlap this one's epilogue. Each stage
-has a barrier that the copy engine fills, and one that the multiplying warps empty.
+has a barrier that the copy engine fills, and one that the multiplying warps empty. They empty it early in the next
+step, once its products have ended, so the tensor cores never run dry between steps. By then those products have also
+taken every weight that was read from it, which is why no fence comes before the engine writes it again.
 """
 
+from functools import partial
 from typing import Final
 
 from bitlathe.backends.gpu.gemm.finish import Finisher
@@ -18,6 +21,7 @@ from bitlathe.targets.nvidia import REGISTERS
 
 ROWS_MAP: Final = array("rows_map", u8, ptx.TENSOR_MAP_BYTES, memory=Memory.PARAMETER)
 _PRODUCER_REGISTERS: Final = 40
+_NONE: Final = -1
 _MANY_ROWS: Final = 32  # With this many, a thread needs more than an even share of the registers.
 
 
@@ -26,11 +30,18 @@ class _Ring:
         self.k, self.size = work.k, work.tiling.stages
         self.full, self.empty = (self.k.shared(name, u64, self.size) for name in ("full", "empty"))
         self.next, self.parity = self.k.variable("next", 0), self.k.variable("parity", 0)
+        self.held = self.k.variable("held", _NONE)
 
     def stage(self) -> Expr:
         return self.k.let("stage", self.next, below=self.size)
 
+    def release(self, is_leader: Expr) -> None:
+        """The stage before the next, if the warp still holds it. One thread arrives for each warp."""
+        with self.k.when(is_leader & self.held.differs(_NONE)):
+            self.k.run(ptx.arrive(self.empty[self.held]))
+
     def advance(self) -> None:
+        self.k.store(self.held, self.next)
         wraps = self.k.let("wraps", self.next.equals(self.size - 1))
         self.k.store(self.parity, wraps.cast(self.parity.dtype), Op.XOR)
         self.k.store(self.next, select(wraps, 0, self.next + 1))
@@ -57,17 +68,17 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
         if moves_registers:
             launched = REGISTERS // tiling.threads // 8 * 8 * tiling.threads
             k.run(ptx.keep_registers((launched - _PRODUCER_REGISTERS * producers) // consumers // 8 * 8, is_more=True))
+        release = partial(ring.release, (thread % work.instruction.warp).equals(0))
         for piece in work.pieces(block):
-            multiplier = WgmmaMultiplier(work, stages, piece, thread)
+            multiplier = WgmmaMultiplier(work, stages, piece, thread, release)
+            k.store(ring.held, _NONE)
             for index in k.serial(piece.count, "step"):
                 stage = ring.stage()
                 k.run(ptx.wait_for_phase(ring.full[stage], ring.parity))
                 multiplier.multiply(PipelineStep(work.small("step", piece.first + index), stage))
-                k.run(ptx.fence_copy_engine())  # It will overwrite the weights that were just read.
-                k.run(ptx.warp_barrier())
-                with k.when((thread % work.instruction.warp).equals(0)):
-                    k.run(ptx.arrive(ring.empty[stage]))
                 ring.advance()
+            multiplier.settle()
+            release()
             finisher.finish(multiplier)
 
 
