@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
+from bitlathe.backends.gpu import launches
 from bitlathe.backends.gpu.findings import launches_at
+from bitlathe.backends.gpu.gemm.cost import partitions, solve
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.runtime import device as devices
 from bitlathe.runtime.emulated import EmulatedDevice
@@ -25,8 +27,8 @@ from tests.support.sampling import sweep_over
 SHAPES = [(m, n, k) for m in (1, 16, 32, 128, 4096) for n, k in ((14336, 57344), (8192, 28672))]
 
 
-def assert_assembles_well(launches, gpu, folder, opcode):
-    for launch in launches:
+def assert_assembles_well(some, gpu, folder, opcode):
+    for launch in some:
         binary = ptx_of(launch.kernel, gpu)
         result = assemble(binary.code, gpu.architecture, folder)
         assert result.spilled_bytes == 0 and not re.search("C75|serializ|arning", result.log), result.log
@@ -41,8 +43,8 @@ def assert_assembles_well(launches, gpu, folder, opcode):
 @pytest.mark.parametrize("name", GPUS)
 def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name, weights, tmp_path):
     for shape in SHAPES:
-        launches = linear_launches(*shape, weights, "f16", GPUS[name])
-        assert_assembles_well(launches[shape[0] > 1 :], GPUS[name], tmp_path, "HGMMA" if name == "sm_90a" else "HMMA")
+        found = linear_launches(*shape, weights, "f16", GPUS[name])
+        assert_assembles_well(found[shape[0] > 1 :], GPUS[name], tmp_path, "HGMMA" if name == "sm_90a" else "HMMA")
 
 
 @sweep_over(
@@ -100,8 +102,18 @@ def test_dense_attention_assembles_well(tokens, dtype, is_masked, tmp_path):
     assert_assembles_well(launches_at(group, {}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
 
 
+@sweep_over("m", [1, 4096])
+def test_wgmma_stays_in_flight_from_one_step_to_the_next(m, tmp_path):
+    gpu = GPUS["sm_90a"]
+    kernel = linear_launches(m, 8192, 28672, "int4_g128", "bf16", gpu)[-1].kernel
+    sass = assemble(ptx_of(kernel, gpu).code, gpu.architecture, tmp_path).sass
+    step = sass[sass.index("HGMMA") : sass.index("BRA", sass.rindex("HGMMA"))]
+    assert set(re.findall(r"DEPBAR.LE gsb0, (\w+)", step)) == {"0x2"}
+    assert "SYNCS.ARRIVE" in step and not re.search("MEMBAR|FENCE", step)
+
+
 def test_explain_names_the_instruction_the_decoder_and_the_deal(tiny):
-    sizes, formats = {"m": 16, "n": 8192, "k": 28672}, {"X": "f16", "W": "int4_g128"}
+    sizes, formats = {"m": 16, "n": 14336, "k": 57344}, {"X": "f16", "W": "int4_g128"}
     explanation = bl.explain("Y[m,n] += X[m,k] * W[n,k]", sizes=sizes, formats=formats, target="sm_90a")
     assert all(words in str(explanation) for words in ("wgmma.f32.f16.f16", "int4_g128 packed as", "stream-K", "TMA"))
     assert "wgmma.mma_async" in explanation.emit("asm") and "<svg" in explanation.to_html()
@@ -143,25 +155,33 @@ def test_elementwise_work_is_coalesced():
 
 
 @pytest.mark.parametrize(
-    ("name", "removed", "faults"),
+    ("name", "pattern", "replacement", "faults"),
     [
-        ("sm_80", r"bar\.sync 0;", {Fault.RACE, Fault.MISSING_WAIT}),
-        ("sm_80", r"cp\.async\.wait_group \d;", {Fault.MISSING_WAIT}),
-        ("sm_90a", r"wgmma\.wait_group\S* 0;", {Fault.MISSING_WAIT}),
-        ("sm_90a", r"\{ \.reg \.pred ready;.*\}", {Fault.MISSING_WAIT, Fault.UNINITIALISED, Fault.UNDEFINED}),
+        ("sm_80", r"bar\.sync 0;", "", {Fault.RACE, Fault.MISSING_WAIT}),
+        ("sm_80", r"cp\.async\.wait_group \d;", "", {Fault.MISSING_WAIT}),
+        ("sm_90a", r"wgmma\.wait_group\S* 0;", "", {Fault.MISSING_WAIT}),
+        ("sm_90a", r"wgmma\.wait_group\S* 2;", "", {Fault.MISSING_WAIT}),
+        ("sm_90a", r"(wgmma\.wait_group\S*) 2;", r"\1 3;", {Fault.RACE}),  # A stage is freed too soon.
+        ("sm_90a", r"wgmma\.fence\S*;", "", {Fault.MISSING_FENCE}),
+        ("sm_90a", r"\{ \.reg \.pred ready;.*\}", "", {Fault.MISSING_WAIT, Fault.UNINITIALISED, Fault.UNDEFINED}),
     ],
 )
-def test_our_own_kernels_are_caught_without_their_synchronisation(name, removed, faults, monkeypatch):
+def test_our_own_kernels_are_caught_without_their_synchronisation(name, pattern, replacement, faults, monkeypatch):
     def damaged(kernel, gpu):
         binary = ptx_of(kernel, gpu)
-        return replace(binary, code=re.sub(removed.encode(), b"", binary.code))
+        return replace(binary, code=re.sub(pattern.encode(), replacement.encode(), binary.code))
 
     device = device_of(find_target(f"emulate:{name}"))
     assert isinstance(device, EmulatedDevice)
     monkeypatch.setattr(devices, "ptx_of", damaged)
     monkeypatch.setattr(device, "_functions", {})
+
+    def choose(problem, gpu):  # One block goes round the ring of stages.
+        tiling = replace(solve(problem, gpu)[0], stages=2)
+        return tiling, next(partitions(problem, tiling, gpu))
+
+    monkeypatch.setattr(launches, "solve", choose)
+    x, w = normal(9, 1024).astype(np.float16), bl.quantize(normal(len(pattern + replacement), 1024), "f16")
     with pytest.raises(EmulationError) as caught:
-        bl.linear(
-            normal(9, 256).astype(np.float16), bl.quantize(normal(len(removed), 256), "f16"), target=f"emulate:{name}"
-        )
+        bl.linear(x, w, target=f"emulate:{name}")
     assert caught.value.kind in faults

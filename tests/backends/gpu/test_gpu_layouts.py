@@ -57,8 +57,9 @@ def with_level(gpu, index, **changes):
         (ADA, 0, {"bandwidth": 64}, "f16", "f16"),
         (ADA, 1, {"granule": 256}, "nf4", "f32"),
         (HOPPER, 0, {"granule": 32}, "f16", "f16"),
+        (HOPPER, 0, {"granule": 8}, "int4_g32", "f16"),
     ],
-    ids=["swizzle", "packing", "bank row", "transaction", "packing for wgmma"],
+    ids=["swizzle", "packing", "bank row", "transaction", "packing for wgmma", "swizzle for wgmma"],
 )
 def test_a_levels_granule_changes_the_code_and_not_the_result(usual, level, changes, weights, activations):
     assert_differs_and_is_right(with_level(usual, level, **changes), usual, weights, activations)
@@ -70,6 +71,13 @@ def test_a_swizzle_for_other_banks_conflicts_in_the_real_ones():
         return sum(line.bank_conflicts for line in device_of(gpu).history[-1][1].matching("ldmatrix"))
 
     assert conflicts(ADA) == 0 < conflicts(with_level(ADA, 0, granule=32))
+
+
+def test_the_swizzle_for_wgmma_follows_the_granule():
+    for granule, mode in [(16, 1), (8, 2), (4, 3)]:  # A descriptor's top two bits, for rows of 128, 64 and 32 bytes.
+        assert f"| {mode << 62 | 4 * granule << 32}" in show(
+            kernel_on(with_level(HOPPER, 0, granule=granule), "f16", "f16")
+        )
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_every_template_matches_numpy_at_ragged_sizes(target, format):
     ("format", "activations", "instruction"),
     [
         ("f32", "f32", "fma"),
-        ("bf16", "f16", "fma"),  # Rounding these weights to f16 was not asked for.
+        ("f32", "bf16", "fma"),  # Rounding these weights was not asked for.
         ("int4_g24", "int8_g32", "fma"),  # A scale changes within the instruction's depth.
         ("bf16", "bf16", "bf16"),
         ("q4_k", "bf16", "bf16"),
@@ -123,6 +123,26 @@ def test_one_scale_may_serve_a_whole_strip(target, format, n, activations):
     check(weights(format, n, 128), activations, target, rows=[2])
 
 
+@sweep_over(("format", "activations", "scale"), [("bf16", "f16", 1e9), ("bf16", "f16", 1e-9), ("f16", "bf16", 1)])
+@pytest.mark.parametrize("target", GPU_TARGETS[-2:])
+def test_f16_meets_bf16_on_tensor_cores_and_neither_is_rounded_to_the_other(target, format, activations, scale):
+    encoded, x = encode(scale * normal(40, 64), weight_format(format)), normal(3, 64, seed=1) / scale**0.25
+    rounded, gpu = decode(encode(x, activation_format(activations))).astype(float), find_target(target)
+    expected = rounded @ decode(encoded).T
+    product = multiplier(encoded, activation_format(activations), gpu)(x)
+    np.testing.assert_allclose(product, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    assert linear_launches(3, 40, 64, format, activations, gpu)[-1].instruction.endswith("tf32")
+
+
+@pytest.mark.parametrize("x", ["f16", "bf16"])
+@pytest.mark.parametrize("w", ["f16", "bf16", "q4_k"])
+def test_no_product_of_16_bit_floats_is_left_to_the_multiply_add(x, w):
+    report = bl.explain(
+        "Y[m,n] += X[m,k] * W[n,k]", sizes=dict.fromkeys("mnk", 256), formats={"X": x, "W": w}, target="sm_80"
+    )
+    assert report.to_dict()["kernels"][-1]["instruction"].startswith("mma")
+
+
 def test_huge_weights_meet_tiny_activations():
     w, x = bl.quantize(normal(33, 128) * 1e35, "mxint8"), normal(2, 128, seed=1) * 1e-35
     expected = bl.linear(x, w, activations="int8")
@@ -141,12 +161,28 @@ def test_any_format_multiplies_as_the_reference_decodes(format, activations, tar
     check(random_codes(format, shape, np.random.default_rng(0)), activations, target, [m], offsets=0)
 
 
-@for_all(formats(), st.sampled_from(GPU_TARGETS), examples=8, including=[(weight_format("mxfp8_e5m2"), NEWEST)])
-def test_on_tensor_cores_a_weight_is_its_nearest_f16(format, target):
+HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+ONE_OF_EACH_DECODER = [
+    ("mxfp8_e5m2", "f16"),
+    ("uint4_g32", "bf16"),
+    ("q4_k", "f16"),
+    ("nvfp4", "bf16"),
+    ("q4_1", "f16"),
+]
+
+
+@for_all(
+    formats(),
+    st.sampled_from([*HALVES]),
+    st.sampled_from(GPU_TARGETS),
+    examples=16,
+    including=[(weight_format(format), half, NEWEST) for format, half in ONE_OF_EACH_DECODER],
+)
+def test_on_tensor_cores_a_weight_is_as_near_as_its_nearest_16_bit_float(format, half, target):
     encoded = encode(normal(40, 64) / 1000 + np.abs(normal(40, 1)) / 1000, format, "nearest")
-    product = multiplier(encoded, activation_format("f16"), find_target(target))(np.eye(64, dtype=np.float32)).T
+    product = multiplier(encoded, activation_format(half), find_target(target))(np.eye(64, dtype=np.float32)).T
     exact = decode(encoded)
-    assert (np.abs(product - exact) <= np.abs(exact.astype(np.float16) - exact) + 1e-6 * np.abs(exact)).all()
+    assert (np.abs(product - exact) <= np.abs(exact.astype(HALVES[half]) - exact) + 1e-6 * np.abs(exact)).all()
 
 
 @contextmanager

@@ -146,7 +146,7 @@ class Fragments:
         element, own, row = self.instruction.weights.element, self._rows // sharers, np.arange(2 * self._rows) // 2
         if sharers == 1:
             return [pick(value.broadcast(own).cast(element), row) for value in values]
-        both = pick([values[0].broadcast(own), values[-1].broadcast(own)], np.arange(2 * own).reshape(2, own).T.flat)
+        both = pick([values[0].broadcast(own), values[-1].broadcast(own)], np.arange(2 * own).reshape(2, own).T.ravel())
         halves = self._shared(both.cast(element).bitcast(u32), sharers).bitcast(element)
         return [pick(halves, 2 * row + at) for at in range(len(values))]
 

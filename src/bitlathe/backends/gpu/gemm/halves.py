@@ -142,7 +142,7 @@ def _levels(format: Format) -> Array:
     values = code_values(format.element).astype(float)
     if format.zero and has_whole_zeros(format):
         return np.unique(np.subtract.outer(values, code_values(format.zero.element)))
-    return values[np.isfinite(values)]
+    return np.extract(np.isfinite(values), values)
 
 
 def _holds(wide: Element, values: Array) -> bool:
