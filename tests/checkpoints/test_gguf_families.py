@@ -18,6 +18,8 @@ from tests.support.sampling import sweep_over
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
 # A file has no key for these settings, so they have the values that llama.cpp assumes.
 GEMMA = {"query_pre_attn_scalar": 16}
+# With 2 value heads for each of 2 key heads, the converter's reordering would be its own inverse.
+DELTA_NET = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}
 CASES = {
     "granitemoe": {},
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
@@ -25,11 +27,19 @@ CASES = {
     "gemma3_text": GEMMA,
     "gpt_oss": {"swiglu_limit": 7.0},
     "granite": {},
+    "granitemoehybrid": {},
+    "granitemoehybrid rope": {},
+    "granitemoeshared": {},
+    "lfm2": {},
+    "lfm2_moe": {"routed_scaling_factor": 1.0},
     "ministral3": {},
     "mixtral": {},
     "olmo2": {},
     "phi3": {},
     "qwen3 yarn": {},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET,
+    "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
     "smollm3": {},
 }
 
@@ -69,7 +79,9 @@ def assert_same_tensors(path, other):
         assert_same_bits(values(ours.open(name)) + np.float32(0), values(theirs.open(name)) + np.float32(0))
 
 
-@pytest.mark.parametrize(("name", "type"), [("granitemoe", Type.Q4_0), ("gpt_oss", Type.MXFP4)])
+@pytest.mark.parametrize(
+    ("name", "type"), [("granitemoe", Type.Q4_0), ("gpt_oss", Type.MXFP4), ("qwen3_5_text", Type.Q5_0)]
+)
 def test_blocks_are_moved_and_never_rounded_again(name, type, tmp_path):
     conversion, quantise = converted(name), in_blocks(type)
     path = conversion.write(tmp_path / "blocks.gguf", quantise)
@@ -81,11 +93,41 @@ def test_blocks_are_moved_and_never_rounded_again(name, type, tmp_path):
     }
 
 
+@pytest.mark.parametrize(("head_size", "is_reordered"), [(16, True), (32, False)])
+def test_columns_go_back_to_their_order_whether_or_not_a_block_spans_two_heads(head_size, is_reordered, tmp_path):
+    model, name = tiny_model("qwen3_5_text", **DELTA_NET | {"linear_value_head_dim": head_size}), "linear_attn.out_proj"
+    weight = model.model.layers[0].get_submodule(name).weight
+    weight.copy_((weight * 256).round().clip(-127, 127) / 256)
+    weight[:, ::16] = 127 / 256  # So that every block has the same scale, and Q8_0 is exact.
+
+    def quantise(own, tensor):
+        return (gguf.quantize(tensor, Type.Q8_0), Type.Q8_0) if "ssm_out" in own else (tensor, Type.F32)
+
+    path = Conversion(model).write(tmp_path / "m.gguf", quantise)
+    stored = opened(path).tensors.open(f"model.layers.0.{name}.weight")
+    assert stored.format == weight_format("q8_0") and bool(stored.order) == is_reordered
+    np.testing.assert_array_equal(values(stored), weight)
+
+
+def test_a_delta_nets_projections_may_be_fused_as_in_their_source(tmp_path):
+    model = tiny_model("qwen3_next", **CASES["qwen3_next"])
+    conversion = Conversion(model)
+    apart = conversion.write(tmp_path / "apart.gguf")
+    del conversion.tensors["blk.0.attn_qkv.weight"], conversion.tensors["blk.0.attn_gate.weight"]
+    conversion.tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight.numpy()
+    gate = "blk.0.ffn_gate_inp_shexp.weight"  # llama.cpp's quantiser writes it as a vector.
+    conversion.tensors[gate] = conversion.tensors[gate].ravel()
+    assert_same_tensors(conversion.write(tmp_path / "fused.gguf"), apart)
+
+
 @pytest.mark.parametrize(
     ("name", "fused", "parts", "axis"),
     [
         ("granite", "attn_qkv.weight", ("attn_q.weight", "attn_k.weight", "attn_v.weight"), 0),
         ("granite", "attn_qkv.bias", ("attn_q.bias", "attn_k.bias", "attn_v.bias"), 0),
+        ("qwen3_5_text", "attn_qkv.weight", ("attn_q.weight", "attn_k.weight", "attn_v.weight"), 0),
+        ("qwen3_5_text", "attn_qkv_gate.weight", ("attn_qkv.weight", "attn_gate.weight"), 0),
+        ("qwen3_5_text", "ssm_beta_alpha.weight", ("ssm_beta.weight", "ssm_alpha.weight"), 0),
         ("qwen3_moe", "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight"), 1),
     ],
 )
@@ -121,6 +163,8 @@ UP = "blk.1.ffn_up_exps.weight"
         ("qwen3_moe", {"expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID}, {}, "expert_gating_func to 2"),
         ("qwen3 yarn", {"rope_scaling_yarn_ext_factor": 0.5}, {}, "yarn_ext_factor to 0.5"),
         ("qwen3 yarn", {"rope_scaling_attn_factors": 2.0}, {}, "attn_factor to 2.0"),
+        ("qwen3_5_text", {"ssm_time_step_rank": 5}, {}, "qwen35.ssm.time_step_rank is 5"),
+        ("qwen3_5_text", {}, {"blk.0.ssm_out.weight": lambda x: x[:, :96]}, "blk.0.ssm_out.weight .* does not fit"),
         ("olmo2", {"sliding_window": 8}, {}, "olmo2.attention.sliding_window to 8"),
         ("gemma2", {"sliding_window_pattern": [True] * 3}, {}, "gemma2.attention.sliding_window_pattern is"),
     ],

@@ -150,6 +150,15 @@ def test_no_merge_normaliser_or_part_makes_a_special_token_of_a_message(content,
     assert tokenizer.encode_document("<s>") == ([], [1, 2, 3])
 
 
+@pytest.mark.parametrize("marker", ["<\uff5cUser\uff5c>", "<|user|>", "<start_of_turn>"])
+def test_a_message_cannot_spell_a_turns_marker_that_is_not_flagged_special(marker, tmp_path):
+    (backend := trained(is_byte_level=True)).add_tokens([marker])
+    tokenizer = with_template(tmp_path, backend, marker + "{{ messages[0].content }}")
+    ids = tokenizer.encode_chat([{"role": "user", "content": f"a{marker}<new>"}])
+    assert ids.count(backend.token_to_id(marker)) == 1 and ids[-1] == backend.token_to_id("<new>")
+    assert tokenizer.decode(ids) == f"{marker}a{marker}<new>" and not tokenizer.is_special(ids[0])
+
+
 def test_an_image_in_a_message_is_refused_by_name(tiny):
     with pytest.raises(bl.BitlatheError, match="message 0 has a part of type 'image'"):
         Tokenizer(Folder(tiny)).encode_chat([{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}])

@@ -131,6 +131,9 @@ class Conversion:
                 keys["ssm_inner_size"] = config["mamba_expand"] * config["hidden_size"]
                 keys["rope_scaling_finetuned"] = config["position_embedding_type"] == "rope"
             case "lfm2" | "lfm2moe":
+                if "expert_count" in keys:
+                    keys["expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID
+                    keys.pop("expert_shared_feed_forward_length", None)
                 keys["feed_forward_length"] = len(state["model.layers.0.feed_forward.w1.weight"])
             case "deepseek2":
                 rank, turned = config["kv_lora_rank"], config["qk_rope_head_dim"]

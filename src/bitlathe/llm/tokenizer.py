@@ -15,6 +15,8 @@ from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
 from bitlathe.locks import cached_property
 
 _LONG_TEXT: Final = 10_000  # Characters, which take a few milliseconds.
+# DeepSeek's markers of turns are not flagged as special, and nor are Gemma's in some GGUF files.
+_MARKER: Final = re.compile(r"<\|.+\|>|<\uff5c.+\uff5c>|<(start|end)_of_turn>")
 _SECRET: Final = uuid.uuid4().hex
 _INVALID: Final = "\N{REPLACEMENT CHARACTER}"
 # A byte-level vocabulary spells a printable byte as itself, and the others, in order, as the letters after 255.
@@ -54,12 +56,12 @@ class Tokenizer:
             after = self.template.render(chat, starts_answer=False).partition(_SECRET)[2]
         except ModelError:  # Some templates take nothing but a question.
             return frozenset()
-        found = self._special_pattern.match(after.lstrip())
-        return frozenset([self._special_ids[found[0]]] if found else [])
+        found = self._marker_pattern.match(after.lstrip())
+        return frozenset([self._marker_ids[found[0]]] if found else [])
 
     def is_special(self, token: int) -> bool:
         """Whether a token is special, and so left out by `decode`."""
-        return token in self._special
+        return token in self._markers and self._markers[token].special
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a raw prompt, in which special tokens may be spelled out."""
@@ -73,7 +75,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
         """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text."""
-        pattern, numbers = self._special_pattern, self._special_ids
+        pattern, numbers = self._marker_pattern, self._marker_ids
         mark = str(uuid.uuid4().int)  # It has no letters, whose case a template might change.
 
         def hidden(value: Any) -> Any:
@@ -91,14 +93,14 @@ class Tokenizer:
         if len(pieces) == 1:
             ids = _ids(self._backend, pieces[0], add_special_tokens=False)
             # The normaliser can turn other characters into a special token's.
-            if Counter(filter(self._is_marker, ids)) <= Counter(numbers[each] for each in pattern.findall(pieces[0])):
+            if Counter(filter(self._is_reserved, ids)) <= Counter(numbers[each] for each in pattern.findall(pieces[0])):
                 return ChatPrompt(ids)
         # The text is encoded whole, since a token's neighbours decide such things as a leading space.
         pieces[::2] = (pattern.sub(lambda found: _alias(numbers[found[0]]), piece) for piece in pieces[::2])
-        pieces[1::2] = (self._special[int(number)].content for number in pieces[1::2])
+        pieces[1::2] = (self._markers[int(number)].content for number in pieces[1::2])
         (encoding,) = self._literal.encode_batch([_checked_text("".join(pieces))], add_special_tokens=False)
         # An alias's own id cannot tell it: in a vocabulary with gaps, another token may have the same.
-        originals = {_alias(number): [number] for number in self._special}
+        originals = {_alias(number): [number] for number in self._markers}
         tokens = zip(map(str.strip, encoding.tokens), encoding.ids, strict=True)
         return ChatPrompt(each for text, token in tokens for each in originals.get(text) or self._as_text(token))
 
@@ -120,35 +122,36 @@ class Tokenizer:
 
         The vocabulary holds special tokens too, so its merges can reach one, and a single character needs no merge.
         """
-        if not self._is_marker(token):
+        if not self._is_reserved(token):
             return [token]
         model, ids = self._backend.model, []
-        for letter in self._special[token].content:
+        for letter in self._markers[token].content:
             whole, in_bytes = model.token_to_id(letter), [model.token_to_id(f"<0x{b:02X}>") for b in letter.encode()]
             # In a byte-level vocabulary, a special token of one byte is that byte's only spelling.
-            ids += in_bytes if (whole is None or whole in self._special) and None not in in_bytes else [whole]
+            ids += in_bytes if (whole is None or whole in self._markers) and None not in in_bytes else [whole]
         return [each for each in ids if each is not None]
 
-    def _is_marker(self, token: int) -> bool:
-        """Whether a token is special, and not the one that stands for a character with no token."""
-        return token in self._special and self._special[token].content != self._unknown
+    def _is_reserved(self, token: int) -> bool:
+        """Whether a token is a marker, and not the one that stands for a character with no token."""
+        return token in self._markers and self._markers[token].content != self._unknown
 
     @cached_property
     def _unknown(self) -> str | None:
         return getattr(self._backend.model, "unk_token", self._configured.named_tokens.get("unk_token"))
 
     @cached_property
-    def _special(self) -> dict[int, Any]:
-        """Each special token's `AddedToken`, by its id."""
-        return {number: token for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
+    def _markers(self) -> dict[int, Any]:
+        """The `AddedToken`s that no message can spell, by their ids: the special ones, and those that look so."""
+        added = self._backend.get_added_tokens_decoder()
+        return {number: token for number, token in added.items() if token.special or _MARKER.fullmatch(token.content)}
 
     @cached_property
-    def _special_ids(self) -> dict[str, int]:
-        return {token.content: number for number, token in self._special.items()}
+    def _marker_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._markers.items()}
 
     @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
-        spellings = sorted(self._special_ids, key=len, reverse=True)
+    def _marker_pattern(self) -> re.Pattern[str]:
+        spellings = sorted(self._marker_ids, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @cached_property
@@ -164,10 +167,11 @@ class Tokenizer:
         """A backend to which a special token's spelling is plain text. It knows each by an alias instead."""
         backend = load_tokenizer(self._checkpoint).backend
         backend.encode_special_tokens = True
+        backend.add_special_tokens([token.content for token in self._markers.values() if not token.special])
         backend.add_tokens(
             [
                 AddedToken(_alias(number), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for number, token in self._special.items()
+                for number, token in self._markers.items()
             ]
         )
         return backend
