@@ -54,8 +54,8 @@ class ScanTile(ABC):
     def write(self, place: Load, value: Expr) -> None:
         self.k.store(place, value)
 
-    def prefetch(self, step: Expr) -> None:  # noqa: B027
-        """Ask for what later steps will read."""
+    def prefetch(self, step: Expr, turn: Expr | None) -> None:  # noqa: B027
+        """Ask for what later steps will read. It is called before a step, and in each of its turns."""
 
     def run(self) -> None:
         k, scan = self.k, self.scan
@@ -65,7 +65,7 @@ class ScanTile(ABC):
             totals = self._begin(start, slot)
             for trip in k.serial(end - start, "trip"):
                 step = k.let("step", start + trip)
-                self.prefetch(step)
+                self.prefetch(step, None)
                 self._advance(step, k.let("following", minimum(step + 1, end - 1)), totals, slot)
 
     @property
@@ -100,6 +100,7 @@ class ScanTile(ABC):
             k.store(total, identity(reduction.op, reduction.dtype))
 
         for turn in self._turns():
+            self.prefetch(step, turn)
             own = k.let("own", self._saved(source, turn) if self._is_in_slots else self.state[turn])
             new = k.let("new", self._at(substitute(update, {scan.before[scan.row]: own}), step, turn, old))
             self._accumulate(results, scan.after, new, step, turn)

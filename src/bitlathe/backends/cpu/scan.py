@@ -6,7 +6,6 @@ is updated there, with no copy.
 
 import math
 from dataclasses import dataclass
-from itertools import product
 from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes, all_reductions, step
@@ -90,20 +89,22 @@ class _Strip(ScanTile):
         expr, columns = super().placed(expr), self.scan.shape[-1]
         return expr if is_multiple(columns, self.share.lanes) else masked(expr, self.point[-1] < columns)
 
-    def prefetch(self, step: Expr) -> None:
-        """A strip takes a few lines from each step's row of an array, which a core's own prefetcher does not follow."""
-        scan, width = self.scan, self.share.lanes
+    def prefetch(self, step: Expr, turn: Expr | None) -> None:
+        """A strip takes a few lines from each step's row of an array, which a core's own prefetcher does not follow.
+
+        A deep state's turns each ask for their own row, since a burst of so many requests would stall the core.
+        """
+        scan, width, column = self.scan, self.share.lanes, self.scan.axes[-1]
         reductions = (each for expr in scan.expressions for each in all_reductions(expr))
         by_row = {each.axis: scan.row for each in reductions if each.extent is lift(scan.depth)}
-        for place in dict.fromkeys(substitute(tuple(loads(scan.place, *scan.expressions)), by_row)):
-            if not self._is_strided(place):
-                continue
-            per_line, used = self.cpu.line_bytes // place.dtype.nbytes, variables(place)
-            spans = (length if var in used else 1 for var, length in ((scan.row, scan.depth), (scan.axes[-1], width)))
-            for row, column in product(*(range(0, span, per_line) for span in spans)):
-                ahead = {scan.step: step + _ROWS_AHEAD // scan.depth + 2, scan.row: lift(row)}
-                own = dict(zip(scan.axes, (*self.point[:-1], self.strip * width + column), strict=True))
-                self.k.prefetch(Load(place.buffer, substitute(place.indices, ahead | own), None), 1)
+        places = dict.fromkeys(substitute(tuple(loads(scan.place, *scan.expressions)), by_row))
+        ahead = {scan.step: step + _ROWS_AHEAD // scan.depth + 2} | ({} if turn is None else {scan.row: turn})
+        for place in filter(self._is_strided, places):
+            used, per_line = variables(place), self.cpu.line_bytes // place.dtype.nbytes
+            if (scan.row in used) == (turn is not None):
+                for offset in range(0, width if column in used else 1, per_line):
+                    own = dict(zip(scan.axes, (*self.point[:-1], self.strip * width + offset), strict=True))
+                    self.k.prefetch(Load(place.buffer, substitute(place.indices, ahead | own), None), 0)
 
     def _is_strided(self, place: Load) -> bool:
         """Whether each step takes other lines of an array, at addresses that are known beforehand."""
