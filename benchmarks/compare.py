@@ -8,7 +8,7 @@ from pathlib import Path
 from limits import probes
 from matmul import compare_f32, compare_int4
 from method import OURS, Results, in_turn, print_table, rate_of
-from models import compare_contention, compare_context, compare_model
+from models import check_answer, compare_contention, compare_context, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
 
@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("NAME", "COMMAND"),
         help="a llama-bench binary, with any flags of its own; may be repeated",
     )
+    parser.add_argument("--random", action="store_true", help="the weights are random, so no answer is checked")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--target")
     parser.add_argument("--threads", type=int)
@@ -63,6 +64,8 @@ def main() -> None:
     for compare in (compare for part, compare in OF_MODELS.items() if part in arguments.only):
         for model in arguments.gguf or [arguments.model]:
             engine = Engine(model, Precision.parse(None if arguments.gguf else arguments.weights), arguments.target)
+            if not arguments.random:
+                check_answer(engine)
             results |= compare(engine, model, dict(arguments.llama_bench), rounds)
     if "int4" in arguments.only:
         results |= compare_int4(arguments.target, threads, rounds)

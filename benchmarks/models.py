@@ -23,7 +23,6 @@ _LIMIT = "weights at the read bandwidth"
 
 def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
     """`peers` maps a name to a `llama-bench` command, with any flags of its own. They run the same file."""
-    check_answer(engine)
     assert isinstance(engine.target, Cpu)
     batcher, probe = engine.load(), read_probe(engine.target, engine.threads)
     prompt: dict[str, Rate] = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
@@ -40,7 +39,6 @@ def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: 
 
 def compare_context(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
     """Decoding after a long prompt."""
-    check_answer(engine)
     sides: dict[str, Rate] = {OURS: partial(decode_rate, engine.load(), DEEP_TOKENS, DEPTH)}
     sides |= _peers(peers, model, engine, f"-p 0 -n {DEEP_TOKENS} -d {DEPTH}")
     return {f"{Path(model).name}, decode of {DEEP_TOKENS} after {DEPTH}, tokens/s": in_turn(sides, rounds)}
@@ -48,7 +46,6 @@ def compare_context(engine: Engine, model: str, peers: Mapping[str, str], rounds
 
 def compare_contention(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
     """Decoding while another process spins, beside the same without it."""
-    check_answer(engine)
     sides: dict[str, Rate] = {OURS: partial(decode_rate, engine.load(), DECODE_TOKENS)}
     sides |= _peers(peers, model, engine, f"-p 0 -n {DECODE_TOKENS // 8}")
     sides = {name: partial(_beside_a_busy_process, side) for name, side in sides.items()} | {"alone": sides[OURS]}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 from unittest.mock import patch
@@ -39,10 +39,15 @@ _RUN = 1 << 20  # Elements that are copied from one place in the pool.
 
 
 def write_llama(folder: Path, config: Mapping[str, Any], is_hollow: bool = False) -> None:
-    """One shard for each layer. A hollow one's weights are holes in the files, which is enough to compile it."""
+    """One shard for each layer."""
+    write_shards(folder, config, _shards(config), is_hollow)
+
+
+def write_shards(folder: Path, config: Mapping[str, Any], contents: Iterable[Shapes], is_hollow: bool) -> None:
+    """A hollow checkpoint's weights are holes in the files, which is enough to compile it."""
     folder.mkdir(parents=True)
     (folder / CONFIG).write_text(json.dumps(config))
-    shards = {f"model-{number:05}.safetensors": shapes for number, shapes in enumerate(_shards(config))}
+    shards = {f"model-{number:05}.safetensors": shapes for number, shapes in enumerate(contents)}
     index = {name: file for file, shapes in shards.items() for name in shapes}
     (folder / INDEX_FILE).write_text(json.dumps({"weight_map": index}))
     random = np.random.default_rng(0)

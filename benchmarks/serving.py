@@ -37,7 +37,14 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", help="the file that both sides run")
-    parser.add_argument("--llama-batched-bench", metavar="COMMAND", help="the binary, with any flags of its own")
+    parser.add_argument(
+        "--llama-batched-bench",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "COMMAND"),
+        help="the binary, with any flags of its own; may be repeated",
+    )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sequences", type=int, default=16)
     parser.add_argument("--depth", type=int, default=16, help="the tokens of each prompt, which are not timed")
@@ -49,10 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def peer_rate(arguments: argparse.Namespace, threads: int) -> float:
+def peer_rate(peer: str, arguments: argparse.Namespace, threads: int) -> float:
     sizes = {"-npp": arguments.depth, "-ntg": arguments.steps, "-npl": arguments.sequences, "-t": threads}
     sizes["-c"] = arguments.sequences * (arguments.depth + arguments.steps)
-    command = [*shlex.split(arguments.llama_batched_bench), "-m", arguments.gguf, "--output-format", "jsonl"]
+    command = [*shlex.split(peer), "-m", arguments.gguf, "--output-format", "jsonl"]
     command += [str(word) for pair in sizes.items() for word in pair]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     lines = [line for line in result.stdout.splitlines() if '"speed_tg"' in line]
@@ -112,8 +119,7 @@ def main() -> None:
         sides: dict[str, Rate] = {
             "Bitlathe": partial(decode_rate, batcher, arguments.steps, arguments.depth, sequences)
         }
-        if arguments.llama_batched_bench:
-            sides["llama.cpp"] = partial(peer_rate, arguments, engine.threads)
+        sides |= {name: partial(peer_rate, peer, arguments, engine.threads) for name, peer in arguments.llama_batched_bench}
         rates = in_turn(sides, arguments.rounds)
         for name, rate in rates.items():
             print(f"{name}: {rate:.1f} tokens/s in all ({rates['Bitlathe'] / rate:.2f}x)")

@@ -11,6 +11,7 @@ import jinja2
 from bitlathe.exporting import weights_file
 from bitlathe.exporting.image import Base, Image
 from bitlathe.exporting.subjects import Subject
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Binary, Buffer, Const, Expr, Op, Size, lift
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import bf16, boolean, f16, f32, f64
@@ -89,7 +90,12 @@ def _c_expression(expr: Expr) -> str:
             return str(value)
         case Size(name):
             return name
-        case Binary(Op.ADD | Op.SUB | Op.MUL | Op.LT | Op.LE as op, a, b):
+        case Binary(op, a, b):
             left, right = (f"({_c_expression(x)})" if isinstance(x, Binary) else _c_expression(x) for x in (a, b))
-            return f"{left} {op.value} {right}"
-    raise AssertionError(f"a size cannot be a {type(expr).__name__}")
+            if op in (Op.ADD, Op.SUB, Op.MUL, Op.LT, Op.LE):
+                return f"{left} {op.value} {right}"
+            if op in (Op.MIN, Op.MAX):
+                return f"{left} {'<' if op is Op.MIN else '>'} {right} ? {left} : {right}"
+            if op is Op.FLOOR_DIV and bounds(a).low >= 0 and bounds(b).low > 0:  # Then C's division agrees.
+                return f"{left} / {right}"
+    raise AssertionError(f"C cannot give the size {expr}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from bitlathe.ir.builder import Builder, array, loop_variable
-from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, minimum
+from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, maximum, minimum
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.stmt import Block, LoopKind
 from bitlathe.ir.types import i32, i64
@@ -36,14 +36,14 @@ class SortIntoRuns(Operation):
     def of(source: Buffer, count: int) -> "SortIntoRuns":
         assert len(source.shape) == 2 and 0 < count <= MOST_KEYS
         rows = source.shape[0] * source.shape[1]
-        runs = minimum(rows, count + rows // _longest_run(source))
+        runs = minimum(rows, count + maximum(source.shape[1], rows // _LONGEST_RUN))
         shapes = {"order": (rows,), "places": source.shape, "keys": (rows,), "starts": (runs + 1,), "run_keys": (runs,)}
         return SortIntoRuns(source, count, *(array(name, i32, *shape) for name, shape in shapes.items()))
 
     @property
     def longest(self) -> Expr:
-        """The most rows in a run."""
-        return _longest_run(self.source)
+        """The most rows in a run. A row of the source seldom repeats a key, so its number of rows is enough."""
+        return minimum(self.source.shape[0], _LONGEST_RUN)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -112,8 +112,3 @@ class SortIntoRuns(Operation):
                 for turn in k.serial(ceil_div(runs + 1 - used - thread, threads), "turn"):
                     k.store(self.starts[used + turn * threads + thread], rows.cast(i32))
         return k.block()
-
-
-def _longest_run(source: Buffer) -> Expr:
-    """A row of the source seldom repeats a key, so a longer run than its number of rows is not worth allowing for."""
-    return minimum(source.shape[0], _LONGEST_RUN)

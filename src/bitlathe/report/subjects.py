@@ -97,7 +97,8 @@ def _nests(operation: Operation, sizes: Sizes) -> list[tuple[str, Nest, Nest]]:
         return [(_name(operation), nest_of(operation, sizes), nest_of(operation, sizes, exact=True))]
     if isinstance(operation, Scan):
         return [(operation.name, nest := operation.nest(sizes), nest)]
-    assert isinstance(operation, Attention)
+    if not isinstance(operation, Attention):  # A router's choosing and sorting are no loop nests.
+        return []
     # A score needs whole rows, so for tiles in any order attention is two products, with its scores between them.
     nest = attention_nest(operation.heads, operation.step(sizes))
     output, queries, keys, values = nest.accesses
