@@ -119,7 +119,8 @@ class _VectorTile(AttentionTile):
         self.keep_state(k.scratch, rows, f32.vector(min(self.run, cpu.lanes)))
         first, self.end_page = self.seen_pages()
         for row in self.rows():
-            for element in columns(k, heads.size, cpu):
+            # A longer vector would reach across RoPE's halves, and so be gathered.
+            for element in vectors(k, heads.size, math.gcd(heads.size, cpu.lanes)):
                 k.store(self.queries[row, element], self.attention.query(*self.point(row), element))
         if self.kernel.segment_pages:
             state = self.in_segments(first, self.end_page, self.kernel.segment_pages, part)
