@@ -84,7 +84,7 @@ class SoftmaxState:
     def finish(self, k: Builder, attention: Attention, token: Expr, head: Expr, columns: Iterable[Expr]) -> None:
         """Divide, and store the row's result. A fully masked row gives zeros if the attention says so, or else NaN."""
         denominator = k.let("denominator", self.denominator)
-        if (sink := attention.sink(head)) is not None:  # If this overflows, the result is rightly zero.
+        if (sink := attention.sink(token, head)) is not None:  # If this overflows, the result is rightly zero.
             denominator += exp(sink - self.row_max)
         factor = k.let("factor", 1 / simplify(select(attention.gives_zeros(denominator), 1, denominator)))
         for column in columns:

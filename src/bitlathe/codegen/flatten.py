@@ -13,7 +13,7 @@ def flatten_buffers(kernel: Kernel) -> Kernel:
     @cache
     def flat(buffer: Buffer) -> Buffer:
         last = buffer.offset(tuple(extent - 1 for extent in buffer.shape))
-        return Buffer(buffer.name, buffer.dtype, (simplify(last + 1),), buffer.memory, buffer.strides and (lift(1),))
+        return replace(buffer, shape=(simplify(last + 1),), strides=buffer.strides and (lift(1),), format=None)
 
     def access(expr: Expr) -> Expr:
         if isinstance(expr, Load):

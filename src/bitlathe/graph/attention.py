@@ -198,8 +198,8 @@ class Attention(Operation):
         """The softmax's input: the product of a query and a key, with any scale, soft cap, bias and mask."""
         return product
 
-    def sink(self, head: Expr) -> Expr | None:
-        """One more score in each of a head's softmaxes, whose value is zero, if there is one."""
+    def sink(self, token: Expr, head: Expr) -> Expr | None:
+        """One more score in a row's softmax, whose value is zero, if there is one."""
         return None
 
     def gives_zeros(self, denominator: Expr) -> Expr:
@@ -304,7 +304,7 @@ class PagedAttention(Attention):
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
         return tanh(product * (1 / self.softcap)) * self.softcap if self.softcap else product
 
-    def sink(self, head: Expr) -> Expr | None:
+    def sink(self, token: Expr, head: Expr) -> Expr | None:
         return self.sinks[head].cast(f32) if self.sinks else None
 
     def step(self, sizes: Sizes) -> AttentionSizes:
@@ -328,12 +328,14 @@ class DenseAttention(Attention):
     cell: Expr  # Of the values, at a head, a position and a column.
     product: Var
     scored: Expr  # The score that a product gives, at a token, a head and a position.
+    extra_score: Expr | None  # The sink, at a token and a head.
     diagonal: Expr | None  # If it is causal: the first token's position.
     hidden_rows_are_zero: bool  # Or else NaN, where every score is minus infinity.
 
     @property
     def pinned(self) -> tuple[Buffer, ...]:
-        return tuple(load.buffer for load in loads(self.value, self.key, self.cell, self.scored, self.epilogue.value))
+        parts = self.value, self.key, self.cell, self.scored, self.extra_score, self.epilogue.value
+        return tuple(load.buffer for load in loads(*(part for part in parts if part is not None)))
 
     @property
     def heads(self) -> Heads:
@@ -375,6 +377,9 @@ class DenseAttention(Attention):
 
     def score(self, product: Expr, token: Expr, head: Expr, position: Expr) -> Expr:
         return applied(self.scored, (self.product, *self.axes[:2], self.position), (product, token, head, position))
+
+    def sink(self, token: Expr, head: Expr) -> Expr | None:
+        return None if self.extra_score is None else applied(self.extra_score, self.axes[:2], (token, head))
 
     def gives_zeros(self, denominator: Expr) -> Expr:
         return denominator.equals(0) if self.hidden_rows_are_zero else self.positions.equals(0)

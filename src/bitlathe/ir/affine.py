@@ -193,7 +193,7 @@ def run_start(index: Expr) -> Expr | None:
 
 def run_alignment(buffer: Buffer, offset: Expr) -> int:
     """The bytes, up to 16, that surely divide the address of a run of elements. It is 1 if they are no run."""
-    if buffer.strides is not None or (first := run_start(offset)) is None:
+    if not (buffer.strides is None or buffer.is_aligned) or (first := run_start(offset)) is None:
         return 1
     start = Sum.of(first)
     return math.gcd(math.gcd(start.constant, *start.terms.values()) * buffer.dtype.nbytes, 16)

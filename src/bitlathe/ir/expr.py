@@ -141,6 +141,7 @@ class Buffer:
     memory: Memory = Memory.GLOBAL
     strides: tuple[Expr, ...] | None = None  # In elements. If None, it is row-major and starts at an aligned address.
     format: Format | None = None
+    is_aligned: bool = False  # Whether it starts at an aligned address, even though it has strides.
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Load:
         return Load(self, as_indices(indices), None)

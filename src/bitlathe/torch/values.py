@@ -73,7 +73,9 @@ class Symbols:
         shape, strides = self.shape(tensor), tuple(map(self.index, tensor.stride()))
         row_major = (self.index(math.prod(tensor.shape[axis + 1 :])) for axis in range(len(shape)))
         in_order = all(a is b or extent is lift(1) for a, b, extent in zip(strides, row_major, shape, strict=True))
-        return Buffer(name, dtype_of(tensor.dtype), shape, strides=None if in_order else strides)
+        if in_order:
+            return Buffer(name, dtype_of(tensor.dtype), shape)
+        return Buffer(name, dtype_of(tensor.dtype), shape, strides=strides, is_aligned=True)  # `Form` sees to that.
 
     def _bind(self, size: Any, source: SymbolSource) -> None:
         if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol and symbol not in self._expressions:

@@ -66,17 +66,65 @@ def test_no_positions_give_zeros(dtype):
     assert not attend(q, k, v, lengths=(9, Size("positions")), target=NEWEST).any()
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_torch_compile_fuses_a_capped_softmax_and_its_epilogue(dynamic):
-    def capped(q, k, v):
-        weights = (5 * torch.tanh(q @ k.mT / 5)).softmax(-1)
-        return (weights @ v).transpose(1, 2).flatten(2) * 2
+def repeated(x):
+    """Each key head twice, as transformers writes it."""
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 
-    q, k, v = (torch.tensor(x) for x in operands(batch=2, key_heads=3, group=1, tokens=5, positions=30, size=8))
-    for x in (q, k, v):
-        torch._dynamo.mark_static(x, 3)
-    history = device_of(find_target("emulate:sm_89")).history
+
+def capped(q, k, v, mask, sinks):
+    weights = (5 * torch.tanh(q @ repeated(k).mT / 20) + mask).softmax(-1, dtype=torch.float32)
+    return (weights.to(q.dtype) @ repeated(v)).transpose(1, 2).flatten(2).float() * 2
+
+
+def with_sinks_last(q, k, v, mask, sinks):
+    scores = torch.cat([q @ repeated(k).mT / 4 + mask, sinks.view(-1, 1, 1).expand(*q.shape[:3], 1)], -1)
+    return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ repeated(v)
+
+
+def with_sinks_first(q, k, v, mask, sinks):
+    scores = torch.cat([sinks.view(-1, 1, 1).expand(*q.shape[:3], 1), q @ repeated(k).mT / 4], -1)
+    return scores.softmax(-1)[..., 1:] @ repeated(v)
+
+
+def causal(q, k, v, mask, sinks):
+    return sdpa(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def compiled_on(target, function, dtype, dynamic=False):
+    """Its operands have their heads inside their tokens, as a projection leaves them."""
+    q, k, v = (torch.tensor(x).to(dtype) for x in operands(batch=2, key_heads=3, tokens=11, positions=21))
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
+    mask = torch.full((11, 21), torch.finfo(dtype).min, dtype=dtype).triu(11)
+    arguments = q, k, v, mask, torch.tensor([-9, 0, 1, 2, 3, 9], dtype=dtype)
+    torch._dynamo.reset()
+    history = device_of(find_target(target)).history
     history.clear()
-    compiled = torch.compile(capped, backend="bitlathe", dynamic=dynamic, options={"target": "emulate:sm_89"})
-    torch.testing.assert_close(compiled(q, k, v), capped(q, k, v))
-    assert [name for name, _ in history] == ["attention"]
+    result = torch.compile(function, backend="bitlathe", dynamic=dynamic, options={"target": target})(*arguments)
+    atol = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}[dtype]
+    torch.testing.assert_close(result.double(), function(*(x.double() for x in arguments)).double(), atol=atol, rtol=0)
+    return history
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "dynamic"),
+    [
+        (with_sinks_last, torch.bfloat16, False),
+        pytest.param(with_sinks_last, torch.float32, True, marks=pytest.mark.sweep),
+        pytest.param(with_sinks_first, torch.float16, False, marks=pytest.mark.sweep),
+        pytest.param(capped, torch.float16, True, marks=pytest.mark.sweep),
+        pytest.param(causal, torch.bfloat16, True, marks=pytest.mark.sweep),
+    ],
+)
+def test_torch_compile_makes_one_kernel_that_copies_whole_pieces(function, dtype, dynamic):
+    ((name, counters),) = compiled_on("emulate:sm_89", function, dtype, dynamic)
+    assert name == "attention" and bool(counters.matching("mma.")) == (dtype != torch.float32)
+    copied = sum(line.global_bytes for line in counters.matching("cp.async.cg"))
+    assert copied >= 2 * 3 * 2 * 11 * 16 * dtype.itemsize and not counters.conflicted()
+
+
+@pytest.mark.sweep
+def test_a_softmax_whose_extra_term_is_a_score_has_no_sink():
+    def shortened(q, k, v, mask, sinks):
+        return (q @ repeated(k).mT / 4).softmax(-1)[..., :-1] @ repeated(v)[:, :, :-1]
+
+    assert "attention" not in dict(compiled_on("emulate:sm_89", shortened, torch.float32))

@@ -195,7 +195,7 @@ class GpuProgram(Program):
             is_read = buffer not in self._overwritten
             array = device.upload(array, stream, reused) if is_read else device.empty_like(array, reused)
             self._copies[buffer] = array.owner
-        elif array.address % (16 if buffer.strides is None else array.dtype.itemsize):
+        elif array.address % (16 if buffer.strides is None or buffer.is_aligned else array.dtype.itemsize):
             raise ShapeError(f"{buffer.name} is unaligned. Pass a copy.")
         return array.address
 

@@ -23,6 +23,7 @@ from bitlathe.ir.expr import (
     Cast,
     Const,
     Expr,
+    Interval,
     Load,
     Math,
     MathOp,
@@ -30,10 +31,12 @@ from bitlathe.ir.expr import (
     Reduce,
     Select,
     Var,
+    exp,
     lift,
     static,
     unflatten,
 )
+from bitlathe.ir.functions import where
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i64
@@ -48,7 +51,47 @@ _LARGEST_HEAD: Final = 1024  # A page of larger ones would not stay in a core's 
 @dataclass(frozen=True, slots=True)
 class _Softmax:
     score: Expr
-    hidden_rows_are_zero: bool
+    sink: Expr | None  # One more score, which has no value.
+    hidden_rows_are_zero: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """The positions of the second product. A softmax may have one more term, before them or after."""
+
+    position: Var
+    length: Expr
+
+    def within(self, expr: Expr) -> Expr:
+        """`expr`, with the comparisons decided that hold at every position, as those of a concatenation do."""
+        from_end = {self.position: self.length - 1 - Var("before", i64, Interval(0))}
+
+        def decided(node: Expr) -> Expr:
+            is_limit = isinstance(node, Binary) and node.op.compares and node.a.dtype == i64
+            return known if is_limit and isinstance(known := simplify(substitute(node, from_end)), Const) else node
+
+        return simplify(rewrite(simplify(expr), decided))
+
+    def is_over(self, reduction: Expr, op: Op, term: Expr) -> bool:
+        return isinstance(reduction, Reduce) and reduction.op is op and self._first(reduction, term) is not None
+
+    def is_maximum(self, reduction: Expr, term: Expr) -> bool:
+        return any(self.is_over(reduction, op, term) for op in _MAXIMA)
+
+    def extra_term(self, reduction: Reduce, term: Expr) -> Expr | None:
+        """That of a reduction over `term` which belongs to no position."""
+        if reduction.extent is self.length:
+            return None
+        place = lift(0) if self._first(reduction, term) else self.length
+        return simplify(substitute(reduction.body, {reduction.axis: place}))
+
+    def _first(self, reduction: Reduce, term: Expr) -> int | None:
+        """Where the positions start among a reduction's terms, if they are these."""
+        extra = simplify(reduction.extent - self.length)
+        if extra not in (lift(0), lift(1)) or self.position in variables(reduction.body):
+            return None
+        terms = (substitute(reduction.body, {reduction.axis: self.position + at}) for at in range(static(extra) + 1))
+        return next((at for at, own in enumerate(terms) if self.within(own) is term), None)
 
 
 def find_attention(graph: Graph, page_size: int) -> Graph:
@@ -106,8 +149,9 @@ def _written_out(parts: Sequence[Compute], last: Compute) -> Expr:
 
     def opened(expr: Expr) -> Expr:
         match expr:
-            case Load(buffer, indices, None) if buffer in values:
-                return values[buffer].at(*indices)[1]
+            case Load(buffer, indices, mask) if buffer in values:
+                value = values[buffer].at(*indices)[1]
+                return value if mask is None else where(mask, value, lift(0, value.dtype))
         return expr
 
     for part in parts[:-1]:
@@ -124,15 +168,17 @@ def _attention(parts: Sequence[Compute], last: Compute, page_size: int) -> Dense
     if is_opaque or not (products := _products(value)):  # Simplifying may have shown that it is never chosen.
         return None
     outer, total, product = products[0], Var("total", f32), Var("product", f32)
+    row = _Row(outer.axis, outer.extent)
     for weight, cell in _factors(outer):
-        if not (softmax := _softmax(_unrounded(weight, cell), outer)):
+        if not (softmax := _softmax(row.within(_unrounded(weight, cell)), row)):
             continue
         for inner in _products(softmax.score)[:1]:
             for query, key in _factors(inner):
                 score, result = substitute(softmax.score, {inner: product}), substitute(value, {outer: total})
-                found = _Found(extents, outer, inner, query, key, cell, product, score, Epilogue(total, place, result))
+                scored, epilogue = replace(softmax, score=score), Epilogue(total, place, result)
+                found = _Found(extents, outer, inner, query, key, cell, product, scored, epilogue)
                 if found.fits():
-                    return found.operation(softmax.hidden_rows_are_zero, page_size)
+                    return found.operation(page_size)
     return None
 
 
@@ -152,25 +198,40 @@ def _unrounded(weight: Expr, cell: Expr) -> Expr:
     return weight
 
 
-def _softmax(weight: Expr, outer: Reduce) -> _Softmax | None:
-    """Along the axis of `outer`."""
-
-    def is_over(reduction: Expr, op: Op, term: Expr) -> bool:
-        match reduction:
-            case Reduce(own, axis, extent, body) if own is op and extent is outer.extent:
-                return outer.axis not in variables(body) and simplify(substitute(body, {axis: outer.axis})) is term
-        return False
-
+def _softmax(weight: Expr, row: _Row) -> _Softmax | None:
     match weight:
-        case Select(Binary(Op.EQ, row_max, Const(least)), Const(0), share) if least == -math.inf:
-            plain = _softmax(share, outer)
-            return _Softmax(plain.score, True) if plain and is_over(row_max, Op.NAN_MAX, plain.score) else None
+        case Select(Binary(Op.EQ, Reduce() as row_max, Const(least)), Const(0), share) if least == -math.inf:
+            plain = _softmax(share, row) if row_max.extent is row.length else None
+            if plain and plain.sink is None and row.is_over(row_max, Op.NAN_MAX, plain.score):
+                return replace(plain, hidden_rows_are_zero=True)
         case Binary(Op.DIV, power, denominator) | Binary(Op.MUL, power, Binary(Op.DIV, Const(1), denominator)):
-            match power:
-                case Math(MathOp.EXP, (Binary(Op.SUB, score, row_max),)):
-                    if any(is_over(row_max, op, score) for op in _MAXIMA) and is_over(denominator, Op.ADD, power):
-                        return _Softmax(score, False)
+            match power, denominator:
+                case Math(MathOp.EXP, (Binary(Op.SUB, score, Reduce() as row_max),)), Reduce() as total:
+                    if row.is_maximum(row_max, score) and row.is_over(total, Op.ADD, power):
+                        return _with_sink(score, row_max, total, row)
     return None
+
+
+def _with_sink(score: Expr, row_max: Reduce, denominator: Reduce, row: _Row) -> _Softmax | None:
+    """The softmax of a row, without any maximum that its author has subtracted already."""
+    sink, weight = row.extra_term(row_max, score), row.extra_term(denominator, exp(score - row_max))
+    if weight is not (None if sink is None else simplify(exp(sink - row_max))):
+        return None
+    match _without_casts(score):
+        case Binary(Op.SUB, unshifted, shift) if isinstance(peak := _without_casts(shift), Reduce):
+            own = row.extra_term(peak, unshifted)
+            is_sink_shifted = own is sink if own is None or sink is None else _without_casts(sink) is own - shift
+            if row.is_maximum(peak, unshifted) and is_sink_shifted:
+                return _Softmax(unshifted, own)
+    return _Softmax(score, sink)
+
+
+def _without_casts(value: Expr) -> Expr:
+    """An f32 as it was before it was rounded to another float and widened again."""
+    match value:
+        case Cast(Cast(exact, narrow)) if exact.dtype == value.dtype == f32 and narrow.is_float:
+            return _without_casts(exact)
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,16 +245,21 @@ class _Found:
     key: Expr
     cell: Expr
     product: Var
-    score: Expr
+    softmax: _Softmax  # Its score is in terms of the `product`.
     epilogue: Epilogue
 
     @property
+    def scores(self) -> tuple[Expr, ...]:
+        """The score, and any sink."""
+        return tuple(score for score in (self.softmax.score, self.softmax.sink) if score is not None)
+
+    @property
     def columns(self) -> list[Var]:
-        return [axis for axis in self.extents if axis not in variables(self.query, self.key, self.score)]
+        return [axis for axis in self.extents if axis not in variables(self.query, self.key, *self.scores)]
 
     def fits(self) -> bool:
         sizes = [self.inner.extent, *(self.extents[axis] for axis in self.columns)]
-        pieces = walk(self.query, self.key, self.cell, self.score, self.epilogue.value)
+        pieces = walk(self.query, self.key, self.cell, *self.scores, self.epilogue.value)
         return (
             len(sizes) == 2
             and all(isinstance(size, Const) and 0 < size.value <= _LARGEST_HEAD for size in sizes)
@@ -203,7 +269,7 @@ class _Found:
             and not any(isinstance(node, Reduce) for node in pieces)
         )
 
-    def operation(self, hidden_rows_are_zero: bool, page_size: int) -> DenseAttention:
+    def operation(self, page_size: int) -> DenseAttention:
         """The last axis that keys and values do not depend on is the token. All other rows are numbered as heads."""
         (column,), position, keyed = self.columns, self.outer.axis, variables(self.key, self.cell)
         rows = sorted((axis for axis in self.extents if axis is not column), key=lambda axis: axis not in keyed)
@@ -211,9 +277,10 @@ class _Found:
         shape = tuple(self.extents[axis] for axis in rows)
         heads = simplify(math.prod(shape, start=lift(1)))
         head, epilogue = loop_variable("head", heads), self.epilogue
-        pieces = self.query, self.key, self.cell, self.score, epilogue.place, epilogue.value
+        pieces = self.query, self.key, self.cell, epilogue.place, epilogue.value, self.scores
         numbered = dict(zip(rows, unflatten(head, shape), strict=True))
-        query, key, cell, score, place, result = simplify(substitute(pieces, numbered))
+        query, key, cell, place, result, (score, *sinks) = simplify(substitute(pieces, numbered))
+        hidden_rows_are_zero = self.softmax.hidden_rows_are_zero
         # Skipping a position is not quite weighing it by zero, as it may hold a NaN. Only SDPA's semantics allow that.
         score, diagonal = _without_causality(score, token, position) if hidden_rows_are_zero else (score, None)
         return DenseAttention(
@@ -230,6 +297,7 @@ class _Found:
             cell=cell,
             product=self.product,
             scored=score,
+            extra_score=sinks[0] if sinks else None,
             diagonal=diagonal,
             hidden_rows_are_zero=hidden_rows_are_zero,
             epilogue=Epilogue(epilogue.total, place, result),
