@@ -53,7 +53,7 @@ def plan_of(folder, name, precision, merges_weights=True):
 @pytest.mark.parametrize(("name", "weights"), [*product(["sm_89", "sm_90a"], ["int4_g128", "bf16"]), ("sm_90a", "f16")])
 def test_a_decode_step_takes_seven_kernels_a_layer_and_no_more_memory(llama_8b, name, weights):
     merged, apart = (plan_of(llama_8b, name, Precision.parse(weights), merges) for merges in (True, False))
-    launches = len(merged.steps)
+    launches = sum(len(launches_at(group, DECODING, GPUS[name])) for group in merged.steps)
     assert launches == 7 * LAYERS + 2  # With the last norm and the head.
 
     def weight_bytes(plan):

@@ -99,7 +99,8 @@ class _Grouper:
                     operations += (step for encode in self.encodings(op, op.value) for step in encoding_steps(encode))
                 else:
                     operations.append(op)
-            self.take(Graph(operations, self.result.temporaries))
+            # No operation names the planes that a product reads, so they must not seem to be private to their writers.
+            self.take(Graph(operations, self.graph.temporaries))
             self.finish_attention()
 
     def finish_attention(self) -> None:
