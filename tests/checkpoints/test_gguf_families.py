@@ -1,5 +1,10 @@
 """Each family's tiny model as a GGUF file, against transformers."""
 
+import math
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
@@ -7,8 +12,13 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 import bitlathe as bl
+from bitlathe.checkpoints.gguf.architectures import translate
+from bitlathe.checkpoints.gguf.file import read_file
 from bitlathe.errors import ModelError
 from bitlathe.formats.names import weight_format
+from bitlathe.llm.models import build_network, read_architecture
+from bitlathe.llm.precision import Precision
+from bitlathe.targets.host import find_target
 from tests.support.families import SIZES, disturbed, tiny_model
 from tests.support.gguf_models import Conversion
 from tests.support.reading import assert_same_bits, opened, values
@@ -42,6 +52,7 @@ CASES = {
     "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
     "smollm3": {},
 }
+ALWAYS = ("granitemoe", "qwen3_5_text")
 
 
 def converted(name):
@@ -52,12 +63,13 @@ def assert_matches(path, model):
     np.testing.assert_allclose(bl.LLM(path).logits(TOKENS), reference_logits(model, TOKENS), atol=1e-4, rtol=0)
 
 
-@sweep_over("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in ALWAYS else pytest.mark.sweep) for n in CASES])
 def test_a_familys_file_matches_transformers(name, tmp_path):
     model = tiny_model(name, **CASES[name])
     assert_matches(Conversion(model).write(tmp_path / "m.gguf"), model)
 
 
+@pytest.mark.sweep
 def test_a_mistral_file_keeps_its_window(tmp_path):
     config = transformers.MistralConfig(**SIZES, sliding_window=37)
     model = disturbed(transformers.AutoModelForCausalLM.from_config(config))
@@ -180,3 +192,28 @@ def test_a_file_that_does_not_fit_gets_one_clear_message(name, keys, tensors, me
     with pytest.raises(ModelError, match=message) as refusal:
         bl.LLM(conversion.write(tmp_path / "m.gguf"))
     assert "m.gguf" in str(refusal.value)
+
+
+ODD_VALUES = [0, 1, 3, 2**31 - 1, -2, 0.5, float("nan"), True, "x", [0], [1, 0], [2, 5], [True, False], [0.5, 2.0]]
+
+
+@sweep_over("name", CASES)
+def test_any_value_of_a_key_and_any_shape_give_a_model_or_a_clear_refusal(name, tmp_path):
+    file, rng, refusals = read_file(converted(name).write(tmp_path / "m.gguf")), random.Random(0), 0
+    keys = [key for key in file.metadata.values if not key.startswith("general.")]
+    for attempt in range(40):
+        metadata, tensors = dict(file.metadata.values), dict(file.tensors)
+        if attempt % 2:
+            metadata[rng.choice(keys)] = rng.choice([None, *ODD_VALUES])
+        else:
+            shape = tensors[own := rng.choice([*tensors])].shape
+            shapes = [(math.prod(shape),), (1, *shape), (*shape, 1), shape[::-1], (shape[0] // 2 or 1, *shape[1:])]
+            tensors[own] = replace(tensors[own], shape=rng.choice(shapes))
+        try:
+            translation = translate(replace(file, metadata=replace(file.metadata, values=metadata), tensors=tensors))
+            architecture = read_architecture(SimpleNamespace(config=translation.config()))
+            build_network(architecture, translation.tensors(), Precision(), find_target(None))
+        except ModelError as error:
+            assert "m.gguf" in str(error)
+            refusals += 1
+    assert refusals > 10
