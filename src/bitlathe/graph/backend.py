@@ -7,6 +7,7 @@ from typing import ClassVar
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import Packing
 from bitlathe.formats.format import F32, Format, Shape
 from bitlathe.graph.fusion.contractions import Match
@@ -16,7 +17,7 @@ from bitlathe.graph.passes.pack_weights import Packer
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Intrinsic, Reduce
-from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.ir.types import DType
 from bitlathe.progress import Progress
 from bitlathe.runtime.device import Device
@@ -123,6 +124,10 @@ class Backend(ABC):
     def encoding_steps(self) -> Callable[[Encode], Sequence[Compute]] | None:
         """What encodes activations by index expressions. None if it has a template, which a product can also apply."""
         return None
+
+    def decode_tiles(self, body: Block, decoder_of: Callable[[Buffer], Decoder]) -> Block:
+        """Rewrite the reads of packed weights in a user's kernel that it can do better than an element at a time."""
+        return body
 
     def for_weights(self, peaks: Iterable[tuple[float, float]]) -> "Backend":
         """A back end whose instructions can hold weights whose rows' largest magnitudes lie in these ranges."""

@@ -77,7 +77,8 @@ class Execution:
             if is_interpreted:
                 self._interpret(arguments, sizes)
             else:
-                runnable, strided = self._compiled(place.target, tuple(map(_strides, arguments, arguments.values())))
+                strides = tuple(map(_strides, arguments, arguments.values()))
+                runnable, strided = self._compiled(place.target_for(arguments.values()), strides)
                 runnable.run(place, dict(zip(strided, arguments.values(), strict=True)), sizes)
         return interface.returned([*map(place.returned, results)])
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from bitlathe.ir.builder import counter
+from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Binary, Expr, Op, Reduce, Var, binary, fma, lift, maximum, unflatten
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.stmt import Block, For, Let, LoopKind, Stmt, Store
+from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Source, Stmt, Store, While
 from bitlathe.ir.walk import rewrite, variables, walk, written
 
 
@@ -40,6 +41,13 @@ def definition_of(sweep: For) -> Compute:
     return Compute(tuple(loop.var for loop in loops), tuple(loop.extent for loop in loops), store.place, value)
 
 
+def sweep_of(definition: Compute, source: Source | None = None) -> For:
+    store = Store(definition.place, definition.value, source=source)
+    (sweep,) = nested(definition.domain.items(), LoopKind.BLOCK, (store,), source)
+    assert isinstance(sweep, For)
+    return sweep
+
+
 def terms_of(store: Store, loops: Mapping[Var, Expr]) -> Compute:
     """What loops around a store give each of its places. A loop that does not move the place becomes a reduction."""
     axes, value = {var: loops[var] for var in loops if var in variables(store.place)}, store.value
@@ -55,6 +63,20 @@ def contracted(stmt: Stmt) -> Stmt:
         case Store(place, Binary(Op.MUL, a, b), Op.ADD) if place.dtype.is_float:
             return Store(place, fma(a, b, place), source=stmt.source)
     return stmt
+
+
+def with_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
+    """With a function of each list of statements, the innermost first."""
+
+    def changed(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, If):
+            blocks = {"then": change(stmt.then), "otherwise": change(stmt.otherwise)}
+        else:
+            blocks = {"body": change(stmt.body)} if isinstance(stmt, For | While) else {}
+        is_same = all(block == getattr(stmt, name) for name, block in blocks.items())
+        return stmt if is_same else replace(stmt, **blocks)  # type: ignore[type-var]
+
+    return change(rewrite(body, statement=changed))
 
 
 def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:

@@ -239,16 +239,26 @@ def begin_products() -> Expr:
     return _ptx("wgmma.fence.sync.aligned;")()
 
 
-def describe_tile(first: Load, skipped_bytes: Expr, swizzle_bytes: int) -> Expr:
-    """A tile with rows of one swizzle's width, whose groups of 8 rows follow each other, from so many bytes on."""
+def describe_tile(first: Load, skipped_bytes: Expr, swizzle_bytes: int, slab_bytes: int = 0) -> Expr:
+    """A tile with rows of one swizzle's width, whose groups of 8 rows follow each other, from so many bytes on.
+
+    A transposed tile may be wider than that, in slabs that lie `slab_bytes` apart.
+    """
     start = (_shared(first) >> 4 & 0x3FFF) + (skipped_bytes // 16).cast(u32)
-    return start.cast(u64) | (1 + SWIZZLES.index(swizzle_bytes) << 62 | 8 * swizzle_bytes >> 4 << 32)
+    strides = 8 * swizzle_bytes >> 4 << 32 | slab_bytes >> 4 << 16
+    return start.cast(u64) | (1 + SWIZZLES.index(swizzle_bytes) << 62 | strides)
 
 
-def wgmma(depth: int, types: str, sums: Expr, a: Expr, descriptor: Expr, adds: Expr) -> Expr:
-    """Unless it `adds`, the product replaces the sums."""
-    options = "" if sums.dtype.is_integer else ", 1, 1, 0" if depth == 16 else ", 1, 1"
-    product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {{#1}}, #2, adds{options};"
+def wgmma(
+    depth: int, types: str, sums: Expr, a: Expr, descriptor: Expr, adds: Expr, transposed: Sequence[bool] = (False,)
+) -> Expr:
+    """`a` is registers, or a descriptor too. Unless it `adds`, the product replaces the sums.
+
+    `transposed` has a flag for each descriptor. Only tiles of 16 bits can be.
+    """
+    flags = "".join(f", {int(flag)}" for flag in transposed) if depth == 16 else ""
+    first, options = "#1" if a.dtype == u64 else "{#1}", "" if sums.dtype.is_integer else f", 1, 1{flags}"
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k{depth}.{types} {{#out}}, {first}, #2, adds{options};"
     text = f"{{ .reg .pred adds; setp.ne.b32 adds, #3, 0; {product} }}"
     return _ptx(text, sums.dtype, a.dtype, u64, u32, updates=True)(sums, a, descriptor, adds.cast(u32))
 

@@ -9,11 +9,13 @@ from typing import Final
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.analysis.findings import KernelFindings
 from bitlathe.backends.gpu.activations import allocate_for_warps, derive_warp_layout
+from bitlathe.backends.gpu.dot.weights import decode_factors
 from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.findings import findings_of, launches_at
 from bitlathe.backends.gpu.program import GpuProgram, device_of
 from bitlathe.backends.gpu.recipes import packing_for
 from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import Packing
 from bitlathe.errors import TargetError
 from bitlathe.formats.format import BF16, F16, Format, Shape
@@ -31,7 +33,7 @@ from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Const, Expr, Intrinsic, Load, Reduce
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.stmt import Kernel
+from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.ir.types import DType, f32, u32
 from bitlathe.ir.walk import applied, variables
 from bitlathe.progress import Progress
@@ -153,6 +155,9 @@ class GpuBackend(Backend):
     @property
     def encoding_steps(self) -> Callable[[Encode], Sequence[Compute]]:
         return partial(encoding_steps, gpu=self.gpu)
+
+    def decode_tiles(self, body: Block, decoder_of: Callable[[Buffer], Decoder]) -> Block:
+        return decode_factors(body, decoder_of, self.gpu)
 
     def for_weights(self, peaks: Iterable[tuple[float, float]]) -> Backend:
         """f16's tensor cores round each weight to f16, so they are left out if a row lies beyond its range."""

@@ -7,12 +7,16 @@ barrier goes wherever a statement may touch what another thread has used since t
 import math
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Final
 
 from bitlathe.analysis.accesses import Access, Scope, accesses, own_accesses
 from bitlathe.analysis.bounds_checks import TRUE
 from bitlathe.analysis.dependences import hazards, meeting
 from bitlathe.backends.gpu.blocks import deal_blocks
+from bitlathe.backends.gpu.dot.copies import asynchronous_copies
+from bitlathe.backends.gpu.dot.match import program_threads
+from bitlathe.backends.gpu.dot.tiles import accumulate_in_place, factors_as_tiles
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.errors import KernelError
 from bitlathe.graph.groups import Custom
@@ -26,7 +30,7 @@ from bitlathe.schedule.whole_tiles import trim_loops
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import RESERVED_SHARED_BYTES, Gpu
 
-_BLOCK_THREADS: Final = 128  # For a kernel that leaves the layouts to the compiler.
+_MOST_STAGES: Final = 3  # Iterations whose copies shared memory holds at once, if it has room.
 _MOST_THREADS: Final = 1024
 _MOST_LOCAL_BYTES: Final = 1 << 19  # Of one thread. What is not in registers goes to its stack.
 
@@ -34,9 +38,13 @@ _MOST_LOCAL_BYTES: Final = 1 << 19  # Of one thread. What is not in registers go
 @lru_cache(maxsize=256)
 def custom_launch(custom: Custom, gpu: Gpu) -> Launch:
     programs, body = directly_nested(custom.body, LoopKind.PARALLEL)
-    threads = _thread_count(body, gpu.warp)
-    body, instructions = deal_blocks(rewrite(simplify(trim_loops(simplify(body))), statement=contracted), threads, gpu)
-    body = _placed(_by_one_thread(body, _uniform(body)))
+    threads, body = _thread_count(body, gpu), simplify(trim_loops(simplify(body)))
+    tiled = rewrite(factors_as_tiles(accumulate_in_place(body, gpu), gpu), statement=contracted)
+    for stages in range(_MOST_STAGES, 0, -1):
+        body, instructions = deal_blocks(asynchronous_copies(tiled, threads, stages), threads, gpu)
+        body = _placed(_by_one_thread(body, _uniform(body)))
+        if _bytes_of(_allocations(body, is_shared=True), gpu) <= _shared_limit(gpu):
+            break
     shared, body = _hoisted(body, gpu)
     body = _Barriers(body).block(body, Scope(), [])[0] if threads > 1 else body
 
@@ -61,7 +69,7 @@ def _teams(body: Block) -> list[For]:
     return outermost(body, LoopKind.THREADS)
 
 
-def _thread_count(body: Block, warp: int) -> int:
+def _thread_count(body: Block, gpu: Gpu) -> int:
     most = 1
     for team in _teams(body):
         count = math.prod(static(loop.extent) for loop in directly_nested((team,), LoopKind.THREADS)[0])
@@ -71,7 +79,7 @@ def _thread_count(body: Block, warp: int) -> int:
             )
         most = max(most, count)
     has_blocks = any(isinstance(node, For) and node.kind is LoopKind.BLOCK for node in walk(*body))
-    return round_up(max(most, _BLOCK_THREADS), warp) if has_blocks else most
+    return round_up(max(most, program_threads(body, gpu)), gpu.warp) if has_blocks else most
 
 
 def _uniform(body: Block) -> set[Buffer]:
@@ -114,25 +122,34 @@ def _placed(body: Block) -> Block:
     return relocated(body, moved, lambda at: at.indices[len(at.indices) - len(moved[at.buffer].shape) :])
 
 
+def _allocations(body: Block, is_shared: bool) -> list[Allocate]:
+    """The largest first."""
+    every = sorted((n for n in walk(*body) if isinstance(n, Allocate)), key=lambda n: -static(n.buffer.nbytes))
+    return [each for each in every if (each.buffer.memory is Memory.SHARED) == is_shared]
+
+
+def _bytes_of(allocations: list[Allocate], gpu: Gpu) -> int:
+    sizes, tile = (static(each.buffer.nbytes) for each in allocations), ptx.TILE_ALIGNMENT
+    return sum(round_up(size, tile if size >= tile else gpu.levels[0].granule) for size in sizes)
+
+
+def _shared_limit(gpu: Gpu) -> int:
+    return gpu.capacity(0) - RESERVED_SHARED_BYTES
+
+
 def _hoisted(body: Block, gpu: Gpu) -> tuple[Block, Block]:
     """The allocations of shared memory, the largest first, and the rest. None reuses space, for want of a barrier."""
-    allocations = sorted((n for n in walk(*body) if isinstance(n, Allocate)), key=lambda n: -static(n.buffer.nbytes))
-    shared, local = (
-        [each for each in allocations if (each.buffer.memory is Memory.SHARED) == is_shared]
-        for is_shared in (True, False)
-    )
+    shared, local = (_allocations(body, is_shared) for is_shared in (True, False))
     limits = (
-        (shared, "shared memory", "program", gpu.capacity(0) - RESERVED_SHARED_BYTES),
+        (shared, "shared memory", "program", _shared_limit(gpu)),
         (local, "registers and stack", "thread", _MOST_LOCAL_BYTES),
     )
-    tile, line = ptx.TILE_ALIGNMENT, gpu.levels[0].granule
     for some, memory, owner, limit in limits:
-        sizes = [static(each.buffer.nbytes) for each in some]
-        needed = sum(round_up(size, tile if size >= tile else line) for size in sizes)
-        if needed > limit:
+        if (needed := _bytes_of(some, gpu)) > limit:
+            largest = some[0].buffer
             raise KernelError(
                 f"each {owner} needs {needed:,} bytes of {memory}, and {gpu.architecture} gives it {limit:,}. "
-                f"{some[0].buffer.name} takes the most, {sizes[0]:,}. Use smaller tiles, or a narrower type.",
+                f"{largest.name} takes the most, {static(largest.nbytes):,}. Use smaller tiles, or a narrower type.",
                 some[0].source,
             )
     return tuple(shared), rewrite(body, statement=lambda stmt: () if stmt in shared else stmt)
@@ -146,6 +163,7 @@ class _Barriers:
         """`pending` is what may have been used since the last barrier. So is the list that it returns, at its end."""
         result: list[Stmt] = []
         for stmt in block:
+            pending = [] if _is_barrier(stmt) else pending
             own = self._shared(accesses((stmt,), scope))
             if any(meeting(pair, scope, lambda a, b: TRUE) for pair in hazards(pending, own)):
                 result.append(_barrier())
@@ -160,7 +178,8 @@ class _Barriers:
                 body, last = self.block(
                     stmt.body, scope.over(stmt.var, stmt.extent) if isinstance(stmt, For) else scope, head
                 )
-                is_carried = any(hazards(last, own))
+                unguarded = tuple(takewhile(lambda each: not _is_barrier(each), stmt.body))
+                is_carried = any(hazards(last, head + self._shared(accesses(unguarded, scope))))
                 stmt, own = (
                     replace(stmt, body=(*body, _barrier()) if is_carried else body),
                     head + last * (not is_carried),
@@ -171,6 +190,10 @@ class _Barriers:
 
     def _shared(self, found: list[Access]) -> list[Access]:
         return [access for access in found if access.place.buffer in self._common]
+
+
+def _is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Let) and stmt.value is ptx.block_barrier()
 
 
 def _barrier() -> Stmt:

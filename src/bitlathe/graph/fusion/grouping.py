@@ -131,8 +131,10 @@ class _Grouper:
         if found := self.products.get(id(operation)):
             self.add_contraction(found, plain_epilogue(found.definition))
         elif (body := operation.loops()) is not None:
-            launches, between = launches_of(operation.name, self.weights.decoded(spelled(body, self.backend.target)))
-            self.result.groups.extend(launches)
+            launches, between = launches_of(operation.name, spelled(body, self.backend.target))
+            for launch in launches:
+                body = self.backend.decode_tiles(launch.body, self.weights.decoder)
+                self.result.groups.append(replace(launch, body=self.weights.decoded(body)))
             self.result.temporaries.update(between)
         elif isinstance(operation, Compute) and operation.output.format is not None:
             self.result.groups.extend(self.encodings(operation, self.weights.decoded(operation.value)))

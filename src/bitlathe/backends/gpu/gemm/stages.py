@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from bitlathe.backends.gpu.gemm.product import Work
+from bitlathe.decode.decoder import Decoder
+from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, Load, Memory
 from bitlathe.ir.types import DType
 from bitlathe.ir.walk import Tree, rewrite
@@ -26,30 +28,17 @@ class StagedPlane:
         return self.stored[strip, step * self.blocks, 0, place]
 
 
-class Stages:
-    """A buffer for each operand whose moves pass through shared memory, with its tile there once for each stage."""
+class StagedWeight:
+    """The planes of a packed weight that pass through shared memory, for some strips by one step's columns."""
 
-    def __init__(self, work: Work) -> None:
-        k, stages, x, w = work.k, work.tiling.stages, work.x.at(Memory.SHARED), work.w.at(Memory.SHARED)
-        assert x and isinstance(x.format, DType)
-        self.layout, self.rows = x.layout, k.shared("rows", x.format, stages, x.layout.length)
+    def __init__(self, k: Builder, decoder: Decoder | None, stages: int, strips: int, strip: int, depth: int) -> None:
         self.planes: list[StagedPlane] = []
-        if w and (decoder := work.view.w.decoder):
-            for stored, plane in zip(decoder.planes, decoder.packing.planes, strict=True):
-                strips, (blocks, rest) = w.blocks[0], divmod(w.shape[1], plane.covers[1])
-                # The others are scales that change seldom or serve all of a strip's rows, and come through the cache.
-                if plane.covers[0] == w.layout.shape[0] and not rest and plane.block_bytes % COPY_BYTES == 0:
-                    staged = k.shared(plane.name, plane.dtype, stages, strips, blocks * math.prod(plane.shape[2:]))
-                    self.planes.append(StagedPlane(stored, staged, blocks))
-
-    @property
-    def nbytes(self) -> int:
-        """Of one stage."""
-        buffers = (self.rows, *(plane.staged for plane in self.planes))
-        return sum(math.prod(buffer.extents[1:]) * buffer.dtype.nbytes for buffer in buffers)
-
-    def activation(self, stage: Expr, row: Expr, column: Expr) -> Load:
-        return self.rows[stage, self.layout.offset((row, column))]
+        for stored, plane in zip(decoder.planes, decoder.packing.planes, strict=True) if decoder else ():
+            blocks, rest = divmod(depth, plane.covers[1])
+            # The others are scales that change seldom or serve all of a strip's rows, and come through the cache.
+            if plane.covers[0] == strip and not rest and plane.block_bytes % COPY_BYTES == 0:
+                staged = k.shared(plane.name, plane.dtype, stages, strips, blocks * math.prod(plane.shape[2:]))
+                self.planes.append(StagedPlane(stored, staged, blocks))
 
     def reading(self, tree: Tree, stage: Expr, warp: Expr, step: Expr) -> Tree:
         """A decoder's expressions, with each load from a staged plane taken from shared memory."""
@@ -62,3 +51,23 @@ class Stages:
             return plane.staged[stage, warp, ((block - step * plane.blocks) * vectors + vector) * length + place]
 
         return rewrite(tree, staged)
+
+
+class Stages(StagedWeight):
+    """A buffer for each operand whose moves pass through shared memory, with its tile there once for each stage."""
+
+    def __init__(self, work: Work) -> None:
+        k, stages, x, w = work.k, work.tiling.stages, work.x.at(Memory.SHARED), work.w.at(Memory.SHARED)
+        assert x and isinstance(x.format, DType)
+        self.layout, self.rows = x.layout, k.shared("rows", x.format, stages, x.layout.length)
+        shape = (w.blocks[0], w.layout.shape[0], w.shape[1]) if w else (0, 0, 0)
+        super().__init__(k, work.view.w.decoder, stages, *shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one stage."""
+        buffers = (self.rows, *(plane.staged for plane in self.planes))
+        return sum(math.prod(buffer.extents[1:]) * buffer.dtype.nbytes for buffer in buffers)
+
+    def activation(self, stage: Expr, row: Expr, column: Expr) -> Load:
+        return self.rows[stage, self.layout.offset((row, column))]
