@@ -23,11 +23,13 @@ def paged_attention(c, x):
     q = nn.elementwise(c.graph, "queries", lambda value: value.cast(f32), with_rank(c, x, 3))
     need(is_static(*q.shape[1:]) and c.least(*q.shape))
     tokens, heads, size = q.shape[0], static(q.shape[1]), static(q.shape[2])
-    slots, sequences = backend_for(c.target).page_size, c.random.randint(1, 3)
+    backend, sequences = backend_for(c.target), c.random.randint(1, 3)
+    slots = backend.page_size
     pages = ceil_div(c.most(tokens), slots) + c.random.choice([0, 0, 1, 2, 5, 9])
     need(c.most(*q.shape, pages * slots) < 400_000)
     key_heads = c.random.choice([n for n in range(1, heads + 1) if heads % n == 0])
-    held = cache.PagedCache.declare("cache", sequences * pages, key_heads, size, slots, c.random.choice(_FORMATS))
+    stored = key_heads, size, slots, c.random.choice(_FORMATS)
+    held = cache.PagedCache.declare("cache", sequences * pages, *stored, transposes_keys=backend.transposes_keys)
     for each in (held.keys, held.values):
         _fill(c, each)
     batch, window = _batch(c, tokens, sequences, pages, slots), c.random.choice([None, None, 1, 7, 64, 100, 300])

@@ -9,6 +9,7 @@ import bitlathe as bl
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
+from bitlathe.formats.format import F16
 from bitlathe.formats.names import activation_format
 from bitlathe.ir.expr import pick
 from bitlathe.ir.layout import Axis, spatial
@@ -18,6 +19,7 @@ from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import multiply_add
 from tests.support.arrays import normal
 from tests.support.gpus import linear_launches
+from tests.support.paged_attention import attend
 from tests.support.sampling import sweep_over
 
 ADA, HOPPER = find_target("emulate:sm_89"), find_target("emulate:sm_90a")
@@ -118,6 +120,11 @@ def test_fragments_follow_a_tensor_cores_layout(operand):
     assert error_on(mistaken, "int4_g32", "f16") > 0.1
     true = replace(ADA, instructions=(fma, replace(changed, multiply=multiply), *others))
     assert error_on(true, "int4_g32", "f16") < 1e-3
+
+    arguments, options = ([(20, 9)], 2, 1, 16, 32, F16), {"may_round": True, "atol": 4e-3}
+    attend(true, *arguments, **options)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        attend(mistaken, *arguments, **options)
 
 
 def with_warp(width):

@@ -9,6 +9,7 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.gpu.attention.merge import PARTS
 from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.program import device_of
+from bitlathe.errors import ShapeError
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.cache import attention
@@ -91,6 +92,22 @@ def test_one_long_sequence_fills_the_card_with_one_launch(tokens):
     attention(g, *declared(32, 8, 128, 32, F16, pages=1024, target=NEWEST), may_round=True)
     (launch,) = launches_at(g.operations[0], {"tokens": tokens, "sequences": 1}, gpu)
     assert 0.9 < 8 * launch.sizes[PARTS] / (gpu.multiprocessors * launch.kernel.resident) <= 1
+
+
+def test_a_long_context_is_split_even_in_a_batch_that_fills_the_card():
+    def parts(pages):
+        g = Graph()
+        attention(g, *declared(32, 8, 128, 32, F16, pages, target=NEWEST), may_round=True)
+        return launches_at(g.operations[0], {"tokens": 32, "sequences": 32}, GPUS["sm_90a"])[0].sizes[PARTS]
+
+    assert (parts(128), parts(4096)) == (1, 4)
+
+
+def test_a_head_that_no_multiprocessor_holds_is_refused():
+    g = Graph()
+    attention(g, *declared(1, 1, 4096, 32, F32, target=NEWEST))
+    with pytest.raises(ShapeError, match="keys of 4096 elements"):
+        launches_at(g.operations[0], {"tokens": 1, "sequences": 1}, GPUS["sm_89"])
 
 
 def test_an_epilogue_takes_each_element_once_from_any_path():

@@ -12,7 +12,7 @@ from typing import Final
 from bitlathe.backends.gpu.attention.merge import PARTS, record_length, tree_nodes
 from bitlathe.backends.gpu.attention.plain import PlainTile
 from bitlathe.backends.gpu.attention.tensor_cores import MmaTile
-from bitlathe.backends.gpu.attention.tile import least_pages
+from bitlathe.backends.gpu.attention.tile import LEAST_SHARE
 from bitlathe.backends.gpu.attention.tiling import Tiling, choose_tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Launch
 from bitlathe.graph.attention import Attention
@@ -23,6 +23,9 @@ from bitlathe.targets.nvidia import Gpu
 
 _BAND: Final = Size("band")  # The blocks of heads that run side by side.
 _WIDEST_BAND: Final = 16  # Their keys and values should stay in the cache until their last tokens have read them.
+_POSITIONS_PER_ROW: Final = 4  # The least for a block of its own, whose rows' states take a trip through memory.
+_LONG_PART: Final = 4096  # Positions, beside which that trip costs nothing.
+_MOST_WAVES: Final = 4  # Of the blocks of split tasks. It bounds the memory for their states.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ class _Grid:
     tiling: Tiling
     token_blocks: Expr
     head_blocks: Expr
-    most_parts: Expr  # That the longest context is worth.
+    longest_context: Expr
     node_floats: int
 
 
@@ -41,15 +44,29 @@ def attention_launch(attention: Attention, size: Callable[[Expr], int], gpu: Gpu
     grid = _grid(attention, size(attention.shape[0]) > size(attention.sequences), gpu)
     tiling, head_blocks = grid.tiling, size(grid.head_blocks)
     tasks = size(grid.token_blocks) * head_blocks
-    parts = max(min(gpu.multiprocessors * grid.kernel.resident // tasks, size(grid.most_parts)), 1)
+    parts, least = _split(tiling, size(grid.longest_context), tasks, gpu.multiprocessors * grid.kernel.resident)
     nodes = tasks * tree_nodes(parts) if parts > 1 else 0
     band = next(band for band in range(_WIDEST_BAND, 0, -1) if head_blocks % band == 0)
     tiles = {
         "block": {"token": tiling.tokens, "head": tiling.heads, "position": tiling.crews * tiling.slots},
         "blocks that share a sequence": {"page": parts},
     }
-    sizes = {PARTS: parts, _BAND: band, TICKETS.shape[0]: nodes, PARTIALS.shape[0]: nodes * grid.node_floats}
-    return Launch(grid.kernel, tiling.instruction.name, tiles, sizes)
+    sizes: dict[Expr, int] = {PARTS: parts, LEAST_SHARE: least, _BAND: band}
+    lengths = {TICKETS.shape[0]: nodes, PARTIALS.shape[0]: nodes * grid.node_floats}
+    return Launch(grid.kernel, tiling.instruction.name, tiles, sizes | lengths)
+
+
+def _split(tiling: Tiling, context: int, tasks: int, wave: int) -> tuple[int, int]:
+    """The most blocks for a task, and the fewest pages for a crew, if the machine holds a `wave` of blocks at once.
+
+    A batch's contexts may be very uneven. So a long one is split even if there are tasks enough, and short ones stay
+    whole.
+    """
+    step, filling = tiling.crews * tiling.slots, max(wave // tasks, 1)
+    is_long = context > filling * _LONG_PART
+    least = ceil_div(_LONG_PART if is_long else _POSITIONS_PER_ROW * tiling.rows, step)
+    most = max(_MOST_WAVES * wave // tasks, 1) if is_long else filling
+    return max(min(ceil_div(context, least * step), most), 1), least
 
 
 @lru_cache(maxsize=64)
@@ -67,5 +84,5 @@ def _grid(attention: Attention, is_prompt: bool, gpu: Gpu) -> _Grid:
             key_head = k.let("key_head", head // heads.group)
             tile(k, attention, block, key_head, tiling, head, thread).attend(task, k.let("part", number % parts))
     kernel = replace(k.kernel("attention"), resident=tiling.resident)
-    most_parts = ceil_div(attention.longest_context, least_pages(tiling) * tiling.crews * tiling.slots)
-    return _Grid(kernel, tiling, blocks, across, most_parts, tiling.rows * record_length(heads.value_size))
+    node_floats = tiling.rows * record_length(heads.value_size)
+    return _Grid(kernel, tiling, blocks, across, attention.longest_context, node_floats)

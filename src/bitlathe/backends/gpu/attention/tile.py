@@ -24,18 +24,13 @@ from bitlathe.backends.gpu.attention.tiling import Tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.backends.gpu.loops import across_warp
 from bitlathe.graph.attention import Page
-from bitlathe.ir.expr import Expr, Fold, Load, Op, ceil_div, iota, lift, maximum, minimum, unflatten
+from bitlathe.ir.expr import Expr, Fold, Load, Op, Size, ceil_div, iota, lift, maximum, minimum, unflatten
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import f32, i64, u32
 from bitlathe.ir.walk import substitute
 from bitlathe.targets import ptx
 
-_POSITIONS_PER_ROW: Final = 4  # The least for a block of its own, whose states take a trip through memory.
-
-
-def least_pages(tiling: Tiling) -> int:
-    """The fewest pages that are worth giving to a crew."""
-    return ceil_div(_POSITIONS_PER_ROW * tiling.rows, tiling.crews * tiling.slots)
+LEAST_SHARE: Final = Size("least_share")  # The fewest pages that are worth giving to a crew.
 
 
 @dataclass
@@ -107,7 +102,7 @@ class RegisterTile(AttentionTile):
             return k.let("rounded_up", total + each - 1, MOST_BLOCKS) // k.let("each", each, MOST_BLOCKS)
 
         pages = k.let("pages", maximum(end - first, 1))
-        share = k.let("share", maximum(shares(pages, PARTS * crews), least_pages(self.tiling)))
+        share = k.let("share", maximum(shares(pages, PARTS * crews), LEAST_SHARE))
         parts = k.let("parts", shares(pages, share * crews))
         with k.when(part < parts):
             first = k.let("first", first + (part * crews + self.crew) * share)

@@ -7,6 +7,7 @@ from typing import Final
 from bitlathe.backends.cpu.cost import divisors
 from bitlathe.backends.gpu.activations import tensor_cores_for
 from bitlathe.backends.gpu.attention.stages import Staging
+from bitlathe.errors import ShapeError
 from bitlathe.formats.names import parse_format
 from bitlathe.graph.attention import Attention, QueryBlock
 from bitlathe.ir.builder import Builder
@@ -85,6 +86,11 @@ def choose_tiling(attention: Attention, is_prompt: bool, gpu: Gpu) -> Tiling:
     mma = tensor_cores_for(parse_format(str(dtype)).element, gpu) if is_whole else None
     tilings = (tiling for each in filter(None, (mma, gpu.fma)) for tiling in _tilings(attention, each, is_prompt, gpu))
     fitting = [tiling for tiling in tilings if tiling.resident]
+    if not fitting:
+        raise ShapeError(
+            f"attention with keys of {heads.size} elements and values of {heads.value_size} does not fit the shared "
+            f"memory of {gpu.architecture}. Use a narrower format for the cache, or a CPU."
+        )
     return max(fitting, key=lambda t: (t.instruction is mma, t.threads, t.resident))
 
 
