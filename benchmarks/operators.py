@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.scans import running_sum
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, static
@@ -71,6 +72,10 @@ def column_sums(g: Graph, x: Buffer) -> Buffer:
     return g.compute("y", x.shape[1:], lambda j: reduce(Op.ADD, x.shape[0], lambda i: x[i, j]))
 
 
+def cumsum(axis: int) -> Define:
+    return lambda g, x: running_sum(g, x.shape, axis, lambda *i: x[i], f32)
+
+
 def pooling(op: Op, fill: float, scale: float) -> Define:
     """Of 3 x 3 pixels at a stride of 2, padded by 1, with the channels last."""
 
@@ -118,6 +123,9 @@ CASES = {
     "layer norm, 128 x 768": Case(layer_norm, lambda x: functional.layer_norm(x, x.shape[1:]), (128, 768)),
     "sum": Case(total, torch.sum),
     "column sums": Case(column_sums, lambda x: x.sum(0)),
+    "cumsum along rows": Case(cumsum(1), lambda x: x.cumsum(1)),
+    "cumsum down columns": Case(cumsum(0), lambda x: x.cumsum(0)),
+    "cumsum of one row": Case(cumsum(0), lambda x: x.cumsum(0), (math.prod(MATRIX),)),
     "max pooling": Case(pooling(Op.NAN_MAX, -math.inf, 1), channels_last(functional.max_pool2d), IMAGES),
     "average pooling": Case(pooling(Op.ADD, 0, 1 / 9), channels_last(functional.avg_pool2d), IMAGES),
 }

@@ -25,7 +25,7 @@ LAYERS, CHANNELS = 18, 6144
 
 def delta_rule(x: Element) -> Recurrence:
     queries, keys, values = (lambda t, h, i, part=part: x(t, (part * 16 + h) * 128 + i) for part in range(3))
-    return recurrences.gated_delta_rule(128, queries, keys, values, x, x, lambda t, h, which: x(t, h + which))
+    return recurrences.gated_delta_rule(128, queries, keys, values, *(lambda t, h, n=n: x(t, h + n) for n in range(4)))
 
 
 def mamba2(x: Element) -> Recurrence:

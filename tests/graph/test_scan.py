@@ -1,10 +1,13 @@
 """The scan and its recurrences, against plain NumPy in f64."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.special
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.registry import backend_for
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn, recurrences
@@ -14,8 +17,10 @@ from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, Size, select
 from bitlathe.ir.functions import sigmoid, tanh
 from bitlathe.ir.types import f32, i64
+from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
+from tests.support.gpus import assemble
 from tests.support.lowering import groups_of
 
 GPU, TOKENS, HEADS = "emulate:sm_80", 9, 2
@@ -23,12 +28,12 @@ OTHERS = [pytest.param(name, marks=pytest.mark.sweep) for name in ("emulate:hasw
 
 
 def delta_rule(depth, columns):
-    shapes = [(HEADS, depth), (HEADS, depth), (HEADS, columns), (HEADS,), (HEADS,), (HEADS, 2)]
+    shapes = [(HEADS, depth), (HEADS, depth), (HEADS, columns), *[(HEADS,)] * 4]
 
-    def reference(q, k, v, decay, rate, scales):
+    def reference(q, k, v, decay, rate, query_scale, key_scale):
         state = np.zeros((HEADS, depth, columns))
         for t in range(TOKENS):
-            query, key = q[t] * scales[t, :, :1], k[t] * scales[t, :, 1:]
+            query, key = q[t] * query_scale[t, :, None], k[t] * key_scale[t, :, None]
             state *= decay[t, :, None, None]
             error = (v[t] - np.einsum("hi,hij->hj", key, state)) * rate[t, :, None]
             state += np.einsum("hi,hj->hij", key, error)
@@ -73,7 +78,7 @@ class Model:
         readers = [lambda *i, x=x: x[i] for x in self.inputs]
         self.y = g.output(scan_sequences(g, "y", (tokens, *shape), recurrence(*readers), cache))
         self.data = [[0.3 * normal(TOKENS, *s, seed=10 * n + i) for i, s in enumerate(shapes)] for n in range(2)]
-        self.program = compile_graph(g, "scan", find_target(target)).program
+        self.graph, self.program = g, compile_graph(g, "scan", find_target(target)).program
         self.program.reserve(cache.buffers)
 
     def step(self, *chunks, threads=1):
@@ -111,6 +116,15 @@ def test_a_sequence_has_the_same_bits_however_it_is_cut_batched_or_resumed(layer
     again, nothing, rest = model.step((1, 4, 2, [5]), (1, 0, 3, []), (0, 1, 1, [1] * 8))
     np.testing.assert_array_equal(np.concatenate([first, rest]), whole[0])
     np.testing.assert_array_equal(np.concatenate([resumed, again, nothing]), whole[1][[4, 5, 6, 7, 8, 4]])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("layer", "depth", "columns"), [(delta_rule, 128, 128), (state_space, 256, 64)])
+def test_a_gpu_holds_a_models_state_in_registers(layer, depth, columns, tmp_path):
+    gpu = find_target(GPU)
+    (launch,) = launches_at(*groups_of(Model(layer(depth, columns), GPU).graph, GPU), {}, gpu)
+    result = assemble(ptx_of(launch.kernel, gpu).code, gpu.architecture, tmp_path)
+    assert result.spilled_bytes == 0 and "SHFL" in result.sass and not re.search("LDL|STL", result.sass)
 
 
 @pytest.mark.parametrize("target", [None, pytest.param(GPU, marks=pytest.mark.sweep)])

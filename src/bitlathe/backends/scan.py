@@ -6,8 +6,9 @@ rows in the same order. So a result's bits do not depend on where a sequence was
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from bitlathe.graph.scan import Scan, Slots, invariants
 from bitlathe.ir.builder import Builder
@@ -15,6 +16,8 @@ from bitlathe.ir.compute import without_reductions
 from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Memory, Op, Reduce, fma, minimum
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.walk import relocated, substitute, variables, walk
+
+_ROWS_AHEAD: Final = 64  # A step's inputs are asked for at least so many updates of a row before it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +57,9 @@ class ScanTile(ABC):
     def write(self, place: Load, value: Expr) -> None:
         self.k.store(place, value)
 
-    def prefetch(self, step: Expr, turn: Expr | None) -> None:  # noqa: B027
-        """Ask for what later steps will read. It is called before a step, and in each of its turns."""
+    @abstractmethod
+    def hinted(self, place: Load) -> Sequence[tuple[Expr, ...]]:
+        """The points of the scan's axes at which to prefetch an array that moves with the step."""
 
     def run(self) -> None:
         k, scan = self.k, self.scan
@@ -65,8 +69,7 @@ class ScanTile(ABC):
             totals = self._begin(start, slot)
             for trip in k.serial(end - start, "trip"):
                 step = k.let("step", start + trip)
-                self.prefetch(step, None)
-                self._advance(step, k.let("following", minimum(step + 1, end - 1)), totals, slot)
+                self._advance(step, end, totals, slot)
 
     @property
     def _is_in_slots(self) -> bool:
@@ -88,9 +91,12 @@ class ScanTile(ABC):
                 k.store(self.state[turn], first)
         return totals
 
-    def _advance(self, step: Expr, following: Expr, totals: dict[Reduce, Load], slot: Load | None) -> None:
-        """One step. `totals` come with the reductions for this step, and leave with those for the `following` one."""
+    def _advance(self, step: Expr, end: Expr, totals: dict[Reduce, Load], slot: Load | None) -> None:
+        """One step. `totals` come with the reductions for this step, and leave with those for the following one."""
         k, scan = self.k, self.scan
+        following = k.let("following", minimum(step + 1, end - 1))
+        ahead = k.let("ahead", minimum(step + _ROWS_AHEAD // scan.depth + 2, end - 1))
+        self._prefetch(ahead, None)
         source = None if slot is None else k.let("source", slot)
         target = k.let("target", self._at(scan.slots.target, step)) if scan.slots else None
         update, old = substitute(scan.update, self._finished(totals)), self._old_state()
@@ -100,7 +106,7 @@ class ScanTile(ABC):
             k.store(total, identity(reduction.op, reduction.dtype))
 
         for turn in self._turns():
-            self.prefetch(step, turn)
+            self._prefetch(ahead, turn)
             own = k.let("own", self._saved(source, turn) if self._is_in_slots else self.state[turn])
             new = k.let("new", self._at(substitute(update, {scan.before[scan.row]: own}), step, turn, old))
             self._accumulate(results, scan.after, new, step, turn)
@@ -114,6 +120,15 @@ class ScanTile(ABC):
             self.write(place, self._at(value, step, each, None if self._is_in_slots else self.state))
         if scan.slots and slot is not None and target is not None:
             self._keep(slot, target, following.equals(step) | self._at(scan.slots.target, following).differs(target))
+
+    def _prefetch(self, step: Expr, turn: Expr | None) -> None:
+        """Each turn asks for its own row, since a burst of all a step's requests would stall a core."""
+        scan = self.scan
+        at = {scan.step: step} | ({} if turn is None else {scan.row: self.row(turn)})
+        for place in (each for each in scan.streams if (scan.row in variables(each)) == (turn is not None)):
+            for point in self.hinted(place):
+                indices = substitute(place.indices, at | dict(zip(scan.axes, point, strict=True)))
+                self.k.prefetch(Load(place.buffer, indices, None), 0)
 
     def _keep(self, slot: Load, target: Expr, is_final: Expr) -> None:
         """Leave the state in its target slot, if this is the last step to have that one."""

@@ -90,7 +90,7 @@ class Emitter:
     """Statements, as the body of one function. `%scratch` is a task's own memory, or on a GPU its shared memory."""
 
     def __init__(self, target: Cpu | Gpu) -> None:
-        self.out = FunctionText()
+        self.out, self.target = FunctionText(), target
         self.values = ValueEmitter(self.out, target)
         self.line_bytes = target.levels[0].granule
         self.scratch_used = self.scratch_peak = 0
@@ -113,7 +113,9 @@ class Emitter:
                 values.memory.store(place, value if combine is None else binary(combine, place, value))
             case s.Prefetch(place, level):
                 address = values.memory.address(place.buffer, first_lane(place.indices[0]))
-                self.out.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {3 - level}, i32 1)")
+                on_gpu = f'asm sideeffect "prefetch.L{min(level + 1, 2)} [$0];", "l"(ptr {address})'
+                on_cpu = f"@llvm.prefetch.p0(ptr {address}, i32 0, i32 {3 - level}, i32 1)"
+                self.out.line(f"call void {on_gpu if isinstance(self.target, Gpu) else on_cpu}")
             case s.For(var, extent, s.LoopKind.UNROLLED, body):
                 for index in range(static(extent)):
                     values.variables[var] = index

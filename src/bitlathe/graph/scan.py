@@ -112,6 +112,17 @@ class Scan(Operation):
         rest = substitute((self.update, self.value), {each: lift(0, each.dtype) for each in known})
         return not any(load.buffer in (self.before, self.after) for load in loads(*rest))
 
+    @cached_property
+    def streams(self) -> list[Load]:
+        """The accesses that move with the step, to places that are known beforehand. A reduction's are at `row`."""
+        reductions = (each for expr in self.expressions for each in all_reductions(expr))
+        by_row = {each.axis: self.row for each in reductions if each.extent is self.before.shape[0]}
+        places = dict.fromkeys(substitute(tuple(loads(self.place, *self.expressions)), by_row))
+        known = (
+            p for p in places if not loads(*p.indices) and variables(*p.indices) <= {*self.axes, self.step, self.row}
+        )
+        return [place for place in known if self.step in variables(place)]
+
     @property
     def operations(self) -> float:
         """The vector operations that one step takes for each row."""

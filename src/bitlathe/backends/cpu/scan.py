@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Final
 
-from bitlathe.analysis.access_patterns import Sizes, all_reductions, step
+from bitlathe.analysis.access_patterns import Sizes, step
 from bitlathe.backends.cpu.summary import Summary
 from bitlathe.backends.scan import ScanTile, Share
 from bitlathe.graph.scan import COLUMN_GRANULE, Scan
@@ -16,7 +16,7 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Expr, Load, Memory, ceil_div, iota, lift, maximum, minimum, round_up, static, unflatten
 from bitlathe.ir.stmt import Kernel
-from bitlathe.ir.walk import loads, masked, substitute, variables
+from bitlathe.ir.walk import masked, variables
 from bitlathe.schedule.loop_tasks import Body, rule_candidates
 from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
@@ -25,7 +25,6 @@ _DEEPEST_IN_REGISTERS: Final = 8
 _SHARED_REGISTERS: Final = 4  # For the numbers that all of a strip's vectors are multiplied by.
 _STRIP_SHARE: Final = 0.7  # Of the first cache. The steps' inputs pass through the rest.
 _TASK_ELEMENTS: Final = 1 << 12  # The fewest updates of an element that pay for a task.
-_ROWS_AHEAD: Final = 64  # A step's inputs are asked for at least so many updates of a row before it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +34,13 @@ class ScanKernel:
     def build(self, cpu: Cpu) -> Kernel:
         k, scan, share = Builder(), self.scan, self._share(cpu)
         shape = (*scan.shape[:-1], ceil_div(scan.shape[-1], share.lanes))
+        shift = int(step(scan.place, scan.step) == 1)  # Where runs lie end to end, a task takes neighbouring ones.
         strips, work = math.prod(shape, start=lift(1)), scan.steps // scan.shape[0] * (scan.depth * share.lanes)
         each = _TASK_ELEMENTS // maximum(work, 1) + 1
         for task in k.parallel((strips + each - 1) // each):
             for own in k.serial(minimum(each, strips - task * each), "strip"):
-                *outer, strip = (k.let("index", index) for index in unflatten(task * each + own, shape))
+                point = unflatten(task * each + own, _rotated(shape, shift))
+                *outer, strip = (k.let("index", index) for index in _rotated(point, -shift))
                 _Strip(k, scan, share, (*outer, strip * share.lanes + iota(share.lanes)), strip, cpu).run()
         return k.kernel("scan")
 
@@ -75,6 +76,10 @@ class ScanKernel:
         return next(filter(fits, (4 * COLUMN_GRANULE, 2 * COLUMN_GRANULE)), COLUMN_GRANULE)
 
 
+def _rotated(items: tuple[Expr, ...], count: int) -> tuple[Expr, ...]:
+    return items[count:] + items[:count]
+
+
 @dataclass
 class _Strip(ScanTile):
     strip: Expr
@@ -89,25 +94,10 @@ class _Strip(ScanTile):
         expr, columns = super().placed(expr), self.scan.shape[-1]
         return expr if is_multiple(columns, self.share.lanes) else masked(expr, self.point[-1] < columns)
 
-    def prefetch(self, step: Expr, turn: Expr | None) -> None:
-        """A strip takes a few lines from each step's row of an array, which a core's own prefetcher does not follow.
-
-        A deep state's turns each ask for their own row, since a burst of so many requests would stall the core.
-        """
-        scan, width, column = self.scan, self.share.lanes, self.scan.axes[-1]
-        reductions = (each for expr in scan.expressions for each in all_reductions(expr))
-        by_row = {each.axis: scan.row for each in reductions if each.extent is lift(scan.depth)}
-        places = dict.fromkeys(substitute(tuple(loads(scan.place, *scan.expressions)), by_row))
-        ahead = {scan.step: step + _ROWS_AHEAD // scan.depth + 2} | ({} if turn is None else {scan.row: turn})
-        for place in filter(self._is_strided, places):
-            used, per_line = variables(place), self.cpu.line_bytes // place.dtype.nbytes
-            if (scan.row in used) == (turn is not None):
-                for offset in range(0, width if column in used else 1, per_line):
-                    own = dict(zip(scan.axes, (*self.point[:-1], self.strip * width + offset), strict=True))
-                    self.k.prefetch(Load(place.buffer, substitute(place.indices, ahead | own), None), 0)
-
-    def _is_strided(self, place: Load) -> bool:
-        """Whether each step takes other lines of an array, at addresses that are known beforehand."""
-        scan, indices = self.scan, place.indices
-        is_known = not loads(*indices) and variables(*indices) <= {*scan.axes, scan.step, scan.row}
-        return is_known and abs(step(place, scan.step) or 0) * place.dtype.nbytes >= self.cpu.line_bytes
+    def hinted(self, place: Load) -> list[tuple[Expr, ...]]:
+        """A strip takes a few lines from each step's row of an array, which a core's own prefetcher does not follow."""
+        scan, width, per_line = self.scan, self.share.lanes, self.cpu.line_bytes // place.dtype.nbytes
+        if abs(step(place, scan.step) or 0) < per_line:
+            return []
+        offsets = range(0, width if scan.axes[-1] in variables(place) else 1, per_line)
+        return [(*self.point[:-1], self.strip * width + offset) for offset in offsets]

@@ -69,9 +69,17 @@ class _Team(ScanTile):
         return (head * columns + column) * scan.depth + self.row(turn)
 
     def placed(self, expr: Expr) -> Expr:
+        return substitute(expr, dict(zip(self.scan.axes, self._clamped, strict=True)))
+
+    def hinted(self, place: Load) -> list[tuple[Expr, ...]]:
+        """A run has too few warps to hide the latency of its loads."""
+        return [] if place.buffer in self.scan.writes else [self._clamped]
+
+    @property
+    def _clamped(self) -> tuple[Expr, ...]:
         """A team past the last column repeats it, so that no exchange is under a branch."""
         column = self.point[-1] if self.size == 1 else minimum(self.point[-1], self.scan.shape[-1] - 1)
-        return substitute(expr, dict(zip(self.scan.axes, (*self.point[:-1], column), strict=True)))
+        return *self.point[:-1], column
 
     def combined(self, op: Op, total: Expr) -> Expr:
         return across_warp(self.k, op, Fold(op, total) if total.lanes > 1 else total, self.size)

@@ -1,18 +1,15 @@
 """The blocks that mix tokens through a state of fixed size, which each sequence carries from step to step."""
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Final
 
-from bitlathe.graph.graph import Graph
-from bitlathe.graph.ops import nn, recurrences
-from bitlathe.graph.ops.scans import Element, Recurrence, scan_sequences
+from bitlathe.graph.ops import arrays, nn, recurrences
+from bitlathe.graph.ops.scans import Recurrence, scan_sequences
 from bitlathe.ir.compute import reduce
-from bitlathe.ir.expr import Buffer, Expr, Op, exp, flatten, static
-from bitlathe.ir.functions import flushed_exp, rsqrt, sigmoid, silu, softplus
+from bitlathe.ir.expr import Buffer, Expr, Op, exp, static
+from bitlathe.ir.functions import flushed_exp, rsqrt, sigmoid, softplus
 from bitlathe.llm.layers.feed_forward import Activation
 from bitlathe.llm.network import Network
 
@@ -30,7 +27,7 @@ class ShortConvolution:
         name, width = f"{scope}.conv", static(x.shape[1])
         before, after, values = net.split(net.linear(f"{name}.in_proj", x, 3 * width, self.has_bias), *[width] * 3)
         gated = nn.elementwise(net.graph, "gated", operator.mul, before, values)
-        (y,) = _convolved(net, f"{name}.conv", [gated], self.taps, self.has_bias, lambda y: y)
+        y = _convolved(net, f"{name}.conv", gated, self.taps, self.has_bias, lambda y: y)
         gated = nn.elementwise(net.graph, "gated", operator.mul, y, after)
         return net.linear(f"{name}.out_proj", gated, width, self.has_bias)
 
@@ -49,37 +46,44 @@ class GatedDeltaNet:
 
     def __call__(self, net: Network, scope: str, x: Buffer) -> Buffer:
         g, name, run = net.graph, f"{scope}.linear_attn", self.heads // self.key_heads
-        *mixed, gates = self._projected(net, name, x)
-        queries, keys, values = _convolved(net, f"{name}.conv1d", mixed, self.taps, False, self.activation)
+        mixed, gates = self._projected(net, name, x)
+        mixed = _convolved(net, f"{name}.conv1d", mixed, self.taps, False, self.activation)
         rate_scores, step_scores = self._scores(net, name, x)
         rates, (_, decays) = nn.elementwise(g, "rates", sigmoid, rate_scores), _steps_and_decays(net, name, step_scores)
-        scales = _inverse_lengths(g, queries, self.key_size**-0.5), _inverse_lengths(g, keys, 1)
 
-        def by_head(y: Buffer) -> Element:
-            return lambda token, head, i: y[token, head // run, head % run * self.size + i]
+        def element(token: Expr, head: Expr, i: Expr) -> Expr:
+            """Of the queries' heads, which the keys' follow."""
+            return mixed[token, head * self.key_size + i]
 
+        def inverse_length(token: Expr, head: Expr) -> Expr:
+            squares = reduce(Op.ADD, self.key_size, lambda i: element(token, head, i) * element(token, head, i))
+            return rsqrt(squares + _LENGTH_EPSILON)
+
+        scales = g.compute("inverse_length", (x.shape[0], 2 * self.key_heads), inverse_length)
         rule = recurrences.gated_delta_rule(
             self.key_size,
-            lambda token, head, i: queries[token, head // run, i],
-            lambda token, head, i: keys[token, head // run, i],
-            by_head(values),
-            lambda *at: decays[at],
-            lambda *at: rates[at],
-            lambda token, head, which: scales[which][token, head // run],
+            queries=lambda token, head, i: element(token, head // run, i),
+            keys=lambda token, head, i: element(token, self.key_heads + head // run, i),
+            values=lambda token, head, i: mixed[token, 2 * self.key_heads * self.key_size + head * self.size + i],
+            decay=lambda *at: decays[at],
+            rate=lambda *at: rates[at],
+            query_scale=lambda token, head: scales[token, head // run] * self.key_size**-0.5,
+            key_scale=lambda token, head: scales[token, self.key_heads + head // run],
         )
         y = _scanned(net, "delta rule", (self.heads, self.size), rule)
-        normed = net.rms_norm(f"{name}.norm", y, self.epsilon)
-        gated = g.compute("gated", y.shape, lambda *i: normed[i] * silu(by_head(gates)(*i)))
-        return net.linear(f"{name}.out_proj", net.merge_heads(gated), static(x.shape[1]), False)
+        gated = nn.swiglu(g, gates, net.merge_heads(net.rms_norm(f"{name}.norm", y, self.epsilon)))
+        return net.linear(f"{name}.out_proj", gated, static(x.shape[1]), False)
 
-    def _projected(self, net: Network, name: str, x: Buffer) -> list[Buffer]:
-        """The queries, keys, values and gates, each of [tokens, key heads, elements]."""
+    def _projected(self, net: Network, name: str, x: Buffer) -> tuple[Buffer, Buffer]:
+        """Each token's queries, keys and values in one row, and its gates in another."""
         sizes = [self.key_size] * 2 + [self.heads // self.key_heads * self.size] * 2
-        widths = [self.key_heads * size for size in sizes]
-        if f"{name}.in_proj_qkvz.weight" in net.tensors:  # Each key head's four parts lie together.
-            return net.split(net.heads(net.linear(f"{name}.in_proj_qkvz", x, sum(widths), False), sum(sizes)), *sizes)
-        parts = net.split(net.linear(f"{name}.in_proj_qkv", x, sum(widths[:3]), False), *widths[:3])
-        return list(map(net.heads, [*parts, net.linear(f"{name}.in_proj_z", x, widths[3], False)], sizes))
+        *widths, gates = (self.key_heads * size for size in sizes)
+        if f"{name}.in_proj_qkvz.weight" not in net.tensors:
+            mixed = net.linear(f"{name}.in_proj_qkv", x, sum(widths), False)
+            return mixed, net.linear(f"{name}.in_proj_z", x, gates, False)
+        by_head = net.heads(net.linear(f"{name}.in_proj_qkvz", x, sum(widths) + gates, False), sum(sizes))
+        *parts, last = map(net.merge_heads, net.split(by_head, *sizes))
+        return arrays.concatenate(net.graph, parts, 1), last
 
     def _scores(self, net: Network, name: str, x: Buffer) -> list[Buffer]:
         """The scores of the rates and of the decays, each of [tokens, heads]."""
@@ -108,16 +112,16 @@ class Mamba2:
         width, shared = self.heads * self.size, self.groups * self.state_size
         widths = width, width + 2 * shared, self.heads
         gates, mixed, scores = net.split(net.linear(f"{name}.in_proj", x, sum(widths), self.has_bias), *widths)
-        (mixed,) = _convolved(net, f"{name}.conv1d", [mixed], self.taps, self.has_convolution_bias, self.activation)
+        mixed = _convolved(net, f"{name}.conv1d", mixed, self.taps, self.has_convolution_bias, self.activation)
         (steps, decays), skips = _steps_and_decays(net, name, scores), net.vector(f"{name}.D", self.heads)
         space = recurrences.state_space(
             self.state_size,
-            lambda token, head, i: mixed[token, head * self.size + i],
-            lambda token, head, i: mixed[token, width + head // run * self.state_size + i],
-            lambda token, head, i: mixed[token, width + shared + head // run * self.state_size + i],
-            lambda *at: decays[at],
-            lambda *at: steps[at],
-            lambda head: skips[head],
+            x=lambda token, head, i: mixed[token, head * self.size + i],
+            b=lambda token, head, i: mixed[token, width + head // run * self.state_size + i],
+            c=lambda token, head, i: mixed[token, width + shared + head // run * self.state_size + i],
+            decay=lambda *at: decays[at],
+            step=lambda *at: steps[at],
+            skip=lambda head: skips[head],
         )
         y = net.merge_heads(_scanned(net, "state space", (self.heads, self.size), space))
         grouped = net.heads(nn.swiglu(g, gates, y), run * self.size)
@@ -130,25 +134,17 @@ def _scanned(net: Network, name: str, shape: Sequence[int], recurrence: Recurren
     return scan_sequences(net.graph, name, (*net.tokens.shape, *shape), recurrence, net.caches.recurrent)
 
 
-def _convolved(
-    net: Network, name: str, parts: Sequence[Buffer], taps: int, has_bias: bool, activation: Activation
-) -> list[Buffer]:
-    """Each part through a causal convolution of each channel. The module's channels are those of the parts in turn."""
-    *firsts, channels = accumulate((static(math.prod(part.shape[1:])) for part in parts), initial=0)
+def _convolved(net: Network, name: str, x: Buffer, taps: int, has_bias: bool, activation: Activation) -> Buffer:
+    """A causal convolution of each channel by itself."""
+    channels = static(x.shape[1])
     weights = net.filters(f"{name}.weight", channels, taps)
     biases = net.vector(f"{name}.bias", channels) if has_bias else None
 
-    def convolved(x: Buffer, first: int) -> Buffer:
-        def weight(tap: Expr, *channel: Expr) -> Expr:
-            return weights[tap, first + flatten(channel, x.shape[1:])]
+    def finish(total: Expr, channel: Expr) -> Expr:
+        return activation(total + biases[channel] if biases else total)
 
-        def finish(total: Expr, *channel: Expr) -> Expr:
-            return activation(total + biases[first + flatten(channel, x.shape[1:])] if biases else total)
-
-        recurrence = recurrences.causal_convolution(lambda *i: x[i], weight, taps, finish)
-        return _scanned(net, "convolution", [*map(static, x.shape[1:])], recurrence)
-
-    return list(map(convolved, parts, firsts))
+    recurrence = recurrences.causal_convolution(lambda *i: x[i], lambda *i: weights[i], taps, finish)
+    return _scanned(net, "convolution", (channels,), recurrence)
 
 
 def _steps_and_decays(net: Network, name: str, scores: Buffer) -> tuple[Buffer, Buffer]:
@@ -157,12 +153,3 @@ def _steps_and_decays(net: Network, name: str, scores: Buffer) -> tuple[Buffer, 
     biases, logs = net.vector(f"{name}.dt_bias", heads), net.vector(f"{name}.A_log", heads)
     steps = nn.elementwise(g, "steps", lambda score, bias: softplus(score + bias), scores, biases)
     return steps, nn.elementwise(g, "decays", lambda step, log: flushed_exp(-exp(log) * step), steps, logs)
-
-
-def _inverse_lengths(g: Graph, x: Buffer, factor: float) -> Buffer:
-    """`factor` over the length of each head of each token."""
-
-    def inverse(*row: Expr) -> Expr:
-        return rsqrt(reduce(Op.ADD, x.shape[2], lambda i: x[*row, i] * x[*row, i]) + _LENGTH_EPSILON) * factor
-
-    return g.compute("inverse_length", x.shape[:2], inverse)
