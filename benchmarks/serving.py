@@ -119,7 +119,9 @@ def main() -> None:
         sides: dict[str, Rate] = {
             "Bitlathe": partial(decode_rate, batcher, arguments.steps, arguments.depth, sequences)
         }
-        sides |= {name: partial(peer_rate, peer, arguments, engine.threads) for name, peer in arguments.llama_batched_bench}
+        sides |= {
+            name: partial(peer_rate, peer, arguments, engine.threads) for name, peer in arguments.llama_batched_bench
+        }
         rates = in_turn(sides, arguments.rounds)
         for name, rate in rates.items():
             print(f"{name}: {rate:.1f} tokens/s in all ({rates['Bitlathe'] / rate:.2f}x)")

@@ -83,6 +83,21 @@ class Fused(Composite):
 
 
 @dataclass(frozen=True, slots=True)
+class SideBySide(Composite):
+    """Groups that do not depend on each other, as one launch in which each has tasks of its own."""
+
+    members: tuple[Group, ...]
+
+    @property
+    def name(self) -> str:
+        return " | ".join(member.name for member in self.members)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for member in self.members for buffer in member.writes)
+
+
+@dataclass(frozen=True, slots=True)
 class Custom(Composite):
     """Loops that are given and not derived: a nest of parallel loops, or statements that one program runs."""
 

@@ -19,7 +19,8 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.pipeline import Lowering
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Size
+from bitlathe.ir.compute import scatter
+from bitlathe.ir.expr import Size, lift, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
@@ -27,6 +28,7 @@ from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal
+from tests.support.families import save_model, tiny_model
 from tests.support.gpus import GPU_TARGETS, NEWEST, assemble
 from tests.support.lowering import plan_for
 from tests.support.models import save_llama
@@ -92,7 +94,7 @@ def test_merged_constants_give_numpys_results(target, rows, weights, activations
     gate, keys, up, plain = (nn.linear(g, x, w) for w in matrices)
     outputs = nn.swiglu(g, gate, up), nn.rotate(g, nn.reshape_rows(g, keys, 3, 6), positions, turns, 0, 3), plain
     given = Lowering(matrices, weights=weight_format(weights), activations=activation_format(activations))
-    arrays = {g.output(y): np.empty((rows, *(n.value for n in y.shape[1:])), np.float32) for y in outputs}
+    arrays = {g.output(y): np.empty((rows, *map(static, y.shape[1:])), np.float32) for y in outputs}
     compiled = compile_graph(g, "layer", find_target(target), given)
     compiled.prepare(constants := {w: normal(*w.extents, seed=seed) / 8 for seed, w in enumerate(matrices)})
     inputs = {x: normal(rows, 64), positions: np.arange(rows)[::-1].copy(), turns: normal(rows, 6)}
@@ -107,6 +109,33 @@ def test_merged_constants_give_numpys_results(target, rows, weights, activations
     assert len(plan_for(g, target, constants=matrices, weights=given.weights, activations=given.activations).steps) == 2
     if (device := device_of(find_target(target))).gpu.is_emulated:
         assert not device.history[-1][1].conflicted()
+
+
+def test_independent_kernels_share_a_launch_and_a_later_write_waits_for_them():
+    g, rows = Graph(), Size("rows")
+    inputs = [array("x", f32, rows, width) for width in (3, 200, 5)]
+    short, long = (g.output(nn.rms_norm(g, x, array("gain", f32, x.shape[1]), 0)) for x in inputs[:2])
+    doubled = g.output(nn.add(g, inputs[2], inputs[2]))
+    g.update(scatter(inputs[2].shape, lambda *at: inputs[2][at], lambda *at: lift(7, f32)))
+    gains = {b: np.ones(b.extents, np.float32) for step in g.operations for b in step.reads if b.name == "gain"}
+    assert [len(launches_at(each, {"rows": 300}, GPUS["sm_89"])) for each in plan_for(g, "sm_89").steps] == [1, 1]
+
+    values = [normal(300, static(x.shape[1])) for x in inputs]
+    arrays = {x: each.copy() for x, each in zip((*inputs, short, long, doubled), values * 2, strict=True)}
+    compile_graph(g, "norms", find_target(NEWEST)).program(arrays | gains)
+    for y, x in zip((short, long), values, strict=False):
+        np.testing.assert_allclose(arrays[y], x / np.sqrt(np.mean(x * x, axis=1, keepdims=True)), rtol=1e-5)
+    assert (arrays[doubled] == 2 * values[2]).all() and (arrays[inputs[2]] == 7).all()
+
+
+@pytest.mark.sweep
+def test_a_mixture_of_experts_has_its_gates_merged_and_gives_the_cpus_logits(tmp_path):
+    folder = save_model(tmp_path, tiny_model("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[]))
+    options, tokens = {"weights": "int8", "activations": "f16"}, [5, 77, 200, 3, 41]
+    names = [step.name for step in plan_of(folder, "sm_90a", Precision.parse(**options)).steps]
+    assert sum("experts." in name for name in names) == 2
+    expected = bl.LLM(folder, **options).logits(tokens)
+    np.testing.assert_allclose(bl.LLM(folder, **options, target=NEWEST).logits(tokens), expected, atol=1e-2)
 
 
 @pytest.mark.sweep

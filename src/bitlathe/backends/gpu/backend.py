@@ -23,9 +23,10 @@ from bitlathe.formats.names import parse_format
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.fusion.contractions import Match, match_contraction
 from bitlathe.graph.fusion.find_attention import find_attention
+from bitlathe.graph.fusion.side_by_side import put_side_by_side
 from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, WORTH_SHARING, result_count, term_count
 from bitlathe.graph.graph import Graph
-from bitlathe.graph.groups import Encode, Group
+from bitlathe.graph.groups import Encode, Group, Grouped, SideBySide
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, with_converted
 from bitlathe.graph.plan import Plan
@@ -43,7 +44,6 @@ from bitlathe.targets.nvidia import Gpu
 from bitlathe.targets.ptx import inline
 
 _STEP_ROWS: Final = 2048  # Of a model, in one call. More would only take more memory.
-_SHORTEST_FUSED_ROW: Final = 16
 _DENSE_PAGE: Final = 64  # The most positions in a step of attention over arrays.
 _HALF_NORMALS: Final = 2**-14, 65504
 
@@ -137,8 +137,11 @@ class GpuBackend(Backend):
         return result_count(definition) <= most and term_count(reduction) >= WORTH_SHARING
 
     def should_fuse_rows(self, rows: Expr, length: int, reduces: bool) -> bool:
-        """A team for each row pays only for a reduction of some length."""
-        return reduces and length >= _SHORTEST_FUSED_ROW
+        """A team for each row pays only for a reduction."""
+        return reduces
+
+    def finish(self, grouped: Grouped, runs_once: bool) -> Grouped:
+        return grouped if runs_once else put_side_by_side(grouped)
 
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.gpu)
@@ -182,7 +185,10 @@ class GpuBackend(Backend):
         return [launch.kernel for launch in launches_at(group, sizes, self.gpu)]
 
     def findings(self, group: Group, calls: int, sizes: Sizes) -> list[KernelFindings]:
-        return [findings_of(group, calls, sizes, self.gpu)]
+        if not isinstance(group, SideBySide):
+            return [findings_of(group, calls, sizes, self.gpu)]
+        shared = {"launches": f"{len(launches_at(group, sizes, self.gpu))}, for {group.name}"}
+        return [replace(findings_of(member, calls, sizes, self.gpu), choices=shared) for member in group.members]
 
     def program(self, plan: Plan, progress: Progress) -> Program:
         """Its kernels are compiled as the sizes of calls come to need them."""

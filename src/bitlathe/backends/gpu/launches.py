@@ -12,9 +12,10 @@ from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
 from bitlathe.backends.gpu.scan import scan_launch
+from bitlathe.backends.gpu.side_by_side import side_by_side
 from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
-from bitlathe.graph.groups import Custom, Fused, Group
+from bitlathe.graph.groups import Custom, Fused, Group, SideBySide
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Expr, lift
@@ -29,6 +30,8 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
             return [by_rule(group, count, gpu)] if (count := math.prod(map(size, group.shape))) else []
         case Fused(rows):
             return [by_rows(group, count, gpu)] if (count := size(lift(rows))) else []
+        case SideBySide(members):
+            return side_by_side(launch for member in members for launch in launches_of(member, size, gpu))
         case Custom():
             _, programs, _ = numbered(directly_nested(group.body, LoopKind.PARALLEL)[0])
             return [custom_launch(group, gpu)] if size(programs) else []

@@ -71,7 +71,7 @@ def _kernel(definition: Compute, team: int, warp: int) -> Kernel:
 
     for block, thread in k.grid(ceil_div(total, each * teams), threads):
         results, first = k.registers("results", definition.value.dtype, each), block * each * teams + thread // team
-        lower = serial_reduction if team == 1 else partial(in_team, thread=thread, team=team, warp=warp)
+        lower = partial(in_team, thread=thread, team=team, warp=warp)
         # A thread past the end repeats the last element, so that no load and no barrier is under a branch.
         for turn in k.unrolled(each):
             _, value = element(minimum(first + turn * teams, total - 1))
@@ -94,7 +94,7 @@ def own_indices(k: Builder, extent: Expr, member: Expr, team: int) -> Iterator[l
 
 def in_team(k: Builder, reduction: Reduce, thread: Expr, team: int, warp: int) -> Expr:
     """Each thread takes every so many terms. A tree joins those of a warp, and then the warps' by shared memory."""
-    if reduction.dtype.bits != 32:  # Threads exchange nothing else, so each takes all the terms.
+    if team == 1 or reduction.dtype.bits != 32:  # Threads exchange nothing else, so each takes all the terms.
         return serial_reduction(k, reduction)
     reduction, member = _flattened(reduction), thread % team
     op, nothing = reduction.op, identity(reduction.op, reduction.dtype)

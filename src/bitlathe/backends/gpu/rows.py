@@ -7,25 +7,32 @@ from typing import Final
 
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import THREADS, in_team, own_indices, team_size
+from bitlathe.graph.fusion.split_reductions import term_count
 from bitlathe.graph.groups import Fused
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.compute import Compute, without_reductions
+from bitlathe.ir.compute import Compute, reductions_in, without_reductions
 from bitlathe.ir.expr import Buffer, Expr, Load, Memory, ceil_div, lift, minimum, select, unflatten
 from bitlathe.ir.stmt import Kernel, Let
 from bitlathe.ir.walk import loads, rewrite
 from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
 
+_SHORT_ROW: Final = 16
 _LONG_ROW: Final = 8 * THREADS
 
 
 def by_rows(group: Fused, rows: int, gpu: Gpu) -> Launch:
-    """A long row takes a whole block even if rows are many, so that it is still in the cache when it is read again."""
-    definitions = _definitions(group)
-    is_long = any(bounds(math.prod(each.shape, start=lift(1))).high >= _LONG_ROW for each in definitions)
-    team = max(THREADS if is_long else gpu.warp, *(team_size(definition, rows, gpu) for definition in definitions))
+    team = max(_least_team(group, gpu.warp), *(team_size(definition, rows, gpu) for definition in _definitions(group)))
     return Launch(_kernel(group, team, gpu.warp), "f32 scalars", {"row": {"thread": team}})
+
+
+@lru_cache(maxsize=256)
+def _least_team(group: Fused, warp: int) -> int:
+    """A short row takes one thread. A long one takes a block, so that it stays in the cache until its last read."""
+    elements = max(bounds(math.prod(each.shape, start=lift(1))).high for each in _definitions(group))
+    terms = max((term_count(r) for each in _definitions(group) for r in reductions_in(each.value)), default=1)
+    return THREADS if elements >= _LONG_ROW else 1 if max(elements, terms) < _SHORT_ROW else warp
 
 
 def _definitions(group: Fused) -> list[Compute]:
