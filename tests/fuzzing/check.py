@@ -61,7 +61,7 @@ def _compiled(case, weights, guards):
         return lambda arrays, sizes: compiled.program(arrays | planes, case.threads, sizes=sizes)
 
     constants = {buffer for buffer, how in case.inputs.items() if how.is_constant and not buffer.format}
-    staged = compile_graph(case.graph, constants, "fuzz", case.target, Lowering(constants, (), *case.formats))
+    staged = compile_graph(case.graph, "fuzz", case.target, Lowering(constants, (), *case.formats))
     planes = planes_for(staged.weights)
 
     def call(arrays, sizes):

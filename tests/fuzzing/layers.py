@@ -111,6 +111,9 @@ def attention(c, x):
         k = arrays.permute(c.graph, arrays.permute(c.graph, q, (0, 2, 1, 3)), (0, 2, 1, 3))
     shape = [extent if c.chance(0.7) else 1 for extent in (batch, heads, tokens)][c.random.randint(0, 2) :]
     bias = c.input((*shape, length), c.random.choice([boolean, q.dtype])) if c.chance(0.4) else None
+    if c.on_gpu and q.dtype.bits == 16:  # Tensor cores round the weights of the values.
+        own, others = c.coarse.get(v, (0, 0))
+        c.coarse[v] = own, max(others, 2**-8 if q.dtype == bf16 else 2**-11)
     return dense_attention(c.graph, q, k, v, c.random.choice([None, None, 0.3]), bias, c.chance(0.5))
 
 

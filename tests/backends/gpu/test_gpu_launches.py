@@ -14,6 +14,7 @@ from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.codec import decode
 from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
@@ -80,6 +81,17 @@ def test_merged_products_do_not_spill(llama_8b, name, tokens, tmp_path):
         (launch,) = launches_at(group, {"tokens": tokens}, gpu)
         result = assemble(ptx_of(launch.kernel, gpu).code, name, tmp_path)
         assert result.spilled_bytes == 0 and "serializ" not in result.log, result.log
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", GPUS)
+def test_attention_with_its_neighbours_fused_does_not_spill(llama_8b, name, tmp_path):
+    plan, gpu = plan_of(llama_8b, name, Precision.parse("int4_g128")), GPUS[name]
+    attention = next(group for group in plan.steps if isinstance(group, Attention))
+    for tokens in (1, 2048):
+        (launch,) = launches_at(attention, DECODING | {"tokens": tokens}, gpu)
+        result = assemble(ptx_of(launch.kernel, gpu).code, name, tmp_path)
+        assert result.spilled_bytes == 0 and "HMMA" in result.sass, result.log
 
 
 @sweep_over(
