@@ -30,7 +30,7 @@ from tests.support.strategies import formats, random_codes, small_floats
 
 MX = [name for name in BUILT_IN if name.startswith("mx")]
 ACTIVATIONS = ["f16", "bf16", "int8", "int8_g32", "int8_g24", "fp8_e4m3", "fp8_e5m2_g128", "fp8_e4m3fnuz_g32", *MX]
-activations = st.one_of(st.sampled_from(ACTIVATIONS), st.builds(bl.Format, small_floats(), st.just(16)))
+activations = st.one_of(st.sampled_from([*ACTIVATIONS, "nvfp4"]), st.builds(bl.Format, small_floats(), st.just(16)))
 
 
 @for_all(formats(), st.sampled_from(TARGETS), st.integers(0, 70), st.integers(0, 150), examples=200)
@@ -94,11 +94,27 @@ def test_huge_and_tiny_blocks_give_finite_right_products(name):
     assert (error <= 1e-4 * (np.abs(rounded) @ np.abs(w.dequantize().T))).all()
 
 
-@pytest.mark.parametrize("name", ["fp8_e4m3", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8_e4m3", "mxfp8", "mxfp4", "nvfp4"])
 def test_narrow_activations_pass_on_what_is_not_finite(name):
     x, w = normal(3, 75), bl.quantize(normal(9, 75), "int4_g32")
     x[0, 3], x[1, 70] = np.nan, -np.inf
     assert np.isfinite(bl.linear(x, w, activations=name)).sum(axis=1).tolist() == [0, 0, 9]
+
+
+@pytest.mark.parametrize("target", [None, "emulate:sm_120a"])
+def test_nvfp4_activations_round_each_row_as_a_tensor_of_its_own(target):
+    """Groups far below their row's peak have subnormal scales. The layer before must not round part of a row."""
+    x, same = normal(5, 160) * np.logspace(0, -6, 10).repeat(16), bl.quantize(np.eye(160), "nvfp4")
+    x = (x * np.logspace(-9, 9, 5)[:, None]).astype(np.float32)
+    expected = np.concatenate([bl.quantize(row[None], "nvfp4").dequantize() for row in x])
+    np.testing.assert_allclose(bl.linear(x, same, activations="nvfp4", target=target), expected, rtol=2e-6)
+
+    g, source = Graph(), array("x", f32, 5, 160)
+    up, down = (nn.weight(name, same.shape, same.format) for name in ("up", "down"))
+    g.output(
+        nn.linear(g, nn.convert(g, nn.linear(g, nn.convert(g, source, F32), up), activation_format("nvfp4")), down)
+    )
+    assert [type(group).__name__ for group in form_groups(g, backend_for(host())).groups].count("Encode") == 2
 
 
 def test_explain_says_when_a_table_is_rounded():

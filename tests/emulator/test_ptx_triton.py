@@ -145,6 +145,25 @@ def test_mma_with_cp_async_and_ldmatrix(name, sm, depth):
     assert ran(pipelined(name, sm), rf"mma.sync.*m16n8k{depth}.*\.{name}\.{name}", "cp.async.cg", "ldmatrix.*x4")
 
 
+@sweep_over(("name", "group"), [("e2m1", 16), ("e2m1", 32), ("e4m3", 32), ("e5m2", 32)])
+def test_block_scaled_mma(name, group):
+    random, memory, depth = np.random.default_rng(0), Memory(), 128
+    element, dtype = TYPES.get(name, ("u8", ml_dtypes.float4_e2m1fn))
+    scale, scale_dtype = TYPES["e4m3"] if group == 16 else ("u8", ml_dtypes.float8_e8m0fnu)
+    inputs, exact = [], []
+    for _ in "ab":
+        values = random.integers(-4, 5, (32, depth)).astype(dtype)
+        scales = random.choice([0.5, 1, 2, 3, 4], (32, depth // group)).astype(scale_dtype)
+        codes = values.view(np.uint8)
+        codes = codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else codes
+        inputs += upload(memory, codes), upload(memory, scales)
+        exact.append(values.astype(float) * scales.astype(float).repeat(group, axis=1))
+    types, form = (f"*{element}", f"*{scale}") * 2 + ("*fp32",), {"BYTES": codes.shape[1], "GROUPS": depth // group}
+    program = compiled(kernels.block_scaled, types, 120, 1, TYPE=name, **form)
+    counters = check_product(program, memory, inputs, [], exact[0], exact[1].T, "f32")
+    assert ran(counters, rf"mma.*block_scale.*\.{name}\.{name}")
+
+
 def test_mma_with_transposed_ldmatrix_and_f16_sums():
     assert ran(pipelined("f16", 80, "f16", by_rows=True), "ldmatrix.*trans", r"mma.*f16\.f16\.f16\.f16")
 

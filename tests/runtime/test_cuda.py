@@ -313,7 +313,7 @@ def test_exhausted_memory_leaks_nothing_and_a_smaller_call_works(fake, weight):
         ({"version": 12020}, "cuda", r"driver is for CUDA 12\.2\. Update it"),
         ({"capabilities": []}, "cuda", "CUDA_ERROR_NO_DEVICE. Check nvidia-smi"),
         ({"capabilities": [(7, 5)]}, "cuda", r"capability 7\.5, but Bitlathe needs 8\.0"),
-        ({"capabilities": [(8, 9)]}, "sm_90a", "cannot run code for sm_90a. Use cuda, sm_89 or sm_80"),
+        ({"capabilities": [(8, 9)]}, "sm_90a", "cannot run code for sm_90a. Use cuda, sm_89, sm_86 or sm_80"),
         ({"capabilities": [(10, 0)]}, "sm_90a", "cannot run code for sm_90a"),
         ({}, "cuda:2", "there is no GPU 2: the driver has 2"),
     ],
@@ -369,7 +369,7 @@ def test_the_benchmark_stops_at_once_without_a_card(benchmarks, monkeypatch):
 
 
 def test_the_tests_find_every_target_of_a_card(fake):
-    assert card_targets() == ["sm_90a", "sm_89", "sm_80"]
+    assert card_targets() == ["sm_80", "sm_86", "sm_89", "sm_90a"]
 
 
 def test_a_goal_is_met_only_by_every_one_of_its_shapes(benchmarks):

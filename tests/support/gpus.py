@@ -24,17 +24,19 @@ from tests.support.lowering import groups_of
 
 
 def card_targets():
-    """The architectures that this machine's first card runs, if it has one."""
+    """The architectures that this machine's first card runs, if it has one, the best last."""
     with suppress(TargetError):
         card(0, None)
-        return architectures_for(capability_of(0))
+        return architectures_for(capability_of(0))[::-1]
     return []
 
 
 CARD_TARGETS = card_targets()
 # Under `pytest -m gpu`, the card takes the emulator's place.
-GPU_TARGETS = (CARD_TARGETS if os.environ.get("TEST_ON_CARD") else []) or [f"emulate:{name}" for name in GPUS]
-NEWEST = max(GPU_TARGETS)
+_ON_CARD = CARD_TARGETS if os.environ.get("TEST_ON_CARD") else []
+EVERY_GPU = _ON_CARD or [f"emulate:{name}" for name in GPUS]
+GPU_TARGETS = _ON_CARD or [f"emulate:{name}" for name in ("sm_80", "sm_89", "sm_90a")]  # One of each kind.
+NEWEST = GPU_TARGETS[-1]
 
 
 def linear_launches(m, n, k, weights, activations, gpu):

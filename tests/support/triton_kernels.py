@@ -33,6 +33,16 @@ def described(a, b, c, depth, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr)
 
 
 @triton.jit
+def block_scaled(a, a_scales, b, b_scales, c, TYPE: tl.constexpr, BYTES: tl.constexpr, GROUPS: tl.constexpr):
+    """`a @ b.T` for 32 rows of each, whose codes take so many bytes and have so many scales."""
+    rows, k, groups = tl.arange(0, 32), tl.arange(0, BYTES), tl.arange(0, GROUPS)
+    x, y = tl.load(a + rows[:, None] * BYTES + k[None, :]), tl.load(b + rows[None, :] * BYTES + k[:, None])
+    places = rows[:, None] * GROUPS + groups[None, :]
+    total = tl.dot_scaled(x, tl.load(a_scales + places), TYPE, y, tl.load(b_scales + places), TYPE)
+    tl.store(c + rows[:, None] * 32 + rows[None, :], total)
+
+
+@triton.jit
 def softmax(x, y, width, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)
     row = tl.load(x + tl.program_id(0) * width + columns, columns < width, -float("inf"))

@@ -1,6 +1,6 @@
 """LLVM's back end: from its text to an object file or to assembly."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Final
@@ -19,8 +19,9 @@ def object_code(text: str, target: Cpu) -> bytes:
         return bytes(target_machine(target).emit_object(module))
 
 
-def assembly(text: str, target: Cpu | Gpu) -> str:
-    with _module(text, target) as module:
+def assembly(text: str, target: Cpu | Gpu, others: Iterable[str] = ()) -> str:
+    """Of one module, with any `others` linked into it."""
+    with _module(text, target, others) as module:
         return str(target_machine(target).emit_assembly(module))
 
 
@@ -35,7 +36,8 @@ def target_machine(target: Cpu | Gpu) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     if isinstance(target, Gpu):
-        return llvm.Target.from_triple(GPU_TRIPLE).create_target_machine(target.architecture, "+ptx84", opt=2)
+        version = f"+ptx{target.ptx_version}"
+        return llvm.Target.from_triple(GPU_TRIPLE).create_target_machine(target.architecture, version, opt=2)
     level = 0 if target.emulator else 2  # Emulated code is for checking results, and so compiles four times faster.
     target = target.machine
     features = ",".join(f"+{feature}" for feature in target.family.features)
@@ -45,10 +47,12 @@ def target_machine(target: Cpu | Gpu) -> Any:
 
 
 @contextmanager
-def _module(text: str, target: Cpu | Gpu) -> Iterator[Any]:
+def _module(text: str, target: Cpu | Gpu, others: Iterable[str] = ()) -> Iterator[Any]:
     """Parse and verify a module, and run SROA. The emitter has already unrolled and vectorised."""
     # LLVM's global context would keep every module's constants for ever.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        for other in others:
+            module.link_in(llvm.parse_assembly(other, context))
         module.data_layout = str(target_machine(target).target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()

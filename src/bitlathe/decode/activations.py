@@ -82,6 +82,11 @@ class Activations(Composite):
         return self.planes[2]
 
     @property
+    def outer_scales(self) -> Buffer:
+        """One for each row, on a GPU, where they take the place of `starts`."""
+        return self.planes[2]
+
+    @property
     def totals(self) -> Buffer:
         return self.planes[-1]
 

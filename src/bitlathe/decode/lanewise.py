@@ -6,6 +6,7 @@ import numpy as np
 
 from bitlathe.decode.grid import Grid, grid_of
 from bitlathe.formats.elements import E8M0, Element, Float, code_values
+from bitlathe.formats.encoder import shortfall_of
 from bitlathe.formats.fitting import is_signed
 from bitlathe.formats.format import F32, Format
 from bitlathe.formats.rounding import levels_of
@@ -120,12 +121,32 @@ def ratio_to(scale: Expr, value: Expr) -> Expr:
     return value / select(scale.equals(0), lift(1, f32), scale)
 
 
-def scale_for(peak: Expr, format: Format) -> Expr:
-    """From the bits of a group's largest magnitude. It is finite only if that is."""
+def scale_for(peak: Expr, format: Format, outer: Expr | None = None) -> Expr:
+    """From the bits of a group's largest magnitude, and its row's outer scale if any. It is finite only if they are."""
+    assert format.scale
     highest = levels_of(format.element).highest
+    if outer is not None:
+        return value_of(scale_code(peak, format, outer).bitcast(u32), format.scale.element) * outer
     if format.scale == F32:
         return peak.bitcast(f32) / highest
     return _power_of_two(peak, math.frexp(highest)[1] - 1)
+
+
+def scale_code(peak: Expr, format: Format, outer: Expr | None) -> Expr:
+    """The code of such a scale of 8 bits, as i32. Near zero it rounds up, as the encoder's does."""
+    if outer is None:
+        return scale_for(peak, format).bitcast(i32) >> 23
+    assert format.scale
+    element, wanted = format.scale.element, peak.bitcast(f32) / levels_of(format.element).highest
+    code = nearest_code(ratio_to(outer, wanted), element) & 0x7F
+    is_short = value_of(code.bitcast(u32), element) * outer * (1 + shortfall_of(element)) < wanted
+    return minimum(code + is_short.cast(i32), int(levels_of(element).codes[-1]))
+
+
+def outer_scale_for(peak: Expr, format: Format) -> Expr:
+    """The scale of a row's scales, from the bits of its largest magnitude."""
+    assert format.scale
+    return peak.bitcast(f32) / (levels_of(format.element).highest * levels_of(format.scale.element).highest)
 
 
 def fitted(top: Expr, bottom: Expr, format: Format) -> tuple[Expr, Expr]:

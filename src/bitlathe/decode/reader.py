@@ -41,17 +41,25 @@ class Reader:
         return inner and (replace(self, parts={"scale": inner[0]} | others), inner[1])
 
     def element(self, row: Expr, column: Expr) -> Expr:
-        storage, element = self.storage, self.storage.format.element
-        block, place = (row // storage.lanes, column // storage.span), lift(storage.tile.layout.offset((row, column)))
+        element = self.storage.format.element
         if element.bits > 8:
-            return self.plane[*block, 0, place].bitcast(float_type(element)).cast(f32)
-        code = field_of(storage, column, lambda vector: self.plane[*block, vector, place].cast(u32), u32, ones=1)
-        return self.scaling(row, column).value(value_of(code, element))
+            return self._stored(row, column, lift(0)).bitcast(float_type(element)).cast(f32)
+        return self.scaling(row, column).value(value_of(self.code(row, column), element))
+
+    def code(self, row: Expr, column: Expr) -> Expr:
+        """That of an element of at most 8 bits, as u32."""
+        return field_of(self.storage, column, lambda vector: self._stored(row, column, vector).cast(u32), u32, ones=1)
 
     def scaling(self, row: Expr, column: Expr) -> Scaling:
         """The scale and the offset of the group that holds an element."""
         height, width = self.storage.sharing
         return Scaling(**{role: part.element(row // height, column // width) for role, part in self.parts.items()})
+
+    def _stored(self, row: Expr, column: Expr, vector: Expr) -> Expr:
+        storage = self.storage
+        return self.plane[
+            row // storage.lanes, column // storage.span, vector, storage.tile.layout.offset((row, column))
+        ]
 
 
 def field_of(

@@ -25,7 +25,7 @@ _LARGEST_GRID: Final = ((1 << 31) - 1, 65535, 65535)
 _LARGEST_BLOCK: Final = (1024, 1024, 64)
 _MOST_THREADS: Final = 1024
 _STATIC_SHARED_KIB: Final = 48
-_SHARED_KIB: Final = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+_SHARED_KIB: Final = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 _PATIENCE: Final = 256  # A wait may give up after some tries, so one fruitless look is not yet a deadlock.
 
 

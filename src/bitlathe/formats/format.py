@@ -67,6 +67,11 @@ class Format:
         return self.scale is not None
 
     @property
+    def has_outer_scale(self) -> bool:
+        """Whether its scales have scales of their own."""
+        return self.scale is not None and self.scale.is_scaled
+
+    @property
     def group_width(self) -> int | None:
         """The columns that share a scale, unless that is all of them."""
         width = self.group[1] if isinstance(self.group, tuple) else self.group

@@ -1,6 +1,7 @@
 """Formats by name, and what each role allows."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Final, cast
 
@@ -11,6 +12,8 @@ from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32, Format, Grou
 GROUP_MULTIPLE: Final = 8  # A group is whole steps of every instruction.
 
 _NAMED: Final = {str(format): format for format in (F32, F16, BF16)} | BUILT_IN
+# Rows of activations share nothing, so NVFP4's outer scale serves one row of them.
+_SCALES_BY_ROW: Final = Format(Float(4, 3), None, F32)
 _ALIASES: Final = {"mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
 _GROUP: Final = re.compile(r"(.*?)(?:_(row|tensor)|_g(?:([0-9]{1,9})x)?([0-9]{1,9}))?", re.DOTALL)
 KNOWN_NAMES: Final = (
@@ -52,9 +55,11 @@ def _activation_format(name: str | Format) -> Format:
     if not (isinstance(format.element, Float) or format.element in (Int(8), TABLES["fixed8"])):
         raise FormatError(
             f"activations in {format} are not implemented. Use f32, f16, bf16, int8 such as int8_g32, a small float "
-            "such as fp8_e4m3, or an MX format."
+            "such as fp8_e4m3, an MX format or nvfp4."
         )
-    return _encoded_by_kernels(format, "activations")
+    if format == BUILT_IN["nvfp4"]:
+        format = replace(format, scale=_SCALES_BY_ROW)
+    return _encoded_by_kernels(format, "activations", _SCALES_BY_ROW)
 
 
 def cache_format(name: str | Format) -> Format:
@@ -71,8 +76,8 @@ def cache_format(name: str | Format) -> Format:
     return format
 
 
-def _encoded_by_kernels(format: Format, subject: str) -> Format:
-    if format.is_scaled and format.parts not in ({"scale": F32}, {"scale": Format(E8M0)}):
+def _encoded_by_kernels(format: Format, subject: str, *other_scales: Format) -> Format:
+    if format.is_scaled and format.parts not in ({"scale": each} for each in (F32, Format(E8M0), *other_scales)):
         shared = " and ".join(f"{part} {role}s" for role, part in format.parts.items())
         raise FormatError(f"{subject} cannot have {shared}. They take f32 or e8m0 scales alone, which never overflow.")
     if not isinstance(format.group, int | None):

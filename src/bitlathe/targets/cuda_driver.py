@@ -96,7 +96,7 @@ def card(number: int, architecture: str | None) -> Gpu:
     if architecture not in (None, *usable):
         raise TargetError(
             f"GPU {number} has compute capability {major}.{minor}, and cannot run code for {architecture}. "
-            f"Use cuda, {' or '.join(usable)}."
+            f"Use {', '.join(['cuda', *usable[:-1]])} or {usable[-1]}."
         )
     sizes = _attribute(number, "MULTIPROCESSOR_COUNT"), _attribute(number, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
     return GPUS[architecture or usable[0]].on_card(number, *sizes)

@@ -1,14 +1,15 @@
 """NVIDIA's GPUs from Ampere on: their multiprocessors, memories and tensor cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Final
 
-from bitlathe.formats.elements import Element, Float, Int
+from bitlathe.formats.elements import E8M0, Element, Float, Int
+from bitlathe.formats.format import Format
 from bitlathe.formats.names import GROUP_MULTIPLE
 from bitlathe.ir.expr import Expr, Load, fma
-from bitlathe.ir.layout import Axis, Layout, spatial
+from bitlathe.ir.layout import Axis, Layout, replicate, spatial
 from bitlathe.ir.types import DType, bf16, f16, f32, i8, i32, u8
 from bitlathe.locks import cached_property
 from bitlathe.targets import ptx
@@ -21,13 +22,28 @@ RESERVED_SHARED_BYTES: Final = 1024  # What the driver takes for each block.
 _THREADS: Final = spatial(8, 4, axis=Axis.THREAD)  # A warp, over the rows and the depth of an operand.
 
 
+@dataclass(frozen=True, slots=True)
+class BlockScales:
+    """The scales that an instruction applies itself. Each thread gives it one word of their codes for each operand."""
+
+    format: Format  # Of both operands.
+    weights: Layout  # The word's row, among those that the thread holds of the operand, and its groups.
+    activations: Layout  # The word's row, among all of the operand's, and its groups.
+
+    @property
+    def group(self) -> int:
+        assert isinstance(self.format.group, int)
+        return self.format.group
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WarpInstruction(Instruction):
     """A warp's product. `per_cycle` is the multiplications that a multiprocessor makes with it in a cycle."""
 
     types: str  # PTX's names for the sums and the two operands. Empty if it takes no tensor core.
     inputs: Element  # Of both operands.
-    multiply: Callable[[Expr, Expr, Expr], Expr] = field(repr=False)  # A thread's sums, weights and activations.
+    multiply: Callable[..., Expr] = field(repr=False)  # A thread's sums, weights and activations, and any scales.
+    scales: BlockScales | None = None
     # So many words of activations for each thread. Each word is a matrix in shared memory, and each thread names a row.
     load: Callable[[Load, int], Expr] = field(default=ptx.load_matrices, repr=False)
 
@@ -35,6 +51,16 @@ class WarpInstruction(Instruction):
     def warp(self) -> int:
         """The threads that hold its operands."""
         return self.weights.layout.extent(Axis.THREAD)
+
+    @property
+    def fields(self) -> int:
+        """The activations in each stored element: two to a byte, if they have four bits."""
+        return self.activations.layout.extent(Axis.FIELD)
+
+    @cached_property
+    def activation_bytes(self) -> float:
+        """For each one in shared memory, with its share of the scales."""
+        return self.inputs.bits / 8 + (1 / self.scales.group if self.scales else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +74,7 @@ class Gpu(Target):
     architecture: str
     instructions: tuple[WarpInstruction, ...]  # The first is the f32 multiply-add.
     warp_group: int = 0  # The warps that share a `wgmma`, if it has that and the copy engine that feeds it.
+    ptx_version: int = 84  # The first that has all it needs, times ten.
     device: int | None = None  # The driver's number for the card. None if there is no card.
 
     def __post_init__(self) -> None:
@@ -55,7 +82,9 @@ class Gpu(Target):
         threads = self.fma.weights.layout.only(Axis.THREAD)
         for each in self.instructions[1:]:
             for layout in (each.weights.layout, each.activations.layout):
-                assert layout == layout.only(Axis.LANE) * threads * layout.only(Axis.SLOT), "a word is not a matrix"
+                assert layout == layout.only(Axis.LANE) * threads * layout.only(Axis.SLOT, Axis.FIELD), (
+                    "a word is no matrix"
+                )
             rows = each.sums.layout.only(Axis.THREAD).contents()[1]
             assert (rows == threads.contents()[0]).all(), "a thread's sums are not those of its own weights"
 
@@ -89,7 +118,12 @@ class Gpu(Target):
     @property
     def has_dependent_launch(self) -> bool:
         """Whether a kernel can start before the one ahead of it has ended, and wait for it only when it must."""
-        return int(self.architecture.removeprefix("sm_").rstrip("af")) >= 90
+        return self.capability >= (9, 0)
+
+    @cached_property
+    def capability(self) -> tuple[int, int]:
+        """The least compute capability of a card that runs its code."""
+        return divmod(int(self.architecture.removeprefix("sm_").removesuffix("a")), 10)
 
     @property
     def is_emulated(self) -> bool:
@@ -112,34 +146,51 @@ def multiply_add(per_cycle: int, threads: Layout = _THREADS, rows: int = 4) -> W
     )
 
 
-def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
+def _product(types: str, element: DType, inputs: Element, half_rate: int) -> WarpInstruction:
     """Weights are PTX's operand A, 16 rows by 32 bytes, and 8 rows of activations are B."""
-
-    def product(types: str, element: DType, inputs: Element) -> WarpInstruction:
-        row = _THREADS.spatial(1, 4 // element.nbytes, axis=Axis.SLOT)
-        sums = (
-            spatial(1, 2).spatial(1, 8, axis=Axis.THREAD).spatial(4, 1, axis=Axis.THREAD).spatial(2, 1, axis=Axis.SLOT)
-        )
-        return WarpInstruction(
-            f"mma.{types}",
-            InstructionOperand(i32 if element == i8 else f32, sums),
-            InstructionOperand(element, spatial(1, 2).spatial(2, 1) * row),
-            InstructionOperand(element, spatial(1, 2) * row),
-            "",
-            per_cycle=half_rate * 2 // element.nbytes,
-            types=types,
-            inputs=inputs,
-            multiply=partial(ptx.mma, 2 * row.shape[1], types),
-        )
-
-    fp8 = {"e4m3": Float(4, 3), "e5m2": Float(5, 2)}
-    return (
-        product("f32.f16.f16", f16, Float(5, 10)),
-        product("f32.bf16.bf16", bf16, Float(8, 7)),
-        product("f32.tf32.tf32", f32, Float(8, 23)),
-        product("s32.s8.s8", i8, Int(8)),
-        *(product(f"f32.{name}.{name}", u8, element) for name, element in fp8.items() if has_fp8),
+    row = _THREADS.spatial(1, 4 // element.nbytes, axis=Axis.SLOT).spatial(
+        1, element.bits // inputs.bits, axis=Axis.FIELD
     )
+    sums = spatial(1, 2).spatial(1, 8, axis=Axis.THREAD).spatial(4, 1, axis=Axis.THREAD).spatial(2, 1, axis=Axis.SLOT)
+    return WarpInstruction(
+        f"mma.{types}",
+        InstructionOperand(i32 if element == i8 else f32, sums),
+        InstructionOperand(element, spatial(1, 2).spatial(2, 1) * row),
+        InstructionOperand(element, spatial(1, 2) * row),
+        "",
+        per_cycle=half_rate * 16 // inputs.bits,
+        types=types,
+        inputs=inputs,
+        multiply=partial(ptx.mma, 2 * row.shape[1], types),
+    )
+
+
+def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
+    forms: list[tuple[str, DType, Element]] = [
+        ("f32.f16.f16", f16, Float(5, 10)),
+        ("f32.bf16.bf16", bf16, Float(8, 7)),
+        ("f32.tf32.tf32", f32, Float(8, 23)),
+        ("s32.s8.s8", i8, Int(8)),
+        *[("f32.e4m3.e4m3", u8, Float(4, 3)), ("f32.e5m2.e5m2", u8, Float(5, 2))] * has_fp8,
+    ]
+    return tuple(_product(*form, half_rate) for form in forms)
+
+
+def _block_scaled(half_rate: int) -> Iterator[WarpInstruction]:
+    """For MXFP8, MXFP4 and NVFP4."""
+    for kind, name, inputs, group, scale_name, scale in [
+        ("mxf8f6f4", "e4m3", Float(4, 3), 32, "ue8m0", E8M0),
+        ("mxf8f6f4", "e5m2", Float(5, 2), 32, "ue8m0", E8M0),
+        ("mxf4nvf4", "e2m1", Float(2, 1), 32, "ue8m0", E8M0),
+        ("mxf4nvf4", "e2m1", Float(2, 1), 16, "ue4m3", Float(4, 3)),
+    ]:
+        plain = _product(f"f32.{name}.{name}.f32.{scale_name}", u8, inputs, half_rate)
+        groups = spatial(1, plain.depth // group, axis=Axis.SLOT)
+        of_weights = replicate(2, 16, Axis.THREAD).spatial(2, 1, axis=Axis.THREAD) * groups
+        of_activations = spatial(8, 1, axis=Axis.THREAD) * replicate(2, 4, Axis.THREAD) * groups
+        form = f"kind::{kind}.block_scale.scale_vec::{groups.length}X.{plain.types}"
+        scales = BlockScales(Format(inputs, group, Format(scale)), of_weights, of_activations)
+        yield replace(plain, multiply=partial(ptx.scaled_mma, plain.depth, form), scales=scales)
 
 
 def _levels(multiprocessors: int, shared_kib: int, cache_mib: int, memory_bytes_per_cycle: int) -> tuple[Level, ...]:
@@ -150,20 +201,26 @@ def _levels(multiprocessors: int, shared_kib: int, cache_mib: int, memory_bytes_
     )
 
 
-# With the sizes of an A100, an RTX 4090 and an H100. A card's own replace them.
+_ADA: Final = multiply_add(128), *_tensor_cores(256, True)
+
+# With the sizes of an A100, an RTX 3090, an RTX 4090, an H100, a B200 and an RTX 5090. A card's own replace them.
 GPUS: Final = {
-    name: Gpu(
-        name, levels, gigahertz, architecture=name, instructions=instructions, warp_group=4 if name == "sm_90a" else 0
-    )
-    for name, levels, gigahertz, instructions in [
-        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (multiply_add(64), *_tensor_cores(1024, False))),
-        ("sm_89", _levels(128, 100, 72, 400), 2.5, (multiply_add(128), *_tensor_cores(256, True))),
-        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (multiply_add(128), *_tensor_cores(2048, True))),
+    name: Gpu(name, levels, gigahertz, architecture=name, instructions=instructions, warp_group=group, ptx_version=isa)
+    for name, levels, gigahertz, instructions, group, isa in [
+        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (multiply_add(64), *_tensor_cores(1024, False)), 0, 84),
+        ("sm_86", _levels(82, 100, 6, 550), 1.7, (multiply_add(128), *_tensor_cores(256, False)), 0, 84),
+        ("sm_89", _levels(128, 100, 72, 400), 2.5, _ADA, 0, 84),
+        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (multiply_add(128), *_tensor_cores(2048, True)), 4, 84),
+        ("sm_100", _levels(148, 228, 126, 4000), 1.95, (multiply_add(128), *_tensor_cores(1024, True)), 0, 86),
+        ("sm_120a", _levels(170, 100, 96, 740), 2.4, (*_ADA, *_block_scaled(512)), 0, 87),
     ]
 }
 
 
 def architectures_for(capability: tuple[int, int]) -> list[str]:
     """Those whose code a card can run, the best first. The "a" in a name ties it to one generation."""
-    runs = {"sm_90a": capability == (9, 0), "sm_89": capability >= (8, 9), "sm_80": capability >= (8, 0)}
-    return [name for name, does in runs.items() if does]
+    return [
+        name
+        for name, gpu in reversed(GPUS.items())
+        if gpu.capability == capability or (gpu.capability < capability and not name.endswith("a"))
+    ]

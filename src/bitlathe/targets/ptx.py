@@ -176,6 +176,11 @@ def copy_16_bytes(destination: Load, source: Load, exists: Expr | None = None) -
     return copy(_shared(destination), Address(source), exists.cast(u32) * 16)
 
 
+def copy_few_bytes(destination: Load, source: Load, nbytes: int) -> Expr:
+    """4, 8 or 16 of them. The first cache keeps the rest of their sector for the next copy."""
+    return _ptx(f"cp.async.ca.shared.global [#0], [#1], {nbytes};", u32, i64)(_shared(destination), Address(source))
+
+
 def commit_copies() -> Expr:
     return _ptx("cp.async.commit_group;")()
 
@@ -193,6 +198,14 @@ def load_matrices(row: Load, matrices: int, transposed: bool = False) -> Expr:
 def mma(depth: int, types: str, sums: Expr, a: Expr, b: Expr) -> Expr:
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{types[:3]} {{#out}}, {{#1}}, {{#2}}, {{#0}};"
     return _ptx(text, sums.dtype, a.dtype, b.dtype, updates=True)(sums, a, b)
+
+
+def scaled_mma(depth: int, form: str, sums: Expr, a: Expr, b: Expr, a_scales: Expr, b_scales: Expr) -> Expr:
+    """Scales are the first bytes of a word, from the first threads of each four."""
+    text = (
+        f"mma.sync.aligned.m16n8k{depth}.row.col.{form} {{#out}}, {{#1}}, {{#2}}, {{#0}}, #3, {{0, 0}}, #4, {{0, 0}};"
+    )
+    return _ptx(text, sums.dtype, a.dtype, b.dtype, u32, u32, updates=True)(sums, a, b, a_scales, b_scales)
 
 
 def initialise_barrier(barrier: Load, arrivals: int) -> Expr:

@@ -60,6 +60,8 @@ def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name,
         ("sm_90a", 4096, "f32", "tf32", r"HGMMA\S*TF32"),
         ("sm_90a", 4096, "int8", "int8", "IGMMA"),
         ("sm_90a", 4096, "fp8_e4m3", "fp8_e4m3", "QGMMA"),
+        ("sm_86", 128, "q4_k", "bf16", "HMMA"),
+        ("sm_120a", 1, "nvfp4", "nvfp4", r"OMMA\.SF\S*UE4M3"),
     ],
 )
 def test_other_formats_assemble_well_too(name, m, weights, activations, opcode, tmp_path):
@@ -120,6 +122,15 @@ def test_explain_names_the_instruction_the_decoder_and_the_deal(tiny):
     assert "attention" in str(bl.explain(tiny, weights="nf4", target="sm_80"))
 
 
+@sweep_over(("name", "weights"), [("sm_90a", "nf4"), ("sm_120a", "nvfp4")])
+def test_the_assembly_of_a_whole_model_is_one_module(tiny, name, weights, tmp_path):
+    explanation = bl.explain(tiny, weights=weights, activations="nvfp4" if weights == "nvfp4" else None, target=name)
+    text, kernels = explanation.emit("asm"), explanation.to_dict()["kernels"]
+    result = assemble(text.encode(), name, tmp_path)
+    assert result.spilled_bytes == 0 and result.log.count("Compiling entry") == text.count(".entry") >= len(kernels) > 3
+    assert all(f"// {kernel['name']}\n.visible .entry" in text for kernel in kernels)
+
+
 def counted(name, weights, activations, m):
     x, w = normal(m, 2048), bl.quantize(normal(256, 2048), weights, method="nearest")
     bl.linear(x, w, activations=activations, target=f"emulate:{name}")
@@ -137,6 +148,9 @@ def counted(name, weights, activations, m):
         ("sm_89", "int3_g32", "int8_g32", 16),
         ("sm_90a", "mxfp4", "f16", 32),
         ("sm_90a", "q4_k", "f16", 8),
+        ("sm_120a", "nvfp4", "nvfp4", 40),
+        ("sm_120a", "mxfp8", "mxfp8", 16),
+        ("sm_100", "nvfp4", "bf16", 8),
     ],
 )
 def test_weights_move_16_bytes_at_a_time_and_no_bank_conflicts(name, weights, activations, m):

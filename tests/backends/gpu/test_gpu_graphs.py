@@ -16,7 +16,7 @@ from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
 from tests.support.commands import bitlathe
-from tests.support.gpus import GPU_TARGETS, NEWEST
+from tests.support.gpus import EVERY_GPU, GPU_TARGETS, NEWEST
 from tests.support.models import save_llama
 from tests.support.sampling import sweep_over
 
@@ -68,7 +68,12 @@ def llama(tmp_path_factory):
 
 @sweep_over(
     ("target", "weights", "activations", "tolerance"),
-    [(GPU_TARGETS[0], None, None, 1e-4), (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3), (NEWEST, "int4_g32", "f16", 2e-2)],
+    [
+        (GPU_TARGETS[0], None, None, 1e-4),
+        (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3),
+        (NEWEST, "int4_g32", "f16", 2e-2),
+        *((target, "nvfp4", "bf16", 0.1) for target in EVERY_GPU if target not in GPU_TARGETS),
+    ],
 )
 def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations, tolerance):
     tokens = [5, 77, 200, 3, 41, 9, 120]

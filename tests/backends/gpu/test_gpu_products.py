@@ -28,7 +28,7 @@ from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal
-from tests.support.gpus import GPU_TARGETS, NEWEST, linear_launches
+from tests.support.gpus import EVERY_GPU, GPU_TARGETS, NEWEST, linear_launches
 from tests.support.lowering import packing_of
 from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import OWN_3_BITS, formats, random_codes
@@ -114,6 +114,42 @@ def test_each_input_type_takes_its_instruction(target, format, activations, inst
     assert check(weights(format, n=140), activations, target, rows=[7]).endswith("fma" if lacks_fp8 else instruction)
 
 
+@sweep_over(
+    ("format", "activations", "on_blackwell", "elsewhere"),
+    [
+        ("nvfp4", "nvfp4", "ue4m3", "bf16"),
+        ("mxfp4", "mxfp4", "e2m1.f32.ue8m0", "s8"),
+        ("mxfp8", "mxfp8", "e4m3.f32.ue8m0", "e4m3"),
+        ("mxfp8_e5m2", "mxfp8_e5m2", "e5m2.f32.ue8m0", "e5m2"),
+        ("q4_k", "nvfp4", "bf16", "bf16"),
+        ("f32", "nvfp4", "fma", "fma"),
+    ],
+)
+@pytest.mark.parametrize("target", [name for name in EVERY_GPU if name.endswith(("sm_90a", "sm_120a"))])
+def test_block_scaled_formats_take_the_instruction_that_applies_their_scales(
+    target, format, activations, on_blackwell, elsewhere
+):
+    """With every code: NVFP4's scales are then negative too, which the instruction's own cannot be."""
+    encoded = random_codes(weight_format(format), (140, 600), np.random.default_rng(0))
+    instruction = check(encoded, activations, target, rows=[21], offsets=0)
+    assert instruction.endswith(on_blackwell if target.endswith("sm_120a") else elsewhere)
+
+
+@sweep_over(
+    ("format", "activations", "m"),
+    [
+        ("q4_k", "bf16", 9),
+        ("int4_g32", "f32", 2),
+        ("nvfp4", "f16", 33),
+        ("uint4_g64", "int8_g32", 5),
+        ("fp8_e4m3", "fp8_e4m3", 3),
+    ],
+)
+@pytest.mark.parametrize("target", [name for name in EVERY_GPU if name not in GPU_TARGETS])
+def test_the_other_generations_match_numpy_too(target, format, activations, m):
+    check(weights(format), activations, target, rows=[m])
+
+
 @pytest.mark.parametrize(
     ("format", "n", "activations"),
     [("q4_0", 1, "f32"), ("int4_g32x32", 70, "f16"), ("nvfp4", 8, "f16"), ("q8_0", 1, "int8")],
@@ -192,8 +228,10 @@ def scheduled(choose):
 
 
 @for_all(
-    st.sampled_from(GPU_TARGETS),
-    st.sampled_from([("int4_g128", "f16"), ("f16", "f16"), ("int3_g32", "f32"), ("uint4_g64", "int8_g64")]),
+    st.sampled_from(EVERY_GPU),
+    st.sampled_from(
+        [("int4_g128", "f16"), ("f16", "f16"), ("int3_g32", "f32"), ("uint4_g64", "int8_g64"), ("nvfp4", "nvfp4")]
+    ),
     st.sampled_from([3, 20, 150]),
     st.randoms(),
     examples=14,
@@ -254,11 +292,17 @@ def test_empty_products(shape):
     np.testing.assert_array_equal(result, np.ones((m, n)))
 
 
-@pytest.mark.parametrize("activations", ["f32", "f16", "int8_g32"])
-def test_a_bad_row_spoils_only_itself(activations):
-    x, w = normal(4, 100), bl.quantize(normal(40, 100), "int4_g32")
+@pytest.mark.parametrize(
+    ("format", "activations", "target"),
+    [
+        *(("int4_g32", activations, NEWEST) for activations in ("f32", "f16", "int8_g32")),
+        *((name, name, EVERY_GPU[-1]) for name in ("nvfp4", "mxfp4")),
+    ],
+)
+def test_a_bad_row_spoils_only_itself(format, activations, target):
+    x, w = normal(4, 100), bl.quantize(normal(40, 100), format)
     x[1, 5], x[2, 99] = np.nan, np.inf
-    assert np.isfinite(bl.linear(x, w, activations=activations, target=NEWEST)).sum(axis=1).tolist() == [40, 0, 0, 40]
+    assert np.isfinite(bl.linear(x, w, activations=activations, target=target)).sum(axis=1).tolist() == [40, 0, 0, 40]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16], ids=lambda dtype: dtype.__name__)

@@ -10,13 +10,14 @@ from bitlathe.backends.cpu.cost import cycles
 from bitlathe.backends.cpu.summary import Summary, vector_cycles
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.grid import grid_of
-from bitlathe.decode.lanewise import magnitude_bits, nearest_code, nearest_integer, ratio_to, scale_for
+from bitlathe.decode.lanewise import magnitude_bits, nearest_code, nearest_integer, outer_scale_for, ratio_to, scale_for
 from bitlathe.graph.groups import Encode
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import (
     Const,
     Expr,
     Fold,
+    Index,
     Op,
     ceil_div,
     iota,
@@ -109,11 +110,17 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
     for offset in vectors(k, groups * layout.group, math.gcd(layout.group, target.lanes)):
         k.store(values[offset], value(row, first + offset))
 
-    for group in k.serial(groups, "group"):
+    def peak_of(start: Expr, count: Index) -> Expr:
         peak = k.variable("peak", lift(0, i32).broadcast(lanes))
-        for offset in vectors(k, layout.group, lanes):
-            k.store(peak, magnitude_bits(values[group * layout.group + offset]), Op.MAX)
-        k.store(scales[group], scale_for(k.let("peak", Fold(Op.MAX, peak)), layout.format))
+        for offset in vectors(k, count, lanes):
+            k.store(peak, magnitude_bits(values[start + offset]), Op.MAX)
+        return k.let("peak", Fold(Op.MAX, peak))
+
+    outer = None
+    if layout.format.has_outer_scale:  # The span is then a whole row.
+        outer = k.let("outer", outer_scale_for(peak_of(lift(0), groups * layout.group), layout.format))
+    for group in k.serial(groups, "group"):
+        k.store(scales[group], scale_for(peak_of(group * layout.group, layout.group), layout.format, outer))
 
     if layout.instruction.is_integer:
         for segment in k.serial(span.count // layout.segment, "segment"):

@@ -1,17 +1,20 @@
 """Activations as a GPU's instructions want them, and the choice of that instruction."""
 
 import math
+from dataclasses import replace
 from typing import Final
 
+from bitlathe.backends.gpu.gemm.halves import is_exact_in
 from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.grid import grid_of
 from bitlathe.decode.packing import Packing
 from bitlathe.formats.elements import Element, Int
-from bitlathe.formats.format import F32, TF32, Format
+from bitlathe.formats.format import BF16, F32, TF32, Format
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, ceil_div, lift, round_up
 from bitlathe.ir.layout import Axis, repeat
-from bitlathe.ir.types import f32, i8
+from bitlathe.ir.types import f32, i8, u8
 from bitlathe.targets.instruction import Instruction
 from bitlathe.targets.nvidia import MOST_TILE_ROWS, Gpu, WarpInstruction
 
@@ -19,7 +22,7 @@ _LONGEST_SEGMENT: Final = 128  # Hopper's tensor cores keep only about 14 bits o
 
 
 def tensor_cores_for(element: Element, gpu: Gpu) -> WarpInstruction | None:
-    return next((instruction for instruction in gpu.instructions[1:] if instruction.inputs == element), None)
+    return next((each for each in gpu.instructions[1:] if each.inputs == element and not each.scales), None)
 
 
 def instruction_for(floats: Format, weights: Format, gpu: Gpu) -> WarpInstruction:
@@ -36,8 +39,13 @@ def instruction_for(floats: Format, weights: Format, gpu: Gpu) -> WarpInstructio
 def derive_warp_layout(packing: Packing, format: Format, gpu: Gpu) -> ActivationLayout:
     """What no tensor core can take without losing more than was asked for is multiplied in f32."""
     weights, columns = packing.format, packing.tile.shape[1]
-    if not format.is_scaled:
+    if not format.scale:
         return ActivationLayout(format, columns, instruction_for(format, weights, gpu), columns, scales_sums=False)
+
+    # A row's outer scale is applied to its totals.
+    within_row = replace(format, scale=Format(format.scale.element))
+    if instruction := _block_scaled(packing, within_row, gpu):
+        return ActivationLayout(format, columns, instruction, columns, scales_sums=False)
 
     grid, own, has_offsets = packing.recipe.grid, grid_of(format.element), bool(weights.zero or weights.minimum)
     instruction = (
@@ -49,20 +57,47 @@ def derive_warp_layout(packing: Packing, format: Format, gpu: Gpu) -> Activation
     segment = math.gcd(packing.group, format.block((1, columns))[1], _LONGEST_SEGMENT)
     if instruction and segment % instruction.depth == 0:
         return ActivationLayout(format, columns, instruction, segment, has_totals=has_offsets)
-    return ActivationLayout(format, columns, gpu.fma, columns, scales_sums=False)
+    is_bf16 = format.has_outer_scale and is_exact_in(within_row, BF16.element)
+    instruction = instruction_for(BF16 if is_bf16 else F32, weights, gpu)
+    return ActivationLayout(format, columns, instruction, columns, scales_sums=False)
+
+
+def _block_scaled(packing: Packing, format: Format, gpu: Gpu) -> WarpInstruction | None:
+    """The instruction that takes both operands in a format. The weight's rows may have outer scales too."""
+    for instruction in gpu.instructions:
+        if instruction.scales and instruction.scales.format == format:
+            whole = Decoder.for_weight("weight", packing).reader
+            return instruction if (whole.factored(lift(0)) or (whole,))[0].format == format else None
+    return None
+
+
+def scales_totals(layout: ActivationLayout) -> bool:
+    """Whether the activations leave out their rows' outer scales, which must then multiply the totals."""
+    return layout.format.has_outer_scale and not layout.scales_sums and bool(warp_instruction(layout).types)
+
+
+def warp_instruction(layout: ActivationLayout) -> WarpInstruction:
+    assert isinstance(layout.instruction, WarpInstruction)
+    return layout.instruction
 
 
 def allocate_for_warps(matrix: Buffer, layout: ActivationLayout) -> Activations:
-    """The values as operands; a scale for each group; and where the weight has offsets, each segment's total.
+    """The values as operands, and as needed a scale for each group, an outer one for each row, and segments' totals.
 
-    The last two are transposed, and filled out to whole tiles, so that a tile's lie at constant offsets.
+    Scales that the instruction applies are rows of codes. Others are f32. Those and the totals are transposed, and
+    filled out to whole tiles, so that a tile's lie at constant offsets.
     """
-    rows, padded = matrix.shape[0], round_up(matrix.shape[0], MOST_TILE_ROWS)
-    planes = [array(f"{matrix.name}.values", layout.instruction.activations.element, rows, layout.columns)]
-    planes += [
-        array(f"{matrix.name}.scales", f32, ceil_div(layout.columns, layout.group), padded)
-    ] * layout.format.is_scaled
-    planes += [array(f"{matrix.name}.totals", f32, layout.columns // layout.segment, padded)] * layout.has_totals
+    name, rows, instruction = matrix.name, matrix.shape[0], warp_instruction(layout)
+    padded, groups = round_up(rows, MOST_TILE_ROWS), ceil_div(layout.columns, layout.group)
+    planes = [array(f"{name}.values", instruction.activations.element, rows, layout.columns // instruction.fields)]
+    scales = (
+        array(f"{name}.scales", u8, rows, groups)
+        if instruction.scales
+        else array(f"{name}.scales", f32, groups, padded)
+    )
+    planes += [scales] * layout.format.is_scaled
+    planes += [array(f"{name}.outer_scales", f32, rows)] * layout.format.has_outer_scale
+    planes += [array(f"{name}.totals", f32, layout.columns // layout.segment, padded)] * layout.has_totals
     return Activations(layout, tuple(planes))
 
 

@@ -2,8 +2,17 @@
 
 from collections.abc import Callable
 
-from bitlathe.backends.gpu.activations import source_column
-from bitlathe.decode.lanewise import magnitude_bits, nearest_code, nearest_integer, ratio_to, scale_for, value_of
+from bitlathe.backends.gpu.activations import scales_totals, source_column, warp_instruction
+from bitlathe.decode.lanewise import (
+    magnitude_bits,
+    nearest_code,
+    nearest_integer,
+    outer_scale_for,
+    ratio_to,
+    scale_code,
+    scale_for,
+    value_of,
+)
 from bitlathe.graph.groups import Encode
 from bitlathe.ir.compute import Compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, minimum, select
@@ -15,7 +24,8 @@ from bitlathe.targets.nvidia import Gpu
 
 def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
     output, layout = encode.output, encode.output.layout
-    element, instruction, last = layout.format.element, layout.instruction, output.values.shape[0] - 1
+    format, element = layout.format, layout.format.element
+    instruction, last = warp_instruction(layout), output.values.shape[0] - 1
 
     def given(row: Expr, column: Expr) -> Expr:
         if not encode.columns:
@@ -25,30 +35,55 @@ def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
         value = applied(encode.value, encode.axes, (row, minimum(column, encode.columns - 1)))
         return select(column < encode.columns, value, 0)
 
+    def peak(row: Expr, first: Expr, count: int) -> Expr:
+        return reduce(Op.MAX, count, lambda i: magnitude_bits(given(row, first + i)))
+
+    def outer(row: Expr) -> Expr | None:
+        return output.outer_scales[row] if format.has_outer_scale else None
+
+    def outer_scale(row: Expr) -> Expr:
+        return outer_scale_for(peak(row, lift(0), layout.columns), format)
+
     def scale(group: Expr, row: Expr) -> Expr:
+        """Where the outer scale is left to the totals, it is left out here."""
         row = minimum(row, last)
-        peak = reduce(Op.MAX, layout.group, lambda i: magnitude_bits(given(row, group * layout.group + i)))
-        return scale_for(peak, layout.format)
+        largest = peak(row, group * layout.group, layout.group)
+        if not instruction.scales and not scales_totals(layout):
+            return scale_for(largest, format, outer(row))
+        code = scale_code(largest, format, outer(row))
+        return code if instruction.scales else inner_scale(code)
+
+    def inner_scale(code: Expr) -> Expr:
+        assert format.scale
+        return value_of(code.cast(u32), format.scale.element)
 
     def operand(row: Expr, place: Expr) -> Expr:
         column = source_column(place, instruction, gpu)
-        value = given(row, column)
-        if not layout.format.is_scaled:
+        value, group = given(row, column), column // layout.group
+        if not format.is_scaled:
             is_tf32 = element.bits > 16 and instruction is not gpu.fma
             return _nearest_tf32(value) if is_tf32 else value.cast(float_type(element))
-        own = output.scales[column // layout.group, row]
-        ratio = ratio_to(own, value)
+        own = inner_scale(output.scales[row, group]) if instruction.scales else output.scales[group, row]
+        ratio = ratio_to(own * output.outer_scales[row] if scales_totals(layout) else own, value)
         if instruction.is_integer:
             return nearest_integer(ratio, element)
         code = nearest_code(ratio, element)
-        return code if layout.scales_sums else value_of(code.bitcast(u32), element) * own
+        return code if instruction.inputs == element else value_of(code.bitcast(u32), element) * own
+
+    def operands(row: Expr, place: Expr) -> Expr:
+        first, *others = (operand(row, place * instruction.fields + at) for at in range(instruction.fields))
+        return sum((other << (at + 1) * element.bits for at, other in enumerate(others)), first)
 
     def total(segment: Expr, row: Expr) -> Expr:
         row = minimum(row, last)
         return reduce(Op.ADD, layout.segment, lambda i: output.values[row, segment * layout.segment + i].cast(i32))
 
-    planes: list[tuple[Buffer, Callable[..., Expr]]] = [(output.scales, scale)] if layout.format.is_scaled else []
-    planes += [(output.values, operand), *([(output.totals, total)] if layout.has_totals else [])]
+    planes: list[tuple[Buffer, Callable[..., Expr]]] = []
+    if format.has_outer_scale:
+        planes.append((output.outer_scales, outer_scale))
+    if format.is_scaled:
+        planes.append((output.scales, (lambda row, group: scale(group, row)) if instruction.scales else scale))
+    planes += [(output.values, operands), *([(output.totals, total)] if layout.has_totals else [])]
     return [scatter(plane.shape, lambda *at, plane=plane: plane[at], value) for plane, value in planes]
 
 

@@ -17,9 +17,10 @@ from bitlathe.targets.nvidia import Gpu
 
 @lru_cache(maxsize=256)
 def packing_for(shape: Shape, format: Format, gpu: Gpu) -> Packing:
-    """Columns are padded so that even activations of a byte each fill whole rows of banks, and whole transactions."""
+    """Columns are padded so that even the narrowest activations fill whole rows of banks, and whole transactions."""
     recipe, width = _recipe(format, gpu), format.block(shape)[1]
-    hints = gpu.bank_row, *(level.granule for level in gpu.levels)
+    fields = max((each.fields for each in gpu.instructions if each.inputs == format.element), default=1)
+    hints = gpu.bank_row * fields, *(level.granule for level in gpu.levels)
     columns = math.lcm(width if width < shape[1] else 1, *hints, *(each.depth for each in gpu.instructions))
     return derive_packing(shape, format, recipe, (recipe.instruction.rows, columns))
 

@@ -7,6 +7,7 @@ an input, and two elements each for an accumulator. The registers go down the ma
 from collections.abc import Sequence
 from typing import Final
 
+import ml_dtypes
 import numpy as np
 
 from bitlathe.emulator.block import Block
@@ -24,8 +25,12 @@ PARTNERS: Final = {
     **dict.fromkeys(("e4m3", "e5m2"), (("e4m3", "e5m2"), ("f16", "f32"))),
 }
 _TF32_BITS: Final = np.uint32(0xFFFFE000)
-_BYTE_VALUES: Final = {
-    name: np.arange(256, dtype=np.uint8).view(ELEMENTS[name]).astype(np.float64) for name in ("e4m3", "e5m2")
+_BYTES: Final = np.arange(256, dtype=np.uint8)
+_BYTE_VALUES: Final = {  # The elements in each byte.
+    **{name: _BYTES.view(ELEMENTS[name]).astype(np.float64) for name in ("e4m3", "e5m2")},
+    "e2m1": np.column_stack([_BYTES & 15, _BYTES >> 4]).view(ml_dtypes.float4_e2m1fn).astype(np.float64),
+    "ue4m3": _BYTES.view(ELEMENTS["e4m3"]).astype(np.float64),
+    "ue8m0": _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float64),
 }
 
 
@@ -73,7 +78,8 @@ def write_words(block: Block, lanes: Lanes, slots: Sequence[int], words: Array) 
 def values_of(bits: Array, type_name: str) -> Array:
     """The elements packed along the last axis, as float64, in which products and integer sums are exact."""
     if type_name in _BYTE_VALUES:
-        return _BYTE_VALUES[type_name].take(bits.view(np.uint8))
+        values: Array = _BYTE_VALUES[type_name].take(bits.view(np.uint8), axis=0)
+        return values.reshape(*bits.shape[:-1], -1)
     if type_name == "tf32":
         bits = bits.view(np.uint32) & _TF32_BITS
     return bits.view(ELEMENTS[type_name]).astype(np.float64)

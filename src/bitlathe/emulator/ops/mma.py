@@ -1,11 +1,13 @@
 """A warp's tensor-core instructions: mma, and the loads and stores of its fragments."""
 
+from collections.abc import Callable
 from typing import Final
 
 import numpy as np
 
 from bitlathe.emulator.block import Block
 from bitlathe.emulator.decoder import Decoder, Opcode, Run
+from bitlathe.emulator.faults import EmulationError, Fault, refusal
 from bitlathe.emulator.lanes import Lanes
 from bitlathe.emulator.ops.access import shared_address, state_space
 from bitlathe.emulator.ops.fragments import (
@@ -15,13 +17,22 @@ from bitlathe.emulator.ops.fragments import (
     operand_types,
     read_words,
     require_whole,
+    values_of,
     write_words,
 )
 from bitlathe.emulator.shared import CHUNK
+from bitlathe.emulator.syntax import literal
 from bitlathe.emulator.types import WARP, Array, size_of
+
+_SCALED: Final = {  # By the kind: the types of the inputs, the depth, and the scales in a row for each type of scale.
+    "kind::mxf8f6f4": (("e4m3", "e5m2"), 32, {"ue8m0": 1}),
+    "kind::mxf4nvf4": (("e2m1",), 64, {"ue8m0": 2, "ue4m3": 4}),
+}
 
 
 def _multiply(d: Decoder) -> Run:
+    if d.flag("block_scale"):
+        return _multiply_scaled(d)
     total_type, a_type, b_type = operand_types(d)
     d.choice(total_type)
 
@@ -44,6 +55,45 @@ def _multiply(d: Decoder) -> Run:
         write_words(block, lanes, results, accumulate(product, read_words(block, lanes, c), total_type, saturating))
 
     return run
+
+
+def _multiply_scaled(d: Decoder) -> Run:
+    d.require(120, specific=True)
+    inputs, depth, counts = _SCALED[d.choice(*_SCALED)]
+    a_type, b_type, scale_type = d.choice(*inputs), d.choice(*inputs), d.choice(*counts)
+    count = counts[scale_type]
+    for modifier in (f"m16n8k{depth}", "row", "col", f"scale_vec::{count}X", "f32", "f32"):
+        d.choice(modifier)
+    d.align()
+    results, a, b, c = fragment(d, 4, writable=True), fragment(d, 4), fragment(d, 2), fragment(d, 4, "f32")
+    a_scales, b_scales = (_scales(d, scale_type, count, halves) for halves in (2, 1))
+
+    def run(block: Block, lanes: Lanes) -> None:
+        require_whole(block, lanes)
+        left = input_matrix(read_words(block, lanes, a), a_type, 16) * a_scales(block, lanes).repeat(depth // count, 2)
+        right = input_matrix(read_words(block, lanes, b), b_type, 8) * b_scales(block, lanes).repeat(depth // count, 2)
+        product = left @ right.transpose(0, 2, 1)
+        write_words(block, lanes, results, accumulate(product, read_words(block, lanes, c), "f32", False))
+
+    return run
+
+
+def _scales(d: Decoder, type_name: str, count: int, halves: int) -> Callable[[Block, Lanes], Array]:
+    """A reader of an operand's scales, as [warp, row, group]. Of each four lanes, one gives a row of each 8 rows."""
+    slots, (byte, thread) = [d.slot(d.operand(), "b32")], map(literal, d.vector(2))
+    if not (
+        isinstance(byte, int) and byte in range(0, 4, count) and isinstance(thread, int) and 0 <= thread < 4 // halves
+    ):
+        raise refusal(f"the selector {{{byte}, {thread}}} names no scales.")
+
+    def read(block: Block, lanes: Lanes) -> Array:
+        quads = read_words(block, lanes, slots).view(np.uint8).reshape(-1, 8, 4, 4)
+        codes = quads[:, :, thread * halves : (thread + 1) * halves, byte : byte + count]
+        if type_name == "ue4m3" and (codes >> 7).any():
+            raise EmulationError(Fault.UNDEFINED, "a scale of type .ue4m3 has its top bit set.")
+        return values_of(codes.transpose(0, 2, 1, 3).copy(), type_name).reshape(-1, 8 * halves, count)
+
+    return read
 
 
 def _matrix_modifiers(d: Decoder) -> tuple[int, bool, str]:

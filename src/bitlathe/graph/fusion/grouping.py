@@ -166,7 +166,7 @@ class _Grouper:
             return False
         is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
         in_order = simplify(found.fixed(place.indices)) == simplify((found.rows.position, found.columns.position))
-        return is_local and in_order and len(self.wanted_layouts(place.buffer)) == 1
+        return is_local and not format.has_outer_scale and in_order and len(self.wanted_layouts(place.buffer)) == 1
 
     def wanted_layouts(self, x: Buffer) -> list[ActivationLayout]:
         """Each distinct way in which the readers of converted activations want them stored."""

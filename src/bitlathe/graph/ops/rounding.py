@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bitlathe.decode.lanewise import magnitude_bits, nearest_code, ratio_to, scale_for, value_of
+from bitlathe.decode.lanewise import magnitude_bits, nearest_code, outer_scale_for, ratio_to, scale_for, value_of
 from bitlathe.formats.format import Format
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.compute import reduce
@@ -15,12 +15,17 @@ def encoded(g: Graph, x: Buffer, format: Format, code: Callable[[Expr], Expr]) -
     rows, size = x.shape[:-1], static(x.shape[-1])
     group = format.block((1, size))[1]
 
+    def outer_scale(*row: Expr) -> Expr:
+        return outer_scale_for(reduce(Op.MAX, size, lambda i: magnitude_bits(x[*row, i])), format)
+
+    outer = g.compute("outer_scales", rows, outer_scale) if format.has_outer_scale else None
+
     def scale(*point: Expr) -> Expr:
         def magnitude(i: Expr) -> Expr:
             element = point[-1] * group + i  # A short last group repeats its last element.
             return magnitude_bits(x[*point[:-1], minimum(element, size - 1) if size % group else element])
 
-        return scale_for(reduce(Op.MAX, group, magnitude), format)
+        return scale_for(reduce(Op.MAX, group, magnitude), format, outer[point[:-1]] if outer else None)
 
     scales = g.compute("scales", (*rows, ceil_div(size, group)), scale)
     return scales, g.compute("codes", x.shape, lambda *i: code(ratio_to(scales[*i[:-1], i[-1] // group], x[i])))

@@ -132,8 +132,8 @@ def partitions(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[WorkParti
 
 def memory_bytes(problem: Problem) -> float:
     """Each array once."""
-    outputs, element = problem.strips * problem.strip, problem.instruction.activations.element
-    rows = problem.rows * (problem.columns + outputs) * element.nbytes
+    outputs = problem.strips * problem.strip
+    rows = problem.rows * (problem.columns + outputs) * problem.instruction.activation_bytes
     return problem.batches * (outputs * problem.columns * problem.weight_bits / 8 + rows)
 
 
@@ -163,7 +163,7 @@ def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu)
 
 
 def _step_bytes(problem: Problem, tiling: Tiling) -> float:
-    activations = tiling.rows * problem.instruction.activations.element.nbytes
+    activations = tiling.rows * problem.instruction.activation_bytes
     return tiling.depth * (activations + tiling.warps * problem.strip * problem.weight_bits / 8)
 
 

@@ -19,7 +19,7 @@ from bitlathe.decode.reader import Reader, field_of
 from bitlathe.decode.recipe import Route
 from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import Float, Int
+from bitlathe.formats.elements import E8M0, Float, Int
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Expr, fma, iota, join, lift, lookup, pick
 from bitlathe.ir.layout import Axis, Layout, spatial
@@ -71,10 +71,16 @@ class Fragments:
         return [scaling.value(level, bias) for level in levels]
 
     def operands(self, run: Expr) -> list[Expr]:
-        """Its columns, as a tensor core's words. Those of a byte or less are not scaled: see `factors`."""
+        """Its columns, as a tensor core's words. Those of a byte or less are not scaled here."""
         inputs, format = self.instruction.inputs, self._format
         if self.instruction.is_integer:
             return [self._integers(codes) for codes in self._codes(run)]
+        if self.instruction.scales and format.scale != Format(E8M0):
+            # The instruction takes no sign from a scale, so that goes to the weights.
+            signs = self._scale_codes(self._own_rows(), run + self._first[1]) >> 7
+            return [
+                word ^ signs * (0xFFFFFFFF // ((1 << inputs.bits) - 1) << inputs.bits - 1) for word in self._stored(run)
+            ]
         if inputs == format.element and inputs.bits <= 16:
             return self._stored(run)
         if inputs.bits == 16 and format.element.bits <= 8 and (halves := Halves.of(format, inputs)):
@@ -87,6 +93,15 @@ class Fragments:
         """What multiplies the sums of unscaled operands, and what, if anything, multiplies the activations' sum."""
         factors = self.weight.factors(self._own_rows(), run + self._first[1], self.instruction)
         return tuple(each.broadcast(self._rows) for each in factors)
+
+    def block_scales(self, column: Expr, operand: int) -> Expr:
+        """The word of scales that an instruction takes at a column, for one of the strip's operands."""
+        scales = self.instruction.scales
+        assert scales
+        own = operand * scales.weights.shape[0] + scales.weights.coordinates({Axis.THREAD: self.thread})[0]
+        row, groups = self.strip * self.layout.shape[0] + self._first[0] + own, scales.weights.shape[1]
+        word = sum((self._scale_codes(row, column + at * scales.group) << 8 * at for at in range(groups)), lift(0, u32))
+        return word if self._format.scale == Format(E8M0) else word & 0x7F * _EACH_BYTE
 
     def last_factor(self) -> Expr:
         if self.instruction.is_integer and (grid := self.weight.packing.recipe.grid):
@@ -108,9 +123,9 @@ class Fragments:
     def _factored(self) -> tuple[Reader, Expr]:
         """The weight less its last factor, and that. A row's own scale is free there, if the rest needs no rounding."""
         whole, inputs = self.weight.reader, self.instruction.inputs
-        if inputs.bits > 8 and (factored := whole.factored(self._own_rows())):
+        if factored := whole.factored(self._own_rows()):
             rest, scale = factored
-            if inputs.bits > 16 or is_exact_in(rest.format, inputs):
+            if self.instruction.scales or inputs.bits > 16 or (inputs.bits == 16 and is_exact_in(rest.format, inputs)):
                 return rest, scale.broadcast(self._rows)
         return whole, lift(1, f32)
 
@@ -132,6 +147,9 @@ class Fragments:
 
     def _scaling(self, run: Expr, sharers: int = 1) -> Scaling:
         return self._factored[0].scaling(self._own_rows(sharers), run + self._first[1])
+
+    def _scale_codes(self, rows: Expr, column: Expr) -> Expr:
+        return self.weight.reader.parts["scale"].code(rows, column // self.weight.packing.group)
 
     def _shared(self, words: Expr, sharers: int) -> Expr:
         """A word for each of its rows, from one for each row that it decoded."""

@@ -52,14 +52,17 @@ def _fetch(multiplier: Multiplier, thread: Expr, index: Expr) -> None:
 
 
 def _copy_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:
-    """A row past the last repeats it."""
-    work, stages = multiplier.work, multiplier.stages
-    (rows, depth), length = stages.layout.shape, ptx.COPY_BYTES // stages.rows.dtype.nbytes
+    work, stages, fields = multiplier.work, multiplier.stages, multiplier.instruction.fields
+    (rows, depth), length = stages.layout.shape, ptx.COPY_BYTES // stages.rows.dtype.nbytes * fields
     for place in shared_out(work.k, rows * depth // length, thread, work.tiling.threads):
         row, column = place * length // depth, place * length % depth
-        stored = work.stored_row(multiplier.piece, minimum(multiplier.piece.row + row, multiplier.piece.end - 1))
-        source = work.activations.values[stored, step.number * work.tiling.depth + column]
+        source = work.activations.values[multiplier.stored_row(row), (step.number * depth + column) // fields]
         work.k.run(ptx.copy_16_bytes(stages.activation(step.stage, row, column), source))
+    if stages.scales:
+        groups = stages.scales.extents[2]
+        for row in shared_out(work.k, rows, thread, work.tiling.threads):
+            source = work.activations.scales[multiplier.stored_row(row), step.number * groups]
+            work.k.run(ptx.copy_few_bytes(stages.scales[step.stage, row, 0], source, groups))
 
 
 def _gather_rows(multiplier: Multiplier, thread: Expr, step: PipelineStep) -> None:

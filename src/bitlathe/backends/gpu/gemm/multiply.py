@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Final
 
+from bitlathe.backends.gpu.activations import scales_totals
 from bitlathe.backends.gpu.gemm.fragments import Fragments, as_operands
 from bitlathe.backends.gpu.gemm.product import Piece, Work
 from bitlathe.backends.gpu.gemm.stages import Stages
 from bitlathe.decode.grid import grid_of
 from bitlathe.ir.expr import Expr, Memory, ceil_div, fma, iota, lift, minimum, pick, select
 from bitlathe.ir.layout import Axis, repeat
-from bitlathe.ir.types import boolean, f32
+from bitlathe.ir.types import DType, Kind, boolean, f32, u32
 from bitlathe.targets import ptx
 
 _IN_FLIGHT: Final = 2  # Products. The operands of each hold their registers until it ends.
@@ -52,8 +53,14 @@ class Multiplier(ABC):
     def row_of(self, total: Expr) -> Expr:
         """Within the tile."""
 
+    def stored_row(self, row: Expr) -> Expr:
+        """Where a row of the tile lies among the encoded activations. One past the last repeats it."""
+        return self.work.stored_row(self.piece, minimum(self.piece.row + row, self.piece.end - 1))
+
     def last_factor(self) -> Expr:
         layout = self.work.product.layout
+        if layout and scales_totals(layout):  # They have taken it already.
+            return lift(1, f32)
         own = grid_of(layout.format.element) if layout and self.instruction.is_integer else None
         factor = self.fragments.last_factor() if self.fragments else lift(1, f32)
         return factor * own.unit if own and own.unit != 1 else factor
@@ -166,7 +173,14 @@ class TensorMultiplier(Multiplier):
                 self._scale(step, step.number * depth + segment * length)
 
     def totals(self) -> list[Expr]:
-        return [self.scaled[total] for total in range(self.scaled.extents[0])] if self.segment else self._by_row()
+        if self.segment:
+            return [self.scaled[total] for total in range(self.scaled.extents[0])]
+        if not (self.fragments and scales_totals(self.work.activations.layout)):
+            return self._by_row()
+        factor, outer = self.k.let("factor", self.fragments.last_factor()), self.work.activations.outer_scales
+        return [
+            sums * (factor * outer[self.stored_row(self.row_of(lift(at)))]) for at, sums in enumerate(self._by_row())
+        ]
 
     def row_of(self, total: Expr) -> Expr:
         return self.accumulators.held_by(self.lane, (total, lift(0)))[0]
@@ -182,7 +196,7 @@ class TensorMultiplier(Multiplier):
         for total, sums in enumerate(self._by_row()):
             row = self.piece.row + self.row_of(lift(total))
             if work.stored_row(self.piece, lift(0)) is not lift(0):  # Only whole tiles from the first row are padded.
-                row = work.stored_row(self.piece, minimum(row, self.piece.end - 1))
+                row = self.stored_row(self.row_of(lift(total)))
             own = x.scales[column // x.layout.group, row]  # Scales meet first: a sum times a huge one could overflow.
             value = fma(sums.cast(f32), scale * own, self.scaled[total])
             if offset:
@@ -205,7 +219,18 @@ class MmaMultiplier(TensorMultiplier):
             words = k.let("x", instruction.load(place, groups * size))
             for group, (block, a) in product(range(groups), enumerate(operands)):
                 sums, b = self.sums[block, load * groups + group], pick(words, range(group * size, (group + 1) * size))
-                k.store(sums, instruction.multiply(select(self.adds(offset), sums, 0), a, b))
+                scales = self._block_scales(step, offset, block, (load * groups + group) * instruction.height)
+                k.store(sums, instruction.multiply(select(self.adds(offset), sums, 0), a, b, *scales))
+
+    def _block_scales(self, step: PipelineStep, offset: Expr, block: int, first_row: Expr) -> tuple[Expr, ...]:
+        """A word of codes for one of the strip's operands, and one for some rows, if the instruction takes them."""
+        if not (scales := self.instruction.scales):
+            return ()
+        assert self.fragments and self.stages.scales
+        own = self.fragments.block_scales(step.number * self.work.tiling.depth + offset, block)
+        row, groups = scales.activations.coordinates({Axis.THREAD: self.lane})[0], scales.activations.shape[1]
+        codes = self.stages.scales[step.stage, first_row + row, offset // scales.group + iota(groups)]
+        return *self.staged([own], step), codes.bitcast(DType(Kind.UINT, 8 * groups)).cast(u32)
 
 
 class WgmmaMultiplier(TensorMultiplier):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Final
 
-from bitlathe.backends.gpu.activations import instruction_for
+from bitlathe.backends.gpu.activations import instruction_for, warp_instruction
 from bitlathe.backends.gpu.gemm.cost import Problem, Tiling
 from bitlathe.backends.gpu.launch import MOST_BLOCKS
 from bitlathe.decode.activations import ActivationLayout, Activations
@@ -51,8 +51,7 @@ class Product:
     def instruction(self) -> WarpInstruction:
         """Arrays of 16-bit floats are multiplied as they are."""
         if self.layout:
-            assert isinstance(self.layout.instruction, WarpInstruction)
-            return self.layout.instruction
+            return warp_instruction(self.layout)
         x, w = (_HALVES.get(each.tile(1, 1).format, F32) for each in (self.view.x, self.view.w))
         return instruction_for(x, w, self.gpu)
 
@@ -68,7 +67,8 @@ class Product:
             row, granule = self.gpu.swizzle_bytes, COPY_BYTES
         nbytes, loaded = operand.element.nbytes, operand.layout.only(Axis.THREAD, Axis.SLOT).shape[1]
         piece = math.lcm(granule, COPY_BYTES, loaded * nbytes if self.instruction.types else 1)
-        return spatial(1, math.lcm(row, piece) // piece).spatial(1, piece // nbytes, axis=Axis.SLOT)
+        pieces = spatial(1, math.lcm(row, piece) // piece).spatial(1, piece // nbytes, axis=Axis.SLOT)
+        return pieces * operand.layout.only(Axis.FIELD)
 
     @property
     def span(self) -> int:
@@ -82,7 +82,7 @@ class Product:
     @property
     def unit(self) -> int:
         """The columns of the least step."""
-        return math.lcm(self.slab.length, self.span)
+        return math.lcm(self.slab.shape[1], self.span)
 
     @property
     def columns(self) -> int:
@@ -91,8 +91,9 @@ class Product:
     def x_tile(self, tiling: Tiling, rows: int) -> Tile:
         """The activations' moves. Rows that are read together are swizzled, to lie in different banks."""
         operand, height = self.instruction.activations, self.instruction.height
-        layout = repeat(1, tiling.depth // self.slab.length).repeat(tiling.rows, 1) * self.slab
-        tile = self.view.x.tile(rows, static(self.view.length)).convert(operand.element).pad(*layout.shape)
+        layout = repeat(1, tiling.depth // self.slab.shape[1]).repeat(tiling.rows, 1) * self.slab
+        tile = self.view.x.tile(rows, static(self.view.length))
+        tile = (tile if self.instruction.scales else tile.convert(operand.element)).pad(*layout.shape)
         tile = tile.slice(*layout.shape).map(replace(layout, is_swizzled=height > 1), Memory.SHARED)
         if self.by_warp_groups:
             return tile
@@ -109,7 +110,7 @@ class Product:
         if self.view.w.decoder:  # No other thread needs a plain array's elements, so those come straight from memory.
             tile = tile.map(tile.layout, Memory.SHARED)
         tile = tile.slice(fma.rows, self.span).map(fma.weights.layout, Memory.REGISTER)
-        return tile.convert(operand.element).map(operand.layout)
+        return (tile if self.instruction.scales else tile.convert(operand.element)).map(operand.layout)
 
     def problem(self, size: Callable[[Expr], int]) -> Problem:
         """At the sizes of a call. A grouped product's batches are uneven, so its tiles get some room to spare."""

@@ -7,7 +7,7 @@ from bitlathe.backends.gpu.gemm.product import Work
 from bitlathe.decode.decoder import Decoder
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, Expr, Load, Memory
-from bitlathe.ir.types import DType
+from bitlathe.ir.types import u8
 from bitlathe.ir.walk import Tree, rewrite
 from bitlathe.targets.ptx import COPY_BYTES
 
@@ -58,8 +58,10 @@ class Stages(StagedWeight):
 
     def __init__(self, work: Work) -> None:
         k, stages, x, w = work.k, work.tiling.stages, work.x.at(Memory.SHARED), work.w.at(Memory.SHARED)
-        assert x and isinstance(x.format, DType)
-        self.layout, self.rows = x.layout, k.shared("rows", x.format, stages, x.layout.length)
+        assert x
+        element, scales = work.instruction.activations.element, work.instruction.scales
+        self.layout, self.rows = x.layout, k.shared("rows", element, stages, x.layout.length)
+        self.scales = scales and k.shared("scales", u8, stages, x.shape[0], x.shape[1] // scales.group)
         shape = (w.blocks[0], w.layout.shape[0], w.shape[1]) if w else (0, 0, 0)
         super().__init__(k, work.view.w.decoder, stages, *shape)
 

@@ -84,7 +84,7 @@ def wgmma_pipeline(work: Work, block: Expr, thread: Expr) -> None:
 
 def _produce(work: Work, stages: Stages, ring: _Ring, block: Expr) -> None:
     """The copy engine swizzles the activations, and gives zeros for rows past the last. Weights move as plain bytes."""
-    k, depth, width = work.k, work.tiling.depth, work.product.slab.length
+    k, depth, width = work.k, work.tiling.depth, work.product.slab.shape[1]
     for piece in work.pieces(block):
         for index in k.serial(piece.count, "step"):
             stage, step = ring.stage(), k.let("step", piece.first + index)
