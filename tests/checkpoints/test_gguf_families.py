@@ -19,7 +19,7 @@ from bitlathe.formats.names import weight_format
 from bitlathe.llm.models import build_network, read_architecture
 from bitlathe.llm.precision import Precision
 from bitlathe.targets.host import find_target
-from tests.support.families import SIZES, disturbed, tiny_model
+from tests.support.families import SIZES, YARN, disturbed, tiny_model
 from tests.support.gguf_models import Conversion
 from tests.support.reading import assert_same_bits, opened, values
 from tests.support.reference_models import reference_logits
@@ -28,13 +28,18 @@ from tests.support.sampling import sweep_over
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
 # A file has no key for these settings, so they have the values that llama.cpp assumes.
 GEMMA = {"query_pre_attn_scalar": 16}
+DEEPSEEK_ROPE = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
 # With 2 value heads for each of 2 key heads, the converter's reordering would be its own inverse.
 DELTA_NET = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}
 CASES = {
     "granitemoe": {},
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "deepseek_v3": {"rope_parameters": DEEPSEEK_ROPE},
+    "deepseek_v3 lite": {"rope_parameters": DEEPSEEK_ROPE, "rope_interleave": True},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA,
+    "gemma4_text": {},
+    "gemma4_text experts": {},
     "gpt_oss": {"swiglu_limit": 7.0},
     "granite": {},
     "granitemoehybrid": {},
@@ -46,6 +51,7 @@ CASES = {
     "mixtral": {},
     "olmo2": {},
     "phi3": {},
+    "phi3 long": {},
     "qwen3 yarn": {},
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET,
@@ -151,6 +157,18 @@ def test_fused_tensors_are_cut_into_their_parts(name, fused, parts, axis, tmp_pa
     assert_same_tensors(conversion.write(tmp_path / "fused.gguf", in_blocks(Type.Q5_1)), apart)
 
 
+def test_deepseeks_older_files_hold_its_expansion_whole(tmp_path):
+    model = tiny_model("deepseek_v3", **CASES["deepseek_v3"])
+    conversion = Conversion(model)
+    newer, keys, tensors = conversion.write(tmp_path / "newer.gguf"), conversion.keys, conversion.tensors
+    keys |= {f"{kind}_length": keys.pop(f"{kind}_length_mla") for kind in ("key", "value")} | {"head_count_kv": 4}
+    for index, layer in enumerate(model.model.layers):
+        del tensors[f"blk.{index}.attn_k_b.weight"], tensors[f"blk.{index}.attn_v_b.weight"]
+        tensors[f"blk.{index}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.numpy()
+    assert_same_tensors(older := conversion.write(tmp_path / "older.gguf"), newer)
+    assert opened(older).config.values == opened(newer).config.values
+
+
 def test_layers_that_only_draft_tokens_are_left_out(tmp_path):
     conversion = converted("qwen3_moe")
     plain = conversion.write(tmp_path / "plain.gguf")
@@ -177,6 +195,10 @@ UP = "blk.1.ffn_up_exps.weight"
         ("qwen3 yarn", {"rope_scaling_attn_factors": 2.0}, {}, "attn_factor to 2.0"),
         ("qwen3_5_text", {"ssm_time_step_rank": 5}, {}, "qwen35.ssm.time_step_rank is 5"),
         ("qwen3_5_text", {}, {"blk.0.ssm_out.weight": lambda x: x[:, :96]}, "blk.0.ssm_out.weight .* does not fit"),
+        ("deepseek_v3", {}, {"blk.1.exp_probs_b.bias": None}, "deepseek2.expert_gating_func to 1"),
+        ("deepseek_v3", {}, {"blk.0.attn_v_b.weight": lambda x: x[:3]}, "blk.0.attn_v_b.weight must have the shapes"),
+        ("deepseek_v3", {}, {"blk.0.attn_v_b.weight": None}, "has no tensor blk.0.attn_v_b.weight"),
+        ("phi3 long", {}, {"rope_factors_short.weight": None}, "rope_factors_short.weight in .* is missing"),
         ("olmo2", {"sliding_window": 8}, {}, "olmo2.attention.sliding_window to 8"),
         ("gemma2", {"sliding_window_pattern": [True] * 3}, {}, "gemma2.attention.sliding_window_pattern is"),
     ],

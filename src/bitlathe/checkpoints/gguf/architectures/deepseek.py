@@ -12,9 +12,9 @@ from bitlathe.checkpoints.gguf.rope import rope_parameters
 from bitlathe.checkpoints.gguf.translation import Names
 from bitlathe.checkpoints.gguf.views import View
 from bitlathe.checkpoints.stored import Stored
-from bitlathe.errors import FormatError
+from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import Array, decode
-from bitlathe.formats.format import F32
+from bitlathe.formats.format import BF16, F16, F32
 
 _SIZE_KEYS: Final = tuple(f"attention.{kind}_length{mla}" for kind in ("key", "value") for mla in ("", "_mla"))
 
@@ -87,19 +87,23 @@ class DeepSeek(Decoder):
     def openers(self, own: str) -> Iterator[tuple[str, Callable[[], Stored]]]:
         stem, _, module = own.removesuffix(".weight").rpartition(".")
         halves = [f"{stem}.attn_{half}_b.weight" for half in "kv"]
-        if module not in ("attn_k_b", "attn_v_b") or not all(each in self.file.tensors for each in halves):
+        if own not in halves:
             yield from super().openers(own)
+        elif missing := [each for each in halves if each not in self.file.tensors]:
+            raise ModelError(f"{self.settings.source} has no tensor {missing[0]}. Download or convert the model again.")
         elif module == "attn_k_b":
             for name, _opener in super().openers(f"{stem}.attn_kv_b.weight"):
                 yield name, partial(self._joined, *halves)
 
     def _joined(self, *halves: str) -> Stored:
-        """`kv_b_proj` in f32, which is exact. The keys' half is stored transposed, so its blocks run down columns."""
+        """`kv_b_proj`, as floats: the keys' half is stored transposed, so its blocks would run down the columns."""
         keys, values = (View.of(self.file.tensors[each]) for each in halves)
         (key_size, value_size), rank = self._sizes(), self.settings.count("attention.kv_lora_rank")
         if (keys.shape, values.shape) != (wanted := ((self.heads, rank, key_size), (self.heads, value_size, rank))):
             raise FormatError(f"{' and '.join(halves)} must have the shapes {wanted}. Convert the model again.")
-        size = key_size + value_size
+        size, formats = key_size + value_size, {each.tensor.type.format for each in (keys, values)}
+        # The engine would hold a quantised one in f16 too.
+        element = (BF16 if formats == {BF16} else F32 if formats & {F32, BF16} else F16).element
 
         def head(index: int) -> Array:
             transposed, value = (decode(each.at(index).stored().read(0, each.shape[1])) for each in (keys, values))
@@ -107,6 +111,7 @@ class DeepSeek(Decoder):
 
         def rows(some: slice) -> Array:
             whole_heads = np.vstack([head(index) for index in range(some.start // size, -(-some.stop // size))])
-            return whole_heads[some.start % size :][: some.stop - some.start]
+            with np.errstate(over="ignore"):  # What is not finite is refused when it is loaded.
+                return whole_heads[some.start % size :][: some.stop - some.start].astype(element.numpy)
 
-        return assemble((self.heads * size, rank), F32.element, rows)
+        return assemble((self.heads * size, rank), element, rows)
