@@ -118,6 +118,10 @@ def model_configs(folder):
         {"model_type": "qwen2", **window},
         {"model_type": "qwen3", **window},
         {"model_type": "gpt2", **sizes},
+        {"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32, "mscale": 1, "mscale_all_dim": 1}},
+        {"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1] * 8, "long_factor": [2] * 8}},
+        {"model_type": "gemma4_text", "per_layer_config": {"0": {"head_dim": 16}}, "num_kv_shared_layers": 0},
+        {"model_type": "deepseek_v3", "first_k_dense_replace": 0, "n_group": 2, "topk_group": 1, "kv_lora_rank": 8},
     ]
     configs = [small.CONFIG | change for change in (*changes[:3], *changes)]
     return lambda rng: ("config.json", mutated_json(rng, configs)), partial(use_model_with, small.write_folder(folder))

@@ -86,6 +86,7 @@ FAMILIES = {
     "gemma4_text experts": GEMMA4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_unified_text": GEMMA4 | {"num_kv_shared_layers": 1},
     "phi3 long": {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE, ORIGINAL: 100},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": GEMMA3,
@@ -109,6 +110,16 @@ FAMILIES = {
     "qwen3_next": DELTA_NET | SHARED | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 37},
 }
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
+QWEN_VL = SHARED | {"rope_parameters": {"mrope_section": [4, 2, 2], "mrope_interleaved": True, "rope_theta": 500.0}}
+WRAPPED = {
+    "gemma3": ("gemma3_text", TOWER),
+    "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_vl": ("qwen3_vl_text", QWEN_TOWER),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER),
+}
 
 
 def tiny_model(name, **changes):
@@ -116,6 +127,16 @@ def tiny_model(name, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name.split()[0], **deepcopy(SIZES | FAMILIES[name] | changes))
     return disturbed(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def wrapped_model(name):
+    """A model with a vision tower, from an entry of `WRAPPED`."""
+    torch.manual_seed(0)
+    text, tower = WRAPPED[name]
+    text = {"model_type": text, **SIZES, "pad_token_id": 257, **(QWEN_VL if "qwen" in text else FAMILIES[text])}
+    settings = {"text_config": text, "vision_config": tower, "image_token_id": 256, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(name, **deepcopy(settings))
+    return disturbed(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
 
 
 def disturbed(model):

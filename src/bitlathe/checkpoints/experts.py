@@ -34,9 +34,9 @@ def unfused(openers: Openers, shards: Shards, is_interleaved: bool) -> Iterator[
         stored = shards.get(name, WIDE_FLOATS).transposed() if is_transposed else openers[name]()
         if half is None:
             return stored
-        count, odd = divmod(stored.shape[0], 2)
-        if odd:
-            raise FormatError(f"its {stored.shape[0]} outputs cannot be gates and values alike. Download it again.")
+        if not stored.shape or stored.shape[0] % 2:
+            raise FormatError(f"an expert of shape {stored.shape} cannot be cut into gate and up. Download it again.")
+        count = stored.shape[0] // 2
         rows = range(half, 2 * count, 2) if is_interleaved else range(half * count, (half + 1) * count)
         return shards.tensors[name].transposed(rows) if is_transposed else select_rows(stored, rows, name)
 

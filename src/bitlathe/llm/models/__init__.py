@@ -80,8 +80,9 @@ def read_architecture(checkpoint: Checkpoint) -> Family:
 
 def _text_config(outer: Config) -> Config:
     config = outer.section("text_config").with_defaults({"model_type": outer.choose("model_type", WRAPPERS)})
-    # Either config may tie the head. Tying matters only to a checkpoint that lacks one, and that could not run untied.
-    is_tied = outer.flag("tie_word_embeddings", True) or config.flag("tie_word_embeddings", False)
+    # Either config may tie the head. Every outer one but Qwen's does so by default.
+    is_usual = not outer.text("model_type").startswith("qwen")
+    is_tied = outer.flag("tie_word_embeddings", is_usual) or config.flag("tie_word_embeddings", False)
     return replace(config, values={**config.values, "tie_word_embeddings": is_tied})
 
 

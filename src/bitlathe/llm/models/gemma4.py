@@ -54,11 +54,7 @@ class Gemma4(Gemma3):
     def layer_config(self, index: int) -> Config:
         config = self.config
         if "per_layer_config" in config.values:
-            layers = config.section("per_layer_config")
-            own = layers.section(next((key for key in layers.values if key.lstrip("0") == str(index or "")), ""))
-            for key in own.values:
-                if key not in _PER_LAYER_KEYS:
-                    own.require(key, None, [])
+            own = self._overrides(index)
             return own.inheriting(config, *config.values)
         if self.layer_types[index] != FULL:
             return config
@@ -84,6 +80,17 @@ class Gemma4(Gemma3):
             chain(dense, self.norm("post_feedforward_layernorm_1")),
             chain(experts, self.norm("post_feedforward_layernorm_2")),
         )
+
+    def _overrides(self, index: int) -> Config:
+        """A layer's entry in `per_layer_config`, whose keys are indices that may be padded with zeros."""
+        layers = self.config.section("per_layer_config")
+        keys = {key.lstrip("0") or "0": key for key in layers.values}
+        for stray in sorted(keys.keys() - map(str, range(self.depth))):
+            layers.require(keys[stray], None)
+        own = layers.section(keys.get(str(index), str(index)))
+        for key in sorted(own.values.keys() - _PER_LAYER_KEYS):
+            own.require(key, None, [])
+        return own
 
     def _shares(self, index: int) -> bool:
         return index >= self.depth - self.config.whole("num_kv_shared_layers", 0)
