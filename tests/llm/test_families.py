@@ -14,12 +14,15 @@ from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.weights import wanted_tensors
+from bitlathe.targets.host import host
+from tests.support.c_callers import CALLER, GENERATOR
 from tests.support.commands import command
 from tests.support.families import FAMILIES, WRAPPED, save_model, tiny_model, wrapped_model
 from tests.support.gpus import GPU_TARGETS
 from tests.support.reading import opened, values
 from tests.support.reference_models import reference_logits
 from tests.support.sampling import sweep_over
+from tests.support.toolchains import toolchain
 
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()  # Past every window, and over several pages.
 
@@ -161,3 +164,18 @@ def test_only_tensors_that_cannot_matter_may_go_unused(name, spare, is_ignored, 
     else:
         with pytest.raises(bl.BitlatheError, match=r"has the tensor model\.layers\.2\.self_attn\.o_proj"):
             bl.LLM(path.parent)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "context"), [("gemma4_text", 100), ("deepseek_v3", 100), ("phi3 long", 90), ("phi3 long", 120)]
+)
+def test_a_model_is_explained_and_exported(name, context, saved, tmp_path):
+    """An exported model's context chooses LongRoPE's frequencies, as a sequence's length does in the engine."""
+    folder, tools = saved(name), toolchain(host().name)
+    assert "o_proj" in str(bl.explain(folder))
+    assert command("export", folder, "--output", tmp_path / "net", "--sizes", f"context={context}").exit_code == 0
+    (tmp_path / "input").write_bytes(np.array(TOKENS).tobytes())
+    tools.build(tmp_path, CALLER % GENERATOR, "net.o")
+    logits = np.frombuffer(tools.run(tmp_path, "net.weights", 2).stdout, np.float32).reshape(4, -1)
+    np.testing.assert_array_equal(logits, bl.LLM(folder).logits(TOKENS[:context])[76:80])

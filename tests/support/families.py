@@ -64,7 +64,7 @@ DEEPSEEK = {
     "v_head_dim": 16,
     "n_routed_experts": 12,
     "n_group": 4,
-    "topk_group": 2,
+    "topk_group": 3,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
     "first_k_dense_replace": 1,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Final, TypeAlias
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +19,13 @@ from bitlathe.formats.format import BF16, F16, F32, Format
 from bitlathe.formats.stacked import stacked
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
-from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
-from bitlathe.llm.caches import Caches, Paging
+from bitlathe.llm.caches import Caches
 from bitlathe.llm.precision import Precision, Role, default_activations
 from bitlathe.llm.ranges import (
     Bound,
-    f16_factors,
     fits_f16,
     norm_bound,
     projection_bound,
@@ -41,8 +39,6 @@ from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
 WIDEST_HEAD: Final = 1024
-
-_Undo: TypeAlias = Callable[[Buffer], Buffer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +67,7 @@ class Network:
         self.target, self.backend = target, backend_for(target)
         tokens = Size("tokens")
         self.tokens = array("tokens", i64, tokens)
-        self.positions = array("positions", i64, tokens)  # A long sequence's start at the short context.
+        self.positions = array("positions", i64, tokens)  # Those of a long sequence count from `short_context`.
         self.picks = array("picks", i64, Size("picked"))  # The tokens whose logits are wanted.
         self.turns = array("turns", f32, geometry.short_context + geometry.context, 2 * len(geometry.frequencies))
         self.page_size = self.backend.page_size
@@ -82,11 +78,10 @@ class Network:
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
         self.rearranged: dict[Buffer, Rearranged] = {}  # Those that stand for parts of another matrix.
-        self.kept: dict[str, tuple[Buffer, ...]] = {}  # What blocks leave for those of later layers.
-        self._cached: dict[tuple[Buffer, Buffer | int, int | None], tuple[PagedCache, _Undo, _Undo]] = {}
-        self._cache_format = precision.of_cache(tensors.main_format(), self.backend)
-        self._rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
-        self._bounds: dict[Buffer, Bound] = {}
+        self.kept: dict[str, object] = {}  # What blocks leave for those of later layers.
+        self.cache_format = precision.of_cache(tensors.main_format(), self.backend)
+        self.rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
+        self.bounds: dict[Buffer, Bound] = {}  # Of those results for which one can be proved.
         self._normed: set[Buffer] = set()  # Their bounds also limit their lengths, as a `norm_bound` does.
         self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
@@ -151,14 +146,14 @@ class Network:
         self.inputs[weight] = ordered
         y = nn.linear(self.graph, self.rounded(ordered, weight), weight, bias)
         if x in self._normed:
-            self._bounds[y] = projection_bound(self._bounds[x], stored, self.vectors[bias] if bias else None)
+            self.bounds[y] = projection_bound(self.bounds[x], stored, self.vectors[bias] if bias else None)
         return y
 
     def rounded(self, x: Buffer, weight: Buffer) -> Buffer:
         """The input of a matrix, in the format that it takes. Projections of one input share this."""
         assert weight.format is not None
         default = default_activations(
-            weight.format, self.backend, lambda: x in self._normed and fits_f16(self._bounds[x])
+            weight.format, self.backend, lambda: x in self._normed and fits_f16(self.bounds[x])
         )
         default = F32 if weight in self._exact_inputs else default
         key = x, self.precision.of_activations(weight.format, self.matrices[weight], default)
@@ -195,7 +190,7 @@ class Network:
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         total = nn.add(self.graph, x, y)
         if self._normed.issuperset((x, y)):
-            self._as_normed(total, sum_bound(self._bounds[x], self._bounds[y]))
+            self._as_normed(total, sum_bound(self.bounds[x], self.bounds[y]))
         return total
 
     def rms_norm(self, name: str | None, x: Buffer, epsilon: float, offset: float = 0) -> Buffer:
@@ -213,14 +208,14 @@ class Network:
 
     def _as_normed(self, y: Buffer, bound: Bound) -> Buffer:
         self._normed.add(y)
-        self._bounds[y] = bound
+        self.bounds[y] = bound
         return y
 
     def bounded(self, y: Buffer, change: Callable[..., Array], *sources: Buffer) -> Buffer:
         """Return `y`, whose bound is a `change` of those of its `sources`, if they have any."""
-        if all(x in self._bounds for x in sources):
-            bounds = [(self._bounds[x], tuple(map(static, x.shape[1:]))) for x in sources]
-            self._bounds[y] = lambda: change(*(np.broadcast_to(bound(), shape) for bound, shape in bounds))
+        if all(x in self.bounds for x in sources):
+            bounds = [(self.bounds[x], tuple(map(static, x.shape[1:]))) for x in sources]
+            self.bounds[y] = lambda: change(*(np.broadcast_to(bound(), shape) for bound, shape in bounds))
         return y
 
     def is_picked(self, x: Buffer) -> bool:
@@ -255,57 +250,6 @@ class Network:
             positions = self.graph.compute("positions", self.picks.shape, lambda row: self.positions[self.picks[row]])
         y = nn.rotate(self.graph, x, positions, self.turns, first, pairs)
         return self.bounded(y, partial(rotated_bound, pairs, rope.amplitude), x)
-
-    def attention(
-        self,
-        queries: Buffer,
-        keys: Buffer,
-        values: Buffer | int,
-        window: int | None = None,
-        scale: float | None = None,
-        softcap: float | None = None,
-        sinks: Buffer | None = None,
-    ) -> Buffer:
-        """All are of [tokens, heads, head size]. Layers that pass the same keys and values share one cache.
-
-        A number in place of the values makes the cache latent: so many elements at a key's start are its value.
-        """
-        paging = self.caches.paging(window)
-        if (key := (keys, values, paging.window)) not in self._cached:
-            self._cached[key] = self._cache(paging, keys, values)
-        cache, undo_keys, undo_values = self._cached[key]
-        batch = self.caches.picked(paging) if self.is_picked(queries) else paging.batch
-        arguments = undo_keys(queries), cache, batch, self._rounds_attention, paging.window
-        return undo_values(attention(self.graph, *arguments, scale=scale, softcap=softcap, sinks=sinks))
-
-    def _cache(self, paging: Paging, keys: Buffer, values: Buffer | int) -> tuple[PagedCache, _Undo, _Undo]:
-        heads, size = map(static, keys.shape[1:])
-        if isinstance(values, int):
-            cache = PagedCache.latent("cache", paging.pages, size, values, self.page_size, self._cache_format)
-            paging.layers.append(cache)
-            keys, undo = self._in_range(keys)
-            append_to_cache(self.graph, cache, paging.slots, keys)
-            return cache, undo, undo
-        shape, transposes = (paging.pages, heads, size, self.page_size), self.backend.transposes_keys
-        cache = PagedCache.declare("cache", *shape, self._cache_format, transposes_keys=transposes)
-        paging.layers.append(cache)
-        (keys, undo_keys), (values, undo_values) = self._in_range(keys), self._in_range(values)
-        append_to_cache(self.graph, cache, paging.slots, keys, values)
-        return cache, undo_keys, undo_values
-
-    def _in_range(self, x: Buffer) -> tuple[Buffer, _Undo]:
-        """Keys or values times the factors that fit them to the cache, and what divides query heads by the same."""
-        if self._cache_format != F16:  # Every other format has f32's exponents, or scales.
-            return x, lambda y: y
-        heads, size = map(static, x.shape[1:])
-        factors = array(f"range factors {len(self.derived)}", f32, 2, heads, size)
-        self.derived[factors] = partial(f16_factors, self._bounds[x], (heads, size))
-
-        def times(which: int, y: Buffer) -> Buffer:
-            group = static(y.shape[1]) // heads
-            return self.graph.compute(y.name, y.shape, lambda t, h, i: y[t, h, i] * factors[which, h // group, i])
-
-        return times(0, x), partial(times, 1)
 
 
 def checked_order(order: Callable[[], Array], name: str) -> Array:

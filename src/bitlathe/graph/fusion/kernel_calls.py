@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Final
 
-from bitlathe.analysis.access_patterns import operations
+from bitlathe.analysis.access_patterns import nominal, operations
 from bitlathe.analysis.accesses import Scope, accesses
 from bitlathe.analysis.bounds_checks import with_mask
 from bitlathe.graph.graph import Graph, readers_of, writers_of
@@ -59,8 +59,13 @@ def _is_plain(operation: Compute) -> bool:
 def _reads_once(call: KernelCall, buffer: Buffer) -> bool:
     """About once, counting the lanes that a mask turns off."""
     found = (access for access in accesses(call.body, Scope()) if access.place.buffer is buffer)
-    count = sum(a.place.lanes * math.prod(bounds(extent).high for _, extent in a.scope.loops) for a in found)
-    return count < 2 * math.prod(buffer.extents)
+    count = sum(a.place.lanes * math.prod(_most(extent) for _, extent in a.scope.loops) for a in found)
+    return count < 2 * math.prod(map(_most, buffer.shape))
+
+
+def _most(extent: Expr) -> float:
+    """Its upper bound, or its nominal value if a symbolic size leaves it with none."""
+    return high if (high := bounds(extent).high) < math.inf else nominal(extent)
 
 
 def _only_stores(call: KernelCall, buffer: Buffer) -> bool:

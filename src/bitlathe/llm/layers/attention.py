@@ -8,6 +8,7 @@ from bitlathe.graph.ops import nn
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.ir.functions import sigmoid
 from bitlathe.llm.layers.basic import Block, unchanged
+from bitlathe.llm.layers.kv_cache import KvCache
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import Rope
 
@@ -44,13 +45,14 @@ class Attention:
         queries, *gates = net.split(queries, *[self.size] * (1 + self.is_gated))
         queries = net.rotate(self.on_queries(net, name, queries), self.rope)
         if self.source:
-            keys, values = net.kept[f"{self.source}.{self.name}"]
+            cache = net.kept[f"{self.source}.{self.name}"]
             net.tensors.waive(*(f"{name}.{part}." for part in ("k_proj", "v_proj", "k_norm")))  # They may be stored.
         else:
             keys = net.rotate(self.on_keys(net, name, others[0]), self.rope)
-            net.kept[name] = keys, values = keys, self.on_values(net, name, others[-1])
+            cache = net.kept[name] = KvCache.of(net, keys, self.on_values(net, name, others[-1]), self.window)
+        assert isinstance(cache, KvCache)
         sinks = net.vector(f"{name}.sinks", self.heads) if self.has_sinks else None
-        attended = net.attention(queries, keys, values, self.window, self.scale, self.softcap, sinks)
+        attended = cache.attend(net, queries, self.scale, self.softcap, sinks)
         for gate in gates:
             attended = nn.elementwise(net.graph, "gated", lambda y, z: y * sigmoid(z), attended, gate)
         return self._linear(net, name, self.output, net.merge_heads(attended), static(x.shape[1]))

@@ -12,6 +12,7 @@ import numpy as np
 from bitlathe.formats.codec import Array
 from bitlathe.graph.ops.arrays import concatenate
 from bitlathe.ir.expr import Buffer, static
+from bitlathe.llm.layers.kv_cache import KvCache
 from bitlathe.llm.network import Network
 from bitlathe.llm.rope import Rope
 
@@ -39,7 +40,7 @@ class LatentAttention:
         expansion = net.matrix(f"{name}.kv_b_proj.weight", self.heads * (self.plain_size + self.value_size), self.rank)
         absorbed = net.project_heads(f"{name}.k_b_proj", plain, self.rank, expansion, self._of_keys)
         queries, keys = self._joined(net, absorbed, turning), self._joined(net, latent, key)
-        attended = net.attention(queries, keys, self.rank, scale=self.scale)
+        attended = KvCache.of_latents(net, keys, self.rank).attend(net, queries, self.scale)
         values = net.project_heads(f"{name}.v_b_proj", attended, self.value_size, expansion, self._of_values)
         return net.linear(f"{name}.o_proj", net.merge_heads(values), static(x.shape[1]), self.has_bias)
 

@@ -34,12 +34,13 @@ class PerLayerEmbeddings:
         normed = net.rms_norm(f"{scope}.per_layer_projection_norm", net.heads(projected, self.size), self.epsilon)
         rows = net.heads(nn.take_rows(g, table, net.tokens), self.size)
         inputs = nn.elementwise(g, "inputs", lambda y, row: (y + row * self.size**0.5) * 0.5**0.5, normed, rows)
-        net.kept[_KEPT] = (inputs,)
+        net.kept[_KEPT] = inputs
         return x
 
     def block(self, index: int) -> Block:
         def add_to(net: Network, scope: str, x: Buffer) -> Buffer:
-            (inputs,), gate = net.kept[_KEPT], net.linear(f"{scope}.per_layer_input_gate", x, self.size, has_bias=False)
+            inputs, gate = net.kept[_KEPT], net.linear(f"{scope}.per_layer_input_gate", x, self.size, has_bias=False)
+            assert isinstance(inputs, Buffer)
             layer = array(f"the index of {scope}", i64, 1)  # As data, so that all layers share their kernels.
             net.derived[layer] = lambda: np.array([index])
 
