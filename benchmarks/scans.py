@@ -4,10 +4,12 @@ Every layer has a state of its own, so that a single token's comes from beyond t
 """
 
 import argparse
+import math
 from collections.abc import Callable
 
 import numpy as np
-from method import print_table, rate_of
+from limits import instruction_probe
+from method import Rate, in_turn, print_table, rate_of
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.graph.graph import Graph
@@ -20,7 +22,7 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.runtime.memory import allocate
 from bitlathe.targets.host import host
 
-LAYERS, CHANNELS = 18, 6144
+LAYERS, CHANNELS, PROMPT, SECONDS = 18, 6144, 256, 0.1
 
 
 def delta_rule(x: Element) -> Recurrence:
@@ -39,7 +41,7 @@ def convolution(x: Element) -> Recurrence:
     )
 
 
-# A token's results, and the instructions that an element of the state takes in a step.
+# A token's results, and the multiplications that an element of the state takes in a step.
 KINDS: dict[str, tuple[Callable[[Element], Recurrence], tuple[int, ...], int]] = {
     "delta rule": (delta_rule, (16, 128), 4),
     "Mamba2": (mamba2, (48, 64), 3),
@@ -47,34 +49,37 @@ KINDS: dict[str, tuple[Callable[[Element], Recurrence], tuple[int, ...], int]] =
 }
 
 
-def rows(name: str, lengths: list[int], threads: int, seconds: float) -> list[list[str]]:
-    define, shape, instructions = KINDS[name]
+def row(name: str, threads: int, rounds: int) -> list[str]:
+    define, shape, multiplications = KINDS[name]
     g, tokens = Graph(), Size("tokens")
     x = array("x", f32, tokens, CHANNELS)
     cache = RecurrentCache(1, array("starts", i64, 2), array("sources", i64, 1), array("targets", i64, tokens))
     recurrence = define(lambda *i: x[i])
     for _ in range(LAYERS):
         scan_sequences(g, "y", (tokens, *shape), recurrence, cache)
-    program, result = compile_graph(g, "scan", host()).program, []
+    program, limit = compile_graph(g, "scan", host()).program, instruction_probe(host().fma, host(), threads)
     program.reserve(cache.buffers)
-    for length in lengths:
+
+    def tokens_rate(length: int) -> Rate:
         inputs = allocate((length, CHANNELS), np.float32)
         inputs[:] = np.random.default_rng(0).uniform(0.01, 0.1, inputs.shape)
         slots = {cache.sources: np.zeros(1, np.int64), cache.targets: np.zeros(length, np.int64)}
-        run = program.prepared({x: inputs, cache.starts: np.array([0, length]), **slots}, threads)
-        rate, elements = rate_of(run, LAYERS * length, seconds)(), np.prod(shape) * recurrence.depth
-        result.append([name, str(length), f"{1e-3 / rate:.1f}", f"{2 * instructions * elements * rate:.0f}"])
-    return result
+        arrays = {x: inputs, cache.starts: np.array([0, length]), **slots}
+        return rate_of(lambda: program(arrays, threads), LAYERS * length, SECONDS)
+
+    sides = {"prompt": tokens_rate(PROMPT), "decode": tokens_rate(1), "limit": rate_of(limit.run, limit.work, SECONDS)}
+    prompt, decode, peak = in_turn(sides, rounds).values()
+    share = 2 * multiplications * math.prod(shape) * recurrence.depth * prompt / peak
+    return [name, f"{1e-3 / prompt:.1f}", f"{share:.0%}", f"{1e-3 / decode:.1f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[256, 1])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    table = [row for name in KINDS for row in rows(name, arguments.tokens, arguments.threads, arguments.seconds)]
-    print_table(["Recurrence", "Tokens", "Microseconds a token and layer", "GFLOP/s"], table)
+    table = [row(name, arguments.threads, arguments.rounds) for name in KINDS]
+    print_table(["Microseconds a token and layer", "Prompt", "Share of the limit of `fma`", "Decode"], table)
 
 
 if __name__ == "__main__":
