@@ -50,7 +50,7 @@ from bitlathe.schedule.reductions import suits_lanes
 from bitlathe.targets.cpu import Cpu
 
 _PATIENCE: Final = 10**11  # A native call cannot be interrupted. So many products take a fraction of a second.
-_PAYBACK: Final = 4  # The arithmetic of a call takes at least so many times as long as reading its weights.
+_PAYBACK: Final = 12  # The arithmetic of a call takes at least so many times as long as reading its weights.
 
 
 @dataclass(frozen=True)
