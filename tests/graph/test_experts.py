@@ -53,14 +53,15 @@ def test_the_sort_is_stable_and_its_runs_cover_the_rows(target):
     for rows, distinct in [(1, 70), (2, 1), (50, 70), (300, 2)] + [(2000, 70)] * (target is None):
         given, longest = rng.integers(70 - distinct, 70, (rows, 3)), min(rows, 256)
         most = min(3 * rows, 70 + 3 * rows // longest)
-        results = [np.empty(shape, np.int32) for shape in (3 * rows, (rows, 3), 3 * rows, most + 1, most)]
+        results = [np.empty(shape, np.int32) for shape in (3 * rows, (rows, 3), 3 * rows, most + 1, most, 1)]
         program({keys: given, **dict(zip(outputs, results, strict=True))})
-        order, places, sorted_keys, starts, run_keys = results
+        order, places, sorted_keys, starts, run_keys, (used,) = results
         np.testing.assert_array_equal(order, np.argsort(given, axis=None, kind="stable"))
         np.testing.assert_array_equal(order[places].ravel(), np.arange(3 * rows))
         np.testing.assert_array_equal(sorted_keys, np.sort(given, axis=None))
         np.testing.assert_array_equal(np.repeat(run_keys, np.diff(starts)), sorted_keys)
         assert starts[0] == 0 and np.diff(starts).max() <= longest
+        assert np.flatnonzero(np.diff(starts)).tolist() == [*range(used)]
 
 
 class Mixture:

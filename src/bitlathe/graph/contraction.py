@@ -12,7 +12,7 @@ from bitlathe.decode.activations import Activations
 from bitlathe.decode.operands import Operand
 from bitlathe.graph.runs import SortIntoRuns
 from bitlathe.ir.builder import loop_variable
-from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, ceil_div, lift, static
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Var, ceil_div, lift, minimum, static
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.loops import Loops
 from bitlathe.ir.types import DType, i64
@@ -53,6 +53,7 @@ class Ragged(Composite):
     """How many of a grouped product's rows each batch has."""
 
     rows: Expr  # Of one batch. It is loaded, and may be zero.
+    batches: Expr  # Those that have any, which come first. It is loaded too.
     total: Expr  # Of them all.
     weights: int  # The number that they pick among.
 
@@ -141,7 +142,7 @@ class Contraction(Composite):
             w=self.w.mapped(in_run),
             epilogue=self.epilogue.mapped(in_run),
             more_epilogues=tuple(each.mapped(in_run) for each in self.more_epilogues),
-            ragged=Ragged(end - start, self.rows.size, runs.count),
+            ragged=Ragged(end - start, minimum(runs.used[0].cast(i64), count), self.rows.size, runs.count),
         )
 
     def bind(self, tree: Tree, batch: Index, row: Index = 0, column: Index = 0, step: Index = 0) -> Tree:

@@ -31,6 +31,7 @@ class SortIntoRuns(Operation):
     keys: Buffer  # Of each sorted row.
     starts: Buffer  # The first row of each run, and then the number of rows. The last runs may be empty.
     run_keys: Buffer
+    used: Buffer  # The number of runs that are not empty.
 
     @staticmethod
     def of(source: Buffer, count: int) -> "SortIntoRuns":
@@ -38,7 +39,8 @@ class SortIntoRuns(Operation):
         rows = source.shape[0] * source.shape[1]
         runs = minimum(rows, count + maximum(source.shape[1], rows // _LONGEST_RUN))
         shapes = {"order": (rows,), "places": source.shape, "keys": (rows,), "starts": (runs + 1,), "run_keys": (runs,)}
-        return SortIntoRuns(source, count, *(array(name, i32, *shape) for name, shape in shapes.items()))
+        buffers = (array(name, i32, *shape) for name, shape in (shapes | {"used": (1,)}).items())
+        return SortIntoRuns(source, count, *buffers)
 
     @property
     def longest(self) -> Expr:
@@ -47,7 +49,7 @@ class SortIntoRuns(Operation):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return self.order, self.places, self.keys, self.starts, self.run_keys
+        return self.order, self.places, self.keys, self.starts, self.run_keys, self.used
 
     @property
     def pinned(self) -> tuple[Buffer, ...]:
@@ -107,6 +109,7 @@ class SortIntoRuns(Operation):
                 for part in k.serial(parts, "part"):
                     k.store(self.starts[run + part], (first + part * length // parts).cast(i32))
                     k.store(self.run_keys[run + part], key.cast(i32))
+            k.store(self.used[0], first_runs[self.count])
             for thread in each_thread():
                 used = k.let("used", first_runs[self.count].cast(i64))
                 for turn in k.serial(ceil_div(runs + 1 - used - thread, threads), "turn"):

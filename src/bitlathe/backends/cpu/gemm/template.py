@@ -72,7 +72,7 @@ class Gemm:
                     other_branches.enter_context(k.otherwise())
                 yield largest
 
-        if own_rows is None:
+        if not (c.ragged and own_rows is not None):
             count = largest.tasks
             for variant in reversed(smaller):
                 count = select(variant.applies, variant.tasks, count)
@@ -81,7 +81,7 @@ class Gemm:
                     variant.task(*variant.batch_of(task))
             return k.kernel("contraction")
         most = _most_tasks(variants, c.rows.size)
-        for task in k.parallel(c.batch.size * most):
+        for task in k.parallel(c.ragged.batches * most):  # Empty batches would unbalance the threads' shares.
             batch, own = k.let("batch", task // most), k.let("in_batch", task % most)
             k.add(Let(own_rows, c.rows_in(batch)))
             for variant in branches():
