@@ -105,5 +105,5 @@ def test_an_export_has_pythons_logits(folder, tmp_path):
 @pytest.mark.parametrize("target", [None, pytest.param("sm_89", marks=sweep)])
 def test_explain_counts_only_the_chosen_experts(folder, target):
     kernels = bl.explain(folder, weights="int4_g32", sizes={"tokens": 1}, target=target).to_dict()["kernels"]
-    (down,) = (kernel for kernel in kernels if "experts.down_proj" in kernel["name"])
-    assert down["loops"] == {"run": 2, "m": 1, "n": 64, "k": 64}
+    loops = [kernel["loops"] for kernel in kernels if "experts.down_proj" in kernel["name"]]
+    assert loops == 2 * [{"run": 2, "m": 1, "n": 64, "k": 64}]  # The last layer takes only the rows that are wanted.
