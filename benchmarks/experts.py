@@ -64,7 +64,7 @@ def write_random(folder: Path, shape: Mapping[str, Any], is_hollow: bool = False
 
     config = transformers.AutoConfig.for_model(**shape)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     tensors = dict(each for name, tensor in model.named_parameters() for each in _as_saved(name, tuple(tensor.shape)))
     write_shards(folder, config.to_dict() | {"architectures": [type(model).__name__]}, [tensors], is_hollow)
     for name in ("tokenizer.json", "tokenizer_config.json"):
