@@ -25,6 +25,7 @@ import bitlathe as bl
 from bitlathe.backends.registry import backend_for
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.sampler import Choice
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.scheduler import Chunk
 
@@ -56,8 +57,6 @@ def time_steps(batcher: Batcher) -> list[list[str]]:
         kernels, start = len(device._functions), time.perf_counter()
         outputs = step(chunks, *rest)
         taken = time.perf_counter() - start
-        for output in outputs:
-            output.fill(0)  # The driver has left it as it was.
         tokens, picks = sum(chunk.end - chunk.start for chunk in chunks), sum(chunk.picked for chunk in chunks)
         sizes = tokens, picks, len(chunks), (max(chunk.end for chunk in chunks) - 1).bit_length()
         if len(device._functions) == kernels:
@@ -71,7 +70,9 @@ def time_steps(batcher: Batcher) -> list[list[str]]:
         batcher.continuation([0] * length, Sampling(int(budget)), shares_prefix=False)
         for length, budget in random.integers(1, _LONGEST, (_REQUESTS, 2))
     ]
-    with patch.object(runner, "step", timed), batcher.serving(requests):
+    # The null driver computes nothing, so there is nothing to choose from.
+    choices = patch("bitlathe.llm.batcher.choose", lambda logits, draws, threads: [Choice(0, None)] * len(draws))
+    with patch.object(runner, "step", timed), choices, batcher.serving(requests):
         while not all(request.is_complete for request in requests):
             batcher.step()
     return [row(*each) for each in sorted(seconds.items())]

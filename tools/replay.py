@@ -114,7 +114,7 @@ PROGRAMS: Final[dict[str, Callable[[Cpu | Gpu], Program]]] = {
 
 def hashes_of(program: Program, target: Cpu | Gpu) -> dict[str, str]:
     (graph, constants), backend, code = program, backend_for(target), {}
-    plan = lower(graph, backend, Lowering(constants))
+    plan = lower(graph, backend, Lowering(constants, merges_weights=True))
     for digest, (group, _) in plan.groups.items():
         built = backend.kernels(group, SIZES)
         # In the order of their first use, which no dataclass's order of fields can change.

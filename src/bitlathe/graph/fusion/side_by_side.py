@@ -22,9 +22,7 @@ def put_side_by_side(grouped: Grouped) -> Grouped:
 
     for group in grouped.groups:
         can_wait = isinstance(group, Compute | Fused)
-        own = (
-            [each for each in fingerprint(group).parameters if isinstance(each, Buffer)] if can_wait or waiting else []
-        )
+        own = _touched(group) if can_wait or waiting else []
         if len(waiting) == _MOST_MEMBERS or not (written.isdisjoint(own) and touched.isdisjoint(group.writes)):
             release()
         (waiting if can_wait else groups).append(group)
@@ -33,3 +31,7 @@ def put_side_by_side(grouped: Grouped) -> Grouped:
             written.update(group.writes)
     release()
     return replace(grouped, groups=groups)
+
+
+def _touched(group: Group) -> list[Buffer]:
+    return [each for each in fingerprint(group).parameters if isinstance(each, Buffer)]
