@@ -58,7 +58,7 @@ CASES = {
     "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
     "smollm3": {},
 }
-ALWAYS = ("granitemoe", "qwen3_5_text")
+ALWAYS = ("qwen3_5_moe_text",)  # It has the most to undo.
 
 
 def converted(name):

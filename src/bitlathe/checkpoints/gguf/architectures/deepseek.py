@@ -14,6 +14,7 @@ from bitlathe.checkpoints.gguf.views import View
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import Array, decode
+from bitlathe.formats.elements import Float
 from bitlathe.formats.format import BF16, F16, F32
 
 _SIZE_KEYS: Final = tuple(f"attention.{kind}_length{mla}" for kind in ("key", "value") for mla in ("", "_mla"))
@@ -104,6 +105,7 @@ class DeepSeek(Decoder):
         size, formats = key_size + value_size, {each.tensor.type.format for each in (keys, values)}
         # The engine would hold a quantised one in f16 too.
         element = (BF16 if formats == {BF16} else F32 if formats & {F32, BF16} else F16).element
+        assert isinstance(element, Float)
 
         def head(index: int) -> Array:
             transposed, value = (decode(each.at(index).stored().read(0, each.shape[1])) for each in (keys, values))
