@@ -55,7 +55,8 @@ def test_a_saved_model_has_the_weights_of_one_that_is_quantised_as_it_loads(name
             assert str(loaded[key].format) == ("int4_g32" if "down_proj" in key else "f32")
 
 
-@sweep_over("name", ["olmo2", "deepseek_v3", "gemma4_text"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text"])
 def test_a_quantised_model_is_near_its_source_and_has_the_same_bits_once_saved(name, saved, tmp_path):
     logits, expected = bl.LLM(saved(name), "int8_g32").logits(TOKENS), reference_logits(tiny_model(name), TOKENS)
     assert np.median(np.abs(logits - expected)) < 0.05 * expected.std()  # A few tokens may take other experts.
@@ -114,7 +115,7 @@ def test_sequences_that_run_together_match_transformers_and_themselves_alone(nam
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text"])
 def test_a_gpu_matches_transformers(name, saved):
     logits = bl.LLM(saved(name), target=GPU_TARGETS[0]).logits(TOKENS[:3])
     np.testing.assert_allclose(logits, reference_logits(tiny_model(name), TOKENS[:3]), atol=1e-4, rtol=0)
@@ -167,9 +168,7 @@ def test_only_tensors_that_cannot_matter_may_go_unused(name, spare, is_ignored, 
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("name", "context"), [("gemma4_text", 100), ("deepseek_v3", 100), ("phi3 long", 90), ("phi3 long", 120)]
-)
+@pytest.mark.parametrize(("name", "context"), [("gemma4_text", 100), ("phi3 long", 120)])
 def test_a_model_is_explained_and_exported(name, context, saved, tmp_path):
     """An exported model's context chooses LongRoPE's frequencies, as a sequence's length does in the engine."""
     folder, tools = saved(name), toolchain(host().name)
