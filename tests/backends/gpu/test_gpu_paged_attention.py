@@ -60,9 +60,9 @@ def test_shuffled_pages_match_pytorch(sequences, heads, format, window, may_roun
 @pytest.mark.parametrize("may_round", [False, True])
 @pytest.mark.parametrize("variant", range(len(VARIANTS)))
 def test_each_variant_matches_pytorch(variant, may_round):
-    (heads, format, options), turn = VARIANTS[variant], 2 * variant + may_round
+    (heads, format, options), turn = VARIANTS[variant], variant + may_round
     may_round &= heads[2] % 8 == 0
-    sequences = [(67, 1), (2, 1)] if (variant + may_round) % 2 else [(40, 3)]
+    sequences = [(67, 1), (2, 1)] if turn % 2 else [(40, 3)]
     counters = checked(GPU_TARGETS[turn % len(GPU_TARGETS)], sequences, heads, format, may_round, **options)
     assert not counters or heads[2] % 8 or not counters.conflicted()
 
