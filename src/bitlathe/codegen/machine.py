@@ -36,6 +36,8 @@ def target_machine(target: Cpu | Gpu) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     if isinstance(target, Gpu):
+        # On Blackwell LLVM would hold pairs of f32 in registers of 64 bits, which ptxas copies around every `mma`.
+        llvm.set_option("bitlathe", "-nvptx-no-f32x2")
         version = f"+ptx{target.ptx_version}"
         return llvm.Target.from_triple(GPU_TRIPLE).create_target_machine(target.architecture, version, opt=2)
     level = 0 if target.emulator else 2  # Emulated code is for checking results, and so compiles four times faster.
