@@ -26,9 +26,12 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-gpu-check: $(VENV)/.test
-	$(PYTEST) -m gpu
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+# It takes the PyTorch that $(PYTHON) has, and adds only those of the tests' tools that are missing.
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check pytest pytest-xdist hypothesis gguf transformers
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m gpu; tested=$$?; \
+	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tested
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -19,7 +19,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from method import print_table
-from random_llama import LLAMA_3_8B, hollow_batcher
+from random_llama import LLAMA_3_8B, random_batcher
 
 import bitlathe as bl
 from bitlathe.backends.registry import backend_for
@@ -109,7 +109,7 @@ def main() -> None:
         load_null_driver(Path(folder))
         rows = [] if only == "steps" else [*time_linear()]
         if only != "linear":
-            rows += time_steps(hollow_batcher(Path(folder, "model"), LLAMA_3_8B, "int4_g128", "cuda"))
+            rows += time_steps(random_batcher(Path(folder, "model"), LLAMA_3_8B, "int4_g128", "cuda", is_hollow=True))
     print_table(["Microseconds of the host's time", "Calls", "Median", "90th percentile"], rows)
 
 

@@ -3,17 +3,23 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 from unittest.mock import patch
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitlathe.checkpoints.checkpoint import CONFIG
 from bitlathe.checkpoints.shards import INDEX_FILE
 from bitlathe.decode.decoder import Decoder
+from bitlathe.decode.packing import Packing
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import bfloat16
+from bitlathe.formats.format import Format
+from bitlathe.frontends.weight import Weight, packed_planes, quantize
+from bitlathe.graph.backend import Backend
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.engine import Engine
@@ -35,6 +41,7 @@ LLAMA_3_8B: dict[str, Any] = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
 }
+SAMPLE_ROWS = 256
 _RUN = 1 << 20  # Elements that are copied from one place in the pool.
 
 
@@ -60,16 +67,50 @@ def write_shards(folder: Path, config: Mapping[str, Any], contents: Iterable[Sha
                 file.writelines(run.view(np.uint8).data for run in _values(shape, pool, random))
 
 
-def hollow_batcher(folder: Path, config: Mapping[str, Any], weights: str, target: str) -> Batcher:
-    """A compiled model whose weights are all zeros, which take no time to quantise and no memory of the host's."""
+def random_batcher(
+    folder: Path, config: Mapping[str, Any], weights: str, target: str, is_hollow: bool = False
+) -> Batcher:
+    """A loaded model whose matrices repeat a few random rows, which take no time to quantise.
 
-    def zeros(net: Network, decoders: Mapping[Buffer, Decoder], *_: object) -> dict[Buffer, Array]:
-        planes = (plane for decoder in decoders.values() for plane in decoder.planes)
-        return {each: allocate(each.extents, each.dtype.numpy) for each in (*planes, *net.vectors, *net.derived)}
+    A hollow one's are zeros, which take no memory of the host's either.
+    """
+
+    def packed(net: Network, decoders: Mapping[Buffer, Decoder], *_: object) -> dict[Buffer, Array]:
+        arrays: dict[Buffer, Array] = {vector: np.ones(vector.extents, np.float32) for vector in net.vectors}
+        arrays |= {each: np.array(derive(), each.dtype.numpy) for each, derive in net.derived.items()}
+        for decoder in decoders.values():
+            planes = (allocate(plane.extents, plane.dtype.numpy) for plane in decoder.planes)
+            arrays |= zip(
+                decoder.planes, planes if is_hollow else planes_for(decoder.packing, net.backend), strict=True
+            )
+        return arrays
+
+    @cache
+    def planes_for(packing: Packing, backend: Backend) -> list[Array]:
+        return repeated_planes(random_sample(packing.shape[1], packing.format), packing, backend)[0]
 
     write_llama(folder, config, is_hollow=True)
-    with patch("bitlathe.llm.runner.load_weights", zeros):
+    with patch("bitlathe.llm.runner.load_weights", packed):
         return Engine(folder, Precision.parse(weights), target).load()
+
+
+def random_sample(columns: int, format: str | Format) -> Weight:
+    values = np.random.default_rng(0).standard_normal((SAMPLE_ROWS, columns), np.float32)
+    return quantize(values / np.float32(columns**0.5), format, method="nearest")
+
+
+def repeated_planes(sample: Weight, packing: Packing, backend: Backend) -> tuple[list[Array], NDArray[np.int64]]:
+    """The planes of a weight that is made of a sample's packed strips, and the row of the sample that each row is."""
+    small, outputs = backend.packing(sample.shape, sample.format), packing.shape[0]
+    height = math.lcm(*(plane.covers[0] for plane in small.planes if plane.shape[0] > 1))
+    assert outputs % height == 0, f"the rows of {sample.format} go in groups of {height}"
+    # In no order, so that a kernel which reads the wrong strip gives a wrong result.
+    picks = np.random.default_rng(0).permutation(outputs // height) % (SAMPLE_ROWS // height)
+    planes = [
+        source if len(source) == 1 else source.reshape(SAMPLE_ROWS // height, -1)[picks].reshape(plane.shape)
+        for source, plane in zip(packed_planes(sample, small), packing.planes, strict=True)
+    ]
+    return planes, (picks[:, None] * height + np.arange(height)).reshape(-1)
 
 
 def _shards(config: Mapping[str, Any]) -> Iterator[Shapes]:

@@ -28,12 +28,11 @@ from random_llama import LLAMA_3_8B, write_llama
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.cli.commands import app
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.llm import LLM
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation
-from bitlathe.llm.timing import decode_rate
+from bitlathe.llm.timing import decode_rate, streamed_bytes
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
@@ -112,11 +111,6 @@ def report_memory(folder: Path, layers: int) -> None:
         [f"{layers} layers, {size / 1e9:.2f} GB packed", "Peak memory, GB", "Seconds", "CPU seconds"],
         [[name, f"{c.peak_bytes / 1e9:.2f}", f"{c.seconds:.1f}", f"{c.cpu_seconds:.1f}"] for name, c in costs.items()],
     )
-
-
-def streamed_bytes(batcher: Batcher) -> int:
-    """What one token reads: the matrices that multiply, and so not an embedding that is only gathered from."""
-    return sum(matrix.format.nbytes(*matrix.extents) for matrix in batcher.runner.net.inputs if matrix.format)
 
 
 def report_rates(folder: Path, rounds: int) -> None:

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import tempfile
 
@@ -30,6 +31,13 @@ def pytest_configure(config):
     # Idle threads of one worker would spin on the core that the other needs.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
     os.environ["TEST_ON_CARD"] = "1" if config.getoption("markexpr") == "gpu" else ""
+
+
+def pytest_ignore_collect(collection_path):
+    """A machine with a card need not have the libraries that only the other tests import."""
+    if os.environ.get("TEST_ON_CARD") and collection_path.match("test_*.py"):
+        return not re.search(r"GPU_TARGETS|NEWEST|mark\.gpu", collection_path.read_text()) or None
+    return None
 
 
 def pytest_collection_modifyitems(items):

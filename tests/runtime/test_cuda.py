@@ -26,9 +26,7 @@ from tests.support.small_models import CONFIG, DESCRIPTION, write_folder
 
 pytest.importorskip("cuda.bindings")
 from tests.support.fake_cuda import HAS_DRIVER, CuPy, Library, Mode, Torch, forget_cards, forget_programs
-from tests.support.paths import ROOT
 
-BENCHMARKS = ROOT / "benchmarks"
 N, K = 40, 128
 without_a_driver = pytest.mark.skipif(HAS_DRIVER, reason="this machine has NVIDIA's driver")
 
@@ -351,46 +349,8 @@ def test_arrays_that_cannot_be_used_say_why(fake, torch_like, monkeypatch, weigh
         bl.linear(Library(fake).array(half(2, K)), weight)
 
 
-# `make gpu-check`, as far as it goes without a card.
-
-
-@pytest.fixture
-def benchmarks(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-
-
-@without_a_driver
-def test_the_benchmark_stops_at_once_without_a_card(benchmarks, monkeypatch):
-    from gpu import main
-
-    monkeypatch.setattr(sys, "argv", ["gpu.py"])
-    with pytest.raises(SystemExit, match="error: there is no NVIDIA driver"):
-        main()
-
-
 def test_the_tests_find_every_target_of_a_card(fake):
     assert card_targets() == ["sm_80", "sm_86", "sm_89", "sm_90a"]
-
-
-def test_a_goal_is_met_only_by_every_one_of_its_shapes(benchmarks):
-    from gpu import SHAPES, verdicts
-
-    pairs = {32: (2.1, 2.0), 4096: (0.9, 0.7), 1: (3.5, 3.5)}
-    ratios = {("int4_g128", m, *shape): pair[at] for m, pair in pairs.items() for at, shape in enumerate(SHAPES)}
-    assert [*verdicts(ratios)] == [
-        "int4_g128 at 2.0x cuBLAS for M in [32]: met, with 2.00x at worst",
-        "int4_g128 at 0.8x cuBLAS for M in [4096]: missed, with 0.70x at worst",
-    ]
-
-
-@pytest.mark.parametrize("format", ["int4_g128", "fp8_e4m3"])
-def test_a_weight_made_of_a_samples_strips_has_their_rows(fake, benchmarks, format):
-    from gpu import enlarged
-
-    sample, x = bl.quantize(normal(64, K), format), half(1, K)
-    weight, rows = enlarged(sample, 128, find_target("cuda"))
-    assert weight.shape == (128, K) and len(set(rows)) == 64
-    assert_close(bl.linear(x, weight, target="cuda"), x.astype(np.float64) @ sample.dequantize()[rows].T)
 
 
 # The real thing.

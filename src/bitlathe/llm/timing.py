@@ -28,6 +28,11 @@ def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1
     return (sum(len(sequence.tokens) for sequence in decoding) - before) / (time.perf_counter() - start)
 
 
+def streamed_bytes(batcher: Batcher) -> int:
+    """What one token reads: the matrices that multiply, and so not an embedding that is only gathered from."""
+    return sum(matrix.format.nbytes(*matrix.extents) for matrix in batcher.runner.net.inputs if matrix.format)
+
+
 def random_prompts(batcher: Batcher, count: int, length: int) -> list[list[int]]:
     rows = np.random.default_rng(0).integers(batcher.runner.geometry.vocabulary, size=(count, length))
     return [row.tolist() for row in rows]
