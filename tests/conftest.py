@@ -1,6 +1,6 @@
 import gc
+import inspect
 import os
-import re
 import shutil
 import tempfile
 
@@ -15,7 +15,7 @@ settings.register_profile("seeded", SEEDED)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
 
-GPU_MODULES = ("test_gpu_copies", "test_gpu_graphs", "test_gpu_products")
+TARGET_NAMES = {"GPU_TARGETS", "NEWEST"}  # Those of gpus.py, which stand for the card under `pytest -m gpu`.
 
 
 def pytest_configure(config):
@@ -36,7 +36,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path):
     """A machine with a card need not have the libraries that only the other tests import."""
     if os.environ.get("TEST_ON_CARD") and collection_path.match("test_*.py"):
-        return not re.search(r"GPU_TARGETS|NEWEST|mark\.gpu", collection_path.read_text()) or None
+        return not any(word in collection_path.read_text() for word in (*TARGET_NAMES, "mark.gpu")) or None
     return None
 
 
@@ -46,8 +46,12 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        takes_a_gpu = item.path.stem in GPU_MODULES or any(isinstance(v, str) and v in GPU_TARGETS for v in values)
-        if takes_a_gpu and {"GPU_TARGETS", "NEWEST"} & vars(item.module).keys() and GPU_TARGETS == CARD_TARGETS:
+        takes_a_gpu = GPU_TARGETS == CARD_TARGETS and (
+            item.path.stem.startswith(("test_gpu_", "test_device_"))
+            or TARGET_NAMES & {*inspect.unwrap(item.function).__code__.co_names}
+            or any(isinstance(value, str) and value in GPU_TARGETS for value in values)
+        )
+        if takes_a_gpu and TARGET_NAMES & vars(item.module).keys():
             item.add_marker("gpu")
         if item.get_closest_marker("gpu") and not CARD_TARGETS:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

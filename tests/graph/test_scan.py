@@ -20,10 +20,10 @@ from bitlathe.ir.types import f32, i64
 from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
-from tests.support.gpus import assemble
+from tests.support.gpus import GPU_TARGETS, assemble
 from tests.support.lowering import groups_of
 
-GPU, TOKENS, HEADS = "emulate:sm_80", 9, 2
+GPU, TOKENS, HEADS = GPU_TARGETS[0], 9, 2
 OTHERS = [pytest.param(name, marks=pytest.mark.sweep) for name in ("emulate:haswell", "emulate:neoverse-n1")]
 
 

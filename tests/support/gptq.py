@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
 
 def uniform(shape, low, high):
@@ -17,6 +16,8 @@ def linear(matrix):
 
 def gptq(matrix, bits=4, group=32, version=1, symmetric=False, groups=None):
     """The settings, the tensors, and the values that auto-round's layer multiplies by."""
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp  # The tests on a card do without it.
+
     rows, columns = matrix.shape
     shape = rows, 1 if group == -1 else -(-columns // group)
     scales = (uniform(shape, 0.5, 1) / 2**bits).half()
