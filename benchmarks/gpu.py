@@ -43,8 +43,14 @@ _REAL: Final = Sizes(
     LLAMA_3_8B,
     (2048, 128, 32),
 )
-_SMALL_LLAMA: Final = LLAMA_3_8B | {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-_SMALL_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256}
+_SMALL_LLAMA: Final = LLAMA_3_8B | {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 256,
+}
 _REHEARSED: Final = Sizes([[(512, 256)]], (1,), [(1, 16, 16), (1, 1, 32)], _SMALL_LLAMA, (2, 1, 2))
 
 

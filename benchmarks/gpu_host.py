@@ -25,7 +25,6 @@ import bitlathe as bl
 from bitlathe.backends.registry import backend_for
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.batcher import Batcher
-from bitlathe.llm.sampler import Choice
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.scheduler import Chunk
 
@@ -48,34 +47,35 @@ def row(name: str, seconds: Sequence[float]) -> list[str]:
 
 
 def time_steps(batcher: Batcher) -> list[list[str]]:
-    """The steps of a stream of requests, from their tokens to their results. Those that load a kernel are left out."""
-    runner, step, device = batcher.runner, batcher.runner.step, backend_for(batcher.runner.net.target).device
-    seconds, seen = defaultdict[str, list[float]](list), list[tuple[int, ...]]()
+    """A stream of requests: the model's call, from the step's tokens, and the whole step with scheduling and sampling.
 
-    def timed(chunks: Sequence[Chunk], *rest: Any) -> Any:
-        assert device
-        kernels, start = len(device._functions), time.perf_counter()
-        outputs = step(chunks, *rest)
-        taken = time.perf_counter() - start
-        tokens, picks = sum(chunk.end - chunk.start for chunk in chunks), sum(chunk.picked for chunk in chunks)
-        sizes = tokens, picks, len(chunks), (max(chunk.end for chunk in chunks) - 1).bit_length()
-        if len(device._functions) == kernels:
-            kind = "the last step's" if [sizes] == seen[-1:] else "an earlier step's" if sizes in seen else "new"
-            seconds[f"A step whose sizes are {kind}"].append(taken)
-        seen.append(sizes)
+    Steps that load a kernel are left out.
+    """
+    runner, call, device = batcher.runner, batcher.runner.step, backend_for(batcher.runner.net.target).device
+    seconds, calls = defaultdict[tuple[str, str], list[float]](list), list[tuple[Sequence[Chunk], float]]()
+
+    def timed(chunks: Sequence[Chunk]) -> Any:
+        start = time.perf_counter()
+        outputs = call(chunks)
+        calls.append((chunks, time.perf_counter() - start))
         return outputs
 
-    random = np.random.default_rng(0)
-    requests = [
-        batcher.continuation([0] * length, Sampling(int(budget)), shares_prefix=False)
-        for length, budget in random.integers(1, _LONGEST, (_REQUESTS, 2))
-    ]
-    # The null driver computes nothing, so there is nothing to choose from.
-    choices = patch("bitlathe.llm.batcher.choose", lambda logits, draws, threads: [Choice(0, None)] * len(draws))
-    with patch.object(runner, "step", timed), choices, batcher.serving(requests):
+    lengths, seen = np.random.default_rng(0).integers(1, _LONGEST, (_REQUESTS, 2)).tolist(), list[tuple[int, ...]]()
+    requests = [batcher.continuation([0] * prompt, Sampling(reply), shares_prefix=False) for prompt, reply in lengths]
+    assert device
+    with patch.object(runner, "step", timed), batcher.serving(requests):
         while not all(request.is_complete for request in requests):
+            kernels, start = len(device._functions), time.perf_counter()
             batcher.step()
-    return [row(*each) for each in sorted(seconds.items())]
+            whole, (chunks, own) = time.perf_counter() - start, calls.pop()
+            tokens, picks = sum(chunk.end - chunk.start for chunk in chunks), sum(chunk.picked for chunk in chunks)
+            sizes = tokens, picks, len(chunks), (max(chunk.end for chunk in chunks) - 1).bit_length()
+            kind = "the last step's" if [sizes] == seen[-1:] else "an earlier step's" if sizes in seen else "new"
+            seen.append(sizes)
+            if len(device._functions) == kernels:
+                seconds["The model's call", kind].append(own)
+                seconds["The whole step", kind].append(whole)
+    return [row(f"{what}, with sizes that are {kind}", times) for (what, kind), times in sorted(seconds.items())]
 
 
 def time_linear() -> Iterator[list[str]]:

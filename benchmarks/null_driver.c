@@ -13,6 +13,7 @@ static int not_capturing(void *stream, int *status) { return *status = 0, 0; }
 static int handle(uint64_t *made) { return *made = next_address += 256, 0; }
 static int allocate(uint64_t *address, uint64_t nbytes) { return *address = next_address += 1ull << 36, 0; }
 static int memory(uint64_t *free, uint64_t *total) { return *free = *total = 80ull << 30, 0; }
+static int download(void *destination, uint64_t source, size_t nbytes) { return memset(destination, 0, nbytes), 0; }
 
 static int attribute(int *value, int which) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, SHARED_BYTES = 81 };
@@ -26,7 +27,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int cuda_version, uin
         {"cuGraphAddKernelNode", handle}, {"cuGraphCreate", handle},           {"cuGraphInstantiateWithFlags", handle},
         {"cuMemAlloc", allocate},        {"cuMemGetInfo", memory},             {"cuModuleGetFunction", handle},
         {"cuModuleLoadDataEx", handle},  {"cuStreamIsCapturing", not_capturing},
-        {"cuGetProcAddress", cuGetProcAddress_v2},
+        {"cuMemcpyDtoHAsync", download}, {"cuGetProcAddress", cuGetProcAddress_v2},
     };
     *function = succeed;
     for (size_t at = 0; at < sizeof known / sizeof *known; at++)

@@ -14,6 +14,7 @@ from bitlathe.ir.expr import Buffer, Expr, Index, Memory, Var, ceil_div, lift
 from bitlathe.ir.fingerprint import Composite
 from bitlathe.ir.stmt import Block, LoopKind, Parameter
 from bitlathe.ir.walk import loads, written
+from bitlathe.locks import cached_property
 from bitlathe.schedule.sweeps import directly_nested, numbered
 
 
@@ -97,7 +98,7 @@ class SideBySide(Composite):
         return tuple(buffer for member in self.members for buffer in member.writes)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Custom(Composite):
     """Loops that are given and not derived: a nest of parallel loops, or statements that one program runs."""
 
@@ -108,9 +109,14 @@ class Custom(Composite):
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in written(*self.body) if buffer.memory is Memory.GLOBAL)
 
+    @cached_property
+    def programs(self) -> Expr:
+        """The iterations of its parallel loops."""
+        return numbered(directly_nested(self.body, LoopKind.PARALLEL)[0])[1]
+
     def nest(self, sizes: Sizes) -> Nest:
         """One loop over its programs, in which every array that it touches moves once."""
-        programs = at_sizes(numbered(directly_nested(self.body, LoopKind.PARALLEL)[0])[1], sizes)
+        programs = at_sizes(self.programs, sizes)
         touched = dict.fromkeys(load.buffer for load in loads(*self.body) if load.buffer.memory is Memory.GLOBAL)
         shares = {buffer: 8 * at_sizes(buffer.nbytes, sizes) / programs for buffer in touched}
         accesses = (Access(array_name(b), identity(1), bits, b in self.writes) for b, bits in shares.items())

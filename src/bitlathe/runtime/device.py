@@ -169,5 +169,7 @@ def with_room_to_grow(nbytes: int) -> int:
 
 def _span(values: Array) -> tuple[int, int]:
     """Of the bytes from its lowest element to its highest: how many come before its first, and how many there are."""
-    low, high = np.lib.array_utils.byte_bounds(values) if values.size else (values.ctypes.data,) * 2
+    if values.flags.c_contiguous:  # As every empty array is.
+        return 0, values.nbytes
+    low, high = np.lib.array_utils.byte_bounds(values)
     return values.ctypes.data - low, high - low

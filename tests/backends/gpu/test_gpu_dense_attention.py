@@ -9,6 +9,7 @@ from bitlathe.backends.gpu.program import device_of
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import bf16, f16, f32
 from bitlathe.targets.host import find_target
+from bitlathe.torch.backend import backend
 from tests.support.arrays import normal
 from tests.support.dense_attention import attend, attention_of, exact, expected, operands, sdpa
 from tests.support.gpus import NEWEST
@@ -99,7 +100,7 @@ def compiled_on(target, function, dtype, dynamic=False):
     torch._dynamo.reset()
     history = device_of(find_target(target)).history
     history.clear()
-    result = torch.compile(function, backend="bitlathe", dynamic=dynamic, options={"target": target})(*arguments)
+    result = torch.compile(function, backend=backend, dynamic=dynamic, options={"target": target})(*arguments)
     atol = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}[dtype]
     torch.testing.assert_close(result.double(), function(*(x.double() for x in arguments)).double(), atol=atol, rtol=0)
     return history

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from bitlathe.backends.gpu.attention.template import attention_launch
 from bitlathe.backends.gpu.custom import custom_launch
-from bitlathe.backends.gpu.gemm.cost import solve
 from bitlathe.backends.gpu.gemm.product import Product
-from bitlathe.backends.gpu.gemm.template import contraction, over_all_runs
+from bitlathe.backends.gpu.gemm.template import product_launch
 from bitlathe.backends.gpu.launch import Launch
 from bitlathe.backends.gpu.loops import by_rule
 from bitlathe.backends.gpu.rows import by_rows
@@ -19,8 +18,6 @@ from bitlathe.graph.groups import Custom, Fused, Group, SideBySide
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Expr, lift
-from bitlathe.ir.stmt import LoopKind
-from bitlathe.schedule.sweeps import directly_nested, numbered
 from bitlathe.targets.nvidia import Gpu
 
 
@@ -33,14 +30,9 @@ def launches_of(group: Group, size: Callable[[Expr], int], gpu: Gpu) -> list[Lau
         case SideBySide(members):
             return side_by_side(launch for member in members for launch in launches_of(member, size, gpu))
         case Custom():
-            _, programs, _ = numbered(directly_nested(group.body, LoopKind.PARALLEL)[0])
-            return [custom_launch(group, gpu)] if size(programs) else []
+            return [custom_launch(group, gpu)] if size(group.programs) else []
         case Contraction() if size(group.rows.size) and size(group.columns.size):
-            product = Product.of(group, gpu)
-            rows, (tiling, partition) = size(product.view.rows.size), solve(product.problem(size), gpu)
-            if group.ragged:
-                partition = over_all_runs(partition, product, tiling, size(group.batch.size), rows)
-            return [contraction(product, rows, tiling, partition)]
+            return [product_launch(Product.of(group, gpu), size)]
         case Scan():
             return [scan_launch(group, gpu)] if math.prod(map(size, (*group.shape, group.steps))) else []
         case Attention():

@@ -7,7 +7,7 @@ argument lies in the table depends only on the kernels' parameters, so new sizes
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Final
 
 import numpy as np
@@ -19,8 +19,8 @@ from bitlathe.codegen.emit_gpu import grid_loops
 from bitlathe.errors import ShapeError
 from bitlathe.graph.groups import Group
 from bitlathe.graph.plan import Plan
-from bitlathe.ir.expr import Buffer, Expr, round_up
-from bitlathe.ir.stmt import Parameter
+from bitlathe.ir.expr import Buffer, Expr, round_up, static
+from bitlathe.ir.stmt import Kernel, Parameter
 from bitlathe.runtime.device import FIRST_ARGUMENT, Device, LaunchTable
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.sizes import evaluate
@@ -93,14 +93,14 @@ class Tables:
         functions, scalars = set(), list[int]()
         for each in solved:
             kernel, sizes = each.launch.kernel, each.sizes
-            blocks, threads = (evaluate(loop.extent, sizes) for loop in grid_loops(kernel))
-            if blocks >= MOST_BLOCKS:
+            grid, threads, symbols = _signature(kernel)
+            if (blocks := evaluate(grid, sizes)) >= MOST_BLOCKS:
                 raise ShapeError(
                     f"a kernel would need {blocks:,} blocks, too many for one launch. Take the rows in parts."
                 )
             functions.add(function := self._device.function(kernel))
             scalars += function.handle, blocks, threads, function.shared_bytes
-            scalars += [sizes.get(parameter, 0) for parameter in kernel.parameters if not isinstance(parameter, Buffer)]
+            scalars += [sizes.get(symbol, 0) for symbol in symbols]
 
         key = tuple((each.group, each.launch.kernel.parameters, *_matrices(each.launch)) for each in solved)
         if (arrangement := self._arrangements.get(key)) is None:
@@ -119,7 +119,7 @@ class Tables:
         starts, end = defaultdict[int, dict[int, int]](dict), self.address_count
         for number, each in enumerate(solved):
             starts[each.group][number] = end
-            end += FIRST_ARGUMENT + sum(not isinstance(p, Buffer) for p in each.launch.kernel.parameters)
+            end += FIRST_ARGUMENT + len(_signature(each.launch.kernel)[2])
         first_map, maps = round_up(end, _MAP_WORDS), dict[tuple[int, Buffer, int], int]()
 
         def row(number: int, start: int, arrays: Mapping[Parameter, Buffer]) -> list[int]:
@@ -140,6 +140,13 @@ class Tables:
         width = max(map(len, rows), default=FIRST_ARGUMENT)
         places = np.array([each + each[:1] * (width - len(each)) for each in rows], np.intp).reshape(-1, width)
         return _Arrangement(places, maps, first_map + len(maps) * _MAP_WORDS)
+
+
+@lru_cache(maxsize=1024)
+def _signature(kernel: Kernel) -> tuple[Expr, int, list[Expr]]:
+    """A kernel's number of blocks, its threads in each, and the sizes among its parameters."""
+    blocks, threads = grid_loops(kernel)
+    return blocks.extent, static(threads.extent), [each for each in kernel.parameters if not isinstance(each, Buffer)]
 
 
 def _matrices(launch: Launch) -> list[Buffer]:

@@ -33,6 +33,14 @@ class Product:
     view: Contraction
     gpu: Gpu
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each step of a new size looks its products up, and a contraction is a deep tree."""
+        return hash((self.view, self.gpu))
+
     @staticmethod
     @lru_cache(maxsize=256)  # With it stays all that does not depend on a call's sizes.
     def of(view: Contraction, gpu: Gpu) -> "Product":

@@ -1,9 +1,10 @@
 """A contraction's launch: the solver's tiling, in the pipeline that it chose."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
-from bitlathe.backends.gpu.gemm.cost import Tiling, WorkPartition
+from bitlathe.backends.gpu.gemm.cost import Tiling, WorkPartition, solve
 from bitlathe.backends.gpu.gemm.finish import partials_per_block
 from bitlathe.backends.gpu.gemm.mma_pipeline import mma_pipeline
 from bitlathe.backends.gpu.gemm.product import SHARE, Product, Work
@@ -12,8 +13,24 @@ from bitlathe.backends.gpu.launch import MOST_BLOCKS, PARTIALS, TICKETS, Boxes, 
 from bitlathe.decode.operands import EncodedOperand
 from bitlathe.errors import ShapeError
 from bitlathe.ir.builder import Builder
-from bitlathe.ir.expr import ceil_div
+from bitlathe.ir.expr import Expr, ceil_div, round_up
 from bitlathe.ir.stmt import Kernel
+
+
+def product_launch(product: Product, size: Callable[[Expr], int]) -> Launch:
+    """Unless it is grouped, a product has one launch for all numbers of rows that fill the same tiles."""
+    rows = size(product.view.rows.size)
+    if product.view.ragged:
+        tiling, partition = solve(product.problem(size), product.gpu)
+        partition = over_all_runs(partition, product, tiling, size(product.view.batch.size), rows)
+        return contraction(product, rows, tiling, partition)
+    power = 1 << (rows - 1).bit_length()
+    return _dense_launch(product, min(round_up(rows, _dense_launch(product, power).tiles["step"]["m"]), power))
+
+
+@lru_cache(maxsize=1024)
+def _dense_launch(product: Product, rows: int) -> Launch:
+    return contraction(product, rows, *solve(product.problem(lambda _: rows), product.gpu))
 
 
 def over_all_runs(partition: WorkPartition, product: Product, tiling: Tiling, runs: int, rows: int) -> WorkPartition:
