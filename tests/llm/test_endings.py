@@ -3,20 +3,25 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.cli.commands import app
+from bitlathe.llm.batcher import Continuation
+from bitlathe.llm.replies import Reply, joined
+from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import Tokenizer
-from tests.support.models import edit_json
+from tests.support.models import edit_json, save_tokenizer
 from tests.support.sampling import for_all
 
 
@@ -57,6 +62,34 @@ def test_a_chat_ends_at_the_token_that_its_template_puts_after_an_answer(script,
     llm = bl.LLM(tiny_copy)
     assert llm.chat([{"role": "user", "content": "Hi"}], max_tokens=4).text == "ab"
     assert llm.generate("Hi", max_tokens=4).text == "abc"
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [
+        (f"{THOUGHT}Yes", "<think>Hm.</think>Yes"),
+        ("<|channel|>final<|message|>Yes", "Yes"),
+        ("<|channel|>fine<|channel|>final<|message|>Yes<|channel|>ana", "fineYesana"),
+        ("<|channel>thoughtHm.<channel|>Yes", "<think>Hm.</think>Yes"),
+        ("[THINK]Hm.[/THINK]Yes", "<think>Hm.</think>Yes"),
+    ],
+)
+def test_reasoning_that_special_tokens_mark_stays_apart_from_the_answer(said, shown, tmp_path):
+    """The template ends an answer with <|end|>, as some of gpt-oss's do, and the model with <|return|>."""
+    backend = tokenizers.Tokenizer.from_file(str(save_tokenizer(tmp_path) / "tokenizer.json"))
+    backend.add_special_tokens(["<|return|>", *re.findall(r"<.+?>|\[.+?]", said)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    edit_json(tmp_path / "tokenizer_config.json", eos_token="<|return|>", chat_template=template)
+    tokenizer = Tokenizer(Folder(tmp_path))
+    sequence = Continuation([0], Sampling(200), 400, tokenizer.end_tokens | tokenizer.turn_end_tokens, False)
+    sequence.tokens += tokenizer.encode(f"{said}<|return|>")
+    assert joined([*Reply(sequence, tokenizer, 0, is_midway=False).new_pieces()]).text == shown
+    history = tokenizer.encode_chat([{"role": "assistant", "content": shown}])
+    assert tokenizer.decode(history) == shown.removeprefix("<think>Hm.</think>")
 
 
 def test_an_ending_token_that_is_not_flagged_special_is_not_in_the_text(script, tiny_copy):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bitlathe.errors import ModelError
 from bitlathe.llm.batcher import Continuation, FinishReason
+from bitlathe.llm.reasoning import MarkStream
 from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import TextStream, Tokenizer
 
@@ -34,6 +35,7 @@ class Reply:
         self.sequence, self.is_finished = sequence, False
         self._index, self._position = index, sequence.prompt_length
         self._text = TextStream(tokenizer, is_midway) if tokenizer.exists else None
+        self._marks = MarkStream({} if is_midway else tokenizer.reasoning_marks)
         self._tokenizer, self._stops = tokenizer, StopStrings(sequence.sampling.stop)
 
     def new_pieces(self) -> Iterator[Generation]:
@@ -50,7 +52,8 @@ class Reply:
         tokens = [sequence.tokens[position] for position in positions]
         logprobs = None if sequence.sampling.logprobs is None else [sequence.logprobs[each] for each in positions]
         is_last, is_end_token = ending is not None, ending == "stop"
-        text = self._text.add([] if is_end_token else tokens, is_last) if self._text else ""
+        shown = self._marks.add([] if is_end_token else tokens, is_last)
+        text = self._text.add(shown, is_last) if self._text else ""
         if sequence.sampling.stop:
             hidden = (token for token in tokens if is_end_token or self._tokenizer.is_special(token))
             spelling = b"".join(map(self._tokenizer.token_bytes, hidden)).decode(errors="replace")

@@ -11,6 +11,7 @@ from tokenizers import AddedToken
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
+from bitlathe.llm.reasoning import SPELLINGS, Marks, without_reasoning
 from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
 from bitlathe.locks import cached_property
 
@@ -57,7 +58,17 @@ class Tokenizer:
         except ModelError:  # Some templates take nothing but a question.
             return frozenset()
         found = self._marker_pattern.match(after.lstrip())
-        return frozenset([self._marker_ids[found[0]]] if found else [])
+        # Some templates of gpt-oss end an answer with the token that also ends its reasoning.
+        return frozenset([self._marker_ids[found[0]]] if found else []).difference(*self.reasoning_marks)
+
+    @cached_property
+    def reasoning_marks(self) -> Marks:
+        """The marks that the model puts around its reasoning, if they are made with special tokens."""
+        for spellings in SPELLINGS:
+            runs = [tuple(_ids(self._backend, text, False)) for text in spellings]
+            if all(run and self.is_special(run[0]) and self._is_reserved(run[0]) for run in runs):
+                return dict(zip(runs, (_ids(self._backend, text, False) for text in spellings.values()), strict=True))
+        return {}
 
     def is_special(self, token: int) -> bool:
         """Whether a token is special, and so left out by `decode`."""
@@ -89,7 +100,10 @@ class Tokenizer:
                     return [hidden(each) for each in value]
             return value
 
-        pieces = re.split(rf"{mark}([0-9]+)\.", self.template.render(hidden(checked_messages(messages))))
+        checked = checked_messages(messages)
+        for answer in (each for each in checked if each["role"] == "assistant" and self.reasoning_marks):
+            answer["content"] = without_reasoning(answer["content"])  # The template would drop only its own marks.
+        pieces = re.split(rf"{mark}([0-9]+)\.", self.template.render(hidden(checked)))
         if len(pieces) == 1:
             ids = _ids(self._backend, pieces[0], add_special_tokens=False)
             # The normaliser can turn other characters into a special token's.
