@@ -237,6 +237,26 @@ def test_a_compressed_tensors_layer_takes_the_scheme_that_names_it_most_closely(
     check(tmp_path, settings | {"config_groups": groups}, parts, expected, "int4_g32")
 
 
+@pytest.mark.parametrize(
+    ("stored", "target", "canonical"),
+    [
+        (f"language_model.{LAYER}", "re:.*language_model.*up_proj$", LAYER),
+        (f"language_model.{LAYER}", "model.language_model.layers.0.mlp.up_proj", LAYER),
+        ("language_model.lm_head", "lm_head", "lm_head"),
+        ("model.layers.0.block_sparse_moe.experts.0.w3", "re:.*w[123]$", "model.layers.0.mlp.experts.0.up_proj"),
+        ("model.layers.0.block_sparse_moe.experts.0.w3", "re:.*mlp.experts", "model.layers.0.mlp.experts.0.up_proj"),
+        ("model.language_model.layers.0.experts.0.up_proj", "Linear", "model.layers.0.mlp.experts.0.up_proj"),
+    ],
+)
+def test_compressed_tensors_targets_are_in_the_writers_names(stored, target, canonical, tmp_path):
+    settings, parts, expected = compressed(weight(8, 96), "pack-quantized", (8, 3), num_bits=4, group_size=32)
+    other = {"targets": ["re:.*mlp" if target == "Linear" else "Linear"], "weights": {"strategy": "channel"}}
+    groups = {"a": other, "b": settings["config_groups"]["group_0"] | {"targets": [target]}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings | {"config_groups": groups}}))
+    save_shards(tmp_path, {f"{stored}.{part}": tensor for part, tensor in parts.items()})
+    np.testing.assert_array_equal(values(opened(tmp_path).tensors.open(f"{canonical}.weight")), expected)
+
+
 def block_fp8(matrix, block=(16, 32)):
     scales = uniform([-(-extent // side) for extent, side in zip(matrix.shape, block, strict=True)], 0.002, 0.004)
     spread = torch.kron(scales, torch.ones(block))[: matrix.shape[0], : matrix.shape[1]]

@@ -74,7 +74,8 @@ class Folder(Checkpoint):
         identity = json.dumps([[file.stamp for file in shards.files], self._quantization.values], sort_keys=True)
         if layout.VERSION_KEY in shards.metadata:
             return Tensors(layout.openers(shards), identity, str(self), self.origin(CONFIG))
-        model_type, origins = self.config.values.get("model_type"), _rename(shards)
+        _rename(shards)
+        model_type, origins = self.config.values.get("model_type"), shards.origins
         openers = _openers(shards, method, CONV1D if model_type == "gpt2" else ())
         openers = dict(unfused(openers, shards, is_interleaved=model_type == "gpt_oss"))
 
@@ -85,15 +86,14 @@ class Folder(Checkpoint):
         return Tensors(openers, identity, str(self), self.origin(CONFIG), spell)
 
 
-def _rename(shards: Shards) -> dict[str, str]:
-    """Give the tensors their canonical names, with each expert's apart. Returns the name that each was stored under."""
-    stored, shards.tensors, origins = shards.tensors, {}, dict[str, str]()
+def _rename(shards: Shards) -> None:
+    """Give the tensors their canonical names, with each expert's apart."""
+    stored, shards.tensors, origins = shards.tensors, {}, shards.origins
     for old, new in canonical_names(stored).items():
         for name, raw in unstacked(new, stored[old]):
             if origins.setdefault(name, old) != old:
                 raise ModelError(f"{shards.folder} has {name} twice, as {origins[name]} and {old}. Remove one.")
             shards.tensors[name] = raw
-    return origins
 
 
 def _openers(shards: Shards, method: QuantMethod | None, transposed: tuple[str, ...]) -> Openers:

@@ -35,6 +35,13 @@ def canonical_names(names: Collection[str]) -> dict[str, str]:
     return {name: _canonical(name) for name in kept}
 
 
+def loaded_name(stored: str) -> str:
+    """The name that transformers gives a stored module once it has loaded it."""
+    if _TEXT_MODEL.match(stored) and "lm_head" not in stored:
+        return _TEXT_MODEL.sub("model.language_model.", stored, count=1)
+    return _canonical(f"{stored}.")[:-1]
+
+
 def _canonical(name: str) -> str:
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)

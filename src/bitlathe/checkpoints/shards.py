@@ -101,6 +101,7 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.tensors: dict[str, Raw] = {}
+        self.origins: dict[str, str] = {}  # The stored name of each tensor, once they have been renamed.
         self.metadata: dict[str, str] = {}
         self.files: list[OpenFile] = []
         for path in weight_files(folder):

@@ -12,6 +12,7 @@ from bitlathe.checkpoints.assemble import Rows, assemble
 from bitlathe.checkpoints.bits import unpack
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.methods.groups import grouped
+from bitlathe.checkpoints.names import loaded_name
 from bitlathe.checkpoints.shards import EXPONENTS, FP8, WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
@@ -52,15 +53,21 @@ class CompressedTensors:
                 self._schemes |= dict.fromkeys(
                     _targets(group), _Scheme(group.section("weights"), _activations(settings, group))
                 )
+        self._patterns = sorted(target for target in self._schemes if target.startswith("re:"))
 
     def weight(self, shards: Shards, layer: str) -> Stored:
-        """A layer's weight, by the scheme that targets its name, or else a pattern, or else its class."""
-        patterns = (t for t in sorted(self._schemes) if t.startswith("re:") and re.match(t.removeprefix("re:"), layer))
-        for target in (layer, *patterns, "Embedding" if "embed" in layer else "Linear"):
+        """A layer's weight, by the scheme that targets its name, or else a pattern, or else its class.
+
+        The writer knew the layer by its stored name or by transformers' own, and not by the canonical one.
+        """
+        stored = shards.origins.get(f"{layer}.weight_scale", layer).removesuffix(".weight_scale")
+        names = stored, loaded_name(stored)
+        patterns = (t for name in names for t in self._patterns if re.match(t.removeprefix("re:"), name))
+        for target in (*names, *patterns, "Embedding" if "embed" in layer else "Linear"):
             if target in self._schemes:
                 scheme = self._schemes[target]
                 return replace(scheme.weight(shards, layer), activations=scheme.activations)
-        raise ModelError(f"{layer} is quantised, but no config_groups entry in {self._source} targets it. Mend that.")
+        raise ModelError(f"{stored} is quantised, but no config_groups entry in {self._source} targets it. Mend that.")
 
 
 class _Scheme:
