@@ -246,6 +246,11 @@ def test_a_familys_tokenizer_matches_its_class_in_transformers(name, keys, tmp_p
         assert ours.decode(ours.encode(text)) == text
 
 
+def test_gemma_4_starts_with_bos_even_if_an_early_file_says_not(tmp_path):
+    keys = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.bos_token_id": 5}
+    assert Tokenizer(opened(write(tmp_path / "m.gguf", KEYS | BYTES | keys))).encode("ab") == [5, 258]
+
+
 def load(path):
     """All that comes before compiling."""
     checkpoint = opened(path)

@@ -178,6 +178,13 @@ def test_layers_that_only_draft_tokens_are_left_out(tmp_path):
     assert opened(path).config.values == opened(plain).config.values
 
 
+def test_the_settings_of_a_vision_tower_are_ignored(tmp_path):
+    conversion = converted("gemma3_text")
+    plain = conversion.write(tmp_path / "plain.gguf")
+    conversion.keys |= {"mm.tokens_per_image": 256, "vision.block_count": 27}
+    assert opened(conversion.write(tmp_path / "m.gguf")).config.values == opened(plain).config.values
+
+
 UP = "blk.1.ffn_up_exps.weight"
 
 

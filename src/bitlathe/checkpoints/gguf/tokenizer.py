@@ -161,10 +161,12 @@ class Vocabulary:
     def _ends(self, adds_bos: bool) -> Json:
         """The post-processor, which puts BOS and EOS around a raw prompt if the file asks for them."""
         defaults = {"bos": adds_bos and self._role("bos") is not None, "eos": False}
+        # Early files of Gemma 4 deny the BOS that it needs, so llama.cpp too overrides them.
+        needed = {"bos"} if self._is_gemma and defaults["bos"] else ()
         ends = {
             role: self._roles.index(f"{role}_token_id", len(self._tokens))
             for role, default in defaults.items()
-            if self.settings.flag(f"add_{role}_token", default)
+            if self.settings.flag(f"add_{role}_token", default) or role in needed
         }
         before, after = ([{"SpecialToken": {"id": role, "type_id": 0}}] * (role in ends) for role in defaults)
         first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")

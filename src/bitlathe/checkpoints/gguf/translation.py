@@ -20,6 +20,7 @@ _MOST_EXPERTS: Final = 1 << 14
 _GGUF_NAME: Final = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(.+?)(\.weight|\.bias)?")
 _EXPERT: Final = re.compile(r"(?<=\.experts\.)[0-9]+")
 _PREDICTORS: Final = "nextn_predict_layers"  # The last layers, which only draft further tokens.
+_TOWERS: Final = ("vision.", "mm.")  # A file of the text model alone may keep the settings of these.
 # A key that an architecture does not declare is refused, unless it has one of these values.
 _HARMLESS: Final[dict[str, tuple[Any, ...]]] = {
     "attention.causal": (True,),
@@ -50,7 +51,7 @@ class Translation:
         self.file, self.settings = file, settings
         known = {*self.keys.values(), *self.other_keys, "block_count", _PREDICTORS}
         for key in settings.values:
-            if key not in known:
+            if key not in known and not key.startswith(_TOWERS):
                 settings.require(key, *_HARMLESS.get(key, (None,)))
         self._blocks = settings.count("block_count")
         if self._blocks > _MOST_LAYERS:
