@@ -142,8 +142,9 @@ def test_an_adapter_of_a_model_with_a_vision_tower_is_merged_into_its_text_model
     import peft
 
     save_model(tmp_path, model := wrapped_model("gemma3"))
+    model.resize_token_embeddings(264, mean_resizing=False)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    adapted.save_pretrained(tmp_path)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
     expected = reference_logits(adapted.requires_grad_(False), TOKENS)
     np.testing.assert_allclose(bl.LLM(tmp_path).logits(TOKENS), expected, atol=1e-4, rtol=0)
 

@@ -39,7 +39,10 @@ class Adapted(Checkpoint):
         self.base, self._own, self._lora = base, Folder(folder), Lora(settings, OpenFile(weights))
         self.config = base.config
         if vocabulary := self._lora.vocabulary():
-            self.config = replace(base.config, values={**base.config.values, "vocab_size": vocabulary})
+            resized: dict[str, object] = {"vocab_size": vocabulary}
+            if "text_config" in base.config:
+                resized = {"text_config": {**base.config.section("text_config").values, **resized}}
+            self.config = replace(base.config, values={**base.config.values, **resized})
 
     def has(self, file: str) -> bool:
         return self._holder(file).has(file)

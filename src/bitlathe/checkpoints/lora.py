@@ -57,10 +57,12 @@ class Lora:
             if not (match := _NAME.fullmatch(name)) or raw.dtype not in WIDE_FLOATS or len(raw.shape) not in (1, 2):
                 raise self.unknown(name)
             self.modules.setdefault(match["module"], {})[match["part"]] = raw
+        names = canonical_names([f"{module}." for module in self.modules])
+        self.names = {old[:-1]: new[:-1] for old, new in names.items()}  # The canonical one of each text module.
 
     def vocabulary(self) -> int | None:
         """The number of rows of the embedding, if the adapter has its own. Training may have added tokens."""
-        embeddings = (self.modules.get(name.removesuffix(".weight"), {}) for name in _EMBEDDINGS)
+        embeddings = (self.modules[module] for module, name in self.names.items() if f"{name}.weight" in _EMBEDDINGS)
         return next((raw.shape[0] for parts in embeddings for part, raw in parts.items() if "lora_" not in part), None)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
@@ -93,8 +95,7 @@ class MergedTensors(Tensors):
         self._is_gpt2 = any(name.endswith(".c_attn.weight") for name in self._adapted)
         # A GPT-2 that was saved without its head has no prefix.
         prefix = "transformer." if "wte.weight" in base else ""
-        names = canonical_names([f"{module}." for module in lora.modules])
-        self._names = {old[:-1]: new[:-1].removeprefix(prefix) for old, new in names.items()}
+        self._names = {module: name.removeprefix(prefix) for module, name in lora.names.items()}
         embedding = next((name for name in _EMBEDDINGS if name in base), _EMBEDDINGS[0])
         shared = [name for name in (embedding, _HEAD) if name in base]
         if is_tied and len(shared) == 1:
