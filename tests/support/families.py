@@ -116,6 +116,8 @@ QWEN_VL = SHARED | {"rope_parameters": {"mrope_section": [4, 2, 2], "mrope_inter
 WRAPPED = {
     "gemma3": ("gemma3_text", TOWER),
     "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "gemma4_unified": ("gemma4_unified_text", {}),
+    "lfm2_vl": ("lfm2", TOWER),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_vl": ("qwen3_vl_text", QWEN_TOWER),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER),
