@@ -123,6 +123,23 @@ def test_merged_constants_give_numpys_results(target, rows, weights, activations
         assert not device.history[-1][1].conflicted()
 
 
+@sweep_over(("activations", "name"), [("int8", "sm_89"), ("nvfp4", "sm_120a")])
+def test_a_norm_finds_its_rows_scales_and_rounds_by_them_in_one_kernel(activations, name):
+    g, x, gain = Graph(), array("x", f32, Size("rows"), 256), array("gain", f32, 256)
+    w, values = array("w", f32, 32, 256), normal(3, 256) * np.float32([[1], [9], [0.1]])
+    y = g.output(nn.linear(g, nn.rms_norm(g, x, gain, 1), w))
+    given = {"constants": [w], "weights": weight_format(activations), "activations": activation_format(activations)}
+    first = plan_for(g, name, **given).steps[0].name
+    assert first.startswith("inverse_rms + ") and first.endswith("values")
+
+    compiled = compile_graph(g, "layer", find_target(f"emulate:{name}"), Lowering(**given))
+    compiled.prepare({w: (matrix := normal(32, 256))})
+    compiled({x: values, gain: np.ones(256, np.float32), y: (found := np.empty((3, 32), np.float32))}, 1)
+    normed = values / np.sqrt(np.mean(values * values, axis=1, keepdims=True) + 1)
+    rounded = np.vstack([decode(encode(row[None], given["activations"], "nearest")) for row in normed])
+    np.testing.assert_allclose(found, rounded @ decode(encode(matrix, given["weights"])).T, atol=1e-3)
+
+
 def test_independent_kernels_share_a_launch_and_a_later_write_waits_for_them():
     g, rows = Graph(), Size("rows")
     inputs = [array("x", f32, rows, width) for width in (3, 200, 5)]

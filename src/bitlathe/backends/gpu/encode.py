@@ -1,6 +1,7 @@
 """Activations rounded and stored for a GPU's instruction, as definitions that fuse into their neighbours."""
 
 from collections.abc import Callable
+from functools import partial
 
 from bitlathe.backends.gpu.activations import scales_totals, source_column, warp_instruction
 from bitlathe.decode.lanewise import (
@@ -14,7 +15,7 @@ from bitlathe.decode.lanewise import (
     value_of,
 )
 from bitlathe.graph.groups import Encode
-from bitlathe.ir.compute import Compute, reduce, scatter
+from bitlathe.ir.compute import Compute, compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, minimum, select
 from bitlathe.ir.functions import is_nan
 from bitlathe.ir.types import f32, float_type, i32, u32
@@ -46,7 +47,6 @@ def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
 
     def scale(group: Expr, row: Expr) -> Expr:
         """Where the outer scale is left to the totals, it is left out here."""
-        row = minimum(row, last)
         largest = peak(row, group * layout.group, layout.group)
         if not instruction.scales and not scales_totals(layout):
             return scale_for(largest, format, outer(row))
@@ -57,13 +57,16 @@ def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
         assert format.scale
         return value_of(code.cast(u32), format.scale.element)
 
+    def stored_scale(group: Expr, row: Expr) -> Expr:
+        return of_rows.output[row] if of_rows else output.scales[group, row]
+
     def operand(row: Expr, place: Expr) -> Expr:
         column = source_column(place, instruction, gpu)
         value, group = given(row, column), column // layout.group
         if not format.is_scaled:
             is_tf32 = element.bits > 16 and instruction is not gpu.fma
             return _nearest_tf32(value) if is_tf32 else value.cast(float_type(element))
-        own = inner_scale(output.scales[row, group]) if instruction.scales else output.scales[group, row]
+        own = inner_scale(output.scales[row, group]) if instruction.scales else stored_scale(group, row)
         ratio = ratio_to(own * output.outer_scales[row] if scales_totals(layout) else own, value)
         if instruction.is_integer:
             return nearest_integer(ratio, element)
@@ -78,13 +81,25 @@ def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
         row = minimum(row, last)
         return reduce(Op.ADD, layout.segment, lambda i: output.values[row, segment * layout.segment + i].cast(i32))
 
-    planes: list[tuple[Buffer, Callable[..., Expr]]] = []
-    if format.has_outer_scale:
-        planes.append((output.outer_scales, outer_scale))
-    if format.is_scaled:
-        planes.append((output.scales, (lambda row, group: scale(group, row)) if instruction.scales else scale))
-    planes += [(output.values, operands), *([(output.totals, total)] if layout.has_totals else [])]
-    return [scatter(plane.shape, lambda *at, plane=plane: plane[at], value) for plane, value in planes]
+    def padded_scale(group: Expr, row: Expr) -> Expr:
+        return stored_scale(group, minimum(row, last)) if of_rows else scale(group, minimum(row, last))
+
+    # A row's only scale is first a plain vector, so that it fuses with a norm before it and with the values.
+    has_one = format.is_scaled and not instruction.scales and output.scales.shape[0] is lift(1)
+    of_rows = compute("scales", output.values.shape[:1], partial(scale, lift(0))) if has_one else None
+    steps = [_filling(output.outer_scales, outer_scale)] if format.has_outer_scale else []
+    values = _filling(output.values, operands)
+    if instruction.scales:
+        steps += _filling(output.scales, lambda row, group: scale(group, row)), values
+    elif of_rows:
+        steps += of_rows, values, _filling(output.scales, padded_scale)
+    else:
+        steps += [_filling(output.scales, padded_scale), values] if format.is_scaled else [values]
+    return [*steps, _filling(output.totals, total)] if layout.has_totals else steps
+
+
+def _filling(plane: Buffer, element: Callable[..., Expr]) -> Compute:
+    return scatter(plane.shape, lambda *at: plane[at], element)
 
 
 def _nearest_tf32(value: Expr) -> Expr:

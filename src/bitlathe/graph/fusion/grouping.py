@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Final
 
 from bitlathe.decode.activations import ActivationLayout, Activations
@@ -93,14 +94,12 @@ class _Grouper:
     def expand_conversions(self) -> None:
         """Where the back end encodes by index expressions, those replace each conversion, and fuse as any others do."""
         if encoding_steps := self.backend.encoding_steps:
-            operations = list[Operation]()
-            for op in self.graph.operations:
-                if isinstance(op, Compute) and op.output.format is not None:
-                    operations += (step for encode in self.encodings(op, op.value) for step in encoding_steps(encode))
-                else:
-                    operations.append(op)
+            conversions = (op for op in self.graph.computes if op.output.format is not None)
+            steps = {id(op): [*chain(*map(encoding_steps, self.encodings(op, op.value)))] for op in conversions}
             # No operation names the planes that a product reads, so they must not seem to be private to their writers.
-            self.take(Graph(operations, self.graph.temporaries))
+            between = {step.output for step in chain(*steps.values())} - self.result.temporaries
+            self.result.temporaries.update(between)
+            self.take(Graph(self.graph.with_changes(steps).operations, self.graph.temporaries | between))
             self.finish_attention()
 
     def finish_attention(self) -> None:
