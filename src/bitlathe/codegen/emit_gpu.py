@@ -1,16 +1,12 @@
 """LLVM text for a GPU's kernel. It takes each parameter by value, and all its shared memory from its launch."""
 
-from typing import Final
-
 from bitlathe.codegen.emit import Emitter
 from bitlathe.codegen.emit_memory import ADDRESS_SPACES
 from bitlathe.codegen.machine import GPU_TRIPLE
 from bitlathe.ir.expr import Buffer, Memory, static
 from bitlathe.ir.stmt import For, Kernel, LoopKind
-from bitlathe.targets.nvidia import REGISTERS, Gpu
+from bitlathe.targets.nvidia import MOST_REGISTERS, REGISTERS, Gpu
 from bitlathe.targets.ptx import TILE_ALIGNMENT
-
-_MOST_REGISTERS: Final = 255
 
 
 def grid_loops(kernel: Kernel) -> tuple[For, For]:
@@ -43,7 +39,7 @@ def emit_gpu(kernel: Kernel, target: Gpu) -> tuple[str, int]:
     out.line("ret void")
 
     count = static(threads.extent)
-    registers = min(REGISTERS // (count * kernel.resident) // 8 * 8, _MOST_REGISTERS)
+    registers = min(REGISTERS // (count * kernel.resident) // 8 * 8, MOST_REGISTERS)
     parts = [
         f'target triple = "{GPU_TRIPLE}"',
         f"@shared = external addrspace(3) global [0 x i8], align {TILE_ALIGNMENT}",

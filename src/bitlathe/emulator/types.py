@@ -17,7 +17,6 @@ INTEGERS: Final = ("u16", "u32", "u64", *SIGNED)
 WORDS: Final = ("u32", "s32", "u64", "s64")
 BITS: Final = ("b16", "b32", "b64")
 FLOATS: Final = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
-ARITHMETIC: Final = (*FLOATS, "f32x2")  # What can be added and multiplied.
 STORABLE: Final = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
 
 # One element of each type. An array of a packed type, such as f16x2, has two elements for each thread.
@@ -34,7 +33,7 @@ ELEMENTS: Final[dict[str, DType]] = {
     **dict.fromkeys(("bf16", "bf16x2"), np.dtype(ml_dtypes.bfloat16)),
     **dict.fromkeys(("e4m3", "e4m3x2"), np.dtype(ml_dtypes.float8_e4m3fn)),
     **dict.fromkeys(("e5m2", "e5m2x2"), np.dtype(ml_dtypes.float8_e5m2)),
-    **dict.fromkeys(("f32", "f32x2", "tf32"), np.dtype(np.float32)),
+    **dict.fromkeys(("f32", "tf32"), np.dtype(np.float32)),
     "f64": np.dtype(np.float64),
 }
 

@@ -18,6 +18,7 @@ from bitlathe.targets.target import Level, Target
 
 MOST_TILE_ROWS: Final = 128  # Of activations. A strip's sums for them take as many of each thread's registers.
 REGISTERS: Final = 1 << 16  # Of a multiprocessor.
+MOST_REGISTERS: Final = 255  # Of a thread.
 RESERVED_SHARED_BYTES: Final = 1024  # What the driver takes for each block.
 _THREADS: Final = spatial(8, 4, axis=Axis.THREAD)  # A warp, over the rows and the depth of an operand.
 

@@ -61,6 +61,9 @@ def test_the_benchmarks_kernels_assemble_with_no_spill_and_no_serial_wgmma(name,
         ("sm_90a", 4096, "int8", "int8", "IGMMA"),
         ("sm_90a", 4096, "fp8_e4m3", "fp8_e4m3", "QGMMA"),
         ("sm_86", 128, "q4_k", "bf16", "HMMA"),
+        ("sm_100", 4096, "nvfp4", "bf16", "HMMA"),
+        ("sm_120a", 4096, "mxfp4", "mxfp4", r"OMMA\.SF"),
+        ("sm_120a", 4096, "mxfp8", "mxfp8", r"QMMA\.SF"),
         ("sm_120a", 1, "nvfp4", "nvfp4", r"OMMA\.SF\S*UE4M3"),
     ],
 )
@@ -102,6 +105,15 @@ def test_dense_attention_assembles_well(tokens, dtype, is_masked, tmp_path):
     (group,) = groups_of(attention_of(q, k, v, mask, not is_masked)[0], "emulate:sm_90a")
     opcode = "HMMA" if dtype == np.float16 else "FFMA"
     assert_assembles_well(launches_at(group, {}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
+
+
+@sweep_over(("sizes", "format"), [((3, 19, 45, 70), "f16"), ((1, 2048, 2048, 2048), "f32")], ids=str)
+def test_products_of_plain_arrays_do_not_spill(sizes, format, tmp_path):
+    formats = dict.fromkeys("XWY", format)
+    explanation = bl.explain(
+        "Y[b,m,n] += X[b,m,k] * W[b,k,n]", sizes=dict(zip("bmnk", sizes, strict=True)), formats=formats, target="sm_90a"
+    )
+    assert assemble(explanation.emit("asm").encode(), "sm_90a", tmp_path).spilled_bytes == 0
 
 
 @sweep_over("m", [1, 4096])

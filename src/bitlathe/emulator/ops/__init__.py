@@ -19,7 +19,7 @@ from bitlathe.emulator.ops import (
     warp,
     wgmma,
 )
-from bitlathe.emulator.types import ARITHMETIC
+from bitlathe.emulator.types import FLOATS
 
 _OPCODES: Final[dict[str, Opcode]] = {
     name: opcode
@@ -31,7 +31,7 @@ _OPCODES: Final[dict[str, Opcode]] = {
 def find_opcode(text: str) -> tuple[str, Opcode, list[str]]:
     """The longest known name that `text` starts with, its decoder, and the modifiers that follow."""
     parts = text.split(".")
-    if parts[0] in floating.OPCODES and parts[-1] in ARITHMETIC:  # Integers have an `add` too.
+    if parts[0] in floating.OPCODES and parts[-1] in FLOATS:  # Integers have an `add` too.
         return parts[0], floating.OPCODES[parts[0]], parts[1:]
     for length in range(len(parts), 0, -1):
         if (name := ".".join(parts[:length])) in _OPCODES:

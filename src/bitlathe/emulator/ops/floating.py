@@ -9,7 +9,7 @@ import numpy as np
 
 from bitlathe.emulator.decoder import Decoder, Opcode, Run
 from bitlathe.emulator.rounding import MODES, flush, rectify, round_to, saturate, sticky_sum
-from bitlathe.emulator.types import ARITHMETIC, ELEMENTS, FLOATS, Array
+from bitlathe.emulator.types import ELEMENTS, FLOATS, Array
 
 _Function: TypeAlias = Callable[..., Array]
 
@@ -23,7 +23,7 @@ def _finish(d: Decoder, function: _Function, type_name: str, arity: int) -> Run:
     steps: list[_Function] = [flush] * flushes
     if d.name in ("add", "sub", "mul", "fma", "mad") and type_name in ("f16", "f16x2", "f32") and d.flag("sat"):
         steps.append(saturate)
-    if d.name == "fma" and "16" in type_name and d.flag("relu"):
+    if d.name == "fma" and type_name not in _WIDE and d.flag("relu"):
         steps.append(rectify)
 
     def modified(*operands: Array) -> Array:
@@ -41,17 +41,11 @@ def _rounded(exact: _Function, type_name: str, mode: str) -> _Function:
 
 
 def _modes(type_name: str) -> tuple[str, ...]:
-    return MODES if type_name.startswith("f32") else ("rn",)
-
-
-def _arithmetic_type(d: Decoder) -> str:
-    if (type_name := d.choice(*ARITHMETIC)) == "f32x2":
-        d.require(100)
-    return type_name
+    return MODES if type_name == "f32" else ("rn",)
 
 
 def _basic(function: _Function, d: Decoder) -> Run:
-    type_name = _arithmetic_type(d)
+    type_name = d.choice(*FLOATS)
     if type_name.startswith("bf16"):
         d.require(90)
     mode = d.optional(*_modes(type_name)) or "rn"
@@ -74,7 +68,7 @@ def _fused_double(a: Array, b: Array, c: Array) -> Array:
 
 
 def _fused(d: Decoder) -> Run:
-    type_name = _arithmetic_type(d)
+    type_name = d.choice(*FLOATS)
     mode = d.choice(*_modes(type_name))
     narrow = _rounded(lambda a, b, c: sticky_sum(a * b, c, mode), type_name, mode)  # The product is exact.
     return _finish(d, _fused_double if type_name == "f64" else narrow, type_name, 3)

@@ -12,11 +12,21 @@ from itertools import product
 from typing import Final
 
 from bitlathe.ir.expr import ceil_div, round_up
-from bitlathe.targets.nvidia import MOST_TILE_ROWS, REGISTERS, RESERVED_SHARED_BYTES, Gpu, WarpInstruction
+from bitlathe.targets.nvidia import (
+    MOST_REGISTERS,
+    MOST_TILE_ROWS,
+    REGISTERS,
+    RESERVED_SHARED_BYTES,
+    Gpu,
+    WarpInstruction,
+)
+from bitlathe.targets.ptx import COPY_BYTES
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
 _OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
 _MOST_STAGES: Final = 6
+_DEEPEST: Final = 256  # The columns of a step.
+_DEEPEST_GATHERED: Final = 64  # Each element that a thread gathers in a step may need an address of its own.
 # Rows times columns that are unrolled for a warp's f32 arithmetic. Tensor cores take 8 times as many.
 _LONGEST_STEP: Final = 4096
 _LONGEST_SUM: Final = 1 << 15  # The columns that one block adds up. Its f32 accumulators would drift over more.
@@ -24,7 +34,7 @@ _ISSUED: Final = 100  # The operations that a multiprocessor's threads keep up i
 _MEMORY_LATENCY: Final = 1000
 _STEP_CYCLES: Final = 100  # Its barrier, and the wait for its first operands and its last products.
 _STEP_OPERATIONS: Final = 40  # Of each thread, for a step's addresses, copies and barrier.
-_EXPOSED: Final = 0.1  # Of the lesser of arithmetic and copying, the share that the other does not hide.
+_EXPOSED: Final = 0.1  # Of the lesser of two kinds of work that overlap, the share that the other does not hide.
 _SHARING_CYCLES: Final = 2500  # The fences and the ticket of a tile that several blocks share.
 
 
@@ -98,13 +108,14 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     on_tensor_cores, by_groups = bool(problem.instruction.types), problem.by_warp_groups
     least = problem.instruction.height
     sums_per_row = 1 + bool(problem.factors) if on_tensor_cores else gpu.fma.weights.layout.fragment.shape[0]
-    # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
-    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
+    # The others need more registers beside their sums: for addresses, offsets, scales or operands in f32.
+    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2 and not problem.instruction.scales
     most = MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2)
     counts = [
         rows for rows in (least << n for n in range(8)) if rows <= most and (rows == least or rows < 2 * problem.rows)
     ]
-    depths = [depth for depth in (problem.unit << n for n in range(3)) if problem.columns % depth == 0 and depth <= 256]
+    deepest = _DEEPEST if problem.is_packed else _DEEPEST_GATHERED
+    depths = [each for each in (problem.unit << n for n in range(3)) if problem.columns % each == 0 and each <= deepest]
     for warps, rows, depth, resident in product((4, 8), counts, depths or [problem.unit], (1, 2, 3, 4)):
         tiling = Tiling(warps, rows, depth, 2, resident, (warps + gpu.warp_group * by_groups) * gpu.warp, by_groups)
         room = gpu.capacity(0) // resident - 3 * RESERVED_SHARED_BYTES  # With barriers, and what alignment wastes.
@@ -112,7 +123,9 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
         # A block that is alone can hand its producers' registers to the warps that multiply.
         threads = warps * gpu.warp if resident == 1 else tiling.threads
         registers = rows * (sums_per_row + 4 * (not on_tensor_cores)) + _OTHER_REGISTERS
-        fits = registers * threads * resident <= REGISTERS
+        if problem.is_packed and not by_groups:  # Each of a thread's copies of activations has an address of its own.
+            registers += 2 * int(rows * depth * problem.instruction.activation_bytes) // (COPY_BYTES * tiling.threads)
+        fits = registers <= MOST_REGISTERS and registers * threads * resident <= REGISTERS
         if stages >= 2 and fits and (rows == least or rows * depth <= _LONGEST_STEP * (8 if on_tensor_cores else 1)):
             yield replace(tiling, stages=stages)
 
@@ -147,7 +160,9 @@ def cycles(problem: Problem, tiling: Tiling, partition: WorkPartition, gpu: Gpu)
     weights, per_unit = tiling.warps * problem.strip * tiling.depth, gpu.levels[1].bandwidth / gpu.multiprocessors
     multiplying = weights * tiling.rows / problem.instruction.per_cycle
     decoding = (weights * (problem.decode + 0.25) + tiling.warps * gpu.warp * _STEP_OPERATIONS) / _ISSUED
-    arithmetic = max(multiplying, decoding) if problem.instruction.types else multiplying + decoding
+    arithmetic = max(multiplying, decoding) + min(multiplying, decoding) * (
+        _EXPOSED if problem.instruction.types else 1
+    )
     # Two warps on each of the four schedulers hide most of each other's waits.
     arithmetic *= together / min(together * tiling.warps / 8, 1) ** 0.5
     streaming = memory_bytes(problem) / gpu.levels[-1].bandwidth

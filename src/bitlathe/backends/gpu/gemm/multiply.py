@@ -17,7 +17,7 @@ from bitlathe.backends.gpu.gemm.stages import Stages
 from bitlathe.decode.grid import grid_of
 from bitlathe.ir.expr import Expr, Memory, ceil_div, fma, iota, lift, minimum, pick, select
 from bitlathe.ir.layout import Axis, repeat
-from bitlathe.ir.types import DType, Kind, boolean, f32, u32
+from bitlathe.ir.types import DType, Kind, boolean, f32, i64, u32
 from bitlathe.targets import ptx
 
 _IN_FLIGHT: Final = 2  # Products. The operands of each hold their registers until it ends.
@@ -37,6 +37,8 @@ class Multiplier(ABC):
         w, decoded = work.view.w.decoder, work.w.at(Memory.REGISTER)
         assert decoded
         self.rows, self.instruction, self.layout = work.tiling.rows, work.instruction, decoded.layout
+        # Pinned, or every address of the epilogue would leave the loop over the pieces, and hold registers throughout.
+        self.thread = thread = self.k.let("thread", ptx.pinned(thread.cast(u32)).cast(i64), below=work.tiling.threads)
         self.warp, self.lane = thread // self.instruction.warp, thread % self.instruction.warp
         self.row, self.column = self.layout.coordinates({Axis.THREAD: self.lane})  # Its fragment's first, in a run.
         self.strip, (self.lanes, self.columns) = work.strip(piece, self.warp), self.layout.fragment.shape
