@@ -26,7 +26,7 @@ from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.nvidia import GPUS, Gpu
 
 SHAPE: Final = 14336, 4096
-AIMS: Final = {"int4_g128": 3, "q4_k": 4.5, "nf4": 4.5, "mxfp4": 4.5, "nvfp4": 4.5}
+AIMS: Final = {"int4_g128": 3, "int4_g32": 3, "q4_k": 4.5, "nf4": 4.5, "mxfp4": 4.5, "nvfp4": 4.5}
 _WEIGHTS_PER_PRODUCT: Final = 8  # A thread's share of an operand of 16 x 16.
 
 

@@ -76,6 +76,7 @@ class Gpu(Target):
     instructions: tuple[WarpInstruction, ...]  # The first is the f32 multiply-add.
     warp_group: int = 0  # The warps that share a `wgmma`, if it has that and the copy engine that feeds it.
     ptx_version: int = 84  # The first that has all it needs, times ten.
+    most_tile_rows: int = MOST_TILE_ROWS  # Fewer where ptxas would spill with so many.
     device: int | None = None  # The driver's number for the card. None if there is no card.
 
     def __post_init__(self) -> None:
@@ -202,20 +203,24 @@ def _levels(multiprocessors: int, shared_kib: int, cache_mib: int, memory_bytes_
     )
 
 
-_ADA: Final = multiply_add(128), *_tensor_cores(256, True)
+def _gpu(name: str, levels: tuple[Level, ...], gigahertz: float, *instructions: WarpInstruction, **more: int) -> Gpu:
+    return Gpu(name, levels, gigahertz, architecture=name, instructions=instructions, **more)
+
 
 # With the sizes of an A100, an RTX 3090, an RTX 4090, an H100, a B200 and an RTX 5090. A card's own replace them.
+_FMA: Final = multiply_add(128)
 GPUS: Final = {
-    name: Gpu(name, levels, gigahertz, architecture=name, instructions=instructions, warp_group=group, ptx_version=isa)
-    for name, levels, gigahertz, instructions, group, isa in [
-        ("sm_80", _levels(108, 164, 40, 1100), 1.41, (multiply_add(64), *_tensor_cores(1024, False)), 0, 84),
-        ("sm_86", _levels(82, 100, 6, 550), 1.7, (multiply_add(128), *_tensor_cores(256, False)), 0, 84),
-        ("sm_89", _levels(128, 100, 72, 400), 2.5, _ADA, 0, 84),
-        ("sm_90a", _levels(132, 228, 50, 1750), 1.75, (multiply_add(128), *_tensor_cores(2048, True)), 4, 84),
-        ("sm_100", _levels(148, 228, 126, 4000), 1.95, (multiply_add(128), *_tensor_cores(1024, True)), 0, 86),
-        ("sm_120a", _levels(170, 100, 96, 740), 2.4, (*_ADA, *_block_scaled(512)), 0, 87),
+    gpu.name: gpu
+    for gpu in [
+        _gpu("sm_80", _levels(108, 164, 40, 1100), 1.41, multiply_add(64), *_tensor_cores(1024, False)),
+        _gpu("sm_86", _levels(82, 100, 6, 550), 1.7, _FMA, *_tensor_cores(256, False)),
+        _gpu("sm_89", _levels(128, 100, 72, 400), 2.5, _FMA, *_tensor_cores(256, True)),
+        _gpu("sm_90a", _levels(132, 228, 50, 1750), 1.75, _FMA, *_tensor_cores(2048, True), warp_group=4),
+        _gpu("sm_100", _levels(148, 228, 126, 4000), 1.95, _FMA, *_tensor_cores(1024, True), ptx_version=86),
+        _gpu("sm_120a", _levels(170, 100, 96, 740), 2.4, _FMA, *_tensor_cores(256, True), *_block_scaled(512),
+             ptx_version=87, most_tile_rows=64),
     ]
-}
+}  # fmt: skip
 
 
 def architectures_for(capability: tuple[int, int]) -> list[str]:

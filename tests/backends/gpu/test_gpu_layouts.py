@@ -1,5 +1,6 @@
 """A GPU's code follows its records: the instructions' layouts, the levels' granules and the width of a warp."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -135,7 +136,8 @@ def test_a_wider_warp_takes_a_taller_strip():
     gpu = with_warp(64)
     launch = linear_launches(M, N, K, "int4_g32", "f32", gpu)[-1]
     assert gpu.warp == 64 and launch.tiles["warp"]["n"] == 64
-    assert "thread // 64" in show(launch.kernel) and "thread // 64" not in show(kernel_on(ADA, "int4_g32", "f32"))
+    warp = re.compile(r"thread\S* // 64")
+    assert warp.search(show(launch.kernel)) and not warp.search(show(kernel_on(ADA, "int4_g32", "f32")))
 
 
 def test_a_narrower_warp_multiplies_and_reduces():

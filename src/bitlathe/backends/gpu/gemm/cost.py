@@ -23,7 +23,7 @@ from bitlathe.targets.nvidia import (
 from bitlathe.targets.ptx import COPY_BYTES
 
 _LARGEST_BATCH: Final = 4096  # More rows than this take its tile.
-_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds four activations.
+_OTHER_REGISTERS: Final = 96  # For operands, decoding and addresses. In f32, each row also holds some activations.
 _MOST_STAGES: Final = 6
 _DEEPEST: Final = 256  # The columns of a step.
 _DEEPEST_GATHERED: Final = 64  # Each element that a thread gathers in a step may need an address of its own.
@@ -108,9 +108,9 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     on_tensor_cores, by_groups = bool(problem.instruction.types), problem.by_warp_groups
     least = problem.instruction.height
     sums_per_row = 1 + bool(problem.factors) if on_tensor_cores else gpu.fma.weights.layout.fragment.shape[0]
-    # The others need more registers beside their sums: for addresses, offsets, scales or operands in f32.
-    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2 and not problem.instruction.scales
-    most = MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2)
+    # The others need more registers beside their sums: for addresses, for offsets, or for operands in f32.
+    is_lean = on_tensor_cores and problem.is_packed and problem.factors < 2
+    most = min(MOST_TILE_ROWS // sums_per_row // (1 if is_lean else 2), gpu.most_tile_rows)
     counts = [
         rows for rows in (least << n for n in range(8)) if rows <= most and (rows == least or rows < 2 * problem.rows)
     ]

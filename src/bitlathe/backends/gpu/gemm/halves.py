@@ -16,7 +16,7 @@ from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0, Element, Float, Int, code_values
 from bitlathe.formats.format import BF16, F16, Format
 from bitlathe.ir.expr import Expr, Intrinsic, fma, lift, maximum, minimum
-from bitlathe.ir.types import DType, bf16, f32, float_type
+from bitlathe.ir.types import DType, bf16, f32, float_type, u32
 from bitlathe.targets import ptx
 
 # Takes an f32 for each row, several times over. Gives each as a 16-bit float, twice for each of the thread's rows.
@@ -24,7 +24,7 @@ Spread: TypeAlias = Callable[..., Sequence[Expr]]
 
 _EACH_HALF: Final = 0x00010001
 _LEAST_HALF: Final = 2.0**-24
-_MOST_REST: Final = 4  # The furthest that an f16 lies from its nearest bf16, in its own last places.
+_MOST_REST: Final = 7  # What an f16 has beyond a bf16's bits, in its own last places.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,8 @@ class Halves:
         if scale is None:
             return levels
         if self._splits_half:
-            high, low = spread(rounded := scale.cast(bf16).cast(f32), scale - rounded)
+            upper = (scale.bitcast(u32) & 0xFFFF0000).bitcast(f32)
+            high, low = spread(upper, scale - upper)
             return [_fma(level, high, _fma(level, low)) for level in levels]
         factors = spread(scale) if scaling.minimum is None else spread(scale, scaling.minimum)
         return [_fma(level, *factors) for level in levels]
