@@ -107,7 +107,8 @@ def test_dense_attention_assembles_well(tokens, dtype, is_masked, tmp_path):
     assert_assembles_well(launches_at(group, {}, GPUS["sm_90a"]), GPUS["sm_90a"], tmp_path, opcode)
 
 
-@sweep_over(("sizes", "format"), [((3, 19, 45, 70), "f16"), ((1, 2048, 2048, 2048), "f32")], ids=str)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("sizes", "format"), [((3, 19, 45, 70), "f16"), ((1, 2048, 2048, 2048), "f32")], ids=str)
 def test_products_of_plain_arrays_do_not_spill(sizes, format, tmp_path):
     formats = dict.fromkeys("XWY", format)
     explanation = bl.explain(

@@ -72,7 +72,6 @@ def llama(tmp_path_factory):
         (GPU_TARGETS[0], None, None, 1e-4),
         (GPU_TARGETS[-2:][0], "nf4", "f32", 2e-3),
         (NEWEST, "int4_g32", "f16", 2e-2),
-        *((target, "nvfp4", "bf16", 0.1) for target in EVERY_GPU if target not in GPU_TARGETS),
     ],
 )
 def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations, tolerance):
@@ -81,6 +80,12 @@ def test_a_tiny_llama_gives_the_cpus_logits(llama, target, weights, activations,
     np.testing.assert_allclose(
         bl.LLM(llama, weights, activations=activations, target=target).logits(tokens), expected, atol=tolerance
     )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", [name for name in EVERY_GPU if name not in GPU_TARGETS])
+def test_it_does_on_the_other_generations_too(llama, target):
+    test_a_tiny_llama_gives_the_cpus_logits(llama, target, "nvfp4", "f16", 2e-2)
 
 
 @pytest.mark.sweep

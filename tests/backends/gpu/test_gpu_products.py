@@ -145,6 +145,7 @@ def test_block_scaled_formats_take_the_instruction_that_applies_their_scales(
         ("fp8_e4m3", "fp8_e4m3", 3),
     ],
 )
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", [name for name in EVERY_GPU if name not in GPU_TARGETS])
 def test_the_other_generations_match_numpy_too(target, format, activations, m):
     check(weights(format), activations, target, rows=[m])
@@ -171,7 +172,7 @@ def test_f16_meets_bf16_on_tensor_cores_and_neither_is_rounded_to_the_other(targ
 
 
 @pytest.mark.parametrize("x", ["f16", "bf16"])
-@pytest.mark.parametrize("w", ["f16", "bf16", "q4_k"])
+@sweep_over("w", ["f16", "bf16", "q4_k"])
 def test_no_product_of_16_bit_floats_is_left_to_the_multiply_add(x, w):
     report = bl.explain(
         "Y[m,n] += X[m,k] * W[n,k]", sizes=dict.fromkeys("mnk", 256), formats={"X": x, "W": w}, target="sm_80"
