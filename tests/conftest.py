@@ -15,7 +15,7 @@ settings.register_profile("seeded", SEEDED)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
 
-TARGET_NAMES = {"GPU_TARGETS", "NEWEST"}  # Those of gpus.py, which stand for the card under `pytest -m gpu`.
+TARGET_NAMES = {"GPU_TARGETS", "MIDDLE", "NEWEST"}  # Those of gpus.py, which stand for the card under `pytest -m gpu`.
 
 
 def pytest_configure(config):

@@ -20,6 +20,7 @@ from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
+from tests.support.gpus import GPU_TARGETS, MIDDLE, NEWEST
 from tests.support.lowering import groups_of
 
 sweep = pytest.mark.sweep
@@ -28,7 +29,7 @@ sweep = pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "width", "count"),
     [
-        *((target, *sizes) for target in (None, "emulate:sm_89") for sizes in [(5, 5), (70, 6)]),
+        *((target, *sizes) for target in (None, MIDDLE) for sizes in [(5, 5), (70, 6)]),
         (None, 128256, 1),
         *(pytest.param(None, *sizes, marks=sweep) for sizes in [(50257, 64), (4097, 3), (4096, 128), (129, 128)]),
     ],
@@ -44,7 +45,7 @@ def test_top_k_agrees_with_a_stable_sort_on_ties_zeros_infinities_and_nan(target
     np.testing.assert_array_equal(arrays[chosen], expected)
 
 
-@pytest.mark.parametrize("target", [None, "emulate:sm_89"])
+@pytest.mark.parametrize("target", [None, MIDDLE])
 def test_the_sort_is_stable_and_its_runs_cover_the_rows(target):
     g, keys = Graph(), array("keys", i64, Size("rows"), 3)
     runs = sort_into_runs(g, keys, 70)
@@ -107,14 +108,14 @@ def routed(tokens, popular=False):
     ("target", "weights", "activations"),
     [
         (None, "int4_g32", "int8_g32"),
-        ("emulate:sm_89", "int4_g32", "f16"),
+        (MIDDLE, "int4_g32", "f16"),
         pytest.param(None, "f32", "f32", marks=sweep),
         pytest.param(None, "uint4_g64", "int8_g32", marks=sweep),
         pytest.param(None, "mxfp4", "f32", marks=sweep),
         pytest.param("emulate:graniterapids", "int8_g32", "int8_g32", marks=sweep),
-        pytest.param("emulate:sm_90a", "int4_g32", "f16", marks=sweep),
-        pytest.param("emulate:sm_90a", "uint4_g32", "int8_g32", marks=sweep),
-        pytest.param("emulate:sm_80", "f32", "f32", marks=sweep),
+        pytest.param(NEWEST, "int4_g32", "f16", marks=sweep),
+        pytest.param(NEWEST, "uint4_g32", "int8_g32", marks=sweep),
+        pytest.param(GPU_TARGETS[0], "f32", "f32", marks=sweep),
     ],
 )
 def test_a_grouped_product_agrees_with_numpy(target, weights, activations):

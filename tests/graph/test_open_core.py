@@ -25,6 +25,7 @@ from bitlathe.ir.types import f32, i32, i64
 from bitlathe.ir.walk import applied
 from bitlathe.targets.host import describe_target, find_target
 from tests.support.arrays import normal
+from tests.support.gpus import MIDDLE
 from tests.support.lowering import groups_of
 
 INT8 = activation_format("int8_g32")
@@ -55,7 +56,7 @@ class RunningSum(Operation):
         return k.block()
 
 
-@pytest.mark.parametrize("target", [None, "emulate:sm_89"])
+@pytest.mark.parametrize("target", [None, MIDDLE])
 def test_a_new_operation_runs_and_takes_its_producer_as_a_prologue(target):
     g, x = Graph(), array("x", f32, 5, 40)
 

@@ -36,7 +36,7 @@ CARD_TARGETS = card_targets()
 _ON_CARD = CARD_TARGETS if os.environ.get("TEST_ON_CARD") else []
 EVERY_GPU = _ON_CARD or [f"emulate:{name}" for name in GPUS]
 GPU_TARGETS = _ON_CARD or [f"emulate:{name}" for name in ("sm_80", "sm_89", "sm_90a")]  # One of each kind.
-NEWEST = GPU_TARGETS[-1]
+MIDDLE, NEWEST = GPU_TARGETS[len(GPU_TARGETS) // 2], GPU_TARGETS[-1]
 
 
 def linear_launches(m, n, k, weights, activations, gpu):
