@@ -116,6 +116,7 @@ def test_deepseek_runs_its_fp8_blocks(tmp_path):
 
 
 FUSED = "model.layers.1.block_sparse_moe.input_linear.weight"
+TRANSPOSED = f"{LAYER}.gate_up_proj"
 SINGLE = "model.layers.1.block_sparse_moe.experts.4."
 
 
@@ -132,6 +133,7 @@ SINGLE = "model.layers.1.block_sparse_moe.experts.4."
         ("granitemoe", lambda t: t | {FUSED: t[FUSED][:, 0, 0]}, "cannot be cut into gate and up"),
         ("granitemoe", lambda t: t | {FUSED: t[FUSED].unflatten(2, (2, 32))}, r"has shape \(64, 2, 32\)"),
         ("granitemoe", lambda t: t | {FUSED: t[FUSED].repeat(2, 1, 1)}, "which the model .* does not use"),
+        ("gpt_oss", lambda t: t | {TRANSPOSED: t[TRANSPOSED].to(torch.float8_e4m3fn)}, "quantised experts that are"),
     ],
 )
 def test_missing_or_misshapen_experts_get_one_clear_message(name, change, message, tmp_path):

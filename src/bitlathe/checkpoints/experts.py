@@ -13,14 +13,14 @@ from bitlathe.errors import FormatError, ModelError
 
 _STACKED: Final = re.compile(r"(.+\.experts)\.((?:gate_up|down)_proj\..+)")
 _SINGLE: Final = re.compile(r"(.+\.experts\.\d+)\.(gate_up|down)_proj\.(weight|bias)")
-_MOST_EXPERTS: Final = 1 << 14
+MOST_EXPERTS: Final = 1 << 14
 
 
 def unstacked(name: str, raw: Raw) -> Iterator[tuple[str, Raw]]:
     """Each expert's slice of a tensor that stacks them along its first axis. Any other tensor stays whole."""
     if not (match := _STACKED.fullmatch(name)):
         yield name, raw
-    elif not raw.shape or not 0 < raw.shape[0] <= _MOST_EXPERTS:
+    elif not raw.shape or not 0 < raw.shape[0] <= MOST_EXPERTS:
         raise ModelError(f"{name} has shape {raw.shape}, whose first axis cannot be the experts. Download it again.")
     else:
         yield from ((f"{match[1]}.{expert}.{match[2]}", raw.at(expert)) for expert in range(raw.shape[0]))
@@ -31,6 +31,11 @@ def unfused(openers: Openers, shards: Shards, is_interleaved: bool) -> Iterator[
 
     def outputs(name: str, half: int | None) -> Stored:
         is_transposed = name.endswith(".weight") and _is_transposed(name.rsplit(".", 2)[0], shards.tensors)
+        if is_transposed and shards.tensors[name].dtype not in WIDE_FLOATS:
+            raise FormatError(
+                "quantised experts that are stored as [inputs, outputs] are not implemented. "
+                "Use the unquantised model, or a GGUF file of it."
+            )
         stored = shards.get(name, WIDE_FLOATS).transposed() if is_transposed else openers[name]()
         if half is None:
             return stored

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, Final, TypeAlias
 
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.experts import MOST_EXPERTS
 from bitlathe.checkpoints.gguf.file import File
 from bitlathe.checkpoints.gguf.views import View
 from bitlathe.checkpoints.stored import Stored
@@ -16,7 +17,6 @@ Names: TypeAlias = Mapping[str, str]
 Step: TypeAlias = Callable[[View], View]
 
 _MOST_LAYERS: Final = 1024
-_MOST_EXPERTS: Final = 1 << 14
 _GGUF_NAME: Final = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(.+?)(\.weight|\.bias)?")
 _EXPERT: Final = re.compile(r"(?<=\.experts\.)[0-9]+")
 _PREDICTORS: Final = "nextn_predict_layers"  # The last layers, which only draft further tokens.
@@ -141,7 +141,7 @@ class Translation:
 
     def _count_experts(self, own: str) -> int:
         settings, shape = self.settings, self.file.tensors[own].shape
-        count = settings.index("expert_count", _MOST_EXPERTS + 1)
+        count = settings.index("expert_count", MOST_EXPERTS + 1)
         if len(shape) < 2 or shape[0] != count:
             raise ModelError(
                 f"{own} in {settings.source} has shape {shape}, but {settings.spell('expert_count')} says that it "
