@@ -2,6 +2,7 @@
 
 import shutil
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.timing import streamed_bytes
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.targets.host import host
 from tests.support.c_callers import CALLER, GENERATOR
@@ -83,6 +85,13 @@ def test_values_of_any_magnitude_survive_an_f16_cache(name, large, small, tmp_pa
     model.model.layers[1].get_submodule(small).weight /= 2.0**20
     logits = bl.LLM(save_model(tmp_path, model), cache="f16").logits(TOKENS)
     np.testing.assert_allclose(logits, reference_logits(model, TOKENS), atol=0.02)
+
+
+def test_a_token_streams_only_its_own_experts(saved):
+    net = Engine(saved("granitemoe"), Precision()).network(Precision())[0]
+    attention, router, expert, head = 2 * 64 * (64 + 32), 6 * 64, 3 * 64 * 64, 258 * 64
+    batcher = SimpleNamespace(runner=SimpleNamespace(net=net))
+    assert streamed_bytes(batcher) == 4 * (2 * (attention + router + 2 * expert) + head)
 
 
 def greedy(model, prompt, count):

@@ -87,10 +87,15 @@ class Network:
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
 
     @property
+    def active_matrices(self) -> list[Buffer]:
+        """The matrices that one token multiplies by. A layer's first experts stand for the chosen ones."""
+        routed = (member for stack in self.stacks.values() for member in stack.members[: stack.choices])
+        return [*self.inputs, *self.rearranged, *routed]
+
+    @property
     def products(self) -> int:
         """The multiplications that one token takes."""
-        routed = (stack.choices * math.prod(stack.members[0].extents) for stack in self.stacks.values())
-        return sum(math.prod(matrix.extents) for matrix in (*self.inputs, *self.rearranged)) + sum(routed)
+        return sum(math.prod(matrix.extents) for matrix in self.active_matrices)
 
     def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))

@@ -30,7 +30,8 @@ def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1
 
 def streamed_bytes(batcher: Batcher) -> int:
     """What one token reads: the matrices that multiply, and so not an embedding that is only gathered from."""
-    return sum(matrix.format.nbytes(*matrix.extents) for matrix in batcher.runner.net.inputs if matrix.format)
+    matrices = batcher.runner.net.active_matrices
+    return sum(matrix.format.nbytes(*matrix.extents) for matrix in matrices if matrix.format)
 
 
 def random_prompts(batcher: Batcher, count: int, length: int) -> list[list[int]]:
