@@ -20,7 +20,7 @@ from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
-from tests.support.gpus import GPU_TARGETS, MIDDLE, NEWEST
+from tests.support.gpus import EVERY_GPU, GPU_TARGETS, MIDDLE, NEWEST
 from tests.support.lowering import groups_of
 
 sweep = pytest.mark.sweep
@@ -91,7 +91,7 @@ class Mixture:
 
     def expected(self, x, chosen, shares):
         def rounded(rows):
-            return decode(encode(rows.reshape(-1, 128), self.format)).reshape(rows.shape)
+            return decode(encode(rows.reshape(-1, 128), self.format, "nearest")).reshape(rows.shape)
 
         up, down = (weight.dequantize().reshape(6, 128, 128) for weight in self.weights)
         hidden = rounded(np.einsum("tk,tcnk->tcn", rounded(x), up[chosen]))
@@ -116,6 +116,8 @@ def routed(tokens, popular=False):
         pytest.param(NEWEST, "int4_g32", "f16", marks=sweep),
         pytest.param(NEWEST, "uint4_g32", "int8_g32", marks=sweep),
         pytest.param(GPU_TARGETS[0], "f32", "f32", marks=sweep),
+        pytest.param(EVERY_GPU[-1], "nvfp4", "nvfp4", marks=sweep),
+        pytest.param(None, "nvfp4", "nvfp4", marks=sweep),
     ],
 )
 def test_a_grouped_product_agrees_with_numpy(target, weights, activations):
