@@ -3,12 +3,14 @@
 import os
 import re
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from bitlathe.backends.gpu.gemm import template
 from bitlathe.backends.gpu.launches import launches_of
 from bitlathe.errors import TargetError
 from bitlathe.formats.names import activation_format, weight_format
@@ -67,3 +69,10 @@ def assemble(ptx, architecture, folder):
     sass = subprocess.run([tools / "nvdisasm", "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True).stdout
     spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", result.stderr)))
     return Assembled(result.stderr, int(re.search(r"Used (\d+) registers", result.stderr)[1]), spilled, sass)
+
+
+@contextmanager
+def scheduled(choose):
+    """Products take the tiling and partition of `choose(problem, gpu)`, whatever launches were remembered."""
+    with mock.patch.multiple(template, solve=choose, _dense_launch=template._dense_launch.__wrapped__):
+        yield

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
-from bitlathe.backends.gpu import launches
 from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.gemm.cost import partitions, solve
 from bitlathe.backends.gpu.program import device_of
@@ -20,7 +19,7 @@ from bitlathe.targets.nvidia import GPUS
 from tests.support import paged_attention
 from tests.support.arrays import normal
 from tests.support.dense_attention import attention_of
-from tests.support.gpus import assemble, linear_launches
+from tests.support.gpus import assemble, linear_launches, scheduled
 from tests.support.lowering import groups_of
 from tests.support.sampling import sweep_over
 
@@ -207,8 +206,7 @@ def test_our_own_kernels_are_caught_without_their_synchronisation(name, pattern,
         tiling = replace(solve(problem, gpu)[0], stages=2)
         return tiling, next(partitions(problem, tiling, gpu))
 
-    monkeypatch.setattr(launches, "solve", choose)
     x, w = normal(9, 1024).astype(np.float16), bl.quantize(normal(len(pattern + replacement), 1024), "f16")
-    with pytest.raises(EmulationError) as caught:
+    with scheduled(choose), pytest.raises(EmulationError) as caught:
         bl.linear(x, w, target=f"emulate:{name}")
     assert caught.value.kind in faults

@@ -1,8 +1,5 @@
 """The contraction templates on each GPU, against NumPy."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ from hypothesis import strategies as st
 
 import bitlathe as bl
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.backends.gpu import launches
 from bitlathe.backends.gpu.activations import derive_warp_layout
 from bitlathe.backends.gpu.gemm.cost import Problem, WorkPartition, partitions, solve, tilings
 from bitlathe.decode.packing import pack
@@ -28,7 +24,7 @@ from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal
-from tests.support.gpus import EVERY_GPU, GPU_TARGETS, NEWEST, linear_launches
+from tests.support.gpus import EVERY_GPU, GPU_TARGETS, NEWEST, linear_launches, scheduled
 from tests.support.lowering import packing_of
 from tests.support.sampling import for_all, sweep_over
 from tests.support.strategies import OWN_3_BITS, formats, random_codes
@@ -220,12 +216,6 @@ def test_on_tensor_cores_a_weight_is_as_near_as_its_nearest_16_bit_float(format,
     product = multiplier(encoded, activation_format(half), find_target(target))(np.eye(64, dtype=np.float32)).T
     exact = decode(encoded)
     assert (np.abs(product - exact) <= np.abs(exact.astype(HALVES[half]) - exact) + 1e-6 * np.abs(exact)).all()
-
-
-@contextmanager
-def scheduled(choose):
-    with mock.patch.object(launches, "solve", choose):
-        yield
 
 
 @for_all(
