@@ -86,6 +86,10 @@ def _kernel(definition: Compute, team: int, warp: int) -> Kernel:
 def own_indices(k: Builder, extent: Expr, member: Expr, team: int) -> Iterator[list[Expr]]:
     """Loop over a member's share of a range. Where shares are equal, a trip has several, whose loads can overlap."""
     limit, is_even = bounds(extent).high, isinstance(extent, Const) and static(extent) % team == 0
+    if 0 < limit < team:  # Out of a loop of one trip, ptxas would hoist more than the registers hold.
+        with k.when(member < extent):
+            yield [k.let("index", member, int(limit))]
+        return
     together = math.gcd(static(extent) // team, _OVERLAPPED) if is_even else 1
     for trip in k.serial(extent // (team * together) if is_even else ceil_div(extent - member, team), "trip"):
         indices = ((trip * together + at) * team + member for at in range(together))
