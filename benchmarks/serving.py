@@ -1,10 +1,11 @@
 """Many sequences at once: the total rate beside llama-batched-bench, Python's share, and a long prompt's delay."""
 
 import argparse
-import json
+import os
 import shlex
 import statistics
 import subprocess
+import tempfile
 import time
 from functools import partial
 from itertools import islice
@@ -43,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar=("NAME", "COMMAND"),
-        help="the binary, with any flags of its own; may be repeated",
+        help="the binary's absolute path, with any flags of its own; may be repeated",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sequences", type=int, default=16)
@@ -59,13 +60,14 @@ def parse_arguments() -> argparse.Namespace:
 def peer_rate(peer: str, arguments: argparse.Namespace, threads: int) -> float:
     sizes = {"-npp": arguments.depth, "-ntg": arguments.steps, "-npl": arguments.sequences, "-t": threads}
     sizes["-c"] = arguments.sequences * (arguments.depth + arguments.steps)
-    command = [*shlex.split(peer), "-m", arguments.gguf, "--output-format", "jsonl"]
+    command = [*shlex.split(peer), "-m", os.path.abspath(arguments.gguf)]
     command += [str(word) for pair in sizes.items() for word in pair]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    lines = [line for line in result.stdout.splitlines() if '"speed_tg"' in line]
-    if result.returncode or not lines:
+    with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log where it runs.
+        result = subprocess.run(command, capture_output=True, text=True, check=False, cwd=scratch)
+    table = [line.split("|") for line in (result.stdout + result.stderr).splitlines() if line.startswith("|")]
+    if result.returncode or not table:
         raise SystemExit(f"{shlex.join(command)} failed:\n{result.stderr[-2000:]}")
-    return float(json.loads(lines[0])["speed_tg"])
+    return float(table[-1][[cell.strip() for cell in table[0]].index("S_TG t/s")])
 
 
 def shares(engine: Engine, sampling: Sampling, sequences: int) -> str:
