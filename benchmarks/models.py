@@ -13,7 +13,7 @@ from method import OURS, Rate, Results, in_turn, rate_of
 
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.timing import decode_rate, prompt_rate
+from bitlathe.llm.timing import decode_rate, prompt_rate, streamed_bytes
 from bitlathe.targets.cpu import Cpu
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128
@@ -28,7 +28,7 @@ def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: 
     prompt: dict[str, Rate] = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
     decode: dict[str, Rate] = {
         OURS: partial(decode_rate, batcher, DECODE_TOKENS),
-        _LIMIT: rate_of(probe.run, 1e9 * probe.work / batcher.runner.weight_bytes, 0.3),
+        _LIMIT: rate_of(probe.run, 1e9 * probe.work / streamed_bytes(batcher), 0.3),
     }
     sides = {
         f"prompt of {PROMPT_TOKENS}": prompt | _peers(peers, model, engine, f"-p {PROMPT_TOKENS} -n 0"),
