@@ -18,7 +18,8 @@ from bitlathe.analysis.tiling import Cut, tiles
 from bitlathe.schedule.caches import CacheModel, Staging, most_held, usable_bytes
 from bitlathe.targets.cpu import Cpu
 
-SAMPLED_ROWS: Final = (256, 16, 4, 1)  # Where a number of rows is symbolic, these stand for the ranges around them.
+# Where a number of rows is symbolic, these stand for the ranges around them.
+SAMPLED_ROWS: Final = (256, 16, 8, 4, 1)
 _TASK_CYCLES: Final = 200  # Claiming a task and entering its loops.
 _SHARING_CYCLES: Final = 3000  # Handing work and its data to other cores, and waiting for them.
 _EXPOSED_NEAR: Final = 0.05  # The share of a transfer from the second cache that arithmetic does not hide.

@@ -307,7 +307,7 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     encoding = product.encoding
     scales = 32 * (1 + encoding.has_totals) / encoding.segment if encoding and product.segment else 0
     # A quarter of the best number of streams was measured to draw three quarters as much. Too many also draw less.
-    streams = np.where(task_rows <= rows, vectors, 1) if product.is_packed else cpu.family.streams
+    streams = _streams(m, rows, vectors, task_rows) if product.is_packed else cpu.family.streams
     drag = np.maximum(cpu.family.streams / streams, streams / cpu.family.streams) ** 0.2
     if instruction.height > 1:  # Nothing of w arrives while a task packs its rows.
         drag = drag * (1 + task_rows / (_PACKING_SPEED * n / column_blocks))
@@ -329,6 +329,16 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
         drag=drag,
         prefetched=(OUTPUT, *range(W + 1, len(product.nest.accesses))) if product.is_packed else (),
     )
+
+
+def _streams(m: int, rows: np.ndarray, vectors: np.ndarray, task_rows: np.ndarray) -> np.ndarray:
+    """The strips of a packed weight that are being prefetched at once, on average.
+
+    One register tile that takes all the rows fetches its whole panel. Several share out the next panel's strips, so a
+    task that is short of tiles leaves some unfetched.
+    """
+    fetched = np.ceil(m / rows) * np.ceil(vectors / np.ceil(task_rows / rows)) / vectors
+    return np.where(np.maximum(task_rows, m) <= rows, vectors, np.minimum(fetched, 1))
 
 
 def _uncrowded_rows(product: Product, cpu: Cpu) -> int:
