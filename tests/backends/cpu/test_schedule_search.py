@@ -139,3 +139,14 @@ def test_cores_get_equal_shares_of_a_few_panels(columns):
     product = products[chosen.view]
     panels, row_blocks = -(-product.strips // chosen.vectors), -(-product.extent(product.rows) // chosen.task_rows)
     assert (panels * row_blocks) % 2 == 0 or panels * row_blocks > 10
+
+
+@sweep_over(("weights", "activations"), [("f16", "f32"), ("int4_g32", "int8_g32"), ("bf16", "bf16")])
+@pytest.mark.parametrize(("name", "cores"), [("znver3", 2), ("znver5", 8)])
+def test_no_number_of_rows_leaves_a_core_without_a_task(name, cores, weights, activations):
+    cpu = describe_cpu(name).with_cores(cores)
+    contraction = contraction_case(1, 944, 3328, weights, activations, cpu).contraction
+    schedules = contraction.schedules(cpu)
+    for rows in range(1, 300):
+        s = next(each for each in schedules if each.up_to is None or rows <= each.up_to)
+        assert -(-rows // s.task_rows) * -(-944 // (s.panels * s.vectors * cpu.lanes)) >= cores, rows

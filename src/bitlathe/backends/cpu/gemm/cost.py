@@ -210,7 +210,17 @@ def space(product: Product, batch: Sequence[Schedule], cpu: Cpu) -> np.ndarray:
         shallow = [k] if product.is_packed else [max(burst, least), least]
         depths = [*panel[:, _K], panel[0, _K] / _SHALLOWER, block[1, _K], *shallow]
         wanted[vectors] = rows, (columns / (vectors * product.instruction.rows)).tolist(), depths
-    return np.concatenate([legal(product, tile, wanted[tile.vectors]) for tile in batch])
+    tables = ((tile, legal(product, tile, wanted[tile.vectors])) for tile in batch)
+    return np.concatenate([table[_keeps_cores_busy(product, tile, table, cpu)] for tile, table in tables])
+
+
+def _keeps_cores_busy(product: Product, tile: Schedule, table: np.ndarray, cpu: Cpu) -> np.ndarray:
+    """Which schedules use as many cores at the bottom of a range of rows as at its sample, or cannot be narrower."""
+    m, task_rows, panels = product.extent(product.rows), *(table[:, _CHOICES.index(c)] for c in ("task_rows", "panels"))
+    fewest = 1 + max((rows for rows in SAMPLED_ROWS if rows < m), default=0) if product.symbolic else m
+    across = product.extent(product.batch) * np.ceil(ceil_div(product.strips, tile.vectors) / panels)
+    at_bottom, at_sample = (np.minimum(across * np.ceil(rows / task_rows), cpu.cores) for rows in (fewest, m))
+    return np.asarray((at_bottom == at_sample) | (panels == panels.min()))
 
 
 def cache_tiles(product: Product, batch: Iterable[Schedule], cpu: Cpu) -> np.ndarray:
