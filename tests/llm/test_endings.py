@@ -56,12 +56,12 @@ def test_any_of_three_files_can_name_the_ending_token(file, script, tiny_copy):
     assert (out.text, out.tokens[2:], out.finish_reason) == ("ab", [token], "stop")
 
 
-def test_a_chat_ends_at_the_token_that_its_template_puts_after_an_answer(script, tiny_copy):
+def test_a_token_that_only_the_template_puts_after_an_answer_does_not_end_it(script, tiny_copy):
+    """As in transformers, so a stop string can lie beyond it."""
     script("ab<|start|>c")
     (tiny_copy / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|start|>{% endfor %}")
-    llm = bl.LLM(tiny_copy)
-    assert llm.chat([{"role": "user", "content": "Hi"}], max_tokens=4).text == "ab"
-    assert llm.generate("Hi", max_tokens=4).text == "abc"
+    out = bl.LLM(tiny_copy).chat([{"role": "user", "content": "Hi"}], stop="c")
+    assert (out.text, len(out.tokens), out.finish_reason) == ("ab", 4, "stop")
 
 
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -85,7 +85,7 @@ def test_reasoning_that_special_tokens_mark_stays_apart_from_the_answer(said, sh
     template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
     edit_json(tmp_path / "tokenizer_config.json", eos_token="<|return|>", chat_template=template)
     tokenizer = Tokenizer(Folder(tmp_path))
-    sequence = Continuation([0], Sampling(200), 400, tokenizer.end_tokens | tokenizer.turn_end_tokens, False)
+    sequence = Continuation([0], Sampling(200), 400, tokenizer.end_tokens, False)
     sequence.tokens += tokenizer.encode(f"{said}<|return|>")
     assert joined([*Reply(sequence, tokenizer, 0, is_midway=False).new_pieces()]).text == shown
     history = tokenizer.encode_chat([{"role": "assistant", "content": shown}])

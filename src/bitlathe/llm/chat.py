@@ -63,11 +63,11 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._source is not None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], starts_answer: bool = True) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not self.exists:
             raise ModelError(f"{self._model} has no chat template. Use `generate`, or an instruction-tuned model.")
         try:
-            given = {"messages": messages, "add_generation_prompt": starts_answer}
+            given = {"messages": messages, "add_generation_prompt": True}
             return self._template.render({**self._tokens, **given, **_NOT_GIVEN})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ModelError(f"the chat template of {self._model} failed on these messages: {error}") from error

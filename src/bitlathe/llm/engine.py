@@ -97,8 +97,6 @@ class Engine:
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
         end_tokens = self._end_tokens | self.tokenizer.end_tokens
-        if all(isinstance(prompt, ChatPrompt) for prompt in prompts):
-            end_tokens |= self.tokenizer.turn_end_tokens
         sequences = (self.load().continuation(ids, sampling, end_tokens) for ids in checked)
         return [
             Reply(sequence, self.tokenizer, index, is_midway=not isinstance(prompts[index], ChatPrompt))

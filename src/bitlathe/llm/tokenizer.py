@@ -9,7 +9,7 @@ from typing import Any, Final
 from tokenizers import AddedToken
 
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
-from bitlathe.errors import BitlatheError, ModelError
+from bitlathe.errors import BitlatheError
 from bitlathe.llm.chat import ChatTemplate, checked_messages
 from bitlathe.llm.reasoning import SPELLINGS, Marks, without_reasoning
 from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
@@ -48,18 +48,6 @@ class Tokenizer:
         """The id of the tokenizer's `eos_token`, if it has one."""
         text = self._configured.named_tokens.get("eos_token") if self.exists else None
         return frozenset([self._configured.backend.token_to_id(text)] if text else [])
-
-    @cached_property
-    def turn_end_tokens(self) -> frozenset[int]:
-        """The special token that the chat template puts right after an answer. Not every model's configs list it."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _SECRET}]
-        try:
-            after = self.template.render(chat, starts_answer=False).partition(_SECRET)[2]
-        except ModelError:  # Some templates take nothing but a question.
-            return frozenset()
-        found = self._marker_pattern.match(after.lstrip())
-        # Some templates of gpt-oss end an answer with the token that also ends its reasoning.
-        return frozenset([self._marker_ids[found[0]]] if found else []).difference(*self.reasoning_marks)
 
     @cached_property
     def reasoning_marks(self) -> Marks:
