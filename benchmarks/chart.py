@@ -1,4 +1,4 @@
-"""Draw docs/speed.svg from the tables of docs/performance.md, so that the two always agree."""
+"""Draw the charts in docs/ from the tables of docs/performance.md, so that they always agree."""
 
 import argparse
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ PANELS: Final = (
     },
 )
 _AHEAD, _BEHIND = "#2b6cb0", "#dd6b20"
+_MAKERS: Final = {"Bitlathe": _AHEAD, "llama.cpp": _BEHIND, "ik_llama.cpp": "#718096"}
 
 
 def tables(markdown: str) -> Iterator[Table]:
@@ -48,6 +49,27 @@ def draw(axes: Axes, title: str, table: Table) -> None:
     axes.spines[["left", "top", "right"]].set_visible(False)
 
 
+def draw_quality(table: Table) -> Figure:
+    """KL divergence against size, with a line for each maker of files."""
+    heading, *rows = table
+    figure = Figure((6.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for (maker, colour), marker in zip(_MAKERS.items(), "os^", strict=True):
+        own = [dict(zip(heading, row, strict=True)) for row in rows if row[0] == maker]
+        sizes, divergences = ([float(row[name].replace(",", "")) for row in own] for name in ("MB", "KL divergence"))
+        axes.plot(sizes, divergences, marker=marker, color=colour, label=maker)
+        for row, *point in zip(own, sizes, divergences, strict=True):
+            axes.annotate(
+                row["Type"].strip("`"), (point[0], point[1]), (5, 3), textcoords="offset points", color=colour
+            )
+    axes.set(yscale="log", xlabel="SmolLM2-1.7B-Instruct, in MB", ylabel="KL divergence from the original")
+    axes.set_yticks(ticks := [0.02, 0.05, 0.1, 0.2, 0.5], map(str, ticks))
+    axes.margins(x=0.12)
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=DOCS / "speed.svg")
@@ -61,6 +83,7 @@ def main() -> None:
             for axes, (name, title) in zip(stack, panels.items(), strict=True):
                 draw(axes, title, found[name])
         figure.savefig(output, metadata={"Date": None})
+        draw_quality(found["Made by"]).savefig(output.with_name("quality.svg"), metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from method import OURS, Results, in_turn, rate_of
 
 import bitlathe as bl
 from bitlathe.formats.codec import Array
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import weight_format
+from bitlathe.quantisers.encoder import encode
 
 Shape: TypeAlias = tuple[int, int, int]  # M, N and K.
 

@@ -65,10 +65,10 @@ def _beside_a_busy_process(rate: Rate) -> float:
 
 def _peers(peers: Mapping[str, str], model: str, engine: Engine, work: str) -> dict[str, Rate]:
     flags = ["-m", model, "-t", str(engine.threads), *work.split()]
-    return {peer: partial(_llama_bench, [*shlex.split(command), *flags]) for peer, command in peers.items()}
+    return {peer: partial(llama_bench, [*shlex.split(command), *flags]) for peer, command in peers.items()}
 
 
-def _llama_bench(command: list[str]) -> float:
+def llama_bench(command: list[str]) -> float:
     """The faster of two runs: a fresh process's first may still be faulting its weights in, and ours never is."""
     result = subprocess.run([*command, "-r", "2", "-o", "json"], capture_output=True, text=True, check=False)
     if result.returncode:

@@ -32,8 +32,9 @@ FIGURES = "bank_conflicts global_bytes instructions sectors wavefronts"
 OPERATORS = {"__call__", "__iter__", "__len__", *(name for name in dir(operator) if name.startswith("__"))}
 # These have helpers that are internal. Of any other class, every member with no leading underscore is public.
 MEMBERS = {
+    **dict.fromkeys((bl.Codebook, bl.Function, bl.Radix, bl.Tables, bl.Trellis), "bits"),
     bl.Float: "exponent mantissa signed specials",
-    bl.Format: "element group minimum scale zero",
+    bl.Format: "element group minimum rotation scale zero",
     bl.Int: "bits signed",
     bl.Level: "bandwidth capacity granule name output_capacity units ways",
     bl.Table: "values",

@@ -9,11 +9,14 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from bitlathe.errors import BitlatheError
     from bitlathe.exporting.export import export
+    from bitlathe.formats.codebooks import Codebook, Radix, Tables, Trellis
     from bitlathe.formats.elements import Float, Int, Table
     from bitlathe.formats.format import Format
+    from bitlathe.formats.functions import Function
     from bitlathe.frontends.einsum import einsum
     from bitlathe.frontends.linear import linear
-    from bitlathe.frontends.weight import quantize
+    from bitlathe.frontends.weight import from_codes, quantize
+    from bitlathe.llm.calibration.quantize import quantize_model
     from bitlathe.llm.llm import LLM
     from bitlathe.report.explain import explain
     from bitlathe.targets.target import Level, Target
@@ -21,34 +24,48 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "LLM",
     "BitlatheError",
+    "Codebook",
     "Float",
     "Format",
+    "Function",
     "Int",
     "Level",
+    "Radix",
     "Table",
+    "Tables",
     "Target",
+    "Trellis",
     "einsum",
     "explain",
     "export",
+    "from_codes",
     "linear",
     "quantize",
+    "quantize_model",
 ]
 
 # Imported on first use, so that the command line can answer an interrupt before NumPy and LLVM have loaded.
 _HOMES = {
     "LLM": "llm.llm",
     "BitlatheError": "errors",
+    "Codebook": "formats.codebooks",
     "Float": "formats.elements",
     "Format": "formats.format",
+    "Function": "formats.functions",
     "Int": "formats.elements",
     "Level": "targets.target",
+    "Radix": "formats.codebooks",
     "Table": "formats.elements",
+    "Tables": "formats.codebooks",
     "Target": "targets.target",
+    "Trellis": "formats.codebooks",
     "einsum": "frontends.einsum",
     "explain": "report.explain",
     "export": "exporting.export",
+    "from_codes": "frontends.weight",
     "linear": "frontends.linear",
     "quantize": "frontends.weight",
+    "quantize_model": "llm.calibration.quantize",
 }
 
 

@@ -9,13 +9,13 @@ from bitlathe.analysis.accelerator.hierarchy import plan
 from bitlathe.analysis.fusion import Chain
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.frontends.trace import constant_arrays
 from bitlathe.frontends.weight import packed_planes
 from bitlathe.graph.groups import Fused
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
 from tests.support.lowering import groups_of

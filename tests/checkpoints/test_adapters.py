@@ -15,7 +15,7 @@ import bitlathe as bl
 from bitlathe.checkpoints.locate import locate
 from bitlathe.cli.commands import app
 from bitlathe.formats.codec import decode
-from bitlathe.formats.compensation import Compensation
+from bitlathe.llm.calibration.compensation import Compensation
 from bitlathe.llm.models import read_architecture
 from bitlathe.progress import silent
 from tests.support import small_models as small

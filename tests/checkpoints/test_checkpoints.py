@@ -415,13 +415,17 @@ def test_a_checkpoints_activations_are_followed_or_refused_unless_the_user_choos
     settings |= {"config_groups": {"g": group | {"input_activations": inputs}}, **extra}
     stored = opened(save_layer(tmp_path, settings, parts)).tensors.find(WEIGHT, (8, 96))
     assert (
-        str(Precision.parse(activations="f16").of_activations(stored.format, stored, activation_format("int8_g32")))
+        str(
+            Precision.parse(activations="f16").of_activations(
+                WEIGHT, stored.format, stored, activation_format("int8_g32")
+            )
+        )
         == "f16"
     )
     if expected.startswith("sets"):
         with pytest.raises(bl.BitlatheError, match=expected):
-            Precision().of_activations(stored.format, stored, activation_format("int8_g32"))
+            Precision().of_activations(WEIGHT, stored.format, stored, activation_format("int8_g32"))
     else:
-        assert Precision().of_activations(stored.format, stored, activation_format("int8_g32")) == activation_format(
-            expected
-        )
+        assert Precision().of_activations(
+            WEIGHT, stored.format, stored, activation_format("int8_g32")
+        ) == activation_format(expected)

@@ -23,10 +23,10 @@ from bitlathe.cli.commands import app
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.elements import Float, Int, Table
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, BUILT_IN, F16, Format
 from bitlathe.formats.names import weight_format
 from bitlathe.progress import silent
+from bitlathe.quantisers.encoder import encode
 from bitlathe.report.quality import check_plot
 from tests.support import small_models as small
 from tests.support.arrays import normal
@@ -34,6 +34,7 @@ from tests.support.commands import python
 from tests.support.paths import DATA
 from tests.support.reading import assert_same_bits, opened, values
 from tests.support.sampling import for_all
+from tests.support.strategies import CODED
 
 UP = "model.layers.0.mlp.up_proj.weight"
 CUSTOM = Format(Table([-1, -0.3, 0, 0.2, 1]), 16, Format(Int(5, signed=False), 3, BF16))
@@ -43,6 +44,7 @@ FORMATS = [
         weight_format, ["f32", "f16", "bf16", "int1_g8", "uint3_g24", "int7", "fp8_e5m2fnuz_g4x16", "fp5_e2m2_tensor"]
     ),
     weight_format(CUSTOM),
+    *(weight_format(Format(CODED[name], 16, rotation=8)) for name in ("base 5", "two tables", "computed trellis")),
     Format(Int(4, signed=False), (2, 8), Format(Float(4, 3), (3, 2), F16), zero=F16),
 ]
 
@@ -334,6 +336,16 @@ def test_a_model_saved_in_version_2_opens():
     stored = opened(DATA / "saved_v2").tensors.find(UP, (32, 32))
     assert stored.activations == Format(Float(4, 3), scale=Format(Float(8, 23)))
     assert_same_bits(values(stored), np.load(DATA / "saved_v2_expected.npy"))
+
+
+def test_a_model_saved_in_version_3_opens():
+    """Never make its files again. It has one matrix of each kind that the version added."""
+    tensors = opened(DATA / "saved_v3").tensors
+    for name, expected in np.load(DATA / "saved_v3_expected.npz").items():
+        np.testing.assert_allclose(
+            tensors.find(name, expected.shape).values(0, len(expected), name), expected, atol=1e-6
+        )
+    assert tensors.find(UP, (32, 32)).input_scale == 0.25
 
 
 def test_no_report_plot_or_export_replaces_a_file_of_another_kind(tmp_path):

@@ -10,7 +10,6 @@ import bitlathe as bl
 from bitlathe.backends.registry import backend_for
 from bitlathe.decode.packing import unpack
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.fusion.grouping import form_groups
@@ -20,6 +19,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.layout import Axis
 from bitlathe.ir.types import f32, i64
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal
 from tests.support.cpus import TARGETS

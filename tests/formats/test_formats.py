@@ -15,13 +15,13 @@ import bitlathe as bl
 from bitlathe.formats.codec import decode
 from bitlathe.formats.declaration import to_json
 from bitlathe.formats.elements import code_values
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import parse_format, weight_format
 from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
+from bitlathe.quantisers.encoder import encode
 from tests.support.arrays import normal
 from tests.support.sampling import for_all
-from tests.support.strategies import elements, formats
+from tests.support.strategies import SCALAR_NAMES, elements, formats
 
 SMALL_TYPES = {
     "float8_e4m3fn": bl.Float(4, 3),
@@ -44,7 +44,7 @@ OTHER_NAMES = [
     "fp8_e4m3_g128x128",
     "fp5_e2m2_tensor",
 ]
-SCALED_NAMES = [*BUILT_IN, *OTHER_NAMES]
+SCALED_NAMES = [*SCALAR_NAMES, *OTHER_NAMES]
 
 
 def wide_range(rows, columns):
@@ -143,7 +143,8 @@ def test_rounding_to_nearest_has_the_grid_of_ggufs(name):
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name.upper() in gguf.GGMLQuantizationType.__members__])
 def test_sizes_are_ggufs(name):
     block, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
-    assert weight_format(name).nbytes(3, 512) == 3 * 512 // block * nbytes + 4 * (name == "nvfp4")
+    extra = {"nvfp4": 4, "tq1_0": -3}.get(name, 0)  # A tensor's scale, and the digits that GGUF's blocks spare.
+    assert weight_format(name).nbytes(3, 512) == 3 * 512 // block * nbytes + extra
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)])

@@ -6,9 +6,9 @@ import bitlathe as bl
 from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import E8M0, code_values
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.quantisers.encoder import encode
 from tests.fuzzing.oracle import Bounded
 
 _NAMES = (*BUILT_IN, "f32", "f16", "bf16", "bf16", "int8", "int4_g32", "int4_g128", "uint4_g64", "fp8_e4m3", "ternary")

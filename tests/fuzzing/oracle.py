@@ -12,7 +12,6 @@ import numpy as np
 
 from bitlathe.formats.codec import decode, spread
 from bitlathe.formats.elements import E8M0, code_values
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32, TF32
 from bitlathe.formats.rounding import levels_of
 from bitlathe.ir import expr as e
@@ -21,6 +20,7 @@ from bitlathe.ir.interpret import BINARY, MATH, Machine, evaluate
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads
+from bitlathe.quantisers.encoder import encode
 
 ULP = 2.0**-23  # Two roundings: the interpreter's and the compiler's.
 _FLUSHED = 2.0**-124

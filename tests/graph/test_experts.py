@@ -7,7 +7,6 @@ import bitlathe as bl
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.contraction import Contraction
@@ -18,6 +17,7 @@ from bitlathe.graph.ops.sorting import sort_into_runs, top_k
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
 from tests.support.gpus import EVERY_GPU, GPU_TARGETS, MIDDLE, NEWEST

@@ -7,7 +7,6 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.decode.packing import pack
 from bitlathe.errors import ShapeError
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
 from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph
@@ -22,6 +21,7 @@ from bitlathe.ir.walk import loads, walk
 from bitlathe.llm.models import read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
 from tests.support.sampling import for_all

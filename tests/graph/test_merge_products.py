@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from bitlathe.checkpoints.gathered import read_rows
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32
 from bitlathe.formats.names import weight_format
 from bitlathe.graph.contraction import Contraction
@@ -19,6 +18,7 @@ from bitlathe.ir.compute import loop_nest, reduce, scatter
 from bitlathe.ir.expr import Op, select
 from bitlathe.ir.interpret import interpret
 from bitlathe.ir.types import f32
+from bitlathe.quantisers.encoder import encode
 from tests.support.arrays import normal
 from tests.support.lowering import plan_for
 from tests.support.sampling import for_all

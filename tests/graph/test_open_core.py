@@ -10,7 +10,6 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.listing import listing
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.contraction import Contraction
@@ -23,6 +22,7 @@ from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.types import f32, i32, i64
 from bitlathe.ir.walk import applied
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import describe_target, find_target
 from tests.support.arrays import normal
 from tests.support.gpus import MIDDLE

@@ -11,7 +11,6 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.cpu.gemm.steps import in_lanes_along
 from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.fusion.renaming import inverse
@@ -28,6 +27,7 @@ from bitlathe.ir.compute import compute, reduce, scatter
 from bitlathe.ir.expr import Op, Size, exp, maximum, sqrt
 from bitlathe.ir.types import bf16, f16, f32, u8
 from bitlathe.ir.walk import loads
+from bitlathe.quantisers.encoder import encode
 from bitlathe.runtime.sizes import evaluate, sizes_of
 from bitlathe.targets.host import find_target, host
 from tests.support.arrays import guarded, normal

@@ -7,10 +7,10 @@ import pytest
 import bitlathe as bl
 from bitlathe import lang
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
-from bitlathe.formats.format import BUILT_IN
 from bitlathe.formats.names import weight_format
+from bitlathe.quantisers.encoder import encode
 from tests.support.gpus import NEWEST
+from tests.support.strategies import SCALAR_NAMES
 
 TABLE = bl.Table([0.3, -2, 1, -0.4, 0, 2.5])
 
@@ -70,7 +70,7 @@ QUICK = [
 
 @pytest.mark.parametrize(
     ("format", "where"),
-    [*QUICK, *(pytest.param(each, None, marks=pytest.mark.sweep) for each in [*BUILT_IN, *OWN])],
+    [*QUICK, *(pytest.param(each, None, marks=pytest.mark.sweep) for each in [*SCALAR_NAMES, *OWN])],
     ids=str,
 )
 def test_a_scaled_format_gives_what_its_codec_does(format, where):

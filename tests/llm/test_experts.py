@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import bitlathe as bl
-from bitlathe.llm import calibration
+from bitlathe.llm.calibration import fitting
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.weights import wanted_tensors
-from bitlathe.progress import silent
 from tests.support.c_callers import CALLER, GENERATOR
+from tests.support.calibration import calibration_moments
 from tests.support.commands import command
 from tests.support.families import save_model, tiny_model
 from tests.support.models import TEXT
@@ -48,11 +48,12 @@ def test_an_expert_is_calibrated_on_the_rows_that_transformers_routes_to_it(fold
     reference.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: seen.extend(given[:2]))
     reference(torch.tensor([TOKENS]))
     assert UNREACHED not in seen[1] and len(seen[1].unique()) > 2
-    monkeypatch.setattr(calibration, "_PRIOR_ROWS", 0)
+    monkeypatch.setattr(fitting, "_PRIOR_ROWS", 0)
     (x, chosen), names = seen, [EXPERT.format(expert, "gate") for expert in range(6)]
-    for expert, moment in enumerate(calibration._moments(Engine(folder, Precision()), names, [TOKENS], silent)):
+    moments = calibration_moments(folder, TOKENS, monkeypatch)
+    for expert, moment in enumerate(map(moments.get, names)):
         rows = x[(chosen == expert).any(1)].numpy()
-        np.testing.assert_allclose(moment, rows.T @ rows, atol=1e-3)
+        np.testing.assert_allclose(moment, np.tril(rows.T @ rows), atol=1e-3)
 
 
 @sweep

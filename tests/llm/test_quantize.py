@@ -8,16 +8,9 @@ import pytest
 import torch
 
 import bitlathe as bl
-from bitlathe.formats.codec import decode
-from bitlathe.formats.compensation import Compensation
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BUILT_IN, F16, F32
-from bitlathe.formats.names import weight_format
-from bitlathe.llm import calibration
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision, Role
-from bitlathe.progress import silent
-from tests.support.arrays import normal
 from tests.support.commands import bitlathe, command
 from tests.support.models import TEXT, save_llama
 from tests.support.reference_models import TOKENS, reference
@@ -33,46 +26,6 @@ def text(tmp_path):
 
 def formats_of(model, precision):
     return {matrix.name: str(matrix.format) for matrix in Engine(model, precision).network(precision)[0].matrices}
-
-
-def correlated_inputs(count, width):
-    return normal(count, width, seed=1) @ (normal(width, width, seed=2) * np.exp(normal(width, 1, seed=3)))
-
-
-@pytest.mark.parametrize("name", ["int3_g32", "uint4_g128", "q4_k", "nf4", "mxfp4", "nvfp4", "int4_g16x16", "ternary"])
-def test_compensation_lowers_the_error_on_inputs_that_it_has_not_seen(name):
-    w, x, format = normal(40, 150), correlated_inputs(3000, 150), weight_format(name)
-    x[:, 7] = 0  # A dead input makes the moment singular.
-    compensated = Compensation(x[:2000].T @ x[:2000]).encode(w, format, None, "w")
-    ours, plain = (np.linalg.norm(x[2000:] @ (decode(each) - w).T) for each in (compensated, encode(w, format)))
-    assert ours < 0.75 * plain
-
-
-def test_compensation_is_optimal_brain_surgery():
-    """Column by column, with the inverse of what is left of H, as the method is defined."""
-    w, x, format = normal(6, 70), correlated_inputs(500, 70), weight_format("int4")
-    moment = (x.T @ x).astype(float)
-    ours = Compensation(moment).encode(w, format, "nearest", "w")
-    moment += 0.01 * np.diag(moment).mean() * np.eye(70)
-    left, moved, scales = list(np.argsort(-np.diag(moment))), w.astype(float), decode(ours.scale)[:, 0]
-    while left:
-        inverse = np.linalg.inv(moment[np.ix_(left, left)])
-        error = moved[:, left[0]] - np.rint(moved[:, left[0]] / scales).clip(-8, 7) * scales
-        moved[:, left] -= np.outer(error, inverse[0] / inverse[0, 0])
-        left.pop(0)
-    np.testing.assert_allclose(decode(ours), moved, atol=1e-6)
-
-
-def test_calibration_sees_the_inputs_that_transformers_gives_each_layer(tiny):
-    model, seen = reference(tiny), {}
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not name.endswith(("k_proj", "v_proj", "up_proj")):
-            module.register_forward_pre_hook(lambda _, x, name=name: seen.update({f"{name}.weight": x[0][0].numpy()}))
-    model(torch.tensor([TOKENS]))
-    for x, moment in zip(
-        seen.values(), calibration._moments(Engine(tiny, Precision()), [*seen], [TOKENS], silent), strict=True
-    ):
-        np.testing.assert_allclose(moment, x.T @ x, atol=1e-4 * np.abs(moment).max())
 
 
 def test_each_matrix_takes_the_first_pattern_that_matches_it(tiny):
@@ -98,14 +51,13 @@ def test_a_saved_model_gives_the_logits_of_the_one_that_was_quantised(tiny, tmp_
     np.testing.assert_array_equal(bl.LLM(tmp_path / "saved").logits(TOKENS), direct.logits(TOKENS))
 
 
-def test_calibration_depends_on_neither_line_ends_nor_how_many_passes_it_takes(tiny, text, tmp_path, monkeypatch):
+def test_calibration_does_not_depend_on_line_ends(tiny, text, tmp_path):
     def calibrated(name):
         command("quantize", tiny, "--weights", "int4_g32", "--calibrate", text, "--output", tmp_path / name)
         return (tmp_path / name / "model.safetensors").read_bytes()
 
     plain = calibrated("plain")
     text.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(calibration, "_MOMENT_BYTES", 4 * 72 * 72 * 6)
     assert calibrated("windows") == plain
 
 

@@ -53,3 +53,10 @@ def test_the_example_runs_a_new_format_in_five_lines(smollm, capsys):
     example = ROOT / "examples" / "new_format.py"
     runpy.run_path(str(example))
     assert "Paris" in capsys.readouterr().out and len(example.read_text().splitlines()) <= 5
+
+
+@pytest.mark.sweep
+def test_the_example_runs_a_trellis_in_under_15_lines(smollm, capsys):
+    example = ROOT / "examples" / "trellis.py"
+    runpy.run_path(str(example))
+    assert "Paris" in capsys.readouterr().out and len(example.read_text().splitlines()) < 15

@@ -4,18 +4,17 @@ import math
 
 import numpy as np
 
-import bitlathe as bl
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.cpu.activations import derive_layout
 from bitlathe.decode.packing import pack
-from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats.codec import decode, spread
 from bitlathe.formats.elements import code_values
-from bitlathe.formats.encoder import encode
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
+from bitlathe.quantisers.encoder import encode
 from tests.support.arrays import guarded, normal
 from tests.support.lowering import packing_of
 
@@ -56,10 +55,8 @@ def check_product(encoded, format, target, rows=(1, 3, 40)):
     multiply, exact = multiplier(encoded, format, target), decode(encoded).astype(float)
     sizes, packing = np.abs(exact), packing_of(encoded.shape, encoded.format, target)
     if encoded.scale:
-        extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).argmax()
-        scales = {"scale": encoded.scale}
-        plain = bl.Format(encoded.format.element, encoded.format.group, encoded.format.scale)
-        peaks = np.abs(decode(Encoded(plain, np.full_like(encoded.codes, extreme), **scales))).astype(float)
+        extreme = np.abs(np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)).max()
+        peaks = np.abs(spread(decode(encoded.scale), encoded.format, encoded.shape)).astype(float) * extreme
         sizes += 2 * peaks * bool(encoded.zero or encoded.minimum)
         if derive_layout(packing, format, target).instruction.is_integer and not packing.recipe.grid.exact:
             sizes += peaks / 254 / 3e-6  # The table is rounded to int8.

@@ -6,7 +6,6 @@ import torch
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
@@ -14,6 +13,7 @@ from bitlathe.graph.ops.cache import PagedCache, attention
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import find_target
 from tests.support.arrays import guarded, normal
 

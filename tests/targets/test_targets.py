@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import bitlathe as bl
 from bitlathe.backends.cpu.gemm.cost import Schedule
 from bitlathe.backends.cpu.gemm.view import views_of
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32
 from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets import arm, features, host, x86
 from bitlathe.targets.host import describe_target, find_target
 from tests.support import paged_attention

@@ -8,7 +8,6 @@ from bitlathe.backends.shared_constants import derivation_of, producers_of
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array
-from bitlathe.formats.encoder import encode
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.pack_weights import packing_kernel
@@ -17,6 +16,7 @@ from bitlathe.graph.plan import Plan
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer
 from bitlathe.progress import silent
+from bitlathe.quantisers.encoder import encode
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Arrays, Program

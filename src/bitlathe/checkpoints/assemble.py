@@ -1,12 +1,12 @@
 """A `Stored` tensor from its codes and its parts, which are `Stored` themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError
-from bitlathe.formats.codec import Array, Encoded
+from bitlathe.formats.codec import Array, Encoded, encoded_as
 from bitlathe.formats.elements import Element
 from bitlathe.formats.format import F32, Format, Group, Shape
 from bitlathe.formats.names import GROUP_MULTIPLE
@@ -22,7 +22,12 @@ def as_matrix(shape: tuple[int, ...]) -> Shape:
 
 def assemble(shape: tuple[int, ...], element: Element, codes: Rows, group: Group = None, **parts: Stored) -> Stored:
     """A tensor from a reader of its codes and its `parts`: a scale, zero point or minimum with an entry per group."""
-    format = Format(element, group, **{role: part.format for role, part in parts.items()})
+    return assembled(shape, Format(element).with_parts(group, {r: p.format for r, p in parts.items()}), codes, parts)
+
+
+def assembled(shape: tuple[int, ...], format: Format, codes: Rows, parts: Mapping[str, Stored]) -> Stored:
+    """`assemble`, in a format that is known."""
+    element, group = format.element, format.group
     for role, part in parts.items():
         if part.shape != (needed := format.part_shape(as_matrix(shape))):
             raise FormatError(
@@ -33,7 +38,7 @@ def assemble(shape: tuple[int, ...], element: Element, codes: Rows, group: Group
     def read(start: int, stop: int) -> Encoded:
         height, stop = format.block(as_matrix(shape))[0], min(stop, as_matrix(shape)[0])
         shared = {role: part.read(start // height, -(-stop // height)) for role, part in parts.items()}
-        return Encoded(format, codes(slice(start, stop)), **shared)
+        return encoded_as(format, codes(slice(start, stop)), shared, shape[-1])
 
     return Stored(shape, format, read)
 
@@ -54,7 +59,7 @@ def select_rows(stored: Stored, rows: range, name: str) -> Stored:
 
     def spaced(encoded: Encoded) -> Encoded:
         parts = {role: spaced(part) for role, part in encoded.parts.items()}
-        return Encoded(encoded.format, encoded.codes[:: rows.step], **parts)
+        return encoded_as(encoded.format, encoded.codes[:: rows.step], parts, encoded.columns)
 
     def read(start: int, stop: int) -> Encoded:
         return spaced(stored.read(rows[start], rows[:stop][-1] + 1))
@@ -70,4 +75,7 @@ def runnable(stored: Stored, name: str) -> Stored:
 
 
 def _in_f32(stored: Stored, name: str) -> Stored:
-    return replace(stored, format=F32, read=lambda start, stop: Encoded(F32, stored.values(start, stop, name)))
+    def read(start: int, stop: int) -> Encoded:
+        return Encoded(F32, stored.values(start, stop, name))
+
+    return replace(stored, format=F32, read=read, channels=None)

@@ -7,10 +7,33 @@ both directions work on eight at a time, in a 64-bit word.
 from typing import Final
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from bitlathe.formats.codebooks import Radix
 from bitlathe.formats.codec import Array
+from bitlathe.formats.elements import Element
 
 _WORD: Final = np.dtype("<u8")
+
+
+def pack_codes(codes: Array, element: Element) -> Array:
+    """Each row of an element's codes as bytes: a bit stream, or a `Radix`'s digits."""
+    if isinstance(element, Radix):
+        return element.joined(codes)
+    if element.bits <= 8:
+        return pack(codes, element.bits)
+    bits = np.unpackbits(codes.astype("<u4")[..., None].view(np.uint8), axis=-1, count=element.bits, bitorder="little")
+    return np.packbits(bits.reshape(len(codes), -1), axis=-1, bitorder="little")
+
+
+def unpack_codes(rows: Array, element: Element, count: int) -> Array:
+    if isinstance(element, Radix):
+        return element.split(rows)[:, :count]
+    if element.bits <= 8:
+        return rows if element.bits == 8 else unpack(rows, element.bits, count)
+    starts = np.arange(count) * element.bits
+    words = sliding_window_view(np.pad(rows, ((0, 0), (0, 7))), 8, axis=1)[:, starts // 8].copy().view(_WORD)[..., 0]
+    return np.asarray(words >> (starts % 8).astype(_WORD) & (1 << element.bits) - 1, np.uint32)
 
 
 def stream_bytes(count: int, bits: int) -> int:

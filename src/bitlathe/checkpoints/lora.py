@@ -18,8 +18,8 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array, Encoded
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import BF16, F16, F32, Format
+from bitlathe.quantisers.encoder import encode
 
 _FOLLOWED: Final = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
 # These say how the adapter was trained, or which tensors its file holds. `fan_in_fan_out` follows from the model.

@@ -12,10 +12,10 @@ from typing import Annotated
 import typer
 
 from bitlathe.cli import options
-from bitlathe.cli.quantize import check_calibration, save_quantised
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.calibration.quantize import check_request, save_quantised
 from bitlathe.llm.corpus import windows_of
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.evaluation import Evaluation
@@ -47,7 +47,7 @@ def evaluate(
         ",".join(items) or model: options.precision_of(items, head, activations, method, cache) for items in choices
     }
     for precision in precisions.values() or [Precision()]:
-        check_calibration(calibrate, precision)
+        check_request(precision, calibrate)
     if plot is not None:
         if not precisions:
             raise BitlatheError("--plot has nothing to compare. Give --weights or --reference.")
@@ -67,7 +67,7 @@ def evaluate(
             as_stored = options.precision_of(None, None, activations if stored and stored.is_scaled else None)
             scores = [evaluation.score(f"{stored}, as stored", original.batcher(as_stored))]
             for name, precision in precisions.items():
-                with batcher_of(engine, precision, calibrate, status) as batcher:
+                with batcher_of(model, engine, precision, calibrate, status) as batcher:
                     scores.append(evaluation.score(name, batcher))
 
     print(json.dumps([*map(dataclasses.asdict, scores)], indent=2) if as_json else quality.table(scores), flush=True)
@@ -79,12 +79,15 @@ def evaluate(
 
 
 @contextmanager
-def batcher_of(engine: Engine, precision: Precision, text: Path | None, progress: Progress) -> Iterator[Batcher]:
+def batcher_of(
+    model: str, engine: Engine, precision: Precision, text: Path | None, progress: Progress
+) -> Iterator[Batcher]:
     """The batcher to score. A calibrated model is saved and loaded again, so that it is what `quantize` would write."""
     if text is None:
         yield engine.batcher(precision)
         return
     with tempfile.TemporaryDirectory() as parent:
-        save_quantised(engine, precision, text, folder := f"{parent}/model", progress)
-        saved = Precision(activations=precision.activations, cache=precision.cache)
+        on_host = Engine(model, precision, None, engine.threads, progress)
+        save_quantised(on_host, precision, folder := f"{parent}/model", progress, text)
+        saved = dataclasses.replace(precision, weights=None, head=None, patterns=())
         yield Engine(folder, saved, engine.target, engine.threads, progress).load()

@@ -25,7 +25,9 @@ Calibrate = Annotated[Path | None, typer.Option(metavar="FILE", help="A text to 
 Head = Annotated[str | None, typer.Option(help="The embedding and output head. Default: 8 bits or more.")]
 Activations = Annotated[
     str | None,
-    typer.Option(help="Default: on a CPU, int8_g32 with quantised weights, else f32. On a GPU, mostly bf16."),
+    typer.Option(
+        help="As --weights. Default: on a CPU, integers with quantised weights, else f32. On a GPU, mostly bf16."
+    ),
 ]
 Cache = Annotated[
     str | None, typer.Option(help="The KV cache's format, such as int8. Default: 16 bits, or f32 for f32 weights.")
@@ -46,15 +48,21 @@ def precision_of(
     method: str | None = None,
     cache: str | None = None,
 ) -> Precision:
-    items = [item if "=" in item else f"{EVERY_LAYER}={item}" for item in _items(weights)]
-    if weights and not items:
-        raise FormatError("--weights is empty. Name a format, such as int4_g32.")
+    of_head, of_cache = (text and named_or_declared(text) for text in (head, cache))
+    of_activations = None if activations is None else by_pattern("--activations", [activations])
+    return Precision.parse(by_pattern("--weights", weights), of_head, of_activations, method, of_cache)
+
+
+def by_pattern(option: str, texts: list[str] | None) -> dict[str, str | Format]:
+    """The formats in lists such as `int4_g32,down_proj=int6_g32`, by their patterns."""
+    usual, other = ("int4_g32", "int6_g32") if option == "--weights" else ("int8_g32", "f32")
+    items = [item if "=" in item else f"{EVERY_LAYER}={item}" for item in _items(texts)]
+    if texts and not items:
+        raise FormatError(f"{option} is empty. Name a format, such as {usual}.")
     if sum(item.startswith(f"{EVERY_LAYER}=") for item in set(items)) > 1:
-        raise FormatError("--weights has two formats for every layer. Give a pattern, as in down_proj=int6_g32.")
-    patterns = assignments("--weights", items, "int4_g32,down_proj=int6_g32")
-    formats = {pattern: named_or_declared(text) for pattern, text in patterns.items()}
-    of_head, of_activations, of_cache = (text and named_or_declared(text) for text in (head, activations, cache))
-    return Precision.parse(formats, of_head, of_activations, method, of_cache)
+        raise FormatError(f"{option} has two formats for every layer. Give a pattern, as in down_proj={other}.")
+    patterns = assignments(option, items, f"{usual},down_proj={other}")
+    return {pattern: named_or_declared(text) for pattern, text in patterns.items()}
 
 
 def split_weights(texts: list[str] | None) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from typing import Final, Self
 
 from rich.console import Console
@@ -10,6 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 _QUIET_SECONDS: Final = 0.75
 _TICK_SECONDS: Final = 0.1
 _TICKS_PER_LINE: Final = 30
+_STEADY_SECONDS: Final = 5
+_LEAP: Final = 0.1  # A step of more of the total is work that was found done, and says nothing of the rate.
 
 
 class Status:
@@ -17,11 +20,23 @@ class Status:
 
     def __init__(self) -> None:
         self._latest = ("Starting", 0, 0)
+        self._start = (0, 0, 0.0)  # The first report of the current total, with its time.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._draw, daemon=True)
 
     def __call__(self, activity: str, done: int, total: int) -> None:
+        if total != self._latest[2] or not 0 <= done - self._latest[1] <= total * _LEAP:
+            self._start = total, done, time.monotonic()
         self._latest = activity, done, total
+
+    def _time_left(self) -> str:
+        """At the rate so far. It is shown once that is steady, and only if it is long."""
+        (_, done, total), (own_total, first, started) = self._latest, self._start
+        elapsed = time.monotonic() - started
+        if total != own_total or done <= first or elapsed < _STEADY_SECONDS:
+            return ""
+        minutes = elapsed * (total - done) / (done - first) / 60
+        return f"about {minutes:.0f} min left" if minutes >= 1 else "under a minute left"
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -45,15 +60,22 @@ class Status:
 
     def _draw_bar(self, console: Console) -> None:
         label = TextColumn("{task.description}", markup=False)
-        columns = SpinnerColumn(), label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        columns = (
+            SpinnerColumn(),
+            label,
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[left]}"),
+        )
         with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
             while not self._closed.is_set():
                 activity, done, total = self._latest
                 if not bar.tasks or (bar.tasks[0].description, bar.tasks[0].total) != (activity, total or None):
                     for task in bar.task_ids:
                         bar.remove_task(task)
-                    bar.add_task(activity, total=total or None)
-                bar.update(bar.task_ids[0], completed=done, refresh=True)
+                    bar.add_task(activity, total=total or None, left="")
+                bar.update(bar.task_ids[0], completed=done, left=self._time_left(), refresh=True)
                 self._closed.wait(_TICK_SECONDS)
 
     def _print_lines(self) -> None:
@@ -61,7 +83,8 @@ class Status:
         while not self._closed.is_set():
             activity, done, total = self._latest
             if activity != shown or ticks == _TICKS_PER_LINE:
-                print(f"{activity}... {done / total:.0%}" if total else f"{activity}...", file=sys.stderr, flush=True)
+                share = ", ".join(filter(None, (f" {done / total:.0%}", self._time_left()))) if total else ""
+                print(f"{activity}...{share}", file=sys.stderr, flush=True)
                 shown, ticks = activity, 0
             ticks += 1
             self._closed.wait(_TICK_SECONDS)

@@ -2,8 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Final, TypeAlias
+
+import numpy as np
 
 from bitlathe.codegen.emit_memory import MemoryEmitter
 from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, mangled
@@ -290,14 +293,34 @@ class ValueEmitter:
         """Lane by lane, from a constant in memory."""
         entry, type, lanes = llvm_type(lookup.type), llvm_type(lookup.dtype), lookup.lanes
         table = f"@table.{entry}.{hashlib.sha256(lookup.table).hexdigest()[:16]}"
-        entries = f"[{len(lookup.entries)} x {entry}] {constant_vector(lookup.entries, lookup.type, '[]')}"
+        entries = _constant_array(lookup.table, lookup.type)
         self.out.declarations[f"{table} = private unnamed_addr constant {entries}"] = None
         indices, vector = self.typed(lookup.index.cast(i32), lanes), "poison"
-        for lane in range(lanes):
-            index = f"i32 {self.out.pure(f'extractelement {indices}, i32 {lane}')}" if lanes > 1 else indices
+        for lane, index in enumerate(self._lanes(indices, lanes) if lanes > 1 else [indices]):
             pointer = self.out.pure(f"getelementptr {entry}, ptr {table}, {index}")
             value = self.out.pure(f"load {entry}, ptr {pointer}")
             vector = (
                 self.out.pure(f"insertelement {type} {vector}, {entry} {value}, i32 {lane}") if lanes > 1 else value
             )
         return vector
+
+    def _lanes(self, indices: str, lanes: int) -> list[str]:
+        """Each of a vector of i32. A CPU loads them back from the stack several times faster than it extracts them."""
+        out, type = self.out, llvm_type(i32.vector(lanes))
+        if self._on_gpu:
+            return [f"i32 {out.pure(f'extractelement {indices}, i32 {lane}')}" for lane in range(lanes)]
+
+        def write() -> str:
+            slot, names = out.once(f"slot {type}", lambda: out.stack_slot(type)), [out.fresh("v") for _ in range(lanes)]
+            out.line(f"store volatile {indices}, ptr {slot}")
+            for lane, name in enumerate(names):
+                out.line(f"{name} = load volatile i32, ptr {out.pure(f'getelementptr i32, ptr {slot}, i64 {lane}')}")
+            return ",".join(f"i64 {out.pure(f'zext i32 {name} to i64')}" for name in names)
+
+        return out.once(f"lanes {indices}", write).split(",")
+
+
+@lru_cache(maxsize=16)  # A codebook is long, and every step of a product looks in it.
+def _constant_array(table: bytes, dtype: DType) -> str:
+    entries = np.frombuffer(table, dtype.numpy)
+    return f"[{len(entries)} x {llvm_type(dtype)}] {constant_vector(entries, dtype, '[]')}"

@@ -1,5 +1,6 @@
 """Activations that are rounded to a format, and stored as an instruction wants them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,10 +29,22 @@ class ActivationLayout:
     shifted: bool = False  # Whether sums also start at the bits of `SHIFTER`, and so end as floats with no conversion.
     has_short_scales: bool = False  # Whether the weight's have few bits, and nothing like f32's range.
     has_totals: bool = False  # Whether the weight has offsets, which multiply the sum of each segment's activations.
+    has_factors: bool = True  # If not, the weight's only scale waits for the finished total.
+    rotation: int = 1  # The columns that are rotated together, as the weight's are, before they are rounded.
+
+    @property
+    def granule(self) -> int:
+        """The columns that must be encoded together."""
+        return math.lcm(self.group if self.format.is_scaled else 1, self.rotation)
 
     @property
     def group(self) -> int:
         return self.format.block((1, self.columns))[1]
+
+    @property
+    def description(self) -> str:
+        rotates = f"rotates blocks of {self.rotation}, and " * (self.rotation > 1)
+        return f"{rotates}writes {self.format} for {self.instruction.name}"
 
     @property
     def dtype(self) -> DType:
@@ -53,7 +66,7 @@ class ActivationLayout:
     def scaling_operations(self) -> int:
         if not self.instruction.is_integer:
             return 0
-        return self.has_totals + (1 if self.shifted else 2 + (self.instruction.widen is not None))
+        return self.has_totals + (1 if self.shifted else 1 + self.has_factors + (self.instruction.widen is not None))
 
     @property
     def bytes_per_column(self) -> float:
@@ -105,11 +118,13 @@ class Activations(Composite):
 
     def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:
         """A total with one more segment's sums, given the weight's factors."""
-        layout, scale, widen = self.layout, factors[0], self.layout.instruction.widen
+        layout, widen = self.layout, self.layout.instruction.widen
         if not layout.instruction.is_integer:
-            return fma(sums, scale, total)
-        own = self.scales[row, segment]
-        converted = (widen(sums) if widen else sums).cast(f32)
+            return fma(sums, factors[0], total)
+        own, converted = self.scales[row, segment], (widen(sums) if widen else sums).cast(f32)
+        if not layout.has_factors:
+            return fma(converted, own, total)
+        scale = factors[0]
         if layout.shifted:
             total = fma(fma(sums.bitcast(f32), scale, scale * -SHIFTER), own, total)
         else:  # Scales that meet first take another register, but a sum times a huge one could overflow.

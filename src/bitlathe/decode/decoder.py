@@ -1,14 +1,20 @@
 """From packed planes to instructions' operands, a whole vector at a time, in registers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from bitlathe.decode.lanewise import value_of, widened, widening_unit
+from bitlathe.decode.fields import digits_of, field_number, field_of, following_of, windows_of
+from bitlathe.decode.grid import xor_halves
+from bitlathe.decode.lanewise import function_of, value_of, widened, widening_unit
 from bitlathe.decode.packing import Packing
-from bitlathe.decode.reader import Reader, field_of
-from bitlathe.decode.recipe import Route
+from bitlathe.decode.reader import Reader
+from bitlathe.decode.recipe import BYTES_PER_LANE, Route
 from bitlathe.decode.scaling import Scaling
+from bitlathe.decode.vectors import bytes_at
+from bitlathe.formats.codebooks import Radix, Trellis
 from bitlathe.formats.elements import Float, Int
 from bitlathe.formats.format import F16, Format
 from bitlathe.ir.builder import array
@@ -39,6 +45,11 @@ class Decoder(Composite):
         how = packing.recipe.route.value
         if grid and instruction.is_integer and packing.recipe.route is not Route.FACTORS:
             how = "shifted and masked" if grid.counts else "shuffled from its table"
+            how = (
+                ("computed by its function" if function_of(packing.format.element) else "looked up")
+                if packing.in_words
+                else how
+            )
             how += "" if grid.exact else ", which is rounded to int8"
         return f"{packing.format} packed as {layout}, {how}"
 
@@ -98,20 +109,38 @@ class Decoder(Composite):
             return pairs.bitcast(bf16)
         return (pairs.bitcast(u32) >> (column % 2 * 16).cast(u32) << 16).bitcast(f32)
 
-    def _codes(self, strip: Expr, column: Expr) -> Expr:
-        """The vector that holds a column, with a code in each byte."""
+    def _fields(self, take: Callable[..., Expr], strip: Expr, column: Expr) -> Expr:
+        """What one of the functions of `fields` takes from the block that holds a column."""
         packing, plane, word = self.packing, self.planes[0], self.packing.recipe.word
 
         def words(vector: Expr) -> Expr:
             return plane[strip, column // packing.span, vector, iota(plane.extents[3])].bitcast(word)
 
-        return field_of(packing, column, words, word, ones=0x01010101 >> 32 - word.bits).bitcast(u8)
+        if isinstance(element := packing.format.element, Radix):
+            return digits_of(element, field_number(packing, column), lambda vector: words(vector).bitcast(u8))
+        return take(packing, column, words, word, 0x01010101 >> 32 - word.bits).bitcast(u8)
+
+    def _codes(self, strip: Expr, column: Expr) -> Expr:
+        """The vector that holds a column, with an index in each byte."""
+        codes = self._fields(
+            windows_of if isinstance(self.packing.format.element, Trellis) else field_of, strip, column
+        )
+        table = self.reader.table(self.rows(strip), column)
+        return codes if table is None else codes | (table.broadcast(self.packing.lanes) * 0x01010101).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
         """That vector as the grid's integers plus a bias, by default the instruction's."""
-        recipe, codes = self.packing.recipe, self._codes(strip, column)
+        recipe, bias = self.packing.recipe, self.packing.recipe.bias if bias is None else bias
         assert recipe.grid
-        integers = (np.array(recipe.grid.integers) + (recipe.bias if bias is None else bias)).astype(np.uint8)
+        if recipe.in_words:
+            first, code_at = column // BYTES_PER_LANE * BYTES_PER_LANE, partial(self.reader.code, self.rows(strip))
+            rows, columns = recipe.layout.contents()
+            in_order = bytes_at(code_at, self.packing.format.element, recipe.grid, bias, first)
+            return pick(in_order, rows * BYTES_PER_LANE + columns)
+        if halves := xor_halves(self.packing.format.element, recipe.grid, bias):
+            own, following = (self._fields(take, strip, column) for take in (field_of, following_of))
+            return lookup(halves[0], own) ^ lookup(halves[1], following)
+        codes, integers = self._codes(strip, column), (np.array(recipe.grid.integers) + bias).astype(np.uint8)
         return codes + int(integers[0]) if recipe.grid.counts else lookup(integers, codes)
 
     def _slots(self, vector: Expr, slot: DType, column: Expr) -> Expr:
@@ -119,7 +148,7 @@ class Decoder(Composite):
         if slot.bits == 8:
             return vector.bitcast(slot)
         unsigned = u16 if slot.bits == 16 else u32
-        start = lift(self.packing.tile.layout.offset((lift(0), column))) % slot.nbytes * 8
+        start = lift(self.packing.recipe.layout.offset((lift(0), column))) % slot.nbytes * 8
         return (vector.bitcast(unsigned) >> start.cast(unsigned) & 0xFF).bitcast(slot)
 
     def _products(self, strip: Expr, column: Expr) -> Expr:
@@ -140,6 +169,8 @@ class Decoder(Composite):
         route, element = self.packing.recipe.route, self.packing.format.element
         if route is Route.INTEGERS:
             return self._slots(self._integers(strip, column, self._byte_bias), i32, column).cast(f32)
+        if self.packing.in_words:
+            return self.reader.level(self.rows(strip), column)
         position, lanes = self.packing.tile.layout.locate((lift(0), column)), self.packing.lanes
         if route is Route.FACTORS:
             pairs = self._products(strip, column).bitcast(i32)

@@ -12,29 +12,35 @@ from typing import Final
 
 import numpy as np
 
+from bitlathe.formats.codebooks import Trellis
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import Element, Float, Int, Table, code_values
+from bitlathe.formats.elements import Element, Float, Int, code_values
+from bitlathe.locks import cached_property
 from bitlathe.targets.instruction import Instruction
 
 BYTE_PEAK: Final = 128  # No activation's integer is larger in magnitude.
+_SHUFFLED_BITS: Final = 4  # Of the index of one shuffle of bytes, on any CPU.
 _ROUNDED_ENTRIES: Final = 16  # A longer table is too fine to survive rounding.
 _ROUNDED_SHARE: Final = 1 / 4  # Of the least gap in a table: the most that rounding may move an entry.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Grid:
-    """A code's value is `(integers[code] + centre) * unit`, or if not `exact`, nearly that."""
+    """An index's value is `(integers[index] + centre) * unit`, or if not `exact`, nearly that."""
 
     integers: tuple[int, ...]
     unit: float = 1
     centre: int = 0
     exact: bool = True
 
-    @property
+    def __hash__(self) -> int:
+        return hash((self.lowest, self.highest))  # A codebook's integers are many.
+
+    @cached_property
     def lowest(self) -> int:
         return min(self.integers)
 
-    @property
+    @cached_property
     def highest(self) -> int:
         return max(self.integers)
 
@@ -46,7 +52,7 @@ class Grid:
     def fits_bytes(self) -> bool:
         return self.highest - self.lowest < 2 * BYTE_PEAK
 
-    @property
+    @cached_property
     def counts(self) -> bool:
         """Whether each code is its integer's distance from the lowest, and so needs no table."""
         return self.integers == tuple(range(self.lowest, self.lowest + len(self.integers)))
@@ -75,18 +81,31 @@ class Grid:
 @lru_cache(maxsize=256)
 def grid_of(element: Element, is_centred: bool = False) -> Grid | None:
     """Centring an unsigned integer doubles its safe run. It takes a format with offsets, to add the centre to."""
-    if element.bits > 8:
+    if element.is_wide:
         return None
     values = np.nan_to_num(code_values(element).astype(float), posinf=0, neginf=0)
     if isinstance(element, Int):
         centre = (1 << element.bits - 1) * (is_centred and not element.signed)
         return Grid(tuple(int(value) - centre for value in values), centre=centre)
 
-    fractions = [Fraction(value) for value in values if value]
+    fractions = [Fraction(value) for value in np.unique(values) if value]
     unit = min(Fraction(part.numerator & -part.numerator, part.denominator) for part in fractions)
     if is_factored(element) or (values.min() / unit >= -BYTE_PEAK and values.max() / unit < BYTE_PEAK):
-        return Grid(tuple(int(value / unit) for value in values), float(unit))
-    return _rounded(values) if isinstance(element, Table) and len(values) <= _ROUNDED_ENTRIES else None
+        return Grid(tuple((values / float(unit)).astype(int).tolist()), float(unit))
+    is_short = len(values) <= _ROUNDED_ENTRIES and element.size == 1
+    return _rounded(values) if is_short and not isinstance(element, Float) else None
+
+
+def xor_halves(element: Element, grid: Grid, bias: int) -> tuple[Array, Array] | None:
+    """Two short tables for a trellis, if its integers are the XOR of one by a code and one by the code that follows.
+
+    That is so if the states' levels are each other's mirror images. It saves joining the codes into a window.
+    """
+    if not isinstance(element, Trellis) or not element.bits <= _SHUFFLED_BITS < element.index_bits <= 2 * element.bits:
+        return None
+    by_state = (np.array(grid.integers) + bias).astype(np.uint8).reshape(-1, 1 << element.bits)
+    own, following = by_state[0], by_state[:, 0] ^ by_state[0, 0]
+    return (own, np.resize(following, len(own))) if (own ^ following[:, None] == by_state).all() else None
 
 
 def is_factored(element: Element) -> bool:

@@ -5,18 +5,20 @@ import math
 import numpy as np
 
 from bitlathe.decode.grid import Grid, grid_of
+from bitlathe.formats.codebooks import Trellis
 from bitlathe.formats.elements import E8M0, Element, Float, code_values
-from bitlathe.formats.encoder import shortfall_of
-from bitlathe.formats.fitting import is_signed
 from bitlathe.formats.format import F32, Format
-from bitlathe.formats.rounding import levels_of
-from bitlathe.ir.expr import Expr, Op, binary, lift, lookup, maximum, minimum, select
+from bitlathe.formats.functions import Function
+from bitlathe.formats.rounding import is_signed, levels_of, shortfall_of
+from bitlathe.ir.expr import Expr, Op, binary, fma, lift, lookup, maximum, minimum, select
 from bitlathe.ir.functions import round_even
 from bitlathe.ir.types import DType, Kind, f16, f32, i32, u16, u32
 
 
 def value_of(code: Expr, element: Element) -> Expr:
-    """The f32 value of a finite code, which is given as u32."""
+    """The f32 value of a finite code, or of any other index that gives one value. It is given as u32."""
+    if function := function_of(element):
+        return function.apply(code, lambda number: lift(number, u32))[0].bitcast(i32).cast(f32)
     if element == E8M0:
         return maximum((code << 23).bitcast(i32), 1 << 22).bitcast(f32)  # The least is a subnormal f32.
     if isinstance(element, Float):
@@ -27,7 +29,17 @@ def value_of(code: Expr, element: Element) -> Expr:
     if grid and grid.exact and grid.counts:
         integer = (code.bitcast(i32) + grid.lowest).cast(f32)
         return integer if grid.unit == 1 else integer * grid.unit
-    return lookup(code_values(element), code)
+    values = code_values(element)
+    steps = np.arange(len(values), dtype=np.float32) * (values[1] - values[0])
+    if (steps + values[0] == values).all() and (np.diff(steps.astype(float)) == steps[1]).all():  # Nothing rounds.
+        return fma(code.bitcast(i32).cast(f32), float(steps[1]), float(values[0]))
+    return lookup(values, code)
+
+
+def function_of(element: Element) -> Function | None:
+    """The user's function that gives an element its values, if any does."""
+    source = element.window if isinstance(element, Trellis) else element
+    return source if isinstance(source, Function) else None
 
 
 def level_of(code: Expr, element: Element) -> Expr:
@@ -61,14 +73,14 @@ def widening_unit(element: Float, dtype: DType) -> float:
     return float(2 ** ((15 if dtype == f16 else 127) - element.bias))
 
 
-def nearest_integer(ratio: Expr, element: Element) -> Expr:
+def nearest_integer(ratio: Expr, element: Element, least: float = -math.inf) -> Expr:
     """Round to an element that has an exact grid, ties to even and saturating. The result is its integer, as i32."""
     grid, levels = _exact_grid(element), levels_of(element)
     if isinstance(element, Float):
         shifted, shifter = _shifted(ratio, element)
         magnitude = ((shifted - shifter) * (1 / grid.unit)).cast(i32)
         return select(ratio < 0, 0 - magnitude, magnitude)
-    clamped = minimum(maximum(ratio, levels.lowest), levels.highest)
+    clamped = minimum(maximum(ratio, max(levels.lowest, least)), levels.highest)
     return round_even(clamped if grid.unit == 1 else clamped * (1 / grid.unit)).cast(i32)
 
 
@@ -119,6 +131,12 @@ def magnitude_bits(value: Expr) -> Expr:
 def ratio_to(scale: Expr, value: Expr) -> Expr:
     """What is left to round. A group of zeros has a scale of zero."""
     return value / select(scale.equals(0), lift(1, f32), scale)
+
+
+def reach_of(format: Format) -> float:
+    """The largest magnitude among activations' levels. An f32 scale puts their peak at the highest, of either sign."""
+    levels = levels_of(format.element)
+    return levels.highest if format.scale == F32 else max(-levels.lowest, levels.highest)
 
 
 def scale_for(peak: Expr, format: Format, outer: Expr | None = None) -> Expr:

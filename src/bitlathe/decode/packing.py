@@ -10,6 +10,9 @@ so a mask gives the operand for k = 0..3, and a shift and a mask the one for k =
 follow each other as a *strip*, which a kernel reads as one stream. Scales, zero points and minimums are matrices too.
 Each is packed in the same way into a *plane* of its own, with a lane for each row that it has.
 
+A code that is wider than a byte, or stands for several values, is packed *in words*: each row's codes are a stream of
+bits in u32, and a vector has the same word of each row. A `Radix` has digits in the place of fields.
+
 Odd widths are bit streams because a vector of 3-bit codes then takes 2.6 operations, where planes of 2 bits and 1 bit
 take 4.6. One packing serves every batch size, all activations, and a tied embedding's gather.
 """
@@ -22,17 +25,19 @@ from typing import Final
 import numpy as np
 
 from bitlathe.decode.recipe import Recipe, fields_of
-from bitlathe.formats.codec import Array, Encoded
-from bitlathe.formats.elements import Float
+from bitlathe.formats.codebooks import RUN, STREAM_ORDER, Radix, Trellis
+from bitlathe.formats.codec import Array, Encoded, code_type, encoded_as
+from bitlathe.formats.elements import Element, Float
 from bitlathe.formats.format import Format, Shape
 from bitlathe.formats.rounding import nearest_codes
 from bitlathe.ir.expr import ceil_div, round_up
 from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
-from bitlathe.ir.types import DType, Kind
+from bitlathe.ir.types import DType, Kind, u32
 from bitlathe.locks import cached_property
 
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
+_LONGEST_BLOCK: Final = 256  # In columns. A kernel unrolls a whole block, so that its shifts are by constants.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,7 @@ class Storage:
     tile: Tile
     sharing: Shape  # What one scale serves. Where that is a whole axis, it includes the padding.
     parts: tuple[tuple[str, "Storage"], ...]
+    in_words: bool
 
     @property
     def format(self) -> Format:
@@ -72,12 +78,17 @@ class Storage:
         """The columns in a block."""
         return self.tile.layout.shape[1]
 
+    @property
+    def fields(self) -> int:
+        """The codes in each stream of a block."""
+        return self.tile.layout.extent(Axis.FIELD) // self.format.element.size
+
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
         """That of its codes, and then those of each part."""
-        bits, fields, (height, width) = self.format.element.bits, self.tile.layout.extent(Axis.FIELD), self.sharing
-        dtype = DType(Kind.UINT, max(bits, 8))
-        shape = (*self.tile.blocks, fields * bits // dtype.bits, self.lanes * self.span // fields)
+        element, (height, width) = self.format.element, self.sharing
+        dtype = u32 if self.in_words else DType(Kind.UINT, max(element.bits, 8))
+        shape = (*self.tile.blocks, ceil_div(element.stored_bits(self.fields), dtype.bits), self.tile.layout.length)
         inner = (
             replace(plane, name=f"{role}.{plane.name}", covers=(plane.covers[0] * height, plane.covers[1] * width))
             for role, part in self.parts
@@ -97,6 +108,15 @@ class Packing(Storage):
     def group(self) -> int:
         return self.sharing[1]
 
+    @property
+    def defers_scale(self) -> bool:
+        """Whether a CPU's integer sums leave out the scale, which then multiplies each finished total once.
+
+        Totals of whole codes overflow sooner, so only a rotated format, whose inputs have no outliers, does this.
+        """
+        format = self.format
+        return bool(format.rotation) and self.group >= self.shape[1] and not (format.zero or format.minimum)
+
     def pieces(self, rows: int | None = None, least: int = 1) -> list[tuple[int, int]]:
         """Ranges of its first `rows`, or of all, that share nothing and so can be encoded and packed side by side."""
         rows, columns = self.shape[0] if rows is None else rows, self.shape[1]
@@ -107,19 +127,39 @@ class Packing(Storage):
 
 def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape) -> Packing:
     """Pack a matrix in the recipe's layout, padded to multiples of the `granule`."""
-    storage = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, recipe.layout, granule)
-    return Packing(storage.shape, storage.tile, storage.sharing, storage.parts, recipe)
+    vector = spatial(recipe.layout.shape[0], 1) if recipe.in_words else recipe.layout
+    own = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, vector, granule, recipe.in_words)
+    return Packing(own.shape, own.tile, own.sharing, own.parts, own.in_words, recipe)
 
 
-def _storage(shape: Shape, least: Shape, format: Format, vector: Layout, granule: Shape = (1, 1)) -> Storage:
-    layout = spatial(1, fields_of(format.element.bits) // vector.extent(Axis.FIELD), axis=Axis.FIELD) * vector
+def _storage(
+    shape: Shape, least: Shape, format: Format, vector: Layout, granule: Shape = (1, 1), in_words: bool = False
+) -> Storage:
+    span = _span(format.element, vector, round_up(least[1], granule[1]), granule[1], in_words)
+    layout = spatial(1, span // vector.shape[1], axis=Axis.FIELD) * vector
     tile = Tile(least, format).pad(*map(math.lcm, granule, layout.shape)).map(layout)
     sides = zip(format.block(shape), shape, tile.shape, strict=True)
     height, width = (side if side < extent else padded for side, extent, padded in sides)
     covering = ceil_div(tile.shape[0], height), ceil_div(tile.shape[1], width)
     shared = spatial(layout.shape[0] if height == 1 else 1, 1)
     parts = {role: _storage(format.part_shape(shape), covering, p, shared) for role, p in format.parts.items()}
-    return Storage(shape, tile, (height, width), tuple(parts.items()))
+    return Storage(shape, tile, (height, width), tuple(parts.items()), in_words)
+
+
+def _span(element: Element, vector: Layout, columns: int, granule: int, in_words: bool) -> int:
+    """The columns of a block. Where some bits of it may be spare, it is the shortest that wastes next to the least."""
+    streams = vector.shape[1] // vector.extent(Axis.FIELD)
+    if isinstance(element, Trellis):
+        return RUN
+    if not in_words and not isinstance(element, Radix):
+        return streams * fields_of(element.bits)
+
+    def row_bits(span: int) -> int:
+        block = streams * round_up(element.stored_bits(span // streams // element.size), 32 if in_words else 8)
+        return round_up(columns, math.lcm(span, granule)) // span * block
+
+    spans = range(RUN, _LONGEST_BLOCK + 1, RUN)
+    return next(span for span in spans if row_bits(span) <= 1.002 * min(map(row_bits, spans)))
 
 
 def pack(planes: tuple[Array, ...], encoded: Encoded, packing: Packing, first_row: int = 0) -> None:
@@ -135,48 +175,60 @@ def unpack(planes: tuple[Array, ...], packing: Packing) -> Encoded:
 
 def _packed(encoded: Encoded, storage: Storage) -> Iterator[Array]:
     element, plane, strips = storage.format.element, storage.planes[0], ceil_div(encoded.shape[0], storage.lanes)
-    codes, shape = encoded.codes, (strips * storage.lanes, storage.tile.shape[1])
+    codes, shape = encoded.codes, (strips * storage.lanes, storage.tile.shape[1] // element.size)
     if codes.shape != shape:  # The code nearest zero stays finite under any scale.
-        codes = np.full(shape, 0 if element.bits > 8 else nearest_codes(np.zeros(1, np.float32), element), codes.dtype)
-        codes[: encoded.shape[0], : encoded.shape[1]] = encoded.codes
-    fields = _in_memory_order(codes.view(plane.dtype.numpy), storage)
-    fields = fields.reshape(strips, plane.shape[1], fields_of(element.bits), plane.shape[3])
-    if element.bits >= 8:
+        is_number = element.is_scalar and not element.is_wide
+        codes = np.full(shape, nearest_codes(np.zeros(1, np.float32), element) if is_number else 0, codes.dtype)
+        codes[: len(encoded.codes), : encoded.codes.shape[1]] = encoded.codes
+    fields = _in_memory_order(codes.view(plane.dtype.numpy) if element.is_wide else codes, storage)
+    fields = fields.reshape(strips, plane.shape[1], storage.fields, plane.shape[3])
+    if isinstance(element, Radix):
+        yield element.joined(fields.swapaxes(2, 3)).swapaxes(2, 3)
+    elif element.bits == plane.dtype.bits:
         yield fields
     else:
-        blocks = np.zeros((strips, *plane.shape[1:]), np.uint8)
-        for field, vector, shift in _pieces_of_fields(element.bits):
-            blocks[:, :, vector] |= fields[:, :, field] << shift if shift >= 0 else fields[:, :, field] >> -shift
+        blocks = np.zeros((strips, *plane.shape[1:]), plane.dtype.numpy)
+        for field, vector, shift in _pieces_of_fields(storage):
+            own = fields[:, :, field].astype(blocks.dtype, copy=False)
+            blocks[:, :, vector] |= own << shift if shift >= 0 else own >> -shift
         yield blocks
     for role, part in storage.parts:
         yield from _packed(encoded.parts[role], part)
 
 
 def _unpacked(arrays: Iterator[Array], storage: Storage) -> Encoded:
-    element, fields = storage.format.element, next(arrays)
-    if element.bits < 8:
-        blocks, fields = fields, np.zeros((*fields.shape[:2], fields_of(element.bits), fields.shape[3]), np.uint8)
-        for field, vector, shift in _pieces_of_fields(element.bits):
+    element, fields, (rows, columns) = storage.format.element, next(arrays), storage.shape
+    if isinstance(element, Radix):
+        fields = element.split(fields.swapaxes(2, 3))[..., : storage.fields].swapaxes(2, 3)
+    elif element.bits < 8 * fields.itemsize:
+        blocks, fields = fields, np.zeros((*fields.shape[:2], storage.fields, fields.shape[3]), fields.dtype)
+        for field, vector, shift in _pieces_of_fields(storage):
             fields[:, :, field] |= blocks[:, :, vector] >> shift if shift >= 0 else blocks[:, :, vector] << -shift
         fields &= (1 << element.bits) - 1
-    codes = np.empty(storage.tile.shape, fields.dtype)
+    shape = storage.tile.shape[0], storage.tile.shape[1] // element.size
+    codes = np.empty(shape, fields.dtype if element.is_wide else code_type(element))
     in_memory = _in_memory_order(codes, storage)
     in_memory[...] = fields.reshape(in_memory.shape)
-    codes = codes[: storage.shape[0], : storage.shape[1]]
-    codes = codes.view(element.numpy) if isinstance(element, Float) and element.bits > 8 else codes
-    return Encoded(storage.format, codes, **{role: _unpacked(arrays, part) for role, part in storage.parts})
+    codes = codes[:rows, : element.code_count(columns)]
+    codes = codes.view(element.numpy) if isinstance(element, Float) and element.is_wide else codes
+    return encoded_as(storage.format, codes, {role: _unpacked(arrays, part) for role, part in storage.parts}, columns)
 
 
-def _pieces_of_fields(bits: int) -> Iterator[tuple[int, int, int]]:
-    """Each field with each vector that holds some of it, and where it starts in that one's bytes."""
-    for field in range(fields_of(bits)):
-        for vector in range(field * bits // 8, ceil_div((field + 1) * bits, 8)):
-            yield field, vector, field * bits - 8 * vector
+def _pieces_of_fields(storage: Storage) -> Iterator[tuple[int, int, int]]:
+    """Each field with each vector that holds some of it, and where it starts in that one's bytes or words."""
+    element, unit = storage.format.element, storage.planes[0].dtype.bits
+    order = STREAM_ORDER.tolist() if storage.in_words and isinstance(element, Trellis) else range(storage.fields)
+    for place, field in enumerate(order):
+        for vector in range(place * element.bits // unit, ceil_div((place + 1) * element.bits, unit)):
+            yield field, vector, place * element.bits - unit * vector
 
 
 def _in_memory_order(codes: Array, storage: Storage) -> Array:
     """A view of whole strips, with an axis for the strip, the block and each digit, fields first."""
-    digits = list(enumerate(storage.tile.layout.digits))
+    layout = storage.tile.layout
+    if storage.in_words:  # Its one digit along a row counts values, and here there are codes.
+        layout = spatial(1, storage.fields, axis=Axis.FIELD).spatial(storage.lanes, 1)
+    digits = list(enumerate(layout.digits))
     of_rows, of_columns = ([entry for entry in digits if entry[1].dim == dim] for dim in (0, 1))
     extents = [*(d.extent for _, d in of_rows), storage.tile.blocks[1], *(d.extent for _, d in of_columns)]
     numpy_axis = {place: 1 + axis for axis, (place, _) in enumerate(of_rows)}

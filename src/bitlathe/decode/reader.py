@@ -1,20 +1,23 @@
 """Any elements of a packed matrix, lane by lane: an embedding's row, or the scales of a strip."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
+from bitlathe.decode.fields import digit_of, field_number, field_of, window_of, word_field
 from bitlathe.decode.lanewise import value_of
 from bitlathe.decode.packing import Storage
 from bitlathe.decode.scaling import Scaling
+from bitlathe.decode.vectors import level_at
+from bitlathe.formats.codebooks import Radix, Trellis
 from bitlathe.formats.format import Format
 from bitlathe.ir.expr import Buffer, Expr, lift
-from bitlathe.ir.layout import Axis
-from bitlathe.ir.types import DType, f32, float_type, u32
+from bitlathe.ir.types import f32, float_type, u32
 
 
 @dataclass(frozen=True, slots=True)
 class Reader:
-    """Reads any elements of a stored matrix, exactly as the reference decoder gives them."""
+    """Reads any elements of a stored matrix, exactly as `stored_values` gives them."""
 
     storage: Storage
     plane: Buffer
@@ -28,7 +31,7 @@ class Reader:
     def format(self) -> Format:
         """That of the values that it reads."""
         whole, parts = self.storage.format, {role: part.format for role, part in self.parts.items()}
-        return Format(whole.element, whole.group if parts else None, **parts)
+        return whole.with_parts(whole.group if parts else None, parts)
 
     def factored(self, row: Expr) -> "tuple[Reader, Expr] | None":
         """If a scale at any level multiplies all of a row: a reader of the matrix without that scale, and the scale."""
@@ -42,39 +45,43 @@ class Reader:
 
     def element(self, row: Expr, column: Expr) -> Expr:
         element = self.storage.format.element
-        if element.bits > 8:
+        if element.is_wide:
             return self._stored(row, column, lift(0)).bitcast(float_type(element)).cast(f32)
-        return self.scaling(row, column).value(value_of(self.code(row, column), element))
+        return self.scaling(row, column).value(self.level(row, column))
+
+    def level(self, row: Expr, column: Expr) -> Expr:
+        """An element as f32, before it is scaled."""
+        storage, element = self.storage, self.storage.format.element
+        if isinstance(element, Trellis) and not storage.in_words:
+            return value_of(window_of(element, column, partial(self.code, row)), element)
+        code, table = self.code(row, column), self.table(row, column)
+        return level_at(code if table is None else code | table, element, column)
 
     def code(self, row: Expr, column: Expr) -> Expr:
-        """That of an element of at most 8 bits, as u32."""
-        return field_of(self.storage, column, lambda vector: self._stored(row, column, vector).cast(u32), u32, ones=1)
+        """That of an element that is not wide, as u32. A trellis that is packed in words gives its whole window."""
+        storage, element = self.storage, self.storage.format.element
+
+        def words(vector: Expr) -> Expr:
+            return self._stored(row, column, vector).cast(u32)
+
+        if storage.in_words:
+            return word_field(storage, column, words)
+        if isinstance(element, Radix):
+            return digit_of(element, field_number(storage, column), words)
+        return field_of(storage, column, words, u32, ones=1)
+
+    def table(self, row: Expr, column: Expr) -> Expr | None:
+        """The bits that its group's table adds to an element's index, if there are several tables."""
+        (height, width), tables = self.storage.sharing, self.parts.get("table")
+        return tables.code(row // height, column // width) << self.storage.format.element.bits if tables else None
 
     def scaling(self, row: Expr, column: Expr) -> Scaling:
         """The scale and the offset of the group that holds an element."""
-        height, width = self.storage.sharing
-        return Scaling(**{role: part.element(row // height, column // width) for role, part in self.parts.items()})
+        (height, width), parts = self.storage.sharing, (each for each in self.parts.items() if each[0] != "table")
+        return Scaling(**{role: part.element(row // height, column // width) for role, part in parts})
 
     def _stored(self, row: Expr, column: Expr, vector: Expr) -> Expr:
         storage = self.storage
         return self.plane[
             row // storage.lanes, column // storage.span, vector, storage.tile.layout.offset((row, column))
         ]
-
-
-def field_of(
-    storage: Storage, column: Expr, words: Callable[[Expr], Expr], word: DType, ones: int, count: int = 1
-) -> Expr:
-    """A column's codes, from the `words` of each vector of its block. `ones` has a bit for each byte that counts.
-
-    With a `count`, that many neighbouring fields are taken as one.
-    """
-    start = lift(storage.tile.layout.locate((lift(0), column))[Axis.FIELD] * storage.format.element.bits)
-    bits = count * storage.format.element.bits
-    shift, mask = (start % 8).cast(word), (1 << bits) - 1
-    if 8 % bits == 0:
-        return words(lift(0)) if bits == 8 else words(lift(0)) >> shift & mask * ones
-    # Once the column is a constant, a field that lies in one byte takes nothing of `second`, and it is never loaded.
-    first, second = words(start // 8) >> shift, words((start + bits - 1) // 8) << (8 - shift & 7)
-    low = lift(0xFF, word) >> shift & mask
-    return first & low * ones | second & (low ^ mask) * ones

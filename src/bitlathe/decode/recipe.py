@@ -1,7 +1,7 @@
 """How a format's codes become an instruction's operands. Each back end chooses among such recipes by their cost.
 
-Every recipe starts from a vector with one code in each byte, shifted and masked out of a block. Costs are vector
-operations for one such vector, which is `BYTES_PER_LANE` columns of a strip.
+A recipe starts from a vector with one index in each byte, shifted and masked out of a block, or else with one in each
+word. Costs are vector operations for `BYTES_PER_LANE` columns of a strip.
 """
 
 import math
@@ -27,6 +27,7 @@ class Route(Enum):
     HALVES = "fields shifted into f16"
     FIELDS = "fields shifted into a float"
     TABLE = "looked up"
+    COMPUTED = "computed by its function"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Recipe:
     helper: Intrinsic | None = None  # The one that its route needs.
     word: DType = u32  # The narrowest that the target can shift.
     own_layout: Layout | None = None  # If it is not made from the instruction's by its route.
+    in_words: bool = False  # Whether codes are packed in words. `layout` is then that of the bytes that they give.
 
     @property
     def layout(self) -> Layout:

@@ -1,5 +1,6 @@
 """A quantised matrix in its portable, unpacked form, and the reference decoder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -7,31 +8,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.elements import Float, code_values
+from bitlathe.formats.elements import Element, Float, code_values
 from bitlathe.formats.format import PARTS, Format, Shape
+from bitlathe.formats.rotation import rotated
 
 Array: TypeAlias = NDArray[Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A matrix's codes and parts. A code is a byte that indexes `code_values`, or else the wide float itself."""
+    """A matrix's codes and parts. A code is an unsigned integer of `code_type`, or else the wide float itself."""
 
     format: Format
-    codes: Array  # [rows, columns]
+    codes: Array  # [rows, the element's `code_count`]
     scale: "Encoded | None" = None
     zero: "Encoded | None" = None
     minimum: "Encoded | None" = None
+    table: "Encoded | None" = None
+    columns: int | None = None  # Unless they are all that the codes stand for.
 
     def __post_init__(self) -> None:
         expected = {role: (part, self.format.part_shape(self.shape)) for role, part in self.format.parts.items()}
         assert {role: (part.format, part.shape) for role, part in self.parts.items()} == expected, "parts do not fit"
-        assert (self.codes.dtype == np.uint8) == (self.format.element.bits <= 8), "codes are of the wrong type"
+        element = self.format.element
+        assert element.is_wide or self.codes.dtype == code_type(element), "codes are of the wrong type"
+        assert self.codes.shape[1] == element.code_count(self.shape[1]), "codes do not fit"
 
     @property
     def shape(self) -> Shape:
-        rows, columns = self.codes.shape
-        return rows, columns
+        rows, codes = self.codes.shape
+        return rows, codes * self.format.element.size if self.columns is None else self.columns
 
     @property
     def parts(self) -> dict[str, "Encoded"]:
@@ -41,13 +47,30 @@ class Encoded:
         """A range of rows with their parts. `start` must be a multiple of `format.rows_together`."""
         height = self.format.block(self.shape)[0]
         parts = {role: part.rows(start // height, -(-stop // height)) for role, part in self.parts.items()}
-        return Encoded(self.format, self.codes[start:stop], **parts)
+        return encoded_as(self.format, self.codes[start:stop], parts, self.columns)
+
+
+def encoded_as(format: Format, codes: Array, parts: Mapping[str, Encoded], columns: int | None = None) -> Encoded:
+    """An `Encoded` from its parts by their roles."""
+    scale, zero, minimum, table = map(parts.get, PARTS)
+    return Encoded(format, codes, scale, zero, minimum, table, columns)
+
+
+def code_type(element: Element) -> np.dtype[Any]:
+    return np.dtype(np.uint8 if element.bits <= 8 else np.uint32)
 
 
 def decode(encoded: Encoded) -> NDArray[np.float32]:
-    """Dequantise: `(element - zero) * scale + minimum`, with each operation rounded to f32."""
-    element = encoded.format.element
-    values = encoded.codes.astype(np.float32) if element.bits > 8 else code_values(element)[encoded.codes]
+    """Dequantise, and undo any rotation."""
+    return rotated(stored_values(encoded), encoded.format.rotation_block(encoded.shape[1]), inverse=True)
+
+
+def stored_values(encoded: Encoded) -> NDArray[np.float32]:
+    """`(element - zero) * scale + minimum`, with each operation rounded to f32."""
+    element, codes = encoded.format.element, encoded.codes
+    if encoded.table:
+        codes = codes | spread(encoded.table.codes, encoded.format, encoded.shape) << element.bits
+    values = element.levels(codes)[:, : encoded.shape[1]]
     with np.errstate(over="ignore", invalid="ignore"):
         for part, apply in ((encoded.zero, np.subtract), (encoded.scale, np.multiply), (encoded.minimum, np.add)):
             if part:
@@ -70,7 +93,7 @@ def check_finite(values: Array, name: str) -> None:
 def check_codes(encoded: Encoded, name: str) -> Encoded:
     """Refuse a weight that holds NaN or infinity, since kernels do not look for those codes."""
     element = encoded.format.element
-    if element.bits > 8:
+    if element.is_wide:
         check_finite(encoded.codes, name)
     elif isinstance(element, Float) and element.specials != "none":
         is_special = ~np.isfinite(code_values(element))

@@ -1,10 +1,12 @@
-"""What one code stands for: an integer, a float or an entry of a table."""
+"""What one code stands for: the interface of all elements, and the integers, floats and tables."""
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Final, Literal, TypeAlias, get_args
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +39,72 @@ def whole(value: object, name: str) -> int:
     return int(value)
 
 
+def numbers(given: object, name: str, example: list[Any]) -> NDArray[np.float32]:
+    """A user's list of numbers as f32. It must be nested as deeply as the `example`."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.ndim != np.ndim(example) or array.dtype.kind not in "fiu":
+        kind = "a flat list of numbers" if np.ndim(example) == 1 else "lists of numbers, all of one length"
+        raise FormatError(f"{name} is {given!r:.80}. Use {kind}, such as {example}.")
+    if not (np.abs(array) < 1e30).all() or (array.size > 1 and np.ptp(array.astype(np.float32)) < 1e-30):
+        raise FormatError(f"{name} is {given!r:.80}. Use values that differ, and are finite and below 1e30.")
+    return array.astype(np.float32)
+
+
+class Element(ABC):
+    """How codes become values, before any scale. A code has `bits` bits, and stands for `size` neighbours in a row.
+
+    A value is found by its *index* in the element's `table`. For a number, the index is the code itself.
+    """
+
+    if TYPE_CHECKING:  # Some have it as a field.
+
+        @property
+        def bits(self) -> int: ...
+
+    @abstractmethod
+    def table(self) -> NDArray[np.float32]:
+        """The value of every index."""
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a float of 16 bits or more, which is held as itself and has no table."""
+        return False
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether a code by itself gives one value, and the nearest code can be found without a search."""
+        return True
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    @property
+    def run(self) -> int:
+        """The neighbours whose codes are chosen together. A row's codes are those of whole runs."""
+        return self.size
+
+    @property
+    def index_bits(self) -> int:
+        return self.bits
+
+    def code_count(self, columns: int) -> int:
+        return -(-columns // self.run) * self.run // self.size
+
+    def stored_bits(self, codes: int) -> int:
+        """The bits that so many codes take when they follow each other."""
+        return codes * self.bits
+
+    def levels(self, codes: NDArray[Any]) -> NDArray[np.float32]:
+        """The values of some rows of codes."""
+        return codes.astype(np.float32) if self.is_wide else np.asarray(code_values(self)[codes])
+
+
 @dataclass(frozen=True)
-class Int:
+class Int(Element):
     """An integer of 1 to 8 bits. A signed one has the range of two's complement."""
 
     bits: int
@@ -60,12 +126,16 @@ class Int:
     def highest(self) -> int:
         return self.lowest + (1 << self.bits) - 1
 
+    def table(self) -> NDArray[np.float32]:
+        """A code is its integer's distance from the lowest."""
+        return np.arange(self.lowest, self.highest + 1, dtype=np.float32)
+
     def __str__(self) -> str:
         return f"{'' if self.signed else 'u'}int{self.bits}"
 
 
 @dataclass(frozen=True)
-class Float:
+class Float(Element):
     """A float with a sign bit: any of 3 to 8 bits, or f16, bf16 or f32. `Float(8, 0)` is e8m0, which has no sign.
 
     `specials` says which codes are not numbers. With "ieee", the last exponent holds infinity and NaN. With "fn", only
@@ -101,6 +171,10 @@ class Float:
         return self.signed + self.exponent + self.mantissa
 
     @property
+    def is_wide(self) -> bool:
+        return self.bits > 8
+
+    @property
     def bias(self) -> int:
         return (1 << self.exponent - 1) - (self.specials != "fnuz")
 
@@ -120,9 +194,22 @@ class Float:
             return math.ldexp(fraction, 1 - self.bias - self.mantissa)
         return math.ldexp((1 << self.mantissa) + fraction, exponent - self.bias - self.mantissa)
 
+    def table(self) -> NDArray[np.float32]:
+        """A code is the float's bits."""
+        count, finite = 1 << self.bits, self.last_finite_code + 1
+        values = np.full(count >> self.signed, np.nan, np.float32)
+        values[:finite] = [self.magnitude(code) for code in range(finite)]
+        if self.specials == "ieee":
+            values[finite] = np.inf
+        if self.signed:
+            values = np.concatenate([values, -values])
+        if self.specials == "fnuz":
+            values[count // 2] = np.nan
+        return values
+
     @property
     def numpy(self) -> np.dtype[Any]:
-        assert self.bits > 8, "a small float is held as its code"
+        assert self.is_wide, "a small float is held as its code"
         return bfloat16() if str(self) == "bf16" else np.dtype(f"float{self.bits}")
 
     def __str__(self) -> str:
@@ -134,23 +221,16 @@ class Float:
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(Element):
     """Any 2 to 256 values, as f32 and in any order. A code is a position in the table."""
 
     values: Sequence[float]
 
     def __post_init__(self) -> None:
-        try:
-            given = np.asarray(self.values)
-        except (TypeError, ValueError, RuntimeError):
-            given = np.asarray(None)
-        if given.ndim != 1 or given.dtype.kind not in "fiu":
-            raise FormatError(f"a table is {self.values!r:.80}. Use a flat list of numbers, such as [-1, 0, 1].")
+        given = numbers(self.values, "a table", [-1, 0, 1])
         if not 2 <= len(given) <= 256:
             raise FormatError(f"a table has {len(given)} values. Use 2 to 256.")
-        if not (np.abs(given) < 1e30).all() or np.ptp(given.astype(np.float32)) < 1e-30:
-            raise FormatError(f"a table is {self.values!r:.80}. Use values that differ, and are finite and below 1e30.")
-        object.__setattr__(self, "values", tuple(given.astype(np.float32).tolist()))
+        object.__setattr__(self, "values", tuple(given.tolist()))
 
     @property
     def bits(self) -> int:
@@ -162,13 +242,16 @@ class Table:
         steps = np.diff(self.values)
         return float(steps[0]) if steps[0] > 0 and (steps == steps[0]).all() else None
 
+    def table(self) -> NDArray[np.float32]:
+        """Codes past its end go on by its step if it has one, as TQ2_0's fourth does, or else repeat the last value."""
+        spare = self.values[-1] + (self.step or 0) * np.arange(1, (1 << self.bits) - len(self.values) + 1)
+        return np.concatenate([self.values, spare]).astype(np.float32)
+
     def __str__(self) -> str:
         """A built-in table's name, or else its length and a digest of its values."""
         digest = hashlib.sha256((np.array(self.values, "<f4") + 0).tobytes()).hexdigest()  # Adding 0 makes -0 into 0.
         return next((name for name, each in TABLES.items() if each == self), f"table{len(self.values)}_{digest[:12]}")
 
-
-Element: TypeAlias = Int | Float | Table
 
 # fmt: off
 TABLES: Final = {
@@ -179,31 +262,21 @@ TABLES: Final = {
         0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
     ]),
     "iq4": Table([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+    # The least error on normal values, among integers that a CPU sums in 16 bits.
+    "normal4": Table([-29, -22, -17, -13, -10, -7, -4, -1, 1, 4, 7, 10, 13, 17, 22, 29]),
+    "normal5": Table([
+        -32, -26, -22, -19, -17, -15, -13, -11, -9, -7, -6, -5, -4, -2, -1, 0,
+        1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 15, 17, 19, 22, 26, 31,
+    ]),
     "fixed8": Table([code / 64 for code in range(-128, 128)]),
 }
 # fmt: on
 E8M0: Final = Float(8, 0)
 
 
+@lru_cache(maxsize=256)
 def code_values(element: Element) -> NDArray[np.float32]:
-    """The value of every code of an element of at most 8 bits.
-
-    An integer's code is its distance from the lowest, and a float's is its bits. Codes past the end of a table go on by
-    its step if it has one, as TQ2_0's fourth code does, and otherwise repeat its last value.
-    """
-    count = 1 << element.bits
-    if isinstance(element, Int):
-        return np.arange(element.lowest, element.highest + 1, dtype=np.float32)
-    if isinstance(element, Table):
-        spare = element.values[-1] + (element.step or 0) * np.arange(1, count - len(element.values) + 1)
-        return np.concatenate([element.values, spare]).astype(np.float32)
-    finite = element.last_finite_code + 1
-    values = np.full(count >> element.signed, np.nan, np.float32)
-    values[:finite] = [element.magnitude(code) for code in range(finite)]
-    if element.specials == "ieee":
-        values[finite] = np.inf
-    if element.signed:
-        values = np.concatenate([values, -values])
-    if element.specials == "fnuz":
-        values[count // 2] = np.nan
+    """An element's table, which is made once and is read-only."""
+    values = element.table()
+    values.flags.writeable = False
     return values

@@ -1,18 +1,22 @@
 """A number format: an element, the block that shares a scale, and the formats of what the block shares."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Final, Literal, TypeAlias
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, code_values, whole
+from bitlathe.formats.built_in import ELEMENTS
+from bitlathe.formats.codebooks import Radix, Tables
+from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Table, code_values, whole
 
 Shape: TypeAlias = tuple[int, int]
 Group: TypeAlias = int | Shape | Literal["tensor"] | None
 
-PARTS: Final = ("scale", "zero", "minimum")
+PARTS: Final = ("scale", "zero", "minimum", "table")
 _MOST_LEVELS: Final = 2
+_WIDEST_ROTATION: Final = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,8 @@ class Format:
     columns), each row (None), or the "tensor". Each of the three is a matrix in a format of its own, whose group counts
     its own entries. `scale` defaults to f16 for weights and f32 for activations. An unsigned integer with no minimum
     gets a zero point of its own type. Floats of 16 bits or more stand for themselves.
+
+    With a `rotation`, it is each row's Hadamard transform that is stored so, in blocks of up to so many columns.
     """
 
     element: Element
@@ -31,24 +37,33 @@ class Format:
     _: KW_ONLY
     zero: "Format | None" = None
     minimum: "Format | None" = None
+    table: "Format | None" = None  # For `Tables`: which of them a group takes. It is filled in.
+    rotation: int | None = None
 
     def __hash__(self) -> int:
         return hash((self.element.bits, self.group))  # Every call looks its code up by it, and a table is long.
 
     def __post_init__(self) -> None:
         if not isinstance(self.element, Element):
-            raise FormatError(f"an element is an Int, a Float or a Table, not {self.element!r:.40}. Try Int(4).")
+            raise FormatError(f"{self.element!r:.40} is not an element. Use an Int, a Float, a Table or the like.")
         object.__setattr__(self, "group", _checked_group(self.group))
         for role, part in self.parts.items():
             if not isinstance(part, Format):
                 raise FormatError(f"a {role} cannot be {part!r:.40}. Use a format, such as Format(Float(5, 10)).")
             if role != "scale" and part.element == E8M0:
                 raise FormatError(f"a {role} cannot be e8m0, which has no zero. Use Format(Float(5, 10)).")
-        if (self.element.bits > 8 or self.element == E8M0) and (self.group is not None or self.parts):
-            raise FormatError(f"{self.element} has no scale, so it takes no group or scale. Leave them out.")
-        if self.zero and (self.minimum or not isinstance(self.element, Int)):
+            if part.rotation or not part.element.is_scalar or isinstance(part.element, Radix):
+                raise FormatError(f"a {role} cannot be in {part}. Use an Int, a Float or a Table, with no rotation.")
+        if (self.element.is_wide or self.element == E8M0) and (self.group is not None or self.parts or self.rotation):
+            raise FormatError(f"{self.element} has no scale, so it takes no group, scale or rotation. Leave them out.")
+        if self.rotation is not None:
+            object.__setattr__(self, "rotation", _checked_rotation(self.rotation))
+        if self.table not in (None, _choices(self.element)):
+            raise FormatError(f"{self.element} cannot have its table picked by {self.table}. Leave `table` out.")
+        if self.zero and (self.minimum or isinstance(self.element, Float | Table)):
             raise FormatError("a zero point needs an Int with no minimum. Give a minimum alone.")
-        if self.zero and self.zero == Format(self.zero.element) and not _covers(self.zero.element, self.element):
+        is_bare = self.zero == Format(self.zero.element) if self.zero and isinstance(self.element, Int) else False
+        if self.zero and is_bare and not _covers(self.zero.element, self.element):
             raise FormatError(f"{self.zero} cannot hold every zero point of {self.element}. Use that element itself.")
         if self.minimum and self.minimum.scale == Format(E8M0) and not _covers(self.minimum.element, Int(1)):
             raise FormatError(f"a minimum in {self.minimum} cannot be negative. Give it a signed element.")
@@ -79,12 +94,21 @@ class Format:
 
     def completed(self, scale: "Format") -> "Format":
         """This format with every default filled in. `scale` is the default format of scales."""
-        if self.element.bits > 8:
+        if self.element.is_wide:
             return self
         parts = {role: _completed_part(role, part, scale) for role, part in self.parts.items()}
         if isinstance(self.element, Int) and not self.element.signed and parts.keys() <= {"scale"}:
             parts["zero"] = Format(self.element)
-        return Format(self.element, self.group, **{"scale": scale} | parts)
+        return self.with_parts(self.group, {"scale": scale, "table": _choices(self.element), **parts})
+
+    def with_parts(self, group: Group, parts: Mapping[str, "Format | None"]) -> "Format":
+        """The same element and rotation, with another group and with only these parts."""
+        scale, zero, minimum, table = map(parts.get, PARTS)
+        return Format(self.element, group, scale, zero=zero, minimum=minimum, table=table, rotation=self.rotation)
+
+    def rotation_block(self, columns: int) -> int:
+        """The columns that are rotated together: the most, up to its `rotation`, that a row is whole blocks of."""
+        return math.gcd(self.rotation or 1, columns or 1)
 
     def block(self, shape: Shape) -> Shape:
         """The rows and columns of a matrix that share a scale."""
@@ -110,7 +134,8 @@ class Format:
 
     def bits(self, shape: Shape) -> int:
         """The bits of a matrix's codes and of all its parts, with no padding."""
-        return math.prod(shape) * self.element.bits + sum(p.bits(self.part_shape(shape)) for p in self.parts.values())
+        own = shape[0] * self.element.stored_bits(self.element.code_count(shape[1]))
+        return own + sum(part.bits(self.part_shape(shape)) for part in self.parts.values())
 
     def bits_per_element(self, shape: Shape) -> float:
         shape = max(shape[0], 1), max(shape[1], 1)
@@ -125,6 +150,8 @@ class Format:
 
     def __str__(self) -> str:
         """The name that means this format for weights, or else its declaration. No other format prints the same."""
+        if self.rotation:
+            return f"{replace(self, rotation=None)}_h{self.rotation}"
         with suppress(FormatError):  # Its defaults may make it too deep, and e8m0 takes none.
             full = self.completed(F16)
             if full == Format(self.element, self.group).completed(F16):
@@ -151,18 +178,32 @@ def _checked_group(group: object) -> Group:
     return columns if rows == 1 else (rows, columns)
 
 
+def _checked_rotation(rotation: object) -> int:
+    block = whole(rotation, "rotation")
+    if not 2 <= block <= _WIDEST_ROTATION or block.bit_count() > 1:
+        raise FormatError(
+            f"a rotation has blocks of {block}. Use a power of two up to {_WIDEST_ROTATION}, such as 128."
+        )
+    return block
+
+
+def _choices(element: Element) -> Format | None:
+    """The format of the numbers of the groups' tables, if it has several."""
+    return Format(Int(element.index_bits - element.bits, signed=False)) if isinstance(element, Tables) else None
+
+
 def _covers(outer: Element, inner: Element) -> bool:
-    if outer.bits > 8:
+    if outer.is_wide:
         return True
     values, wanted = code_values(outer), code_values(inner)
     return bool((values <= wanted.min()).any() and (values >= wanted.max()).any())
 
 
 def _completed_part(role: str, part: Format, scale: Format) -> Format:
-    if part.group is None and not part.parts and (role == "zero" or isinstance(part.element, Float)):
+    if part.group is None and not part.parts and (role in ("zero", "table") or isinstance(part.element, Float)):
         return part  # It stands for itself.
     inner = {name: _completed_part(name, each, scale) for name, each in part.parts.items()}
-    return Format(part.element, part.group, **{"scale": scale} | inner)
+    return part.with_parts(part.group, {"scale": scale} | inner)
 
 
 def _group_suffix(group: Group) -> str:
@@ -190,6 +231,12 @@ _POWER_OF_TWO: Final = Format(E8M0)
 _UINT: Final = {bits: Int(bits, signed=False) for bits in (2, 4, 5, 6)}
 _Q4_K: Final = Format(_UINT[4], 32, Format(_UINT[6], 8, F16), minimum=Format(_UINT[6], 8, F16))
 
+
+def _odd_multiples(count: int, unit: float, group: int) -> Format:
+    """The scales of GGUF's codebooks."""
+    return Format(Table([(2 * code + 1) * unit for code in range(count)]), group, F16)
+
+
 # Besides these, a name is an element and a group: see `parse_format`.
 BUILT_IN: Final = {
     "nf4": Format(TABLES["nf4"], 64),
@@ -212,5 +259,13 @@ BUILT_IN: Final = {
     "q6_k": Format(Int(6), 16, Format(Int(8), 16, F16)),
     "iq4_nl": Format(TABLES["iq4"], 32),
     "iq4_xs": Format(TABLES["iq4"], 32, Format(Int(6), 8, F16)),
+    "iq3_s": Format(ELEMENTS["grid3_s"], 32, _odd_multiples(16, 1, 8)),
+    "iq3_xxs": Format(ELEMENTS["grid3_xxs"], 32, _odd_multiples(16, 1 / 4, 8)),
+    "iq2_s": Format(ELEMENTS["grid2_s"], 16, _odd_multiples(16, 1 / 8, 16)),
+    "iq2_xs": Format(ELEMENTS["grid2_xs"], 16, _odd_multiples(16, 1 / 8, 16)),
+    "iq2_xxs": Format(ELEMENTS["grid2_xxs"], 32, _odd_multiples(16, 1 / 8, 8)),
+    "iq1_m": Format(ELEMENTS["grid1_m"], 16, _odd_multiples(8, 1, 16)),
+    "iq1_s": Format(ELEMENTS["grid1_s"], 32, _odd_multiples(8, 1, 8), zero=Format(Table([-1 / 8, 1 / 8]))),
     "tq2_0": Format(TABLES["ternary"], 256),
+    "tq1_0": Format(ELEMENTS["trits"], 256),
 }

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Final, cast
 
 from bitlathe.errors import FormatError
+from bitlathe.formats.built_in import ELEMENTS
 from bitlathe.formats.elements import E8M0, TABLES, Element, Float, Int, Specials, Table
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32, Format, Group
 
@@ -16,9 +17,10 @@ _NAMED: Final = {str(format): format for format in (F32, F16, BF16)} | BUILT_IN
 _SCALES_BY_ROW: Final = Format(Float(4, 3), None, F32)
 _ALIASES: Final = {"mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
 _GROUP: Final = re.compile(r"(.*?)(?:_(row|tensor)|_g(?:([0-9]{1,9})x)?([0-9]{1,9}))?", re.DOTALL)
+_ROTATED: Final = re.compile(r"(.*)_h([0-9]{1,9})", re.DOTALL)
 KNOWN_NAMES: Final = (
-    f"{', '.join(_NAMED)}; or an element (such as int3, uint4, fp8_e4m3, fp5_e2m2, ternary, nf4 or iq4), "
-    "with a scale per row, or then _g32 or another group, _g128x128 or _tensor"
+    f"{', '.join(_NAMED)}; or an element (such as int3, uint4, fp8_e4m3, fp5_e2m2, ternary, nf4 or trellis3w5), "
+    "with a scale per row, or then _g32 or another group, _g128x128 or _tensor; and then _h128 for a rotation"
 )
 
 
@@ -27,6 +29,8 @@ def parse_format(name: str | Format) -> Format:
         return name
     if isinstance(name, str):
         text = name.strip().lower()
+        if (rotated := _ROTATED.fullmatch(text)) and not _ROTATED.fullmatch(rotated[1]):
+            return replace(parse_format(rotated[1]), rotation=int(rotated[2]))
         if named := _NAMED.get(_ALIASES.get(text, text)):
             return named
         stem, extent, height, width = cast(re.Match[str], _GROUP.fullmatch(text)).groups()
@@ -52,21 +56,37 @@ def _activation_format(name: str | Format) -> Format:
     if isinstance(name, str) and name.strip().lower() == str(TF32):
         return TF32
     format = _for_values(name).completed(F32)
-    if not (isinstance(format.element, Float) or format.element in (Int(8), TABLES["fixed8"])):
+    if format.rotation:
+        raise FormatError(f"activations take the rotation of the weight that they meet. Leave it out of {format}.")
+    is_integer = isinstance(format.element, Int) and format.element.bits > 1
+    if not (is_integer or isinstance(format.element, Float) or format.element == TABLES["fixed8"]):
         raise FormatError(
-            f"activations in {format} are not implemented. Use f32, f16, bf16, int8 such as int8_g32, a small float "
-            "such as fp8_e4m3, an MX format or nvfp4."
+            f"activations in {format} are not implemented. Use f32, f16, bf16, integers such as int8_g32 or uint8, "
+            "a small float such as fp8_e4m3, an MX format or nvfp4."
         )
+    if not is_encoded(format) and format.parts in ({"scale": F32}, {"scale": F32, "zero": Format(format.element)}):
+        if isinstance(format.group, tuple):
+            raise FormatError(
+                f"activations in {format} would share scales among some rows. Use a group, or the tensor."
+            )
+        return format
     if format == BUILT_IN["nvfp4"]:
         format = replace(format, scale=_SCALES_BY_ROW)
     return _encoded_by_kernels(format, "activations", _SCALES_BY_ROW)
 
 
+def is_encoded(activations: Format) -> bool:
+    """Whether products take such activations as codes. With a zero point or a tensor's scale, they take the values."""
+    return not activations.zero and activations.group != "tensor"
+
+
 def cache_format(name: str | Format) -> Format:
     """The format of a KV cache, in which a row is one head of one token."""
     format = _for_values(name).completed(F32)
-    if format.element.bits < 8 or format == TF32:
-        raise FormatError(f"a KV cache in {format} is not implemented. Use f32, f16, bf16, or 8 bits, such as int8.")
+    if format.element.bits < 4 or format == TF32 or not format.element.is_scalar:
+        raise FormatError(
+            f"a KV cache in {format} is not implemented. Use f32, f16, bf16, or 4 to 8 bits, such as int8 or int6_h64."
+        )
     format = _encoded_by_kernels(format, "cached keys and values")
     if isinstance(table := format.element, Table) and not 0 < max(table.values) <= -min(table.values):
         raise FormatError(
@@ -100,4 +120,4 @@ def _element(name: str) -> Element | None:
     if match := re.fullmatch(r"(?:fp([0-9])_)?e([0-9])m([0-9])(ieee|fnuz|fn|none)?", name):
         element = Float(int(match[2]), int(match[3]), specials=cast(Specials | None, match[4]))
         return element if int(match[1] or element.bits) == element.bits else None
-    return TABLES.get(name)
+    return ELEMENTS.get(name)

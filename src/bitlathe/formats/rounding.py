@@ -8,6 +8,7 @@ import numpy as np
 
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import Element, Float, Int, Table, code_values
+from bitlathe.formats.format import Format
 
 _EXPONENT_BITS: Final = 0x7F800000
 _COMPARED_LEVELS: Final = 32  # Up to so many, comparing with every boundary is faster than a binary search.
@@ -38,6 +39,16 @@ def levels_of(element: Element) -> Levels:
     distinct, first = np.unique(values[codes], return_index=True)
     step = 1 if isinstance(element, Int) else element.step if isinstance(element, Table) else None
     return Levels(distinct, codes[first].astype(np.uint8), step)
+
+
+def is_signed(format: Format) -> bool:
+    """Whether neighbouring entries can differ in sign."""
+    return format.element.is_wide or bool(format.zero or format.minimum) or levels_of(format.element).lowest < 0
+
+
+def shortfall_of(element: Element) -> float:
+    """How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, does."""
+    return 2**-7 if element.is_wide else 2**-3
 
 
 def nearest_codes(values: Array, element: Element) -> Array:

@@ -27,4 +27,4 @@ def _within(format: Format, shape: Shape, interval: int) -> Format:
         height = interval if height >= shape[0] else height
         group = height, width
     parts = {role: _within(part, format.part_shape(shape), interval // height) for role, part in format.parts.items()}
-    return Format(format.element, group, **parts)
+    return format.with_parts(group, parts)

@@ -1,6 +1,6 @@
-"""`quantize`, and the weight that it returns."""
+"""`quantize` and `from_codes`, and the weight that they return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -10,14 +10,16 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import Packing, pack, unpack
 from bitlathe.errors import ShapeError
-from bitlathe.formats.codec import Array, Encoded, decode
-from bitlathe.formats.encoder import Method, checked_method, encode
+from bitlathe.formats.codec import Array, Encoded, check_codes, decode
+from bitlathe.formats.elements import whole
 from bitlathe.formats.format import Format
+from bitlathe.formats.given import given_matrix
 from bitlathe.formats.names import weight_format
 from bitlathe.frontends.arrays import as_numpy, is_torch, like
 from bitlathe.frontends.dlpack import gpu_of
 from bitlathe.frontends.under_torch import opaque
 from bitlathe.ir.expr import Buffer, round_up
+from bitlathe.quantisers.encoder import Method, checked_method, encode
 from bitlathe.runtime.device import Device, DeviceArray, Stream
 from bitlathe.runtime.memory import ALIGNMENT, allocate
 from bitlathe.targets.cpu import Cpu
@@ -30,8 +32,7 @@ class Weight:
 
     def __init__(self, values: Any, format: str | Format, method: Method | None = None) -> None:
         chosen, method = weight_format(format), checked_method(method)
-        if gpu_of(values) is not None:  # The quantisers run on the CPU.
-            values = values.cpu() if is_torch(values) else np.from_dlpack(values, device="cpu")
+        values = _on_cpu(values)
         matrix = as_numpy(values, "the weight")
         if matrix.ndim != 2:
             raise ShapeError(f"the weight has shape {matrix.shape}. It must be a matrix of [outputs, inputs].")
@@ -77,6 +78,43 @@ def quantize(weight: Any, format: str | Format, *, method: Method | None = None)
     the least error. It is the default below 8 bits, except for MX and NVFP4, which specify their scales.
     """
     return Weight(weight, format, method)
+
+
+@opaque
+def from_codes(codes: Any, format: str | Format, *, columns: int | None = None, **parts: Any) -> Weight:
+    """A weight of [outputs, inputs] from your own codes, with its `scale` and any `zero`, `minimum` or `table`.
+
+    Nothing is rounded: what the format cannot hold exactly is refused. An `Int`'s codes are its integers. A part that
+    has parts itself is a dict, such as `scale={"codes": ..., "scale": ...}`. `columns` is needed only if the last
+    code of a row reaches past its end.
+    """
+
+    def read(given: Any, name: str) -> Any:
+        if isinstance(given, Mapping):
+            return {role: read(each, role) for role, each in given.items()}
+        return as_numpy(_on_cpu(given), name)
+
+    chosen, given = weight_format(format), read({"codes": codes, **parts}, "")
+    if np.ndim(given["codes"]) != 2:
+        raise ShapeError(
+            f"the codes have shape {np.shape(given['codes'])}. They must be a matrix, with a row for each output."
+        )
+    rows, count = given["codes"].shape
+    shape = rows, count * chosen.element.size if columns is None else whole(columns, "columns")
+    encoded, packing = (
+        check_codes(given_matrix(chosen, given, shape), "the weight"),
+        backend_for(host()).packing(shape, chosen),
+    )
+    weight = weight_over(packed_bytes(packing, encoded.rows), packing)
+    weight._kind = like(_on_cpu(codes), np.empty(0, np.float32))
+    return weight
+
+
+def _on_cpu(values: Any) -> Any:
+    """The quantisers and the packer run there."""
+    if gpu_of(values) is None:
+        return values
+    return values.cpu() if is_torch(values) else np.from_dlpack(values, device="cpu")
 
 
 def packed_bytes(packing: Packing, rows: Callable[[int, int], Encoded]) -> Array:

@@ -109,6 +109,14 @@ class Backend(ABC):
     def packing(self, shape: Shape, format: Format) -> Packing: ...
 
     @abstractmethod
+    def streaming_share(self, format: Format) -> float:
+        """The predicted rate at which one row decodes and multiplies a weight, over that at which memory reads it."""
+
+    def activations_for(self, weight: Format) -> Format:
+        """What a model rounds the inputs of a quantised weight to, by default."""
+        return self.quantised_activations
+
+    @abstractmethod
     def activation_layout(
         self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None
     ) -> ActivationLayout:

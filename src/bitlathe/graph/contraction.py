@@ -44,8 +44,8 @@ class Epilogue(Composite):
 
     @property
     def granule(self) -> int:
-        """The columns that one task must finish together, to find their scale."""
-        return self.encoded.layout.group if self.encoded and self.encoded.layout.format.is_scaled else 1
+        """The columns that one task must finish together, to rotate them and find their scale."""
+        return self.encoded.layout.granule if self.encoded else 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from bitlathe.graph.passes.inline import inline
 from bitlathe.graph.passes.merge_products import merge_products
 from bitlathe.graph.passes.pack_weights import pack_weights
 from bitlathe.graph.passes.reductions import hoist_reductions
+from bitlathe.graph.passes.unrotate import unrotate_reads
 from bitlathe.graph.plan import Plan, plan_groups
 from bitlathe.ir.expr import Buffer
 
@@ -62,7 +63,7 @@ def lower(graph: Graph, backend: Backend, given: Lowering = PLAIN, name: str = "
                 fold_scales(stages)
             pack_weights(stages, backend.pack_layer, given.weights, given.activations)
             stages.late = merge_products(stages, backend, given.merges_weights)
-        graph = stages.late = backend.lay_out(stages.late, given.unfrozen)
+        graph = stages.late = backend.lay_out(unrotate_reads(stages.late, backend), given.unfrozen)
         dump.write("laid-out.txt", graph.__str__)
 
         grouped = form_groups(graph, backend, given.decoders)

@@ -1,6 +1,6 @@
 """How each of a graph's weights is packed, which is chosen when a kernel first reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.backend import Backend
@@ -9,12 +9,25 @@ from bitlathe.ir.types import f32
 from bitlathe.ir.walk import Tree, rewrite
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AsStored(Buffer):
+    """A rotated weight's values as they are stored, with the rotation not undone."""
+
+    weight: Buffer
+
+    @staticmethod
+    def of(weight: Buffer) -> "AsStored":
+        assert weight.format
+        return AsStored(weight.name, f32, weight.shape, format=replace(weight.format, rotation=None), weight=weight)
+
+
 @dataclass(frozen=True, slots=True)
 class Weights:
     decoders: dict[Buffer, Decoder]  # It adds to these.
     backend: Backend
 
     def decoder(self, w: Buffer) -> Decoder:
+        w = w.weight if isinstance(w, AsStored) else w
         if w not in self.decoders:
             assert w.format is not None
             rows, columns = w.extents

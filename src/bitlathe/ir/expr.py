@@ -18,7 +18,7 @@ import numpy as np
 
 from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
-from bitlathe.ir.types import DType, boolean, f32, i64, u8
+from bitlathe.ir.types import DType, boolean, f32, i64, u8, u32, u64
 from bitlathe.locks import cached_property, fork_safe_lock
 
 T = TypeVar("T")
@@ -358,7 +358,7 @@ class Load(Expr):
 
 @node
 class Lookup(Expr):
-    """An entry of a constant table, whose length is a power of two. The index is unsigned, and as wide as an entry."""
+    """An entry of a constant table, whose length is a power of two. The index is a byte for bytes, and else u32."""
 
     table: bytes
     type: DType
@@ -522,8 +522,8 @@ def exp(x: Expr) -> Expr:
 
 
 def lookup(entries: Array, index: Expr) -> Expr:
-    """The entry at `index` of a constant table of bytes or of f32."""
-    return Lookup(entries.tobytes(), {dtype.numpy: dtype for dtype in (u8, f32)}[entries.dtype], index)
+    """The entry at `index` of a constant table of u8, u32, u64 or f32."""
+    return Lookup(entries.tobytes(), {dtype.numpy: dtype for dtype in (u8, u32, u64, f32)}[entries.dtype], index)
 
 
 def pick(sources: Expr | Sequence[Expr], positions: Iterable[int]) -> Expr:

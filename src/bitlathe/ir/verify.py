@@ -116,7 +116,7 @@ def _expression_problem(expr: Expr) -> str | None:
             return "a fold's lanes are not a power of two"
         case e.Call(intrinsic, operands) if tuple(operand.dtype for operand in operands) != intrinsic.operands:
             return f"{intrinsic.name} takes {', '.join(map(str, intrinsic.operands))}"
-        case e.Lookup(_, dtype, index) if index.dtype.scalar != DType(Kind.UINT, dtype.bits):
+        case e.Lookup(_, dtype, index) if index.dtype.scalar != DType(Kind.UINT, min(dtype.bits, 32)):
             return f"a table of {dtype} is indexed by {index.dtype.scalar}"
     return None
 

@@ -67,7 +67,7 @@ class Continuation(Sequence):
         self.tokens.append(choice.token)
 
 
-class _Reading(Sequence):
+class Reading(Sequence):
     """A prefill-only sequence, whose outputs are kept from the position `first` on."""
 
     def __init__(self, tokens: list[int], first: int, widths: list[int]) -> None:
@@ -111,7 +111,7 @@ class Batcher:
 
     def outputs(self, tokens: list[int], first: int = 0) -> list[Floats]:
         """Each of the runner's outputs, with a row for every token from the position `first` on."""
-        reading = _Reading(self._checked(tokens), first, self.runner.widths)
+        reading = Reading(self._checked(tokens), first, self.runner.widths)
         with self.serving([reading]):
             while not reading.is_complete:
                 self.step()
@@ -144,7 +144,7 @@ class Batcher:
             match chunk.sequence:
                 case Continuation() as sequence if chunk.picked:
                     draws[sequence] = sequence.draw(row)
-                case _Reading() as reading if chunk.picked:
+                case Reading() as reading if chunk.picked:
                     reading.keep([output[row : row + chunk.picked] for output in outputs], chunk.end)
             row += chunk.picked
         if draws:

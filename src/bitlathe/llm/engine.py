@@ -59,8 +59,8 @@ class Engine:
         net, logits = self.network(precision)
         return Batcher(net, [logits], self.threads, self.limits, self._progress)
 
-    def network(self, precision: Precision) -> tuple[Network, Buffer]:
-        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target)
+    def network(self, precision: Precision, context: int | None = None) -> tuple[Network, Buffer]:
+        return build_network(self._architecture, self.checkpoint.tensors, precision, self.target, context)
 
     def checked_tokens(self, tokens: Any) -> list[int]:
         if isinstance(tokens, str | bytes):

@@ -56,6 +56,7 @@ class Evaluation:
         net = batcher.runner.net
         weights = sum(math.prod(matrix.extents) for matrix in net.matrices)
         nbytes = sum(matrix.format.nbytes(*matrix.extents) for matrix in net.matrices if matrix.format)
+        nbytes += sum(2 * s.shape[1] for m, s in net.matrices.items() if s.channels and m.format == s.format)
         vectors = sum(stored.format.nbytes(*as_matrix(stored.shape)) for stored in net.vectors.values())
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(np.mean(surprises, dtype=float)))

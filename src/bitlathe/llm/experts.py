@@ -56,6 +56,8 @@ class _Experts:
         net, g, runs, shape = self.net, self.g, self.runs, (outputs, static(x.shape[1]))
         members = tuple(net.matrix(f"{self.name}.{e}.{part}.weight", *shape) for e in range(self.count))
         _check_alike(members)
+        if scaled := next((member for member in members if net.matrices[member].channels), None):
+            raise ModelError(f"{scaled.name} has channel scales, which experts cannot. Quantise the model again.")
         assert members[0].format
         format, interval = stacked(members[0].format, shape)
         weight = nn.weight(f"{self.name}.{part}.weight", (self.count * interval, shape[1]), format)

@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.formats.encoder import Method
 from bitlathe.formats.format import Format
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.llm.replies import Generation, joined
 from bitlathe.llm.sampling import Sampling, stop_strings
+from bitlathe.quantisers.encoder import Method
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -25,9 +25,9 @@ class LLM:
 
     `weights` defaults to the checkpoint's own formats. It is one format, or one for each pattern of names, such as
     `{"*": "int4_g32", "down_proj": "int6_g32"}`. By default the embedding and the output head keep 8 bits or more;
-    `head` sets their format. Unless `activations` says otherwise, quantised weights take int8_g32 activations on a
-    CPU. On a GPU every weight but f32 takes tensor cores, mostly in bf16. `cache` is the format of the KV cache, and
-    `cache_bytes` bounds it.
+    `head` sets their format. `activations` may go by patterns too. By default, quantised weights take integer
+    activations on a CPU, and on a GPU every weight but f32 takes tensor cores, mostly in bf16. `cache` is the format of
+    the KV cache, and `cache_bytes` bounds it.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class LLM:
         weights: WeightFormats = None,
         *,
         head: str | Format | None = None,
-        activations: str | Format | None = None,
+        activations: WeightFormats = None,
         method: Method | None = None,
         target: str | None = None,
         threads: int | None = None,

@@ -1,6 +1,7 @@
 """What every architecture builds its graph from: a step's inputs, a checkpoint's tensors and the shared layers."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +16,13 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.errors import ModelError
 from bitlathe.formats.codec import Array
+from bitlathe.formats.elements import Int
 from bitlathe.formats.format import BF16, F16, F32, Format
+from bitlathe.formats.names import activation_format
 from bitlathe.formats.stacked import stacked
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.rounding import nearest_level
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size, static
 from bitlathe.ir.types import f32, i64
@@ -73,9 +77,12 @@ class Network:
         self.page_size = self.backend.page_size
         self.caches = Caches(tokens, geometry.context, self.page_size)
         self.matrices: dict[Buffer, Stored] = {}  # These and the vectors are named as in the checkpoint.
+        self.roles: dict[Buffer, Role] = {}  # Of the matrices that do not stay as they are stored by default.
         self.vectors: dict[Buffer, Stored] = {}
         self.derived: dict[Buffer, Callable[[], Array]] = {}  # Constants that are worked out from the checkpoint.
         self.inputs: dict[Buffer, Buffer] = {}  # What each matrix multiplies.
+        self.residuals: dict[Buffer, Buffer] = {}  # What a matrix's product is added to, if it is.
+        self.gathered: set[Buffer] = set()  # The matrices whose rows are looked up.
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
         self.rearranged: dict[Buffer, Rearranged] = {}  # Those that stand for parts of another matrix.
         self.kept: dict[str, object] = {}  # What blocks leave for those of later layers.
@@ -85,6 +92,8 @@ class Network:
         self._normed: set[Buffer] = set()  # Their bounds also limit their lengths, as a `norm_bound` does.
         self._exact_inputs: set[Buffer] = set()  # The matrices whose inputs are not rounded by default.
         self._converted: dict[tuple[Buffer, Format], Buffer] = {}
+        self._scaled: dict[tuple[Buffer, bytes], Buffer] = {}
+        self._made_by: dict[Buffer, Buffer] = {}  # The matrix of each projection's result.
 
     @property
     def active_matrices(self) -> list[Buffer]:
@@ -100,7 +109,7 @@ class Network:
     def matrix(self, name: str, rows: int, columns: int, role: Role = Role.LAYER) -> Buffer:
         stored = self.tensors.find(name, (rows, columns))
         matrix = nn.weight(name, (rows, columns), self.precision.of_weight(name, stored.format, role))
-        self.matrices[matrix] = stored
+        self.matrices[matrix], self.roles[matrix] = stored, role
         return matrix
 
     def embeddings(
@@ -129,6 +138,7 @@ class Network:
             raise ModelError(
                 f"{matrix.name} is an embedding in act-order, which is not implemented. Leave it unquantised."
             )
+        self.gathered.add(matrix)
         return matrix
 
     def vector(self, name: str, length: int) -> Buffer:
@@ -149,22 +159,53 @@ class Network:
             self.derived[columns] = partial(checked_order, stored.order, columns.name)
             ordered = nn.take_columns(self.graph, x, columns)
         self.inputs[weight] = ordered
-        y = nn.linear(self.graph, self.rounded(ordered, weight), weight, bias)
+        scaled, format = self._by_channels(ordered, weight), self._activations(ordered, weight)
+        if stored.input_scale and format == stored.activations:
+            y = self._at_fixed_scale(scaled, weight, format, stored.input_scale)
+            y = nn.add(self.graph, y, bias) if bias else y
+        else:
+            y = nn.linear(self.graph, self.rounded(scaled, weight), weight, bias)
+        self._made_by[y] = weight
         if x in self._normed:
             self.bounds[y] = projection_bound(self.bounds[x], stored, self.vectors[bias] if bias else None)
         return y
 
+    def _by_channels(self, x: Buffer, matrix: Buffer) -> Buffer:
+        """`x` times any scales that a matrix has for its columns. Matrices whose scales are equal share the result."""
+        stored = self.matrices[matrix]
+        if not stored.channels or matrix.format != stored.format:
+            return x
+        if (key := (x, stored.channels().tobytes())) not in self._scaled:
+            self.derived[scales := array(f"the channels of {matrix.name}", f32, matrix.shape[1])] = stored.channels
+            self._scaled[key] = nn.elementwise(self.graph, x.name, operator.mul, x, scales)
+        return self._scaled[key]
+
+    def _at_fixed_scale(self, x: Buffer, weight: Buffer, format: Format, scale: float) -> Buffer:
+        """A product whose inputs are rounded at a given scale. A format of the kernels' holds their levels exactly."""
+        g, factor = self.graph, array(f"the scale of the inputs of {weight.name}", f32, 1)
+        self.derived[factor] = partial(np.full, 1, scale)
+        levels = nn.elementwise(g, "levels", lambda value: nearest_level(value / factor[0], format.element), x)
+        held = nn.convert(g, levels, activation_format("mxint8") if format.element == Int(8) else BF16)
+        return nn.elementwise(g, "product", lambda total: total * factor[0], nn.linear(g, held, weight))
+
     def rounded(self, x: Buffer, weight: Buffer) -> Buffer:
         """The input of a matrix, in the format that it takes. Projections of one input share this."""
+        if (format := self._activations(x, weight)).group == "tensor":
+            raise ModelError(
+                f"{weight.name} cannot take activations in {format}: a scale that a step's tokens shared would let one "
+                "sequence change another. Use a scale per token or per group, as with --activations int8_g32."
+            )
+        if (x, format) not in self._converted:
+            self._converted[x, format] = nn.convert(self.graph, x, format)
+        return self._converted[x, format]
+
+    def _activations(self, x: Buffer, weight: Buffer) -> Format:
         assert weight.format is not None
         default = default_activations(
             weight.format, self.backend, lambda: x in self._normed and fits_f16(self.bounds[x])
         )
         default = F32 if weight in self._exact_inputs else default
-        key = x, self.precision.of_activations(weight.format, self.matrices[weight], default)
-        if key not in self._converted:
-            self._converted[key] = nn.convert(self.graph, *key)
-        return self._converted[key]
+        return self.precision.of_activations(weight.name, weight.format, self.matrices[weight], default)
 
     def linear(self, name: str, x: Buffer, outputs: int, has_bias: bool) -> Buffer:
         weight = self.matrix(f"{name}.weight", outputs, static(x.shape[1]))
@@ -190,10 +231,13 @@ class Network:
         return self.project(x, weight, self.vector(f"{name}.bias", count) if has_bias else None)
 
     def look_up(self, table: Buffer, rows: Buffer) -> Buffer:
-        return self._as_normed(nn.take_rows(self.graph, table, rows), table_bound(self.matrices[table]))
+        taken = self._by_channels(nn.take_rows(self.graph, table, rows), table)
+        return self._as_normed(taken, table_bound(self.matrices[table]))
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         total = nn.add(self.graph, x, y)
+        if y in self._made_by:
+            self.residuals[self._made_by[y]] = x
         if self._normed.issuperset((x, y)):
             self._as_normed(total, sum_bound(self.bounds[x], self.bounds[y]))
         return total

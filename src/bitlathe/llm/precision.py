@@ -9,10 +9,10 @@ from typing import Final, TypeAlias
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.elements import Int
-from bitlathe.formats.encoder import Method, checked_method
 from bitlathe.formats.format import BF16, F16, F32, Format
 from bitlathe.formats.names import activation_format, cache_format, weight_format
 from bitlathe.graph.backend import Backend
+from bitlathe.quantisers.encoder import Method, checked_method
 
 WeightFormats: TypeAlias = str | Format | Mapping[str, str | Format] | None
 
@@ -38,30 +38,34 @@ class Precision:
     patterns: tuple[tuple[str, Format], ...] = ()  # The first that matches a matrix overrides `weights`.
     method: Method | None = None
     cache: Format | None = None
+    activation_patterns: tuple[tuple[str, Format], ...] = ()  # Likewise, these override `activations`.
 
     @staticmethod
     def parse(
         weights: WeightFormats = None,
         head: str | Format | None = None,
-        activations: str | Format | None = None,
+        activations: WeightFormats = None,
         method: str | None = None,
         cache: str | Format | None = None,
     ) -> "Precision":
-        given = weights if isinstance(weights, Mapping) else {} if weights is None else {EVERY_LAYER: weights}
-        if odd := [pattern for pattern in given if not isinstance(pattern, str)]:
-            raise FormatError(f"weights has the key {odd[0]!r:.40}. Use patterns of names, such as 'down_proj'.")
-        patterns = {pattern: weight_format(format) for pattern, format in given.items()}
+        patterns = _by_pattern("weights", weights, weight_format)
+        of_inputs = _by_pattern("activations", activations, activation_format)
         return Precision(
             patterns.pop(EVERY_LAYER, None),
             None if head is None else weight_format(head),
-            None if activations is None else activation_format(activations),
+            of_inputs.pop(EVERY_LAYER, None),
             tuple(patterns.items()),
             checked_method(method),
             None if cache is None else cache_format(cache),
+            tuple(of_inputs.items()),
         )
 
     def named(self, name: str) -> Format | None:
-        return next((format for pattern, format in self.patterns if _matches(pattern, name)), None)
+        return _first_match(self.patterns, name)
+
+    def names(self, name: str, role: Role) -> bool:
+        """Whether a matrix is given a format by more than the default for all layers."""
+        return bool(self.named(name) or (self.head and role is not Role.LAYER))
 
     def of_weight(self, name: str, stored: Format, role: Role) -> Format:
         if role is Role.LAYER:
@@ -77,9 +81,10 @@ class Precision:
         is_fine = weights.element == Int(8) and isinstance(weights.group, int | None)
         return weights if is_fine or not weights.is_scaled else stored if stored.is_scaled else _HEAD
 
-    def of_activations(self, weight: Format, stored: Stored, default: Format) -> Format:
+    def of_activations(self, name: str, weight: Format, stored: Stored, default: Format) -> Format:
         """A matrix's input format: the user's, or the checkpoint's if the weight is as stored, or the default."""
-        wish = self.activations or (stored.activations if weight == stored.format else None)
+        own = _first_match(self.activation_patterns, name) or self.activations
+        wish = own or (stored.activations if weight == stored.format else None)
         if isinstance(wish, str):
             raise ModelError(
                 f"the model's config sets {wish} in a way that is not implemented. To run its weights without that, "
@@ -103,7 +108,7 @@ class Precision:
         return (self.weights or stored) != F32 and self.of_cache(stored, backend) == backend.float_activations != F32
 
     def check_patterns(self, names: Collection[str]) -> None:
-        for pattern, _ in self.patterns:
+        for pattern, _ in (*self.patterns, *self.activation_patterns):
             if not any(_matches(pattern, name) for name in names):
                 examples = ", ".join(list(names)[:3])
                 raise FormatError(f"the pattern {pattern!r:.80} matches no matrix. They have names such as {examples}.")
@@ -115,12 +120,23 @@ def default_activations(weight: Format, backend: Backend, fits_f16: Callable[[],
     bf16 would lose three bits of an f16 weight. So such a weight takes f16 if its input `fits_f16`, and else tf32.
     """
     if weight.is_scaled:
-        return backend.quantised_activations
+        return backend.activations_for(weight)
     if F32 in (weight, backend.float_activations):
         return F32
     if weight == F16:
         return F16 if fits_f16() else activation_format("tf32")
     return backend.float_activations
+
+
+def _by_pattern(option: str, given: WeightFormats, parse: Callable[[str | Format], Format]) -> dict[str, Format]:
+    formats = given if isinstance(given, Mapping) else {} if given is None else {EVERY_LAYER: given}
+    if odd := [pattern for pattern in formats if not isinstance(pattern, str)]:
+        raise FormatError(f"{option} has the key {odd[0]!r:.40}. Use patterns of names, such as 'down_proj'.")
+    return {pattern: parse(format) for pattern, format in formats.items()}
+
+
+def _first_match(patterns: tuple[tuple[str, Format], ...], name: str) -> Format | None:
+    return next((format for pattern, format in patterns if _matches(pattern, name)), None)
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -31,6 +31,20 @@ class _Call:
     run: Callable[[], None]
 
 
+def step_inputs(net: Network, chunks: Sequence[Chunk]) -> dict[Buffer, list[int]]:
+    """The elements of each of a network's inputs, for one step."""
+    tokens, positions, picks = list[int](), list[int](), list[int]()
+    for chunk in chunks:
+        tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+        first = net.geometry.short_context if chunk.sequence.is_long else 0
+        positions += range(first + chunk.start, first + chunk.end)
+        picks += range(len(tokens) - chunk.picked, len(tokens))
+    # These become addresses.
+    assert max(chunk.end for chunk in chunks) <= net.geometry.context
+    assert min(tokens) >= 0 and max(tokens) < net.geometry.vocabulary
+    return {net.tokens: tokens, net.positions: positions, net.picks: picks} | net.caches.inputs(chunks)
+
+
 class Runner:
     """On a CPU, the cache's pages are resident only once they are used."""
 
@@ -73,17 +87,8 @@ class Runner:
 
     def step(self, chunks: Sequence[Chunk]) -> list[Output]:
         """One native call. Each output gets a row for every picked token, which lasts until the next step."""
-        net, end = self.net, max(chunk.end for chunk in chunks)
-        tokens, positions, picks = list[int](), list[int](), list[int]()
-        for chunk in chunks:
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-            first = self.geometry.short_context if chunk.sequence.is_long else 0
-            positions += range(first + chunk.start, first + chunk.end)
-            picks += range(len(tokens) - chunk.picked, len(tokens))
-        # These become addresses.
-        assert end <= self.geometry.context and min(tokens) >= 0 and max(tokens) < self.geometry.vocabulary
-        self._know_turns(max(positions) + 1)
-        inputs = {net.tokens: tokens, net.positions: positions, net.picks: picks} | net.caches.inputs(chunks)
+        inputs = step_inputs(self.net, chunks)
+        self._know_turns(max(inputs[self.net.positions]) + 1)
         call = self._call_for(inputs, len(chunks))
         for flat, values in zip(call.inputs, inputs.values(), strict=True):
             flat[:] = values

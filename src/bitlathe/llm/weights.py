@@ -16,13 +16,13 @@ from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
-from bitlathe.formats.encoder import Method, encode
 from bitlathe.formats.format import Format
 from bitlathe.graph.passes.merge_products import MergedWeight
 from bitlathe.graph.pipeline import Lowering
 from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.llm.network import Network
 from bitlathe.progress import Progress, side_by_side
+from bitlathe.quantisers.encoder import Method, encode
 from bitlathe.runtime import cache
 from bitlathe.runtime.memory import ALIGNMENT
 
@@ -37,9 +37,9 @@ def in_format(name: str, stored: Stored, format: Format, method: Method | None) 
             return check_codes(stored.read(start, stop), name)
         return encode(stored.values(start, stop, name), format, method, name)
 
-    return replace(
-        stored, format=format, read=read, activations=stored.activations if format == stored.format else None
-    )
+    if format == stored.format:
+        return replace(stored, read=read)
+    return replace(stored, format=format, read=read, activations=None, input_scale=None, channels=None, unrounded=None)
 
 
 def wanted_tensors(net: Network) -> dict[str, Stored]:
@@ -64,7 +64,9 @@ def load_weights(
 
     def fill(content: Array) -> None:
         activity = "Quantising" if any(b.format != own.format for b, own in net.matrices.items()) else "Packing"
-        side_by_side(list(_jobs(net, decoders, views(content))), threads, activity, progress)
+        side_by_side(
+            list(filling_jobs(net, wanted_tensors(net), decoders, views(content))), threads, activity, progress
+        )
 
     tiles = {decoder.packing: repr(decoder.packing.tile) for decoder in decoders.values()}
     contents = (*(tiles[decoder.packing] for decoder in decoders.values()), *(buffer.name for buffer in offsets))
@@ -76,10 +78,10 @@ def load_weights(
     return views(cache.save(key, size, fill) if content is None else content)
 
 
-def _jobs(
-    net: Network, decoders: Mapping[Buffer, Decoder], arrays: Mapping[Buffer, Array]
+def filling_jobs(
+    net: Network, tensors: Mapping[str, Stored], decoders: Mapping[Buffer, Decoder], arrays: Mapping[Buffer, Array]
 ) -> Iterator[Callable[[], None]]:
-    tensors = wanted_tensors(net)
+    """What writes the `tensors` into the `arrays`, which are the decoders' planes and any vectors and constants."""
 
     def copy_vector(vector: Buffer) -> None:
         stored = tensors[vector.name]
@@ -109,8 +111,8 @@ def _jobs(
         spaced[:, : matrices.shape[1]] = matrices
         return encode(spaced.reshape(weight.extents), format, name=name)
 
-    yield from (partial(copy_vector, vector) for vector in net.vectors)
-    yield from (partial(derive, constant) for constant in net.derived)
+    yield from (partial(copy_vector, vector) for vector in net.vectors if vector in arrays)
+    yield from (partial(derive, constant) for constant in net.derived if constant in arrays)
     for weight, decoder in decoders.items():
         if weight in net.rearranged:
             yield partial(pack_rows, decoder, 0, partial(rearranged, weight, decoder.packing.format))

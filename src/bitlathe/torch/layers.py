@@ -1,6 +1,7 @@
 """What a layer becomes when it is quantised: a subclass of its own class, whose weight is packed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -8,11 +9,11 @@ import torch
 from torch import nn
 
 from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import Format
 from bitlathe.formats.stacked import stacked
 from bitlathe.frontends.arrays import as_numpy
 from bitlathe.frontends.weight import packed_bytes
+from bitlathe.quantisers.encoder import encode
 from bitlathe.torch import quantized_ops as ops
 from bitlathe.torch import state
 from bitlathe.torch.grouped_ops import grouped_linear
@@ -75,7 +76,8 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         return tuple(self.shape[axis] for axis in self.order)
 
     def _spec(self, format: Format, activations: Format) -> Spec:
-        return Spec(self.ordered_shape, format, activations)
+        is_convolution = len(self.shape) > 2  # Its rows span several pixels, which are rounded one by one.
+        return Spec(self.ordered_shape, replace(format, rotation=None) if is_convolution else format, activations)
 
     def _as_matrix(self, ordered: torch.Tensor) -> torch.Tensor:
         return ordered.flatten(1)

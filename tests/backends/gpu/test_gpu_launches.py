@@ -12,7 +12,6 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.gpu.findings import launches_at
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.attention import Attention
 from bitlathe.graph.contraction import Contraction
@@ -25,6 +24,7 @@ from bitlathe.ir.expr import Size, lift, static
 from bitlathe.ir.types import f32, i64
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
+from bitlathe.quantisers.encoder import encode
 from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS

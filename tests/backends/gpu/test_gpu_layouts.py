@@ -9,12 +9,12 @@ import pytest
 import bitlathe as bl
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.formats.codec import decode
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F16
 from bitlathe.formats.names import activation_format
 from bitlathe.ir.expr import pick
 from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.printer import show
+from bitlathe.quantisers.encoder import encode
 from bitlathe.runtime.loader import ptx_of
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import multiply_add

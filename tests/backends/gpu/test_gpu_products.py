@@ -13,7 +13,6 @@ from bitlathe.backends.gpu.gemm.cost import Problem, WorkPartition, partitions, 
 from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
-from bitlathe.formats.encoder import encode
 from bitlathe.formats.format import F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.graph.graph import Graph
@@ -21,6 +20,7 @@ from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
+from bitlathe.quantisers.encoder import encode
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal

@@ -7,10 +7,10 @@ from typing import Final
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.decoder import significant_bits
 from bitlathe.decode.grid import grid_of, longest_segment
+from bitlathe.decode.lanewise import reach_of
 from bitlathe.decode.packing import Packing
 from bitlathe.decode.recipe import Route
 from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import levels_of
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, ceil_div
 from bitlathe.ir.types import DType, f32, float_type, i32
@@ -28,13 +28,13 @@ def derive_layout(packing: Packing, format: Format, target: Cpu, columns: int | 
     # Only 8-bit integers are worth rounding a table for: beside anything else, it stays exact.
     if not (instruction.is_integer and weights and own and own.fits_bytes and (weights.exact or own.counts)):
         return _float_layout(packing, format, columns, target)
-    levels = levels_of(format.element)
-    peak = round(max(-levels.lowest, levels.highest) / own.unit)
+    peak = round(reach_of(format) / own.unit)
     common = math.gcd(packing.group, format.block((1, columns))[1], columns)
     segment = longest_segment(common, weights, instruction, peak)
-    is_short = significant_bits(packing.format) + 2 <= 24
+    is_short, has_factors = significant_bits(packing.format) + 2 <= 24, not packing.defers_scale
     shifted = (
-        instruction.sums.element == i32
+        has_factors
+        and instruction.sums.element == i32
         and segment * weights.peak * peak < 1 << 22
         # Taking the shifter away again must be exact: a short scale, and one rounding.
         and is_short
@@ -42,7 +42,7 @@ def derive_layout(packing: Packing, format: Format, target: Cpu, columns: int | 
     )
     has_totals = bool(packing.format.zero or packing.format.minimum)
     return ActivationLayout(
-        format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals
+        format, columns, instruction, segment, True, packing.recipe.bias, shifted, is_short, has_totals, has_factors
     )
 
 

@@ -18,11 +18,12 @@ from bitlathe.backends.cpu.passes.needless_copies import skip_needless_copies
 from bitlathe.backends.cpu.passes.share_tiles import share_tiles
 from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
 from bitlathe.backends.cpu.program import CpuProgram, Launch
-from bitlathe.backends.cpu.recipes import derive_recipe, packing_for
+from bitlathe.backends.cpu.recipes import derive_recipe, packing_for, streaming_share
 from bitlathe.backends.cpu.templates import build_kernel
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.decode.activations import ActivationLayout, Activations
+from bitlathe.decode.grid import BYTE_PEAK
 from bitlathe.decode.packing import Packing
 from bitlathe.formats.format import F32, Format, Shape
 from bitlathe.formats.names import activation_format, parse_format
@@ -90,7 +91,7 @@ class CpuBackend(Backend):
         is_native = isinstance(layer.x, Cast) and stored_type(layer.x) == operand
         # A convolution reads each pixel many times, so what it computes of one is stored.
         is_reread = not layer.is_linear and is_computed(layer.x)
-        converts = packer.activations != F32 or is_native or is_reread
+        converts = packer.activations != F32 or is_native or is_reread or packer.format_of(layer).rotation
         converted = with_converted(packer.g, layer, packer.activations) if converts else None
         return packer.with_weight(converted or layer, layer).rebuilt()
 
@@ -124,6 +125,17 @@ class CpuBackend(Backend):
 
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.cpu)
+
+    def streaming_share(self, format: Format) -> float:
+        return streaming_share(format, self.cpu)
+
+    def activations_for(self, weight: Format) -> Format:
+        """Rotated inputs have no outliers, and can spare a bit if that lets 16-bit sums last a whole group."""
+        recipe, usual = derive_recipe(weight, self.cpu), self.quantised_activations
+        if not (weight.rotation and recipe.grid and recipe.instruction.is_integer) or weight.element.bits > 6:
+            return usual
+        is_short = recipe.grid.safe_run(recipe.instruction, BYTE_PEAK - 1) < min(32, weight.group_width or 32)
+        return activation_format("int7_g32") if is_short else usual
 
     def activation_layout(
         self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None

@@ -7,13 +7,23 @@ from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes, at_sizes, operations
 from bitlathe.backends.cpu.cost import cycles
+from bitlathe.backends.cpu.rotation import rotate, rotation_operations
 from bitlathe.backends.cpu.summary import Summary, vector_cycles
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.grid import grid_of
-from bitlathe.decode.lanewise import magnitude_bits, nearest_code, nearest_integer, outer_scale_for, ratio_to, scale_for
+from bitlathe.decode.lanewise import (
+    magnitude_bits,
+    nearest_code,
+    nearest_integer,
+    outer_scale_for,
+    ratio_to,
+    reach_of,
+    scale_for,
+)
 from bitlathe.graph.groups import Encode
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import (
+    Buffer,
     Const,
     Expr,
     Fold,
@@ -60,7 +70,7 @@ class EncodeKernel:
         return Summary(
             "encode",
             target.fma,
-            f"writes {format} for {self.output.layout.instruction.name}",
+            self.output.layout.description,
             {"task": {"m": min(per_task, rows)}},
             rule_candidates(nest, self._body(target), 0, per_task, False),
             self.encode.nest(rows, exact=True),
@@ -93,22 +103,23 @@ class Span:
 
 def rounding_cycles(layout: ActivationLayout, target: Cpu) -> float:
     """For a vector of f32."""
-    return cycles(_ROUNDING_OPERATIONS, 4, 0, target) * layout.format.is_scaled
+    rotating = cycles(rotation_operations(layout.rotation, target), 2, 0, target) * (layout.rotation > 1)
+    return cycles(_ROUNDING_OPERATIONS, 4, 0, target) * layout.format.is_scaled + rotating
 
 
 def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Expr, Expr], Expr], target: Cpu) -> None:
     """`value` takes the row and columns, and is zero past the matrix. Short loops overlap better than a long one."""
     layout, row, first = output.layout, span.row, span.first
     if not layout.format.is_scaled:
+        values = _held(k, layout, span, value, target) if layout.rotation > 1 else None
         for offset in vectors(k, span.count, math.gcd(layout.columns, target.lanes)):
-            k.store(output.values[row, first + offset], value(row, first + offset).cast(layout.dtype))
+            own = values[offset] if values else value(row, first + offset)
+            k.store(output.values[row, first + offset], own.cast(layout.dtype))
         return
 
     lanes = math.gcd(layout.group, layout.segment, target.family.vector_bytes // 2)  # Codes narrow by way of 16 bits.
-    groups, most = ceil_div(span.count, layout.group), round_up(span.most, layout.group)
-    values, scales = k.scratch("values", f32, most), k.scratch("scales", f32, most // layout.group)
-    for offset in vectors(k, groups * layout.group, math.gcd(layout.group, target.lanes)):
-        k.store(values[offset], value(row, first + offset))
+    groups, values = ceil_div(span.count, layout.group), _held(k, layout, span, value, target)
+    scales = k.scratch("scales", f32, ceil_div(span.most, layout.group))
 
     def peak_of(start: Expr, count: Index) -> Expr:
         peak = k.variable("peak", lift(0, i32).broadcast(lanes))
@@ -127,9 +138,8 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
             start, scale = segment * layout.segment, k.let("scale", scales[segment * layout.segment // layout.group])
             total = k.variable("total", lift(0, i32).broadcast(lanes))
             for offset in vectors(k, layout.segment, lanes):
-                integers = k.let(
-                    "integers", nearest_integer(ratio_to(scale, values[start + offset]), layout.format.element)
-                )
+                ratio, reach = ratio_to(scale, values[start + offset]), reach_of(layout.format)
+                integers = k.let("integers", nearest_integer(ratio, layout.format.element, -reach))
                 k.store(output.values[row, first + start + offset], integers.cast(layout.dtype))
                 k.store(total, integers, Op.ADD)
             _finish_segment(k, output, row, first // layout.segment + segment, scale, total)
@@ -139,6 +149,16 @@ def encode_span(k: Builder, output: Activations, span: Span, value: Callable[[Ex
         k.store(output.values[row, first + offset], codes.cast(layout.dtype))
     for group in k.serial(groups, "group"):
         k.store(output.scales[row, first // layout.group + group], scales[group])
+
+
+def _held(k: Builder, layout: ActivationLayout, span: Span, value: Callable[[Expr, Expr], Expr], target: Cpu) -> Buffer:
+    """The span's values in scratch, as whole granules, and rotated if the layout is."""
+    values, count = k.scratch("values", f32, round_up(span.most, layout.granule)), round_up(span.count, layout.granule)
+    for offset in vectors(k, count, math.gcd(layout.granule, target.lanes)):
+        k.store(values[offset], value(span.row, span.first + offset))
+    if layout.rotation > 1:
+        rotate(k, values, count, layout.rotation, target)
+    return values
 
 
 def _finish_segment(k: Builder, output: Activations, row: Expr, segment: Expr, scale: Expr, total: Expr) -> None:

@@ -13,7 +13,7 @@ from bitlathe.backends.gpu.dot.weights import decode_factors
 from bitlathe.backends.gpu.encode import encoding_steps
 from bitlathe.backends.gpu.findings import findings_of, launches_at
 from bitlathe.backends.gpu.program import GpuProgram, device_of
-from bitlathe.backends.gpu.recipes import packing_for
+from bitlathe.backends.gpu.recipes import packing_for, streaming_share
 from bitlathe.decode.activations import ActivationLayout, Activations
 from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.packing import Packing
@@ -145,6 +145,9 @@ class GpuBackend(Backend):
 
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.gpu)
+
+    def streaming_share(self, format: Format) -> float:
+        return streaming_share(format, self.gpu)
 
     def activation_layout(
         self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None

@@ -1,6 +1,7 @@
 """Activations rounded and stored for a GPU's instruction, as definitions that fuse into their neighbours."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from bitlathe.backends.gpu.activations import scales_totals, source_column, warp_instruction
@@ -14,7 +15,9 @@ from bitlathe.decode.lanewise import (
     scale_for,
     value_of,
 )
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Encode
+from bitlathe.graph.ops.rotation import rotated
 from bitlathe.ir.compute import Compute, compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, lift, minimum, select
 from bitlathe.ir.functions import is_nan
@@ -25,6 +28,13 @@ from bitlathe.targets.nvidia import Gpu
 
 def encoding_steps(encode: Encode, gpu: Gpu) -> list[Compute]:
     output, layout = encode.output, encode.output.layout
+    if layout.rotation > 1:
+        g, shape = Graph(), (output.values.shape[0], encode.columns)
+        y = rotated(
+            g, g.compute("unrotated", shape, lambda *at: applied(encode.value, encode.axes, at)), layout.rotation
+        )
+        rest = replace(encode, value=y[encode.axes], output=replace(output, layout=replace(layout, rotation=1)))
+        return [*g.computes, *encoding_steps(rest, gpu)]
     format, element = layout.format, layout.format.element
     instruction, last = warp_instruction(layout), output.values.shape[0] - 1
 

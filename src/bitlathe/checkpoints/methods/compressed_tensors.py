@@ -12,6 +12,7 @@ from bitlathe.checkpoints.assemble import Rows, assemble
 from bitlathe.checkpoints.bits import unpack
 from bitlathe.checkpoints.config import Config
 from bitlathe.checkpoints.methods.groups import grouped
+from bitlathe.checkpoints.methods.static import with_input_scale
 from bitlathe.checkpoints.names import loaded_name
 from bitlathe.checkpoints.shards import EXPONENTS, FP8, WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
@@ -66,7 +67,10 @@ class CompressedTensors:
         for target in (*names, *patterns, "Embedding" if "embed" in layer else "Linear"):
             if target in self._schemes:
                 scheme = self._schemes[target]
-                return replace(scheme.weight(shards, layer), activations=scheme.activations)
+                weight, inputs = scheme.weight(shards, layer), scheme.activations
+                if isinstance(inputs, Format) and inputs.group == "tensor":
+                    return with_input_scale(weight, shards, layer, inputs.element, "input_activations")
+                return replace(weight, activations=inputs)
         raise ModelError(f"{stored} is quantised, but no config_groups entry in {self._source} targets it. Mend that.")
 
 
@@ -149,7 +153,7 @@ class _Scheme:
 
 
 def _activations(settings: Config, group: Config) -> Format | str | None:
-    """The format of a group's inputs (dynamic, symmetric and of 8 bits), or else the key that is not implemented."""
+    """The format of a group's inputs (symmetric and of 8 bits), or else the key that is not implemented."""
     for section, key in ((settings, "kv_cache_scheme"), (group, "output_activations")):
         if key in section:
             return section.spell(key)
@@ -158,12 +162,12 @@ def _activations(settings: Config, group: Config) -> Format | str | None:
     inputs = group.section("input_activations")
     given, strategy = inputs.values.get, inputs.values.get("strategy")
     width = inputs.count("group_size") if strategy == "group" else None
-    is_plain = (
-        given("dynamic") is True and given("num_bits") == 8 and given("symmetric", True) and not given("scale_dtype")
-    )
-    if not is_plain or strategy not in ("token", "group") or (width or 0) % GROUP_MULTIPLE:
+    is_plain = given("num_bits") == 8 and given("symmetric", True) and not given("scale_dtype")
+    strategies = ("token", "group") if given("dynamic") is True else () if given("dynamic") else ("tensor",)
+    if not is_plain or strategy not in strategies or (width or 0) % GROUP_MULTIPLE:
         return group.spell("input_activations")
-    return Format(Float(4, 3) if inputs.require("type", "int", "float") == "float" else Int(8), width, F32)
+    element = Float(4, 3) if inputs.require("type", "int", "float") == "float" else Int(8)
+    return Format(element, "tensor" if strategy == "tensor" else width, F32)
 
 
 def _targets(group: Config) -> list[str]:

@@ -1,12 +1,13 @@
 """FP8 with a scale per block, in the manner of DeepSeek, or else per tensor."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 from bitlathe.checkpoints.assemble import assemble
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.methods.static import with_input_scale
 from bitlathe.checkpoints.shards import EXPONENTS, FP8, WIDE_FLOATS, Shards
 from bitlathe.checkpoints.stored import Stored
+from bitlathe.formats.elements import Float
 from bitlathe.formats.format import Group
 
 
@@ -15,7 +16,7 @@ class Fp8:
 
     def __init__(self, settings: Config) -> None:
         is_static = settings.require("activation_scheme", "dynamic", "static") == "static"
-        self._activations = settings.spell("activation_scheme") if is_static else None
+        self._static = settings.spell("activation_scheme") if is_static else None
         settings.require("scale_fmt", None, "float", "ue8m0")
         self._group: Group = settings.pair("weight_block_size") if "weight_block_size" in settings else "tensor"
 
@@ -24,4 +25,4 @@ class Fp8:
         name = next(name for part in self.parts if (name := f"{layer}.{part}") in shards.tensors)
         scale = shards.get(name, WIDE_FLOATS | EXPONENTS).as_scales()
         stored = assemble(codes.shape, FP8[codes.dtype], codes.rows, self._group, scale=scale)
-        return replace(stored, activations=self._activations)
+        return with_input_scale(stored, shards, layer, Float(4, 3), self._static) if self._static else stored

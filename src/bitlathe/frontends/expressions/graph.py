@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Final
 
 from bitlathe.errors import FormatError
+from bitlathe.formats.elements import Int
 from bitlathe.formats.format import F16, Format
-from bitlathe.formats.names import activation_format
+from bitlathe.formats.names import activation_format, is_encoded
 from bitlathe.frontends.expressions.notation import Apply, Reference, Statement, Term, pointing
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
@@ -54,7 +55,7 @@ def _add_statement(g: Graph, program: Statements, statement: Statement, buffers:
     if kept != output.loops:
         message = f"a CPU kernel writes an array whose subscripts are distinct, plain loops. {_SIMULATE}"
         raise pointing(program.text, output.position, message)
-    if element.bits <= 8:
+    if not element.is_wide:
         raise pointing(program.text, output.position, f"a CPU kernel writes f32, f16 or bf16. {_SIMULATE}")
 
     product = _multiplied(statement.value) if statement.operator != "max=" else None
@@ -118,6 +119,9 @@ def _factor(
 
 
 def _as_activations(format: Format) -> Format | None:
+    """Unless it is more likely a weight's: of narrow integers, with a zero point, or with one scale."""
+    if not is_encoded(format) or (isinstance(format.element, Int) and format.element.bits < 8):
+        return None
     try:
         return activation_format(replace(format, scale=None) if format.scale == F16 else format)
     except FormatError:

@@ -9,9 +9,8 @@ from bitlathe.decode.lanewise import fitted, magnitude_bits, nearest_code, ratio
 from bitlathe.decode.scaling import Scaling
 from bitlathe.errors import KernelError
 from bitlathe.formats.elements import E8M0, Element, code_values
-from bitlathe.formats.encoder import shortfall_of
 from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import levels_of
+from bitlathe.formats.rounding import levels_of, shortfall_of
 from bitlathe.frontends.kernels.moves import reshaped
 from bitlathe.frontends.kernels.values import Values, as_type, elementwise, reduced, settled
 from bitlathe.frontends.kernels.writer import Point, writer

@@ -191,8 +191,10 @@ def _type_or_format(given: Any) -> DType | Format:
             if not isinstance(given, str):
                 raise
     format, scaled = parse_format(given), weight_format(given)
-    if format.element.bits > 8:
+    if format.element.is_wide:
         return float_type(format.element)
+    if format.rotation or not format.element.is_scalar:
+        raise KernelError(f"a kernel cannot round to {format}. Pass a weight that `quantize` has made in it.")
     is_by_row = isinstance(given, str) and given.strip().lower().endswith("_row")
     return scaled if format.group or format.parts or is_by_row else format
 

@@ -165,7 +165,10 @@ class _Grouper:
             return False
         is_local = not format.is_scaled or (isinstance(format.group, int) and format.group <= _WIDEST_FUSED_GROUP)
         in_order = simplify(found.fixed(place.indices)) == simplify((found.rows.position, found.columns.position))
-        return is_local and not format.has_outer_scale and in_order and len(self.wanted_layouts(place.buffer)) == 1
+        if not is_local or format.has_outer_scale or not in_order:
+            return False
+        layouts = self.wanted_layouts(place.buffer)
+        return len(layouts) == 1 and layouts[0].granule <= _WIDEST_FUSED_GROUP
 
     def wanted_layouts(self, x: Buffer) -> list[ActivationLayout]:
         """Each distinct way in which the readers of converted activations want them stored."""
@@ -222,4 +225,5 @@ class _Grouper:
         assert x.format is not None
         was_narrow = self.widened.get(x) if x.format == F32 else None
         columns = static(x.shape[1]) if len(found.depth.variables) > 1 else None
-        return self.backend.activation_layout(packing, x.format, was_narrow, columns)
+        layout = self.backend.activation_layout(packing, x.format, was_narrow, columns)
+        return replace(layout, rotation=packing.format.rotation_block(packing.shape[1]))

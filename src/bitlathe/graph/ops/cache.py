@@ -119,4 +119,8 @@ def _append(g: Graph, pages: Pages, slots: Buffer, rows: Buffer) -> None:
     if pages.format.is_scaled:
         scales, codes = encoded(g, rows, pages.format, pages.rounded)
         g.update(scatter(scales.shape, lambda t, h, group: pages.scale(*home(t, h), group), lambda *i: scales[i]))
-    g.update(scatter(rows.shape, lambda t, h, element: pages.code(*home(t, h), element), lambda *i: codes[i]))
+
+    def stored(token: Expr, head: Expr, place: Expr) -> Expr:
+        return pages.packed(lambda element: codes[token, head, element], place)
+
+    g.update(scatter((*rows.shape[:2], pages.length), lambda t, h, place: pages.code(*home(t, h), place), stored))

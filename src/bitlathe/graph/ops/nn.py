@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from bitlathe.formats.format import Format
+from bitlathe.formats.format import F32, Format
+from bitlathe.formats.names import is_encoded
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.ops.rounding import rounded
 from bitlathe.ir.builder import array
 from bitlathe.ir.compute import compute, reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, select, sqrt, static, unflatten
@@ -80,6 +82,8 @@ def _inverse_rms(g: Graph, x: Buffer, element: Callable[..., Expr], epsilon: flo
 
 def convert(g: Graph, x: Buffer, format: Format) -> Buffer:
     """A matrix rounded to `format`, and stored as the contractions that read it want."""
+    if not is_encoded(format):
+        x, format = rounded(g, x, format), F32
     copy = compute("activations", x.shape, lambda i, j: x[i, j].cast(f32))
     return g.create(replace(copy, place=replace(copy.output, format=format)[copy.axes]))
 

@@ -71,6 +71,9 @@ class Packer:
     activations: Format
 
     def format_of(self, layer: Match) -> Format:
+        """A convolution's rows span several pixels, which are rounded one by one. So it takes no rotation."""
+        if self.weights and not layer.is_linear:
+            return replace(self.weights, rotation=None)
         return self.weights or {f16: F16, bf16: BF16}.get(stored_type(layer.w), F32)
 
     def with_weight(self, layer: Match, source: Match) -> Match:

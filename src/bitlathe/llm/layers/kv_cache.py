@@ -1,5 +1,6 @@
 """One layer's keys and values in the paged cache, scaled so that they cannot overflow its format."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import TypeAlias
 
 from bitlathe.formats.format import F16
 from bitlathe.graph.ops.cache import PagedCache, append_to_cache, attention
+from bitlathe.graph.ops.rotation import rotated
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.ir.types import f32
@@ -31,9 +33,9 @@ class KvCache:
         paging, (heads, size) = net.caches.paging(window), map(static, keys.shape[1:])
         shape, transposes = (paging.pages, heads, size, net.page_size), net.backend.transposes_keys
         paging.layers.append(cache := PagedCache.declare("cache", *shape, net.cache_format, transposes_keys=transposes))
-        (keys, undo_keys), (values, undo_values) = _in_range(net, keys), _in_range(net, values)
+        (keys, for_queries, _), (values, _, for_results) = (_as_cached(net, x, size) for x in (keys, values))
         append_to_cache(net.graph, cache, paging.slots, keys, values)
-        return KvCache(paging, cache, undo_keys, undo_values)
+        return KvCache(paging, cache, for_queries, for_results)
 
     @staticmethod
     def of_latents(net: Network, keys: Buffer, value_size: int) -> "KvCache":
@@ -41,9 +43,9 @@ class KvCache:
         paging, size = net.caches.paging(None), static(keys.shape[2])
         cache = PagedCache.latent("cache", paging.pages, size, value_size, net.page_size, net.cache_format)
         paging.layers.append(cache)
-        keys, undo = _in_range(net, keys)
+        keys, for_queries, for_results = _as_cached(net, keys, math.gcd(size, value_size))
         append_to_cache(net.graph, cache, paging.slots, keys)
-        return KvCache(paging, cache, undo, undo)
+        return KvCache(paging, cache, for_queries, for_results)
 
     def attend(
         self,
@@ -59,10 +61,14 @@ class KvCache:
         return self.undo_values(attention(net.graph, *arguments, scale=scale, softcap=softcap, sinks=sinks))
 
 
-def _in_range(net: Network, x: Buffer) -> tuple[Buffer, _Undo]:
-    """Keys or values times the factors that fit them to the cache, and what divides query heads by the same."""
+def _as_cached(net: Network, x: Buffer, width: int) -> tuple[Buffer, _Undo, _Undo]:
+    """Keys or values as the cache takes them, with what makes up for that in the queries, and in the results.
+
+    They are rotated, in blocks that divide `width`, or else multiplied by the factors that fit them to f16.
+    """
     if net.cache_format != F16:  # Every other format has f32's exponents, or scales.
-        return x, lambda y: y
+        rotate = partial(rotated, net.graph, block=net.cache_format.rotation_block(width))
+        return rotate(x), rotate, partial(rotate, inverse=True)
     heads, size = map(static, x.shape[1:])
     factors = array(f"range factors {len(net.derived)}", f32, 2, heads, size)
     net.derived[factors] = partial(f16_factors, net.bounds[x], (heads, size))
@@ -71,4 +77,4 @@ def _in_range(net: Network, x: Buffer) -> tuple[Buffer, _Undo]:
         group = static(y.shape[1]) // heads
         return net.graph.compute(y.name, y.shape, lambda t, h, i: y[t, h, i] * factors[which, h // group, i])
 
-    return times(0, x), partial(times, 1)
+    return times(0, x), partial(times, 1), partial(times, 1)

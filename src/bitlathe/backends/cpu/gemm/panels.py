@@ -82,10 +82,9 @@ class Panels(ABC):
         size = self.c.columns.size
         return bool(self.c.columns.padding) or size is lift(0) or not is_multiple(size, self.cpu.lanes)
 
-    @property
-    def unit(self) -> float:
-        """What a finished total is multiplied by."""
-        return 1
+    def finished(self, total: Expr, batch: Expr, strip: Expr) -> Expr:
+        """A strip's whole total, times whatever its terms have left out."""
+        return total
 
     def period(self, trip: int) -> int:
         """The columns to unroll where w is converted."""
@@ -227,16 +226,24 @@ class PackedPanels(Panels):
         return maximum(super().strips, 1)  # An empty weight is packed as one.
 
     @property
-    def unit(self) -> float:
-        return self.w.decoder.unit(self.instruction)
+    def has_factors(self) -> bool:
+        """Whether the sums of each segment are multiplied by the weight's scale."""
+        return bool(self.c.segment and self.c.x.layout and self.c.x.layout.has_factors)
+
+    def finished(self, total: Expr, batch: Expr, strip: Expr) -> Expr:
+        weight, unit = self.w.decoder, self.w.decoder.unit(self.instruction)
+        if self.c.segment and not self.has_factors:
+            total *= weight.factors(weight.rows(self.stored_strip(batch, strip)), lift(0), self.stepper)[0]
+        return total if unit == 1 else total * unit
 
     def period(self, trip: int) -> int:
         """Long enough that shifts are by constants. Decoding a scale and prefetching also cost less in a long one."""
         packing, period = self.w.decoder.packing, trip
         spans = [plane.covers[1] for plane in packing.planes if plane.covers[0] <= self.cpu.lanes]
         wanted = [*spans, self.cpu.family.unrolled_steps * BYTES_PER_LANE] if packing.format.is_scaled else []
+        most = max(_LONGEST_STEPS * step_columns(self.stepper), packing.span)
         for longer in sorted(wanted):
-            fits = math.lcm(period, longer) <= _LONGEST_STEPS * step_columns(self.stepper)
+            fits = math.lcm(period, longer) <= most
             if fits and static(self.c.length) % longer == 0:
                 period = math.lcm(period, longer)
         return period
@@ -250,6 +257,7 @@ class PackedPanels(Panels):
         weight, segment, vectors = self.w.decoder, self.c.segment, self.instruction.weights.vectors
         packing, is_interleaved = weight.packing, self.instruction.height > 1 and not self.instruction.tiles
         shared = operations(*weight.scaling(weight.rows(lift(0)), lift(0)).parts) - 1 if packing.parts else 0
+        shared *= self.has_factors or not segment
         share = shared * self.stepper.depth / (segment or min(packing.group, _LONGEST_STEPS))
         applying = 0 if segment else len(packing.parts)
         decode = vectors * (packing.recipe.operations(self.stepper) + applying + share + is_interleaved)
@@ -263,7 +271,9 @@ class PackedPanels(Panels):
         weight, first, stepper = self.w.decoder, self.stored_strip(block.batch, strip), self.stepper
 
         def factors(vector: Expr, offset: Expr) -> tuple[Expr, ...]:
-            return weight.factors(weight.rows(first + vector), block.start + offset, stepper) if self.c.segment else ()
+            return (
+                weight.factors(weight.rows(first + vector), block.start + offset, stepper) if self.has_factors else ()
+            )
 
         def factor(which: int) -> Source:
             return lambda vector, offset: factors(vector, offset)[which].broadcast(stepper.rows)

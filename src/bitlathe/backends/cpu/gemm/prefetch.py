@@ -70,7 +70,7 @@ class Prefetcher:
         """Stay ahead in every strip of a panel, and at its end run on into the next panel."""
         packing = weight.packing
         columns = packing.tile.shape[1]
-        bytes_per_column = ceil_div(strips * packing.lanes * packing.format.element.bits, 8)
+        bytes_per_column = ceil_div(strips * packing.planes[0].block_bytes, packing.span)
         column += min(round_up(self.family.prefetch_bytes // bytes_per_column, self.trip), columns)
         # Past its end, a strip's address is in the next strip already.
         strip += self.k.let("skip", select(column >= columns, strips - 1, 0))

@@ -19,7 +19,7 @@ class Results:
     def __init__(self, k: Builder, view: View, schedule: Schedule, batch: Expr, row: Expr, column: Expr) -> None:
         self.k, self.c, self.schedule, self.cpu, self.row, self.column = k, view.c, schedule, view.cpu, row, column
         self.lanes, self.place = view.instruction.rows, view.c.epilogue.place
-        self.unit, self.has_partial_strips = view.w.unit, view.w.has_partial_strips
+        self.w, self.has_partial_strips = view.w, view.w.has_partial_strips
         self.width = schedule.panels * schedule.vectors * self.lanes
         if self.c.epilogue.encoded:
             self.stored_row = k.let("stored_row", self.c.bind(self.place.indices[0], batch, row))
@@ -31,9 +31,10 @@ class Results:
         k, c, lanes = self.k, self.c, self.lanes
 
         def store(m: Expr, vector: Expr, is_partial: bool) -> None:
-            columns, sums = (panel.strip + vector) * lanes + iota(lanes), total(m, vector)
+            columns = (panel.strip + vector) * lanes + iota(lanes)
+            sums = self.w.finished(total(m, vector), panel.block.batch, panel.strip + vector)
             parts = c.bind((self.place, c.epilogue.value), panel.block.batch, row + m, columns)
-            whole = Store(*substitute(parts, {c.epilogue.total: sums if self.unit == 1 else sums * self.unit}))
+            whole = Store(*substitute(parts, {c.epilogue.total: sums}))
             k.add(masked(whole, c.columns.holds(columns)) if is_partial else whole)
 
         for m in k.serial(rows, "row"):

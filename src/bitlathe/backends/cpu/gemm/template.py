@@ -114,7 +114,7 @@ class Gemm:
                 "moves, x": str(x),
                 "moves, w": str(w),
             }
-            | ({"epilogue": f"writes {out.layout.format} for {out.layout.instruction.name}"} if out else {}),
+            | ({"epilogue": out.layout.description} if out else {}),
         )
 
 

@@ -13,9 +13,11 @@ from typing import Final
 import numpy as np
 
 from bitlathe.backends.gpu.gemm.halves import Codes, Halves, has_whole_zeros, is_exact_in, shifted
+from bitlathe.backends.gpu.recipes import is_read_by_lane
 from bitlathe.decode.decoder import Decoder, significant_bits
+from bitlathe.decode.fields import field_of
 from bitlathe.decode.lanewise import value_of
-from bitlathe.decode.reader import Reader, field_of
+from bitlathe.decode.reader import Reader
 from bitlathe.decode.recipe import Route
 from bitlathe.decode.scaling import Scaling
 from bitlathe.formats.codec import Array
@@ -58,7 +60,7 @@ class Fragments:
     def values(self, run: Expr) -> list[Expr]:
         """Its columns, as f32."""
         format = self._format
-        if format.element.bits > 8:
+        if format.element.is_wide:
             return _columns([word.bitcast(float_type(format.element)) for word in self._stored(run)], self._rows)
         levels, bias = self._levels(run)
         sharers = self._sharers if any(part.element.bits <= 8 for part in format.parts.values()) else 1
@@ -67,7 +69,7 @@ class Fragments:
             start = -bias if scaling.zero is None else -bias - scaling.zero
             offset = scaling.scale * start if scaling.minimum is None else fma(scaling.scale, start, scaling.minimum)
             return [fma(level, share(scaling.scale), share(offset)) for level in levels]
-        scaling = Scaling(**{role: share(getattr(scaling, role)) for role in format.parts})
+        scaling = Scaling(**{role: share(getattr(scaling, role)) for role in format.parts if role != "table"})
         return [scaling.value(level, bias) for level in levels]
 
     def operands(self, run: Expr) -> list[Expr]:
@@ -83,7 +85,7 @@ class Fragments:
             ]
         if inputs == format.element and inputs.bits <= 16:
             return self._stored(run)
-        if inputs.bits == 16 and format.element.bits <= 8 and (halves := Halves.of(format, inputs)):
+        if inputs.bits == 16 and not format.element.is_wide and (halves := Halves.of(format, inputs)):
             sharers = 1 if all(part.element == inputs for part in format.parts.values()) else self._sharers
             pairs = halves.pairs(self._codes(run), self._scaling(run, sharers), partial(self._spread, sharers))
             return [pair.bitcast(u32) for pair in pairs]
@@ -189,13 +191,17 @@ class Fragments:
         packing, bits = self.weight.packing, self.weight.packing.format.element.bits
 
         def fields(column: int, count: int) -> Expr:
-            return field_of(packing, run + column, partial(self._words, run, column), u32, _EACH_BYTE, count)
+            return field_of(packing, run + column, partial(self._words, run, column), u32, _EACH_BYTE, count * bits)
 
         return [Codes(fields(0, 2), at * bits) if 2 * bits <= 8 else Codes(fields(at, 1), 0) for at in (0, 1)]
 
     def _levels(self, run: Expr) -> tuple[list[Expr], int]:
         """Its columns' elements as f32, and a bias that has been added to them."""
-        element, codes = self.weight.packing.format.element, self._codes(run)
+        element, first = self.weight.packing.format.element, run + self._first[1]
+        if is_read_by_lane(element):
+            columns = range(self.layout.fragment.shape[1])
+            return [self.weight.reader.level(self._own_rows(), first + column) for column in columns], 0
+        codes = self._codes(run)
         if isinstance(element, Int):
             return self._biased(codes, element)
         if self.weight.packing.recipe.route is Route.HALVES:

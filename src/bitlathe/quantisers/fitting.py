@@ -11,7 +11,7 @@ import numpy as np
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0
 from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import levels_of, nearest_values
+from bitlathe.formats.rounding import is_signed, levels_of, nearest_values
 
 _STRETCHES: Final = 12  # Tried for each block.
 _NOISE: Final = 2e-6  # Gains are known to about this share of a block's energy, so a fit that near stays.
@@ -119,11 +119,6 @@ def _stretches(format: Format, size: int) -> list[float]:
 def _nearest_zero(wanted: Array, format: Format) -> Array:
     is_narrow = format.element.bits <= 8 and not format.is_scaled
     return nearest_values(wanted.astype(np.float32), format.element) if is_narrow else wanted.astype(np.float32)
-
-
-def is_signed(format: Format) -> bool:
-    """Whether neighbouring entries can differ in sign."""
-    return format.element.bits > 8 or bool(format.zero or format.minimum) or levels_of(format.element).lowest < 0
 
 
 def _binade(values: Array) -> Array:

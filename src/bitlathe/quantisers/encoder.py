@@ -7,11 +7,15 @@ from typing import Final, Literal, TypeAlias, get_args
 import numpy as np
 
 from bitlathe.errors import FormatError
-from bitlathe.formats.codec import Array, Encoded, check_finite, decode, spread
-from bitlathe.formats.elements import E8M0, Element, Float, code_values
-from bitlathe.formats.fitting import Fit, error_weights, fit_range, fit_search
+from bitlathe.formats.codebooks import Tables
+from bitlathe.formats.codec import Array, Encoded, check_finite, code_type, decode, encoded_as, spread
+from bitlathe.formats.elements import E8M0, Float, code_values
 from bitlathe.formats.format import BUILT_IN, Format
-from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
+from bitlathe.formats.rotation import rotated
+from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values, shortfall_of
+from bitlathe.quantisers.columns import rounded_columns
+from bitlathe.quantisers.fitting import Fit, error_weights, fit_range, fit_search
+from bitlathe.quantisers.spread import block_sums, spread_fits
 
 Method: TypeAlias = Literal["nearest", "search"]
 
@@ -30,14 +34,14 @@ def usual_method(format: Format) -> Method:
     if format.scale and isinstance(format.scale.group, tuple):  # As in a stack of matrices, each with its own scale.
         format = replace(format, scale=replace(format.scale, group="tensor"))
     is_specified = format.scale == Format(E8M0) or format == BUILT_IN["nvfp4"]
-    return "nearest" if is_specified or format.element.bits >= 8 else "search"
+    return "nearest" if is_specified or format.element.bits >= 8 * format.element.size else "search"
 
 
 def encode(values: Array, format: Format, method: Method | None = None, name: str = "the weight") -> Encoded:
     check_finite(values, name)
     if format.is_scaled and values.dtype.itemsize > 4:
         values = _narrow(values, _F32, f"{name} has values")
-    encoded = _encode(values, format, method or usual_method(format), name, "has values")
+    encoded = _encode(as_stored(values, format, name), format, method or usual_method(format), name, "has values")
     if encoded.scale is None:
         return encoded
     reach = float(np.abs(decode(encoded.scale)).max(initial=0)) * float(np.abs(levels_of(format.element).values).max())
@@ -46,28 +50,76 @@ def encode(values: Array, format: Format, method: Method | None = None, name: st
     return encoded
 
 
+def as_stored(values: Array, format: Format, name: str) -> Array:
+    """The values that a format rounds: those given, or their rotation."""
+    if not format.rotation:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = rotated(values, format.rotation_block(values.shape[1]))
+    if not np.isfinite(values).all():
+        raise FormatError(f"{name} has values that {format} rotates to beyond f32's range. Scale them down.")
+    return values
+
+
 def choose_parts(
     values: Array, format: Format, method: Method, name: str, importance: Array | None = None
 ) -> dict[str, Encoded]:
     """The scales, and any zero points or minimums. A search weighs each column's error by its `importance`."""
     assert format.scale
-    shape = format.part_shape((len(values), values.shape[1]))
-    wanted = Fit(np.zeros(shape), np.zeros(shape))
     searches = method == "search" and format.scale.element != E8M0
-    for rows, blocks, weights in _blocks(values, format, importance):
-        with np.errstate(all="ignore"):  # A candidate that overflows, or divides by zero, is never the best.
-            fit = fit_search(blocks, error_weights(blocks, weights), format) if searches else fit_range(blocks, format)
-        wanted.scale[rows], wanted.origin[rows] = (each.reshape(-1, shape[1]) for each in fit)
-
+    wanted, tables = _least_error(values, format, _candidates(values, format, searches, importance), importance)
     parts = {"scale": _scales(wanted.scale, format.scale, name)}
+    if format.table:
+        parts["table"] = Encoded(format.table, tables)
     if format.minimum:
         parts["minimum"] = _encode(wanted.origin, format.minimum, "nearest", name, "needs minimums")
     if format.zero:
         zeros = -wanted.origin / _divisors(decode(parts["scale"]))
         parts["zero"] = _encode(zeros, format.zero, "nearest", name, "needs zero points")
-    if method == "search" and format.scale.element.bits <= 8:
+    if method == "search" and not format.scale.element.is_wide and format.element.is_scalar:
         parts["scale"] = _best_neighbours(values, format, parts, importance)
     return parts
+
+
+def _fit_extremes(values: Array, format: Format, searches: bool, importance: Array | None) -> Fit:
+    shape = format.part_shape((len(values), values.shape[1]))
+    wanted = Fit(np.zeros(shape), np.zeros(shape))
+    for rows, blocks, weights in _blocks(values, format, importance):
+        with np.errstate(all="ignore"):  # A candidate that overflows, or divides by zero, is never the best.
+            fit = fit_search(blocks, error_weights(blocks, weights), format) if searches else fit_range(blocks, format)
+        wanted.scale[rows], wanted.origin[rows] = (each.reshape(-1, shape[1]) for each in fit)
+    return wanted
+
+
+def _candidates(values: Array, format: Format, searches: bool, importance: Array | None) -> list[tuple[Fit, int]]:
+    """The fits that each block chooses among, each with the number of its table."""
+    element = format.element
+    if isinstance(element, Tables):
+        singles = (replace(format, element=table, table=None, zero=None) for table in element.tables)
+        return [(_fit_extremes(values, each, searches, importance), at) for at, each in enumerate(singles)]
+    if not values.size or (element.is_scalar and not (searches and format.rotation)):
+        return [(_fit_extremes(values, format, searches, importance), 0)]
+    extremes = [_fit_extremes(values, format, False, None)] if element.is_scalar else []
+    return [(fit, 0) for fit in (*spread_fits(values, format, searches), *extremes)]
+
+
+def _least_error(
+    values: Array, format: Format, candidates: list[tuple[Fit, int]], importance: Array | None
+) -> tuple[Fit, Array]:
+    """For each block, the best candidate's fit and table."""
+    shape, best = (len(values), values.shape[1]), np.zeros(candidates[0][0].scale.shape, int)
+
+    def error(fit: Fit, table: int) -> Array:
+        parts = {"scale": fit.scale, "minimum": fit.origin, "table": np.full(best.shape, table)}
+        with np.errstate(over="ignore"):
+            squares = rounded_columns(values, format, parts, importance).squared_errors()
+        return block_sums(squares if importance is None else squares * importance, format, shape)
+
+    if len(candidates) > 1 and values.size:
+        best = np.nan_to_num([error(*each) for each in candidates], nan=np.inf).argmin(axis=0)
+    fits, tables = zip(*candidates, strict=True)
+    scales, origins = (np.take_along_axis(np.array(each), best[None], 0)[0] for each in zip(*fits, strict=True))
+    return Fit(scales, origins), np.take(tables, best).astype(np.uint8)
 
 
 def unscaled(values: Array, shared: Mapping[str, Array]) -> Array:
@@ -82,14 +134,9 @@ def rescaled(levels: Array, shared: Mapping[str, Array]) -> Array:
     return np.asarray((levels - shared.get("zero", 0)) * shared["scale"] + shared.get("minimum", 0))
 
 
-def shortfall_of(element: Element) -> float:
-    """How far a scale may fall short of the one that was wanted: more than rounding a normal bf16, or e4m3, does."""
-    return 2**-7 if element.bits > 8 else 2**-3
-
-
 def _encode(values: Array, format: Format, method: Method, name: str, subject: str) -> Encoded:
     element = format.element
-    if isinstance(element, Float) and element.bits > 8:
+    if isinstance(element, Float) and element.is_wide:
         return Encoded(format, _narrow(values, element, f"{name} {subject}"))
     if not format.is_scaled:
         if isinstance(element, Float) and element.signed and np.abs(values).max(initial=0) > element.largest:
@@ -97,17 +144,21 @@ def _encode(values: Array, format: Format, method: Method, name: str, subject: s
         return Encoded(format, nearest_codes(values.clip(-_F32.largest, _F32.largest).astype(np.float32), element))
     parts, codes = choose_parts(values, format, method, name), np.empty(values.shape, np.uint8)
     decoded = {role: decode(part) for role, part in parts.items()}
+    if not element.is_scalar:
+        empty = np.zeros((len(values), element.code_count(values.shape[1])), code_type(element))
+        codes = rounded_columns(values, format, decoded, None).result() if values.size else empty
+        return encoded_as(format, codes, parts, values.shape[1])
     for rows, block_rows in _chunks(values, format):
         chunk = values[rows] if values.dtype == np.float64 else values[rows].astype(np.float32, copy=False)
         shared = {role: spread(part[block_rows], format, chunk.shape) for role, part in decoded.items()}
         codes[rows] = nearest_codes(unscaled(chunk, shared), element)
-    return Encoded(format, codes, **parts)
+    return encoded_as(format, codes, parts)
 
 
 def _scales(wanted: Array, format: Format, name: str) -> Encoded:
     """Encode scales. Near zero, where a format is coarse, they round up, so as not to clip or erase a block."""
     scales = _encode(wanted, format, "nearest", name, "needs scales")
-    sizes, is_wide = np.abs(decode(scales)).astype(float), format.element.bits > 8
+    sizes, is_wide = np.abs(decode(scales)).astype(float), format.element.is_wide
     short = sizes * (1 + shortfall_of(format.element)) < np.abs(wanted)
     if is_wide:
         scales.codes.view(f"u{scales.codes.itemsize}")[short] += 1
