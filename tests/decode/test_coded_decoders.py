@@ -86,7 +86,6 @@ def test_any_of_them_meets_integers_on_other_cpus(format, target, columns):
     check_product(encoded, activation_format("int8_g32"), find_target(target), rows=(1, 18))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -126,7 +125,7 @@ def test_a_product_rotates_its_results_for_the_next():
 
     hidden = np.maximum(bl.linear(x, up), 0)
     np.testing.assert_array_equal(both(x), bl.linear(hidden, down, activations="int8_g32"))
-    assert "epilogue" in (text := str(both.explain(x))) and "rotates blocks of 128" in text
+    assert "epilogue" in (text := str(bl.explain(both, example_inputs=[x]))) and "rotates blocks of 128" in text
 
 
 def test_any_other_reader_gets_a_rotated_weights_true_values():
@@ -169,7 +168,7 @@ def by_pytorch(x, name):
 
 
 @pytest.mark.parametrize("name", ["int4_g32", "int4", "uint8", "uint4_g32", "int8_tensor", "uint8_tensor"])
-@pytest.mark.parametrize("target", [None, pytest.param(GPU_TARGETS[0], marks=[pytest.mark.gpu, pytest.mark.sweep])])
+@pytest.mark.parametrize("target", [None, pytest.param(GPU_TARGETS[0], marks=pytest.mark.sweep)])
 def test_narrow_asymmetric_and_per_tensor_activations(name, target):
     weight, x = bl.quantize(normal(20, 96), "int4_g32"), normal(7, 96, seed=1) + 1
     assert_near(

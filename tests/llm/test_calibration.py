@@ -174,7 +174,7 @@ def test_a_model_has_its_bits_and_beats_a_larger_one_with_no_calibration(source,
     assert divergence(ours, exact) < divergence(plain, exact)
 
 
-@pytest.mark.parametrize("target", [None, pytest.param(GPU_TARGETS[0], marks=[pytest.mark.gpu, pytest.mark.sweep])])
+@pytest.mark.parametrize("target", [None, pytest.param(GPU_TARGETS[0], marks=pytest.mark.sweep)])
 def test_it_runs_as_transformers_does_on_its_decoded_weights(source, sized, target):
     model = reference(source)
     for name, values in weights_of(sized).items():

@@ -15,8 +15,6 @@ from tests.support.gpus import GPU_TARGETS
 from tests.support.models import edit_json, save_llama
 from tests.support.reference_models import TOKENS, reference
 
-ON_A_GPU = [pytest.mark.gpu, pytest.mark.sweep]
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -81,7 +79,7 @@ def test_a_checkpoints_fixed_input_scales_are_followed_and_saved(folder, tmp_pat
 
 @pytest.mark.parametrize(
     ("bits", "block", "target"),
-    [(4, 32, None), (5, 1, None), (6, 1, None), pytest.param(6, 32, GPU_TARGETS[0], marks=ON_A_GPU)],
+    [(4, 32, None), (5, 1, None), (6, 1, None), pytest.param(6, 32, GPU_TARGETS[0], marks=pytest.mark.sweep)],
 )
 def test_a_cache_of_few_bits_holds_rounded_rows(folder, bits, block, target):
     signs = np.array([(-1) ** (i & i >> 1).bit_count() for i in range(block)])
@@ -95,8 +93,6 @@ def test_a_cache_of_few_bits_holds_rounded_rows(folder, bits, block, target):
 
     tokens = TOKENS[: 40 if target else None]
     llm = bl.LLM(folder, activations="f32", cache=f"int{bits}{'_h32' * (block > 1)}", target=target)
-    assert_rows_agree(
-        llm.logits(tokens), reference(folder)(torch.tensor([tokens]), past_key_values=Rounding()).logits[0]
-    )
+    assert_rows_agree(llm.logits(tokens), reference(folder)(torch.tensor([tokens]), cache=Rounding()).logits[0])
     (layer,) = llm._engine.load().runner.net.caches.pagings[0].layers
     assert layer.keys.length == layer.values.length == 32 * bits // 8

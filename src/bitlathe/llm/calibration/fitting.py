@@ -21,7 +21,7 @@ _BATCH_ROWS: Final = 1024
 _HELD_OUT: Final = 8  # One sequence in so many judges how far a correction can be trusted.
 _PRIOR_ROWS: Final = 0.25  # For each column of an expert: so many rows' worth of the squares of its layer's inputs.
 _WIDEST_CHANNELS: Final = 256
-_DAMPING: Final = 3  # Times the columns for each row of the sample, and at most this. Less fits the sample's noise.
+_DAMPING: Final = 4  # Times the columns for each row of the sample, and at most this. Less fits the sample's noise.
 _GATHERED_DAMPING: Final = 0.1  # Of a typical input's square: what a tied head's errors also cost as an embedding's.
 _MOST_TRUST: Final = 1.25
 
