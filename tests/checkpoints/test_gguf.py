@@ -291,7 +291,7 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(changes, message, tmp_
     [
         ({"architecture": "mamba"}, "general.architecture to 'mamba'"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
-        ({"tensors": {"output.weight": (np.zeros((1, 66), np.uint8), Type.IQ2_XXS)}}, "output.weight .* IQ2_XXS"),
+        ({"tensors": {"output.weight": (np.zeros((1, 292), np.uint8), Type.Q8_K)}}, "output.weight .* Q8_K"),
         ({"tensors": EMBEDDING | {"blk.0.attn_q_norm.weight": (normal(16), Type.F32)}}, "blk.0.attn_q_norm.weight"),
         ({"tensors": EMBEDDING | {"rope_freqs.weight": (normal(3), Type.F32)}}, "rope_freqs.weight"),
     ],

@@ -169,8 +169,9 @@ def entry(**changes):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"bitlathe.version": "3"}, {}, "version '3'.*Upgrade"),
-        (entry(activations="int3"), {}, "activations in .* are not implemented"),
+        ({"bitlathe.version": "4"}, {}, "version '4'.*Upgrade"),
+        ({"bitlathe.version": "3"}, {}, "bitlathe.formats in the metadata"),
+        (entry(activations="nf4"), {}, "activations in .* are not implemented"),
         ({"bitlathe.tensors": "[]"}, {}, "bitlathe.tensors in the metadata"),
         (entry(shape=[101, 2**30]), {}, f"{UP} has shape"),
         (entry(format="int9"), {}, f"cannot load {UP}"),

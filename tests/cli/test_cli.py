@@ -113,5 +113,7 @@ def test_only_slow_work_shows_progress(capsys, monkeypatch):
 
 def test_the_public_surface():
     classes = ["BitlatheError", "Float", "Format", "Int", "LLM", "Level", "Table", "Target"]
-    assert sorted(bl.__all__) == [*classes, "einsum", "explain", "export", "linear", "quantize"]
+    classes += ["Codebook", "Function", "Radix", "Tables", "Trellis"]
+    functions = ["einsum", "explain", "export", "from_codes", "linear", "quantize", "quantize_model"]
+    assert sorted(bl.__all__) == sorted(classes + functions)
     assert all(callable(getattr(bl, name)) for name in bl.__all__)

@@ -54,7 +54,10 @@ def test_the_packed_layout_ends_in_the_instructions_operand(target):
 def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
     packing = packing_of((256, columns), weight_format(name), find_target(target))
     held = sum(math.prod(plane.shape) * plane.dtype.nbytes for plane in packing.planes)
-    assert held <= 1.002 * packing.format.nbytes(256, columns)
+    if name == "tq1_0":  # As in GGUF, a block of 256 has four digits to spare.
+        assert held == 256 * columns // 256 * 54
+    else:
+        assert held <= 1.002 * packing.format.nbytes(256, columns)
 
 
 @for_all(

@@ -184,7 +184,7 @@ def test_python_threads_can_share_a_weight():
         (lambda w: bl.linear(1.0, w), "takes 40 features"),
         (lambda w: bl.linear(normal(2, 40), w, normal(40)), r"bias has shape \(40,\)"),
         (lambda w: bl.linear(normal(2, 40), normal(19, 40)), "bitlathe.quantize first"),
-        (lambda w: bl.linear(normal(2, 40), w, activations="int4_g32"), "activations in int4_g32"),
+        (lambda w: bl.linear(normal(2, 40), w, activations="nf4_g32"), "activations in nf4_g32"),
         (lambda w: bl.linear(normal(2, 40), w, target="z80"), "unknown target 'z80'"),
         (lambda w: bl.linear("text", w), "not real numbers"),
     ],

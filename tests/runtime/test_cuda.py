@@ -240,7 +240,7 @@ def test_the_cache_is_sized_from_the_cards_free_memory(fake, tmp_path):
 def test_eval_scores_a_calibrated_model_on_the_card_that_was_named(fake, tmp_path):
     (text := tmp_path / "text.txt").write_text("bits")
     engine = Engine(write_folder(tmp_path / "model"), Precision(), "cuda:1")
-    with batcher_of(engine, Precision.parse("int4_g32"), text, silent) as batcher:
+    with batcher_of(str(tmp_path / "model"), engine, Precision.parse("int4_g32"), text, silent) as batcher:
         assert batcher.runner.net.target.device == 1
 
 

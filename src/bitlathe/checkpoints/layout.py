@@ -5,7 +5,7 @@ expects, and fails where it might have taken codes for weights.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final
@@ -126,12 +126,15 @@ def openers(shards: Shards) -> Openers:
     return {name: partial(_open, shards, name, entries.section(name)) for name in entries.values}
 
 
-def entries_of(metadata: Mapping[str, str], source: object) -> Config:
-    """Each tensor's section of a file's metadata, with any number of a format replaced by that format."""
-    if (version := metadata.get(VERSION_KEY)) not in VERSIONS:
+def entries_of(metadata: Mapping[str, str], source: object, versions: Sequence[str] = VERSIONS) -> Config:
+    """Each tensor's section of a file's metadata, with any number of a format replaced by that format.
+
+    A layout whose version is not in `versions` is refused.
+    """
+    if (version := metadata.get(VERSION_KEY)) not in versions:
         raise ModelError(
             f"{source} is in version {version!r:.20} of Bitlathe's format, and this release reads versions up to "
-            f"{VERSIONS[-1]}. Upgrade Bitlathe, or quantise the original model again."
+            f"{versions[-1]}. Upgrade Bitlathe, or quantise the original model again."
         )
     origin = f"{_TENSORS_KEY} in the metadata of {source}"
     entries = parse_json(metadata.get(_TENSORS_KEY, ""), origin)

@@ -52,7 +52,7 @@ def take(key: str, state: MutableMapping[str, Any], packing: Packing) -> torch.T
     metadata = parse_json(pop(key + _METADATA, "U8").read().tobytes(), key + _METADATA)
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ModelError(f"{key}{_METADATA} holds values that are not text. {_REMEDY}")
-    format, shape = layout.declared(layout.entries_of(metadata, key).section(_NAME))
+    format, shape = layout.declared(layout.entries_of(metadata, key, versions=("1", "3")).section(_NAME))
     if format != packing.format:
         raise FormatError(
             f"{key} was saved in {format}, but this layer is in {packing.format}. Quantise the model to {format} first."

@@ -79,7 +79,8 @@ def test_explain_describes_the_decoder(tiny, target):
 @pytest.mark.parametrize(
     ("format", "cause"),
     [
-        ("int4_g32", "8 bits, such as int8"),
+        ("int3_g32", "4 to 8 bits, such as int8"),
+        ("trellis4w5", "4 to 8 bits, such as int8"),
         ("uint8", "uint8 zeros"),
         ("int8_tensor", "share scales between rows"),
         (bl.Format(bl.Int(8), scale=F16), "f16 scales"),

@@ -51,9 +51,10 @@ class CompressedTensors:
         for group in map(groups.section, groups.values):
             group.require("format", *_FORMATS)
             if "weights" in group:
-                self._schemes |= dict.fromkeys(
-                    _targets(group), _Scheme(group.section("weights"), _activations(settings, group))
+                scheme = _Scheme(
+                    group.section("weights"), _activations(settings, group), group.spell("input_activations")
                 )
+                self._schemes |= dict.fromkeys(_targets(group), scheme)
         self._patterns = sorted(target for target in self._schemes if target.startswith("re:"))
 
     def weight(self, shards: Shards, layer: str) -> Stored:
@@ -69,14 +70,14 @@ class CompressedTensors:
                 scheme = self._schemes[target]
                 weight, inputs = scheme.weight(shards, layer), scheme.activations
                 if isinstance(inputs, Format) and inputs.group == "tensor":
-                    return with_input_scale(weight, shards, layer, inputs.element, "input_activations")
+                    return with_input_scale(weight, shards, layer, inputs.element, scheme.setting)
                 return replace(weight, activations=inputs)
         raise ModelError(f"{stored} is quantised, but no config_groups entry in {self._source} targets it. Mend that.")
 
 
 class _Scheme:
-    def __init__(self, weights: Config, activations: Format | str | None) -> None:
-        self.activations = activations
+    def __init__(self, weights: Config, activations: Format | str | None, setting: str) -> None:
+        self.activations, self.setting = activations, setting  # The second is the config's key for the first.
         weights.require("dynamic", False)
         weights.require("sub_block_structure", None)
         self._is_float = weights.require("type", "int", "float") == "float"

@@ -51,7 +51,7 @@ def quantize_model(
     target: str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
-    progress: Callable[[str, int, int], None] = silent,
+    progress: Progress | None = None,
 ) -> int:
     """Save a model in the folder `output`, and return the bytes of its tensors.
 
@@ -60,6 +60,7 @@ def quantize_model(
     else to text that the model writes. Without `bits`, `weights` and `head` give the formats, as they do for `LLM`.
     A call that is interrupted goes on where it stopped. `progress` gets the activity, the work done and all the work.
     """
+    progress = progress or silent
     precision = Precision.parse(weights, head, F32, method)  # Nothing runs, so any checkpoint's activations will do.
     check_request(precision, calibrate, bits, target)
     check_destination(output)

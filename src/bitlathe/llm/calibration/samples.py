@@ -79,7 +79,7 @@ def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[li
     batcher = Batcher(net, [logits], engine.threads, Limits(max(_CACHE_BYTES, 4 * one)), silent)
     sequences = [
         batcher.continuation(prompt, Sampling(length - len(prompt), 1, top_p=_TOP_P, seed=seed, ignore_eos=True))
-        for seed, prompt in enumerate(each[: length - 1] for each in _prompts(engine))
+        for seed, prompt in enumerate(_prompts(engine, max(length // 2, 1)))
     ]
     with batcher.serving(sequences):
         while not all(sequence.is_complete for sequence in sequences):
@@ -90,7 +90,7 @@ def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[li
     return [sequence.tokens for sequence in sequences]
 
 
-def _prompts(engine: Engine) -> Iterator[list[int]]:
+def _prompts(engine: Engine, most: int) -> Iterator[list[int]]:
     """A random word and then an opening, or for a chat model, now and then a request about that word.
 
     Attention rests on a text's first token, so the samples must have many different ones.
@@ -108,4 +108,4 @@ def _prompts(engine: Engine) -> Iterator[list[int]]:
         if not text.startswith(_OPENINGS):
             with suppress(BitlatheError):  # It has no chat template.
                 tokens = [*tokenizer.encode_chat([{"role": "user", "content": text}])]
-        yield engine.checked_tokens(tokens)
+        yield engine.checked_tokens(tokens[:most])
