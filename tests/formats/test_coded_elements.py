@@ -121,6 +121,13 @@ def test_any_of_them_is_nearer_than_zero_and_keeps_zeros_finite(format):
     assert [bl.quantize(np.zeros(shape), format).shape for shape in ((0, 8), (3, 0))] == [(0, 8), (3, 0)]
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float64, np.int16])
+def test_a_search_takes_weights_of_any_type(dtype):
+    w = (normal(4, 64) * 300).astype(dtype)
+    for format in ("trellis3w4", "trellis3w4_h64", bl.Format(CODED["two tables"], 32, minimum=F32)):
+        np.testing.assert_array_equal(*(bl.quantize(x, format).dequantize() for x in (w, w.astype(np.float32))))
+
+
 @for_all(coded_formats(), examples=60)
 def test_a_declaration_is_data(format):
     for copy in (from_json(json.loads(json.dumps(to_json(format)))), pickle.loads(pickle.dumps(format))):
@@ -195,6 +202,7 @@ def test_your_own_codes_and_scales_are_kept_exactly():
     ("codes", "format", "parts", "message"),
     [
         ([[8]], "int4", {"scale": [1]}, "has 8, which int4 cannot hold exactly"),
+        ([[2.0]], "trits", {"scale": [1]}, "has 2.0, which trits cannot"),
         ([[3]], "ternary", {"scale": [1]}, "has 3, which ternary cannot"),
         ([[1]], "int4", {"scale": [0.1]}, "the scale of the weight has 0.1, which f16 cannot"),
         ([[1]], "int4", {"scale": [np.inf]}, "infinite"),

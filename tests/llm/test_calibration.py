@@ -148,7 +148,14 @@ def test_the_palette_depends_on_the_target_and_takes_slow_formats_only_to_reach_
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
-    return save_llama(tmp_path_factory.mktemp("source"), **sizes, max_position_embeddings=32, tie_word_embeddings=True)
+    folder = save_llama(
+        tmp_path_factory.mktemp("source"), **sizes, max_position_embeddings=32, tie_word_embeddings=True
+    )
+    tensors = load_file(folder / "model.safetensors")
+    for name in (name for name in tensors if "proj" in name):  # As in a trained model, a few columns are large.
+        tensors[name] = tensors[name] * np.where(np.arange(tensors[name].shape[1]) % 16, 0.5, 3).astype(np.float32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +170,7 @@ def weights_of(folder):
     return {matrix.name: stored.values(0, stored.shape[0], "") for matrix, stored in tensors.items()}
 
 
-def test_a_model_has_its_bits_and_beats_a_larger_one_with_no_calibration(source, sized):
+def test_a_model_has_its_bits_and_beats_one_as_large_with_no_calibration(source, sized):
     count = sum(parameter.numel() for parameter in reference(source).parameters())
     assert (
         BITS - 0.25 < 8 * sum(each.nbytes for each in load_file(sized / "model.safetensors").values()) / count <= BITS

@@ -45,11 +45,8 @@ class Decoder(Composite):
         how = packing.recipe.route.value
         if grid and instruction.is_integer and packing.recipe.route is not Route.FACTORS:
             how = "shifted and masked" if grid.counts else "shuffled from its table"
-            how = (
-                ("computed by its function" if function_of(packing.format.element) else "looked up")
-                if packing.in_words
-                else how
-            )
+            if packing.in_words:
+                how = (Route.COMPUTED if function_of(packing.format.element) else Route.TABLE).value
             how += "" if grid.exact else ", which is rounded to int8"
         return f"{packing.format} packed as {layout}, {how}"
 
@@ -122,10 +119,8 @@ class Decoder(Composite):
 
     def _codes(self, strip: Expr, column: Expr) -> Expr:
         """The vector that holds a column, with an index in each byte."""
-        codes = self._fields(
-            windows_of if isinstance(self.packing.format.element, Trellis) else field_of, strip, column
-        )
-        table = self.reader.table(self.rows(strip), column)
+        take = windows_of if isinstance(self.packing.format.element, Trellis) else field_of
+        codes, table = self._fields(take, strip, column), self.reader.table(self.rows(strip), column)
         return codes if table is None else codes | (table.broadcast(self.packing.lanes) * 0x01010101).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:

@@ -40,7 +40,7 @@ def _codes(array: Array, element: Element, name: str) -> Array:
         count = len(element.values) if isinstance(element, Table) else 1 << element.bits
         codes, is_kept = array.astype(code_type(element)), (array >= 0) & (array.astype(float) < count)
     elif element.is_scalar:
-        values = code_values(element)
+        values = code_values(element)[: len(element.values) if isinstance(element, Table) else None]
         order = np.argsort(values, kind="stable").astype(np.uint8)
         codes = order.take(np.searchsorted(values[order], array.astype(np.float32)), mode="clip")
         is_kept = values[codes] == array.astype(float)

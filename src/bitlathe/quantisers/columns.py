@@ -69,10 +69,10 @@ class Columns:
         build = partial(search_kernel, element, feedback is not None, host().lanes)
         kernel = load_kernel(f"search {kind!r} {feedback is not None}", build, host())
         counted = np.where(self.order[own] < self.shape[1], importance, 0).astype(np.float32)
-        table, counted, groups = map(_aligned, (code_values(element), counted, self.groups[own].astype(np.int64)))
+        table, groups = _aligned(code_values(element)), _aligned(self.groups[own].astype(np.int64))
         sizes = len(importance), self.weights.shape[1], len(self.shared[0])
         offsets, shares = feedback or Feedback(table, table)  # Without feedback they are never read.
-        inputs = table, self.weights[own], counted, groups, *self.shared, _aligned(offsets), _aligned(shares)
+        inputs = table, self.weights[own], _aligned(counted), groups, *self.shared, _aligned(offsets), _aligned(shares)
         call(kernel, (*sizes, *inputs, self.codes[start // element.size :], self.errors[own]), threads)
 
     def result(self) -> Array:

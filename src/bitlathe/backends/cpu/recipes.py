@@ -91,9 +91,8 @@ def _from_words(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Re
         route, floats = Route.COMPUTED, taking + BYTES_PER_LANE * (len(function.steps) / element.size + 1)
         integers = floats + 2 * BYTES_PER_LANE
     else:
-        length, signing = (
-            (element.length, _SIGN_OPERATIONS * bool(element.signs)) if isinstance(element, Codebook) else (1, 0)
-        )
+        length, signs = (element.length, element.signs) if isinstance(element, Codebook) else (1, None)
+        signing = _SIGN_OPERATIONS * bool(signs)
         route, floats = Route.TABLE, taking + BYTES_PER_LANE * gather + signing
         integers = taking + (gather + 2) * BYTES_PER_LANE / length + signing
     has_bytes = bool(grid and grid.fits_bytes and (grid.exact or not function))

@@ -61,10 +61,9 @@ def _rounded(stage: Stage, matrices: tuple[Buffer, ...], fitter: Fitter) -> Iter
     """With feedback, if they multiply the stage's own input."""
     if matrices in stage.takers:
         yield from ((matrix.name, fitted.stored()) for matrix, fitted in fitter.fit(matrices))
-    else:
-        yield from (
-            (m.name, in_format(m.name, stage.net.matrices[m], fitter.formats[m.name], "nearest")) for m in matrices
-        )
+        return
+    for matrix in matrices:
+        yield matrix.name, in_format(matrix.name, stage.net.matrices[matrix], fitter.formats[matrix.name], "nearest")
 
 
 def _kept(name: str, values: Values) -> tuple[str, Values]:
