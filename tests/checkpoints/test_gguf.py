@@ -27,7 +27,7 @@ from tests.support.models import CHAT_TEMPLATE, save_llama
 from tests.support.reading import assert_same_bits, opened, values
 from tests.support.reference_models import reference, reference_logits
 
-TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ2_0 MXFP4".split()  # noqa: SIM905
+TYPES = [type.name for type in BLOCK_TYPES.values()]
 BYTES = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "gpt-2",
