@@ -131,8 +131,11 @@ class CpuBackend(Backend):
 
     def activations_for(self, weight: Format) -> Format:
         """Rotated inputs have no outliers, and can spare a bit if that lets 16-bit sums last a whole group."""
-        recipe, usual = derive_recipe(weight, self.cpu), self.quantised_activations
-        if not (weight.rotation and recipe.grid and recipe.instruction.is_integer) or weight.element.bits > 6:
+        usual = self.quantised_activations
+        if not weight.rotation or weight.element.bits > 6:
+            return usual
+        recipe = derive_recipe(weight, self.cpu)
+        if not (recipe.grid and recipe.instruction.is_integer):
             return usual
         is_short = recipe.grid.safe_run(recipe.instruction, BYTE_PEAK - 1) < min(32, weight.group_width or 32)
         return activation_format("int7_g32") if is_short else usual
