@@ -109,7 +109,7 @@ def model_rates(
     """Each kind of work, its tokens a second through the engine, and for decoding its bytes of weights a second."""
     with tempfile.TemporaryDirectory() as folder:
         batcher = random_batcher(Path(folder, "model"), config, format, card.target)
-    if not np.isfinite(logits := batcher.outputs([1, 2], first=1)[0]).all() or not logits.any():
+    if not np.isfinite(logits := batcher.logits([1, 2], first=1)).all() or not logits.any():
         raise WrongResult("the model's logits are zero or not finite")
     works = {
         f"Decoding {decoded} tokens": (partial(decode_rate, batcher, decoded), 1),

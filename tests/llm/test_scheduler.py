@@ -25,6 +25,12 @@ class Growing(Sequence):
         return len(self.tokens) == self.length
 
 
+def guessed(chunk):
+    tokens = chunk.sequence.tokens + chunk.draft
+    assert chunk.tokens == tokens[chunk.start : chunk.end]
+    return tokens
+
+
 def pages_step(chunks, index, cache):
     tables = {chunk: chunk.tables[index] for chunk in chunks}
     held = Counter(block for table in tables.values() for block in table.held)
@@ -36,38 +42,46 @@ def pages_step(chunks, index, cache):
     for chunk, table in tables.items():
         for at in range(chunk.start, chunk.end):
             assert held[place(table, at)[1]] == 1
-            cache[place(table, at)] = chunk.sequence.tokens[: at + 1]
+            cache[place(table, at)] = guessed(chunk)[: at + 1]
     for chunk, table in tables.items():
         first = max(chunk.start + 1 - (table.pool.window or chunk.end), 0)
         assert table.first == first // table.pool.page_size, "what lies behind the window is released"
-        assert all(cache[place(table, at)] == chunk.sequence.tokens[: at + 1] for at in range(first, chunk.end))
+        assert all(cache[place(table, at)] == guessed(chunk)[: at + 1] for at in range(first, chunk.end))
 
 
 def states_step(chunks, index, cache):
     held = Counter(block for chunk in chunks for block in chunk.tables[index].held)
     for chunk in chunks:
-        table, tokens = chunk.tables[index], chunk.sequence.tokens
+        table, tokens = chunk.tables[index], guessed(chunk)
         assert ([] if table.source == ZERO_STATE else cache[index, table.source]) == tokens[: chunk.start]
         for at, block in zip(range(chunk.start, chunk.end), table.targets(chunk.end), strict=True):
             assert held[block] == 1
             cache[index, block] = tokens[: at + 1]
 
 
-def run_step(scheduler, cache, is_dropped=False):
-    chunks = scheduler.plan()
+def run_step(scheduler, cache, is_dropped=False, drafts=None):
+    chunks = scheduler.plan(drafts or {})
     assert {chunk.sequence for chunk in chunks} == set(scheduler.running)
     assert len(chunks) <= scheduler.most_running and bool(chunks) == bool(scheduler.sequences)
     unread = sum(len(chunk.sequence.tokens) - chunk.start for chunk in chunks)
     spare = min(scheduler.step_tokens, unread) - sum(chunk.end - chunk.start for chunk in chunks)
-    assert spare == 0 or (spare > 0 and any(getattr(pool, "window", 0) and not pool.free for pool in scheduler.pools))
+    assert sum(chunk.end - chunk.start for chunk in chunks) <= scheduler.step_tokens
+    assert (
+        spare == 0
+        or (drafts and spare < 0)
+        or (spare > 0 and any(getattr(pool, "window", 0) and not pool.free for pool in scheduler.pools))
+    )
     for index, pool in enumerate(scheduler.pools):
         held = {block for chunk in chunks for block in chunk.tables[index].held}
         assert len(held) == pool.total - pool.free and held <= set(range(pool.total))
         (pages_step if isinstance(pool, PagePool) else states_step)(chunks, index, cache)
     for chunk in chunks:
         tokens = chunk.sequence.tokens
-        assert chunk.start < chunk.end and chunk.picked == (chunk.end == len(tokens))
-        tokens += [sum(tokens[-3:]) % 2] * chunk.picked
+        assert chunk.start < chunk.end and chunk.picked == (chunk.end >= len(tokens)) + len(chunk.draft)
+        for guess in (*chunk.draft, None)[: chunk.picked]:
+            tokens.append(sum(tokens[-3:]) % 2)
+            if tokens[-1] != guess:
+                break
     if not is_dropped:
         scheduler.advance(chunks)
     return chunks
@@ -80,7 +94,8 @@ def drain(scheduler, *sequences):
 
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
-def test_every_sequence_sees_its_own_prefix_and_finishes(is_interrupted, monkeypatch):
+@pytest.mark.parametrize("longest_draft", [0, 5])
+def test_every_sequence_sees_its_own_prefix_and_finishes(is_interrupted, longest_draft, monkeypatch):
     rng, seen, release = random.Random(0), Counter(), Blocks.release
 
     def interrupted(self, blocks):
@@ -105,8 +120,10 @@ def test_every_sequence_sees_its_own_prefix_and_finishes(is_interrupted, monkeyp
                 scheduler.sequences.append(everyone[-1])
             if everyone and rng.random() < 0.05:
                 rng.choice(everyone).is_cancelled = True
+            room = {each: min(each.length - len(each.tokens) - 1, longest_draft) for each in scheduler.running}
+            drafts = {each: rng.choices([0, 1], k=rng.randint(1, most)) for each, most in room.items() if most > 0}
             try:
-                if not run_step(scheduler, cache, is_interrupted and rng.random() < 0.02) and step >= 60:
+                if not run_step(scheduler, cache, is_interrupted and rng.random() < 0.02, drafts) and step >= 60:
                     break
             except KeyboardInterrupt:
                 seen["interrupts"] += 1

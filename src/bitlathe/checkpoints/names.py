@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Final
 
 _TEXT_MODEL: Final = re.compile(r"(model\.)?language_model\.(model\.)?")
+_OUTER: Final = ("lm_head.", "mtp.")  # The text model's heads, which lie outside it.
 _RENAMES: Final = {
     rf"^{_TEXT_MODEL.pattern}lm_head\.": "lm_head.",
     rf"^{_TEXT_MODEL.pattern}": "model.",
@@ -31,7 +32,7 @@ _RENAMES: Final = {
 def canonical_names(names: Collection[str]) -> dict[str, str]:
     """The new name of each that belongs to the text model. Towers for images and sound are left out."""
     has_towers = any(map(_TEXT_MODEL.match, names))
-    kept = (name for name in names if not has_towers or _TEXT_MODEL.match(name) or name.startswith("lm_head."))
+    kept = (name for name in names if not has_towers or _TEXT_MODEL.match(name) or name.startswith(_OUTER))
     return {name: _canonical(name) for name in kept}
 
 

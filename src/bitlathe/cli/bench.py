@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import statistics
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -9,7 +10,8 @@ from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
-from bitlathe.llm.timing import decode_rate, prompt_rate
+from bitlathe.llm.speculation.sources import NONE, Drafting
+from bitlathe.llm.timing import answer_rate, decode_rate, prompt_rate
 
 
 def bench(
@@ -24,10 +26,13 @@ def bench(
     target: options.TargetName = None,
     threads: options.Threads = None,
     cache: options.Cache = None,
+    draft: Annotated[str, typer.Option(help="Also time an answer with drafts by: lookup, or a smaller model.")] = NONE,
+    text: Annotated[str, typer.Option(help="The question for that answer.")] = "Explain how a rainbow forms.",
 ) -> None:
-    """Measure tokens per second, for a prompt and for decoding."""
+    """Measure tokens per second, for a prompt and for plain decoding."""
     with Status() as status:
-        engine = Engine(model, options.precision_of(weights, head, activations, method, cache), target, threads, status)
+        precision = options.precision_of(weights, head, activations, method, cache)
+        engine = Engine(model, precision, target, threads, status, drafting=Drafting(draft))
         if (longest := max(prompt_tokens, decode_tokens)) > engine.geometry.context:
             raise BitlatheError(
                 f"{longest} tokens do not fit the model's context of {engine.geometry.context}. "
@@ -37,11 +42,20 @@ def bench(
         lines = [
             f"{batcher.runner.weight_bytes / 1e6:.1f} MB of weights, {engine.target.name}, {engine.threads} threads"
         ]
-        for name, measure, count in (("prompt", prompt_rate, prompt_tokens), ("decode", decode_rate, decode_tokens)):
+        measures = {
+            f"prompt of {prompt_tokens}": partial(prompt_rate, batcher, prompt_tokens),
+            f"decode of {decode_tokens}": partial(decode_rate, batcher, decode_tokens),
+        }
+        if draft != NONE:  # Random tokens are followed by repetitions, which would flatter any draft.
+            tokenizer, messages = engine.tokenizer, [{"role": "user", "content": text}]
+            prompt = tokenizer.encode_chat(messages) if tokenizer.template.exists else tokenizer.encode(text)
+            answer = partial(answer_rate, batcher, engine.checked_tokens(prompt), decode_tokens, engine.end_tokens)
+            measures["answer with drafts"] = answer
+        for name, measure in measures.items():
             rates = []
             for done in range(repeat + 1):  # The first run warms up.
                 status(f"Timing {name}", done, repeat + 1)
-                rates.append(measure(batcher, count))
+                rates.append(measure())
             spread = f"{min(rates[1:]):.1f} to {max(rates[1:]):.1f}"
-            lines.append(f"{name} of {count}: {statistics.median(rates[1:]):.1f} tokens/s ({spread})")
+            lines.append(f"{name}: {statistics.median(rates[1:]):.1f} tokens/s ({spread})")
     print("\n".join(lines))

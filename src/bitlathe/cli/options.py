@@ -35,6 +35,10 @@ Cache = Annotated[
 CacheBytes = Annotated[
     str | None, typer.Option(help="The KV cache's bound, such as 2GiB. Default: one context or more, if it fits.")
 ]
+Draft = Annotated[
+    str | None,
+    typer.Option(help="Guess tokens ahead by: lookup, a smaller model, or none. Default: lookup on a CPU."),
+]
 TargetName = Annotated[str | None, typer.Option(help="One from `bitlathe info`. Default: this machine.")]
 Threads = Annotated[int | None, typer.Option(help="Default: every physical core that this process may use.")]
 

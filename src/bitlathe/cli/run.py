@@ -17,6 +17,7 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.replies import Reply
 from bitlathe.llm.sampling import Sampling, stop_strings
+from bitlathe.llm.speculation.sources import Drafting
 
 _UNLIMITED: Final = sys.maxsize
 _ANSWER_TOKENS: Final = 1024  # The room that a chat keeps for an answer with no limit.
@@ -44,6 +45,7 @@ def run(
     threads: options.Threads = None,
     cache: options.Cache = None,
     cache_bytes: options.CacheBytes = None,
+    draft: options.Draft = None,
 ) -> None:
     """Answer a prompt, after any text that is piped in. With no prompt, each line of input is a turn of a chat."""
     most = _UNLIMITED if max_tokens is None else max_tokens
@@ -53,7 +55,7 @@ def run(
             options.precision_of(weights, head, activations, method, cache),
             Limits(options.cache_bytes_of(cache_bytes)),
         )
-        engine = Engine(model, precision, target, threads, status, limits)
+        engine = Engine(model, precision, target, threads, status, limits, Drafting(draft, remembers=True))
         chat = _Chat(engine, sampling, raw)
         if prompt is not None:
             parts = _piped_text(engine.geometry.context, status), prompt

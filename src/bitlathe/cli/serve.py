@@ -13,6 +13,7 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.server.access import Access
+from bitlathe.llm.speculation.sources import Drafting
 
 
 def serve(
@@ -41,6 +42,7 @@ def serve(
     threads: options.Threads = None,
     cache: options.Cache = None,
     cache_bytes: options.CacheBytes = None,
+    draft: options.Draft = None,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's interface."""
     try:
@@ -58,7 +60,7 @@ def serve(
 
     with listen(host, port) as listener:  # First, so that a port in use is known at once.
         with Status() as status:
-            engine = Engine(model, precision, target, threads, status, limits)
+            engine = Engine(model, precision, target, threads, status, limits, Drafting(draft))
             # A damaged tokenizer shows now, and no client waits for the sampler to be compiled.
             list(engine.stream(engine.replies(["a"], Sampling(1, temperature=1))))
             service = Service(engine, name or model, queue)

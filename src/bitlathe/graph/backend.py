@@ -109,8 +109,8 @@ class Backend(ABC):
     def packing(self, shape: Shape, format: Format) -> Packing: ...
 
     @abstractmethod
-    def streaming_share(self, format: Format) -> float:
-        """The predicted rate at which one row decodes and multiplies a weight, over that at which memory reads it."""
+    def streaming_share(self, format: Format, rows: float = 1) -> float:
+        """The predicted rate at which some rows decode and multiply a weight, over that at which memory reads it."""
 
     def activations_for(self, weight: Format) -> Format:
         """What a model rounds the inputs of a quantised weight to, by default."""

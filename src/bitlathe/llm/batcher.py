@@ -2,77 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal, TypeAlias
+from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bitlathe.errors import ContextError
-from bitlathe.ir.expr import Buffer
+from bitlathe.llm.continuation import Continuation
 from bitlathe.llm.limits import Limits
-from bitlathe.llm.network import Network
 from bitlathe.llm.runner import Output, Runner
-from bitlathe.llm.sampler import Choice, Draw, Floats, choose
+from bitlathe.llm.sampler import Draw, Floats, choose
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.scheduler import Chunk, Scheduler
+from bitlathe.llm.scheduler import Chunk, Drafts
 from bitlathe.llm.sequences import Sequence
+from bitlathe.llm.speculation.drafter import Drafter
 from bitlathe.locks import fork_safe_lock
-from bitlathe.progress import Progress
-
-FinishReason: TypeAlias = Literal["stop", "length"]
-
-
-class Continuation(Sequence):
-    """A sequence that is being generated: a prompt that grows by a token for each row of logits."""
-
-    def __init__(
-        self, prompt: list[int], sampling: Sampling, context: int, end_tokens: frozenset[int], shares_prefix: bool
-    ) -> None:
-        super().__init__(prompt, shares_prefix)
-        self.sampling, self.prompt_length = sampling, len(prompt)
-        self.logprobs: dict[int, dict[int, float]] = {}  # By position.
-        self.has_overflowed = False
-        self._most = min(len(prompt) + sampling.max_tokens, context + 1)  # The last token needs no place in the cache.
-        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
-        self._uniforms: NDArray[np.float64] | None = None
-
-    @property
-    def wanted(self) -> int:
-        return len(self.tokens) - 1
-
-    @property
-    def is_complete(self) -> bool:
-        return self.has_overflowed or self.ending(len(self.tokens)) is not None
-
-    def ending(self, length: int) -> FinishReason | None:
-        """The finish reason if the sequence ends at `length` tokens, or else None."""
-        if length > self.prompt_length and self.tokens[length - 1] in self._end_tokens:
-            return "stop"
-        return "length" if length == self._most else None
-
-    def draw(self, row: int) -> Draw:
-        """How to sample the next token from `row` of the logits. A position always gets the same random number."""
-        if not self.sampling.temperature:
-            return Draw(row, self.sampling, 0)
-        if self._uniforms is None:
-            self._uniforms = np.random.default_rng(self.sampling.seed).random(self._most - self.prompt_length)
-        return Draw(row, self.sampling, float(self._uniforms[len(self.tokens) - self.prompt_length]))
-
-    def append(self, choice: Choice | None) -> None:
-        if choice is None:
-            self.has_overflowed = True
-            return
-        if choice.logprobs is not None:
-            self.logprobs[len(self.tokens)] = choice.logprobs
-        self.tokens.append(choice.token)
 
 
 class Reading(Sequence):
-    """A prefill-only sequence, whose outputs are kept from the position `first` on."""
+    """A prefill-only sequence, whose logits are kept from the position `first` on."""
 
-    def __init__(self, tokens: list[int], first: int, widths: list[int]) -> None:
+    def __init__(self, tokens: list[int], first: int, vocabulary: int) -> None:
         super().__init__(tokens, shares_prefix=False)
-        self.outputs = [np.empty((len(tokens) - first, width), np.float32) for width in widths]
+        self.logits = np.empty((len(tokens) - first, vocabulary), np.float32)
         self._first = self._kept = first
 
     @property
@@ -83,22 +34,17 @@ class Reading(Sequence):
     def is_complete(self) -> bool:
         return self._kept == len(self.tokens)
 
-    def keep(self, outputs: list[Floats], end: int) -> None:
-        for kept, rows in zip(self.outputs, outputs, strict=True):
-            kept[self._kept - self._first : end - self._first] = rows
+    def keep(self, rows: Floats, end: int) -> None:
+        self.logits[self._kept - self._first : end - self._first] = rows
         self._kept = end
 
 
 class Batcher:
     """Continuous batching with no thread of its own: whoever waits for a sequence runs steps, which serve them all."""
 
-    def __init__(self, net: Network, outputs: list[Buffer], threads: int, limits: Limits, progress: Progress) -> None:
-        """`outputs` are the logits, or else matrices inside the network that are to be observed."""
-        self.runner = runner = Runner(net, outputs, threads, limits, progress)
-        step_tokens = limits.step_tokens or runner.step_tokens
-        self.scheduler = Scheduler(runner.pools, step_tokens, limits.sequences, net.geometry.short_context)
-        self.context = min([net.geometry.context, *(pool.longest for pool in runner.pools if pool.longest)])
-        self._turn = fork_safe_lock()
+    def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
+        self.runner, self.scheduler, self.context = runner, runner.scheduler(limits), runner.context
+        self.drafter, self._turn = drafter, fork_safe_lock()
 
     def continuation(
         self,
@@ -109,13 +55,13 @@ class Batcher:
     ) -> Continuation:
         return Continuation(self._checked(prompt), sampling, self.context, end_tokens, shares_prefix)
 
-    def outputs(self, tokens: list[int], first: int = 0) -> list[Floats]:
-        """Each of the runner's outputs, with a row for every token from the position `first` on."""
-        reading = Reading(self._checked(tokens), first, self.runner.widths)
+    def logits(self, tokens: list[int], first: int = 0) -> Floats:
+        """A row for every token from the position `first` on."""
+        reading = Reading(self._checked(tokens), first, self.runner.widths[0])
         with self.serving([reading]):
             while not reading.is_complete:
                 self.step()
-        return reading.outputs
+        return reading.logits
 
     @contextmanager
     def serving(self, sequences: Iterable[Sequence]) -> Iterator[None]:
@@ -128,28 +74,43 @@ class Batcher:
             for sequence in sequences:
                 sequence.is_cancelled = True
 
-    def step(self) -> None:
+    def step(self, drafts: bool = True) -> None:
         """Run a step, or wait for the one that another thread is running."""
         # Each step has its own lock. With one for all, a thread that runs step after step could keep the others out.
         with (turn := self._turn):
             if turn is self._turn:
-                if chunks := self.scheduler.plan():
-                    self._deliver(chunks, self.runner.step(chunks))
+                if chunks := self.scheduler.plan(self._drafts() if drafts else {}):
+                    outputs = self.runner.step(chunks)
+                    self._deliver(chunks, outputs[0])
                     self.scheduler.advance(chunks)
+                    if self.drafter:
+                        self.drafter.observe(chunks, outputs)
                 self._turn = fork_safe_lock()
 
-    def _deliver(self, chunks: list[Chunk], outputs: list[Output]) -> None:
-        row, draws = 0, dict[Continuation, Draw]()
+    def _drafts(self) -> Drafts:
+        if not self.drafter:
+            return {}
+        scheduler, decoding, others = self.scheduler, list[Continuation](), 0
+        for sequence in (each for each in scheduler.sequences[: scheduler.most_running] if not each.is_over):
+            unread = len(sequence.tokens) - sequence.computed
+            if isinstance(sequence, Continuation) and unread == 1 and sequence in scheduler.tables:
+                decoding.append(sequence)
+            else:
+                others += unread
+        return self.drafter.propose(decoding, min(others, scheduler.step_tokens))
+
+    def _deliver(self, chunks: list[Chunk], logits: Output) -> None:
+        row, draws, drafts = 0, list[Draw](), dict[Continuation, list[int]]()
         for chunk in chunks:
             match chunk.sequence:
                 case Continuation() as sequence if chunk.picked:
-                    draws[sequence] = sequence.draw(row)
+                    draws += sequence.draws(row, drafts.setdefault(sequence, chunk.draft))
                 case Reading() as reading if chunk.picked:
-                    reading.keep([output[row : row + chunk.picked] for output in outputs], chunk.end)
+                    reading.keep(logits[row : row + chunk.picked], chunk.end)
             row += chunk.picked
-        if draws:
-            for sequence, choice in zip(draws, choose(outputs[0], [*draws.values()], self.runner.threads), strict=True):
-                sequence.append(choice)
+        choices = iter(choose(logits, draws, self.runner.threads) if draws else ())
+        for sequence, draft in drafts.items():
+            sequence.accept([*islice(choices, len(draft) + 1)], draft)
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if len(tokens) > self.context:

@@ -25,6 +25,10 @@ class Blocks:
     def free(self) -> int:
         return self.total - len(self._holders)
 
+    def is_shared(self, block: int) -> bool:
+        """Whether another sequence holds it or may come to, so that it must not be written."""
+        return block in self._prefixes or self._holders[block] > 1
+
     def has_room(self, shared: list[int], fresh: int) -> bool:
         return fresh + sum(block in self._idle for block in shared) <= self.free
 

@@ -19,7 +19,9 @@ from bitlathe.llm.models import build_network, media_tokens, read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation, Reply
+from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.speculation.sources import PLAIN_DECODING, Drafting, DraftSources
 from bitlathe.llm.tokenizer import ChatPrompt, Tokenizer
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
@@ -38,6 +40,7 @@ class Engine:
         threads: int | None = None,
         progress: Progress = silent,
         limits: Limits = DEFAULT_LIMITS,
+        drafting: Drafting = PLAIN_DECODING,
     ) -> None:
         self.target, self.threads = find_target(target), thread_count(threads)
         self.limits, self._precision, self._progress = limits, precision, progress
@@ -47,7 +50,12 @@ class Engine:
         self.tokenizer = Tokenizer(self.checkpoint)
         self._end_tokens = _end_tokens(self.checkpoint)
         self._media_tokens = media_tokens(self.checkpoint.config)
+        self._drafts = DraftSources(drafting, self.checkpoint, self._architecture, self.tokenizer, progress)
         self._batcher: Batcher | None = None
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self._end_tokens | self.tokenizer.end_tokens
 
     def load(self) -> Batcher:
         """Compile the model and pack its weights, unless that is done already."""
@@ -56,8 +64,12 @@ class Engine:
         return self._batcher
 
     def batcher(self, precision: Precision) -> Batcher:
-        net, logits = self.network(precision)
-        return Batcher(net, [logits], self.threads, self.limits, self._progress)
+        head, tensors = self._drafts.head(precision, self.target), self.checkpoint.tensors
+        net, logits = build_network(self._architecture, tensors, precision, self.target, keeps_hidden=bool(head))
+        runner = Runner(
+            net, [logits, net.hidden] if net.hidden else [logits], self.threads, self.limits, self._progress
+        )
+        return Batcher(runner, self.limits, self._drafts.drafter(runner, head, self.limits, self._progress))
 
     def network(self, precision: Precision, context: int | None = None) -> tuple[Network, Buffer]:
         return build_network(self._architecture, self.checkpoint.tensors, precision, self.target, context)
@@ -87,7 +99,7 @@ class Engine:
 
     def logits(self, tokens: Any) -> NDArray[np.float32]:
         ids = self.checked_tokens(tokens)
-        return self.load().outputs(ids)[0]
+        return self.load().logits(ids)
 
     def replies(self, prompts: Sequence[Any], sampling: Sampling) -> list[Reply]:
         """Check texts or lists of token ids, and make a reply for each. Nothing runs until the batcher serves them."""
@@ -96,8 +108,7 @@ class Engine:
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        end_tokens = self._end_tokens | self.tokenizer.end_tokens
-        sequences = (self.load().continuation(ids, sampling, end_tokens) for ids in checked)
+        sequences = (self.load().continuation(ids, sampling, self.end_tokens) for ids in checked)
         return [
             Reply(sequence, self.tokenizer, index, is_midway=not isinstance(prompts[index], ChatPrompt))
             for index, sequence in enumerate(sequences)

@@ -75,7 +75,7 @@ class Evaluation:
         for done, window in enumerate(self._windows):
             self._progress(f"Scoring {name}", done, len(self._windows))
             half = len(window) // 2
-            (logits,) = batcher.outputs(window[:-1], half)
+            logits = batcher.logits(window[:-1], half)
             if not np.isfinite(logits).all():
                 raise ModelError(f"{name} gives logits that are not finite. Use a format with more range.")
             logits -= logits.max(axis=1, keepdims=True)

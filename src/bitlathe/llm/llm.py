@@ -14,6 +14,7 @@ from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.llm.replies import Generation, joined
 from bitlathe.llm.sampling import Sampling, stop_strings
+from bitlathe.llm.speculation.sources import Draft, Drafting
 from bitlathe.quantisers.encoder import Method
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -28,6 +29,10 @@ class LLM:
     `head` sets their format. `activations` may go by patterns too. By default, quantised weights take integer
     activations on a CPU, and on a GPU every weight but f32 takes tensor cores, mostly in bf16. `cache` is the format of
     the KV cache, and `cache_bytes` bounds it.
+
+    `draft` says how tokens are guessed ahead, so that a step can check several: "lookup" takes them from the context
+    and earlier text, a smaller model with the same vocabulary adds its own guesses, and "none" turns that off. The
+    default on a CPU is lookup, with any multi-token head that the checkpoint has. There, drafts never change a token.
     """
 
     def __init__(
@@ -42,9 +47,12 @@ class LLM:
         threads: int | None = None,
         cache: str | Format | None = None,
         cache_bytes: int | None = None,
+        draft: Draft = None,
     ) -> None:
         precision = Precision.parse(weights, head, activations, method, cache)
-        self._engine = Engine(model, precision, target, threads, limits=Limits(cache_bytes))
+        self._engine = Engine(
+            model, precision, target, threads, limits=Limits(cache_bytes), drafting=Drafting(draft, remembers=True)
+        )
         self._engine.load()
 
     @overload

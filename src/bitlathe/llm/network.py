@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,14 @@ class Geometry:
         return np.concatenate([np.zeros(0, np.float32), *(rope.frequencies for rope in self.ropes)])
 
 
+class Attended(NamedTuple):
+    """What one layer's attention takes for each position that it sees."""
+
+    window: int | None
+    nbytes: float  # Of its cache.
+    products: int  # For each token.
+
+
 class Network:
     """The graph of one step, while it is built. A step is any number of tokens from any number of sequences."""
 
@@ -86,6 +94,9 @@ class Network:
         self.stacks: dict[Buffer, Stack] = {}  # The weights that stand in the graph for experts' matrices.
         self.rearranged: dict[Buffer, Rearranged] = {}  # Those that stand for parts of another matrix.
         self.kept: dict[str, object] = {}  # What blocks leave for those of later layers.
+        self.keeps_hidden = False  # Whether a multi-token head needs every token's last hidden state.
+        self.hidden: Buffer | None = None  # Those states.
+        self.attended: list[Attended] = []
         self.cache_format = precision.of_cache(tensors.main_format(), self.backend)
         self.rounds_attention = precision.rounds_attention(tensors.main_format(), self.backend)
         self.bounds: dict[Buffer, Bound] = {}  # Of those results for which one can be proved.

@@ -142,44 +142,58 @@ class StatePool(Pool):
 class StateTable(Table):
     """A step reads the state from `source`, and updates it in the last block held.
 
-    A snapshot costs no copy: the step leaves the state in that block, and goes on in a fresh one. Snapshots are taken
-    before each of the sequence's branches and before its end, if a block is free.
+    Keeping a state costs no copy: the step leaves it in that block, and goes on in a fresh one. It is kept before each
+    token of a draft, which may be rejected. If a block is free, it is also kept as a snapshot for other sequences,
+    before each of the sequence's branches and before its end.
     """
 
     def __init__(self, pool: StatePool, sequence: Sequence, held: list[int]) -> None:
         self.pool, self.sequence, self.held = pool, sequence, held
         self.source = held[0] if sequence.computed else ZERO_STATE
-        self._snapshots: dict[int, int] = {}  # The blocks of those in the coming step, by their positions in order.
+        self._kept: dict[int, int] = {}  # The blocks of the states that the coming step keeps, by position in order.
         self._latest: Prefix | None = None  # Of the last snapshot that is at no branch. The next replaces it.
 
     def targets(self, end: int) -> list[int]:
         """The block that gets the state after each token of the coming step."""
         blocks: list[int] = []
-        for position, block in (*self._snapshots.items(), (end, self.held[-1])):
+        for position, block in (*self._kept.items(), (end, self.held[-1])):
             blocks += [block] * (position - self.sequence.computed - len(blocks))
         return blocks
 
     def reserve(self, end: int) -> int:
-        pool, sequence, size = self.pool, self.sequence, self.pool.page_size
+        pool, sequence, size, known = self.pool, self.sequence, self.pool.page_size, len(self.sequence.tokens)
         if sequence.shares_prefix and end // size > sequence.computed // size:
-            for position in sorted(self._page_ends(*sequence.branches, len(sequence.tokens))):
+            for position in sorted(self._page_ends(*sequence.branches, known)):
                 if sequence.computed < position <= end and pool.free and self._prefix(position) not in pool.remembered:
-                    self._snapshots[position] = self.held[-1]
-                    self.held += pool.take([], 1)
+                    self._keep(position)
+        for position in range(known, end):
+            is_safe = position in self._kept or (position == sequence.computed and self.source != self.held[-1])
+            if not (is_safe or pool.free):
+                return position
+            if not is_safe:
+                self._keep(position)
+        if sequence.shares_prefix and end > known and end % size == 0 and pool.free:
+            self._keep(end)
         return end
 
     def advance(self, start: int) -> None:
-        pool, sequence, own = self.pool, self.sequence, self.held[-1]
-        for position, block in self._snapshots.items():
-            pool.remember(self._prefix(position), block)
-            if position not in self._page_ends(*sequence.branches):
-                if self._latest:
-                    pool.forget(self._latest)
-                self._latest = self._prefix(position)
-        self.source, self._snapshots = self._snapshots.get(sequence.computed, own), {}
-        kept = [*dict.fromkeys((self.source, own))]
+        pool, sequence, size = self.pool, self.sequence, self.pool.page_size
+        for position, block in self._kept.items():
+            if sequence.shares_prefix and start < position <= sequence.computed and position % size == 0:
+                pool.remember(self._prefix(position), block)
+                if position not in self._page_ends(*sequence.branches):
+                    if self._latest:
+                        pool.forget(self._latest)
+                    self._latest = self._prefix(position)
+        if sequence.computed > start:
+            self.source = self._kept.get(sequence.computed, self.held[-1])
+        kept = [self.source, self.held[-1]] if pool.is_shared(self.source) else [self.source]
         pool.release([block for block in self.held if block not in kept])
-        self.held = kept
+        self.held, self._kept = kept, {}
+
+    def _keep(self, position: int) -> None:
+        self._kept[position] = self.held[-1]
+        self.held += self.pool.take([], 1)
 
     def _page_ends(self, *positions: int) -> set[int]:
         return {position - position % self.pool.page_size for position in positions}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bitlathe.errors import ModelError
-from bitlathe.llm.batcher import Continuation, FinishReason
+from bitlathe.llm.continuation import Continuation, FinishReason
 from bitlathe.llm.reasoning import MarkStream
 from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import TextStream, Tokenizer

@@ -1,13 +1,19 @@
 """Which tokens of which sequences make up the next step. No tensor is touched here."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Final, TypeAlias
 
 from bitlathe.llm.blocks import Prefix
 from bitlathe.llm.pools import PagePool, Pool, StatePool, Table
 from bitlathe.llm.sequences import Sequence
+
+Drafts: TypeAlias = Mapping[Sequence, list[int]]  # Guesses at the tokens that will follow a sequence's own.
+
+_NO_DRAFTS: Final[Drafts] = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -19,6 +25,21 @@ class Chunk:
     end: int
     picked: int  # How many of the last ones' outputs are wanted.
     tables: list[Table]  # The sequence's blocks in each pool.
+    draft: list[int]  # The tokens of the last ones, which lie beyond the sequence's end.
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end - len(self.draft)] + self.draft
+
+    @property
+    def verified(self) -> int:
+        """The end of the positions whose tokens are the sequence's own, now that it may have grown."""
+        end, tokens = self.end - len(self.draft), self.sequence.tokens
+        for guess in self.draft:
+            if tokens[end : end + 1] != [guess]:
+                break
+            end += 1
+        return end
 
 
 class Scheduler:
@@ -41,17 +62,20 @@ class Scheduler:
     def running(self) -> list[Sequence]:
         return list(self.tables)
 
-    def plan(self) -> list[Chunk]:
-        """Admit and preempt sequences, and choose the next step's chunks. A plan may be dropped until `advance`."""
+    def plan(self, drafts: Drafts = _NO_DRAFTS) -> list[Chunk]:
+        """Admit and preempt sequences, and choose the next step's chunks. A plan may be dropped until `advance`.
+
+        A chunk takes as much of a draft as there is room for. No sequence is preempted for one.
+        """
         with self._changing():
             if self._is_planned and any(isinstance(pool, StatePool) for pool in self.pools):
                 for sequence in self.running:  # The dropped step may have updated their states.
                     self._release(sequence)
             self._retire()
-            count, self._is_planned = 0, True
+            count = 0
             while count < min(self.most_running, len(self.sequences)):
                 sequence = self.sequences[count]
-                if not sequence.is_long and 0 < self._short_context < len(sequence.tokens):
+                if self._is_short(sequence) and len(sequence.tokens) > self._short_context:
                     while sequence in self.tables:  # The younger ones go too, so that those that run stay in order.
                         self._release(self.running[-1])
                     sequence.become_long()
@@ -61,29 +85,41 @@ class Scheduler:
                     count += 1
                 else:
                     break
-            return self._share(self.running)
+            chunks = self._share(drafts)
+            self._is_planned = bool(chunks)
+            return chunks
 
     def advance(self, chunks: list[Chunk]) -> None:
         """Record that a step has put these chunks in the cache."""
         with self._changing():
             for chunk in chunks:
-                chunk.sequence.computed = chunk.end
+                chunk.sequence.computed = chunk.verified
                 for table in chunk.tables:
                     table.advance(chunk.start)
             self._is_planned = False
             self._retire()
 
-    def _share(self, running: list[Sequence]) -> list[Chunk]:
+    def _share(self, drafts: Drafts) -> list[Chunk]:
         """Give each sequence an equal share of a step's tokens. What one does not need goes to the others."""
+        ends = {each: len(each.tokens) + len(drafts.get(each, ())) for each in self.tables}
+        ends |= {each: min(end, self._short_context) for each, end in ends.items() if self._is_short(each)}
+        waiting = sorted(
+            (each for each in ends if ends[each] > each.computed), key=lambda s: len(s.tokens) - s.computed
+        )
         chunks, left = list[Chunk](), self.step_tokens
-        for sequence in sorted(running, key=lambda each: len(each.tokens) - each.computed):
-            start = sequence.computed
-            end = min(start + left // (len(running) - len(chunks)), len(sequence.tokens))
-            for table in self.tables[sequence]:  # Pages come first, since only they can cut a chunk short.
+        for served, sequence in enumerate(waiting):
+            start, tables = sequence.computed, self.tables[sequence]
+            end = min(start + left // (len(waiting) - served), ends[sequence])
+            for table in tables:  # States come last, since what they reserve depends on the final end.
                 end = table.reserve(end)
-            chunks.append(Chunk(sequence, start, end, max(end - max(sequence.wanted, start), 0), self.tables[sequence]))
+            draft = drafts.get(sequence, [])[: max(end - len(sequence.tokens), 0)]
+            if end > start:
+                chunks.append(Chunk(sequence, start, end, max(end - max(sequence.wanted, start), 0), tables, draft))
             left -= end - start
         return chunks
+
+    def _is_short(self, sequence: Sequence) -> bool:
+        return self._short_context > 0 and not sequence.is_long
 
     def _admit(self, sequence: Sequence) -> bool:
         """Admit a waiting sequence if there are blocks for all its tokens, so that every prefill can finish."""

@@ -11,21 +11,33 @@ from bitlathe.llm.sampling import Sampling
 def prompt_rate(batcher: Batcher, count: int) -> float:
     (tokens,) = random_prompts(batcher, 1, count)
     start = time.perf_counter()
-    batcher.outputs(tokens, first=count - 1)
+    batcher.logits(tokens, first=count - 1)
     return count / (time.perf_counter() - start)
 
 
 def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1) -> float:
-    """Tokens per second over all `sequences`, each decoding `count` tokens greedily after `depth` untimed ones."""
+    """Tokens per second over all `sequences`, each plainly decoding `count` tokens after `depth` untimed ones."""
     prompts = random_prompts(batcher, sequences, depth + 1)
     decoding = [batcher.continuation(prompt, Sampling(count), shares_prefix=depth > 0) for prompt in prompts]
     with batcher.serving(decoding):
         while any(sequence.computed < depth and not sequence.is_complete for sequence in decoding):
-            batcher.step()
+            batcher.step(drafts=False)
         before, start = sum(len(sequence.tokens) for sequence in decoding), time.perf_counter()
         while not all(sequence.is_complete for sequence in decoding):
-            batcher.step()
+            batcher.step(drafts=False)
     return (sum(len(sequence.tokens) for sequence in decoding) - before) / (time.perf_counter() - start)
+
+
+def answer_rate(batcher: Batcher, prompt: list[int], count: int, end_tokens: frozenset[int]) -> float:
+    """Tokens per second of a greedy answer of at most `count`, after the first. Drafts make it depend on the text."""
+    sequence = batcher.continuation(prompt, Sampling(count), end_tokens)
+    with batcher.serving([sequence]):
+        while len(sequence.tokens) == len(prompt) and not sequence.is_complete:
+            batcher.step()
+        before, start = len(sequence.tokens), time.perf_counter()
+        while not sequence.is_complete:
+            batcher.step()
+    return (len(sequence.tokens) - before) / (time.perf_counter() - start)
 
 
 def streamed_bytes(batcher: Batcher) -> int:

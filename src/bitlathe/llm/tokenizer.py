@@ -106,6 +106,11 @@ class Tokenizer:
         tokens = zip(map(str.strip, encoding.tokens), encoding.ids, strict=True)
         return ChatPrompt(each for text, token in tokens for each in originals.get(text) or self._as_text(token))
 
+    def spellings(self) -> dict[int, str]:
+        """Those of the vocabulary's own tokens, without any that were added to it."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token: text for text, token in self._backend.get_vocab(False).items() if token not in added}
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 

@@ -4,6 +4,7 @@ A template or a rule gives its candidates: their tile loops, what they stage, an
 The split across cores, the traffic at each cache and the time all follow from that, here.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -70,6 +71,11 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
     even = task * np.ceil(tasks / busy)
     waiting = (busy > 1) * (_SHARING_CYCLES + np.minimum(task / 2, _LATEST_CORE * even))
     return Prediction(even + waiting, tasks, cuts, tuple(map(sum, moved)))
+
+
+def overlapped(*times: float) -> float:
+    """The time of work that runs side by side: the longest, and more the closer that the others come to it."""
+    return math.pow(sum(time**4 for time in times), 1 / 4)
 
 
 def choose(samples: list[Candidates], cpu: Cpu) -> tuple[int, float]:

@@ -126,8 +126,8 @@ class CpuBackend(Backend):
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.cpu)
 
-    def streaming_share(self, format: Format) -> float:
-        return streaming_share(format, self.cpu)
+    def streaming_share(self, format: Format, rows: float = 1) -> float:
+        return streaming_share(format, self.cpu, rows)
 
     def activations_for(self, weight: Format) -> Format:
         """Rotated inputs have no outliers, and can spare a bit if that lets 16-bit sums last a whole group."""

@@ -1,8 +1,8 @@
 """The register tile: how many rows and vectors fit, and how long a step on them takes."""
 
-import math
 from typing import Final
 
+from bitlathe.schedule.policy import overlapped
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
@@ -22,16 +22,11 @@ def most_rows(vectors: int, instruction: Instruction, decodes: bool, target: Cpu
     return spare // (vectors * instruction.sums.vectors) * instruction.height
 
 
-def _overlapped(*times: float) -> float:
-    """The time of work that runs side by side: the longest, and more the closer that the others come to it."""
-    return math.pow(sum(time**4 for time in times), 1 / 4)
-
-
 def cycles(operations: float, accesses: float, chain: float, target: Cpu) -> float:
     """The time of straight-line code, from its arithmetic, its use of memory and its longest chain of dependences."""
     family = target.family
     issue = (operations + accesses) / family.issue_width
-    return max(_overlapped(operations / family.vector_ports, accesses / family.loads_per_cycle, issue), chain)
+    return max(overlapped(operations / family.vector_ports, accesses / family.loads_per_cycle, issue), chain)
 
 
 def step_cycles(rows: int, vectors: int, instruction: Instruction, decode: float, target: Cpu) -> float:

@@ -33,6 +33,7 @@ def packing_for(shape: Shape, format: Format, cpu: Cpu) -> Packing:
     return derive_packing(shape, format, recipe, (recipe.instruction.rows * cpu.family.widest_panel, columns))
 
 
+@lru_cache(maxsize=256)
 def derive_recipe(format: Format, target: Cpu) -> Recipe:
     bits = format.element.bits
     if format.element.is_wide:
@@ -122,15 +123,15 @@ def _shifting_operations(step: int, bits: int, target: Cpu) -> float:
     return sum(5 if start + bits > 8 else (start > 0) + (bits < 8) for start in starts) / len(starts)
 
 
-def streaming_share(format: Format, target: Cpu) -> float:
-    """How many times as fast as memory delivers a weight one row can decode and multiply it."""
+def streaming_share(format: Format, target: Cpu, rows: float) -> float:
+    """How many times as fast as memory delivers a weight so many rows can decode and multiply it."""
     recipe, shape = derive_recipe(format, target), (target.lanes, 1 << 12)
-    cycles = _cost(recipe, format, target, rows=1) / target.family.vector_ports
+    cycles = _cost(recipe, format, target, rows) / target.family.vector_ports
     nbytes = format.bits_per_element(shape) * BYTES_PER_LANE * target.lanes / 8
     return nbytes / (target.levels[-1].bandwidth / target.cores) / cycles
 
 
-def _cost(recipe: Recipe, format: Format, target: Cpu, rows: int = _TYPICAL_ROWS) -> float:
+def _cost(recipe: Recipe, format: Format, target: Cpu, rows: float = _TYPICAL_ROWS) -> float:
     instruction = recipe.instruction
     multiplying = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
     if recipe.grid and instruction.is_integer:

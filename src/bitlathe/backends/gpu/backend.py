@@ -146,8 +146,8 @@ class GpuBackend(Backend):
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.gpu)
 
-    def streaming_share(self, format: Format) -> float:
-        return streaming_share(format, self.gpu)
+    def streaming_share(self, format: Format, rows: float = 1) -> float:
+        return streaming_share(format, self.gpu, rows)
 
     def activation_layout(
         self, packing: Packing, format: Format, was_narrow: DType | None, columns: int | None

@@ -17,6 +17,7 @@ from bitlathe.ir.types import u32
 from bitlathe.targets.nvidia import Gpu
 
 _BY_LANE: Final = 8  # Operations for each weight.
+_FREE_ROWS: Final = 16  # Tensor cores multiply so many while the next weights are decoded.
 _LANES_PER_CYCLE: Final = 128  # A multiprocessor issues an instruction for each of four warps.
 
 
@@ -30,10 +31,10 @@ def packing_for(shape: Shape, format: Format, gpu: Gpu) -> Packing:
     return derive_packing(shape, format, recipe, (recipe.instruction.rows, columns))
 
 
-def streaming_share(format: Format, gpu: Gpu) -> float:
-    """How many times as fast as memory delivers a weight the multiprocessors can decode it."""
+def streaming_share(format: Format, gpu: Gpu, rows: float) -> float:
+    """How many times as fast as memory delivers a weight the multiprocessors can decode it, for so many rows."""
     weights = gpu.multiprocessors * _LANES_PER_CYCLE / max(_recipe(format, gpu).float_operations, 1)
-    return weights * format.bits_per_element((1, 1 << 12)) / 8 / gpu.levels[-1].bandwidth
+    return weights * format.bits_per_element((1, 1 << 12)) / 8 / gpu.levels[-1].bandwidth / max(rows / _FREE_ROWS, 1)
 
 
 def is_read_by_lane(element: Element) -> bool:

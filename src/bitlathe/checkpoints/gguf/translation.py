@@ -20,6 +20,13 @@ _MOST_LAYERS: Final = 1024
 _GGUF_NAME: Final = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(.+?)(\.weight|\.bias)?")
 _EXPERT: Final = re.compile(r"(?<=\.experts\.)[0-9]+")
 _PREDICTORS: Final = "nextn_predict_layers"  # The last layers, which only draft further tokens.
+_PROJECTION: Final = "nextn.eh_proj"
+MULTI_TOKEN_HEAD: Final = {
+    _PROJECTION: "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
 _TOWERS: Final = ("vision.", "mm.")  # A file of the text model alone may keep the settings of these.
 # A key that an architecture does not declare is refused, unless it has one of these values.
 _HARMLESS: Final[dict[str, tuple[Any, ...]]] = {
@@ -76,7 +83,13 @@ class Translation:
 
     def is_unused(self, module: str, layer: int | None) -> bool:
         """Whether a tensor is no weight of the model. `layer` is None outside the layers."""
-        return layer is not None and self.depth <= layer < self._blocks
+        if layer is None or not self.depth <= layer < self._blocks:
+            return False
+        names = self.inner_names()
+        is_head = (
+            layer == self.depth and _PROJECTION in names and f"blk.{layer}.{_PROJECTION}.weight" in self.file.tensors
+        )
+        return not (is_head and (module in names or f"{module}.bias" in names))
 
     def has(self, name: str) -> bool:
         """Whether the file has a tensor of this name, in any layer or outside them."""

@@ -17,6 +17,7 @@ from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.models import media_tokens
 from bitlathe.llm.precision import Precision
+from bitlathe.llm.runner import Runner
 from bitlathe.llm.sampling import Sampling
 from bitlathe.progress import silent
 
@@ -76,7 +77,8 @@ def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[li
     length = min(LENGTH, engine.geometry.context)
     net, logits = engine.network(replace(precision, cache=cache_format("int8")), length)
     one = sum(demand.nbytes * demand.useful for demand in net.caches.demands().values())
-    batcher = Batcher(net, [logits], engine.threads, Limits(max(_CACHE_BYTES, 4 * one)), silent)
+    limits = Limits(max(_CACHE_BYTES, 4 * one))
+    batcher = Batcher(Runner(net, [logits], engine.threads, limits, silent), limits)
     sequences = [
         batcher.continuation(prompt, Sampling(length - len(prompt), 1, top_p=_TOP_P, seed=seed, ignore_eos=True))
         for seed, prompt in enumerate(_prompts(engine, max(length // 2, 1)))

@@ -78,7 +78,7 @@ class Pipeline:
         self.stages, self._tensors = list(_cut(self.net, self.logits)), wanted_tensors(self.net)
         blocks = {size: demand.useful for size, demand in self.net.caches.demands().items()}
         scheduler = Scheduler(self.net.caches.pools(blocks), length, 1)
-        scheduler.sequences.append(Reading([0] * length, first, []))
+        scheduler.sequences.append(Reading([0] * length, first, 0))
         (chunk,) = scheduler.plan()
         assert chunk.end == length, "a sequence is one step"
         self._inputs = {

@@ -13,7 +13,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, static
 from bitlathe.ir.types import f32
 from bitlathe.llm.caches import Paging
-from bitlathe.llm.network import Network
+from bitlathe.llm.network import Attended, Network
 from bitlathe.llm.ranges import f16_factors
 
 _Undo: TypeAlias = Callable[[Buffer], Buffer]
@@ -57,7 +57,10 @@ class KvCache:
     ) -> Buffer:
         """The queries may be those of a later layer, and of the picked tokens alone."""
         batch = net.caches.picked(self.paging) if net.is_picked(queries) else self.paging.batch
-        arguments = self.undo_keys(queries), self.cache, batch, net.rounds_attention, self.paging.window
+        (heads, size), window = map(static, queries.shape[1:]), self.paging.window
+        page_bytes = sum(math.prod(map(static, each.shape[1:])) * each.dtype.nbytes for each in self.cache.buffers)
+        net.attended.append(Attended(window, page_bytes / net.page_size, heads * (size + self.cache.value_size)))
+        arguments = self.undo_keys(queries), self.cache, batch, net.rounds_attention, window
         return self.undo_values(attention(net.graph, *arguments, scale=scale, softcap=softcap, sinks=sinks))
 
 

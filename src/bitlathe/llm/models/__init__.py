@@ -98,10 +98,12 @@ def build_network(
     precision: Precision,
     target: Cpu | Gpu,
     context: int | None = None,
+    keeps_hidden: bool = False,
 ) -> tuple[Network, Buffer]:
     """The graph of one step, and its logits. No weight is read. `context` may shorten the model's own."""
     geometry = replace(architecture.geometry, context=context or architecture.geometry.context)
     net = Network(geometry, tensors, precision, target)
+    net.keeps_hidden = keeps_hidden
     logits = architecture.logits(net)
     precision.check_patterns([matrix.name for matrix in net.matrices])
     tensors.check_unused([buffer.name for buffer in net.matrices | net.vectors])

@@ -2,10 +2,12 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar, Final, NamedTuple
 
 from bitlathe.checkpoints.config import Config
+from bitlathe.checkpoints.tensors import Tensors
 from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.arrays import concatenate
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.llm.layers.attention import PROJECTIONS, Attention
 from bitlathe.llm.layers.basic import Block, RmsNorm, residual, unchanged
@@ -27,6 +29,16 @@ class Layer:
     rest: Block  # No token depends on what it does for another.
 
 
+class HeadNames(NamedTuple):
+    """The modules of a multi-token head."""
+
+    layer: str
+    on_embedding: str
+    on_hidden: str
+    projection: str  # Of those two norms' results, side by side.
+    on_result: str
+
+
 class Family:
     """A decoder-only model, as its config describes it. Reading a config checks it, and touches no tensor.
 
@@ -37,6 +49,7 @@ class Family:
     spellings: ClassVar[Mapping[str, str]] = {}  # The family's own names for Llama's keys.
     other_mixers: ClassVar[tuple[str, ...]] = ()  # The entries of `layer_types` that are not attention.
     has_partial_rope: ClassVar[bool] = False
+    may_have_head: ClassVar[bool] = False  # A multi-token head, whose layer has full attention.
     norm_offset: ClassVar[float] = 0  # A norm's gain is its weight plus this.
 
     def __init__(self, config: Config) -> None:
@@ -54,7 +67,7 @@ class Family:
         self.activation = self.read_activation()
         self.is_tied = config.flag("tie_word_embeddings", usual.get("tie_word_embeddings", False))
         self._ropes: dict[tuple[str, int], Rope] = {}
-        self.layer_types = self.read_layer_types()
+        self.layer_types = self.read_layer_types() + [FULL] * self.may_have_head
         self.layers = [self.layer(index) for index in range(self.depth)]
         self.on_embeddings, self.on_logits = self.ends()
         ropes = tuple(self._ropes.values())
@@ -63,15 +76,42 @@ class Family:
 
     def logits(self, net: Network) -> Buffer:
         """Add one step to the network's graph, and return the logits of its picked tokens."""
+        extra = self.depth
+        while self.may_have_head and f"model.layers.{extra}.eh_proj.weight" in net.tensors:  # They only draft.
+            net.tensors.waive(f"model.layers.{extra}.")
+            extra += 1
         x, head = self.embed(net)
         x = self.on_embeddings(net, self.root(net), x)
         last = max(index for index, layer in enumerate(self.layers) if layer.mixing)
         for index, layer in enumerate(self.layers):
             x = layer.mixing(net, self.scope(net, index), x) if layer.mixing else x
-            if index == last:  # From here on, tokens no longer affect each other.
+            if index == last and not net.keeps_hidden:  # From here on, tokens no longer affect each other.
                 x = nn.take_rows(net.graph, x, net.picks)
             x = layer.rest(net, self.scope(net, index), x)
+        if net.keeps_hidden:
+            net.hidden, x = self.final_norm()(net, self.root(net), x), nn.take_rows(net.graph, x, net.picks)
         return self.on_logits(net, "", net.project(self.final_norm()(net, self.root(net), x), head))
+
+    def head_names(self, tensors: Tensors) -> HeadNames | None:
+        """Those of the checkpoint's multi-token head, if it has one. Of several, only the first is used."""
+        layer = f"model.layers.{self.depth}"
+        spellings = (
+            HeadNames(layer, *(f"{layer}.{part}" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))),
+            HeadNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"),
+        )
+        found = (names for names in spellings if all(f"{name}.weight" in tensors for name in names[1:]))
+        return next(found, None) if self.may_have_head else None
+
+    def head_logits(self, net: Network, names: HeadNames, hidden: Buffer) -> Buffer:
+        """Add a step of the multi-token head, which takes each token with the `hidden` state that predicted it."""
+        x, head = self.embed(net)
+        both = [self.norm(names.on_embedding)(net, "", x), self.norm(names.on_hidden)(net, "", hidden)]
+        x = net.linear(names.projection, concatenate(net.graph, both, 1), self.width, has_bias=False)
+        layer = self.layer(self.depth)
+        assert layer.mixing
+        x = layer.rest(net, names.layer, nn.take_rows(net.graph, layer.mixing(net, names.layer, x), net.picks))
+        net.hidden = self.norm(names.on_result)(net, "", x)
+        return self.on_logits(net, "", net.project(net.hidden, head))
 
     def root(self, net: Network) -> str:
         """The scope of all but the output head."""

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from bitlathe.checkpoints.config import Config
-from bitlathe.ir.expr import Buffer
 from bitlathe.llm.layers.basic import Block, parallel
 from bitlathe.llm.layers.feed_forward import Experts, GatedMlp
 from bitlathe.llm.layers.latent import LatentAttention
 from bitlathe.llm.layers.routing import SigmoidRouter
 from bitlathe.llm.models.decoder import Family
-from bitlathe.llm.network import WIDEST_HEAD, Network
+from bitlathe.llm.network import WIDEST_HEAD
 from bitlathe.llm.rope import rope_kind, yarn_gain
 
 
@@ -31,13 +30,7 @@ class DeepseekV3(Family):
         "topk_group": 4,
         "norm_topk_prob": True,
     }
-
-    def logits(self, net: Network) -> Buffer:
-        extra = self.depth
-        while f"model.layers.{extra}.eh_proj.weight" in net.tensors:  # These layers only draft later tokens.
-            net.tensors.waive(f"model.layers.{extra}.")
-            extra += 1
-        return super().logits(net)
+    may_have_head = True
 
     def mixer(self, index: int) -> Block:
         config, settings = self.layer_config(index), self.rope_settings(index)

@@ -23,7 +23,7 @@ class Qwen35(Family):
         "partial_rotary_factor": 0.25,
     }
     other_mixers = (LINEAR,)
-    has_partial_rope = True
+    has_partial_rope = may_have_head = True
     norm_offset = 1
 
     def usual_layer_type(self, index: int) -> str:

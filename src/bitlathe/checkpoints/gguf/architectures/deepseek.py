@@ -9,7 +9,7 @@ import numpy as np
 from bitlathe.checkpoints.assemble import assemble
 from bitlathe.checkpoints.gguf.architectures.decoder import EXPERT_WIDTH, EXPERTS, SIGMOID, Decoder, perceptron
 from bitlathe.checkpoints.gguf.rope import rope_parameters
-from bitlathe.checkpoints.gguf.translation import Names
+from bitlathe.checkpoints.gguf.translation import MULTI_TOKEN_HEAD, Names
 from bitlathe.checkpoints.gguf.views import View
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.errors import FormatError, ModelError
@@ -43,6 +43,7 @@ class DeepSeek(Decoder):
     layer_names: ClassVar[Names] = {
         **Decoder.layer_names,
         **EXPERTS,
+        **MULTI_TOKEN_HEAD,
         **perceptron("mlp.shared_experts", "_shexp"),
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
         "attn_q_a": "self_attn.q_a_proj",

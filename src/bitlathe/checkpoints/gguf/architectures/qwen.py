@@ -14,7 +14,7 @@ from bitlathe.checkpoints.gguf.architectures.decoder import (
     Decoder,
     perceptron,
 )
-from bitlathe.checkpoints.gguf.translation import Names, Step, cuts
+from bitlathe.checkpoints.gguf.translation import MULTI_TOKEN_HEAD, Names, Step, cuts
 from bitlathe.checkpoints.gguf.views import View
 from bitlathe.locks import cached_property
 
@@ -66,6 +66,7 @@ class Qwen35(Decoder):
         "post_attention_norm": "post_attention_layernorm",
         **Decoder.layer_names,
         **HEAD_NORMS,
+        **MULTI_TOKEN_HEAD,
         "attn_qkv": "linear_attn.in_proj_qkv",
         "attn_gate": "linear_attn.in_proj_z",
         "ssm_beta": "linear_attn.in_proj_b",
