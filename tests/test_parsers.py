@@ -35,13 +35,16 @@ from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
-from bitlathe.llm.server.protocol import ChatRequest, CompletionRequest, parse_request
-from bitlathe.llm.server.responses import ResponseBuilder
+from bitlathe.llm.server.bodies import parse_body
+from bitlathe.llm.server.completions import ChatRequest, CompletionRequest
+from bitlathe.llm.server.messages import MessagesRequest
+from bitlathe.llm.server.responses import ResponsesRequest
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.weights import wanted_tensors
 from bitlathe.sim import ptx
 from bitlathe.targets.host import describe_target
 from tests.support import small_models as small
+from tests.support.models import edit_json
 from tests.support.mutations import NUMBERS, mutated_bytes, mutated_json, mutated_text, mutated_value
 from tests.support.paths import ROOT
 from tests.support.ptx import kernel
@@ -329,28 +332,60 @@ def schedules(folder):
     return lambda rng: mutated_json(rng, [saved, saved, short]), read
 
 
-@parser(300)
+@parser(900)
 def request_bodies(folder):
-    engine = Engine(small.write_folder(folder), Precision(), threads=1)
+    edit_json(small.write_folder(folder) / "config.json", max_position_embeddings=2000)  # Tools take room.
+    engine = Engine(folder, Precision(), threads=1)
     service = Service(engine, "m", queue=0)
     shared = {"model": "m", "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["x"]}
     parts = [{"role": "system", "name": "s", "content": [{"type": "text", "text": "a"}]}]
     streamed = {"stream": True, "stream_options": {"include_usage": True}, "n": 1, "tools": []}
+    schema = {"type": "object", "properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"]}
+    function, format = {"name": "f", "parameters": schema, "strict": True}, {"type": "json_schema", "schema": schema}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    called = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "2"}]
+    penalised = {"min_p": 0.1, "repeat_penalty": 1.1, "presence_penalty": 1, "logit_bias": {"3": 1.5}, "echo": True}
+    items = [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}, *HI]
+    blocks = [{"type": "tool_use", "id": "1", "name": "f", "input": {}}, {"type": "tool_result", "content": "2"}]
     bodies = {
-        True: [shared | {"messages": parts, "logprobs": True, "top_logprobs": 2}, shared | streamed | {"messages": HI}],
-        False: [shared | {"prompt": ["a", "b"], "logprobs": 1}, shared | streamed | {"prompt": [[1, 2], [3]]}],
+        ChatRequest: [
+            shared | {"messages": parts, "logprobs": True, "top_logprobs": 2, "reasoning_effort": "low"},
+            shared | streamed | {"messages": HI, "response_format": format, "chat_template_kwargs": {"a": 1}},
+            shared
+            | {"messages": called, "tools": [{"type": "function", "function": function}], "tool_choice": "required"},
+        ],
+        CompletionRequest: [
+            shared | penalised | {"prompt": ["a", "b"], "logprobs": 1, "guided_regex": "a+[bc]"},
+            shared | streamed | {"prompt": [[1, 2], [3]], "guided_choice": ["a", "b"]},
+        ],
+        ResponsesRequest: [
+            {"input": items, "max_output_tokens": 2, "text": {"format": format}, "reasoning": {"effort": "low"}},
+            {"input": "a", "max_output_tokens": 2, "tools": [{"type": "function", **function}], "tool_choice": "auto"},
+        ],
+        MessagesRequest: [
+            {
+                "messages": [{"role": "user", "content": blocks}],
+                "system": "a",
+                "max_tokens": 2,
+                "stop_sequences": ["x"],
+            },
+            {
+                "messages": HI,
+                "max_tokens": 2,
+                "tools": [{"name": "f", "input_schema": schema}],
+                "tool_choice": {"type": "any"},
+            },
+        ],
     }
 
     def make(rng):
-        is_chat = rng.random() < 0.5
-        return mutated_json(rng, bodies[is_chat]), ChatRequest if is_chat else CompletionRequest
+        kind = rng.choice([*bodies])
+        return mutated_json(rng, bodies[kind]), kind
 
     def read(case):
-        order = parse_request(*case)
+        order = parse_body(*case)
         replies = asyncio.run(service.replies(order))
-        json.dumps(
-            ResponseBuilder(order, replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False
-        )
+        json.dumps(order.writer(replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False)
 
     return make, read
 

@@ -6,8 +6,8 @@ import pty
 import re
 import subprocess
 import sys
+from functools import partial
 
-import numpy as np
 import pytest
 import tokenizers
 from hypothesis import strategies as st
@@ -16,35 +16,19 @@ from typer.testing import CliRunner
 import bitlathe as bl
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.cli.commands import app
-from bitlathe.llm.batcher import Continuation
+from bitlathe.llm.continuation import Continuation
 from bitlathe.llm.replies import Reply, joined
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.stops import StopStrings
 from bitlathe.llm.tokenizer import Tokenizer
 from tests.support.models import edit_json, save_tokenizer
 from tests.support.sampling import for_all
+from tests.support.scripts import say
 
 
 @pytest.fixture
 def script(tiny, monkeypatch):
-    """Makes every model say a text, over and over. Returns the list to which their prompts are added."""
-
-    def say(text):
-        tokenizer, prompts = Tokenizer(Folder(tiny)), []
-        tokens = tokenizer.encode(text)
-
-        def step(self, chunks):
-            sequence = chunks[0].sequence
-            if chunks[0].start == 0:
-                prompts.append(tokenizer.decode(sequence.tokens))
-            return [
-                np.eye(258, dtype=np.float32)[[tokens[(len(sequence.tokens) - sequence.prompt_length) % len(tokens)]]]
-            ]
-
-        monkeypatch.setattr("bitlathe.llm.runner.Runner.step", step)
-        return prompts
-
-    return say
+    return partial(say, monkeypatch, tiny)
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
@@ -87,8 +71,10 @@ def test_reasoning_that_special_tokens_mark_stays_apart_from_the_answer(said, sh
     tokenizer = Tokenizer(Folder(tmp_path))
     sequence = Continuation([0], Sampling(200), 400, tokenizer.end_tokens, False)
     sequence.tokens += tokenizer.encode(f"{said}<|return|>")
-    assert joined([*Reply(sequence, tokenizer, 0, is_midway=False).new_pieces()]).text == shown
-    history = tokenizer.encode_chat([{"role": "assistant", "content": shown}])
+    form = tokenizer.encode_chat([{"role": "user", "content": "Hi"}]).form
+    out = joined([*Reply(sequence, tokenizer, 0, False, form).new_pieces()])
+    assert (out.text, out.reasoning, out.answer) == (shown, "Hm." * ("Hm." in shown), shown.rpartition(">")[2])
+    history = tokenizer.encode_chat([{"role": "assistant", "content": shown}, {"role": "user", "content": ""}])
     assert tokenizer.decode(history) == shown.removeprefix("<think>Hm.</think>")
 
 
@@ -126,7 +112,7 @@ def test_streaming_finds_the_stop_that_a_search_of_the_whole_text_finds(strings,
         spelled, seen = text[:end], visible(text[:end])
         cuts = [visible(spelled.partition(string)[0]) for string in strings if string in spelled]
         cuts += [seen.partition(string)[0] for string in strings if string in seen]
-        assert stops.is_found == bool(cuts)
+        assert bool(stops.found) == bool(cuts)
         if cuts:
             assert shown == min(cuts, key=len)
             return

@@ -274,7 +274,7 @@ def test_run_with_no_prompt_is_a_chat_that_reuses_its_prefix(llm, tiny):
         answers.append(llm.chat(messages, max_tokens=9).text)
         messages.append({"role": "assistant", "content": answers[-1]})
     answers.append(llm.chat([*messages[2:], {"role": "user", "content": lines[2]}], max_tokens=9).text)
-    command = ["run", str(tiny), "--weights", "int4_g32", "--max-tokens", "9"]
+    command = ["run", str(tiny), "--weights", "int4_g32", "--max-tokens", "9", "--temperature", "0"]
     result = CliRunner().invoke(app, command, input="\N{BOM}" + "\n\n".join(lines), catch_exceptions=False)
     assert result.stdout_bytes.decode() == "".join(f"{answer}\n" for answer in answers)
     assert "from the cache" in result.stderr and result.stderr.count("oldest turns are forgotten") == 1

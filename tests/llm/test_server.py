@@ -31,11 +31,13 @@ from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.runner import Runner
 from bitlathe.llm.server.access import Access
+from bitlathe.llm.server.bodies import parse_body
+from bitlathe.llm.server.completions import ChatRequest, CompletionRequest
 from bitlathe.llm.server.errors import ApiError
 from bitlathe.llm.server.listen import Server, listen
-from bitlathe.llm.server.protocol import ChatRequest, CompletionRequest, parse_request
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.tokenizer import Tokenizer
+from tests.support.servers import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 KEY, BODY_BYTES, SEQUENCES, QUEUE = "sesame", 20_000, 12, 28
@@ -53,14 +55,11 @@ def llm(tiny):
 def server(tiny):
     limits = Limits(cache_bytes=200_000, step_tokens=96, sequences=SEQUENCES)  # About 1,000 tokens.
     engine = Engine(tiny, Precision.parse("int4_g32"), threads=1, limits=limits)
-    with listen("127.0.0.1", 0) as listener:
-        server, port = Server(Service(engine, "my/tiny", QUEUE), ACCESS, BODY_BYTES), listener.getsockname()[1]
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120) as client:
-            yield SimpleNamespace(port=port, client=client)
-        server.should_exit = True
-        thread.join()
+    with (
+        serving(Service(engine, "my/tiny", QUEUE), ACCESS, BODY_BYTES) as port,
+        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120) as client,
+    ):
+        yield SimpleNamespace(port=port, client=client)
 
 
 def send(port, path, body=None, key=KEY, **headers):
@@ -186,19 +185,34 @@ def message(**changes):
         pytest.param(CHAT, b"[" * 10_000, 400, "invalid_json", None, id="deep"),
         (CHAT, b"[]", 400, "invalid_type", None),
         (CHAT, {}, 400, "invalid_value", "messages"),
-        (CHAT, message(role="tool"), 400, "invalid_value", "messages[0].role"),
+        (CHAT, message(role="robot"), 400, "invalid_value", "messages[0].role"),
         (CHAT, message(content=None), 400, "invalid_value", "messages[0].content"),
         (CHAT, message(content=[{"type": "image_url"}]), 400, "invalid_value", "messages[0].content[0].type"),
         (CHAT, message(content="\ud800"), 400, "invalid_request", None),
         (CHAT, message(content="a" * 15_000), 400, "context_length_exceeded", None),
-        (CHAT, message() | {"tools": [{"type": "function"}]}, 400, "unsupported_parameter", "tools"),
-        (CHAT, message() | {"n": 2}, 400, "unsupported_parameter", "n"),
+        (CHAT, message() | {"tools": [{"type": "function"}]}, 400, "invalid_request", None),
+        (CHAT, message() | {"n": 41}, 400, "invalid_value", "n"),
+        (CHAT, message() | {"mirostat": 2}, 400, "unsupported_parameter", "mirostat"),
+        (CHAT, message() | {"logit_bias": {"a": 1}}, 400, "invalid_value", "logit_bias"),
+        (CHAT, message() | {"logit_bias": {"258": 1}}, 400, "invalid_request", None),
+        (CHAT, message() | {"chat_template_kwargs": {"messages": []}}, 400, "invalid_request", None),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "invalid_request", None),
+        (
+            "/v1/responses",
+            {"input": "a", "previous_response_id": "1"},
+            400,
+            "unsupported_parameter",
+            "previous_response_id",
+        ),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "invalid_value", "tools[0].type"),
+        ("/tokenize", {}, 400, "invalid_value", "content"),
+        ("/detokenize", {"tokens": [-1]}, 400, "invalid_request", None),
         (CHAT, message() | {"top_logprobs": 2}, 400, "invalid_value", "top_logprobs"),
         (CHAT, message() | {"model": "gpt"}, 404, "model_not_found", "model"),
         (TEXT, {"prompt": "a", "temprature": 0}, 400, "unsupported_parameter", "temprature"),
         (TEXT, {"prompt": "a", "\ud800": 0}, 400, "unsupported_parameter", "?"),
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "invalid_value", "temperature"),
-        (TEXT, {"prompt": "a", "max_tokens": -1}, 400, "invalid_value", "max_tokens"),
+        (TEXT, {"prompt": "a", "max_tokens": -2}, 400, "invalid_value", "max_tokens"),
         (TEXT, {"prompt": "a", "stop": [1]}, 400, "invalid_value", "stop"),
         (TEXT, {"prompt": "a", "stream": "yes"}, 400, "invalid_value", "stream"),
         (TEXT, {"prompt": [1, "a"]}, 400, "invalid_value", "prompt"),
@@ -224,7 +238,7 @@ def test_a_bad_request_gets_an_error_and_the_server_carries_on(path, body, statu
     ("body", "text"),
     [
         ({"prompt": "a", "top_p": 2}, "top_p is 2. Use a number from 0 to 1."),
-        ({"prompt": "a", "n": 3}, "n is not supported. Leave it out, or use 1."),
+        ({"prompt": "a", "best_of": 3}, "best_of is not supported. Leave it out, or use 1."),
         ({"prompt": "a", "stream_options": 1}, "stream_options must be a JSON object."),
         ({"prompt": "a", "logprobs": True}, "logprobs is True. Use a whole number from 0 to 20."),
         (message(content=[{"type": "text"}]), "messages[0].content[0].text is missing. Use a string."),
@@ -233,7 +247,7 @@ def test_a_bad_request_gets_an_error_and_the_server_carries_on(path, body, statu
 )
 def test_an_error_names_the_parameter_and_what_to_use(body, text):
     with pytest.raises(ApiError, match=f"^{re.escape(text)}$"):
-        parse_request(json.dumps(body).encode(), ChatRequest if "messages" in body else CompletionRequest)
+        parse_body(json.dumps(body).encode(), ChatRequest if "messages" in body else CompletionRequest).job({})
 
 
 @pytest.mark.parametrize(
@@ -292,7 +306,7 @@ def test_only_the_start_of_an_overlong_prompt_is_tokenised(is_chat, tiny, monkey
     body = {"messages": HI * 30_000} if is_chat else {"prompt": ["a", "ab cd " * 170_000]}
     with pytest.raises(bl.BitlatheError, match=r"has over \d+ tokens, but only 400 fit"):
         asyncio.run(
-            service.replies(parse_request(json.dumps(body).encode(), ChatRequest if is_chat else CompletionRequest))
+            service.replies(parse_body(json.dumps(body).encode(), ChatRequest if is_chat else CompletionRequest))
         )
     assert sum(lengths) < 20_000
 

@@ -1,28 +1,31 @@
 """The `run` command: one answer, or a chat."""
 
-import io
+import json
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from typing import Annotated, Final
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Final
 
 import typer
 
-from bitlathe.checkpoints.files import user_text
+from bitlathe.checkpoints.files import read_user_text, user_text
 from bitlathe.cli import options
+from bitlathe.cli.chat import STDIN, UNLIMITED, Chat, Settings, converse
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError, ContextError
+from bitlathe.llm.chat.template import ChatOptions
+from bitlathe.llm.chat.tools import Tools
+from bitlathe.llm.constraints import Constraint
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
-from bitlathe.llm.replies import Reply
 from bitlathe.llm.sampling import Sampling, stop_strings
 from bitlathe.llm.speculation.sources import Drafting
 
-_UNLIMITED: Final = sys.maxsize
-_ANSWER_TOKENS: Final = 1024  # The room that a chat keeps for an answer with no limit.
 _MOST_BYTES_PER_TOKEN: Final = 128  # Over a whole context. More input than that is refused unread.
-_STDIN: Final = "standard input"
+# Where neither the user nor the model sets any of these. Greedy decoding often falls into a loop.
+_USUAL_SAMPLING: Final = {"temperature": 0.7, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.1}
+
+_Number = Annotated[float | None, typer.Option(help="Default: the model's own.")]
 
 
 def run(
@@ -34,12 +37,32 @@ def run(
     head: options.Head = None,
     activations: options.Activations = None,
     method: options.Method = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="A text to put before the prompt. It may be repeated.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate. Default: no limit.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that make up this share.")] = 1,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample among the likeliest tokens that make up this share.")
+    ] = None,
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest one's.")] = None,
+    frequency_penalty: _Number = None,
+    presence_penalty: _Number = None,
+    repetition_penalty: _Number = None,
+    repetition_window: Annotated[int | None, typer.Option(help="The last tokens that penalties count.")] = None,
+    logit_bias: Annotated[list[str] | None, typer.Option(help="Such as 42=-100,7=2.5, by token ids.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End an answer before this text.")] = None,
+    json_schema: Annotated[str | None, typer.Option(help="A schema that the answer must fit: JSON, or a file.")] = None,
+    regex: Annotated[str | None, typer.Option(help="A regular expression that the answer must match.")] = None,
+    choice: Annotated[list[str] | None, typer.Option(help="One of the answers that are allowed. Repeat it.")] = None,
+    tools: Annotated[str | None, typer.Option(help="A list of tools, as OpenAI writes them: JSON, or a file.")] = None,
+    tool_choice: Annotated[str, typer.Option(help="auto, required, none, or a tool's name.")] = "auto",
+    reasoning_effort: Annotated[str | None, typer.Option(help="Such as none, low or high.")] = None,
+    chat_template_kwargs: Annotated[str | None, typer.Option(help="The template's variables: JSON, or a file.")] = None,
+    suffix: Annotated[str | None, typer.Option(help="Fill in what lies between the prompt and this text.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")] = False,
     target: options.TargetName = None,
     threads: options.Threads = None,
@@ -48,113 +71,73 @@ def run(
     draft: options.Draft = None,
 ) -> None:
     """Answer a prompt, after any text that is piped in. With no prompt, each line of input is a turn of a chat."""
-    most = _UNLIMITED if max_tokens is None else max_tokens
-    sampling = Sampling(most, temperature, top_k, top_p, seed, stop=stop_strings(stop))
+    shaping = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    shaping |= {"frequency_penalty": frequency_penalty, "presence_penalty": presence_penalty}
+    shaping |= {"repetition_penalty": repetition_penalty, "repetition_window": repetition_window}
+    given: dict[str, Any] = {name: value for name, value in shaping.items() if value is not None}
+    most = UNLIMITED if max_tokens is None else max_tokens
+    sampling = Sampling(most, seed=seed, stop=stop_strings(stop), logit_bias=_biases(logit_bias), **given)
+    constraint = Constraint.of(_json("--json-schema", json_schema), regex, choice or None)
+    named = {"type": "function", "function": {"name": tool_choice}}
+    offered = Tools.of(_json("--tools", tools), tool_choice if tool_choice in ("auto", "required", "none") else named)
+    chat_options = ChatOptions.of(offered, _json("--chat-template-kwargs", chat_template_kwargs), reasoning_effort)
     with Status() as status:
-        precision, limits = (
-            options.precision_of(weights, head, activations, method, cache),
-            Limits(options.cache_bytes_of(cache_bytes)),
-        )
-        engine = Engine(model, precision, target, threads, status, limits, Drafting(draft, remembers=True))
-        chat = _Chat(engine, sampling, raw)
+        precision = options.precision_of(weights, head, activations, method, cache)
+        limits, drafting = Limits(options.cache_bytes_of(cache_bytes)), Drafting(draft, remembers=True)
+        engine = Engine(model, precision, target, threads, status, limits, drafting)
+        sampling = replace(sampling, **(engine.suggested_sampling | given or _USUAL_SAMPLING))
+        chat = Chat(engine, Settings(sampling, chat_options, constraint, system, suffix, raw))
+        texts = [_file_text(path, engine.geometry.context) for path in file or ()]
         if prompt is not None:
-            parts = _piped_text(engine.geometry.context, status), prompt
+            parts = *texts, _piped_text(engine.geometry.context, status), prompt
             chat.show(chat.reply("\n\n".join(filter(None, parts))), status)
             return
         engine.load()
-    _converse(chat)
+    converse(chat, "\n\n".join(texts))
+
+
+def _json(option: str, given: str | None) -> Any:
+    """An option's value, which is JSON or the name of a file that holds some."""
+    if given is None:
+        return None
+    is_inline = given.lstrip().startswith(("{", "["))
+    text = given if is_inline else read_user_text(given)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BitlatheError(
+            f"{option if is_inline else given} is not JSON that can be read ({error}). Mend it."
+        ) from error
+
+
+def _biases(texts: list[str] | None) -> dict[int, float]:
+    pairs = options.assignments("--logit-bias", texts, example := "42=-100,7=2.5")
+    try:
+        return {int(token): float(bias) for token, bias in pairs.items()}
+    except ValueError as error:
+        raise BitlatheError(f"--logit-bias takes token ids and numbers. Write it as {example}.") from error
+
+
+def _file_text(path: Path, context: int) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            return _bounded_text(file, str(path), context)
+    except OSError as error:
+        raise BitlatheError(f"cannot read {path}: {error.strerror}. Name a file of plain text.") from error
 
 
 def _piped_text(context: int, status: Status) -> str:
-    """All of standard input, unless that is a terminal or is blank."""
+    """All of standard input, unless that is a terminal."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    status(f"Reading {_STDIN}", 0, 0)
+    status(f"Reading {STDIN}", 0, 0)
+    return _bounded_text(sys.stdin.buffer, STDIN, context)
+
+
+def _bounded_text(file: BinaryIO, name: str, context: int) -> str:
+    """Empty if it is blank."""
     most = context * _MOST_BYTES_PER_TOKEN
-    if len(raw := sys.stdin.buffer.read(most + 1)) > most:
-        raise ContextError(
-            f"{_STDIN} has over {most} bytes, but the model's context holds {context} tokens. Shorten it."
-        )
-    text = user_text(raw, _STDIN)
+    if len(raw := file.read(most + 1)) > most:
+        raise ContextError(f"{name} has over {most} bytes, but the model's context holds {context} tokens. Shorten it.")
+    text = user_text(raw, name)
     return text.rstrip("\n") if text.strip() else ""
-
-
-def _converse(chat: "_Chat") -> None:
-    """Take a turn of the chat for each line of input. At a terminal, a mistake or an interrupt ends only its turn."""
-    if sys.stdin is None:
-        return
-    is_terminal = sys.stdin.isatty()
-    for line in _typed_lines() if is_terminal else (user_text(each, _STDIN) for each in sys.stdin.buffer):
-        if not line.strip():
-            continue
-        try:
-            reply = chat.reply(line.rstrip("\r\n"))
-            with Status() as status:
-                chat.show(reply, status)
-        except (BitlatheError, KeyboardInterrupt) as error:
-            if not is_terminal:
-                raise
-            print(f"error: {error}" if isinstance(error, BitlatheError) else "", file=sys.stderr)
-
-
-class _Chat:
-    """A conversation's history. With no chat template, each line is continued by itself."""
-
-    def __init__(self, engine: Engine, sampling: Sampling, is_raw: bool) -> None:
-        self._engine, self._sampling = engine, sampling
-        self._is_raw = is_raw or not engine.tokenizer.template.exists
-        self._messages: list[dict[str, str]] = []
-
-    def reply(self, text: str) -> Reply:
-        engine, messages = self._engine, [*self._messages, {"role": "user", "content": text}]
-        ids = engine.tokenizer.encode(text) if self._is_raw else engine.tokenizer.encode_chat(messages)
-        while not self._is_raw and len(messages) > 1 and len(ids) > self._room():
-            messages = messages[2:]
-            ids = engine.tokenizer.encode_chat(messages)
-        (reply,) = engine.replies([ids], self._sampling)
-        if len(messages) <= len(self._messages):
-            print("note: the context is full, so the oldest turns are forgotten.", file=sys.stderr)
-        self._messages = [*messages, {"role": "assistant", "content": ""}]
-        return reply
-
-    def show(self, reply: Reply, status: Status) -> None:
-        times = [time.perf_counter()]
-        with closing(self._engine.stream([reply], status)) as pieces:
-            for piece in pieces:
-                times += [time.perf_counter()] * len(piece.tokens)
-                status.close()
-                print(piece.text, end="", flush=True)
-                self._messages[-1]["content"] += piece.text
-        print(flush=True)
-        if piece.finish_reason == "length":
-            is_limit = len(times) - 1 == self._sampling.max_tokens
-            cause = "it reached --max-tokens" if is_limit else "the context is full"
-            print(f"note: the answer is cut short, because {cause}.", file=sys.stderr)
-        print("; ".join(_rates(reply, times)) or "no tokens were asked for", file=sys.stderr)
-
-    def _room(self) -> int:
-        """The most tokens that a prompt may have, leaving some of the context to its answer."""
-        context, most = self._engine.load().context, self._sampling.max_tokens
-        return context - min(_ANSWER_TOKENS if most == _UNLIMITED else most, context // 2)
-
-
-def _rates(reply: Reply, times: list[float]) -> Iterator[str]:
-    reused = reply.sequence.reused or 0
-    if times[1:]:
-        read = reply.sequence.prompt_length - reused
-        after = f" after {reused} from the cache" if reused else ""
-        yield f"prompt: {read} tokens{after}, {read / (times[1] - times[0]):.1f} tokens/s"
-    if times[2:]:  # The first token comes with the prompt.
-        yield f"decode: {len(times) - 2} tokens, {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-
-
-def _typed_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
-    with suppress(ImportError):
-        import readline  # noqa: F401  # Gives `input` its editing keys.
-    print("Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            yield input("> ")
-    print(file=sys.stderr)

@@ -277,7 +277,9 @@ class ValueEmitter:
         def write() -> str:
             result = self.out.fresh("v")
             slot = self.out.stack_slot(llvm_type(intrinsic.operands[0])) if "{slot}" in intrinsic.llvm else ""
-            spelling = (self._parses_assembly and intrinsic.assembly) or intrinsic.llvm
+            # Only where LLVM sees the instructions can it drop an addition to a sum that is still zero.
+            is_fresh = arguments[:1] == [literal(0, dtype) for dtype in intrinsic.operands[:1] if not dtype.is_float]
+            spelling = (self._parses_assembly and not is_fresh and intrinsic.assembly) or intrinsic.llvm
             for line in spelling.format(*arguments, out=result, slot=slot).strip().splitlines():
                 self.out.line(line.strip())
             return result
@@ -305,7 +307,7 @@ class ValueEmitter:
         return vector
 
     def _lanes(self, indices: str, lanes: int) -> list[str]:
-        """Each of a vector of i32. A CPU loads them back from the stack several times faster than it extracts them."""
+        """Each of a vector of i32. A CPU loads them back from the stack, which takes the fewest instructions."""
         out, type = self.out, llvm_type(i32.vector(lanes))
         if self._on_gpu:
             return [f"i32 {out.pure(f'extractelement {indices}, i32 {lane}')}" for lane in range(lanes)]

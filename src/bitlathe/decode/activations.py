@@ -112,8 +112,8 @@ class Activations(Composite):
 
     def start(self, row: Expr, segment: Expr) -> Expr:
         instruction = self.layout.instruction
-        if not instruction.is_integer:
-            return lift(0, f32)
+        if not (instruction.is_integer and (self.layout.bias or self.layout.shifted)):
+            return lift(0, instruction.sums.element)
         return in_every_lane(self.starts[row, segment, iota(instruction.slots)], instruction.rows)
 
     def added(self, total: Expr, sums: Expr, factors: Sequence[Expr], row: Expr, segment: Expr) -> Expr:

@@ -20,21 +20,23 @@ take 4.6. One packing serves every batch size, all activations, and a tied embed
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, TypeVar
 
 import numpy as np
 
 from bitlathe.decode.recipe import Recipe, fields_of
-from bitlathe.formats.codebooks import RUN, STREAM_ORDER, Radix, Trellis
+from bitlathe.formats.codebooks import RUN, STREAM_ORDER, Codebook, Radix, Trellis
 from bitlathe.formats.codec import Array, Encoded, code_type, encoded_as
 from bitlathe.formats.elements import Element, Float
 from bitlathe.formats.format import Format, Shape
 from bitlathe.formats.rounding import nearest_codes
-from bitlathe.ir.expr import ceil_div, round_up
+from bitlathe.ir.expr import Expr, ceil_div, round_up
 from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
 from bitlathe.ir.types import DType, Kind, u32
 from bitlathe.locks import cached_property
+
+Codes = TypeVar("Codes", Array, Expr)
 
 _PIECE_ELEMENTS: Final = 1 << 20  # Little memory to work on, and little for an interrupt to wait for.
 _LONGEST_BLOCK: Final = 256  # In columns. A kernel unrolls a whole block, so that its shifts are by constants.
@@ -180,7 +182,7 @@ def _packed(encoded: Encoded, storage: Storage) -> Iterator[Array]:
         is_number = element.is_scalar and not element.is_wide
         codes = np.full(shape, nearest_codes(np.zeros(1, np.float32), element) if is_number else 0, codes.dtype)
         codes[: len(encoded.codes), : encoded.codes.shape[1]] = encoded.codes
-    fields = _in_memory_order(codes.view(plane.dtype.numpy) if element.is_wide else codes, storage)
+    fields = _in_memory_order(codes.view(plane.dtype.numpy) if element.is_wide else as_packed(codes, element), storage)
     fields = fields.reshape(strips, plane.shape[1], storage.fields, plane.shape[3])
     if isinstance(element, Radix):
         yield element.joined(fields.swapaxes(2, 3)).swapaxes(2, 3)
@@ -209,9 +211,22 @@ def _unpacked(arrays: Iterator[Array], storage: Storage) -> Encoded:
     codes = np.empty(shape, fields.dtype if element.is_wide else code_type(element))
     in_memory = _in_memory_order(codes, storage)
     in_memory[...] = fields.reshape(in_memory.shape)
-    codes = codes[:rows, : element.code_count(columns)]
+    codes = as_packed(codes[:rows, : element.code_count(columns)], element, inverse=True)
     codes = codes.view(element.numpy) if isinstance(element, Float) and element.is_wide else codes
     return encoded_as(storage.format, codes, {role: _unpacked(arrays, part) for role, part in storage.parts}, columns)
+
+
+def as_packed(codes: Codes, element: Element, inverse: bool = False) -> Codes:
+    """Codes as decoders take them. Each of a codebook's "even" signs becomes the parity of those up to it.
+
+    One shift and XOR then gives them all back, and the last sign too, which is not stored.
+    """
+    if not (isinstance(element, Codebook) and element.signs == "even"):
+        return codes
+    mask = (1 << element.bits) - (1 << element.first_sign)
+    for shift in (1,) if inverse else (1, 2, 4):
+        codes = codes ^ (codes & mask) << shift & mask
+    return codes
 
 
 def _pieces_of_fields(storage: Storage) -> Iterator[tuple[int, int, int]]:

@@ -18,7 +18,7 @@ from bitlathe.ir.types import f32, i32, u8, u32
 
 
 def level_at(code: Expr, element: Element, column: Expr) -> Expr:
-    """The f32 value that a code, or a window, gives a column. It takes any number of lanes."""
+    """The f32 value that a packed code, or a window, gives a column. It takes any number of lanes."""
     if isinstance(element, Function):
         return _result(element, code, column).bitcast(i32).cast(f32)
     if not isinstance(element, Codebook):
@@ -56,8 +56,7 @@ def bytes_at(code_at: Callable[[Expr], Expr], element: Element, grid: Grid, bias
     signs = _signs(element, code) | (_signs(element, code_at(column + 2)) << 2 if element.size == 2 else 0)
     spread = pick(signs.bitcast(u8), np.arange(vectors.lanes) // BYTES_PER_LANE * BYTES_PER_LANE)
     own = (lift(0x08040201, u32) << (column % element.size).cast(u32)).broadcast(code.lanes).bitcast(u8)
-    negated = select((spread & own).equals(own), lift(0xFF, u8), 0)
-    return (vectors ^ negated) + (negated & 2 * bias + 1)
+    return select((spread & own).equals(own), lift(2 * bias % 256, u8) - vectors, vectors)
 
 
 def _joined(parts: list[Expr], bits: int) -> Expr:
@@ -89,11 +88,7 @@ def _vector(element: Codebook, code: Expr, column: Expr) -> Expr:
 def _signs(element: Codebook, code: Expr) -> Expr:
     """A bit for each value of a code, which is set if that is negated. Any above those may be set too."""
     signs = code >> element.first_sign
-    if element.signs == "each":
-        return signs
-    parity = signs ^ signs << 4
-    parity ^= parity << 2
-    return signs | (parity ^ parity << 1) & 0x80
+    return signs if element.signs == "each" else signs ^ signs << 1  # See `as_packed`.
 
 
 @lru_cache(maxsize=64)

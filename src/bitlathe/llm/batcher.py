@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 import numpy as np
 
 from bitlathe.errors import ContextError
+from bitlathe.llm.constraints import Guide
 from bitlathe.llm.continuation import Continuation
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.runner import Output, Runner
-from bitlathe.llm.sampler import Draw, Floats, choose
+from bitlathe.llm.sampler import Floats, choose
 from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.scheduler import Chunk, Drafts
 from bitlathe.llm.sequences import Sequence
@@ -45,6 +45,7 @@ class Batcher:
     def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
         self.runner, self.scheduler, self.context = runner, runner.scheduler(limits), runner.context
         self.drafter, self._turn = drafter, fork_safe_lock()
+        self.drafted = self.accepted = 0  # The tokens of all drafts so far, and those of them that were kept.
 
     def continuation(
         self,
@@ -52,8 +53,10 @@ class Batcher:
         sampling: Sampling,
         end_tokens: frozenset[int] = frozenset(),
         shares_prefix: bool = True,
+        guide: Guide | None = None,
+        sample: int = 0,
     ) -> Continuation:
-        return Continuation(self._checked(prompt), sampling, self.context, end_tokens, shares_prefix)
+        return Continuation(self._checked(prompt), sampling, self.context, end_tokens, shares_prefix, guide, sample)
 
     def logits(self, tokens: list[int], first: int = 0) -> Floats:
         """A row for every token from the position `first` on."""
@@ -88,29 +91,47 @@ class Batcher:
                 self._turn = fork_safe_lock()
 
     def _drafts(self) -> Drafts:
-        if not self.drafter:
-            return {}
-        scheduler, decoding, others = self.scheduler, list[Continuation](), 0
+        """Tokens that a constraint forces are a draft that is sure to be kept."""
+        scheduler, drafts = self.scheduler, dict[Sequence, list[int]]()
+        guessing, other_rows = list[Continuation](), 0
         for sequence in (each for each in scheduler.sequences[: scheduler.most_running] if not each.is_over):
             unread = len(sequence.tokens) - sequence.computed
-            if isinstance(sequence, Continuation) and unread == 1 and sequence in scheduler.tables:
-                decoding.append(sequence)
-            else:
-                others += unread
-        return self.drafter.propose(decoding, min(others, scheduler.step_tokens))
+            if isinstance(sequence, Continuation) and (forced := sequence.forced()):
+                drafts[sequence] = forced
+            elif isinstance(sequence, Continuation) and unread == 1 and sequence in scheduler.tables:
+                guessing.append(sequence)
+                continue
+            other_rows += unread + len(drafts.get(sequence, ()))
+        guesses = self.drafter.propose(guessing, min(other_rows, scheduler.step_tokens)) if self.drafter else {}
+        for sequence in (each for each in guessing if each in guesses):
+            drafts[sequence] = sequence.guide.allowed(guesses[sequence]) if sequence.guide else guesses[sequence]
+        return drafts
 
     def _deliver(self, chunks: list[Chunk], logits: Output) -> None:
-        row, draws, drafts = 0, list[Draw](), dict[Continuation, list[int]]()
-        for chunk in chunks:
+        """Sample each sequence's next token, and then one more for each token of its draft that has come true."""
+        end, pending = 0, list[tuple[Continuation, int, list[int]]]()
+        for chunk in (chunk for chunk in chunks if chunk.picked):
+            row, end = end, end + chunk.picked
             match chunk.sequence:
-                case Continuation() as sequence if chunk.picked:
-                    draws += sequence.draws(row, drafts.setdefault(sequence, chunk.draft))
-                case Reading() as reading if chunk.picked:
-                    reading.keep(logits[row : row + chunk.picked], chunk.end)
-            row += chunk.picked
-        choices = iter(choose(logits, draws, self.runner.threads) if draws else ())
-        for sequence, draft in drafts.items():
-            sequence.accept([*islice(choices, len(draft) + 1)], draft)
+                case Reading() as reading:
+                    reading.keep(logits[row:end], chunk.end)
+                case Continuation() as sequence:
+                    scoring = sequence.scoring(row, chunk.picked)
+                    for choice in choose(logits, scoring, self.runner.threads) if scoring else ():
+                        sequence.score(choice)
+                    if row + len(scoring) < end and not sequence.is_complete:
+                        pending.append((sequence, row + len(scoring), chunk.draft))
+            self.drafted += len(chunk.draft)
+        while pending:
+            draws = [sequence.draw(row) for sequence, row, _ in pending]
+            for (sequence, *_), choice in zip(pending, choose(logits, draws, self.runner.threads), strict=True):
+                sequence.append(choice)
+            pending = [
+                (sequence, row + 1, draft[1:])
+                for sequence, row, draft in pending
+                if draft[:1] == sequence.tokens[-1:] and not sequence.is_complete
+            ]
+            self.accepted += len(pending)
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if len(tokens) > self.context:

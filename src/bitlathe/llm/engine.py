@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,18 @@ from bitlathe.errors import BitlatheError, ContextError
 from bitlathe.frontends.arrays import as_numpy
 from bitlathe.ir.expr import Buffer
 from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.chat.replies import ReplyForm
+from bitlathe.llm.constraints import Constraint, Guide, Guides
 from bitlathe.llm.limits import DEFAULT_LIMITS, Limits
 from bitlathe.llm.models import build_network, media_tokens, read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.replies import Generation, Reply
 from bitlathe.llm.runner import Runner
-from bitlathe.llm.sampling import Sampling
+from bitlathe.llm.sampling import Sampling, suggested_sampling
 from bitlathe.llm.speculation.sources import PLAIN_DECODING, Drafting, DraftSources
-from bitlathe.llm.tokenizer import ChatPrompt, Tokenizer
+from bitlathe.llm.tokenizer import Prompt, Tokenizer
+from bitlathe.locks import cached_property
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_target
@@ -56,6 +60,10 @@ class Engine:
     @property
     def end_tokens(self) -> frozenset[int]:
         return self._end_tokens | self.tokenizer.end_tokens
+
+    @property
+    def suggested_sampling(self) -> dict[str, Any]:
+        return suggested_sampling(self.checkpoint.settings(GENERATION_CONFIG, optional=True).values)
 
     def load(self) -> Batcher:
         """Compile the model and pack its weights, unless that is done already."""
@@ -101,18 +109,41 @@ class Engine:
         ids = self.checked_tokens(tokens)
         return self.load().logits(ids)
 
-    def replies(self, prompts: Sequence[Any], sampling: Sampling) -> list[Reply]:
-        """Check texts or lists of token ids, and make a reply for each. Nothing runs until the batcher serves them."""
-        if sampling.stop and not self.tokenizer.exists:
-            raise BitlatheError("stop strings need a tokenizer, and this model has none. Leave `stop` out.")
+    def replies(self, prompts: Sequence[Any], sampling: Sampling, constraint: Constraint | None = None) -> list[Reply]:
+        """Check texts or lists of token ids, and make `n` replies for each. Nothing runs until they are served."""
+        if (sampling.stop or constraint) and not self.tokenizer.exists:
+            raise BitlatheError(
+                "stop strings and constraints need a tokenizer, and this model has none. Leave them out."
+            )
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        sequences = (self.load().continuation(ids, sampling, self.end_tokens) for ids in checked)
-        return [
-            Reply(sequence, self.tokenizer, index, is_midway=not isinstance(prompts[index], ChatPrompt))
-            for index, sequence in enumerate(sequences)
-        ]
+        if odd := [token for token in sampling.logit_bias if not 0 <= token < self.geometry.vocabulary]:
+            raise BitlatheError(f"logit_bias has token {odd[0]}. Use ids below {self.geometry.vocabulary}.")
+        replies, guide_for = list[Reply](), cache(self._guide)
+        for given, tokens in zip(prompts, checked, strict=True):
+            prompt = given if isinstance(given, Prompt) else Prompt(())
+            guide, ends = (
+                guide_for(self._grammar(prompt.form or ReplyForm(), constraint)),
+                self.end_tokens | prompt.ends,
+            )
+            for sample in range(sampling.n):
+                sequence = self.load().continuation(tokens, sampling, ends, True, guide and guide.copy(), sample)
+                replies.append(Reply(sequence, self.tokenizer, len(replies), prompt.is_midway, prompt.form))
+        return replies
+
+    @cached_property
+    def _guides(self) -> Guides:
+        return self.tokenizer.guides(self.geometry.vocabulary, self.end_tokens)
+
+    def _grammar(self, form: ReplyForm, constraint: Constraint | None) -> str | None:
+        if not (constraint or form.constrains_calls):
+            return None
+        grammar = self._guides.grammar()
+        return grammar.source(form.rule(grammar, constraint))
+
+    def _guide(self, grammar: str | None) -> Guide | None:
+        return self._guides.guide(grammar) if grammar else None
 
     def stream(self, replies: Sequence[Reply], progress: Progress = silent) -> Generator[Generation, None, None]:
         """Generate the replies, and yield their pieces interleaved. Closing the generator cancels what is left."""

@@ -9,7 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.formats.format import Format
+from bitlathe.llm.chat.template import ChatOptions
+from bitlathe.llm.chat.tools import Tools
+from bitlathe.llm.constraints import Constraint
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.infill import infill_prompt
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision, WeightFormats
 from bitlathe.llm.replies import Generation, joined
@@ -60,6 +64,8 @@ class LLM:
         self, prompt: Prompt | Sequence[Prompt], *, stream: Literal[True], **options: Any
     ) -> Iterator[Generation]: ...
     @overload
+    def generate(self, prompt: Prompt | Sequence[Prompt], *, n: int, **options: Any) -> list[Generation]: ...
+    @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
     @overload
     def generate(
@@ -78,29 +84,69 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         logprobs: int | None = None,
         stream: bool = False,
+        min_p: float = 0,
+        frequency_penalty: float = 0,
+        presence_penalty: float = 0,
+        repetition_penalty: float = 1,
+        repetition_window: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        n: int | None = None,
+        echo: bool = False,
+        suffix: str | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
     ) -> Generation | list[Generation] | Iterator[Generation]:
         """Continue a text or a list of token ids, or each of a list of those. A temperature of 0 is greedy.
 
-        A stream gives a `Generation` for each token as it comes, whose `index` says which prompt it belongs to.
+        With a list, or with `n` replies to each prompt, the result is a list. A stream gives a `Generation` for each
+        token as it comes, whose `index` is its reply's place in that list. One of `json_schema`, `regex` and `choices`
+        may constrain the answer.
         """
-        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, ignore_eos, stop_strings(stop), logprobs)
+        sampling = Sampling(
+            *(max_tokens, temperature, top_k, top_p, seed, ignore_eos, stop_strings(stop), logprobs, min_p),
+            *(frequency_penalty, presence_penalty, repetition_penalty, repetition_window, logit_bias or {}),
+            echo=echo,
+            n=1 if n is None else n,
+        )
         is_list = isinstance(prompt, list | tuple) and len(prompt) > 0 and _is_prompt(prompt[0])
-        replies = self._engine.replies(prompt if is_list else [prompt], sampling)
+        prompts: Sequence[Any] = prompt if is_list else [prompt]
+        if suffix is not None:
+            prompts = [infill_prompt(self._engine.tokenizer, each, suffix) for each in prompts]
+        replies = self._engine.replies(prompts, sampling, Constraint.of(json_schema, regex, choices))
         if stream:
             return self._engine.stream(replies)
         pieces: list[list[Generation]] = [[] for _ in replies]
         with closing(self._engine.stream(replies)) as running:
             for piece in running:
                 pieces[piece.index].append(piece)
-        return [*map(joined, pieces)] if is_list else joined(pieces[0])
+        return [*map(joined, pieces)] if is_list or n else joined(pieces[0])
 
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Iterator[Generation]: ...
     @overload
+    def chat(self, messages: Messages, *, n: int, **options: Any) -> list[Generation]: ...
+    @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
-    def chat(self, messages: Messages, **options: Any) -> Any:
-        """Answer messages such as `[{"role": "user", "content": "Hello"}]`. The options are those of `generate`."""
-        return self.generate(self._engine.tokenizer.encode_chat(messages), **options)
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Answer messages such as `[{"role": "user", "content": "Hello"}]`, or continue a final one of the assistant's.
+
+        Tools and their messages are as in OpenAI's interface. The other options are those of `generate`.
+        """
+        offered = Tools.of(tools, tool_choice, parallel_tool_calls)
+        chat = ChatOptions.of(offered, chat_template_kwargs, reasoning_effort, continue_final_message)
+        return self.generate(self._engine.tokenizer.encode_chat(messages, chat), **options)
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]: row i scores the token that follows token i."""

@@ -4,6 +4,7 @@ A GPU first selects the few tokens that a draw can fall on. The same code then d
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress
@@ -36,6 +37,8 @@ class Draw:
     row: int  # Of the logits.
     sampling: Sampling
     uniform: float  # In [0, 1). Nothing else is random, so a choice does not depend on the batch.
+    steer: Callable[[Floats], Floats] | None = None  # From the model's logits to those that are sampled.
+    token: int | None = None  # If it is given, nothing is sampled, and only its log-probability is wanted.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +60,7 @@ def choose(logits: Floats | DeviceOutput, draws: list[Draw], threads: int) -> li
     """Sample a token for each draw, or give None where the logits are not finite."""
     if not isinstance(logits, DeviceOutput):
         return _among_all(logits, draws, threads)
-    needs = [_candidates(draw.sampling, logits.width) for draw in draws]
+    needs = [0 if draw.steer else _candidates(draw.sampling, logits.width) for draw in draws]
     few, rest = [*compress(draws, needs)], [*compress(draws, (not need for need in needs))]
     of_few = iter(_among_largest(logits, max(needs), few, threads) if few else ())
     first, last = (end((draw.row for draw in rest), default=0) for end in (min, max))
@@ -84,26 +87,36 @@ def _among_largest(logits: DeviceOutput, count: int, draws: list[Draw], threads:
 
 
 def _among_all(logits: Floats, draws: list[Draw], threads: int) -> list[Choice | None]:
-    best = logits.argmax(axis=1)  # A NaN counts as the greatest.
-    maxima = logits[np.arange(len(logits)), best]
-    wanted = [(draw.row, draw.sampling.temperature) for draw in draws if draw.sampling.temperature]
-    wanted += [(draw.row, 1) for draw in draws if draw.sampling.logprobs is not None]  # Those are the model's own.
+    own = sampled = [draw.row for draw in draws]  # Log-probabilities are the model's own, whatever is sampled.
+    if any(draw.steer for draw in draws):
+        rows = [draw.steer(logits[draw.row]) if draw.steer else logits[draw.row] for draw in draws]
+        sampled, own = [*range(len(draws))], [*range(len(draws))]
+        for at, draw in enumerate(draws):
+            if draw.steer and draw.sampling.logprobs is not None:
+                own[at] = len(rows)
+                rows.append(logits[draw.row])
+        logits = np.stack(rows) if rows[1:] else rows[0][None]
+    best = {row: int(logits[row].argmax()) for row in {*sampled, *own}}  # A NaN counts as the greatest.
+    maxima = {row: logits.item(row, token) for row, token in best.items()}
+    heats = [0 if draw.token is not None else draw.sampling.temperature for draw in draws]
+    wanted = [(row, heat) for row, heat in zip(sampled, heats, strict=True) if heat]
+    wanted += [(row, 1) for row, draw in zip(own, draws, strict=True) if draw.sampling.logprobs is not None]
     weighed = (
         _softmax_kernel(logits.shape[1]).weigh(logits, maxima, list(dict.fromkeys(wanted)), threads) if wanted else {}
     )
 
-    def choice(draw: Draw) -> Choice | None:
-        row, sampling, row_max = draw.row, draw.sampling, float(maxima[draw.row])
-        if not math.isfinite(row_max):
+    def choice(draw: Draw, row: int, own_row: int, heat: float) -> Choice | None:
+        count = draw.sampling.logprobs
+        if not math.isfinite(maxima[row] + maxima[own_row]):
             return None
-        token = int(_sample(weighed[row, sampling.temperature], draw) if sampling.temperature else best[row])
-        if sampling.logprobs is None:
+        token = _sample(weighed[row, heat], draw) if heat else best[row] if draw.token is None else draw.token
+        if count is None:
             return Choice(token, None)
-        listed = [*(_likeliest(weighed[row, 1], sampling.logprobs).tolist() if sampling.logprobs else ()), token]
-        log_total = math.log(weighed[row, 1].sums.sum(dtype=float))
-        return Choice(token, {each: logits.item(row, each) - row_max - log_total for each in listed})
+        listed = [*(_likeliest(weighed[own_row, 1], count).tolist() if count else ()), token]
+        log_total = math.log(weighed[own_row, 1].sums.sum(dtype=float))
+        return Choice(token, {each: logits.item(own_row, each) - maxima[own_row] - log_total for each in listed})
 
-    return [choice(draw) for draw in draws]
+    return [*map(choice, draws, sampled, own, heats)]
 
 
 class _SoftmaxKernel:
@@ -125,13 +138,21 @@ class _SoftmaxKernel:
         self._program = compile_graph(g, "softmax", host()).program
 
     def weigh(
-        self, logits: Floats, maxima: Floats, wanted: list[tuple[int, float]], threads: int
+        self, logits: Floats, maxima: dict[int, float], wanted: list[tuple[int, float]], threads: int
     ) -> dict[tuple[int, float], _Softmax]:
         """The softmax for each wanted pair of a row of the logits and a temperature."""
         rows = np.array([row for row, _ in wanted], np.int64)
         sharpness = [1 / min(max(temperature, 1 / _SHARPEST), _SHARPEST) for _, temperature in wanted]
         weights, sums, tops = (np.empty((len(wanted), width), np.float32) for width in self._widths)
-        arrays = logits, rows, maxima[rows], np.array(sharpness, np.float32), weights, sums, tops
+        arrays = (
+            logits,
+            rows,
+            np.array([maxima[row] for row, _ in wanted], np.float32),
+            np.array(sharpness, np.float32),
+            weights,
+            sums,
+            tops,
+        )
         self._program(dict(zip(self._buffers, arrays, strict=True)), threads)
         tops.sort()
         return {pair: _Softmax(logits[pair[0]], weights[i], sums[i], tops[i]) for i, pair in enumerate(wanted)}
@@ -141,10 +162,12 @@ _softmax_kernel: Final = cache(_SoftmaxKernel)
 
 
 def _sample(row: _Softmax, draw: Draw) -> int:
-    top_k, top_p = draw.sampling.top_k, draw.sampling.top_p
-    if top_k and top_k < len(row.logits):
-        tokens = _likeliest(row, top_k, _LEAST_WEIGHT)
-        tokens = np.sort(tokens) if top_p == 1 else _nucleus(row, tokens, top_p * row.weights[tokens].sum(dtype=float))
+    top_k, top_p, min_p = draw.sampling.top_k or len(row.logits), draw.sampling.top_p, draw.sampling.min_p
+    if (is_cut := top_k < len(row.logits)) or min_p:
+        tokens = _likeliest(row, top_k, _LEAST_WEIGHT if is_cut else max(min_p, _LEAST_WEIGHT))
+        mass = (row.weights[tokens] if is_cut else row.sums).sum(dtype=float)
+        tokens = np.sort(tokens) if top_p == 1 else _nucleus(row, tokens, top_p * mass)
+        tokens = tokens[row.weights[tokens] >= min_p]
         return int(tokens[_inverse_cdf(row.weights[tokens], draw.uniform)[0]])
     run, uniform = _inverse_cdf(row.sums, draw.uniform)
     column, uniform = _inverse_cdf(row.weights[run * _RUN : (run + 1) * _RUN], uniform)

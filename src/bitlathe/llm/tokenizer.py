@@ -3,15 +3,19 @@
 import re
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Final
 
 from tokenizers import AddedToken
 
 from bitlathe.checkpoints.checkpoint import TOKENIZER, Checkpoint
 from bitlathe.errors import BitlatheError
-from bitlathe.llm.chat import ChatTemplate, checked_messages
-from bitlathe.llm.reasoning import SPELLINGS, Marks, without_reasoning
+from bitlathe.llm.chat.messages import checked_messages
+from bitlathe.llm.chat.reasoning import CLOSE, OPEN, PLAIN, SPECIAL, Marks, Reasoning, Thinking, without_reasoning
+from bitlathe.llm.chat.replies import ReplyForm
+from bitlathe.llm.chat.template import PLAIN_CHAT, ChatOptions, ChatTemplate
+from bitlathe.llm.constraints import Guides
 from bitlathe.llm.tokenizer_config import Configured, load_tokenizer
 from bitlathe.locks import cached_property
 
@@ -19,14 +23,21 @@ _LONG_TEXT: Final = 10_000  # Characters, which take a few milliseconds.
 # DeepSeek's markers of turns are not flagged as special, and nor are Gemma's in some GGUF files.
 _MARKER: Final = re.compile(r"<\|.+\|>|<\uff5c.+\uff5c>|<(start|end)_of_turn>")
 _SECRET: Final = uuid.uuid4().hex
-_INVALID: Final = "\N{REPLACEMENT CHARACTER}"
+INVALID: Final = "\N{REPLACEMENT CHARACTER}"
 # A byte-level vocabulary spells a printable byte as itself, and the others, in order, as the letters after 255.
 _UNPRINTABLE: Final = (*range(33), *range(127, 161), 173)
 _BYTES: Final = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): bytes([b]) for b in range(256)}
 
 
-class ChatPrompt(list[int]):
-    """Token ids after which an answer starts a text of its own. Any other prompt's text is continued."""
+class Prompt(list[int]):
+    """Token ids, with what is known of the reply to them."""
+
+    def __init__(
+        self, tokens: Iterable[int], form: ReplyForm | None = None, is_midway: bool = True, ends: Iterable[int] = ()
+    ) -> None:
+        """A reply that `is_midway` continues a text. `ends` are tokens that end it, beside the model's usual ones."""
+        super().__init__(tokens)
+        self.form, self.is_midway, self.ends = form, is_midway, frozenset(ends)
 
 
 class Tokenizer:
@@ -50,21 +61,35 @@ class Tokenizer:
         return frozenset([self._configured.backend.token_to_id(text)] if text else [])
 
     @cached_property
+    def reasoning(self) -> Reasoning:
+        """How the model marks its reasoning, if it has any."""
+
+        def is_known(mark: str) -> bool:
+            return any(self.is_special(token) and self._is_reserved(token) for token in self.encode(mark, False)[:1])
+
+        return next((each for each in SPECIAL if all(map(is_known, each.shown))), PLAIN)
+
+    @cached_property
     def reasoning_marks(self) -> Marks:
-        """The marks that the model puts around its reasoning, if they are made with special tokens."""
-        for spellings in SPELLINGS:
-            runs = [tuple(_ids(self._backend, text, False)) for text in spellings]
-            if all(run and self.is_special(run[0]) and self._is_reserved(run[0]) for run in runs):
-                return dict(zip(runs, (_ids(self._backend, text, False) for text in spellings.values()), strict=True))
-        return {}
+        """Those that are made with special tokens, and what is shown for each."""
+        shown = {} if self.reasoning is PLAIN else self.reasoning.shown
+        return {tuple(self.encode(mark, False)): self.encode(text, False) for mark, text in shown.items()}
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)  # type: ignore[no-any-return]
+
+    def guides(self, size: int, end_tokens: Iterable[int]) -> Guides:
+        """For a model with logits for so many tokens."""
+        added = {token: each.content for token, each in self._backend.get_added_tokens_decoder().items()}
+        return Guides(self._backend.to_str(), added, max(size, self._backend.get_vocab_size()), end_tokens)
 
     def is_special(self, token: int) -> bool:
         """Whether a token is special, and so left out by `decode`."""
         return token in self._markers and self._markers[token].special
 
-    def encode(self, text: str) -> list[int]:
-        """Tokenise a raw prompt, in which special tokens may be spelled out."""
-        return _ids(self._backend, text, add_special_tokens=True)
+    def encode(self, text: str, adds_special: bool = True) -> list[int]:
+        """Tokenise a raw prompt, in which special tokens may be spelled out. `adds_special` adds such as a BOS."""
+        return _ids(self._backend, text, adds_special)
 
     def encode_document(self, text: str) -> tuple[list[int], list[int]]:
         """The tokens that start every prompt, and those of a text in which a special token is just its letters."""
@@ -72,7 +97,7 @@ class Tokenizer:
         ids = [each for token in _ids(self._literal, text, False) for each in self._as_text(token)]
         return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions = PLAIN_CHAT) -> Prompt:
         """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text."""
         pattern, numbers = self._marker_pattern, self._marker_ids
         mark = str(uuid.uuid4().int)  # It has no letters, whose case a template might change.
@@ -88,15 +113,38 @@ class Tokenizer:
                     return [hidden(each) for each in value]
             return value
 
-        checked = checked_messages(messages)
+        continued = options.continued(checked := checked_messages(messages))
         for answer in (each for each in checked if each["role"] == "assistant" and self.reasoning_marks):
             answer["content"] = without_reasoning(answer["content"])  # The template would drop only its own marks.
-        pieces = re.split(rf"{mark}([0-9]+)\.", self.template.render(hidden(checked)))
+        try:
+            tools = options.tools and replace(options.tools, definitions=hidden(options.tools.definitions))
+            text = self.template.render(
+                hidden(checked), ChatOptions(tools, hidden(options.variables), options.continues)
+            )
+        except RecursionError as error:
+            raise BitlatheError("the chat has a value that is nested too deeply. Flatten it.") from error
+        thinking, marks = self._thinking(text, continued), self.reasoning if continued is None else PLAIN
+        form = ReplyForm(thinking, marks, options.tools, self.template.calls)
+        return Prompt(self._encode_rendered(re.split(rf"{mark}([0-9]+)\.", text)), form, is_midway=bool(continued))
+
+    def _thinking(self, prompt: str, continued: str | None) -> Thinking:
+        marks, end = self.reasoning, prompt.rstrip()
+        if continued:
+            is_open = continued.lstrip().startswith(OPEN) and CLOSE not in continued
+            return Thinking.BEGUN if is_open else Thinking.OVER
+        if end.endswith(marks.opening):
+            return Thinking.BEGUN
+        can_think = marks is not PLAIN or OPEN in self.template.source or self.token_id(OPEN) is not None
+        return Thinking.POSSIBLE if can_think and (marks.answers or not end.endswith(marks.closing)) else Thinking.OVER
+
+    def _encode_rendered(self, pieces: list[str]) -> list[int]:
+        """Between the pieces of a template's text stand the ids of the special tokens that a message spelled."""
+        pattern, numbers = self._marker_pattern, self._marker_ids
         if len(pieces) == 1:
             ids = _ids(self._backend, pieces[0], add_special_tokens=False)
             # The normaliser can turn other characters into a special token's.
             if Counter(filter(self._is_reserved, ids)) <= Counter(numbers[each] for each in pattern.findall(pieces[0])):
-                return ChatPrompt(ids)
+                return ids
         # The text is encoded whole, since a token's neighbours decide such things as a leading space.
         pieces[::2] = (pattern.sub(lambda found: _alias(numbers[found[0]]), piece) for piece in pieces[::2])
         pieces[1::2] = (self._markers[int(number)].content for number in pieces[1::2])
@@ -104,20 +152,20 @@ class Tokenizer:
         # An alias's own id cannot tell it: in a vocabulary with gaps, another token may have the same.
         originals = {_alias(number): [number] for number in self._markers}
         tokens = zip(map(str.strip, encoding.tokens), encoding.ids, strict=True)
-        return ChatPrompt(each for text, token in tokens for each in originals.get(text) or self._as_text(token))
+        return [each for text, token in tokens for each in originals.get(text) or self._as_text(token)]
 
     def spellings(self) -> dict[int, str]:
         """Those of the vocabulary's own tokens, without any that were added to it."""
         added = self._backend.get_added_tokens_decoder()
         return {token: text for text, token in self._backend.get_vocab(False).items() if token not in added}
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], spells_special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not spells_special))
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token adds in the midst of a text, which may be part of a character."""
         once, twice = (self._backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-        if _INVALID not in twice:
+        if INVALID not in twice:
             return str(twice[len(once) :]).encode()
         spelling = self._backend.id_to_token(token)
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
@@ -182,27 +230,6 @@ class Tokenizer:
             ]
         )
         return backend
-
-
-class TextStream:
-    """The text of tokens as they come, never splitting a character."""
-
-    def __init__(self, tokenizer: Tokenizer, is_midway: bool = False) -> None:
-        """With `is_midway`, the text continues another, and keeps the leading space that some tokenizers drop."""
-        self._decode = tokenizer.decode
-        # The last piece's tokens. They decide such things as the next one's leading space.
-        self._shown = tokenizer.encode("a") if is_midway else []
-        self._pending: list[int] = []
-
-    def add(self, tokens: Sequence[int], is_last: bool = False) -> str:
-        self._pending += tokens
-        before, after = self._decode(self._shown), self._decode(self._shown + self._pending)
-        # With byte fallback, one invalid byte spoils the whole run of bytes that it is in, shown or not.
-        piece = after.removeprefix(before) if after.startswith(before) else self._decode(self._pending)
-        if not is_last and (not piece or piece.endswith(_INVALID)):
-            return ""
-        self._shown, self._pending = self._pending, []
-        return piece
 
 
 def _alias(token: int) -> str:

@@ -12,6 +12,7 @@ from functools import reduce
 from typing import Final
 
 from bitlathe.decode.lanewise import nearest_code, ratio_to
+from bitlathe.decode.packing import as_packed
 from bitlathe.decode.vectors import level_at
 from bitlathe.formats.codebooks import RUN, Codebook, Tables, Trellis
 from bitlathe.formats.elements import Element
@@ -129,7 +130,7 @@ def _in_turn(run: _Run, element: Element) -> None:
         if isinstance(element, Tables):
             index = code | run.shared(run.a.choices, step) << element.bits
         for at, column in enumerate(columns):
-            error = run.finish(level_at(index, element, lift(at)), column)
+            error = run.finish(level_at(as_packed(index, element), element, lift(at)), column)
             for later, share in run.later(column):
                 k.store(run.targets[later], fma(error, share, run.targets[later]))
 

@@ -38,6 +38,7 @@ class Family:
     shuffles: tuple[Shuffle, ...] = ()
     widen_halves: Intrinsic | None = None  # From a whole vector of f16 to two of f32.
     multiply_bytes: Intrinsic | None = None  # Unsigned by signed. Each pair of products is summed, in 16 bits.
+    extracts_lanes: bool = False  # Whether a gather takes its indices out of their vector, and not from the stack.
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4

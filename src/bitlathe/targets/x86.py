@@ -170,6 +170,7 @@ AVX2: Final = Family(
     shuffles=_shuffles(8, "avx2.pshuf.b", "avx2.permps", 2),
     widen_halves=_widen_halves(8),
     multiply_bytes=_multiply_bytes(8, "avx2.pmadd.ub.sw"),
+    extracts_lanes=True,  # A Zen 3 takes twice as long to forward a vector's store to eight loads.
     vector_ports=3,
     streams=2,  # Measured on Zen 3.
 )

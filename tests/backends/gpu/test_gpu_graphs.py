@@ -90,6 +90,6 @@ def test_it_does_on_the_other_generations_too(llama, target):
 
 @pytest.mark.sweep
 def test_the_command_decodes_as_on_the_cpu(llama):
-    options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8"]
+    options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8", "--temperature", 0]
     on_gpu, on_cpu = bitlathe(*options, "--target", NEWEST), bitlathe(*options, "--activations", "f32")
     assert (on_gpu.returncode, on_gpu.stdout) == (0, on_cpu.stdout), on_gpu.stderr

@@ -49,12 +49,13 @@ def peak_operations(instruction: Instruction, target: Cpu) -> float:
     return 2 * products * target.family.vector_ports / target.occupancy(instruction)
 
 
-def row_tiles(rows: int, streams: bool = False) -> list[int]:
+def row_tiles(rows: int, is_exact: bool = False) -> list[int]:
     """A tile's rows, then those of the smaller tiles that make up any remainder. No row is ever computed in vain.
 
-    They are powers of two. But if the weight `streams` by, a second tile would read it again, so a few rows take one.
+    They are powers of two, unless the remainder `is_exact`: it takes one tile where a second would read or decode the
+    weight again.
     """
-    if streams and rows <= FEW_ROWS:
+    if is_exact:
         return [*range(rows, 0, -1)]
     return [rows, *(1 << bit for bit in reversed(range((rows - 1).bit_length())))]
 

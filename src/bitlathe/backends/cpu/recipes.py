@@ -21,7 +21,7 @@ _TYPICAL_SEGMENT: Final = 32
 _FACTORING_OPERATIONS: Final = 11  # Four for the significands, three for the powers, and two for each half's products.
 _SCALING_OPERATIONS: Final = 4  # To widen, convert and scale a segment's sums, and add them to the totals.
 _WORD_OPERATIONS: Final = 3  # To take a code out of the one or two words that hold it.
-_SIGN_OPERATIONS: Final = 7  # To spread four sign bits over their bytes, and negate those.
+_SIGN_OPERATIONS: Final = 6  # To spread four sign bits over their bytes, and negate those.
 
 
 @lru_cache(maxsize=256)

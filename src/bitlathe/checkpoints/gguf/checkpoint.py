@@ -22,6 +22,12 @@ from bitlathe.errors import ModelError
 from bitlathe.locks import cached_property
 
 _TEMPLATE_KEY: Final = "tokenizer.chat_template"
+_SAMPLING: Final = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "repetition_window",
+    **{key: key for key in ("top_k", "top_p", "min_p")},
+}
 
 
 class Gguf(Checkpoint):
@@ -36,7 +42,9 @@ class Gguf(Checkpoint):
         vocabulary = Vocabulary(metadata.under("tokenizer.ggml."), metadata.text("general.architecture"))
         self._files: dict[str, Callable[[], str]] = {CONFIG: lambda: json.dumps(self.config.values, indent=2)}
         if vocabulary.exists:
-            self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()})
+            given = metadata.under("general.sampling.").values
+            sampling = {name: given[key] for key, name in _SAMPLING.items() if isinstance(given.get(key), int | float)}
+            self._files[GENERATION_CONFIG] = lambda: json.dumps({"eos_token_id": vocabulary.stop_tokens()} | sampling)
             self._files[TOKENIZER] = lambda: json.dumps(vocabulary.tokenizer())
             self._files[TOKENIZER_CONFIG] = lambda: json.dumps(vocabulary.tokenizer_config())
         if _TEMPLATE_KEY in metadata:

@@ -87,7 +87,7 @@ def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[li
         while not all(sequence.is_complete for sequence in sequences):
             batcher.step()
             on_step(sum(len(sequence.tokens) for sequence in sequences) / (SEQUENCES * length))
-    if any(sequence.has_overflowed for sequence in sequences):
+    if any(sequence.failure for sequence in sequences):
         raise ModelError("the model overflows as it writes its own calibration text. Give one with --calibrate.")
     return [sequence.tokens for sequence in sequences]
 

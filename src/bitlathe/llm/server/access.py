@@ -46,9 +46,10 @@ class Access:
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(self._key or ""))
-        if self._key is not None and not (is_right and scheme.lower() == "bearer"):
-            message = "the API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
+        keys = given if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        is_right = (hmac.compare_digest(key.strip().encode("latin-1"), os.fsencode(self._key or "")) for key in keys)
+        if self._key is not None and not any(is_right):
+            message = "the API key is wrong or missing. Send it as `Authorization: Bearer KEY`, or as `X-Api-Key`."
             raise ApiError(message, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
 
 

@@ -1,10 +1,20 @@
-"""An error in OpenAI's form."""
+"""An error, in OpenAI's form or in Anthropic's."""
 
 import logging
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Final
 
 from bitlathe.errors import BitlatheError, ContextError
+
+_ANTHROPIC_KINDS: Final[dict[int, str]] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
 
 
 class ApiError(BitlatheError):
@@ -38,3 +48,8 @@ class ApiError(BitlatheError):
         kind = "rate_limit_error" if self.status == HTTPStatus.TOO_MANY_REQUESTS else "invalid_request_error"
         kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else kind
         return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}

@@ -1,18 +1,25 @@
 """An asyncio interface to the engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
-from typing import Final
+from typing import Final, TypeVar
 
 from bitlathe.errors import ContextError, ModelError
+from bitlathe.llm.chat.messages import checked_messages
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.infill import infill_prompt
 from bitlathe.llm.replies import Generation, Reply
 from bitlathe.llm.server.errors import ApiError
-from bitlathe.llm.server.protocol import ApiRequest, ChatRequest
+from bitlathe.llm.server.jobs import Chat, GenerationRequest, Job
+from bitlathe.llm.tokenizer import Prompt
 
+T = TypeVar("T")
+
+_GRAMMAR_THREADS: Final = 4
 _PIECE_CHARACTERS: Final = 1 << 14
 _TOKENS_PER_CUT: Final = 256  # Far more than cutting a text in two can add to its tokens.
 
@@ -25,21 +32,24 @@ class Service:
         self._capacity, self._admitted = self._batcher.scheduler.most_running + queue, 0
         self._thread = ThreadPoolExecutor(1, "bitlathe-steps")
         self._tokenising = ThreadPoolExecutor(1, "bitlathe-prompts")  # One prompt at a time, which bounds the memory.
+        self._compiling = ThreadPoolExecutor(_GRAMMAR_THREADS, "bitlathe-grammars")
+        self._defaults = engine.suggested_sampling
         self._driver: asyncio.Task[None] | None = None
         self._stepped = asyncio.Event()
         self._failure: ApiError | None = None  # The latest. It ends the requests that began before it.
         self._is_closed = False
 
-    def health(self) -> dict[str, str | int]:
-        scheduler = self._batcher.scheduler
+    def health(self) -> dict[str, int]:
+        batcher, scheduler = self._batcher, self._batcher.scheduler
         running = len(scheduler.running)
         return {
-            "status": "ok",
             "running": running,
             "waiting": max(self._admitted - running, 0),
             "blocks": sum(pool.total for pool in scheduler.pools),
             "free_blocks": sum(pool.free for pool in scheduler.pools),
             "preemptions": scheduler.preemptions,
+            "drafted_tokens": batcher.drafted,
+            "accepted_tokens": batcher.accepted,
         }
 
     def check_model(self, name: str | None) -> None:
@@ -48,14 +58,16 @@ class Service:
             raise ApiError(message, "model_not_found", HTTPStatus.NOT_FOUND, "model")
 
     @contextmanager
-    def admitting(self, request: ApiRequest) -> Iterator[None]:
+    def admitting(self, request: GenerationRequest) -> Iterator[None]:
         self.check_model(request.model)
-        count = 1 if isinstance(request, ChatRequest) else len(request.prompt)
+        count = request.count
         if self._is_closed:
             raise _closing()
         if count > self._capacity:
-            message = f"there are {count} prompts, but the server holds {self._capacity}. Send fewer at a time."
-            raise ApiError(message, "invalid_value", parameter="prompt")
+            message = (
+                f"there are {count} replies to make, but the server holds {self._capacity}. Ask for fewer at a time."
+            )
+            raise ApiError(message, "invalid_value", parameter="n" if getattr(request, "n", 1) > 1 else "prompt")
         if self._admitted + count > self._capacity:
             raise ApiError("the queue is full. Try again shortly.", "queue_full", HTTPStatus.TOO_MANY_REQUESTS)
         self._admitted += count
@@ -64,20 +76,34 @@ class Service:
         finally:
             self._admitted -= count
 
-    async def replies(self, request: ApiRequest) -> list[Reply]:
-        tokenizer, sampling = self.engine.tokenizer, request.sampling()
+    async def replies(self, request: GenerationRequest) -> list[Reply]:
+        """Made on threads, since neither a long text nor a hard schema may hold up other requests."""
+        job, prompts = await self.tokenising(partial(self._prompts, request))
+        make = partial(self.engine.replies, prompts, job.sampling, job.constraint)
+        needs_grammar = job.constraint or any(
+            p.form.constrains_calls for p in prompts if isinstance(p, Prompt) and p.form
+        )
+        return await asyncio.get_running_loop().run_in_executor(
+            self._compiling if needs_grammar else self._tokenising, make
+        )
 
-        def checked() -> list[Reply]:
-            if isinstance(request, ChatRequest):
-                messages = [message.for_template() for message in request.messages]
-                self._refuse_overlong(tokenizer.template.render(messages))
-                return self.engine.replies([tokenizer.encode_chat(messages)], sampling)
-            for text in (prompt for prompt in request.prompt if isinstance(prompt, str)):
-                self._refuse_overlong(text)
-            return self.engine.replies(request.prompt, sampling)
+    async def count_tokens(self, request: GenerationRequest) -> int:
+        """Those of its prompts."""
+        return sum(map(len, (await self.tokenising(partial(self._prompts, request)))[1]))
 
-        # On a thread, since a long text must not hold up the streams.
-        return await asyncio.get_running_loop().run_in_executor(self._tokenising, checked)
+    async def tokenising(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._tokenising, work)
+
+    def _prompts(self, request: GenerationRequest) -> tuple[Job, list[list[int]]]:
+        job, tokenizer = request.job(self._defaults), self.engine.tokenizer
+        if isinstance(chat := job.prompts, Chat):
+            self._refuse_overlong(tokenizer.template.render(checked_messages(chat.messages), chat.options))
+            return job, [tokenizer.encode_chat(*chat)]
+        for text in (each for each in (*chat, job.suffix) if isinstance(each, str)):
+            self._refuse_overlong(text)
+        if job.suffix is not None:
+            return job, [infill_prompt(tokenizer, prompt, job.suffix) for prompt in chat]
+        return job, [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in chat]
 
     def _refuse_overlong(self, text: str) -> None:
         """Refuse a text that cannot fit, counting it in pieces, since tokenising takes a hundred times its size."""

@@ -48,7 +48,7 @@ class _Draft:
 
     @property
     def has_room(self) -> bool:
-        return len(self.guesses) < min(self.sequence.tokens_left - 1, LONGEST_DRAFT) and self.chance > _LEAST_CHANCE
+        return len(self.guesses) < min(self.sequence.draft_room, LONGEST_DRAFT) and self.chance > _LEAST_CHANCE
 
     def learn(self) -> None:
         """Judge the guesses by the tokens that came. The first that was not checked is judged too, at no cost."""

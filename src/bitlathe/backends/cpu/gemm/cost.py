@@ -30,10 +30,12 @@ OUTPUT, X, W = range(3)  # The first accesses of a contraction's nest.
 _M, _N, _K = range(3)  # The rows, columns and depth among a tile's sides.
 
 _TOLERANCE: Final = 1.05  # A range of M gets code of its own only if the next larger one is slower by more than this.
+_LONGEST_LOOP: Final = 3000  # In vector operations. A longer one overflows a core's cache of decoded instructions,
+_FETCH_DRAG: Final = 1.2  # and is so many times slower. Measured on Zen 3.
 _INEFFICIENT: Final = 1.25  # A register tile whose arithmetic is so many times the fastest one's is not used.
 _ALIKE: Final = 1.01  # Arithmetic within this of the fastest is as good.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
-_SEGMENT_CYCLES: Final = 4  # A scaled segment's loop, its prefetches and the wait for its last sums.
+_SEGMENT_CYCLES: Final = 7  # A scaled segment's loop, its prefetches and the wait for its last sums.
 _STORE_CYCLES: Final = 0.5  # A segment's stores of totals come in a burst, which arithmetic does not hide.
 _PENDING_LINES: Final = 16  # The cache lines that a core can be fetching at once.
 _PACKING_SPEED: Final = 4  # How many times faster a copy between caches is than one from memory.
@@ -106,14 +108,23 @@ def solve(products: tuple[Product, ...], cpu: Cpu) -> Schedule:
 
 
 def solve_ranges(products: tuple[Product, ...], cpu: Cpu) -> tuple[Schedule, ...]:
-    """Schedules for a symbolic M, that of the smallest range first."""
+    """Schedules for a symbolic M, that of the smallest range first. Each is solved for the top of its range."""
     largest, *smaller = dict.fromkeys(tuple(product.with_rows(m) for product in products) for m in SAMPLED_ROWS)
     chosen = [solve(largest, cpu)]
+
+    def time(schedule: Schedule, rows: int) -> float:
+        return choose([candidates(products[schedule.view].with_rows(rows), table_of([schedule]), cpu)], cpu)[1]
+
     for samples in smaller:
-        (own, best), sample = search(samples, cpu), samples[chosen[0].view]
-        if choose([candidates(sample, table_of(chosen[:1]), cpu)], cpu)[1] > _TOLERANCE * own:
-            chosen.insert(0, replace(best, up_to=sample.extent(sample.rows)))
+        own, top = solve(samples, cpu), samples[0].extent(samples[0].rows)
+        if any(time(chosen[0], rows) > _TOLERANCE * time(own, rows) for rows in {top, _fewest_rows(top)}):
+            chosen.insert(0, replace(own, up_to=top))
     return tuple(chosen)
+
+
+def _fewest_rows(sample: int) -> int:
+    """The bottom of the range that so many rows stand for."""
+    return 1 + max((rows for rows in SAMPLED_ROWS if rows < sample), default=0)
 
 
 @lru_cache(maxsize=256)
@@ -217,7 +228,7 @@ def space(product: Product, batch: Sequence[Schedule], cpu: Cpu) -> np.ndarray:
 def _keeps_cores_busy(product: Product, tile: Schedule, table: np.ndarray, cpu: Cpu) -> np.ndarray:
     """Which schedules use as many cores at the bottom of a range of rows as at its sample, or cannot be narrower."""
     m, task_rows, panels = product.extent(product.rows), *(table[:, _CHOICES.index(c)] for c in ("task_rows", "panels"))
-    fewest = 1 + max((rows for rows in SAMPLED_ROWS if rows < m), default=0) if product.symbolic else m
+    fewest = _fewest_rows(m) if product.symbolic else m
     across = product.extent(product.batch) * np.ceil(ceil_div(product.strips, tile.vectors) / panels)
     at_bottom, at_sample = (np.minimum(across * np.ceil(rows / task_rows), cpu.cores) for rows in (fewest, m))
     return np.asarray((at_bottom == at_sample) | (panels == panels.min()))
@@ -299,15 +310,18 @@ def candidates(product: Product, table: np.ndarray, cpu: Cpu) -> Candidates:
     compute += stages_rows * column_blocks * m * k / cpu.lanes * product.row_stage_cycles
     evicted = np.maximum(1 - _uncrowded_rows(product, cpu) / rows, 0) * (1 - stages_rows)  # Fetched again at each step.
     compute += evicted * all_panels * m * _steps(product) * line / cpu.levels[1].bandwidth
+    nbytes = footprint_bits(product.nest.accesses[W : W + 1], product.nest.extents) / 8  # Windows share lines.
     if not product.is_packed:
         lines = all_panels * k * np.ceil(vectors * cpu.family.vector_bytes / line)
         compute += (m > rows) * row_blocks * lines  # Each is prefetched.
         # A tile asks for its share of a later panel at once, and waits for all that the core cannot have on its way.
         burst = depth * vectors * cpu.family.vector_bytes / np.ceil(task_rows / rows)
         waited = np.maximum(1 - _PENDING_LINES * line / burst, 0)
-        nbytes = footprint_bits(product.nest.accesses[W : W + 1], product.nest.extents) / 8  # Windows share lines.
         source = cpu.levels[-2 if nbytes < usable_bytes(cpu.levels[-2]) else -1]
         compute += waited * nbytes / product.extent(product.batch) * cpu.cores / source.bandwidth
+    else:  # The strips that a task has too few tiles to prefetch are waited for.
+        unfetched = 1 - np.minimum(_streams(m, rows, vectors, task_rows), 1)
+        compute += unfetched * nbytes / product.extent(product.batch) * cpu.cores / cpu.levels[-1].bandwidth
     compute += m * product.strips * product.finish_cycles
     # Blocks are made of whole panels, so the busiest core may have one more than its share.
     own_tasks = np.ceil(product.extent(product.batch) * row_blocks * column_blocks / cpu.cores)
@@ -365,6 +379,13 @@ def _steps(product: Product) -> float:
     return product.extent(product.depth) / product.instruction.depth
 
 
+def has_exact_remainder(product: Product, tile: Schedule, streams: bool) -> bool:
+    """Whether the rows that whole tiles leave take a single one, since a second would read or decode w again."""
+    if not product.is_packed:
+        return streams and tile.rows <= FEW_ROWS
+    return streams or bool(product.decode and not tile.staged)
+
+
 def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
     """The cycles of one batch's inner loops under a register tile, with its operands always at hand."""
     instruction, encoding, rows, vectors = product.instruction, product.encoding, tile.rows, tile.vectors
@@ -372,6 +393,11 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
 
     def through_depth(size: int) -> float:
         time = _steps(product) * step_cycles(size, vectors, instruction, decode, cpu)
+        if (
+            decode
+            and product.unit / instruction.depth * vectors * (decode + size * instruction.operations) > _LONGEST_LOOP
+        ):
+            time *= _FETCH_DRAG
         if encoding and product.segment:  # Each segment's sums are converted, scaled and added to the totals.
             scaled = min(size, m)
             in_scratch = 0 if tile.holds_totals else scaled * vectors
@@ -389,7 +415,7 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
         return (even[0] * through_depth(rows) + even[1] * through_depth(rows - 1)) * ceil_div(product.strips, vectors)
     whole, rest = divmod(round_up(m, height), rows)
     time = whole * through_depth(rows)
-    for bands in row_tiles(rows // height, streams=m <= rows)[1:]:
+    for bands in row_tiles(rows // height, has_exact_remainder(product, tile, streams=m <= rows))[1:]:
         count, rest = divmod(rest, bands * height)
         time += through_depth(bands * height) if count else 0
     return time * ceil_div(product.strips, vectors)

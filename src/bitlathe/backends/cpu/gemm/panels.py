@@ -29,6 +29,7 @@ from bitlathe.schedule.loops import is_multiple
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
 
+_STAGING_DRAG: Final = 1.45  # Nothing is fetched while a packed panel is decoded into scratch. Measured on Zen 3.
 _LONGEST_STEPS: Final = 32  # That are unrolled. More would overflow a core's cache of decoded instructions.
 
 
@@ -261,7 +262,7 @@ class PackedPanels(Panels):
         share = shared * self.stepper.depth / (segment or min(packing.group, _LONGEST_STEPS))
         applying = 0 if segment else len(packing.parts)
         decode = vectors * (packing.recipe.operations(self.stepper) + applying + share + is_interleaved)
-        return PanelCosts(decode, cycles(decode + vectors, 2 * vectors, 0, self.cpu))
+        return PanelCosts(decode, _STAGING_DRAG * cycles(decode + vectors, 2 * vectors, 0, self.cpu))
 
     def stored_strip(self, batch: Expr, strip: Expr) -> Expr:
         """Where a strip of one batch lies in the weight."""

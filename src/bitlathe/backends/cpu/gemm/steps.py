@@ -1,6 +1,6 @@
 """The contraction template's loops: along a block of the sum, and over the register tiles of some rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
@@ -83,17 +83,20 @@ class Steps:
 
 
 def register_tiles(
-    k: Builder, count: Expr, rows: int, unit: int = 1, streams: bool = False
+    k: Builder, count: Expr, rows: int, unit: int = 1, remainders: Container[int] | None = None
 ) -> Iterator[tuple[Expr, int]]:
-    """Cover `count` rows, a multiple of `unit`, with tiles of `rows` and smaller ones: each's first row and size."""
-    whole, *smaller = (size * unit for size in row_tiles(rows // unit, streams))
+    """Cover `count` rows, a multiple of `unit`, with tiles of `rows` and smaller ones: each's first row and size.
+
+    If the `remainders` that can occur are given, each has a tile of its own.
+    """
+    whole, *smaller = (size * unit for size in row_tiles(rows // unit, remainders is not None))
     for tile in k.serial(count // whole, "tile"):
         yield tile * whole, whole
     left = count % whole
-    for size in smaller:
-        with k.when(left >= size):
+    for size in (size for size in smaller if remainders is None or size in remainders):
+        with k.when(left >= size if remainders is None else left.equals(size)):
             yield k.let("row", count - left), size
-        left %= size
+        left = left % size if remainders is None else left
 
 
 def step_columns(stepper: Instruction) -> int:

@@ -18,7 +18,15 @@ from dataclasses import dataclass
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.cost import even_tiles
-from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, fewest_panels, solve, solve_ranges, table_of
+from bitlathe.backends.cpu.gemm.cost import (
+    Schedule,
+    candidates,
+    fewest_panels,
+    has_exact_remainder,
+    solve,
+    solve_ranges,
+    table_of,
+)
 from bitlathe.backends.cpu.gemm.prefetch import Prefetcher
 from bitlathe.backends.cpu.gemm.register_tile import Accumulators, RegisterTile, Rows, TaskLoops
 from bitlathe.backends.cpu.gemm.results import Results
@@ -62,7 +70,8 @@ class Gemm:
         k, c, views = Builder(), self.contraction, views_of(self.contraction, cpu)
         # Each batch of a grouped product picks for itself.
         own_rows = Var("rows", i64, Interval(0, bounds(c.rows.size).high)) if c.ragged else None
-        *smaller, largest = variants = [_Variant(k, views[each.view], each, own_rows) for each in schedules]
+        ranges = zip(schedules, (1, *((each.up_to or 0) + 1 for each in schedules)), strict=False)
+        *smaller, largest = variants = [_Variant(k, views[each.view], each, own_rows, least) for each, least in ranges]
 
         def branches() -> Iterator[_Variant]:
             with ExitStack() as other_branches:
@@ -119,10 +128,10 @@ class Gemm:
 
 
 class _Variant:
-    """The template under one schedule."""
+    """The template under one schedule, for at least so many rows."""
 
-    def __init__(self, k: Builder, view: View, schedule: Schedule, own_rows: Expr | None) -> None:
-        self.k, self.view, self.c, self.schedule = k, view, view.c, schedule
+    def __init__(self, k: Builder, view: View, schedule: Schedule, own_rows: Expr | None, least: int) -> None:
+        self.k, self.view, self.c, self.schedule, self.least = k, view, view.c, schedule, least
         self.steps, (self.x_tile, self.w_tile) = view.steps(k, schedule), view.tiles(schedule, {})
         self.loops = TaskLoops(self.steps, view, schedule, self.x_tile, self.w_tile)
         self.prefetcher = Prefetcher(self.steps, view, schedule)
@@ -210,7 +219,10 @@ class _Variant:
         """Each one's first row and size."""
         k, size, height = self.k, self.schedule.rows, self.instruction.height
         if self.even is None:
-            yield from register_tiles(k, round_up(rows, height), size, height, self.schedule.streams)
+            counts = range(self.least, (self.schedule.up_to or self.least + size) + 1)
+            remainders = {round_up(count, height) % size for count in counts}
+            is_exact = has_exact_remainder(self.view.product({}), self.schedule, self.schedule.streams)
+            yield from register_tiles(k, round_up(rows, height), size, height, remainders if is_exact else None)
             return
         short = k.let("short", -rows % size) if self.even[1] else lift(0)
         whole = k.let("whole", ceil_div(rows, size) - short)
