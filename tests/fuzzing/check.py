@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.decode.packing import pack
 from bitlathe.graph.pipeline import Lowering
+from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.sizes import shape_of
 from tests.fuzzing.formats import as_multiplied, random_weight
 from tests.fuzzing.guards import Guards, guarding

@@ -3,7 +3,6 @@
 import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import decode
 from bitlathe.formats.names import weight_format
 from bitlathe.graph.graph import Graph
@@ -14,6 +13,7 @@ from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, Size, exp, lift, select
 from bitlathe.ir.types import f32, i64
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
 from tests.support.gpus import GPU_TARGETS

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.folder import Folder
-from bitlathe.decode.packing import pack
 from bitlathe.errors import ShapeError
 from bitlathe.formats.format import F32
 from bitlathe.graph.fusion.grouping import form_groups
@@ -22,6 +21,7 @@ from bitlathe.llm.models import read_architecture
 from bitlathe.llm.network import Network
 from bitlathe.llm.precision import Precision
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.targets.host import host
 from tests.support.arrays import guarded, normal
 from tests.support.sampling import for_all

@@ -58,7 +58,7 @@ def loaded(tmp_path_factory):
 
     @cache
     def llm(name, draft):
-        """As its own draft model it runs in int4, so that some guesses are right and some wrong."""
+        """As its own draft model it runs in 6 bits, so that some guesses are right and some wrong."""
         llm = bl.LLM(saved(name), draft=saved(name) if draft == "model" else draft, threads=1)
         if model := getattr(drafter_of(llm), "model", None):
             model.cost.of_rows, model.cost.of_attention = lambda rows: 0, lambda length: (0, 0)

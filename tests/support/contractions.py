@@ -7,7 +7,6 @@ import numpy as np
 from bitlathe.backends.cpu.encode import EncodeKernel
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.registry import backend_for
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.frontends.einsum import einsum_graph, signature
@@ -20,6 +19,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Size
 from bitlathe.ir.types import f32
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from tests.support.arrays import normal
 
 

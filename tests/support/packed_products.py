@@ -6,7 +6,6 @@ import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.cpu.activations import derive_layout
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import decode, spread
 from bitlathe.formats.elements import code_values
 from bitlathe.graph.graph import Graph
@@ -15,6 +14,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from tests.support.arrays import guarded, normal
 from tests.support.lowering import packing_of
 

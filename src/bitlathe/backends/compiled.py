@@ -11,6 +11,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.constants import is_static
 from bitlathe.graph.pipeline import PLAIN, Lowering, lower
+from bitlathe.graph.plan_cache import cached_plan
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.progress import Progress, silent
 from bitlathe.runtime.device import Stream
@@ -25,9 +26,13 @@ def compile_graph(
 ) -> "Compiled":
     """Unless `given.constants` is None, `prepare` the result with their arrays before calling it."""
     backend = backend_for(target)
-    plan = lower(graph, backend, given, name)
+    plan = (cached_plan if given.is_cached and not backend.device else lower)(graph, backend, given, name)
     decoders = {weight: decoder for weight, decoder in plan.weights.items() if weight not in plan.stages.weights}
-    unfolded = cache(partial(compile_graph, graph, name, target, replace(given, decoders=decoders, folds_scales=False)))
+    unfolded = cache(
+        partial(
+            compile_graph, graph, name, target, replace(given, decoders=decoders, folds_scales=False, is_cached=False)
+        )
+    )
     compiled = Compiled(backend.program(plan, progress), decoders, early := Preparation(plan, backend), unfolded)
     if early.results and given.constants is None:  # They are made from indices alone, as a mask is.
         compiled.prepare({})

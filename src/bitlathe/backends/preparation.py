@@ -6,7 +6,6 @@ import numpy as np
 
 from bitlathe.backends.shared_constants import derivation_of, producers_of
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.graph import Graph
@@ -17,6 +16,7 @@ from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer
 from bitlathe.progress import silent
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Arrays, Program

@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import statistics
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.engine import Engine
+from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.speculation.sources import NONE, Drafting
 from bitlathe.llm.timing import answer_rate, decode_rate, prompt_rate
 
@@ -42,15 +44,17 @@ def bench(
         lines = [
             f"{batcher.runner.weight_bytes / 1e6:.1f} MB of weights, {engine.target.name}, {engine.threads} threads"
         ]
-        measures = {
+        measures: dict[str, Callable[[], float]] = {
             f"prompt of {prompt_tokens}": partial(prompt_rate, batcher, prompt_tokens),
             f"decode of {decode_tokens}": partial(decode_rate, batcher, decode_tokens),
         }
         if draft != NONE:  # Random tokens are followed by repetitions, which would flatter any draft.
             tokenizer, messages = engine.tokenizer, [{"role": "user", "content": text}]
             prompt = tokenizer.encode_chat(messages) if tokenizer.template.exists else tokenizer.encode(text)
-            answer = partial(answer_rate, batcher, engine.checked_tokens(prompt), decode_tokens, engine.end_tokens)
-            measures["answer with drafts"] = answer
+            start = partial(
+                batcher.continuation, engine.checked_tokens(prompt), Sampling(decode_tokens), engine.end_tokens
+            )
+            measures["answer with drafts"] = lambda: answer_rate(batcher, start())
         for name, measure in measures.items():
             rates = []
             for done in range(repeat + 1):  # The first run warms up.

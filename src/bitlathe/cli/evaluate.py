@@ -15,7 +15,6 @@ from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.batcher import Batcher
-from bitlathe.llm.calibration.quantize import check_request, save_quantised
 from bitlathe.llm.corpus import windows_of
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.evaluation import Evaluation
@@ -42,6 +41,8 @@ def evaluate(
     cache: options.Cache = None,
 ) -> None:
     """Measure perplexity and the distance from the unquantised model, beside size and speed."""
+    from bitlathe.llm.calibration.quantize import check_request  # The other commands start faster without it.
+
     choices = options.split_weights(weights) or [[]] * bool(reference or head or activations or cache)
     precisions = {
         ",".join(items) or model: options.precision_of(items, head, activations, method, cache) for items in choices
@@ -83,6 +84,8 @@ def batcher_of(
     model: str, engine: Engine, precision: Precision, text: Path | None, progress: Progress
 ) -> Iterator[Batcher]:
     """The batcher to score. A calibrated model is saved and loaded again, so that it is what `quantize` would write."""
+    from bitlathe.llm.calibration.quantize import save_quantised  # The other commands start faster without it.
+
     if text is None:
         yield engine.batcher(precision)
         return

@@ -7,7 +7,6 @@ import typer
 
 from bitlathe.cli import options
 from bitlathe.cli.status import Status
-from bitlathe.llm.calibration.quantize import quantize_model
 from bitlathe.quantisers.encoder import checked_method
 
 
@@ -30,6 +29,8 @@ def quantize(
     ] = False,
 ) -> None:
     """Save a model at a size or in other formats, as safetensors that any machine can load."""
+    from bitlathe.llm.calibration.quantize import quantize_model  # The other commands start faster without it.
+
     with Status() as status:
         size = quantize_model(
             model,

@@ -3,10 +3,10 @@
 import sys
 import threading
 import time
-from typing import Final, Self
+from typing import TYPE_CHECKING, Final, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _QUIET_SECONDS: Final = 0.75
 _TICK_SECONDS: Final = 0.1
@@ -52,13 +52,17 @@ class Status:
     def _draw(self) -> None:
         if self._closed.wait(_QUIET_SECONDS):
             return
+        from rich.console import Console  # Only now, since a quick start has no use for it.
+
         console = Console(stderr=True)
         if console.is_interactive:
             self._draw_bar(console)
         else:
             self._print_lines()
 
-    def _draw_bar(self, console: Console) -> None:
+    def _draw_bar(self, console: "Console") -> None:
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
         label = TextColumn("{task.description}", markup=False)
         columns = (
             SpinnerColumn(),

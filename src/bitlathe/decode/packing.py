@@ -29,7 +29,6 @@ from bitlathe.formats.codebooks import RUN, STREAM_ORDER, Codebook, Radix, Trell
 from bitlathe.formats.codec import Array, Encoded, code_type, encoded_as
 from bitlathe.formats.elements import Element, Float
 from bitlathe.formats.format import Format, Shape
-from bitlathe.formats.rounding import nearest_codes
 from bitlathe.ir.expr import Expr, ceil_div, round_up
 from bitlathe.ir.layout import VECTOR_ORDER, Axis, Layout, spatial
 from bitlathe.ir.tile import Tile
@@ -127,24 +126,35 @@ class Packing(Storage):
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape) -> Packing:
-    """Pack a matrix in the recipe's layout, padded to multiples of the `granule`."""
+def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape, spares: bool = False) -> Packing:
+    """Pack a matrix in the recipe's layout, padded to multiples of the `granule`.
+
+    If it `spares` bits, a scale of 5 to 7 takes a whole byte, from which it is decoded in half the operations.
+    """
     vector = spatial(recipe.layout.shape[0], 1) if recipe.in_words else recipe.layout
-    own = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, vector, granule, recipe.in_words)
+    own = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, vector, spares, granule, recipe.in_words)
     return Packing(own.shape, own.tile, own.sharing, own.parts, own.in_words, recipe)
 
 
 def _storage(
-    shape: Shape, least: Shape, format: Format, vector: Layout, granule: Shape = (1, 1), in_words: bool = False
+    shape: Shape,
+    least: Shape,
+    format: Format,
+    vector: Layout,
+    spares: bool,
+    granule: Shape | None = None,
+    in_words: bool = False,
 ) -> Storage:
-    span = _span(format.element, vector, round_up(least[1], granule[1]), granule[1], in_words)
+    """Only a weight itself has a `granule`, and not its parts."""
+    is_bytewise, granule = spares and not granule and format.element.bits > 4, granule or (1, 1)
+    span = 1 if is_bytewise else _span(format.element, vector, round_up(least[1], granule[1]), granule[1], in_words)
     layout = spatial(1, span // vector.shape[1], axis=Axis.FIELD) * vector
     tile = Tile(least, format).pad(*map(math.lcm, granule, layout.shape)).map(layout)
     sides = zip(format.block(shape), shape, tile.shape, strict=True)
     height, width = (side if side < extent else padded for side, extent, padded in sides)
     covering = ceil_div(tile.shape[0], height), ceil_div(tile.shape[1], width)
     shared = spatial(layout.shape[0] if height == 1 else 1, 1)
-    parts = {role: _storage(format.part_shape(shape), covering, p, shared) for role, p in format.parts.items()}
+    parts = {role: _storage(format.part_shape(shape), covering, p, shared, spares) for role, p in format.parts.items()}
     return Storage(shape, tile, (height, width), tuple(parts.items()), in_words)
 
 
@@ -164,38 +174,8 @@ def _span(element: Element, vector: Layout, columns: int, granule: int, in_words
     return next(span for span in spans if row_bits(span) <= 1.002 * min(map(row_bits, spans)))
 
 
-def pack(planes: tuple[Array, ...], encoded: Encoded, packing: Packing, first_row: int = 0) -> None:
-    """Write a weight, or one of its pieces, into its planes. Those start as zeros, which is padding enough."""
-    for array, plane, blocks in zip(planes, packing.planes, _packed(encoded, packing), strict=True):
-        strip = first_row // plane.covers[0]
-        array[strip : strip + len(blocks)] = blocks
-
-
 def unpack(planes: tuple[Array, ...], packing: Packing) -> Encoded:
     return _unpacked(iter(planes), packing)
-
-
-def _packed(encoded: Encoded, storage: Storage) -> Iterator[Array]:
-    element, plane, strips = storage.format.element, storage.planes[0], ceil_div(encoded.shape[0], storage.lanes)
-    codes, shape = encoded.codes, (strips * storage.lanes, storage.tile.shape[1] // element.size)
-    if codes.shape != shape:  # The code nearest zero stays finite under any scale.
-        is_number = element.is_scalar and not element.is_wide
-        codes = np.full(shape, nearest_codes(np.zeros(1, np.float32), element) if is_number else 0, codes.dtype)
-        codes[: len(encoded.codes), : encoded.codes.shape[1]] = encoded.codes
-    fields = _in_memory_order(codes.view(plane.dtype.numpy) if element.is_wide else as_packed(codes, element), storage)
-    fields = fields.reshape(strips, plane.shape[1], storage.fields, plane.shape[3])
-    if isinstance(element, Radix):
-        yield element.joined(fields.swapaxes(2, 3)).swapaxes(2, 3)
-    elif element.bits == plane.dtype.bits:
-        yield fields
-    else:
-        blocks = np.zeros((strips, *plane.shape[1:]), plane.dtype.numpy)
-        for field, vector, shift in _pieces_of_fields(storage):
-            own = fields[:, :, field].astype(blocks.dtype, copy=False)
-            blocks[:, :, vector] |= own << shift if shift >= 0 else own >> -shift
-        yield blocks
-    for role, part in storage.parts:
-        yield from _packed(encoded.parts[role], part)
 
 
 def _unpacked(arrays: Iterator[Array], storage: Storage) -> Encoded:
@@ -204,12 +184,12 @@ def _unpacked(arrays: Iterator[Array], storage: Storage) -> Encoded:
         fields = element.split(fields.swapaxes(2, 3))[..., : storage.fields].swapaxes(2, 3)
     elif element.bits < 8 * fields.itemsize:
         blocks, fields = fields, np.zeros((*fields.shape[:2], storage.fields, fields.shape[3]), fields.dtype)
-        for field, vector, shift in _pieces_of_fields(storage):
+        for field, vector, shift in pieces_of_fields(storage):
             fields[:, :, field] |= blocks[:, :, vector] >> shift if shift >= 0 else blocks[:, :, vector] << -shift
         fields &= (1 << element.bits) - 1
     shape = storage.tile.shape[0], storage.tile.shape[1] // element.size
     codes = np.empty(shape, fields.dtype if element.is_wide else code_type(element))
-    in_memory = _in_memory_order(codes, storage)
+    in_memory = in_memory_order(codes, storage)
     in_memory[...] = fields.reshape(in_memory.shape)
     codes = as_packed(codes[:rows, : element.code_count(columns)], element, inverse=True)
     codes = codes.view(element.numpy) if isinstance(element, Float) and element.is_wide else codes
@@ -229,7 +209,7 @@ def as_packed(codes: Codes, element: Element, inverse: bool = False) -> Codes:
     return codes
 
 
-def _pieces_of_fields(storage: Storage) -> Iterator[tuple[int, int, int]]:
+def pieces_of_fields(storage: Storage) -> Iterator[tuple[int, int, int]]:
     """Each field with each vector that holds some of it, and where it starts in that one's bytes or words."""
     element, unit = storage.format.element, storage.planes[0].dtype.bits
     order = STREAM_ORDER.tolist() if storage.in_words and isinstance(element, Trellis) else range(storage.fields)
@@ -238,7 +218,7 @@ def _pieces_of_fields(storage: Storage) -> Iterator[tuple[int, int, int]]:
             yield field, vector, place * element.bits - unit * vector
 
 
-def _in_memory_order(codes: Array, storage: Storage) -> Array:
+def in_memory_order(codes: Array, storage: Storage) -> Array:
     """A view of whole strips, with an axis for the strip, the block and each digit, fields first."""
     layout = storage.tile.layout
     if storage.in_words:  # Its one digit along a row counts values, and here there are codes.

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import Packing, pack, unpack
+from bitlathe.decode.packing import Packing, unpack
 from bitlathe.errors import ShapeError
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.elements import whole
@@ -20,6 +20,7 @@ from bitlathe.frontends.dlpack import gpu_of
 from bitlathe.frontends.under_torch import opaque
 from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.quantisers.encoder import Method, checked_method, encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.device import Device, DeviceArray, Stream
 from bitlathe.runtime.memory import ALIGNMENT, allocate
 from bitlathe.targets.cpu import Cpu

@@ -40,6 +40,7 @@ class Lowering:
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
     merges_weights: bool = False  # Whether the caller can pack a `MergedWeight` in the place of its own weights.
     folds_scales: bool = True  # As for batch norm. A scaled weight may overflow where the result would not.
+    is_cached: bool = False  # Whether the plan is worth keeping on disk, as a whole model's is.
     runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -29,7 +29,7 @@ class Plan:
     """A graph as kernels: all that running, explaining and exporting start from."""
 
     # By digest, with its parameters. Groups of one structure, such as a model's layers, are compiled once.
-    groups: dict[str, tuple[Group, tuple[Parameter, ...]]]
+    groups: Mapping[str, tuple[Group, tuple[Parameter, ...]]]
     waves: list[list[Fingerprint]]  # Each step's kernel and arguments. Those of a wave do not depend on each other.
     regions: list[list[Buffer]]  # Temporaries that share their memory.
     steps: list[Group]  # In program order.

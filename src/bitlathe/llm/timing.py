@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.continuation import Continuation
 from bitlathe.llm.sampling import Sampling
 
 
@@ -28,11 +29,10 @@ def decode_rate(batcher: Batcher, count: int, depth: int = 0, sequences: int = 1
     return (sum(len(sequence.tokens) for sequence in decoding) - before) / (time.perf_counter() - start)
 
 
-def answer_rate(batcher: Batcher, prompt: list[int], count: int, end_tokens: frozenset[int]) -> float:
-    """Tokens per second of a greedy answer of at most `count`, after the first. Drafts make it depend on the text."""
-    sequence = batcher.continuation(prompt, Sampling(count), end_tokens)
+def answer_rate(batcher: Batcher, sequence: Continuation) -> float:
+    """Tokens per second after a sequence's first. With drafts, it depends on the text."""
     with batcher.serving([sequence]):
-        while len(sequence.tokens) == len(prompt) and not sequence.is_complete:
+        while len(sequence.tokens) == sequence.prompt_length and not sequence.is_complete:
             batcher.step()
         before, start = len(sequence.tokens), time.perf_counter()
         while not sequence.is_complete:

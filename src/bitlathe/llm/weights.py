@@ -14,7 +14,6 @@ from bitlathe.checkpoints.assemble import as_matrix
 from bitlathe.checkpoints.gathered import read_rows, rows_together
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
 from bitlathe.formats.format import Format
 from bitlathe.graph.passes.merge_products import MergedWeight
@@ -23,10 +22,11 @@ from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.llm.network import Network
 from bitlathe.progress import Progress, side_by_side
 from bitlathe.quantisers.encoder import Method, encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.runtime import cache
 from bitlathe.runtime.memory import ALIGNMENT
 
-OF_MODEL: Final = Lowering(merges_weights=True)  # `load_weights` packs whatever the plan asks for.
+OF_MODEL: Final = Lowering(merges_weights=True, is_cached=True)  # `load_weights` packs whatever the plan asks for.
 
 
 def in_format(name: str, stored: Stored, format: Format, method: Method | None) -> Stored:

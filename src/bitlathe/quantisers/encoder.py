@@ -19,7 +19,9 @@ from bitlathe.quantisers.spread import block_sums, spread_fits
 
 Method: TypeAlias = Literal["nearest", "search"]
 
-_CHUNK_ELEMENTS: Final = 1 << 18  # The working arrays stay in cache, and threads seldom wait for Python's lock.
+# The working arrays stay in cache, and threads seldom wait for Python's lock. Rows that were a power of two apart would
+# share the cache's sets.
+_CHUNK_ELEMENTS: Final = 250_000
 _F32: Final = Float(8, 23)
 
 

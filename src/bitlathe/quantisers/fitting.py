@@ -11,10 +11,10 @@ import numpy as np
 from bitlathe.formats.codec import Array
 from bitlathe.formats.elements import E8M0
 from bitlathe.formats.format import Format
-from bitlathe.formats.rounding import is_signed, levels_of, nearest_values
+from bitlathe.formats.rounding import is_signed, levels_of
+from bitlathe.quantisers.stretches import fit_stretches
 
 _STRETCHES: Final = 12  # Tried for each block.
-_NOISE: Final = 2e-6  # Gains are known to about this share of a block's energy, so a fit that near stays.
 
 
 class Fit(NamedTuple):
@@ -65,42 +65,10 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
     x = blocks / unit.astype(np.float32)
     if format.minimum:
         x -= taken.astype(np.float32)
-    weighted, count = weights * x, weights.sum(axis=0)
-    sum_x, energy = weighted.sum(axis=0), _dot(weighted, x)
-
-    # From here on, an array has a row for each stretch. Only the sums take passes over the blocks.
-    stretches = np.array([1, *_stretches(format, len(x))])[:, None]
-    shifts = np.full(stretches.shape, middle, np.float32)
-    if format.zero:
-        shifts = _nearest_zero(middle - centre * stretches, format.zero)
-    (xq, qq, sum_q), q = np.empty((3, len(stretches), len(unit)), x.dtype), np.empty_like(x)
-    for row, (stretch, shift) in enumerate(zip(stretches.astype(np.float32), shifts, strict=True)):
-        np.multiply(x, stretch, out=q)
-        if has_shift:
-            q += shift
-        q = nearest_values(q, format.element, may_overwrite=True)
-        if has_shift:
-            q -= shift
-        xq[row], qq[row] = _dot(weighted, q), _dot(weights, q, q)
-        if format.minimum:
-            sum_q[row] = (weights * q).sum(axis=0)
-        if row == 0:
-            error = _dot(weights, misses := x - q, misses)
-
-    slope, intercept = xq / qq, 0
-    if format.minimum:
-        slope = (xq - sum_x * sum_q / count) / (qq - sum_q * sum_q / count)
-        intercept = (sum_x - slope * sum_q) / count
-    gain, origin = slope * xq + intercept * sum_x, taken + intercept - slope * shifts
-    to_beat = np.where((error > _NOISE * energy) & (start.scale != 0), energy - error, np.inf)
-    better = (gain > to_beat) & (slope * stretches > 0)
-    if format.minimum and not is_signed(format.minimum):
-        better &= origin <= 0
-    best = np.where(better, gain, -np.inf).argmax(axis=0), np.arange(len(unit))
-    is_found = better[best]
-    return Fit(
-        np.where(is_found, slope[best], 1) * start.scale, np.where(is_found, origin[best], centre - middle) * unit
-    )
+    x, weights = (np.ascontiguousarray(each, np.float32) for each in (x, weights))
+    slope, origin = fit_stretches(x, weights, centre, [1, *_stretches(format, len(x))], format)
+    is_found = (slope != 0) & (start.scale != 0)
+    return Fit(np.where(is_found, slope, 1) * start.scale, np.where(is_found, taken + origin, centre - middle) * unit)
 
 
 def _stretches(format: Format, size: int) -> list[float]:
@@ -116,16 +84,6 @@ def _stretches(format: Format, size: int) -> list[float]:
     return [*stretches]
 
 
-def _nearest_zero(wanted: Array, format: Format) -> Array:
-    is_narrow = format.element.bits <= 8 and not format.is_scaled
-    return nearest_values(wanted.astype(np.float32), format.element) if is_narrow else wanted.astype(np.float32)
-
-
 def _binade(values: Array) -> Array:
     """floor(log2(|value|)), read from the exponent, since a logarithm may round up."""
     return np.where(values == 0, -1000, np.frexp(values)[1] - 1)
-
-
-def _dot(*factors: Array) -> Array:
-    """The sum down each column of the factors' product, in one pass."""
-    return np.asarray(np.einsum(",".join(["ij"] * len(factors)) + "->j", *factors))

@@ -42,6 +42,7 @@ class Family:
     vector_ports: int = 2
     loads_per_cycle: float = 2
     issue_width: int = 4
+    segment_cycles: int = 4  # A scaled segment's loop, its prefetches and the wait for its last sums.
     streams: int = 4  # The number of prefetched streams at which a core reads memory fastest.
     widest_panel: int = 4  # In vectors. A wider one saves no loads that matter, and its prefetches come in bursts.
     prefetch_bytes: int = 6144  # Bytes that must be on their way to cover memory's latency.

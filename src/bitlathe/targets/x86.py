@@ -172,7 +172,8 @@ AVX2: Final = Family(
     multiply_bytes=_multiply_bytes(8, "avx2.pmadd.ub.sw"),
     extracts_lanes=True,  # A Zen 3 takes twice as long to forward a vector's store to eight loads.
     vector_ports=3,
-    streams=2,  # Measured on Zen 3.
+    segment_cycles=7,  # Measured on Zen 3, like the next.
+    streams=2,
 )
 
 AVX_VNNI: Final = replace(

@@ -10,7 +10,6 @@ import bitlathe as bl
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.gpu.activations import derive_warp_layout
 from bitlathe.backends.gpu.gemm.cost import Problem, WorkPartition, partitions, solve, tilings
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.elements import code_values
 from bitlathe.formats.format import F32, TF32
@@ -21,6 +20,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32
 from bitlathe.quantisers.encoder import encode
+from bitlathe.quantisers.packer import pack
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import GPUS
 from tests.support.arrays import normal

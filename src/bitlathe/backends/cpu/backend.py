@@ -127,7 +127,7 @@ class CpuBackend(Backend):
         return packing_for(shape, format, self.cpu)
 
     def streaming_share(self, format: Format, rows: float = 1) -> float:
-        return streaming_share(format, self.cpu, rows)
+        return streaming_share(format, self.activations_for(format), self.cpu, rows)
 
     def activations_for(self, weight: Format) -> Format:
         """Rotated inputs have no outliers, and can spare a bit if that lets 16-bit sums last a whole group."""
@@ -169,8 +169,10 @@ class CpuBackend(Backend):
         return findings_of(group, calls, sizes, self.cpu)
 
     def program(self, plan: Plan, progress: Progress) -> Program:
-        builders = {digest: partial(build_kernel, *group, self.cpu) for digest, group in plan.groups.items()}
-        kernels = load_kernels(builders, self.cpu, progress)
+        def build(digest: str) -> Kernel:
+            return build_kernel(*plan.groups[digest], self.cpu)
+
+        kernels = load_kernels({digest: partial(build, digest) for digest in plan.groups}, self.cpu, progress)
         launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]
         return CpuProgram(launches, plan.regions)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Final
 
 from bitlathe.decode.grid import BYTE_PEAK, Grid, grid_of, is_factored, longest_segment, xor_halves
-from bitlathe.decode.lanewise import fits_half, function_of
+from bitlathe.decode.lanewise import fits_half, function_of, reach_of
 from bitlathe.decode.packing import Packing, derive_packing
 from bitlathe.decode.recipe import BYTES_PER_LANE, Recipe, Route, fields_of
 from bitlathe.formats.codebooks import Codebook, Radix, Tables
@@ -30,7 +30,9 @@ def packing_for(shape: Shape, format: Format, cpu: Cpu) -> Packing:
     recipe, width = derive_recipe(format, cpu), format.block(shape)[1]
     step = BYTES_PER_LANE if not format.element.is_wide or recipe.instruction.depth > 1 else 1
     columns = width if width < shape[1] else cpu.family.unrolled_steps * step
-    return derive_packing(shape, format, recipe, (recipe.instruction.rows * cpu.family.widest_panel, columns))
+    return derive_packing(
+        shape, format, recipe, (recipe.instruction.rows * cpu.family.widest_panel, columns), spares=True
+    )
 
 
 @lru_cache(maxsize=256)
@@ -123,20 +125,26 @@ def _shifting_operations(step: int, bits: int, target: Cpu) -> float:
     return sum(5 if start + bits > 8 else (start > 0) + (bits < 8) for start in starts) / len(starts)
 
 
-def streaming_share(format: Format, target: Cpu, rows: float) -> float:
+def streaming_share(format: Format, activations: Format, target: Cpu, rows: float) -> float:
     """How many times as fast as memory delivers a weight so many rows can decode and multiply it."""
     recipe, shape = derive_recipe(format, target), (target.lanes, 1 << 12)
-    cycles = _cost(recipe, format, target, rows) / target.family.vector_ports
+    further = _multiplying(recipe, format, target, min(round(reach_of(activations)), BYTE_PEAK - 1)) if rows > 1 else 0
+    cycles = (_cost(recipe, format, target, rows=1) + (rows - 1) * further) / target.family.vector_ports
     nbytes = format.bits_per_element(shape) * BYTES_PER_LANE * target.lanes / 8
     return nbytes / (target.levels[-1].bandwidth / target.cores) / cycles
 
 
-def _cost(recipe: Recipe, format: Format, target: Cpu, rows: float = _TYPICAL_ROWS) -> float:
+def _cost(recipe: Recipe, format: Format, target: Cpu, rows: int = _TYPICAL_ROWS) -> float:
     instruction = recipe.instruction
-    multiplying = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
-    if recipe.grid and instruction.is_integer:
-        group = format.block((1, _TYPICAL_SEGMENT))[1]
-        segment = longest_segment(group, recipe.grid, instruction, BYTE_PEAK - 1)
-        multiplying += _SCALING_OPERATIONS * BYTES_PER_LANE / segment
-    operations = recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth + rows * multiplying
-    return operations * (1 if instruction.is_integer else _FLOAT_DRAG)
+    decoding = recipe.operations(instruction) * BYTES_PER_LANE / instruction.depth
+    return decoding * (1 if instruction.is_integer else _FLOAT_DRAG) + rows * _multiplying(recipe, format, target)
+
+
+def _multiplying(recipe: Recipe, format: Format, target: Cpu, activation_peak: int = BYTE_PEAK - 1) -> float:
+    """The operations of one row."""
+    instruction = recipe.instruction
+    operations = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
+    if not (recipe.grid and instruction.is_integer):
+        return operations * _FLOAT_DRAG
+    segment = longest_segment(format.block((1, _TYPICAL_SEGMENT))[1], recipe.grid, instruction, activation_peak)
+    return operations + _SCALING_OPERATIONS * BYTES_PER_LANE / segment

@@ -51,8 +51,9 @@ def _encoded(format: Format, planes: Iterator[Array]) -> Encoded:
 
 def _bits(field: Array, bits: int, run: int) -> Array:
     """Each `run` of bytes holds `run` codes in its bytes' lowest `bits`, the next `run` codes above them, and so on."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (field.reshape(len(field), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(field), -1)
+    field, runs = np.ascontiguousarray(field), np.dtype((np.void, run))  # NumPy is quick only along long axes.
+    planes = [(field >> shift & (1 << bits) - 1).view(runs) for shift in range(0, 8, bits)]
+    return np.stack(planes, axis=-1).view(np.uint8).reshape(len(field), -1)
 
 
 def _signed(field: Array) -> Array:

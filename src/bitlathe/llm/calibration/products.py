@@ -10,7 +10,6 @@ from threadpoolctl import ThreadpoolController
 
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.decode.decoder import Decoder
-from bitlathe.decode.packing import pack
 from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.format import F32
 from bitlathe.graph.graph import Graph
@@ -19,6 +18,7 @@ from bitlathe.ir.builder import array
 from bitlathe.ir.compute import scatter
 from bitlathe.ir.expr import Buffer, Size, lift
 from bitlathe.ir.types import f32
+from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.memory import allocate
 from bitlathe.runtime.program import Program
 from bitlathe.targets.host import host

@@ -10,7 +10,6 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.checkpoints.checkpoint import Checkpoint
 from bitlathe.checkpoints.locate import locate
 from bitlathe.errors import BitlatheError, ModelError
-from bitlathe.formats.names import weight_format
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.types import f32
@@ -31,7 +30,9 @@ from bitlathe.targets.nvidia import Gpu
 Draft: TypeAlias = str | os.PathLike[str] | None
 
 LOOKUP, NONE = "lookup", "none"
-_OF_DRAFT_MODEL: Final = weight_format("int4_g32")  # Its head's too, since a miss does no harm.
+_OF_DRAFT_MODEL: Final = Precision.parse(
+    "int6_g32", head="int6_g32"
+)  # With fewer bits, misses cost more than they save.
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,7 @@ class DraftSources:
             return None
         if self._model:
             stored = self._model.tensors.main_format()
-            precision = Precision() if stored and stored.is_scaled else Precision(_OF_DRAFT_MODEL, _OF_DRAFT_MODEL)
+            precision = Precision() if stored and stored.is_scaled else _OF_DRAFT_MODEL
             net, logits = build_network(read_architecture(self._model), self._model.tensors, precision, target)
             model = DraftModel(Runner(net, [logits], runner.threads, limits, progress), limits)
         elif head:

@@ -35,7 +35,6 @@ _FETCH_DRAG: Final = 1.2  # and is so many times slower. Measured on Zen 3.
 _INEFFICIENT: Final = 1.25  # A register tile whose arithmetic is so many times the fastest one's is not used.
 _ALIKE: Final = 1.01  # Arithmetic within this of the fastest is as good.
 _TILE_CYCLES: Final = 60  # Entering a register tile's loop, and leaving it by a branch that is hard to predict.
-_SEGMENT_CYCLES: Final = 7  # A scaled segment's loop, its prefetches and the wait for its last sums.
 _STORE_CYCLES: Final = 0.5  # A segment's stores of totals come in a burst, which arithmetic does not hide.
 _PENDING_LINES: Final = 16  # The cache lines that a core can be fetching at once.
 _PACKING_SPEED: Final = 4  # How many times faster a copy between caches is than one from memory.
@@ -408,7 +407,9 @@ def _tile_cycles(product: Product, tile: Schedule, cpu: Cpu) -> float:
             else:
                 operations += size * vectors * (height > 1)
             segments = product.extent(product.depth) / encoding.segment
-            time += segments * (cycles(operations, accesses, 0, cpu) + _SEGMENT_CYCLES + _STORE_CYCLES * in_scratch)
+            time += segments * (
+                cycles(operations, accesses, 0, cpu) + cpu.family.segment_cycles + _STORE_CYCLES * in_scratch
+            )
         return time
 
     if not product.symbolic and (even := even_tiles(m, rows, instruction)):
