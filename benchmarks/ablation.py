@@ -39,6 +39,7 @@ from bitlathe.ir.types import i16
 from bitlathe.llm import engine, weights
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.timing import decode_rate, prompt_rate
+from bitlathe.quantisers import packer
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_cpu
 from bitlathe.targets.instruction import Instruction
@@ -72,7 +73,7 @@ def without_derived_layouts() -> None:
     codes, operations = Decoder._codes, Recipe.operations
 
     def pack(planes: tuple[Array, ...], encoded: Encoded, layout: packing.Packing, first_row: int) -> None:
-        packing.pack(planes, encoded, layout, first_row)
+        packer.pack(planes, encoded, layout, first_row)
         strips = planes[0][first_row // layout.lanes : -(-(first_row + encoded.shape[0]) // layout.lanes)]
         strips[...] = strips.reshape(len(strips), -1, layout.lanes, BYTES_PER_LANE).swapaxes(1, 2).reshape(strips.shape)
 

@@ -5,7 +5,7 @@ import bisect
 import colorsys
 import inspect
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
@@ -40,7 +40,7 @@ CHATS: Final = (
     "Make me a weekly plan to start running.",
     "What is free will, and do we have it?",
 )
-_EDITS: Final = {
+_EDITS: Final[dict[Callable[..., object], str]] = {
     bisect.insort_left: "Rename the parameter a to items",
     colorsys.rgb_to_hls: "Rename maxc to largest and minc to smallest",
     colorsys.hsv_to_rgb: "Add type hints",

@@ -1,4 +1,4 @@
-"""Many sequences at once: the total rate beside llama-batched-bench, Python's share, and a long prompt's delay."""
+"""Many sequences at once: the total rate beside llama-batched-bench, overheads, and a long prompt's delay."""
 
 import argparse
 import os
@@ -18,6 +18,7 @@ from models import check_answer
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.llm.batcher import Batcher
+from bitlathe.llm.constraints import Constraint
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
@@ -25,13 +26,23 @@ from bitlathe.llm.sampling import Sampling
 from bitlathe.llm.timing import decode_rate, random_prompts
 from bitlathe.runtime.pool import shared_pool
 
-PARTS = ("rate", "python", "delay")
+PARTS = ("rate", "python", "constraints", "delay")
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "temperature 1": {"temperature": 1},
     "temperature 0.8, top-p 0.95": {"temperature": 0.8, "top_p": 0.95},
     "temperature 0.8, top-k 40": {"temperature": 0.8, "top_k": 40},
     "greedy, 5 logprobs": {"logprobs": 5},
+}
+_PERSON: dict[str, Any] = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "born": {"type": "integer"}, "life": {"type": "string"}},
+    "required": ["name", "born", "life"],
+}
+CONSTRAINTS = {
+    "any object": Constraint({"type": "object"}),
+    "a schema": Constraint({"type": "array", "items": _PERSON, "minItems": 9}),
+    "a regular expression": Constraint(regex=r"([A-Z][a-z]+( [a-z]+){3,12}\. ){20}"),
 }
 
 
@@ -91,6 +102,21 @@ def shares(engine: Engine, sampling: Sampling, sequences: int) -> str:
     return f"Python {1 - sum(seconds for _, seconds in calls) / total:.1%}, softmax {softmax / total:.1%}"
 
 
+def constraint_cost(engine: Engine, constraint: Constraint, steps: int) -> float:
+    """The share of its steps a second that a sequence loses. A free one is timed just before it."""
+    prompt = engine.tokenizer.encode_chat([{"role": "user", "content": "Describe ten famous scientists in JSON."}])
+    batcher, times = engine.load(), []
+    for each in (None, constraint):
+        (reply,), own = engine.replies([prompt], Sampling(2 * steps, ignore_eos=each is None), each), []
+        with batcher.serving([sequence := reply.sequence]):
+            while not sequence.is_complete:
+                start, is_single = time.perf_counter(), len(sequence.tokens) - sequence.computed == 1
+                batcher.step()
+                own += [time.perf_counter() - start] * is_single  # Forced tokens, which go together, are a gain.
+        times.append(statistics.mean(own))
+    return 1 - times[0] / times[1]
+
+
 def delays(batcher: Batcher, sequences: int, length: int) -> dict[str, float]:
     """The seconds between the tokens of streams, before a long prompt comes and while it is read."""
     streams = [batcher.continuation(prompt, Sampling(length)) for prompt in random_prompts(batcher, sequences, 1)]
@@ -130,6 +156,9 @@ def main() -> None:
     for name, options in SAMPLINGS.items() if "python" in arguments.only else ():
         sampling = Sampling(arguments.steps, seed=0, ignore_eos=True, **options)
         print(f"{name}: {shares(engine, sampling, sequences)}")
+    for name, constraint in CONSTRAINTS.items() if "constraints" in arguments.only else ():
+        costs = [constraint_cost(engine, constraint, arguments.steps) for _ in range(arguments.rounds)]
+        print(f"{name}: {statistics.median(costs):.1%} of the rate")
     if "delay" in arguments.only:
         for name, seconds in delays(batcher, sequences, arguments.long_prompt).items():
             print(f"{name}: {1000 * seconds:.0f} ms")

@@ -384,7 +384,8 @@ def request_bodies(folder):
 
     def read(case):
         order = parse_body(*case)
-        replies = asyncio.run(service.replies(order))
+        with service.admitting(order):
+            replies = asyncio.run(service.replies(order))
         json.dumps(order.writer(replies, "m", engine.tokenizer).whole([*engine.stream(replies)]), allow_nan=False)
 
     return make, read

@@ -57,7 +57,12 @@ def test_a_packed_weight_takes_its_nominal_bits(name, columns, target):
     if name == "tq1_0":  # As in GGUF, a block of 256 has four digits to spare.
         assert held == 256 * columns // 256 * 54
     else:
-        assert held <= 1.002 * packing.format.nbytes(256, columns)
+        spare_bits = sum(  # A group's scale, minimum or zero point of 5 to 7 bits takes a byte.
+            (8 - part.element.bits) * 256 * columns // packing.format.group
+            for part in packing.format.parts.values()
+            if 4 < part.element.bits < 8
+        )
+        assert held <= 1.002 * packing.format.nbytes(256, columns) + spare_bits // 8
 
 
 @for_all(

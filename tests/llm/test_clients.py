@@ -164,7 +164,8 @@ def test_anthropics_messages_whole_streamed_and_parsed(server, script):
     forced = messages.create(
         messages=HI, max_tokens=999, tool_choice={"type": "any", "disable_parallel_tool_use": True}, **request
     )
-    assert [Weather(**use.input) for use in forced.content]
+    (use,) = (block for block in forced.content if block.type != "thinking")
+    Weather(**use.input)
 
 
 def test_anthropics_errors_have_its_form(server):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import reduce
 
 import jsonschema
 import pydantic
@@ -79,6 +80,16 @@ def chain(length):
     return {"$defs": links | {f"d{length}": {"type": "null"}}, "allOf": [{"$ref": "#/$defs/d0"}, {"type": "null"}]}
 
 
+# Few references, each far down. Followed, they would overflow the stack.
+DEEP_CHAIN = {
+    "$defs": {
+        str(n): reduce(lambda inner, _: {"items": inner}, range(40), {"$ref": f"#/$defs/{(n + 1) % 99}"})
+        for n in range(99)
+    },
+    "$ref": "#/$defs/0",
+}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -90,7 +101,9 @@ def chain(length):
         ({"json_schema": "object"}, "Use a JSON object"),
         ({"json_schema": {"const": {1}}}, "is not JSON"),
         ({"json_schema": nested(30)}, "nested more than 48 deep"),
-        ({"json_schema": chain(1500)}, "1501 references"),
+        ({"json_schema": chain(1500)}, "over 1,000 keys"),
+        ({"json_schema": chain(600)}, "may nest over 1,000 deep"),
+        ({"json_schema": DEEP_CHAIN}, "may nest over 1,000 deep"),
         ({"json_schema": {"enum": [f"word {n}" for n in range(10_000)]}}, "bytes, but the limit is 100,000"),
         ({"regex": "(a"}, "cannot be followed"),
         ({"regex": "(" * 5000 + ")" * 5000}, "cannot be followed"),

@@ -24,7 +24,7 @@ OPTIONS = {"max_tokens": 80, "ignore_eos": True, "logprobs": 2}
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    return bl.LLM(tiny, "int4_g32", threads=1)
+    return bl.LLM(tiny, "int4_g32", threads=1, draft="none")  # Tests script its steps, a row for each.
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def is_clean(llm):
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 5}], ids=["greedy", "seeded"])
 def test_output_is_the_same_alone_batched_chunked_after_a_hit_and_after_preemption(sampling, tiny, steps):
-    options, llm = OPTIONS | sampling, bl.LLM(tiny, "int4_g32", threads=2)
+    options, llm = OPTIONS | sampling, bl.LLM(tiny, "int4_g32", threads=2, draft="none")
     alone = [llm.generate(prompt, **options) for prompt in PROMPTS]
     assert max(map(len, steps)) == 1 and len(steps) == 80 * len(PROMPTS) and len({*alone[0].tokens}) > 10
 

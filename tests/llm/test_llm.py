@@ -14,7 +14,8 @@ from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.sampler import Draw, choose
 from bitlathe.llm.sampling import Sampling
-from bitlathe.llm.tokenizer import TextStream, Tokenizer
+from bitlathe.llm.text_stream import TextStream
+from bitlathe.llm.tokenizer import Tokenizer
 from bitlathe.runtime import loader
 from tests.support.arrays import normal
 from tests.support.models import edit_json, edit_tensor, save_llama

@@ -121,7 +121,7 @@ def test_every_drafter_gives_the_tokens_of_plain_decoding(loaded, name, draft, p
 @pytest.mark.parametrize("name", ["qwen3_5_text", "gemma3_text"])
 def test_a_good_draft_model_saves_most_steps(loaded, name, monkeypatch):
     steps = steps_of(llm := loaded(name, "model"), monkeypatch)
-    tokens = llm.generate(PROMPT[::-1], max_tokens=100, ignore_eos=True).tokens
+    tokens = llm.generate(PROMPT[::-1], max_tokens=100, temperature=0.1, seed=0, ignore_eos=True).tokens
     drafted = sum(len(chunk.draft) for chunks in steps for chunk in chunks)
     assert len(steps) < 60 and drafted > len(tokens) - len(steps), "some guesses are kept, and some are not"
 

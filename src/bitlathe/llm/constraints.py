@@ -116,7 +116,8 @@ class Guide:
     def failure(self) -> BitlatheError | None:
         if not self._matcher.is_error():
             return None
-        reason = self._matcher.get_error().strip().partition("\n")[0]
+        line = self._matcher.get_error().strip().partition("\n")[0]
+        reason = re.sub(r"^at \d+\(\d+\): ", "", line)  # A place in our grammar, which the user never sees.
         return BitlatheError(f"the constraint cannot be followed: {reason:.300}. Mend or simplify it.")
 
     def masked(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ SUGGESTED: Final = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "repetition_window"),
 )
+_MOST_REPLIES: Final = 4096
 _MOST_CHANGE: Final = 100  # Of a logit, by one bias or penalty.
 
 
@@ -44,8 +45,8 @@ class Sampling:
                 object.__setattr__(self, name, int(value))  # NumPy's would wrap round.
             elif value is not None or name == "max_tokens":
                 raise _invalid(name, value, "a whole number, 0 or more")
-        if not (isinstance(self.n, Integral) and self.n > 0):
-            raise _invalid("n", self.n, "a whole number, 1 or more")
+        if not (isinstance(self.n, Integral) and 0 < self.n <= _MOST_REPLIES):
+            raise _invalid("n", self.n, f"a whole number from 1 to {_MOST_REPLIES}")
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise _invalid("temperature", self.temperature, "0 for greedy decoding, or a positive number")
         if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):

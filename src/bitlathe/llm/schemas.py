@@ -8,7 +8,8 @@ from bitlathe.errors import BitlatheError
 
 MOST_BYTES: Final = 100_000  # Of a schema, a regular expression or a list of choices.
 MOST_DEPTH: Final = 48  # Of a schema's nested objects and lists.
-_MOST_REFERENCES: Final = 1000  # The compiler follows them by recursion, on the native stack.
+_MOST_KEYS: Final = 1000  # Of one object. The time to compile its properties grows as their square.
+_MOST_FOLLOWED: Final = 1000  # Levels, through references. llguidance recurses, with 4 kB of native stack for each.
 
 _BY_NAME: Final = ("properties", "patternProperties", "$defs", "definitions")  # Their values' values are schemas.
 _NESTED: Final = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -25,17 +26,21 @@ def check_schema(schema: Any, name: str) -> None:
     if not isinstance(schema, Mapping):
         raise BitlatheError(f'{name} is {schema!r:.80}. Use a JSON object, such as {{"type": "object"}}.')
     level: list[Any] = [schema]
-    references = 0
-    for _ in range(MOST_DEPTH):
+    references, has_scopes = list[tuple[str, int]](), False
+    for depth in range(MOST_DEPTH):
         objects = [each for each in level if isinstance(each, Mapping)]
-        references += sum("$ref" in each for each in objects)
+        if any(len(each) > _MOST_KEYS for each in objects):
+            raise BitlatheError(f"{name} has an object with over {_MOST_KEYS:,} keys. Make it smaller.")
+        references += ((each["$ref"], depth) for each in objects if isinstance(each.get("$ref"), str))
+        has_scopes |= depth > 0 and any(isinstance(each.get(key), str) for each in objects for key in ("$id", "id"))
         lists = (*(each.values() for each in objects), *(each for each in level if isinstance(each, list | tuple)))
         if len(level := [inner for each in lists for inner in each]) > MOST_BYTES:
             raise BitlatheError(f"{name} has over {MOST_BYTES:,} values. Make it smaller.")
     if any(isinstance(each, Mapping | list | tuple) for each in level):
         raise BitlatheError(f"{name} is nested more than {MOST_DEPTH} deep. Flatten it, or use $ref for recursion.")
-    if references > _MOST_REFERENCES:
-        raise BitlatheError(f"{name} has {references} references, but the limit is {_MOST_REFERENCES}. Simplify it.")
+    # A path enters each definition at most once. In another scope, the same reference may name another.
+    if sum(depth for _, depth in (references if has_scopes else dict(references).items())) > _MOST_FOLLOWED:
+        raise BitlatheError(f"{name} has references that may nest over {_MOST_FOLLOWED:,} deep. Use fewer definitions.")
     check_size(schema, name)
 
 

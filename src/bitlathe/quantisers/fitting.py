@@ -65,7 +65,7 @@ def fit_search(blocks: Array, weights: Array, format: Format) -> Fit:
     x = blocks / unit.astype(np.float32)
     if format.minimum:
         x -= taken.astype(np.float32)
-    x, weights = (np.ascontiguousarray(each, np.float32) for each in (x, weights))
+    x, weights = np.ascontiguousarray(x, np.float32), np.ascontiguousarray(weights, np.float32)
     slope, origin = fit_stretches(x, weights, centre, [1, *_stretches(format, len(x))], format)
     is_found = (slope != 0) & (start.scale != 0)
     return Fit(np.where(is_found, slope, 1) * start.scale, np.where(is_found, taken + origin, centre - middle) * unit)

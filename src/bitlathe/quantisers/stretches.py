@@ -43,8 +43,8 @@ def fit_stretches(x: Array, weights: Array, centres: Array, stretches: Sequence[
     With a minimum, `x` is less each block's centre. The slope is 0 where nothing beats the first stretch, unfitted.
     """
     zero, least = format.zero, format.minimum
-    narrow = zero.element if zero and zero.element.bits <= 8 and not zero.is_scaled else zero and F32.element
-    search = _Search(format.element, narrow, bool(least), bool(least and is_signed(least)))
+    zeros = None if zero is None else zero.element if zero.element.bits <= 8 and not zero.is_scaled else F32.element
+    search = _Search(format.element, zeros, bool(least), bool(least and is_signed(least)))
     fits, inputs = np.empty((2, x.shape[1]), np.float32), (centres.astype(np.float32), np.array(stretches, np.float32))
     call(_kernel(search), (*x.shape, len(stretches), x, weights, *inputs, fits), threads=1)
     return fits
@@ -99,15 +99,15 @@ def _built(search: _Search, lanes: int) -> Kernel:
 
         for some in k.serial(ceil_div(tried, _TOGETHER), "some"):
             own = [k.let("stretch", stretches[minimum(some * _TOGETHER + at, tried - 1)]) for at in range(_TOGETHER)]
-            trials = [(stretch, shift_at(stretch), *sums(3)) for stretch in own]
+            trials = [(stretch, shift_at(stretch), sums(3)) for stretch in own]
             for x, weight in values():
-                for stretch, shift, xq, qq, sum_q in trials:
+                for stretch, shift, (xq, qq, sum_q) in trials:
                     weighted = k.let("weighted", weight * (q := level(x, stretch, shift)))
-                    for place, term in ((xq, weighted * x), (qq, weighted * q), (sum_q, weighted))[
-                        : 2 + search.has_minimum
-                    ]:
-                        k.store(place, term, Op.ADD)
-            for stretch, shift, xq, qq, sum_q in trials:
+                    k.store(xq, weighted * x, Op.ADD)
+                    k.store(qq, weighted * q, Op.ADD)
+                    if search.has_minimum:
+                        k.store(sum_q, weighted, Op.ADD)
+            for stretch, shift, (xq, qq, sum_q) in trials:
                 slope, intercept = xq / qq, lift(0, f32)
                 if search.has_minimum:
                     slope = (xq - sum_x * sum_q / total) / (qq - sum_q * sum_q / total)

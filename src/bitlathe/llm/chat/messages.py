@@ -20,7 +20,7 @@ def checked_messages(messages: Any) -> list[Message]:
     """They have no null values. A call's arguments are an object, and a tool's result has its tool's name."""
     if not isinstance(messages, list | tuple) or not messages:
         raise BitlatheError(f"messages must be a list of at least one message, such as {_EXAMPLE}.")
-    checked, names = [_checked_message(index, message) for index, message in enumerate(messages)], {}
+    checked, names = [_checked_message(index, message) for index, message in enumerate(messages)], dict[str, str]()
     for message in checked:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if message.get("tool_call_id") in names:

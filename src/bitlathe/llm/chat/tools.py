@@ -63,7 +63,7 @@ def _checked(index: int, tool: Any) -> dict[str, Any]:
     """Templates count on a description and on parameters."""
     match tool:
         case {"type": "function", "function": {"name": str(name), **rest}} if re.fullmatch(NAME, name):
-            parameters = rest.get("parameters") or _NO_PARAMETERS
+            parameters: Any = rest.get("parameters") or _NO_PARAMETERS
             check_schema(parameters, f"the schema of the tool {name}")
             description, parameters = rest.get("description") or "", {"type": "object", **parameters}
             return {"name": name, "description": description, "parameters": parameters, "strict": rest.get("strict")}

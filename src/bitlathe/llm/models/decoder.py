@@ -67,7 +67,7 @@ class Family:
         self.activation = self.read_activation()
         self.is_tied = config.flag("tie_word_embeddings", usual.get("tie_word_embeddings", False))
         self._ropes: dict[tuple[str, int], Rope] = {}
-        self.layer_types = self.read_layer_types() + [FULL] * self.may_have_head
+        self.layer_types = self.read_layer_types()
         self.layers = [self.layer(index) for index in range(self.depth)]
         self.on_embeddings, self.on_logits = self.ends()
         ropes = tuple(self._ropes.values())
@@ -152,7 +152,7 @@ class Family:
             raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
         if size > WIDEST_HEAD:
             raise config.invalid("head_dim", f"at most {WIDEST_HEAD}")
-        window = self.window() if self.layer_types[index] == SLIDING else None
+        window = self.window() if self.layer_type(index) == SLIDING else None
         return Attention(heads, key_heads, size, self.rope(index, size), window, self.biased())
 
     def with_head_norms(self, attention: Attention, queries: str = "q_norm", keys: str = "k_norm") -> Attention:
@@ -187,6 +187,10 @@ class Family:
     def usual_layer_type(self, index: int) -> str:
         """A layer's type if the config does not list them."""
         return SLIDING if self.window() else FULL
+
+    def layer_type(self, index: int) -> str:
+        """A multi-token head's layer follows the last, and has full attention."""
+        return self.layer_types[index] if index < self.depth else FULL
 
     def read_layer_types(self) -> list[str]:
         config, allowed = self.config, (FULL, *(SLIDING,) * bool(self.window()), *self.other_mixers)

@@ -82,7 +82,7 @@ class Gemma3(Gemma2):
         return SLIDING if (index + 1) % self.config.count("sliding_window_pattern", 6) else FULL
 
     def rope_settings(self, index: int) -> Config:
-        config, kind = self.config, self.layer_types[index]
+        config, kind = self.config, self.layer_type(index)
         by_kind = config.section("rope_parameters")
         for key in sorted(by_kind.values.keys() - {FULL, SLIDING}):
             by_kind.require(key, None)

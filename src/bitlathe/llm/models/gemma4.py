@@ -44,7 +44,7 @@ class Gemma4(Gemma3):
         attention = replace(super().attention(index), scale=1, on_values=RmsNorm(None, self.epsilon))
         if not self._shares(index):
             return replace(attention, values_are_keys=self._values_are_keys(index))
-        alike = [at for at in range(index) if self.layer_types[at] == self.layer_types[index] and not self._shares(at)]
+        alike = [at for at in range(index) if self.layer_types[at] == self.layer_type(index) and not self._shares(at)]
         if not alike or self.attention(alike[-1]).size != attention.size:
             raise self.config.invalid(
                 "num_kv_shared_layers", "such that each has an earlier layer of its type to share"
@@ -56,7 +56,7 @@ class Gemma4(Gemma3):
         if "per_layer_config" in config.values:
             own = self._overrides(index)
             return own.inheriting(config, *config.values)
-        if self.layer_types[index] != FULL:
+        if self.layer_type(index) != FULL:
             return config
         values = {"head_dim": config.count("global_head_dim", 512)}
         if self._values_are_keys(index) and "num_global_key_value_heads" in config:
@@ -96,7 +96,7 @@ class Gemma4(Gemma3):
         return index >= self.depth - self.config.whole("num_kv_shared_layers", 0)
 
     def _values_are_keys(self, index: int) -> bool:
-        return self.config.flag("attention_k_eq_v", False) and self.layer_types[index] == FULL
+        return self.config.flag("attention_k_eq_v", False) and self.layer_type(index) == FULL
 
     def _per_layer(self) -> PerLayerEmbeddings | None:
         config = self.config

@@ -65,7 +65,7 @@ class GraniteMoeHybrid(GraniteMoeShared):
         return super().rope(index, size) if rotates else None
 
     def mixer(self, index: int) -> Block:
-        if self.layer_types[index] != LINEAR:
+        if self.layer_type(index) != LINEAR:
             return self.attention(index)
         config = self.layer_config(index)
         # transformers applies a limit to prompts but not when decoding. It has two spellings of infinity.

@@ -42,7 +42,7 @@ class Lfm2(Family):
         return FULL if attends else _CONVOLUTION
 
     def mixer(self, index: int) -> Block:
-        if self.layer_types[index] != _CONVOLUTION:
+        if self.layer_type(index) != _CONVOLUTION:
             return self.attention(index)
         return ShortConvolution(self.config.count("conv_L_cache", 3), self.config.flag("conv_bias", False))
 

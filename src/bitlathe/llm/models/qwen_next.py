@@ -30,7 +30,7 @@ class Qwen35(Family):
         return LINEAR if (index + 1) % self.config.count("full_attention_interval", 4) else FULL
 
     def mixer(self, index: int) -> Block:
-        if self.layer_types[index] != LINEAR:
+        if self.layer_type(index) != LINEAR:
             return self.attention(index)
         config = self.layer_config(index)
         config.require("output_gate_type", "silu", "swish")

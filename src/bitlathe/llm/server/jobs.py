@@ -145,7 +145,8 @@ class GenerationRequest(Object, ABC):
     ) -> Sampling:
         aliases = {"repetition_penalty": self.repeat_penalty, "repetition_window": self.repeat_last_n}
         given = [*aliases.items(), *((name, getattr(self, name)) for name in SUGGESTED)]
-        settings = {"temperature": 1, **defaults} | {name: value for name, value in given if value is not None}
+        settings: dict[str, Any] = {"temperature": 1, **defaults}
+        settings |= {name: value for name, value in given if value is not None}
         settings |= {name: None for name in ("top_k", "repetition_window") if settings.get(name) == -1}
         settings["top_p"] = settings.get("top_p", 1) or sys.float_info.min  # Zero keeps the likeliest token.
         most = sys.maxsize if limit is None or limit == -1 else limit
