@@ -8,7 +8,7 @@ from pathlib import Path
 from limits import probes
 from matmul import compare_f32, compare_int4
 from method import OURS, Results, in_turn, print_table, rate_of
-from models import check_answer, compare_contention, compare_context, compare_model
+from models import check_answer, compare_contention, compare_context, compare_long_prompt, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
 from startup import measure_startup
 
@@ -18,8 +18,8 @@ from bitlathe.llm.precision import Precision
 from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
-OF_MODELS = {"model": compare_model, "context": compare_context, "contention": compare_contention}
-PARTS = ("limits", *OF_MODELS, "int4", "f32", "startup", "networks", "compiling")
+OF_MODELS = {"long-prompt": compare_long_prompt, "context": compare_context, "contention": compare_contention}
+PARTS = ("limits", "model", *OF_MODELS, "int4", "f32", "startup", "networks", "compiling")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("NAME", "COMMAND"),
         help="a llama-bench binary, with any flags of its own; may be repeated",
     )
+    parser.add_argument("--also", nargs="+", default=[], help="other models that we run in the rounds of `model`")
     parser.add_argument("--random", action="store_true", help="the weights are random, so no answer is checked")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--target")
@@ -61,11 +62,14 @@ def main() -> None:
     if "limits" in arguments.only:
         rates = in_turn({probe.name: rate_of(probe.run, probe.work) for probe in probes(target, threads)}, rounds)
         results |= {name: {OURS: rate} for name, rate in rates.items()}
-    for compare in (compare for part, compare in OF_MODELS.items() if part in arguments.only):
-        for model in arguments.gguf or [arguments.model]:
-            engine = Engine(model, Precision.parse(None if arguments.gguf else arguments.weights), arguments.target)
-            if not arguments.random:
-                check_answer(engine)
+    for model in (arguments.gguf or [arguments.model]) if {"model", *OF_MODELS} & {*arguments.only} else ():
+        engine = Engine(model, Precision.parse(None if arguments.gguf else arguments.weights), arguments.target)
+        others = [Engine(other, Precision(), arguments.target) for other in arguments.also]
+        for each in () if arguments.random else (engine, *others):
+            check_answer(each)
+        if "model" in arguments.only:
+            results |= compare_model(engine, model, dict(arguments.llama_bench), rounds, *others)
+        for compare in (compare for part, compare in OF_MODELS.items() if part in arguments.only):
             results |= compare(engine, model, dict(arguments.llama_bench), rounds)
     if "int4" in arguments.only:
         results |= compare_int4(arguments.target, threads, rounds)

@@ -4,12 +4,16 @@ import argparse
 import bisect
 import colorsys
 import inspect
+import re
+import shlex
 import statistics
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
 from method import print_table
+from models import llama_bench
 
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
@@ -77,6 +81,15 @@ def rates(engine: Engine, sides: dict[str, Drafter | None], prompt: str, samplin
         raise SystemExit(f"a draft changed the answer to {prompt!r}")
 
 
+def peer_rate(command: str, prompt: str, tokens: int) -> float:
+    """By llama-bench, which takes no prompt, or by one of llama.cpp's speculative examples."""
+    if "llama-bench" in command:
+        return llama_bench([*shlex.split(command), "-p", "0", "-n", str(tokens // 2)])
+    words = [*shlex.split(command), "-p", prompt, "-n", str(tokens)]
+    log = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+    return float(re.findall(r"decoded .* speed: *([0-9.]+)", log)[-1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -84,6 +97,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="a file with long paragraphs, to summarise")
     parser.add_argument("--only", nargs="+", help="kinds of work")
     parser.add_argument("--prompts", type=int, help="the most of each kind")
+    parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
     parser.add_argument("--tokens", type=int, default=128)
     arguments, rows = parser.parse_args(), []
     engine = Engine(arguments.model, Precision(), drafting=Drafting(arguments.draft))
@@ -95,18 +109,27 @@ def main() -> None:
         "model": with_model,
     }
     list(rates(engine, sides, "Count to five.", Sampling(8, 1, seed=0)))  # It compiles the sampler.
+    peers = dict(arguments.peer)
+
+    def one_round(prompt: str, sampling: Sampling) -> list[float]:
+        text = engine.tokenizer.template.render([{"role": "user", "content": prompt}])
+        return [
+            *rates(engine, sides, prompt, sampling),
+            *(peer_rate(c, text, arguments.tokens) for c in peers.values()),
+        ]
+
     for kind, (prompts, temperature) in tasks(arguments.text.read_text()).items():
         if kind in (arguments.only or [kind]):
             sampling = Sampling(arguments.tokens, temperature, seed=0)
-            plain, *others = zip(
-                *(rates(engine, sides, each, sampling) for each in prompts[: arguments.prompts]), strict=True
-            )
-            rows.append([kind, f"{statistics.median(plain):.1f}"])
-            for own in others:
-                ratios = [rate / base for rate, base in zip(own, plain, strict=True)]
+            rounds = [one_round(prompt, sampling) for prompt in prompts[: arguments.prompts]]
+            for side, name in enumerate((*sides, *peers)):
+                ratios = [own[side] / own[0] for own in rounds]
                 spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-                rows[-1] += [f"{statistics.median(own):.1f}", spread]
-    print_table(["Work", "Plain", "Lookup", "Ratio", "With the model", "Ratio"], rows)
+                behind = statistics.median(own[len(sides) - 1] / own[side] for own in rounds)
+                rows.append(
+                    [kind, name, f"{statistics.median(own[side] for own in rounds):.1f}", spread, f"{behind:.2f}"]
+                )
+    print_table(["Work", "Side", "Tokens a second", "Over our plain", "Ours with the model, over it"], rows)
 
 
 if __name__ == "__main__":

@@ -21,20 +21,25 @@ DEPTH, DEEP_TOKENS = 4096, 32
 _LIMIT = "weights at the read bandwidth"
 
 
-def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
+def compare_model(engine: Engine, model: str, peers: Mapping[str, str], rounds: int, *others: Engine) -> Results:
     """`peers` maps a name to a `llama-bench` command, with any flags of its own. They run the same file."""
     assert isinstance(engine.target, Cpu)
-    batcher, probe = engine.load(), read_probe(engine.target, engine.threads)
-    prompt: dict[str, Rate] = {OURS: partial(prompt_rate, batcher, PROMPT_TOKENS)}
-    decode: dict[str, Rate] = {
-        OURS: partial(decode_rate, batcher, DECODE_TOKENS),
-        _LIMIT: rate_of(probe.run, 1e9 * probe.work / streamed_bytes(batcher), 0.3),
-    }
+    probe = read_probe(engine.target, engine.threads)
+    ours = {OURS: engine.load()} | {f"{OURS} on {other.checkpoint.path}": other.load() for other in others}
+    prompt: dict[str, Rate] = {name: partial(prompt_rate, batcher, PROMPT_TOKENS) for name, batcher in ours.items()}
+    decode: dict[str, Rate] = {name: partial(decode_rate, batcher, DECODE_TOKENS) for name, batcher in ours.items()}
+    decode[_LIMIT] = rate_of(probe.run, 1e9 * probe.work / streamed_bytes(ours[OURS]), 0.3)
     sides = {
         f"prompt of {PROMPT_TOKENS}": prompt | _peers(peers, model, engine, f"-p {PROMPT_TOKENS} -n 0"),
         f"decode of {DECODE_TOKENS}": decode | _peers(peers, model, engine, f"-p 0 -n {DECODE_TOKENS}"),
     }
     return {f"{Path(model).name}, {work}, tokens/s": in_turn(each, rounds) for work, each in sides.items()}
+
+
+def compare_long_prompt(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
+    sides: dict[str, Rate] = {OURS: partial(prompt_rate, engine.load(), DEPTH)}
+    sides |= _peers(peers, model, engine, f"-p {DEPTH} -n 0")
+    return {f"{Path(model).name}, prompt of {DEPTH}, tokens/s": in_turn(sides, rounds)}
 
 
 def compare_context(engine: Engine, model: str, peers: Mapping[str, str], rounds: int) -> Results:
@@ -69,8 +74,9 @@ def _peers(peers: Mapping[str, str], model: str, engine: Engine, work: str) -> d
 
 
 def llama_bench(command: list[str]) -> float:
-    """The faster of two runs: a fresh process's first may still be faulting its weights in, and ours never is."""
-    result = subprocess.run([*command, "-r", "2", "-o", "json"], capture_output=True, text=True, check=False)
+    """The faster of two runs, unless the command has `-r`. A first run may be faulting mapped weights in."""
+    runs = () if "-r" in command else ("-r", "2")
+    result = subprocess.run([*command, *runs, "-o", "json"], capture_output=True, text=True, check=False)
     if result.returncode:
         raise SystemExit(f"{shlex.join(command)} failed:\n{result.stderr[-2000:]}")
     (test,) = json.JSONDecoder().raw_decode(result.stdout[result.stdout.index("[\n") :])[0]
