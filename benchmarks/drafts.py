@@ -1,7 +1,6 @@
 """Decoding with drafts, over plain decoding of the same tokens. Each prompt is a round."""
 
 import argparse
-import bisect
 import colorsys
 import inspect
 import re
@@ -45,7 +44,7 @@ CHATS: Final = (
     "What is free will, and do we have it?",
 )
 _EDITS: Final[dict[Callable[..., object], str]] = {
-    bisect.insort_left: "Rename the parameter a to items",
+    statistics.median_low: "Rename the parameter data to items",
     colorsys.rgb_to_hls: "Rename maxc to largest and minc to smallest",
     colorsys.hsv_to_rgb: "Add type hints",
     colorsys.rgb_to_hsv: "Add a docstring",
