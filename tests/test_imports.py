@@ -1,9 +1,12 @@
 """Who imports whom. Imports inside functions and under TYPE_CHECKING count."""
 
 import re
+import runpy
+import sys
 from graphlib import CycleError, TopologicalSorter
 
 import grimp
+import pytest
 
 from tests.support.paths import ROOT
 
@@ -44,3 +47,9 @@ def test_no_test_module_is_imported():
     statement = re.compile(r"^ *(?:from|import) [\w., ]*\btest_\w+", re.MULTILINE)
     assert statement.search("from tests.llm import test_llm") and statement.search("from .test_llm import llm")
     assert [line for path in ROOT.glob("tests/**/*.py") for line in statement.findall(path.read_text())] == []
+
+
+def test_windows_is_refused_at_the_import(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ImportError, match="WSL"):
+        runpy.run_path(ROOT / "src/bitlathe/__init__.py")

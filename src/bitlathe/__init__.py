@@ -4,7 +4,11 @@ The names in `__all__` are public. Every submodule but `lang`, `torch` and `sim.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+if _sys.platform == "win32":
+    raise ImportError("Bitlathe does not run on Windows. Use it under WSL 2, or on Linux or macOS.")
 
 if _typing.TYPE_CHECKING:
     from bitlathe.errors import BitlatheError

@@ -66,16 +66,25 @@ def samples_of(name, dtype):
         return list(database()[name].sample_inputs("cpu", dtype))
 
 
-def check(name, sample, tally, is_symbolic=False):
-    """Values, types, shapes and strides must be eager's."""
+def check(name, sample, tally, is_symbolic=False, differentiates=False):
+    """Values, types, shapes and strides must be eager's. If it `differentiates`, the results are the gradients."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def function(*given):
+    def forward(*given):
         rest = iter(given)
         first, args, kwargs = tree_unflatten([next(rest) if torch.is_tensor(x) else x for x in leaves], structure)
         return [leaf for leaf in tree_leaves(database()[name](first, *args, **kwargs)) if torch.is_tensor(leaf)]
 
+    def gradients(*given):
+        inputs = [x.detach().requires_grad_() if x.is_floating_point() else x for x in given]
+        with torch.enable_grad():
+            y = forward(*inputs)[0]
+            slopes = (torch.arange(y.numel()) % 7 - 3).view(y.shape).to(y.dtype)
+            found = torch.autograd.grad(y, [x for x in inputs if x.requires_grad], slopes, allow_unused=True)
+        return [each.clone(memory_format=torch.contiguous_format) for each in found if each is not None]
+
+    function = gradients if differentiates else forward
     try:
         module = traced(function, tensors, is_symbolic)
     except Exception:
@@ -128,14 +137,16 @@ def _copy_views(module, views):
     return positions
 
 
-def run(name, dtype, most, chooser, tally, varied=False):
+def run(name, dtype, most, chooser, tally, varied=False, differentiates=False):
     """At most so many samples. If `varied`, each has symbolic sizes, or gaps between its elements."""
     samples = list(enumerate(samples_of(name, dtype)))
     for number, sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
         has_gaps = varied and chooser.random() < 0.4 and name != "native_group_norm"  # Eager refuses that.
         try:
             with warnings.catch_warnings(action="ignore"):
-                check(name, sample.noncontiguous() if has_gaps else sample, tally, varied and not has_gaps)
+                check(
+                    name, sample.noncontiguous() if has_gaps else sample, tally, varied and not has_gaps, differentiates
+                )
         except Exception as error:
             tally.failures.append(f"{name}, {dtype}, sample {number}: {' '.join(repr(error).split())}")
 
@@ -147,6 +158,7 @@ def main():
     parser.add_argument("--others", type=int, help="at most so many of each type but an operator's first")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--varied", action="store_true", help="with symbolic sizes, or gaps between elements")
+    parser.add_argument("--gradients", action="store_true", help="check those, and not the results")
     given = parser.parse_args()
     gc.set_threshold(50_000)
     tally, chooser = Tally(), random.Random(given.seed)
@@ -154,7 +166,7 @@ def main():
     for done, (position, name, dtype) in enumerate(sorted(cases, key=lambda case: case[0])):
         most = given.others if position and given.others is not None else given.samples
         known = len(tally.failures)
-        run(name, dtype, most, chooser, tally, given.varied)
+        run(name, dtype, most, chooser, tally, given.varied, given.gradients)
         for failure in tally.failures[known:]:
             print(failure, flush=True)
         counts = f"{tally.passed.total()} passed, {tally.refused.total()} left to PyTorch"

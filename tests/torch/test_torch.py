@@ -70,20 +70,20 @@ def test_wrong_options(options, message):
 
 def test_fallbacks_are_listed_with_their_reasons_or_forbidden():
     def function(x):
-        return (x + 1).sort().values.double().exp() * 2
+        return (x + 1).logcumsumexp(-1).double().exp() * 2
 
     follows_eager(function, x := torch.randn(9), fallback=True)
     assert lowered(function, [x], {}, Options()).fallbacks == [
-        Fallback("aten.sort.default", "it has no rule"),
+        Fallback("aten.logcumsumexp.default", "it has no rule"),
         Fallback("aten.exp.default", "this function is implemented up to float32"),
     ]
-    with pytest.raises(BackendCompilerFailed, match=r"fallback=False forbids:\n  aten.sort.default \(1\): it has no"):
+    with pytest.raises(BackendCompilerFailed, match=r"fallback=False forbids:\n  aten.logcumsumexp.default \(1\): it"):
         compiled(function)(x)
 
 
 def test_independent_fallbacks_share_their_turn(events):  # noqa: F811
     def function(x):
-        return sum((x * scale).sort().values.sin() for scale in (1, -2, 3))
+        return sum((x * scale).logcumsumexp(-1).sin() for scale in (1, -2, 3))
 
     follows_eager(function, torch.randn(9), tolerance=1e-6, fallback=True)
     assert events.count("call") == 2
@@ -91,7 +91,7 @@ def test_independent_fallbacks_share_their_turn(events):  # noqa: F811
 
 def test_random_numbers_and_effects_keep_their_order():
     def function(x):
-        late = note(torch.rand_like((x + 1).sort().values * 2), 1)
+        late = note(torch.rand_like((x + 1).logcumsumexp(-1) * 2), 1)
         return late * 2, note(torch.rand(3, 4), 2) + x, F.dropout(x * 3)
 
     run, x = compiled(function, fallback=True), torch.randn(3, 4)

@@ -95,14 +95,14 @@ class Calls(nn.Module):
         return self.last(self.function(self.first(x)))
 
 
-def sorted_twice(x):
-    return x.sort(0).values.sort(1).values
+def scanned_twice(x):
+    return x.logcumsumexp(0).logcumsumexp(1)
 
 
 @pytest.mark.parametrize(
     ("model", "examples", "message"),
     [
-        (Calls(sorted_twice), torch.ones(4, 32), r"aten.sort.\w+ \(2\): it has no rule"),
+        (Calls(scanned_twice), torch.ones(4, 32), r"aten.logcumsumexp.\w+ \(2\): it has no rule"),
         (Calls(lambda x: x if x.sum() > 0 else -x), torch.ones(4, 32), "cannot trace Calls"),
         (Calls(nn.BatchNorm1d(32)), torch.ones(4, 32), "cannot trace|PyTorch"),
         (Calls(nn.Dropout()), torch.ones(4, 32), "PyTorch"),
@@ -128,10 +128,10 @@ def test_export_and_explain_do_not_import_torch():
 
 
 def test_explain_lists_kernels_and_fallbacks():
-    explanation = bl.explain(Calls(sorted_twice), example_inputs=torch.ones(4, 32), weights="int4_g32")
+    explanation = bl.explain(Calls(scanned_twice), example_inputs=torch.ones(4, 32), weights="int4_g32")
     found = json.loads(json.dumps(explanation.to_dict()))
     (fallback,) = found["fallbacks"]
-    assert fallback["operator"].startswith("aten.sort") and (fallback["uses"], fallback["reason"]) == (
+    assert fallback["operator"].startswith("aten.logcumsumexp") and (fallback["uses"], fallback["reason"]) == (
         2,
         "it has no rule",
     )

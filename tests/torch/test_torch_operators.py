@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.support.operator_samples import CLAIMED, Tally, check, database, dtyp
 from tests.support.sampling import sweep_over
 
 PARTS = 8
-WITHOUT_RULES = {"aten._adaptive_avg_pool3d.default", "aten._local_scalar_dense.default"}  # A few samples need these.
+WITHOUT_RULES = {"aten.embedding_renorm.default", "aten._local_scalar_dense.default"}  # A few samples need these.
 
 
 @pytest.mark.sweep
@@ -25,6 +26,17 @@ def test_a_sample_of_every_operator(part):
     assert not tally.failures
     assert {reason.partition(":")[0] for reason in tally.refused if "no rule" in reason} <= WITHOUT_RULES
     assert tally.passed.total() >= 0.8 * len(names), tally.refused
+
+
+@pytest.mark.sweep
+def test_the_gradients_of_windows_and_indexing():
+    chooser, tally = random.Random(0), Tally()
+    names = [
+        name for name in CLAIMED if re.search(r"conv|pool|scatter|index_|gather|\.embedding$|^sort|topk|cumm", name)
+    ]
+    for name in names:
+        run(name, torch.float32, 2, chooser, tally, differentiates=True)
+    assert not tally.failures and tally.passed.total() >= 1.6 * len(names), tally.refused
 
 
 @sweep_over("dtype", [torch.float32, torch.float16])

@@ -24,6 +24,7 @@ from bitlathe.ir.expr import (
     Select,
     Size,
     Var,
+    binary,
     lift,
     static,
 )
@@ -49,7 +50,8 @@ def at_sizes(extent: Expr, sizes: Sizes) -> int:
     def value(expr: Expr) -> Expr:
         if isinstance(expr, Var | Load):
             return lift(sizes.get(expr.name, 1) if isinstance(expr, Size) else 1)
-        return expr
+        # Folded here, since a small size can make a divisor negative, and `simplify` leaves such a division.
+        return binary(expr.op, expr.a, expr.b) if isinstance(expr, Binary) else expr
 
     return max(static(simplify(rewrite(extent, value))), 1)
 

@@ -9,7 +9,7 @@ kernel = k.kernel("double_lower_triangle")
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -133,6 +133,22 @@ class Builder:
 
     def parallel(self, extent: Index) -> Iterator[Expr]:
         return self.loop(loop_variable("task", extent), extent, LoopKind.PARALLEL)
+
+    def in_tasks(self, count: Expr, tasks: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over items that may be too small to be tasks: each task, and each of its equal share of the items."""
+        for task in self.parallel(tasks):
+            first = self.let("first", task * count // tasks)
+            for at in self.serial((task + 1) * count // tasks - first, "at"):
+                yield task, self.let("item", first + at)
+
+    def box(self, extents: Sequence[Expr], kind: LoopKind) -> Iterator[tuple[Expr, ...]]:
+        """A nest of loops, the first outermost."""
+        if not extents:
+            yield ()
+            return
+        for index in self._counted("i", extents[0], kind):
+            for rest in self.box(extents[1:], kind):
+                yield index, *rest
 
     def grid(self, blocks: Index, threads: int) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a GPU's launch grid: each block, and each of its threads."""

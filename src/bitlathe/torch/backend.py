@@ -16,6 +16,7 @@ from bitlathe.torch.assembly import assemble, boxed
 from bitlathe.torch.decompositions import decompositions
 from bitlathe.torch.native import Native, Weights, report_failure
 from bitlathe.torch.operators.attention import fix_head_sizes
+from bitlathe.torch.operators.convolutions import fix_taps
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
 from bitlathe.torch.recomputation import split_passes
@@ -41,6 +42,7 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
 
     def forward(graph: GraphModule, _: Any) -> Any:
         fix_head_sizes(graph.graph)
+        fix_taps(graph.graph)
         literals, weights = graph.graph.find_nodes(op="get_attr"), _weights(graph, inputs)
         if is_frozen or options.weights or options.activations:
             return compiler(graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen))

@@ -54,7 +54,7 @@ def refusal(node: Node, symbols: Symbols) -> str | None:
 
 def device_of(node: Node) -> torch.device:
     value = node.meta["val"]
-    return (value if isinstance(value, torch.Tensor) else value[0]).device
+    return (value if isinstance(value, torch.Tensor) else next(part for part in value if part is not None)).device
 
 
 class _Lowering:
@@ -117,7 +117,8 @@ class _Lowering:
     def _results(self, node: Node) -> list[Buffer | None]:
         if isinstance(value := node.meta["val"], torch.Tensor):
             return [self._symbols.buffer(node.name, value)]
-        used = {0, *(user.args[1] for user in node.users if user.target is operator.getitem)}
+        given = [at for at, part in enumerate(value) if part is not None]  # A gradient that is not asked for is None.
+        used = {given[0], *(user.args[1] for user in node.users if user.target is operator.getitem)} & {*given}
         return [self._symbols.buffer(node.name, part) if at in used else None for at, part in enumerate(value)]
 
     def _conformed(self, made: Buffer | None, wanted: Buffer) -> Buffer:

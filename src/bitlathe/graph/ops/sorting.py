@@ -7,6 +7,7 @@ from typing import Final, TypeAlias
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.runs import SortIntoRuns
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder, array, loop_variable
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, maximum, minimum, select, static
@@ -19,6 +20,8 @@ Keys: TypeAlias = Callable[[Expr], Expr]  # By position.
 _ABSENT: Final = -(1 << 31)  # Below the rank of every float.
 _LAST_INDEX: Final = (1 << 31) - 1
 _HELD_CLASSES: Final = 4096  # Their keys must fit a GPU's shared memory.
+_MOST_TASKS: Final = 64
+_SHORT_ROW: Final = 100  # It does not repay counting 256 digits.
 _LEAST_SPLIT: Final = 4
 _LEAST_CANDIDATES: Final = 32
 
@@ -49,6 +52,64 @@ def top_k(g: Graph, x: Buffer, count: int) -> Buffer:
         for i in _sweep(k, count):
             k.store(chosen[row, i], _index(best[i]))
     return g.create(KernelCall("top_k", k.block()))
+
+
+def sorting_order(g: Graph, x: Buffer, is_falling: bool) -> Buffer:
+    """The indices that sort each row, stably, with NaN as the largest.
+
+    A task takes whole rows, each by a radix sort from the lowest digit. A digit that all of a row share costs no pass.
+    """
+    k, (rows, width) = Builder(), x.shape
+    order, tasks = array("order", i64, rows, width), minimum(rows, _MOST_TASKS)
+    dtype, digit_bits = i64 if x.dtype.bits == 64 else i32, 8 if bounds(width).high > _SHORT_ROW else 4
+    keys = array("keys", dtype, tasks, 2, width)  # Each pass reads one side and writes the other.
+    indices = array("indices", i32 if bounds(width).high <= _LAST_INDEX else i64, tasks, 2, width)
+    digits = 1 << digit_bits
+
+    def key(row: Expr, index: Expr) -> Expr:
+        """Its bits are in order as an unsigned number."""
+        value = x[row, index]
+        rank = _rank(value if dtype == i64 else value.cast(f32)) if x.dtype.is_float else value.cast(dtype)
+        return (-1 - rank if is_falling else rank) ^ -(1 << dtype.bits - 1)
+
+    def distribute(task: Expr, side: Expr, shift: Expr) -> None:
+        starts = k.scratch("starts", indices.dtype, digits)
+
+        def each_key() -> Iterator[tuple[Expr, Expr, Expr]]:
+            for i in k.serial(width):
+                own = k.let("key", keys[task, side, i])
+                yield i, own, k.let("digit", (own >> shift & digits - 1).cast(i64), below=digits)
+
+        for digit in k.serial(digits, "digit"):
+            k.store(starts[digit], 0)
+        for _, _, digit in each_key():
+            k.store(starts[digit], 1, Op.ADD)
+        total = k.variable("total", lift(0, indices.dtype))
+        for digit in k.serial(digits, "digit"):
+            count = k.let("count", starts[digit])
+            k.store(starts[digit], total)
+            k.store(total, count, Op.ADD)
+        for i, own, digit in each_key():
+            place = k.let("place", starts[digit].cast(i64))
+            k.store(starts[digit], 1, Op.ADD)
+            k.store(keys[task, 1 - side, place], own)
+            k.store(indices[task, 1 - side, place], indices[task, side, i])
+
+    for task, row in k.in_tasks(rows, tasks):
+        side, varying = k.variable("side", lift(0)), k.variable("varying", lift(0, dtype))
+        for i in k.serial(width):
+            k.store(keys[task, 0, i], key(row, i))
+            k.store(indices[task, 0, i], i.cast(indices.dtype))
+            k.store(varying, keys[task, 0, i] ^ keys[task, 0, 0], Op.OR)
+        for turn in k.serial(dtype.bits // digit_bits, "turn"):
+            shift = k.let("shift", (turn * digit_bits).cast(dtype))
+            with k.when((varying >> shift & digits - 1).differs(0)):
+                distribute(task, k.let("side", side, below=2), shift)
+                k.store(side, 1 - side)
+        for i in k.serial(width):
+            k.store(order[row, i], indices[task, side, i].cast(i64))
+    g.create(KernelCall("sort", k.block()))
+    return order
 
 
 def sort_into_runs(g: Graph, keys: Buffer, count: int) -> SortIntoRuns:
@@ -120,6 +181,6 @@ def _index(key: Expr) -> Expr:
 
 def _rank(value: Expr) -> Expr:
     """An integer that orders floats, with the two zeros equal."""
-    bits = value.bitcast(i32)
-    magnitude = bits & 0x7FFFFFFF
-    return select(is_nan(value), lift(0x7FFFFFFF, i32), select(bits < 0, -magnitude, magnitude))
+    bits, largest = value.bitcast(i64 if value.dtype.bits == 64 else i32), (1 << value.dtype.bits - 1) - 1
+    magnitude = bits & largest
+    return select(is_nan(value), lift(largest, bits.dtype), select(bits < 0, -magnitude, magnitude))

@@ -4,15 +4,19 @@ from bitlathe.torch.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    bags,
+    convolutions,
     elementwise,
     fills,
     indexing,
     norms,
+    pooling,
     products,
     reductions,
+    scans,
+    scatters,
     selection,
     shapes,
-    windows,
 )
 from bitlathe.torch.operators.table import RULES, Site
 

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
 from typing import Any, Final
 
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.ops.arrays import Point, replaced
+from bitlathe.graph.ops.scatters import Places
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, minimum, select
 from bitlathe.ir.functions import where
+from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i32, i64
 from bitlathe.torch.operators.reductions import total
 from bitlathe.torch.operators.scalars import wide, widened
@@ -19,7 +23,7 @@ _NO_REDUCTION, _MEAN = 0, 1  # Of a loss. Otherwise it is summed.
 _INDEX_TYPES: Final = (i32, i64)
 
 
-def _checked(
+def checked(
     site: Site, indices: Buffer, extent: Expr, wraps: bool = False, ignored: Expr | int | None = None
 ) -> Buffer:
     """Indices clamped to `extent`, with a fault for any outside it. If it `wraps`, negatives count from the end."""
@@ -41,7 +45,7 @@ def _checked(
     return site.g.compute("indices", indices.shape, clamped)
 
 
-def _read(x: Buffer, point: Point) -> Expr:
+def read(x: Buffer, point: Point) -> Expr:
     """An element of `x`, masked in case `x` is empty at run time, when no clamp could keep the index inside it."""
     size = math.prod(x.shape, start=lift(1))
     return x[point] if bounds(size).low > 0 else where(size > 0, x[point])
@@ -49,52 +53,63 @@ def _read(x: Buffer, point: Point) -> Expr:
 
 @rule(aten.embedding.default)
 def _embedding(site: Site, table: Buffer, indices: Buffer, *_: Any) -> Buffer:
-    rows = _checked(site, indices, table.shape[0])
-    return site.compute(lambda *i: _read(table, (rows[i[:-1]], i[-1])))
+    rows = checked(site, indices, table.shape[0])
+    return site.compute(lambda *i: read(table, (rows[i[:-1]], i[-1])))
 
 
-def _with_an_axis(site: Site, x: Buffer) -> Buffer:
+def with_an_axis(site: Site, x: Buffer) -> Buffer:
     return arrays.reshape(site.g, x, x.shape or (1,))
 
 
 @rule(aten.index_select.default)
 def _index_select(site: Site, x: Buffer, dim: int, indices: Buffer) -> Buffer:
-    x, axis = _with_an_axis(site, x), axis_of(dim, x)
-    chosen = _checked(site, _with_an_axis(site, indices), x.shape[axis])
+    x, axis = with_an_axis(site, x), axis_of(dim, x)
+    chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
     return site.compute(
-        lambda *i: _read(x, replaced(i, axis, chosen[i[axis]])), replaced(x.shape, axis, chosen.shape[0])
+        lambda *i: read(x, replaced(i, axis, chosen[i[axis]])), replaced(x.shape, axis, chosen.shape[0])
     )
 
 
 @rule(aten.gather.default)
 def _gather(site: Site, x: Buffer, dim: int, indices: Buffer, sparse_grad: bool) -> Buffer:
-    x, axis = _with_an_axis(site, x), axis_of(dim, x)
-    chosen = _checked(site, _with_an_axis(site, indices), x.shape[axis])
-    return site.compute(lambda *i: _read(x, replaced(i, axis, chosen[i])), chosen.shape)
+    x, axis = with_an_axis(site, x), axis_of(dim, x)
+    chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
+    return site.compute(lambda *i: read(x, replaced(i, axis, chosen[i])), chosen.shape)
+
+
+def indexed_places(site: Site, x: Buffer, indices: Sequence[Buffer | None]) -> Places:
+    """Advanced indexing. The broadcast indices' axes replace the indexed ones if adjacent, and else come first."""
+    chosen = {axis: checked(site, own, x.shape[axis], wraps=True) for axis, own in enumerate(indices) if own}
+    first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    columns = zip_longest(*(own.shape[::-1] for own in chosen.values()), fillvalue=lift(1))
+    spread, others = [reduce(_broadcast, column) for column in columns][::-1], arrays.without(x.shape, chosen)
+    end = first + len(spread)
+
+    def place(*point: Expr) -> Point:
+        found = {axis: arrays.broadcast_at(own, point[first:end], spread) for axis, own in chosen.items()}
+        rest = iter((*point[:first], *point[end:]))
+        return tuple(found[axis] if axis in found else next(rest) for axis in range(len(x.shape)))
+
+    return Places((*others[:first], *spread, *others[first:]), range(first, end), place)
+
+
+def _broadcast(a: Expr, b: Expr) -> Expr:
+    return a if b in (a, lift(1)) else simplify(select(a.equals(1), b, a))
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(site: Site, x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
-    """Advanced indexing. The broadcast indices' axes replace the indexed ones if adjacent, and else come first."""
-    chosen = {axis: _checked(site, own, x.shape[axis], wraps=True) for axis, own in enumerate(indices) if own}
-    first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
-    end = first + max(len(own.shape) for own in chosen.values())
-
-    def element(*point: Expr) -> Expr:
-        read = {axis: arrays.broadcast_at(own, point[first:end], site.shape[first:end]) for axis, own in chosen.items()}
-        others = iter((*point[:first], *point[end:]))
-        return _read(x, tuple(read[axis] if axis in read else next(others) for axis in range(len(x.shape))))
-
-    return site.compute(element)
+    places = indexed_places(site, x, indices)
+    return site.compute(lambda *i: read(x, places.at(*i)))
 
 
 def _classes(site: Site, x: Buffer, targets: Buffer, weights: Buffer | None, ignored: Index) -> tuple[Buffer, Buffer]:
     """Each item's class, and its weight in a loss."""
     targets = arrays.reshape(site.g, targets, x.shape[:-1])
-    classes = _checked(site, targets, x.shape[-1], ignored=ignored)
+    classes = checked(site, targets, x.shape[-1], ignored=ignored)
 
     def weight(*item: Expr) -> Expr:
-        return widened(_read(weights, (classes[item],))) if weights else lift(1, wide(x.dtype))
+        return widened(read(weights, (classes[item],))) if weights else lift(1, wide(x.dtype))
 
     return classes, site.g.compute("weights", classes.shape, weight)
 
@@ -111,7 +126,7 @@ def _likelihood_loss(
     items, everything = classes.shape, range(len(classes.shape))
 
     def loss(*item: Expr) -> Expr:
-        return _unless_ignored(targets, item, ignored, -widened(_read(x, (*item, classes[item]))) * shares[item])
+        return _unless_ignored(targets, item, ignored, -widened(read(x, (*item, classes[item]))) * shares[item])
 
     if reduction == _NO_REDUCTION and items:
         return site.compute(loss), site.compute(lambda: lift(0), ())

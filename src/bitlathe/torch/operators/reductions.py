@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any, Final
 
 from bitlathe.graph.ops.arrays import Point, reduce_axes, without
-from bitlathe.graph.ops.scans import running_sum
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Buffer, Expr, Op, flatten, lift, maximum, select, sqrt
 from bitlathe.ir.functions import fabs, is_nan
 from bitlathe.ir.types import boolean, f32, f64
 from bitlathe.torch.operators import scalars as s
-from bitlathe.torch.operators.table import Site, aten, axes_of, axis_of, rule
+from bitlathe.torch.operators.table import Site, aten, axes_of, rule
 from bitlathe.torch.values import Unsupported
 
 _LONGEST_SINGLE_SUM: Final = 4096  # On a GPU. A CPU's kernels sum in blocks, and so keep their digits at any length.
@@ -131,10 +130,3 @@ def _vector_norm(site: Site, x: Buffer, order: s.Number, dims: Dims, *_: Any) ->
         return _extreme(Op.NAN_MAX, site, site.compute(term, x.shape), dims)
     sums = total(site, x.shape, axes_of(dims, x), term)
     return site.compute(lambda *i: sqrt(sums[i]), sums.shape) if order == 2 else sums
-
-
-@rule(aten.cumsum.default)
-def _running_sum(site: Site, x: Buffer, dim: int, *_: Any) -> Buffer:
-    if not x.shape:
-        return x
-    return running_sum(site.g, x.shape, axis_of(dim, x), _term(site, x), site.dtype)

@@ -41,7 +41,7 @@ class Site:
 
     g: Graph
     node: torch.fx.Node
-    results: Sequence[Buffer | None]  # As PyTorch lays them out. Any but the first is None if nothing uses it.
+    results: Sequence[Buffer | None]  # As PyTorch lays them out. All but one are None if nothing uses them.
     faults: list[Buffer]  # Truth values, any of which means that PyTorch would have raised an error.
     on_gpu: bool
     weights: dict[Buffer, Buffer]  # For each tensor of packed bytes, the weight that it holds.
@@ -82,8 +82,7 @@ class Site:
 
     @property
     def _first(self) -> Buffer:
-        assert self.results[0] is not None
-        return self.results[0]
+        return next(filter(None, self.results))
 
 
 def overloads(name: str, *kinds: str) -> list[torch._ops.OpOverload]:
