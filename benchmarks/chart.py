@@ -16,8 +16,9 @@ DOCS: Final = Path(__file__).parents[1] / "docs"
 # For each column of the chart: the first heading of each table in it, and the panel's title.
 PANELS: Final = (
     {
-        "Prompt of 512": "Prompt, beside the better of llama.cpp and ik_llama.cpp",
-        "Decode of 128": "Decode, beside the same",
+        "Work on the 1.7B": "SmolLM2-1.7B on a Zen 3, beside the better of llama.cpp and ik_llama.cpp",
+        "Prompt of 512": "Prompts of smaller models, beside the same",
+        "Decode of 128": "Their decoding",
     },
     {
         "int4, M x N x K": "int4 product, beside ONNX Runtime",
@@ -25,7 +26,12 @@ PANELS: Final = (
     },
 )
 _AHEAD, _BEHIND = "#2b6cb0", "#dd6b20"
-_MAKERS: Final = {"Bitlathe": _AHEAD, "llama.cpp": _BEHIND, "ik_llama.cpp": "#718096"}
+_MAKERS: Final = {
+    "Bitlathe": _AHEAD,
+    "Bitlathe, with a text": "#2f855a",
+    "llama.cpp": _BEHIND,
+    "ik_llama.cpp": "#718096",
+}
 
 
 def tables(markdown: str) -> Iterator[Table]:
@@ -54,7 +60,7 @@ def draw_quality(table: Table) -> Figure:
     heading, *rows = table
     figure = Figure((6.5, 4), layout="constrained")
     axes = figure.subplots()
-    for (maker, colour), marker in zip(_MAKERS.items(), "os^", strict=True):
+    for (maker, colour), marker in zip(_MAKERS.items(), "oDs^", strict=True):
         own = [dict(zip(heading, row, strict=True)) for row in rows if row[0] == maker]
         sizes, divergences = ([float(row[name].replace(",", "")) for row in own] for name in ("MB", "KL divergence"))
         axes.plot(sizes, divergences, marker=marker, color=colour, label=maker)
@@ -76,8 +82,8 @@ def main() -> None:
     output = parser.parse_args().output
     found = {table[0][0]: table for table in tables((DOCS / "performance.md").read_text())}
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bitlathe", "font.size": 9}):
-        figure = Figure((10.5, 5), layout="constrained")
-        figure.supxlabel("Bitlathe's speed over the peer's, on two Ice Lake cores", fontsize=10)
+        figure = Figure((11.5, 6.5), layout="constrained")
+        figure.supxlabel("Bitlathe's speed over the peer's, on two cores of an Ice Lake unless stated", fontsize=10)
         for column, panels in zip(figure.subfigures(1, len(PANELS), squeeze=False).flat, PANELS, strict=True):
             stack = column.subplots(len(panels), height_ratios=[len(found[name]) for name in panels])
             for axes, (name, title) in zip(stack, panels.items(), strict=True):

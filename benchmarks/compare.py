@@ -20,6 +20,7 @@ from bitlathe.targets.host import find_cpu
 
 OF_MODELS = {"long-prompt": compare_long_prompt, "context": compare_context, "contention": compare_contention}
 PARTS = ("limits", "model", *OF_MODELS, "int4", "f32", "startup", "networks", "compiling")
+QUESTION = "What is the capital of France?"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("NAME", "COMMAND"),
         help="a llama-bench binary, with any flags of its own; may be repeated",
     )
+    parser.add_argument("--llama-simple", help="that example of llama.cpp's, for `startup`")
     parser.add_argument("--also", nargs="+", default=[], help="other models that we run in the rounds of `model`")
     parser.add_argument("--random", action="store_true", help="the weights are random, so no answer is checked")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
@@ -44,8 +46,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
-    if arguments.llama_bench and not arguments.gguf:
-        parser.error("--llama-bench needs --gguf")
+    if (arguments.llama_bench or arguments.llama_simple) and not arguments.gguf:
+        parser.error("a peer needs --gguf")
     return arguments
 
 
@@ -76,8 +78,12 @@ def main() -> None:
     if "f32" in arguments.only:
         results |= compare_f32(arguments.target, threads, rounds)
     if "startup" in arguments.only:
-        command = [arguments.model, "What is the capital of France?", "--weights", arguments.weights]
-        results |= measure_startup([*command, "--target", target.name], rounds)
+        model, *options = arguments.gguf[:1] if arguments.gguf else (arguments.model, "--weights", arguments.weights)
+        peer = None
+        if arguments.llama_simple:
+            prompt = Engine(model, Precision()).tokenizer.template.render([{"role": "user", "content": QUESTION}])
+            peer = [arguments.llama_simple, "-m", model, "-n", "1", prompt]
+        results |= measure_startup([model, QUESTION, *options, "--target", target.name], rounds, peer)
     if "networks" in arguments.only:
         results |= compare_networks(arguments.networks, threads, rounds)
     if "compiling" in arguments.only:

@@ -16,15 +16,20 @@ main()
 """
 
 
-def measure_startup(arguments: list[str], rounds: int) -> dict[str, dict[str, float]]:
-    """The model must be downloaded already."""
-    cold, warm = [], []
+def measure_startup(arguments: list[str], rounds: int, peer: list[str] | None = None) -> dict[str, dict[str, float]]:
+    """The model must be downloaded already. `peer` is a command that exits after its first token."""
+    cold, warm, theirs = [], [], []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
             cold.append(_run(arguments, cache))
             warm.append(_run(arguments, cache))
+        if peer:
+            start = time.perf_counter()
+            subprocess.run(peer, capture_output=True, check=True)
+            theirs.append(time.perf_counter() - start)
     return {
         f"{name}, {state} cache": {"Bitlathe": statistics.median(run[column] for run in runs)}
+        | ({"llama.cpp": statistics.median(theirs)} if peer and not column else {})
         for state, runs in (("empty", cold), ("warm", warm))
         for column, name in enumerate(("seconds to the first token", "peak MB"))
     }
