@@ -161,10 +161,10 @@ def test_anthropics_messages_whole_streamed_and_parsed(server, script):
     assert parsed.parsed_output == Weather(city="Oslo", sunny=False) and prompts[0].count("21 C") == 2
     stopped = messages.create(model="tiny", messages=HI, max_tokens=99, stop_sequences=["Oslo", "city"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ('{"', "stop_sequence", "city")
-    forced = messages.create(
-        messages=HI, max_tokens=999, tool_choice={"type": "any", "disable_parallel_tool_use": True}, **request
-    )
-    (use,) = (block for block in forced.content if block.type != "thinking")
+    one = {"type": "any", "disable_parallel_tool_use": True}
+    # Seeded, since by chance the model could reason until its tokens run out.
+    forced = messages.create(messages=HI, max_tokens=999, tool_choice=one, extra_body={"seed": 2}, **request)
+    (use,) = forced.content
     Weather(**use.input)
 
 
