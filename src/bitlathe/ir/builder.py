@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from typing import Final
 
 from bitlathe.ir.affine import bounds, may_wrap
 from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Memory, Op, Size, Value, Var, iota, lift
@@ -33,6 +34,8 @@ from bitlathe.ir.stmt import (
 )
 from bitlathe.ir.types import DType
 from bitlathe.ir.walk import walk
+
+MOST_TASKS: Final = 64  # For `in_tasks`: enough to share among cores, and few enough to cost nothing.
 
 
 def loop_variable(name: str, extent: Index) -> Var:

@@ -34,9 +34,7 @@ def convolution(
             if len(known) <= len(taps):
                 return reduce(Op.ADD, (channels, *taps)[len(known)], lambda index: summed(*known, index))
             channel, *tap = known
-            under = (
-                at * step + own * apart for at, step, own, apart in zip(pixel, strides, tap, dilation, strict=True)
-            )
+            under = _under(pixel, tap, strides, dilation)
             return x[item, group * channels + channel, *under] * w[group * share + filter, channel, *tap]
 
         return summed()
@@ -65,8 +63,7 @@ def filter_gradient(
 
     def element(group: Expr, filter: Expr, channel: Expr, *tap: Expr) -> Expr:
         def term(item: Expr, *pixel: Expr) -> Expr:
-            axes = zip(pixel, strides, tap, dilation, strict=True)
-            under = (at * step + own * apart for at, step, own, apart in axes)
+            under = _under(pixel, tap, strides, dilation)
             return x[item, group * channels + channel, *under] * slopes[item, group * share + filter, *pixel]
 
         return reduce_box(Op.ADD, (batch, *image), term)
@@ -148,6 +145,11 @@ def transposed_convolution(
 def _phases(taps: int, stride: int) -> list[_Phases]:
     each, more = divmod(taps, stride)
     return [own for own in (_Phases(0, more, each + 1), _Phases(more, stride - more, each)) if own.number and own.taps]
+
+
+def _under(pixel: Sequence[Expr], tap: Sequence[Expr], strides: Sequence[int], dilation: Sequence[int]) -> list[Expr]:
+    """The padded input's pixel under one tap, for a pixel of the result."""
+    return [at * step + own * apart for at, step, own, apart in zip(pixel, strides, tap, dilation, strict=True)]
 
 
 def _padded(g: Graph, x: Buffer, padding: Sequence[int]) -> Buffer:

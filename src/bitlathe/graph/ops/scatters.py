@@ -7,13 +7,12 @@ from typing import Final, NamedTuple
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.ops.arrays import Point
-from bitlathe.ir.builder import Builder
+from bitlathe.ir.builder import MOST_TASKS, Builder
 from bitlathe.ir.compute import axes_of
 from bitlathe.ir.expr import Buffer, Const, Expr, Op, lift, minimum, static, unflatten
 from bitlathe.ir.stmt import LoopKind
 from bitlathe.ir.walk import loads, variables
 
-_MOST_TASKS: Final = 64
 _MOST_PARTS: Final = 8  # Of a row. Each part reads the indices again.
 _SHORTEST_PART: Final = 64
 
@@ -38,7 +37,7 @@ def update_at(g: Graph, x: Buffer, places: Places, value: Callable[..., Expr], c
     point = axes_of(shape)
     is_block = is_static and variables(*loads(*places.at(*point))).isdisjoint(point[ordered.stop :])
     count = math.prod(lines, start=lift(parts))
-    tasks = minimum(minimum(count, _MOST_TASKS), math.prod(x.shape, start=lift(1)))
+    tasks = minimum(minimum(count, MOST_TASKS), math.prod(x.shape, start=lift(1)))
     for _, item in k.in_tasks(count, tasks):
         *line, part = (k.let("line", index) for index in unflatten(item, (*lines, lift(parts))))
         for entry in k.box(shape[ordered.start : ordered.stop], LoopKind.SERIAL):

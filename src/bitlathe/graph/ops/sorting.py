@@ -8,7 +8,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.runs import SortIntoRuns
 from bitlathe.ir.affine import bounds
-from bitlathe.ir.builder import Builder, array, loop_variable
+from bitlathe.ir.builder import MOST_TASKS, Builder, array, loop_variable
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.functions import is_nan
@@ -20,7 +20,6 @@ Keys: TypeAlias = Callable[[Expr], Expr]  # By position.
 _ABSENT: Final = -(1 << 31)  # Below the rank of every float.
 _LAST_INDEX: Final = (1 << 31) - 1
 _HELD_CLASSES: Final = 4096  # Their keys must fit a GPU's shared memory.
-_MOST_TASKS: Final = 64
 _SHORT_ROW: Final = 100  # It does not repay counting 256 digits.
 _LEAST_SPLIT: Final = 4
 _LEAST_CANDIDATES: Final = 32
@@ -60,7 +59,7 @@ def sorting_order(g: Graph, x: Buffer, is_falling: bool) -> Buffer:
     A task takes whole rows, each by a radix sort from the lowest digit. A digit that all of a row share costs no pass.
     """
     k, (rows, width) = Builder(), x.shape
-    order, tasks = array("order", i64, rows, width), minimum(rows, _MOST_TASKS)
+    order, tasks = array("order", i64, rows, width), minimum(rows, MOST_TASKS)
     dtype, digit_bits = i64 if x.dtype.bits == 64 else i32, 8 if bounds(width).high > _SHORT_ROW else 4
     keys = array("keys", dtype, tasks, 2, width)  # Each pass reads one side and writes the other.
     indices = array("indices", i32 if bounds(width).high <= _LAST_INDEX else i64, tasks, 2, width)

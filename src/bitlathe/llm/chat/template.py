@@ -22,6 +22,7 @@ from bitlathe.llm.chat.tools import Tools
 from bitlathe.locks import cached_property
 
 EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # The names by which templates turn reasoning on.
 
 _RESERVED: Final = ("messages", "tools", "add_generation_prompt")
 _INSTRUCTIONS: Final = """You can call these functions, one of which is described in JSON on each line:
@@ -51,7 +52,7 @@ class ChatOptions:
             return ChatOptions(tools, variables, continues)
         if effort not in EFFORTS:
             raise BitlatheError(f"reasoning_effort is {effort!r:.40}. Use one of {', '.join(EFFORTS)}.")
-        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        switches = dict.fromkeys(THINKING_SWITCHES, effort != "none")
         return ChatOptions(tools, {"reasoning_effort": effort, **switches, **variables}, continues)
 
     def continued(self, messages: Sequence[Message]) -> str | None:

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
 from http import HTTPStatus
-from typing import Final
+from typing import Final, TypeAlias
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -27,6 +27,8 @@ from bitlathe.llm.server.metrics import Metrics
 from bitlathe.llm.server.responses import ResponsesRequest
 from bitlathe.llm.server.service import Service
 from bitlathe.llm.server.tokens import DetokenizeRequest, TokenizeRequest
+
+_Route: TypeAlias = Callable[[Request], Awaitable[Response]]
 
 _HEADERS: Final[dict[int, dict[str, str]]] = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
@@ -60,43 +62,32 @@ def create_app(service: Service, access: Access, body_bytes: int) -> FastAPI:
         service.check_model(name)
         return _json(card)
 
-    async def generating(request: Request, kind: type[GenerationRequest]) -> Response:
-        return _GenerationResponse(service, metrics, parse_body(await _body(request, body_bytes), kind))
+    def generating(kind: type[GenerationRequest]) -> _Route:
+        async def route(request: Request) -> Response:
+            return _GenerationResponse(service, metrics, parse_body(await _body(request, body_bytes), kind))
 
-    async def converting(request: Request, kind: type[TokenizeRequest | DetokenizeRequest]) -> Response:
-        body = parse_body(await _body(request, body_bytes), kind)
-        service.check_model(body.model)
-        return _json(await service.tokenising(partial(body.answer, service.engine)))
+        return route
 
-    @keyed.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generating(request, ChatRequest)
+    def converting(kind: type[TokenizeRequest | DetokenizeRequest]) -> _Route:
+        async def route(request: Request) -> Response:
+            body = parse_body(await _body(request, body_bytes), kind)
+            service.check_model(body.model)
+            return _json(await service.tokenising(partial(body.answer, service.engine)))
 
-    @keyed.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await generating(request, CompletionRequest)
+        return route
 
-    @keyed.post("/v1/responses")
-    async def respond(request: Request) -> Response:
-        return await generating(request, ResponsesRequest)
-
-    @keyed.post("/v1/messages")
-    async def messages(request: Request) -> Response:
-        return await generating(request, MessagesRequest)
+    keyed.post("/v1/chat/completions")(generating(ChatRequest))
+    keyed.post("/v1/completions")(generating(CompletionRequest))
+    keyed.post("/v1/responses")(generating(ResponsesRequest))
+    keyed.post("/v1/messages")(generating(MessagesRequest))
+    keyed.post("/tokenize")(converting(TokenizeRequest))
+    keyed.post("/detokenize")(converting(DetokenizeRequest))
 
     @keyed.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         body = parse_body(await _body(request, body_bytes), MessagesRequest)
         service.check_model(body.model)
         return _json({"input_tokens": await service.count_tokens(body)})
-
-    @keyed.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await converting(request, TokenizeRequest)
-
-    @keyed.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await converting(request, DetokenizeRequest)
 
     @keyed.get("/metrics")
     async def figures() -> Response:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, Literal, TypeAlias
 
 from pydantic import Field
 
-from bitlathe.llm.chat.template import ChatOptions
+from bitlathe.llm.chat.template import THINKING_SWITCHES, ChatOptions
 from bitlathe.llm.chat.tools import Tools
 from bitlathe.llm.constraints import Constraint
 from bitlathe.llm.replies import Reply
@@ -119,7 +119,7 @@ class MessagesRequest(GenerationRequest):
         offered = [tool.for_template() for tool in self.tools]
         tools = Tools.of(offered, chosen.get(choice.type, choice.type), not choice.disable_parallel_tool_use)
         if thinking := self.thinking:
-            variables = dict.fromkeys(("enable_thinking", "thinking"), thinking.type != "disabled")
+            variables = dict.fromkeys(THINKING_SWITCHES, thinking.type != "disabled")
             variables |= {"thinking_budget": thinking.budget_tokens} if thinking.budget_tokens else {}
         options = ChatOptions.of(tools, variables | (self.chat_template_kwargs or {}), self.output_config.effort)
         messages = [{"role": "system", "content": _joined(self.system)}] * bool(self.system)

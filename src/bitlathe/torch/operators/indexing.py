@@ -61,20 +61,33 @@ def with_an_axis(site: Site, x: Buffer) -> Buffer:
     return arrays.reshape(site.g, x, x.shape or (1,))
 
 
-@rule(aten.index_select.default)
-def _index_select(site: Site, x: Buffer, dim: int, indices: Buffer) -> Buffer:
+def slice_places(site: Site, x: Buffer, dim: int, indices: Buffer, wraps: bool = False) -> tuple[Buffer, Places]:
+    """`x` with at least one axis, and the whole slices of it that a list of indices picks."""
+    x, axis = with_an_axis(site, x), axis_of(dim, x)
+    chosen = checked(site, with_an_axis(site, indices), x.shape[axis], wraps)
+    shape = replaced(x.shape, axis, chosen.shape[0])
+    return x, Places(shape, range(axis, axis + 1), lambda *i: replaced(i, axis, chosen[i[axis]]))
+
+
+def element_places(site: Site, x: Buffer, dim: int, indices: Buffer) -> tuple[Buffer, Places]:
+    """`x` with at least one axis, and the elements of it that each have an index of their own."""
     x, axis = with_an_axis(site, x), axis_of(dim, x)
     chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
-    return site.compute(
-        lambda *i: read(x, replaced(i, axis, chosen[i[axis]])), replaced(x.shape, axis, chosen.shape[0])
-    )
+    return x, Places(chosen.shape, range(axis, axis + 1), lambda *i: replaced(i, axis, chosen[i]))
+
+
+def _gathered(site: Site, x: Buffer, places: Places) -> Buffer:
+    return site.compute(lambda *i: read(x, places.at(*i)), places.shape)
+
+
+@rule(aten.index_select.default)
+def _index_select(site: Site, x: Buffer, dim: int, indices: Buffer) -> Buffer:
+    return _gathered(site, *slice_places(site, x, dim, indices))
 
 
 @rule(aten.gather.default)
 def _gather(site: Site, x: Buffer, dim: int, indices: Buffer, sparse_grad: bool) -> Buffer:
-    x, axis = with_an_axis(site, x), axis_of(dim, x)
-    chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
-    return site.compute(lambda *i: read(x, replaced(i, axis, chosen[i])), chosen.shape)
+    return _gathered(site, *element_places(site, x, dim, indices))
 
 
 def indexed_places(site: Site, x: Buffer, indices: Sequence[Buffer | None]) -> Places:

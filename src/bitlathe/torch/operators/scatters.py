@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from bitlathe.graph.ops import arrays
-from bitlathe.graph.ops.arrays import replaced
 from bitlathe.graph.ops.scatters import Places, update_at
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, maximum, select
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.types import boolean, i64
-from bitlathe.torch.operators.indexing import checked, indexed_places, with_an_axis
+from bitlathe.torch.operators.indexing import checked, element_places, indexed_places, slice_places, with_an_axis
 from bitlathe.torch.operators.scalars import Number, fitting, wide, widened
-from bitlathe.torch.operators.table import Operand, Site, aten, axis_of, overloads, rule
+from bitlathe.torch.operators.table import Operand, Site, aten, overloads, rule
 from bitlathe.torch.values import Unsupported
 
 _REDUCTIONS: Final = {
@@ -64,25 +63,15 @@ def _element(site: Site, source: Operand, is_whole: bool = False) -> Callable[..
 def _scatter(site: Site, x: Buffer, dim: int, indices: Buffer, source: Operand, *reduction: Any) -> Buffer:
     if lift(0) in indices.shape:
         return x
-    x, axis = with_an_axis(site, x), axis_of(dim, x)
-    chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
-    places = Places(chosen.shape, range(axis, axis + 1), lambda *i: replaced(i, axis, chosen[i]))
-    return written(site, x, places, _element(site, source), *reduction)
+    return written(site, *element_places(site, x, dim, indices), _element(site, source), *reduction)
 
 
 rule(aten.scatter_add.default)(lambda site, *arguments: _scatter(site, *arguments, "sum"))
 
 
-def _slices(site: Site, x: Buffer, dim: int, indices: Buffer, wraps: bool = False) -> tuple[Buffer, Places]:
-    x, axis = with_an_axis(site, x), axis_of(dim, x)
-    chosen = checked(site, with_an_axis(site, indices), x.shape[axis], wraps)
-    shape = replaced(x.shape, axis, chosen.shape[0])
-    return x, Places(shape, range(axis, axis + 1), lambda *i: replaced(i, axis, chosen[i[axis]]))
-
-
 @rule(aten.index_copy.default, aten.index_reduce.default)
 def _index_copy(site: Site, x: Buffer, dim: int, indices: Buffer, source: Buffer, *reduction: Any) -> Buffer:
-    return written(site, *_slices(site, x, dim, indices), _element(site, source), *reduction)
+    return written(site, *slice_places(site, x, dim, indices), _element(site, source), *reduction)
 
 
 @rule(aten.index_add.default)
@@ -92,12 +81,12 @@ def _index_add(site: Site, x: Buffer, dim: int, indices: Buffer, source: Buffer,
     def scaled(*point: Expr) -> Expr:
         return widened(element(*point)) * fitting(alpha, x.dtype)
 
-    return written(site, *_slices(site, x, dim, indices), element if alpha == 1 else scaled, "sum")
+    return written(site, *slice_places(site, x, dim, indices), element if alpha == 1 else scaled, "sum")
 
 
 @rule(*overloads("index_fill", "int_Scalar", "int_Tensor"))
 def _index_fill(site: Site, x: Buffer, dim: int, indices: Buffer, value: Operand) -> Buffer:
-    return written(site, *_slices(site, x, dim, indices, wraps=True), _element(site, value, is_whole=True))
+    return written(site, *slice_places(site, x, dim, indices, wraps=True), _element(site, value, is_whole=True))
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
