@@ -34,9 +34,10 @@ def _is_foreign(package: str, modules_loaded: int) -> bool:
     """Whether a package is installed and holds nothing of Bitlathe's. Any import may change the answer."""
     if package in ("numpy", "torch"):  # They have too many modules to search.
         return True
-    modules = [vars(module) for name, module in [*sys.modules.items()] if module and name.partition(".")[0] == package]
+    loaded = sys.modules.copy()  # Another thread may be importing, and only copying is atomic.
+    modules = [vars(module) for name, module in loaded.items() if module and name.partition(".")[0] == package]
     is_installed = package != "__main__" and any("-packages" in str(each.get("__file__")) for each in modules)
-    return is_installed and not any(_is_ours(value) for each in modules for value in [*each.values()])
+    return is_installed and not any(_is_ours(value) for each in modules for value in each.copy().values())
 
 
 def _is_ours(value: Any) -> bool:
