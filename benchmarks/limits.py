@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.program import CpuProgram
+from bitlathe.backends.cpu.table import Launch
 from bitlathe.formats.codec import Array
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.expr import Buffer, Op, iota, lift

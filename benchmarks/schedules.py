@@ -24,7 +24,8 @@ from bitlathe.backends.cpu.gemm import cost
 from bitlathe.backends.cpu.gemm.cost import Product, Schedule
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.gemm.view import views_of
-from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.program import CpuProgram
+from bitlathe.backends.cpu.table import Launch
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.program import CpuProgram
+from bitlathe.backends.cpu.table import Launch
 from bitlathe.codegen.pipeline import compile_kernel
 from bitlathe.errors import BitlatheError, TargetError
 from bitlathe.ir.builder import Builder, array

@@ -3,7 +3,8 @@
 import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
-from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.program import CpuProgram
+from bitlathe.backends.cpu.table import Launch
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.interpret import interpret

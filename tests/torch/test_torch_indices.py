@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from tests.support.torch_backend import assert_same, compiled, events, follows_eager  # noqa: F401
 
@@ -87,3 +88,20 @@ def test_products_of_integers_wrap_and_those_of_doubles_keep_their_digits(dtype)
     layer.weight = torch.nn.Parameter(w, requires_grad=False)
     with torch.no_grad():
         follows_eager(layer, x, freeze=True)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)])
+@torch.no_grad()
+def test_transformers_experts_are_grouped_products(dtype, dynamic):
+    config = transformers.MixtralConfig(
+        hidden_size=48, intermediate_size=40, num_local_experts=5, num_attention_heads=2
+    )
+    config._experts_implementation = "grouped_mm"
+    experts = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config).to(dtype)
+    for weight in experts.parameters():
+        weight.normal_(std=0.1)
+    run = compiled(experts, dynamic)
+    for tokens in (300, 3):
+        shares, chosen = torch.rand(tokens, 4, dtype=dtype).topk(2)  # The last expert gets nothing.
+        inputs = torch.randn(tokens, 48, dtype=dtype), chosen, shares
+        assert_same(run(*inputs), experts(*inputs), 1e-5 if dtype == torch.float32 else 2e-2)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from bitlathe.backends.cpu.templates import build_kernel
 from bitlathe.backends.preparation import Preparation
@@ -23,7 +24,8 @@ from bitlathe.exporting.weights_file import HEADER_BYTES
 from bitlathe.formats.codec import Array
 from bitlathe.graph.pipeline import Lowering, lower
 from bitlathe.graph.plan import Plan
-from bitlathe.ir.expr import Buffer, Expr, round_up
+from bitlathe.ir.expr import Buffer, Const, Expr, lift, round_up, static
+from bitlathe.ir.fingerprint import Fingerprint
 from bitlathe.progress import Progress
 from bitlathe.runtime import pool_kernels
 from bitlathe.runtime.memory import ALIGNMENT, allocate
@@ -55,6 +57,7 @@ class Image:
 
 def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Image:
     plan, prepared = _lowered(subject, name, cpu)
+    plan = _without_loops(plan)
     steps = [step for wave in plan.waves for step in wave]
     used = dict.fromkeys(parameter for step in steps for parameter in step.parameters)
     constants = {
@@ -72,6 +75,7 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
     callers: list[Buffer | Expr] = [*subject.sizes, *subject.inputs.values(), *subject.outputs.values()]
     callers += [subject.fault] if subject.fault else []
     places |= {parameter: (base, 0) for base, parameter in enumerate(callers, len(Base) + len(plan.regions))}
+    places |= {number: (Base.ZERO, static(number)) for number in used if isinstance(number, Const)}
     arguments = [places[parameter] for step in steps for parameter in step.parameters]
 
     parts, scratch_bytes = _kernels(plan, cpu, progress)
@@ -94,6 +98,19 @@ def _lowered(subject: Subject, name: str, cpu: Cpu) -> tuple[Plan, dict[Buffer, 
     prepared = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in early.results}
     is_finite = early.fill({**subject.foldable, **prepared}, thread_count(None))
     return (plan, prepared) if is_finite else _lowered(replace(subject, folds_scales=False), name, cpu)
+
+
+def _without_loops(plan: Plan) -> Plan:
+    """With the waves of every step written out. Only modules have loops, and their shapes are fixed."""
+
+    def at(step: Fingerprint, values: Mapping[Any, Any]) -> Fingerprint:
+        return replace(step, parameters=tuple(values.get(each, each) for each in step.parameters))
+
+    waves = list(plan.waves)
+    for repeat in reversed(plan.repeats):
+        own, numbers = slice(repeat.waves.start, repeat.waves.stop), map(lift, range(static(repeat.count)))
+        waves[own] = [[at(step, {repeat.step: number}) for step in wave] for number in numbers for wave in waves[own]]
+    return replace(plan, waves=waves, repeats=())
 
 
 def _laid_out(sizes: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:

@@ -112,8 +112,8 @@ class Contraction(Composite):
 
     @property
     def can_transpose(self) -> bool:
-        """Whether neither factor is stored for its side of an instruction."""
-        return not (self.x.layout or self.w.decoder)
+        """Whether neither factor is stored for its side of an instruction, and all batches have the same rows."""
+        return not (self.x.layout or self.w.decoder or self.ragged)
 
     @property
     def has_fixed_rows(self) -> bool:

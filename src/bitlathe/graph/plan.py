@@ -2,15 +2,17 @@
 
 from bisect import bisect_left, insort_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Final
 
 from bitlathe.decode.decoder import Decoder
 from bitlathe.graph.groups import Group, Grouped
+from bitlathe.graph.loop import LoopEdge
 from bitlathe.graph.monomials import Monomial
 from bitlathe.graph.passes.constants import Stages
-from bitlathe.ir.expr import Buffer
+from bitlathe.ir.expr import Buffer, Expr, Size
 from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.stmt import Parameter
 from bitlathe.runtime.pool_kernels import WAVE_STEPS
@@ -25,6 +27,15 @@ class Footprint:
 
 
 @dataclass(frozen=True, slots=True)
+class Repeat:
+    """Waves that run `count` times. Their kernels take `step` as an argument."""
+
+    waves: range
+    step: Size
+    count: Expr
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """A graph as kernels: all that running, explaining and exporting start from."""
 
@@ -35,6 +46,7 @@ class Plan:
     steps: list[Group]  # In program order.
     weights: dict[Buffer, Decoder]  # How each weight must be packed, and the buffers that take its planes.
     stages: Stages  # The graph that it came from, and the work on constants that must be done first.
+    repeats: Sequence[Repeat] = ()
 
     def __str__(self) -> str:
         return "\n".join(" | ".join(self.groups[step.digest][0].name for step in wave) for wave in self.waves)
@@ -44,21 +56,43 @@ def plan_groups(grouped: Grouped, stages: Stages) -> Plan:
     def given(parameters: Sequence[Parameter]) -> tuple[Any, ...]:
         return tuple(grouped.arguments.get(parameter, parameter) for parameter in parameters)
 
-    pairs = [(group, fingerprint(group)) for group in grouped.groups]
+    groups = [group for group in grouped.groups if not isinstance(group, LoopEdge)]
+    pairs = [(group, fingerprint(group)) for group in groups]
     steps = [Fingerprint(own.digest, given(own.parameters)) for _, own in pairs]
     footprints = [
         Footprint(given([p for p in own.parameters if isinstance(p, Buffer)]), given(group.writes))
         for group, own in pairs
     ]
-    waves = plan_waves(footprints, WAVE_STEPS)
+    waves, repeats, live = list[list[int]](), list[Repeat](), list[list[Footprint]]()
+    for run, edge in _runs(grouped.groups):
+        own_waves = [[run[at] for at in wave] for wave in plan_waves(footprints[run.start : run.stop], WAVE_STEPS)]
+        own_live = [[footprints[index] for index in wave] for wave in own_waves]
+        if edge and own_waves:
+            repeats.append(Repeat(range(len(waves), len(waves) + len(own_waves)), edge.step, edge.count))
+            own_live = [[*chain(*own_live)]]  # The next step needs them all again.
+        waves += own_waves
+        live += own_live
     return Plan(
         {own.digest: (group, own.parameters) for group, own in pairs},
         [[steps[index] for index in wave] for wave in waves],
-        plan_memory([[footprints[index] for index in wave] for wave in waves], grouped.temporaries),
-        grouped.groups,
+        plan_memory(live, grouped.temporaries),
+        groups,
         grouped.weights,
         stages,
+        repeats,
     )
+
+
+def _runs(groups: Sequence[Group]) -> Iterator[tuple[range, LoopEdge | None]]:
+    """The numbers of the kernels between each two edges of loops, with the edge that ends them if they are a loop."""
+    start = end = 0
+    for group in groups:
+        if isinstance(group, LoopEdge):
+            yield range(start, end), None if group.is_start else group
+            start = end
+        else:
+            end += 1
+    yield range(start, end), None
 
 
 def plan_waves(kernels: Sequence[Footprint], widest: int) -> list[list[int]]:

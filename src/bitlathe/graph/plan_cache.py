@@ -40,7 +40,7 @@ def cached_plan(graph: Graph, backend: Backend, given: Lowering, name: str) -> P
     plan = lowered()
     if not (plan.stages.early.operations or plan.stages.weights) and plan.weights.keys() <= {*parameters}:
         digests: dict[str, Any] = dict.fromkeys(plan.groups)
-        kept = Plan(digests, plan.waves, plan.regions, [], plan.weights, Stages(Graph(), Graph(), set()))
+        kept = Plan(digests, plan.waves, plan.regions, [], plan.weights, Stages(Graph(), Graph(), set()), plan.repeats)
         _Pickler(file := io.BytesIO(), parameters).dump(kept)
         disk.save(key, file.tell(), lambda content: np.copyto(content, np.frombuffer(file.getvalue(), np.uint8)))
     return plan

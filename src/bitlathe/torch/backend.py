@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from bitlathe.errors import BitlatheError
 from bitlathe.torch.assembly import assemble, boxed
 from bitlathe.torch.decompositions import decompositions
+from bitlathe.torch.hooks import hook_into_dynamo
 from bitlathe.torch.native import Native, Weights, report_failure
 from bitlathe.torch.operators.attention import fix_head_sizes
 from bitlathe.torch.operators.convolutions import fix_taps
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, partition
 from bitlathe.torch.recomputation import split_passes
-from bitlathe.torch.uncompiled import enforce_options_of, unobserved
+from bitlathe.torch.uncompiled import unobserved
 
 Compiler = Callable[[GraphModule, Weights], Callable[[list[Any]], Any]]  # Of a graph in ATen's operators.
 
@@ -33,7 +34,7 @@ def backend(
     return through_aten(module, inputs, chosen, partial(compile_aten, chosen))
 
 
-enforce_options_of(backend)
+hook_into_dynamo(backend)
 
 
 def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, compiler: Compiler) -> Any:
@@ -44,10 +45,15 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
         fix_head_sizes(graph.graph)
         fix_taps(graph.graph)
         literals, weights = graph.graph.find_nodes(op="get_attr"), _weights(graph, inputs)
+        updated = {} if is_training else _updated(graph)  # A backward pass may need each version.
         if is_frozen or options.weights or options.activations:
-            return compiler(graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen))
+            return compiler(
+                graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen, updated=updated)
+            )
         # While training, the backward pass takes the activations, and so fixes their layouts.
-        return compiler(graph, Weights(constants=set(literals), unfrozen=set(() if is_training else weights)))
+        return compiler(
+            graph, Weights(constants=set(literals), unfrozen=set(() if is_training else weights), updated=updated)
+        )
 
     compiled = aot_autograd(
         fw_compiler=forward,
@@ -82,6 +88,15 @@ def _weights(module: GraphModule, inputs: Sequence[Any]) -> list[Node]:
     metadata, arguments = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     kept = (arguments[at] for at in metadata.static_input_indices if at not in metadata.mutated_inp_runtime_indices)
     return [node for node in kept if not has_free_symbols(node.meta["val"]) and not _hides_writes(node, inputs)]
+
+
+def _updated(module: GraphModule) -> dict[Node, Node]:
+    """The input that AOTAutograd copies each of some outputs to."""
+    arguments = {node.meta.get("desc"): node for node in module.graph.find_nodes(op="placeholder")}
+    end = module.graph.output_node()
+    pairs = zip(end.args[0], end.meta["desc"], strict=True)
+    mutations = {node: origin.mutated_input for node, origin in pairs if isinstance(origin, InputMutationAOTOutput)}
+    return {node: arguments[origin] for node, origin in mutations.items() if origin in arguments}
 
 
 def _hides_writes(argument: Node, inputs: Sequence[Any]) -> bool:

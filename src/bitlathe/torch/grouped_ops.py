@@ -15,10 +15,11 @@ from bitlathe.graph.runs import MOST_KEYS
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Size, lift, maximum, minimum, select
 from bitlathe.ir.types import DType, i64
+from bitlathe.torch.alone import Alone
 from bitlathe.torch.operators.products import check_factors
 from bitlathe.torch.operators.table import Site, rule
 from bitlathe.torch.packed import Spec
-from bitlathe.torch.quantized_ops import Alone, Tensor, check_operands, dequantize, narrow, weight_at
+from bitlathe.torch.quantized_ops import Tensor, check_operands, dequantize, narrow, weight_at
 from bitlathe.torch.values import dtype_of
 
 
@@ -31,7 +32,7 @@ def grouped_linear(x: Tensor, chosen: Tensor, packed: Tensor, spec: str, count: 
     y = narrow(x).new_empty(_shape(x, chosen, packed, spec, count, outputs))
     if y.numel():
         alone = _multiplying(spec, dtype_of(y.dtype), x.shape[1], chosen.shape[1], count, outputs, x.device)
-        y = alone.run(packed, [narrow(x), chosen.long(), y])
+        alone.run(packed, narrow(x), chosen.long(), y)
     return y.to(x.dtype)
 
 
@@ -103,5 +104,5 @@ def _multiplying(
 ) -> Alone:
     g, spec, tokens = Graph(), Spec.of(text), Size("tokens")
     x, chosen = array("x", dtype, tokens, rows, spec.matrix[1]), array("chosen", i64, tokens, choices)
-    y = _multiply(g, spec, nn.weight("weight", spec.matrix, spec.format), x, chosen, count, outputs)
-    return Alone(g, [x, chosen, y], device)
+    y = _multiply(g, spec, weight := spec.buffer(), x, chosen, count, outputs)
+    return Alone(g, [weight, x, chosen], [y], device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -23,6 +24,7 @@ from bitlathe.torch.lowering import lower_nodes
 from bitlathe.torch.native import Weights
 from bitlathe.torch.options import Options
 from bitlathe.torch.partition import Fallback, Partition, Subgraph, partition
+from bitlathe.torch.recurrent_ops import tracing_recurrent_layers
 from bitlathe.torch.uncompiled import REASON, Uncompiled
 
 
@@ -63,7 +65,11 @@ def lowered(
     backend = partial(through_aten, options=options, compiler=compiler)
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
         compiled = torch.compile(function, backend=backend, dynamic=False)
-        with Uncompiled(lambda operator, _: found.fallbacks.append(Fallback(str(operator), REASON))):
+        with (
+            compile_lock,
+            tracing_recurrent_layers(),
+            Uncompiled(lambda operator, _: found.fallbacks.append(Fallback(str(operator), REASON))),
+        ):
             compiled(*args, **kwargs)
     return found
 
@@ -78,6 +84,8 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
 
     parts = partition(module := traced(flat, given))
     forbid(parts.fallbacks)
+    if module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default):
+        raise BitlatheError("dropout takes its random numbers from PyTorch. Call the module's eval() first.")
     if len(parts.steps) != 1 or not isinstance(subgraph := parts.steps[0], Subgraph):
         raise BitlatheError("the function must return tensors, and compute them all on one device.")
     arguments = module.graph.find_nodes(op="placeholder")
@@ -93,7 +101,7 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
 def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symbolic: bool = False) -> GraphModule:
     """In ATen's operators, without Dynamo or gradients."""
     pure, mode = dispatch_functionalize(function, FunctionalTensorMode()), "symbolic" if is_symbolic else "fake"
-    with torch.no_grad(), enable_python_dispatcher():
+    with torch.no_grad(), enable_python_dispatcher(), compile_lock, tracing_recurrent_layers():
         module = make_fx(lambda *x: pure(*x), decompositions(), mode, _allow_non_fake_inputs=True)(*inputs)
     firsts: dict[int, Node] = {}
     for node in module.graph.find_nodes(op="get_attr"):  # Each use of a captured tensor has a node of its own.
@@ -103,7 +111,7 @@ def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symb
 
 
 def _call(parts: Partition, subgraph: Subgraph, weights: Weights, tensors: Mapping[Node, torch.Tensor]) -> NativeCall:
-    result = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
+    result = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols, weights.updated)
     inputs = result.inputs.items()
     fixed = {buffer: tensors[node] for node, buffer in inputs if node in weights.constants or buffer.format}
     others = {buffer: tensors[node] for node, buffer in inputs if buffer not in fixed}

@@ -1,129 +1,17 @@
 """What a layer becomes when it is quantised: a subclass of its own class, whose weight is packed."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.formats.format import Format
-from bitlathe.formats.stacked import stacked
-from bitlathe.frontends.arrays import as_numpy
-from bitlathe.frontends.weight import packed_bytes
-from bitlathe.quantisers.encoder import encode
+from bitlathe.errors import BitlatheError
 from bitlathe.torch import quantized_ops as ops
-from bitlathe.torch import state
-from bitlathe.torch.grouped_ops import grouped_linear
-from bitlathe.torch.packed import Spec
+from bitlathe.torch import recurrent_ops
 from bitlathe.torch.read_only import ReadOnly, read_only_in_graph
 from bitlathe.torch.untrainable import note_replaced, watch_optimizers
-
-
-def check_plain(weight: Any, key: str) -> None:
-    if type(weight) not in (torch.Tensor, nn.Parameter) or weight.is_meta or not weight.is_floating_point():
-        kind = f"{type(weight).__name__} of {weight.dtype} on {weight.device}" if torch.is_tensor(weight) else "value"
-        raise BitlatheError(f"{key} is a {kind}, so it cannot be quantised. Load a plain tensor of floats into it.")
-
-
-class QuantizedWeight(nn.Module):  # type: ignore[misc]
-    """A packed weight. It is a module, so that tied layers go on sharing it when moved, copied or loaded."""
-
-    packed: torch.Tensor
-    example: torch.Tensor
-
-    def __init__(
-        self, values: torch.Tensor, key: str, order: tuple[int, ...], format: Format, activations: Format
-    ) -> None:
-        """`order` puts the axes of the layer's own weight in the order of a `Spec`."""
-        super().__init__()
-        self.shape, self.order = tuple(values.shape), order
-        self.spec = self._spec(format, activations).text
-        self.register_buffer("example", values.detach().new_empty(0), persistent=False)  # Its type follows `to`.
-        self.register_buffer("packed", None, persistent=False)
-        self.assign(values, key)
-
-    def assign(self, values: torch.Tensor, key: str) -> None:
-        values = values.clone() if isinstance(values, ReadOnly) else values
-        check_plain(values, key)
-        if values.shape != self.shape:
-            raise ShapeError(
-                f"{key} has shape {tuple(values.shape)}, but this layer's is {self.shape}. Check the model."
-            )
-        spec = Spec.of(self.spec)
-        matrix = as_numpy(self._as_matrix(values.detach().cpu().permute(self.order)), key)
-        packed = packed_bytes(spec.packing, lambda start, stop: encode(matrix[start:stop], spec.format, name=key))
-        self.packed = torch.from_numpy(packed).to(self.example.device)
-
-    def entries(self, key: str) -> dict[str, torch.Tensor]:
-        return state.entries(key, self.packed, Spec.of(self.spec).packing)
-
-    def take(self, key: str, entries: dict[str, Any]) -> None:
-        """Load this weight from a state dict, and remove its entries."""
-        if any(name.startswith(f"{key}.") for name in entries):
-            self.packed = state.take(key, entries, Spec.of(self.spec).packing).to(self.example.device)
-        else:
-            self.assign(entries.pop(key), key)
-
-    def dequantize(self, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        axes = [*map(self.order.index, range(len(self.order)))]
-        return self._from_matrix(ops.dequantize(packed, self.spec, dtype)).permute(axes).contiguous()
-
-    @property
-    def ordered_shape(self) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in self.order)
-
-    def _spec(self, format: Format, activations: Format) -> Spec:
-        is_convolution = len(self.shape) > 2  # Its rows span several pixels, which are rounded one by one.
-        return Spec(self.ordered_shape, replace(format, rotation=None) if is_convolution else format, activations)
-
-    def _as_matrix(self, ordered: torch.Tensor) -> torch.Tensor:
-        return ordered.flatten(1)
-
-    def _from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
-        return matrix.view(self.ordered_shape)
-
-    def extra_repr(self) -> str:
-        spec = Spec.of(self.spec)
-        return f"{spec.format}, activations={spec.activations}"
-
-    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedWeight":
-        """Move the packed bytes to another device, but never cast them, as `Module.type` would."""
-        self.example = function(self.example)
-        is_cast = (moved := function(self.packed)).dtype != torch.uint8
-        self.packed = self.packed.to(moved.device) if is_cast else moved
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickle the portable entries of a state dict, and not the bytes that are packed for this machine."""
-        return {**super().__getstate__(), "_buffers": {"example": self.example}, "entries": self.entries("weight")}
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in saved.items() if name != "entries"})
-        self.register_buffer("packed", None, persistent=False)
-        self.take("weight", dict(saved["entries"]))
-
-
-class QuantizedStack(QuantizedWeight):
-    """A packed weight of [experts, outputs, inputs]. It is one matrix, in which no two experts share a scale."""
-
-    def multiply(self, x: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        return grouped_linear(_autocast(x), chosen, self.packed, self.spec, *self.ordered_shape[:2])
-
-    def _spec(self, format: Format, activations: Format) -> Spec:
-        experts, rows, columns = self.ordered_shape
-        format, interval = stacked(format, (rows, columns))
-        return Spec((experts * interval, columns), format, activations)
-
-    def _as_matrix(self, ordered: torch.Tensor) -> torch.Tensor:
-        missing = Spec.of(self.spec).shape[0] // len(ordered) - ordered.shape[1]
-        return (nn.functional.pad(ordered, (0, 0, 0, missing)) if missing else ordered).flatten(0, 1)
-
-    def _from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
-        experts, rows, columns = self.ordered_shape
-        return matrix.view(experts, -1, columns)[:, :rows]
+from bitlathe.torch.weights import QuantizedStack, QuantizedWeight
 
 
 def holder_of(name: str) -> str:
@@ -131,18 +19,17 @@ def holder_of(name: str) -> str:
     return "quantized" if name == "weight" else f"quantized_{name}"
 
 
-def _decoded(name: str) -> property:
+def _decoded(name: str, layer: nn.Module) -> torch.Tensor:
     """The decoded weight, read-only, for code that does not call the layer. A compiler drops it if it is unused."""
-    holder = holder_of(name)
+    own = getattr(layer, holder_of(name))
+    if torch.compiler.is_compiling():
+        return read_only_in_graph(own.dequantize(own.packed, own.example.dtype))
+    watch_optimizers()
+    return ReadOnly(own.shape, own.example, partial(own.dequantize, own.packed, own.example.dtype))
 
-    def weight(layer: nn.Module) -> torch.Tensor:
-        own = getattr(layer, holder)
-        if torch.compiler.is_compiling():
-            return read_only_in_graph(own.dequantize(own.packed, own.example.dtype))
-        watch_optimizers()
-        return ReadOnly(own.shape, own.example, partial(own.dequantize, own.packed, own.example.dtype))
 
-    return property(weight)
+def _decoding(name: str) -> property:
+    return property(lambda layer: _decoded(name, layer))
 
 
 class QuantizedLayer(nn.Module):  # type: ignore[misc]
@@ -150,7 +37,7 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
     float_class: ClassVar[type]
     weight_class: ClassVar[type[QuantizedWeight]] = QuantizedWeight
 
-    weight = _decoded("weight")
+    weight = _decoding("weight")
 
     @classmethod
     def orders(cls, layer: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -226,7 +113,7 @@ class _Experts(QuantizedLayer):
     """For the experts of transformers' models, which say by their attributes how they lay out their 3-D weights."""
 
     weight_class = QuantizedStack
-    gate_up_proj, up_proj, down_proj = map(_decoded, ("gate_up_proj", "up_proj", "down_proj"))
+    gate_up_proj, up_proj, down_proj = map(_decoding, ("gate_up_proj", "up_proj", "down_proj"))
 
     @classmethod
     def orders(cls, layer: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -235,7 +122,7 @@ class _Experts(QuantizedLayer):
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
         def project(name: str, x: torch.Tensor) -> torch.Tensor:
-            y = getattr(self, holder_of(name)).multiply(x, top_k_index).flatten(0, 1)
+            y = getattr(self, holder_of(name)).multiply(_autocast(x), top_k_index).flatten(0, 1)
             return y + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else y
 
         first, last = self.orders(self)
@@ -243,6 +130,71 @@ class _Experts(QuantizedLayer):
         y = project(last, hidden.unflatten(0, top_k_index.shape))
         y = self._apply_post_expert_norm(y, top_k_index.flatten()) if getattr(self, "has_post_expert_norm", 0) else y
         return (y.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _rows(table: Any, indices: torch.Tensor) -> torch.Tensor:
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise BitlatheError(f"the indices are of {indices.dtype}. Convert them to int64.")
+    own = table.quantized
+    return ops.take_rows(own.packed, own.spec, indices.flatten()).to(own.example.dtype)
+
+
+class _Embedding(nn.Embedding):  # type: ignore[misc]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _rows(self, input).view(*input.shape, self.embedding_dim)
+
+
+class _EmbeddingBag(nn.EmbeddingBag):  # type: ignore[misc]
+    def forward(self, input: torch.Tensor, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+        """Bags of the decoded rows. Compiled, each is decoded as it is added."""
+        places = torch.arange(input.numel(), dtype=input.dtype, device=input.device).view(input.shape)
+        options = {
+            "mode": self.mode,
+            "per_sample_weights": per_sample_weights,
+            "include_last_offset": self.include_last_offset,
+        }
+        if self.padding_idx is not None:  # A row is put first, for it.
+            places, options["padding_idx"] = torch.where(input == self.padding_idx, 0, places + 1), 0
+            input = nn.functional.pad(input.flatten(), (1, 0))
+        return nn.functional.embedding_bag(places, _rows(self, input), offsets, **options)
+
+
+class _Recurrent(QuantizedLayer):
+    """For LSTM, GRU and RNN. A call that is not native, as in training, decodes the weights for PyTorch."""
+
+    _flat_weights = property(lambda self: [getattr(self, name) for name in self._flat_weights_names], lambda *_: None)
+    _init_flat_weights = _update_flat_weights = flatten_parameters = lambda self: None
+
+    @classmethod
+    def orders(cls, layer: nn.Module) -> dict[str, tuple[int, ...]]:
+        return {name: (0, 1) for name in layer._flat_weights_names if name.startswith("weight")}
+
+    def __getattr__(self, name: str) -> Any:
+        return _decoded(name, self) if holder_of(name) in self._modules else super().__getattr__(name)
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        names, holders = self._flat_weights_names, self._modules
+        parameters = [
+            recurrent_ops.Parameter(holders[holder_of(name)].packed, holders[holder_of(name)].spec)
+            if name.startswith("weight")
+            else recurrent_ops.Parameter(getattr(self, name))
+            for name in names
+        ]
+        given = [] if hx is None else [*hx] if self.mode == "LSTM" else [hx]
+        others = [*given, *(each.tensor for each in parameters)]
+        if not recurrent_ops.is_native(input, others, self.dropout > 0 and self.training) or input.dim() not in (2, 3):
+            return super().forward(input, hx)
+        is_batched, directions = input.dim() == 3, 1 + self.bidirectional
+        x = input[:, None] if not is_batched else input.transpose(0, 1) if self.batch_first else input
+        widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
+        shapes = [(self.num_layers * directions, x.shape[1], width) for width in widths]
+        initial = [each if is_batched else each[:, None] for each in given] or [x.new_zeros(shape) for shape in shapes]
+        if [each.shape for each in initial] != shapes:
+            return super().forward(input, hx)  # It says what is wrong.
+        y, *last = recurrent_ops.layers(self.mode, x, initial, parameters, self.bias, directions)
+        if not is_batched:
+            y, last = y[:, 0], [each[:, 0] for each in last]
+        return y.transpose(0, 1) if is_batched and self.batch_first else y, tuple(last) if last[1:] else last[0]
 
 
 @cache
@@ -253,14 +205,17 @@ def quantized_class(original: type) -> type[QuantizedLayer] | None:
 
     def derived(order: tuple[int, ...], *bases: type) -> type[QuantizedLayer]:
         attributes = {"order": order, "float_class": original, "__module__": __name__}
-        bases = bases if _Experts in bases else (QuantizedLayer, *bases)
+        bases = bases if issubclass(bases[0], QuantizedLayer) else (QuantizedLayer, *bases)
         return type(f"Quantized{original.__name__}", bases, attributes)
 
     if original.__name__ == "Conv1D" and original.__module__.startswith("transformers."):
         return derived((1, 0), _Transposed, original)
     if original.__module__.startswith("transformers.models.") and hasattr(original, "_apply_gate"):
         return derived((), _Experts, original)
-    for ours, order in ((_Linear, (0, 1)), (_Conv1d, (0, 2, 1)), (_Conv2d, (0, 2, 3, 1))):
+    if original in (nn.LSTM, nn.GRU, nn.RNN):
+        return derived((), _Recurrent, original)
+    matrices = ((ours, (0, 1)) for ours in (_Linear, _Embedding, _EmbeddingBag))
+    for ours, order in (*matrices, (_Conv1d, (0, 2, 1)), (_Conv2d, (0, 2, 3, 1))):
         if issubclass(original, ours.__bases__):
             return derived(order, ours) if original in ours.__bases__ else derived(order, original, ours)
     return None

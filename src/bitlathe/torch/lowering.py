@@ -1,20 +1,24 @@
 """Lowering the nodes of an ATen graph to a Bitlathe `Graph`."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import scatter
 from bitlathe.ir.expr import Buffer, Const, lift, static
+from bitlathe.torch.in_place import NotInPlace, Writes, write_in_place, writes_between
 from bitlathe.torch.operators import RULES, Site
 from bitlathe.torch.operators.scalars import converted
+from bitlathe.torch.operators.table import Draw, any_of
 from bitlathe.torch.values import Symbols, Unsupported
 
 
@@ -24,27 +28,45 @@ class Lowered:
     inputs: dict[Node, Buffer]  # Those that it reads. One with a format stands for a tensor of packed bytes.
     outputs: dict[Node, Buffer]
     fault: Buffer | None  # One truth value: an index was out of range, or a divisor zero.
+    draws: dict[Buffer, Draw]  # More inputs, in the order in which they are drawn. It may not read them all.
 
 
-def lower_nodes(nodes: Sequence[Node], outputs: Sequence[Node], views: Collection[Node], symbols: Symbols) -> Lowered:
-    """Lower `nodes`. Each of `views` is lowered wherever it is read, and any other node that they read is an input."""
-    lowering = _Lowering(symbols, views)
-    for node in nodes:
-        lowering.define(node)
+def lower_nodes(
+    nodes: Sequence[Node],
+    outputs: Sequence[Node],
+    views: Collection[Node],
+    symbols: Symbols,
+    updated: Mapping[Node, Node] = MappingProxyType({}),
+) -> Lowered:
+    """Lower `nodes`. Each of `views` is lowered wherever it is read, and any other node that they read is an input.
+
+    `updated` has the input that each of some outputs is copied to afterwards. Such an output may be that input itself.
+    """
+    own = {*nodes}
+    chains = {result: writes_between(base, result, own) for result, base in updated.items() if result in own}
+    lowering = _Lowering(symbols, views, {node: writes for chain in chains.values() for node, writes in chain.items()})
+    try:
+        for node in nodes:
+            lowering.define(node)
+    except NotInPlace as refused:
+        others = {result: updated[result] for result, chain in chains.items() if refused.args[0] not in chain}
+        return lower_nodes(nodes, outputs, views, symbols, others)
     results = {node: lowering.output(node) for node in outputs}
     fault = lowering.fault()
     graph = eliminate_dead_code(lowering.g)
-    read = {buffer for operation in graph.operations for buffer in operation.reads}
+    read = {buffer for operation in graph.operations for buffer in (*operation.reads, *operation.writes)}
     if lowering.weights.keys() - (set(lowering.inputs.values()) - read):
         raise Unsupported("the bytes of a quantised weight are computed, or are read as bytes")
     inputs = {node: lowering.weights.get(buffer, buffer) for node, buffer in lowering.inputs.items()}
-    return Lowered(graph, {node: buffer for node, buffer in inputs.items() if buffer in read}, results, fault)
+    return Lowered(
+        graph, {node: buffer for node, buffer in inputs.items() if buffer in read}, results, fault, lowering.draws
+    )
 
 
 def refusal(node: Node, symbols: Symbols) -> str | None:
     """Why a node cannot be lowered, if it cannot."""
     try:
-        _Lowering(symbols, ()).define(node)
+        _Lowering(symbols, (), {}).define(node)
     except Unsupported as reason:
         return str(reason)
     except Exception as error:  # A fault of ours must not fail the user's compile.
@@ -58,25 +80,42 @@ def device_of(node: Node) -> torch.device:
 
 
 class _Lowering:
-    def __init__(self, symbols: Symbols, views: Collection[Node]) -> None:
+    def __init__(self, symbols: Symbols, views: Collection[Node], in_place: Writes) -> None:
         self.g, self.inputs, self.weights = Graph(), dict[Node, Buffer](), dict[Buffer, Buffer]()
-        self._symbols, self._views = symbols, views
+        self.draws: dict[Buffer, Draw] = {}
+        self._symbols, self._views, self._in_place = symbols, views, in_place
         self._values: dict[Node, Any] = {}
         self._faults: list[Buffer] = []
+        # An update in place, and the faults that it heeds. After any other, PyTorch would run it a second time.
+        self._unrepeatable: tuple[Node, list[Buffer]] | None = None
 
     def define(self, node: Node) -> None:
+        self._define(node)
+        if self._unrepeatable and self._faults != self._unrepeatable[1]:
+            raise NotInPlace(self._unrepeatable[0])
+
+    def _define(self, node: Node) -> None:
         if node.target is operator.getitem:
             self._values[node] = self._value(node.args[0])[node.args[1]]
             return
-        if node.target not in RULES:
+        if not (rule := RULES.get(node.target) or RULES.get(getattr(node.target, "_name", ""))):
             raise Unsupported("it has no rule")
         _check_devices(node)
         results = self._results(node)
-        site = Site(self.g, node, results, self._faults, device_of(node).type == "cuda", self.weights)
+        site = Site(
+            self.g, node, results, self._faults, device_of(node).type == "cuda", self.weights, self.draws, self._symbols
+        )
         arguments = torch.fx.map_arg(_arguments(node), self._value)
+        if node in self._in_place:
+            if any(map(_is_empty, (each for each in tree_leaves(arguments) if isinstance(each, Buffer)))):
+                raise NotInPlace(node)
+            if self._in_place[node] and write_in_place(site, *arguments):
+                self._unrepeatable = self._unrepeatable or (node, [*self._faults])
+            self._values[node] = arguments[0]
+            return
         made: Any = [None] * len(results)
         if not all(map(_is_empty, filter(None, results))):
-            made = RULES[node.target](site, *arguments)
+            made = rule(site, *arguments)
         pairs = zip(made if isinstance(made, Sequence) else [made], results, strict=True)
         values = [wanted and self._conformed(buffer, wanted) for buffer, wanted in pairs]
         self._values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
@@ -84,6 +123,8 @@ class _Lowering:
     def output(self, node: Node) -> Buffer:
         """Make a node's value an output of the graph, in memory of its own and with PyTorch's strides."""
         value, wanted = self._values[node], self._symbols.buffer(node.name, node.meta["val"])
+        if node in self._in_place:
+            return self._values[node]  # type: ignore[no-any-return]
         if _is_empty(wanted):
             return wanted
         if wanted.strides is None and value in self.g.temporaries:
@@ -92,11 +133,8 @@ class _Lowering:
         return wanted
 
     def fault(self) -> Buffer | None:
-        faults = self._faults
-        while len(faults) > 1:  # As a tree, since passes recurse through an expression.
-            pairs = (faults[at : at + 2] for at in range(0, len(faults), 2))
-            faults = [arrays.broadcast(self.g, "fault", (), operator.or_, some[0], some[-1]) for some in pairs]
-        return self.g.output(faults[0]) if faults else None
+        fault = any_of(self.g, self._faults)
+        return fault and self.g.output(fault)
 
     def _value(self, node: Node) -> Any:
         if node in self._views and node not in self._values:

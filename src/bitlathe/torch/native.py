@@ -1,8 +1,8 @@
 """A subgraph, compiled and called."""
 
 import warnings
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
@@ -34,6 +34,7 @@ class Weights:
     constants: Collection[Node] = ()  # They are folded, packed and quantised.
     are_volatile: bool = False  # Whether that is done again for every call.
     unfrozen: Collection[Node] = ()  # They are read where they lie.
+    updated: Mapping[Node, Node] = field(default_factory=dict)  # The input that each of some outputs is copied to.
 
 
 def report_failure(error: Exception, operators: int, options: Options) -> None:
@@ -82,13 +83,13 @@ class _NativeSubgraph:
     def __init__(
         self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options, target: Cpu | Gpu
     ) -> None:
-        lowered = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols)
+        lowered = lower_nodes(subgraph.nodes, subgraph.outputs, parts.views, parts.symbols, weights.updated)
         fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
         unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
         compiled = compile_graph(
             lowered.graph, "torch", target, Lowering(fixed, unfrozen, options.weights, options.activations)
         )
-        self._target, self._device, self._fault = target, subgraph.device, lowered.fault
+        self._target, self._device, self._fault, self._draws = target, subgraph.device, lowered.fault, lowered.draws
 
         # The buffer for each position among the arguments.
         read = {at: lowered.inputs[node] for at, node in enumerate(subgraph.inputs) if node in lowered.inputs}
@@ -97,7 +98,8 @@ class _NativeSubgraph:
         self._outputs = [*lowered.outputs.values(), *filter(None, [lowered.fault])]
         self._instances = Instances(compiled, self._prepare, weights.are_volatile)
 
-        examples = {buffer: node.meta["val"] for node, buffer in (*lowered.inputs.items(), *lowered.outputs.items())}
+        examples = {buffer: node.meta["val"] for node, buffer in (*lowered.outputs.items(), *lowered.inputs.items())}
+        examples |= {buffer: draw.example for buffer, draw in lowered.draws.items()}
         forms = {buffer: SymbolicForm.of(example, parts.symbols) for buffer, example in examples.items()}
         if lowered.fault:
             forms[lowered.fault] = SymbolicForm((), (), torch.bool, subgraph.device)
@@ -108,7 +110,8 @@ class _NativeSubgraph:
         forms = self._forms.at(sizes)
         compiled = self._instances.prepared([*map(tensors.__getitem__, self._weights)])
         given = {buffer: forms[buffer].conformed(tensors[at]) for at, buffer in self._inputs.items()}
-        results = [forms[buffer].new() for buffer in self._outputs]
+        given |= {buffer: forms[buffer].new().bernoulli_(draw.probability) for buffer, draw in self._draws.items()}
+        results = [given[buffer] if buffer in given else forms[buffer].new() for buffer in self._outputs]
         given.update(zip(self._outputs, results, strict=True))
         if isinstance(compiled.program, CpuProgram):  # The forms have been checked, so addresses will do.
             compiled.program.run_at({buffer: tensor.data_ptr() for buffer, tensor in given.items()}, threads, sizes)

@@ -15,6 +15,7 @@ from bitlathe.errors import BitlatheError
 from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.format import TF32, Format, Shape
 from bitlathe.frontends.weight import Weight, packed_length, weight_over
+from bitlathe.graph.ops import nn
 from bitlathe.ir.expr import Buffer
 from bitlathe.locks import cached_property
 from bitlathe.targets.host import host
@@ -33,6 +34,9 @@ class Spec:
     @property
     def matrix(self) -> Shape:
         return self.shape[0], math.prod(self.shape[1:])
+
+    def buffer(self, name: str = "weight") -> Buffer:
+        return nn.weight(name, self.matrix, self.format)
 
     @cached_property
     def packing(self) -> Packing:

@@ -12,33 +12,46 @@ from torch import nn
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.torch.layers import QuantizedLayer, QuantizedWeight, check_plain, holder_of, quantized_class
+from bitlathe.torch.layers import QuantizedLayer, holder_of, quantized_class
 from bitlathe.torch.untrainable import note_replaced
+from bitlathe.torch.weights import QuantizedWeight, check_plain
 
 ModelT = TypeVar("ModelT")
 
+_ON_REQUEST: Final = nn.Embedding, nn.EmbeddingBag, nn.RNNBase
 _MOST_SUGGESTED: Final = 4  # Patterns, in an error.
 
 
 def quantize(
-    model: ModelT, format: str | Format, *, activations: str | Format | None = None, skip: str | Collection[str] = ()
+    model: ModelT,
+    format: str | Format,
+    *,
+    activations: str | Format | None = None,
+    skip: str | Collection[str] = (),
+    also: Collection[type] = (),
 ) -> ModelT:
     """Round the weights of its `Linear`, `Conv1d`, `Conv2d` and experts' layers to `format`, in place, and return it.
 
     With `activations`, such as "int8_g32", those layers round their inputs too. A layer that is quantised already stays
     as it is, so parts of a model can have formats of their own. `skip` has the names of parameters to leave as floats,
-    or patterns such as "*.experts.*". If most of the other weights cannot be quantised, that is an error.
+    or patterns such as "*.experts.*". If most of the other weights cannot be quantised, that is an error. Embeddings
+    and recurrent layers stay floats, unless `also` has their class or the model is just one of them.
     """
     formats = weight_format(format), activation_format("f32" if activations is None else activations)
     if not isinstance(model, nn.Module):
         raise BitlatheError(f"a {type(model).__name__} is no torch.nn.Module. For a matrix, use bitlathe.quantize.")
+    if not isinstance(also, Collection) or not all(isinstance(each, type) for each in also):
+        raise BitlatheError(f"also is {also!r:.60}. Give a list of classes, as in also=[torch.nn.LSTM].")
     modules = dict(model.named_modules())
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     # By identity, so that each float weight is freed as soon as its layers are done.
     tied: dict[tuple[int, tuple[int, ...]], list[tuple[str, Any, str, type[QuantizedLayer]]]] = {}
     for prefix, layer in modules.items():
-        if not (kind := quantized_class(layer.__class__)):
+        is_wanted = not isinstance(layer, _ON_REQUEST) or layer is model or isinstance(layer, tuple(also))
+        if not (is_wanted and (kind := quantized_class(layer.__class__))):
             continue
+        if getattr(layer, "max_norm", None) is not None:
+            raise BitlatheError(f"{prefix or 'the table'} has a max_norm, so its calls change it. Name it in skip.")
         weights = {name: layer._parameters.get(name) for name in kind.orders(layer)}
         if all(weight is not None and id(weight) not in skipped for weight in weights.values()):
             for name, order in kind.orders(layer).items():
@@ -70,7 +83,7 @@ def _skipped(model: Any, patterns: Collection[str]) -> set[int]:
 
 
 def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped: Collection[int]) -> None:
-    """Refuse a model most of whose matrices would stay floats. Embeddings always do, so they get only a warning."""
+    """Refuse a model most of whose matrices would stay floats. Embeddings do by default, so they get only a warning."""
     covered = sum(math.prod(module.shape) for module in modules.values() if isinstance(module, QuantizedWeight))
     tables, others, seen = dict[str, int](), dict[str, int](), set(skipped)
     for prefix, module in modules.items():
@@ -89,7 +102,7 @@ def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped
         return (
             f"{share:.0%} of the weights, such as {names[0]}, are in no Linear, Conv1d or Conv2d layer, nor in "
             "transformers' experts, and cannot be quantised. To quantise the rest, name them in skip, as in "
-            f"skip={patterns}."
+            f"skip={patterns}. For embeddings and recurrent layers, name their classes in also."
         )
 
     if sum(others.values()) > covered:
@@ -99,8 +112,10 @@ def _check_coverage(modules: Mapping[str, Any], chosen: Collection[int], skipped
 
 
 def _leave_fused_path(module: Any) -> None:
-    """Turn off the encoder's fast path, which would pass float copies of the weights to one kernel."""
+    """Turn off the fast paths that would pass float copies of the weights to one kernel."""
     if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.linear1, QuantizedLayer):
         module.activation_relu_or_gelu = 0  # Which activations that kernel has. Nothing else reads it.
+    if isinstance(module, nn.RNNBase) and isinstance(module, QuantizedLayer):
+        vars(module).pop("_flat_weights", None)  # It would keep the floats.
     if isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False

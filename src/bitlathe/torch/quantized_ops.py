@@ -11,22 +11,20 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch.library import custom_op
 
-from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
 from bitlathe.frontends.linear import add_layer, check_shapes, run_linear
-from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.arrays import reshape
 from bitlathe.graph.ops.quantized_convolution import quantized_convolution
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Index, Size
-from bitlathe.ir.types import DType, f32
-from bitlathe.torch.devices import current_stream, target_for
+from bitlathe.ir.types import DType, f32, i64
+from bitlathe.torch.alone import Alone
+from bitlathe.torch.operators.indexing import checked
 from bitlathe.torch.operators.products import check_factors
 from bitlathe.torch.operators.table import Site, rule
-from bitlathe.torch.packed import Spec, weight_for, weight_in
-from bitlathe.torch.tensors import Form
+from bitlathe.torch.packed import Spec, weight_in
 from bitlathe.torch.threads import pytorch_threads
 from bitlathe.torch.values import dtype_of
 
@@ -63,14 +61,27 @@ def convolution(
     if len(shapes) < _FIXED_SHAPES:
         shapes.add(tuple(x.shape))
     alone = _convolving(spec, dtypes, settings, tuple(x.shape) if x.shape in shapes else None, x.device)
-    return alone.run(packed, [*inputs, y]).to(x.dtype)
+    alone.run(packed, *inputs, y)
+    return y.to(x.dtype)
 
 
 @custom_op("bitlathe::dequantize", mutates_args=())  # type: ignore[untyped-decorator]
 def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
     """As a matrix."""
     matrix = packed.new_empty(Spec.of(spec).matrix, dtype=torch.float32)
-    return _decoding(spec, packed.device).run(packed, [matrix]).to(dtype)
+    _decoding(spec, packed.device).run(packed, matrix)
+    return matrix.to(dtype)
+
+
+@custom_op("bitlathe::take_rows", mutates_args=())  # type: ignore[untyped-decorator]
+def take_rows(packed: Tensor, spec: str, rows: Tensor) -> Tensor:
+    """Some rows of the matrix, in f32."""
+    count, width = Spec.of(spec).matrix
+    check_operands(taken := packed.new_empty(len(rows), width, dtype=torch.float32), packed, rows)
+    if len(rows) and not 0 <= rows.min() <= rows.max() < count:
+        raise IndexError(f"an index is out of range for a table of {count:,} rows")
+    _taking_rows(spec, packed.device).run(packed, rows.long(), taken)
+    return taken
 
 
 def narrow(x: Tensor) -> Tensor:
@@ -109,6 +120,7 @@ def _convolution_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str
 
 linear.register_fake(lambda x, *others: x.new_empty(_linear_shape(x, *others)))
 convolution.register_fake(lambda x, *others: x.new_empty(_convolution_shape(x, *others)))
+take_rows.register_fake(lambda x, spec, rows: x.new_empty(rows.shape[0], Spec.of(spec).matrix[1], dtype=torch.float32))
 dequantize.register_fake(lambda packed, spec, dtype: packed.new_empty(Spec.of(spec).matrix, dtype=dtype))
 
 
@@ -148,7 +160,7 @@ def _decode(g: Graph, weight: Buffer) -> Buffer:
 
 
 def weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
-    return site.weights.setdefault(packed, nn.weight(packed.name, spec.matrix, spec.format))
+    return site.weights.setdefault(packed, spec.buffer(packed.name))
 
 
 @rule(torch.ops.bitlathe.linear.default)
@@ -169,29 +181,16 @@ def _dequantize_rule(site: Site, packed: Buffer, text: str, _: Any) -> Buffer:
     return _decode(site.g, weight_at(site, packed, Spec.of(text)))
 
 
-class Alone:
-    """One operator's graph, compiled for eager mode."""
-
-    def __init__(self, g: Graph, buffers: Sequence[Buffer], device: torch.device) -> None:
-        """The `buffers` are its inputs, and then its result."""
-        g.output(buffers[-1])
-        self._buffers, self._target = buffers, target_for(device)
-        self._compiled = compile_graph(g, "layer", self._target)
-
-    def run(self, packed: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        stream = current_stream(packed.device)
-        ((weight, decoder),) = self._compiled.weights.items()
-        arrays = planes_of(weight_for(weight, packed), decoder, self._target, stream)
-        usable = [_row_major(tensor).conformed(tensor) for tensor in tensors]
-        arrays |= {buffer: _row_major(x).array(x) for buffer, x in zip(self._buffers, usable, strict=True)}
-        with pytorch_threads() as threads:
-            self._compiled(arrays, threads, stream)
-        return usable[-1]
+@rule(torch.ops.bitlathe.take_rows.default)
+def _rows_rule(site: Site, packed: Buffer, text: str, rows: Buffer) -> Buffer:
+    table = weight_at(site, packed, Spec.of(text))
+    return nn.take_rows(site.g, table, checked(site, rows, table.shape[0]))
 
 
-def _row_major(x: Tensor) -> Form:
-    shape = tuple(x.shape)
-    return Form(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), x.dtype, x.device)
+@lru_cache(maxsize=256)
+def _taking_rows(text: str, device: torch.device) -> Alone:
+    g, table, rows = Graph(), Spec.of(text).buffer(), array("rows", i64, Size("rows"))
+    return Alone(g, [table, rows], [nn.take_rows(g, table, rows)], device)
 
 
 @lru_cache(maxsize=256)
@@ -209,11 +208,11 @@ def _convolving(
     any_shape: tuple[Index, ...] = (Size("batch"), channels * groups, *(Size("length") for _ in taps))
     x = array("x", dtypes[0], *(any_shape if shape is None else shape))
     bias = array("bias", dtypes[1], filters) if dtypes[1:] else None
-    y = _convolve(g, spec, nn.weight("weight", spec.matrix, spec.format), x, bias, *settings)
-    return Alone(g, [x, bias, y] if bias else [x, y], device)
+    y = _convolve(g, spec, weight := spec.buffer(), x, bias, *settings)
+    return Alone(g, [weight, x, bias] if bias else [weight, x], [y], device)
 
 
 @lru_cache(maxsize=256)
 def _decoding(text: str, device: torch.device) -> Alone:
-    g, spec = Graph(), Spec.of(text)
-    return Alone(g, [_decode(g, nn.weight("weight", spec.matrix, spec.format))], device)
+    g, weight = Graph(), Spec.of(text).buffer()
+    return Alone(g, [weight], [_decode(g, weight)], device)

@@ -1,16 +1,15 @@
 """Finding the operators that Dynamo leaves out of its graphs, which no back end is ever told of.
 
-It leaves out a whole function that uses an `nn.LSTM`, breaks its graph inside a loop, or is recompiled too often.
+It leaves out a whole function that breaks its graph inside a loop, or is recompiled too often.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import wraps
-from types import FunctionType
 from typing import Any, Final
 
 import torch
-from torch._dynamo.eval_frame import OptimizeContext, innermost_backend, skip_code
+from torch._dynamo.eval_frame import skip_code
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
@@ -23,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from bitlathe.errors import BitlatheError
 
 REASON: Final = "Dynamo left it out of every graph"
-_WHY: Final = "TORCH_LOGS=graph_breaks,recompiles says why. For an LSTM or a GRU, set torch._dynamo.config.allow_rnn"
+_WHY: Final = "TORCH_LOGS=graph_breaks,recompiles says why"
 _NO_WORK: Final = ("empty", "new_empty", "_unsafe_view")
 
 Observer = Callable[[torch._ops.OpOverload, Sequence[torch.Tensor]], None]  # Of an operator and its operands.
@@ -70,24 +69,11 @@ def unobserved(graph: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def enforce_options_of(backend: Callable[..., Any]) -> None:
-    """Have every call of a function that is compiled with this back end keep to `fallback` and the formats.
-
-    Dynamo has no hook for that which runs when it compiles nothing, so its decorator is wrapped. What that makes for
-    other back ends, or without those options, is returned as it is.
-    """
-    decorate = OptimizeContext.__call__
-
-    def decorate_and_observe(context: Any, function: Any) -> Any:
-        compiled, given = decorate(context, function), innermost_backend(context.callback)
-        if not isinstance(compiled, FunctionType) or getattr(given, "compiler_fn", None) is not backend:
-            return compiled  # A module's `forward` comes here by itself.
-        options = given.kwargs.get("options", {})
-        if options.get("fallback") is False:
-            return _observed(compiled, _forbid)
-        return _observed(compiled, _forbid_layers) if options.get("weights") or options.get("activations") else compiled
-
-    OptimizeContext.__call__ = decorate_and_observe
+def enforcing(compiled: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """A compiled function whose every call keeps to `fallback` and the formats, even if Dynamo compiles nothing."""
+    if options.get("fallback") is False:
+        return _observed(compiled, _forbid)
+    return _observed(compiled, _forbid_layers) if options.get("weights") or options.get("activations") else compiled
 
 
 def _observed(compiled: Callable[..., Any], observer: Observer) -> Callable[..., Any]:

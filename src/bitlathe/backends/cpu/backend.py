@@ -17,8 +17,9 @@ from bitlathe.backends.cpu.passes.any_sizes import for_any_sizes
 from bitlathe.backends.cpu.passes.needless_copies import skip_needless_copies
 from bitlathe.backends.cpu.passes.share_tiles import share_tiles
 from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
-from bitlathe.backends.cpu.program import CpuProgram, Launch
+from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.backends.cpu.recipes import derive_recipe, packing_for, streaming_share
+from bitlathe.backends.cpu.table import Launch
 from bitlathe.backends.cpu.templates import build_kernel
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
@@ -174,7 +175,7 @@ class CpuBackend(Backend):
 
         kernels = load_kernels({digest: partial(build, digest) for digest in plan.groups}, self.cpu, progress)
         launches = [[Launch(kernels[step.digest], step.parameters) for step in wave] for wave in plan.waves]
-        return CpuProgram(launches, plan.regions)
+        return CpuProgram(launches, plan.regions, plan.repeats)
 
     def rows_per_call(self, products: int, row_bytes: float, weight_bytes: int) -> int:
         """So many that their temporaries stay in the last cache, unless that would not pay for reading the weights."""

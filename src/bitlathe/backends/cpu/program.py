@@ -3,29 +3,22 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
+from bitlathe.backends.cpu.table import Launch, Table
 from bitlathe.formats.codec import Array
+from bitlathe.graph.plan import Repeat
 from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
-from bitlathe.ir.stmt import Parameter
 from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.device import Stream
-from bitlathe.runtime.loader import NativeKernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
-from bitlathe.runtime.pool_kernels import TableColumn
 from bitlathe.runtime.program import Arrays, Program
 from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, shape_of, sizes_of
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    kernel: NativeKernel
-    arguments: tuple[Parameter | Const, ...]
 
 
 class _Arena:
@@ -38,22 +31,16 @@ class _Arena:
 class CpuProgram(Program):
     """Every parameter has a slot. A call fills the slots that changed, and copies them into the steps' arguments."""
 
-    def __init__(self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]]) -> None:
+    def __init__(
+        self, waves: Sequence[Sequence[Launch]], regions: Sequence[Sequence[Buffer]], repeats: Sequence[Repeat] = ()
+    ) -> None:
         """The temporary buffers in each of `regions` are never live together, and share the memory of its first."""
-        launches = [(launch, launch is wave[-1]) for wave in waves for launch in wave]
-        parameters = [parameter for launch, _ in launches for parameter in launch.arguments]
-        self._slot_of = {parameter: slot for slot, parameter in enumerate(dict.fromkeys(parameters))}
-        self._slots = np.array([p.value if isinstance(p, Const) else 0 for p in self._slot_of], np.int64)
-        self._sources = np.array([self._slot_of[parameter] for parameter in parameters], np.intp)
-        self._arguments = np.zeros(len(parameters), np.int64)
-        self._table = np.zeros((len(launches), len(TableColumn)), np.int64)
-        position = address(self._arguments)
-        for row, (launch, ends_wave) in zip(self._table, launches, strict=True):
-            row[:] = launch.kernel.run, launch.kernel.tasks, position, ends_wave
-            position += 8 * len(launch.arguments)
-        self._kernels = [launch.kernel for launch, _ in launches]  # Keeps alive what the table points at.
-        self._scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels), default=0)
-
+        self._waves, self._repeats, launches = waves, repeats, [*chain(*waves)]  # They keep the kernels loaded.
+        parameters = dict.fromkeys(parameter for launch in launches for parameter in launch.arguments)
+        self._slot_of = {parameter: slot for slot, parameter in enumerate(parameters)}
+        self._slots = np.array([p.value if isinstance(p, Const) else 0 for p in parameters], np.int64)
+        self._table = Table(waves, repeats, self._slot_of, defaultdict(int))
+        self._scratch_bytes = max((launch.kernel.scratch_bytes for launch in launches), default=0)
         self._regions = [(region[0].nbytes, [self._slot_of[b] for b in region]) for region in regions]
         self._unbound = {p for p in self._slot_of if isinstance(p, Buffer)}.difference(*regions)
         self._bound: dict[Buffer, Array] = {}  # Keeps alive what the slots point at.
@@ -105,8 +92,9 @@ class CpuProgram(Program):
             self._attach(addresses)
             if (sizes, len(self._arena.memory)) != self._placed:  # It moves only when it grows.
                 self._resize(sizes)
-            self._arguments[:] = self._slots[self._sources]
-            shared_pool(threads).run(self._table, self._scratch_bytes)
+            table = self._table
+            table.arguments[table.places] = self._slots[table.sources]
+            shared_pool(threads).run(table.rows, self._scratch_bytes)
 
     def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
         return sum(self._lengths(defaultdict(lambda: 1, sizes)))
@@ -121,6 +109,8 @@ class CpuProgram(Program):
 
     def _resize(self, sizes: Mapping[Expr, int]) -> None:
         self._placed = None  # In case this is interrupted.
+        if [evaluate(repeat.count, sizes) for repeat in self._repeats] != self._table.counts:
+            self._table = Table(self._waves, self._repeats, self._slot_of, sizes)
         lengths = self._lengths(sizes)
         if sum(lengths) > len(self._arena.memory):
             self._arena.memory = allocate((sum(lengths),), np.uint8, huge_pages=True)

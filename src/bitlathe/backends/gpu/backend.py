@@ -27,6 +27,7 @@ from bitlathe.graph.fusion.side_by_side import put_side_by_side
 from bitlathe.graph.fusion.split_reductions import RESULTS_PER_UNIT, WORTH_SHARING, result_count, term_count
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Encode, Group, Grouped, SideBySide
+from bitlathe.graph.loop import LoopEdge
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, with_converted
 from bitlathe.graph.plan import Plan
@@ -81,6 +82,8 @@ class GpuBackend(Backend):
 
         So a grouped product's rows are gathered as they are converted, and a convolution does without them.
         """
+        if any(isinstance(operation, LoopEdge) for operation in graph.operations):
+            raise TargetError("recurrent layers are implemented only for CPUs. Leave out the target.")
         conversions = {op.output: op for op in graph.computes if op.output.format}
         g = Graph([], set(graph.temporaries))
 

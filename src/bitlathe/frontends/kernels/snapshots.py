@@ -197,7 +197,7 @@ def _members(holder: type | ModuleType) -> list[Any]:
     """The attributes of a class or module, without Python's own records, such as `__slotnames__` and `_abc_impl`."""
     return [
         Mention(f"{holder.__name__}.{name}", value)
-        for name, value in vars(holder).items()
+        for name, value in vars(holder).copy().items()
         if isinstance(value, FunctionType) or not name.startswith(("__", "_abc_"))
     ]
 

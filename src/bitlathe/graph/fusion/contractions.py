@@ -32,7 +32,7 @@ class Match:
     w: Expr
     weight: Buffer | None = None  # If w just reads one: whole rows, one for each column, from `first_row` on.
     converted: Load | None = None  # If, beside that, x just reads converted activations, along their rows.
-    runs: SortIntoRuns | None = None  # If, beside that, each row picks its weight by one of these sorted keys.
+    runs: SortIntoRuns | None = None  # If each row picks its weight by one of these sorted keys.
 
     @property
     def loops(self) -> tuple[Loops, Loops, Loops, Loops]:
@@ -131,6 +131,8 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
         found = _in_runs(replace(found, weight=weight.buffer), graph)
         if _has_format(x) and x.buffer in graph.temporaries and x.indices[1] is depth[-1]:
             return replace(found, converted=x)
+    elif weight is None and columns:
+        found = _in_runs(found, graph)
     if lift(0) in extents.values() or not (loads(x) and loads(w) and (columns or in_x.intersection(rows))):
         return None  # No element is used twice, so registers have nothing to hold.
     return found
@@ -138,7 +140,11 @@ def match_contraction(operation: Operation, graph: Graph) -> Match | None:
 
 def _in_runs(found: Match, graph: Graph) -> Match:
     """A grouped product, if each batch is one row whose weight depends on nothing but its sorted key."""
-    match found.batch.variables, found.rows.variables, loads(found.first_row):
+    match (
+        found.batch.variables,
+        found.rows.variables,
+        [each for load in loads(found.w) for each in loads(*load.indices)],
+    ):
         case (row,), (), [Load(keys, (index,)) as key] if index is row:
             sorts = (each for each in graph.operations if isinstance(each, SortIntoRuns) and each.keys is keys)
             if row not in variables(substitute(found.w, {key: lift(0, key.dtype)})) and (runs := next(sorts, None)):

@@ -23,7 +23,7 @@ def dense_attention(
 
     def element(b: Expr, head: Expr, token: Expr, i: Expr) -> Expr:
         def term(position: Expr) -> Expr:
-            return shares[b, head, token, position] * _of_head(v, q, b, head, position, i).cast(f32)
+            return shares[b, head, token, position] * of_head(v, q, b, head, position, i).cast(f32)
 
         return reduce(Op.ADD, k.shape[2], term)
 
@@ -33,25 +33,30 @@ def dense_attention(
 
 def _scores(g: Graph, q: Buffer, k: Buffer, scale: float | None, bias: Buffer | None, is_causal: bool) -> Buffer:
     shape, size = (*q.shape[:3], k.shape[2]), q.shape[3]
-    if scale is None and isinstance(size, Const):
-        scale = max(size.value, 1) ** -0.5
-    factor = 1 / sqrt(size.cast(f32)) if scale is None else lift(scale, f32)
 
     def product(b: Expr, head: Expr, token: Expr, position: Expr) -> Expr:
         def term(i: Expr) -> Expr:
-            return q[b, head, token, i].cast(f32) * _of_head(k, q, b, head, position, i).cast(f32)
+            return q[b, head, token, i].cast(f32) * of_head(k, q, b, head, position, i).cast(f32)
 
         return reduce(Op.ADD, size, term)
 
-    def score(*point: Expr) -> Expr:
-        value, (token, position) = products[point] * factor, point[2:]
-        if bias is not None:
-            term = _broadcast(bias, *point)
-            value += select(term, lift(0, f32), -math.inf) if bias.dtype == boolean else term.cast(f32)
-        return select(position <= token, value, -math.inf) if is_causal else value
-
     products = g.compute("products", shape, product)
-    return g.compute("scores", shape, score)
+    return g.compute("scores", shape, lambda *i: scored(products[i] * scale_of(q, scale), bias, is_causal, *i))
+
+
+def scale_of(q: Buffer, scale: float | None) -> Expr:
+    size = q.shape[3]
+    if scale is None and isinstance(size, Const):
+        scale = max(size.value, 1) ** -0.5
+    return 1 / sqrt(size.cast(f32)) if scale is None else lift(scale, f32)
+
+
+def scored(value: Expr, bias: Buffer | None, is_causal: bool, *point: Expr) -> Expr:
+    """A scaled product with the bias and the mask of its batch, head, token and position."""
+    if bias is not None:
+        term = _broadcast(bias, *point)
+        value += select(term, lift(0, f32), -math.inf) if bias.dtype == boolean else term.cast(f32)
+    return select(point[3] <= point[2], value, -math.inf) if is_causal else value
 
 
 def _shares(g: Graph, scores: Buffer) -> Buffer:
@@ -66,7 +71,7 @@ def _shares(g: Graph, scores: Buffer) -> Buffer:
     return g.compute("shares", scores.shape, share)
 
 
-def _of_head(x: Buffer, q: Buffer, b: Expr, head: Expr, position: Expr, i: Expr) -> Expr:
+def of_head(x: Buffer, q: Buffer, b: Expr, head: Expr, position: Expr, i: Expr) -> Expr:
     """A key or a value, as a head of `q` sees it."""
     return _broadcast(x, b, head if x.shape[1] is q.shape[1] else head // (q.shape[1] // x.shape[1]), position, i)
 

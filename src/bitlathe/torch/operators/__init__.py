@@ -6,6 +6,7 @@ from bitlathe.torch.operators import (  # noqa: F401
     attention,
     bags,
     convolutions,
+    dropout,
     elementwise,
     fills,
     indexing,

@@ -1,15 +1,16 @@
 """Writes at indices, which are also the gradients of gathers. Sums of 16-bit floats are taken in f32."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.ops.scatters import Places, update_at
-from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, maximum, select
+from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, maximum, minimum, select
 from bitlathe.ir.reductions import identity
-from bitlathe.ir.types import boolean, i64
+from bitlathe.ir.types import boolean, f32, f64, i64
 from bitlathe.torch.operators.indexing import checked, element_places, indexed_places, slice_places, with_an_axis
-from bitlathe.torch.operators.scalars import Number, fitting, wide, widened
+from bitlathe.torch.operators.scalars import Number, fitting, number, wide, widened
 from bitlathe.torch.operators.table import Operand, Site, aten, overloads, rule
 from bitlathe.torch.values import Unsupported
 
@@ -103,6 +104,26 @@ def _index_put(site: Site, x: Buffer, indices: Sequence[Buffer | None], values: 
     places = indexed_places(site, x, indices)
     values = arrays.reshape(site.g, values, values.shape[max(len(values.shape) - len(places.shape), 0) :])
     return written(site, x, places, lambda *i: arrays.broadcast_at(values, i, places.shape), "sum" if adds else None)
+
+
+@rule(aten.histc.default)
+def _histogram(site: Site, x: Buffer, bins: Index, low: Number, high: Number) -> Buffer:
+    if (
+        x.dtype not in (f32, f64)
+        or isinstance(low, Expr)
+        or isinstance(high, Expr)
+        or not -math.inf < low < high < math.inf
+    ):
+        raise Unsupported("it is implemented for float32 and float64, between finite limits that are given")
+    first, last, count = number(low, x.dtype), number(high, x.dtype), site.shape[0]
+
+    def place(*point: Expr) -> tuple[Expr]:
+        position = (x[point] - first) * count.cast(x.dtype) / (last - first)
+        return (minimum(maximum(minimum(maximum(position, 0), count.cast(x.dtype)).cast(i64), 0), count - 1),)
+
+    places = Places(x.shape, range(len(x.shape)), place)
+    zeros = site.g.compute("counts", site.shape, lambda _: lift(0))
+    return written(site, zeros, places, lambda *i: (x[i] >= first) & (x[i] <= last), "sum")
 
 
 @rule(aten.embedding_dense_backward.default)

@@ -5,9 +5,10 @@ number an `Expr`. It returns a buffer for each result, with the right elements i
 rounded to the result's type and given its shape. It raises `Unsupported` for whatever it cannot do as PyTorch does.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -17,22 +18,32 @@ from bitlathe.graph.ops.arrays import Point
 from bitlathe.ir.expr import Buffer, Expr, Index, Op
 from bitlathe.ir.types import DType
 from bitlathe.torch.operators.scalars import Number, converted, number, widened
+from bitlathe.torch.values import Symbols
 
 Operand: TypeAlias = Buffer | Number
 Rule: TypeAlias = Callable[..., Buffer | Sequence[Buffer | None]]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 aten: Final = torch.ops.aten
-RULES: Final[dict[torch._ops.OpOverload, Rule]] = {}
+RULES: Final[
+    dict[torch._ops.OpOverload | str, Rule]
+] = {}  # Another library's may not be loaded yet, so it goes by name.
 
 
-def rule(*operators: torch._ops.OpOverload) -> Callable[[RuleT], RuleT]:
+def rule(*operators: torch._ops.OpOverload | str) -> Callable[[RuleT], RuleT]:
     def enter(function: RuleT) -> RuleT:
         assert RULES.keys().isdisjoint(operators), "an operator is defined once"
         RULES.update(dict.fromkeys(operators, function))
         return function
 
     return enter
+
+
+class Draw(NamedTuple):
+    """Truth values that PyTorch's generator must draw for each call."""
+
+    example: torch.Tensor
+    probability: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +56,8 @@ class Site:
     faults: list[Buffer]  # Truth values, any of which means that PyTorch would have raised an error.
     on_gpu: bool
     weights: dict[Buffer, Buffer]  # For each tensor of packed bytes, the weight that it holds.
+    draws: dict[Buffer, Draw]  # In order.
+    symbols: Symbols
 
     @property
     def name(self) -> str:
@@ -80,9 +93,20 @@ class Site:
         """Make the call an error if `is_wrong` holds at any point. The rule must still keep within its arrays."""
         self.faults.append(self.g.compute("fault", (), lambda: arrays.reduce_box(Op.OR, shape, is_wrong)))
 
+    def faulted(self) -> Buffer | None:
+        return any_of(self.g, self.faults)
+
     @property
     def _first(self) -> Buffer:
         return next(filter(None, self.results))
+
+
+def any_of(g: Graph, faults: list[Buffer]) -> Buffer | None:
+    """Whether any of some truth values holds. It takes their place in the list."""
+    while len(faults) > 1:  # As a tree, since passes recurse through an expression.
+        pairs = [faults[at : at + 2] for at in range(0, len(faults), 2)]
+        faults[:] = [arrays.broadcast(g, "fault", (), operator.or_, some[0], some[-1]) for some in pairs]
+    return faults[0] if faults else None
 
 
 def overloads(name: str, *kinds: str) -> list[torch._ops.OpOverload]:

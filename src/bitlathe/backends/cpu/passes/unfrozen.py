@@ -12,11 +12,13 @@ from bitlathe.backends.cpu.passes.layouts import choose_layouts
 from bitlathe.formats.format import F32
 from bitlathe.graph.fusion.contractions import Match, match_contraction
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.loop import LoopEdge
 from bitlathe.graph.ops import nn
 from bitlathe.graph.passes.constants import Stages, is_static
 from bitlathe.graph.passes.pack_weights import channels_last, laid_out, match_layer
-from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Buffer, Op, Reduce, fma, iota, lift, static
+from bitlathe.ir.compute import Compute, compute
+from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, ceil_div, fma, iota, lift, minimum, static
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, substitute
 from bitlathe.targets.cpu import Cpu
@@ -27,13 +29,10 @@ def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -
     g = Graph([], set(graph.temporaries))
     stages = Stages(g, graph, set(weights))  # What it hoists runs in the same call.
     layers: dict[int, Match] = {}  # By position.
-    for operation in graph.operations:
+    for operation in _with_invariants_packed(graph, weights, cpu, g.temporaries):
         if (layer := match_layer(operation, stages)) is None:
-            if (
-                (sources := operation.reads)
-                and stages.constants.issuperset(sources)
-                and all(map(is_static, operation.writes))
-            ):
+            is_early = operation.reads and stages.constants.issuperset(operation.reads)
+            if is_early and all(is_static(each) and each in graph.temporaries for each in operation.writes):
                 stages.constants.update(operation.writes)
         elif _is_dot_products(layer, cpu):
             operation = _as_reduction(layer)
@@ -51,6 +50,37 @@ def choose_layouts_around(graph: Graph, weights: Collection[Buffer], cpu: Cpu) -
         # The sum has its own order again, which is that of the weight's memory.
         result.operations[position] = replace(layer, definition=moved.definition, x=moved.x).rebuilt()
     return Graph(result.operations, result.temporaries | computed)
+
+
+def _with_invariants_packed(
+    graph: Graph, weights: Collection[Buffer], cpu: Cpu, temporaries: set[Buffer]
+) -> list[Operation]:
+    """A weight that every step of a loop reads is transposed once, before the loop, into strips of one vector."""
+    operations, start, stages = list[Operation](), None, Stages(Graph(), graph, set(weights))
+    for operation in graph.operations:
+        if isinstance(operation, LoopEdge):
+            start = len(operations) if operation.is_start else None
+        elif start is not None and (layer := match_layer(operation, stages)) and layer.is_linear:
+            strips, w = _in_strips(layer, cpu.lanes)
+            operations.insert(start, strips)
+            temporaries.add(strips.output)
+            operation = replace(layer, w=w).rebuilt()
+        operations.append(operation)
+    return operations
+
+
+def _in_strips(layer: Match, lanes: int) -> tuple[Compute, Expr]:
+    """A copy of the layer's weight, and the layer's factor as a read of that."""
+
+    def element(strip: Expr, step: Expr, lane: Expr) -> Expr:
+        column = minimum(strip * lanes + lane, layer.columns.size - 1)
+        return layer.fixed(substitute(layer.w, layer.columns.at(column) | layer.depth.at(step)))
+
+    strips, column = (
+        compute("strips", (ceil_div(layer.columns.size, lanes), layer.depth.size, lanes), element),
+        layer.columns.position,
+    )
+    return strips, strips.output[column // lanes, layer.depth.position, column % lanes]
 
 
 def _is_dot_products(layer: Match, cpu: Cpu) -> bool:
