@@ -211,3 +211,25 @@ def test_a_long_sum_neither_drifts_nor_depends_on_the_number_of_rows(weights, ac
     y = bl.linear(x, w, activations=activations)
     np.testing.assert_allclose(y, x.astype(float) @ w.dequantize().astype(float).T, rtol=2e-5)
     np.testing.assert_array_equal(bl.linear(x[:1], w, activations=activations), y[:1])
+
+
+def test_a_repeated_call_reads_its_own_arrays():
+    """Every form of array comes twice, and larger calls between them move the program's temporaries."""
+    rng = np.random.default_rng(0)
+    weight = bl.quantize(rng.normal(size=(24, 64)).astype(np.float32), "int8_g32")
+    views = (
+        lambda x: x[:3, :64],
+        lambda x: x[:3, ::2],
+        lambda x: x[2::-1, 64:],
+        lambda x: x.reshape(6, 100, 64)[:, :2],
+        lambda x: x.reshape(-1, 64),
+        lambda x: x[:3, :64].astype(">f4"),
+        lambda x: np.frombuffer(b"." + x.tobytes(), np.float32, 192, 1).reshape(3, 64),
+    )
+    for view in views * 3:
+        x, bias = view(rng.normal(size=(300, 128)).astype(np.float32)), rng.normal(size=24).astype(np.float32)
+        expected = x @ weight.dequantize().T
+        np.testing.assert_allclose(bl.linear(x, weight), expected, atol=1e-4)
+        np.testing.assert_allclose(bl.linear(x, weight, bias, activations="int8_g32"), expected + bias, atol=0.3)
+        np.testing.assert_allclose(bl.einsum("...k,...k->...", x, x), (x * x).sum(-1), rtol=1e-5)
+    assert len(weight._calls) == 4

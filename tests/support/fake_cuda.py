@@ -9,7 +9,7 @@ import gc
 import itertools
 import math
 import traceback
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
@@ -563,8 +563,7 @@ class Torch(Library):
         def is_neg(self):
             return False
 
-        def new_empty(self, shape):
-            return self.library.empty(shape, self.dtype, self.card)
+        requires_grad, itemsize = False, 1
 
         def __dlpack__(self, *, stream=None):
             if self.card != self.library.card:
@@ -572,6 +571,8 @@ class Torch(Library):
             return super().__dlpack__(stream=stream)
 
     Array, nn = Tensor, SimpleNamespace(Parameter=Tensor)
+    autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
+    inference_mode, from_numpy = staticmethod(nullcontext), staticmethod(np.asarray)
 
     @property
     def cuda(self):
@@ -579,7 +580,9 @@ class Torch(Library):
 
     @property
     def _C(self):
-        return SimpleNamespace(_cuda_getCurrentRawStream=lambda card: self.stream, _has_storage=lambda tensor: True)
+        return SimpleNamespace(
+            _cuda_getCurrentRawStream=lambda card: self.stream, _has_storage=lambda tensor: True, _is_tracing=bool
+        )
 
 
 class CuPy(Library):

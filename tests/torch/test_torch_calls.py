@@ -53,16 +53,26 @@ def fresh():
     torch._dynamo.reset()
 
 
+DIFFERENTIABLE = "linear", "bias", "einsum", "function"
+
+
+def check_gradient(name, y, expected, x):
+    if name in DIFFERENTIABLE:
+        assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (y, expected)), msg=name)
+    else:
+        with pytest.raises(bl.BitlatheError, match="has no gradient"):
+            y.sum().backward()
+
+
 @pytest.mark.filterwarnings("error:Dynamo")
 @pytest.mark.parametrize("backend", ["bitlathe", "aot_eager"])
 def test_calls_run_inside_torch_compile(backend):
     x = torch.randn(8, 8, requires_grad=True)
     for name, (call, reference) in CALLS.items():
         torch._dynamo.reset()
-        y = torch.compile(lambda x, call=call: call(x + 1) * 3, backend=backend)(x)
-        assert_close(y, reference(x + 1) * 3, msg=name)
-        with pytest.raises(bl.BitlatheError, match="has no gradient"):
-            y.sum().backward()
+        y = torch.compile(lambda x, call=call: call(x + 1) * 3, backend=backend, fullgraph=name in DIFFERENTIABLE)(x)
+        assert_close(y, expected := reference(x + 1) * 3, msg=name)
+        check_gradient(name, y, expected, x)
 
 
 def test_native_calls_are_no_fallbacks():
@@ -77,8 +87,7 @@ def test_native_calls_are_no_fallbacks():
 def test_a_gradient_is_never_dropped(name):
     (call, reference), x, other = CALLS[name], torch.randn(8, 8, requires_grad=True), torch.ones((), requires_grad=True)
     assert_close(call(x), reference(x))
-    with pytest.raises(bl.BitlatheError, match="has no gradient"):
-        (x + call(x)).sum().backward()
+    check_gradient(name, x + call(x), x + reference(x), x)
     with forward_ad.dual_level(), torch.no_grad(), pytest.raises(bl.BitlatheError, match="no forward-mode"):
         call(forward_ad.make_dual(x.detach(), torch.ones(8, 8)))
     for transform in (torch.func.grad, torch.func.jacfwd):

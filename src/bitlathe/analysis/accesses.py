@@ -24,6 +24,7 @@ from bitlathe.ir.expr import (
 )
 from bitlathe.ir.stmt import Block, For, If, Let, Print, Stmt, Store, While
 from bitlathe.ir.types import boolean, i64
+from bitlathe.ir.walk import atomic_element
 
 # An access's places in blocks and its loops' variables, outermost first. Times sort in the order of execution.
 Time: TypeAlias = tuple[Expr | int, ...]
@@ -103,6 +104,7 @@ class Access:
     time: Time
     is_write: bool = False
     combine: Op | None = None
+    is_atomic: bool = False
 
     @property
     def mask(self) -> Expr:
@@ -141,7 +143,9 @@ def own_accesses(stmt: Stmt, scope: Scope, time: Time = ()) -> Iterator[Access]:
             read = values
         case While(condition):
             read, scope, when = (condition,), scope.over(trip := _trip(), Unknown("trips")), (*time, trip, -1)
-    yield from (Access(load, stmt, inner, when) for load, inner in _loads(read, scope, set()))
+    updated = atomic_element(stmt)
+    for load, inner in _loads(read, scope, set()):
+        yield Access(load, stmt, inner, when, is_write=load is updated, is_atomic=load is updated)
     if isinstance(stmt, Store):
         yield Access(stmt.place, stmt, scope, (*time, 0), True, stmt.combine)
 

@@ -95,8 +95,9 @@ def races(loop: For, outer: Scope, buffers: Collection[Buffer] | None = None) ->
     """Between its iterations, in some buffers or in all."""
     found = shared_accesses(loop.body, outer.over(loop.var, loop.extent), (loop.var,))
     found = [access for access in found if buffers is None or access.place.buffer in buffers]
-    found = [*{(access.place, access.scope, access.is_write): access for access in found}.values()]
-    pairs = (pair for pair in hazards(found, found) if not _are_apart(pair, loop.var))
+    found = [*{(access.place, access.scope, access.is_write, access.is_atomic): access for access in found}.values()]
+    unordered = (pair for pair in hazards(found, found) if not (pair[0].is_atomic and pair[1].is_atomic))
+    pairs = (pair for pair in unordered if not _are_apart(pair, loop.var))
     return filter(None, (meeting(pair, outer, lambda a, b: lift(a[0]) < b[0]) for pair in pairs))
 
 

@@ -30,7 +30,9 @@ def literal(value: float, dtype: DType) -> str:
     if dtype.is_float:
         with np.errstate(over="ignore"):  # A number that is too large is infinite.
             rounded = np.array(value).astype(dtype.numpy)
-        return str(rounded.view(np.int16)) if dtype.bits == 16 else "0x" + struct.pack(">d", float(rounded)).hex()
+        return (
+            str(rounded.view(f"i{dtype.nbytes}")) if dtype.bits < 32 else "0x" + struct.pack(">d", float(rounded)).hex()
+        )
     return str(DType(Kind.INT, dtype.bits).wrapped(int(value)))
 
 

@@ -14,6 +14,7 @@ from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.emit import emit, module_text
 from bitlathe.codegen.emit_gpu import emit_gpu
 from bitlathe.codegen.emulate import emulate
+from bitlathe.codegen.expand_atomics import expand_atomics
 from bitlathe.codegen.expand_booleans import expand_booleans
 from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.expand_lookups import expand_lookups
@@ -41,6 +42,7 @@ def lower_kernel(kernel: Kernel, target: Cpu | Gpu, dump: Dump) -> Kernel:
         return result if result == kernel else verify(result)
 
     kernel = after("built", verify(kernel))
+    kernel = after("expand-atomics", expand_atomics(kernel, isinstance(target, Gpu)))
     kernel = after("expand-math", expand_math(kernel, target))
     kernel = after("expand-casts", expand_casts(expand_booleans(kernel), target))
     if isinstance(target, Cpu):

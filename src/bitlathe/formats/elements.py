@@ -26,9 +26,14 @@ _USUAL_SPECIALS: Final[dict[tuple[int, int], Specials]] = {
 
 
 def bfloat16() -> np.dtype[Any]:
+    return extended_type("bfloat16")
+
+
+def extended_type(name: str) -> np.dtype[Any]:
+    """One of the floats that NumPy itself lacks."""
     import ml_dtypes  # It takes most of a second to import, and a warm start needs none of it.
 
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import bfloat16
+from bitlathe.formats.elements import extended_type
 from bitlathe.ir.types import bf16, f16, f32
 
 NATIVE_TYPES: Final = {"float32": f32, "float16": f16, "bfloat16": bf16}  # Any other is converted to f32.
+_AS_INTEGERS: Final = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # NumPy lacks these types.
 
 
 @lru_cache(maxsize=64)
@@ -27,8 +28,8 @@ def as_numpy(value: Any, name: str) -> Array:
             torch, tensor = sys.modules["torch"], value.detach()
             # Only DLPack leaves a tensor free to be resized. A subclass has no memory to lend, or may protect it.
             lend = np.from_dlpack if type(tensor) is torch.Tensor else torch.Tensor.numpy
-            if tensor.dtype == torch.bfloat16:  # NumPy does not know this type.
-                return lend(tensor.view(torch.int16)).view(bfloat16())
+            if bits := _AS_INTEGERS.get(own := str(tensor.dtype).removeprefix("torch.")):
+                return lend(tensor.view(getattr(torch, bits))).view(extended_type(own))
             value = lend(tensor.resolve_neg())
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
@@ -42,12 +43,17 @@ def as_numpy(value: Any, name: str) -> Array:
 def like(original: Any, result: Array) -> Any:
     if is_torch(original):
         torch = sys.modules["torch"]
-        if type_name(result.dtype) == "bfloat16":
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        if bits := _AS_INTEGERS.get(own := type_name(result.dtype)):
+            return torch.from_numpy(result.view(bits)).view(getattr(torch, own))
         return torch.from_numpy(result)
     if hasattr(original, "__array_namespace__") and not isinstance(original, np.ndarray):
         return original.__array_namespace__().from_dlpack(result)
     return result
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is an array with DLPack. NumPy's scalars count as numbers."""
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic | type)
 
 
 def is_torch(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What PyTorch's autograd is told of native code, which has no derivative. Imported only once PyTorch itself is."""
+"""What PyTorch's autograd is told of native code that has no derivative. Imported only once PyTorch itself is."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class _NoDerivative(torch.autograd.Function):  # type: ignore[misc]
         if gradient is not None:
             raise BitlatheError(
                 f"{ctx.function} has no gradient, but the backward pass needs one. Call it under torch.no_grad() to "
-                "make its results constants, or give it a gradient in a torch.autograd.Function."
+                "make its results constants, or give its kernels a backward. Pass every tensor as an argument."
             )
         return (None,) * len(ctx.needs_input_grad)
 
@@ -69,6 +69,24 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _call.reset(token)
     call.wrote(results if isinstance(results, tuple) else [results])
     return results
+
+
+def needs_gradients() -> bool:
+    """Whether the current call has read a tensor that needs one."""
+    return bool((call := _call.get()) and call.sources)
+
+
+@contextmanager
+def differentiated() -> Iterator[list[torch.Tensor]]:
+    """Collects what the current call reads from here on. Its arguments get gradients in another way, if this ends."""
+    call = _call.get()
+    assert call
+    arguments, call.sources = call.sources, []
+    try:
+        yield call.sources
+    except BaseException:
+        call.sources += arguments
+        raise
 
 
 class NotingReads(TorchFunctionMode):  # type: ignore[misc]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import type_name
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.repeats import Calls, remember, repeated
 from bitlathe.frontends.subscripts import MOST_OPERANDS, Equation, parse_equation
 from bitlathe.frontends.trace import StandIn, stand_in_among
-from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.under_torch import joining
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
@@ -26,8 +27,15 @@ from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
+_calls: Final[Calls] = {}
 
-@opaque
+
+def _repeated(subscripts: Any = None, *operands: Any, target: Any = None, **others: Any) -> Any:
+    result = None if others else repeated(_calls, (subscripts, target), operands)
+    return result[()] if type(result) is np.ndarray and not result.ndim else result
+
+
+@joining(_repeated)
 def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
     """A sum of products, by NumPy's subscript rules. An operand is an array, or a weight from `quantize`.
 
@@ -53,7 +61,9 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
         given = dict(zip(call.inputs, values, strict=True))
         arrays = {buffer: value for buffer, value in given.items() if not isinstance(value, Weight)}
         weights = {call.compiled.weights[b]: value for b, value in given.items() if isinstance(value, Weight)}
-        place.run(call.compiled.program, arrays | {call.output: place.read(result, "the result", ELEMENTS)}, weights)
+        arrays[call.output] = place.read(result, "the result", ELEMENTS)
+        place.run(call.compiled.program, arrays, weights)
+        remember(_calls, (subscripts, target), operands, place.returned(result), place, call.compiled.program, arrays)
     result = place.returned(result)
     return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 

@@ -1,14 +1,13 @@
 """`linear`: a graph of one contraction, compiled once for each shape of weight."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Final
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 
+from bitlathe.analysis.access_patterns import nominal
 from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
@@ -17,10 +16,10 @@ from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.arrays import NATIVE_TYPES, type_name
-from bitlathe.frontends.gpu_libraries import GpuLibrary
 from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.repeats import remember, repeated
 from bitlathe.frontends.trace import StandIn, stand_in_among
-from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.under_torch import joining
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
@@ -28,15 +27,27 @@ from bitlathe.graph.ops.arrays import reshape
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.types import DType, f32
-from bitlathe.runtime.program import Program, Replay
+from bitlathe.runtime.program import Program
 from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
-_REMEMBERED: Final = 64  # Forms of call, for each weight.
+
+def _repeated(
+    x: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    *more: Any,
+    activations: Any = "f32",
+    target: Any = None,
+    **others: Any,
+) -> Any:
+    if type(weight) is not Weight or more or others:
+        return None
+    return repeated(weight._calls, (activations, target), (x,) if bias is None else (x, bias))
 
 
-@opaque
+@joining(_repeated, takes_any_rows=True)
 def linear(
     x: Any, weight: Weight, bias: Any = None, *, activations: str | Format = "f32", target: str | None = None
 ) -> Any:
@@ -51,11 +62,14 @@ def linear(
     format = activation_format(activations)
     if (stand_in := stand_in_among((x, bias))) is not None:
         return _recorded(stand_in, x, weight, bias, format)
-    return run_linear(x, weight, bias, format, target, None)
+    return run_linear(x, weight, bias, activations, target, None)
 
 
-def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: str | None, threads: int | None) -> Any:
-    if (earlier := _earlier_calls.get(weight)) and (result := earlier.repeat(x, bias, activations, target)) is not None:
+def run_linear(
+    x: Any, weight: Weight, bias: Any, activations: str | Format, target: str | None, threads: int | None
+) -> Any:
+    key, operands = (activations, target), (x,) if bias is None else (x, bias)
+    if (result := repeated(weight._calls, key, operands, threads)) is not None:
         return result
     place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, x, target)
     inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
@@ -68,54 +82,15 @@ def run_linear(x: Any, weight: Weight, bias: Any, activations: Format, target: s
     else:
         rows = inputs if len(inputs.shape) == 2 else place.read(x.reshape(shape), "x")
     types = NATIVE_TYPES[type_name(rows.dtype)], None if offsets is None else NATIVE_TYPES[type_name(offsets.dtype)]
-    layer = _compile(weight.shape, weight.format, *types, activations, place.target_for([weight]))
+    layer = _compile(weight.shape, weight.format, *types, activation_format(activations), place.target_for([weight]))
     result = place.new((shape[0], weight.shape[0]), rows.dtype)
-    arrays = {layer.x: rows, layer.y: place.read(result, "the result")} | ({layer.bias: offsets} if layer.bias else {})
+    arrays = (
+        {layer.x: rows} | ({layer.bias: offsets} if layer.bias else {}) | {layer.y: place.read(result, "the result")}
+    )
     given = place.run(layer.program, arrays, {layer.weight: weight}, threads)
-    result = result.reshape(*inputs.shape[:-1], weight.shape[0])
-    if place.gpu is not None and place.library and (replay := layer.program.replay(given)):
-        call = _GpuCall(replay, place.gpu, tuple(result.shape), [array.address for array in given.values()])
-        _earlier_calls.setdefault(weight, _GpuCalls(place.library)).add(call, x, bias, activations, target)
-    return place.returned(result)
-
-
-@dataclass(frozen=True, slots=True)
-class _GpuCall:
-    replay: Replay
-    gpu: int
-    shape: tuple[int, ...]  # Of the result.
-    addresses: list[int]  # Of x, the result, any bias, and the weight's planes.
-
-
-class _GpuCalls:
-    """The calls that one weight has had on a GPU. One with arrays of the same forms needs only their addresses."""
-
-    def __init__(self, library: GpuLibrary) -> None:
-        self._library, self._calls = library, dict[Hashable, _GpuCall]()
-
-    def add(self, call: _GpuCall, x: Any, bias: Any, activations: Format, target: str | None) -> None:
-        """Unless an array was copied before it was read."""
-        key, address = self._key(x, bias, activations, target), self._library.address
-        if key and call.addresses[0] == address(x) and (bias is None or call.addresses[2] == address(bias)):
-            if len(self._calls) >= _REMEMBERED:
-                self._calls.clear()
-            self._calls[key] = call
-
-    def repeat(self, x: Any, bias: Any, activations: Format, target: str | None) -> Any:
-        """The result, or None if no such call is remembered."""
-        if not (call := self._calls.get(self._key(x, bias, activations, target))):
-            return None
-        library = self._library
-        result = library.new_like(x, call.shape)
-        own = [*map(library.address, (x, result) if bias is None else (x, result, bias))]
-        return result if call.replay(own + call.addresses[len(own) :], library.stream(call.gpu)) else None
-
-    def _key(self, x: Any, bias: Any, activations: Format, target: str | None) -> Hashable | None:
-        forms = self._library.form(x), () if bias is None else self._library.form(bias)
-        return None if None in forms else (forms, activations, target)
-
-
-_earlier_calls: Final = WeakKeyDictionary[Weight, _GpuCalls]()
+    result = place.returned(result.reshape(*inputs.shape[:-1], weight.shape[0]))
+    remember(weight._calls, key, operands, result, place, layer.program, given)
+    return result
 
 
 def check_shapes(x: tuple[int, ...], weight: tuple[int, int], bias: tuple[int, ...] | None) -> None:
@@ -136,9 +111,9 @@ def add_layer(g: Graph, x: Buffer, weight: Buffer, bias: Buffer | None, activati
 def _recorded(stand_in: StandIn, x: Any, weight: Weight, bias: Any, activations: Format) -> StandIn:
     trace, g = stand_in.trace, stand_in.trace.graph
     inputs, offsets = trace.buffer(x, "x"), None if bias is None else trace.buffer(bias, "bias")
-    check_shapes(inputs.extents, weight.shape, offsets.extents if offsets else None)
-    *leading, width = inputs.extents
-    rows = reshape(g, inputs, (math.prod(leading), width))
+    check_shapes(tuple(map(nominal, inputs.shape)), weight.shape, offsets.extents if offsets else None)
+    *leading, width = inputs.shape
+    rows = reshape(g, inputs, (math.prod(leading, start=lift(1)), width))
     if rows.dtype not in NATIVE_TYPES.values():
         rows = nn.elementwise(g, "x", lambda value: value.cast(f32), rows)
     y = add_layer(g, rows, trace.buffer(weight), offsets, activations)

@@ -10,9 +10,9 @@ from bitlathe.backends.registry import backend_for
 from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
+from bitlathe.frontends.array_libraries import TORCH, library_of
 from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, like, type_name
 from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
-from bitlathe.frontends.gpu_libraries import TORCH, library_of
 from bitlathe.frontends.weight import Weight, peak_range, planes_of
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.ir.types import DType, f32, f64
@@ -58,7 +58,7 @@ class Placement:
         if self.gpu is None:
             return (np.zeros if zeroed else np.empty)(shape, dtype)
         if self.library:
-            return self.library.new(self._example, shape, dtype, zeroed)
+            return self.library.maker(self._example, shape, dtype, zeroed)()
         if not hasattr(self._example, "__array_namespace__"):
             raise BitlatheError(
                 f"there is no way to make a result of type {type(self._example).__name__} on the GPU. "

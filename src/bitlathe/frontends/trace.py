@@ -1,8 +1,10 @@
 """A graph that is recorded while a Python function runs on stand-ins for its arrays."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from typing import Any, Final
 
 import numpy as np
@@ -17,10 +19,12 @@ from bitlathe.frontends.kernels.tile import Tile
 from bitlathe.frontends.kernels.values import Values
 from bitlathe.frontends.kernels.writer import Promotion, Writer
 from bitlathe.frontends.weight import Weight, packed_planes
+from bitlathe.graph.gradients import Adjoint
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer
+from bitlathe.ir.expr import Buffer, lift
+from bitlathe.ir.operation import Operation
 from bitlathe.ir.stmt import Source
 from bitlathe.ir.types import DType, boolean, f32
 
@@ -32,7 +36,7 @@ class StandIn:
     """An array whose elements a graph will compute."""
 
     def __init__(self, trace: "Trace", buffer: Buffer) -> None:
-        if 0 in buffer.extents:
+        if lift(0) in buffer.shape:
             raise ShapeError(f"an array of shape {buffer.extents} is empty, so there is nothing to compile. Drop it.")
         self.trace, self.buffer = trace, buffer
 
@@ -72,7 +76,17 @@ class Trace:
         self.checks: list[Check] = []
         self.sources: dict[Buffer, Source | None] = {}  # Where computes were written.
         self.weak: set[Buffer] = set()  # Integers that come from conditions and Python's numbers alone.
+        self.adjoints: dict[Operation, Adjoint] = {}  # Of the kernels that have a backward.
         self._constants: dict[Buffer, Array | Weight] = {}
+
+    def continued(self) -> "Trace":
+        """A copy to add to, in which all that has been computed is temporary."""
+        other, operations = copy(self), list(self.graph.operations)
+        flags = (check.flag for check in self.checks)
+        other.graph = Graph(operations, {buffer for each in operations for buffer in each.writes}.difference(flags))
+        other.checks, other.weak, other._constants = list(self.checks), set(self.weak), dict(self._constants)
+        other.sources, other.adjoints = dict(self.sources), dict(self.adjoints)
+        return other
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -130,6 +144,10 @@ def constant_arrays(
         elif decoder := decoders.get(buffer):
             arrays.update(zip(decoder.planes, packed_planes(value, decoder.packing), strict=True))
     return arrays
+
+
+def wants_interpreter() -> bool:
+    return os.environ.get("BITLATHE_INTERPRET", "").strip() not in ("", "0")
 
 
 def is_tracing() -> bool:

@@ -18,6 +18,7 @@ from bitlathe.frontends.trace import StandIn
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.ops import arrays, nn
 from bitlathe.graph.ops.scans import running_sum
+from bitlathe.graph.ops.sorting import sorting_order
 from bitlathe.ir.types import DType, boolean, f32, i64
 
 
@@ -45,6 +46,13 @@ class Traced(StandIn, NDArray):
         x = self.buffer if self.buffer.dtype.is_float else self._cast(self, i64).buffer
         axis = normalize_axis_index(axis, self.ndim)
         return Traced(self.trace, running_sum(self.trace.graph, x.shape, axis, lambda *i: x[i], x.dtype))
+
+    def argsort(self, axis: int | None = -1) -> "Traced":
+        if axis is None:
+            return self.flatten().argsort()
+        rows = self.swapaxes(axis, -1)
+        places = sorting_order(self.trace.graph, rows.reshape(-1, rows.shape[-1]).buffer, is_falling=False)
+        return Traced(self.trace, places).reshape(rows.shape).swapaxes(axis, -1)
 
     def __getitem__(self, key: Any) -> Any:
         if is_writing():  # An element, for a compute.
@@ -135,6 +143,11 @@ class Traced(StandIn, NDArray):
 
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = NDArray._functions | {
         np.concatenate: _concatenate,
-        np.cumsum: lambda _, x, axis=None: x.cumsum(axis),
         np.einsum: lambda _, subscripts, *operands, optimize=None: einsum(subscripts, *operands),
     }
+
+
+class Made(Traced):
+    """An array that a kernel may write, as long as no view of it has been taken."""
+
+    is_blank = False

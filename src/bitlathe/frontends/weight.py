@@ -1,8 +1,11 @@
 """`quantize` and `from_codes`, and the weight that they return."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,15 +20,18 @@ from bitlathe.formats.given import given_matrix
 from bitlathe.formats.names import weight_format
 from bitlathe.frontends.arrays import as_numpy, is_torch, like
 from bitlathe.frontends.dlpack import gpu_of
-from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.under_torch import known, opaque
 from bitlathe.ir.expr import Buffer, round_up
 from bitlathe.quantisers.encoder import Method, checked_method, encode
 from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.device import Device, DeviceArray, Stream
-from bitlathe.runtime.memory import ALIGNMENT, allocate
+from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
 from bitlathe.targets.nvidia import Gpu
+
+BY_ADDRESS: Final = WeakValueDictionary[int, "Weight"]()
+_key_of: Final = lru_cache(maxsize=1024)(known)  # Weights that are packed alike share compiled graphs.
 
 
 class Weight:
@@ -42,7 +48,12 @@ class Weight:
         self._hold(packed, packing, like(values, np.empty(0, np.float32)))
 
     def _hold(self, packed: Array, packing: Packing, kind: Any) -> None:
-        self._packing, self._kind = packing, kind
+        self._packed, self._packing, self._kind, self._key = packed, packing, kind, _key_of(packing)
+        self._calls: dict[Hashable, Any] = {}  # Those that `linear` can repeat.
+        self._tensor: Any = None  # Its bytes, as PyTorch's operators take them.
+        BY_ADDRESS[address(packed)] = self
+        if "torch" in sys.modules:
+            lend_to_torch(self)
         self._planes = {packing: _planes_in(packed, packing)}
         self._on_devices: dict[Device, tuple[DeviceArray, ...]] = {}
         self._peak_range: tuple[float, float] | None = None
@@ -65,7 +76,10 @@ class Weight:
         return like(self._kind, decode(codes_of(self)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_on_devices": {}}  # A copy makes its own.
+        return {"packed": self._packed, "packing": self._packing, "kind": self._kind}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._hold(**state)
 
     def __repr__(self) -> str:
         return f"Weight(shape={self.shape}, format={self.format})"
@@ -116,6 +130,11 @@ def _on_cpu(values: Any) -> Any:
     if gpu_of(values) is None:
         return values
     return values.cpu() if is_torch(values) else np.from_dlpack(values, device="cpu")
+
+
+def lend_to_torch(weight: Weight) -> None:
+    with (torch := sys.modules["torch"]).inference_mode(False):
+        weight._tensor = torch.from_numpy(weight._packed)
 
 
 def packed_bytes(packing: Packing, rows: Callable[[int, int], Encoded]) -> Array:

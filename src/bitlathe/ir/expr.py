@@ -132,6 +132,16 @@ class Intrinsic:
 
 
 @dataclass(frozen=True, eq=False)
+class Atomic(Intrinsic):
+    """Replaces the element at an `Address` by `update` of it and the other operands, and gives its old value.
+
+    It stands only as the whole value of a store. `ir/atomics.py` makes one, and `codegen` spells it.
+    """
+
+    update: Callable[..., Expr] = field(kw_only=True, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """An array. With a `format`, it is a matrix that reads as f32, and the compiler chooses how it is stored."""
 

@@ -11,7 +11,7 @@ from bitlathe.ir.affine import bounds
 from bitlathe.ir.expr import Expr, Load, Math, MathOp, Op, Value, binary, lift, lift_alike, maximum, select
 from bitlathe.ir.expr import exp as exp
 from bitlathe.ir.expr import sqrt as sqrt
-from bitlathe.ir.types import DType, Kind, f32
+from bitlathe.ir.types import DType, Kind, f32, i32
 from bitlathe.ir.walk import rewrite
 
 
@@ -121,6 +121,15 @@ def floor_divide(a: Value, b: Value) -> Expr:
 def _rounds_away(a: Expr, b: Expr) -> Expr:
     """Whether `a // b` is further from zero than the exact quotient."""
     return (a % b).differs(0) & ((a ^ b) < 0)
+
+
+def popcount(x: Expr) -> Expr:
+    """The number of an integer's bits that are set, as an i32."""
+    bits = x.bitcast(DType(Kind.UINT, x.dtype.bits))
+    ones = ((1 << x.dtype.bits) - 1) // 0xFF  # The lowest bit of each byte.
+    pairs = bits - (bits >> 1 & 0x55 * ones)
+    nibbles = (pairs & 0x33 * ones) + (pairs >> 2 & 0x33 * ones)
+    return ((nibbles + (nibbles >> 4) & 0x0F * ones) * ones >> x.dtype.bits - 8).cast(i32)
 
 
 def rsqrt(x: Expr) -> Expr:

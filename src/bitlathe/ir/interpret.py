@@ -110,6 +110,12 @@ class Machine:
                 self.written[buffer] = np.zeros(shape, bool)
             case s.Store(place, e.Load(buffer) as origin, None) if {place.buffer, buffer} <= self.written.keys():
                 self.store(place, self.load(origin, is_used=False), self.defined(origin))  # A copy is not yet a use.
+            case s.Store(place, e.Call(e.Atomic() as atomic, (e.Address(element), *operands))):
+                watching, self.races = self.races, []  # Others may update it too.
+                old = self.value(element)
+                self.store(element, self.value(atomic.update(element, *operands)))
+                self.races = watching
+                self.store(place, old)
             case s.Store(place, value, combine):
                 result = self.value(value)
                 self.store(place, result if combine is None else BINARY[combine](self.value(place), result))

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from bitlathe.formats.elements import Element, bfloat16
+from bitlathe.formats.elements import Element, extended_type
 from bitlathe.locks import cached_property
 
 
@@ -19,6 +19,11 @@ class Kind(Enum):
     UINT = "u"
     FLOAT = "f"
     BFLOAT = "bf"
+    E4M3 = "e4m3"  # It has no infinity.
+    E5M2 = "e5m2"
+
+
+_EXTENDED: Final = {Kind.BFLOAT: "bfloat16", Kind.E4M3: "float8_e4m3fn", Kind.E5M2: "float8_e5m2"}
 
 
 class _Interning(type):
@@ -47,7 +52,7 @@ class DType(metaclass=_Interning):
 
     @cached_property
     def is_float(self) -> bool:
-        return self.kind in (Kind.FLOAT, Kind.BFLOAT)
+        return self.kind is Kind.FLOAT or self.kind in _EXTENDED
 
     @cached_property
     def is_integer(self) -> bool:
@@ -59,9 +64,12 @@ class DType(metaclass=_Interning):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self.kind is Kind.BOOL:
-            return np.dtype(np.bool_)
-        return bfloat16() if self.kind is Kind.BFLOAT else np.dtype(f"{self.kind.value}{self.bits // 8}")
+        return extended_type(self.numpy_name) if self.kind in _EXTENDED else np.dtype(self.numpy_name)
+
+    @property
+    def numpy_name(self) -> str:
+        plain = {Kind.FLOAT: "float", Kind.INT: "int", Kind.UINT: "uint"}.get(self.kind)
+        return f"{plain}{self.bits}" if plain else _EXTENDED.get(self.kind, "bool")
 
     @cached_property
     def least(self) -> int:
@@ -81,6 +89,7 @@ class DType(metaclass=_Interning):
 
     def __str__(self) -> str:
         name = "bool" if self.kind is Kind.BOOL else f"{self.kind.value}{self.bits}"
+        name = f"f8{self.kind.value}" if self.is_float and self.bits == 8 else name
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
 
 
@@ -95,6 +104,8 @@ u32: Final = DType(Kind.UINT, 32)
 u64: Final = DType(Kind.UINT, 64)
 f16: Final = DType(Kind.FLOAT, 16)
 bf16: Final = DType(Kind.BFLOAT, 16)
+f8e4m3: Final = DType(Kind.E4M3, 8)
+f8e5m2: Final = DType(Kind.E5M2, 8)
 f32: Final = DType(Kind.FLOAT, 32)
 f64: Final = DType(Kind.FLOAT, 64)
 
@@ -104,7 +115,7 @@ SHIFTER: Final = 1.5 * 2**23
 
 @cache
 def llvm_type(dtype: DType) -> str:
-    """A type in LLVM's spelling. 16-bit floats are held as integers: nothing but a cast ever looks inside them."""
+    """A type in LLVM's spelling. Narrow floats are held as integers: nothing but a cast ever looks inside them."""
     scalar = {f32: "float", f64: "double"}.get(dtype.scalar, f"i{dtype.bits}")
     return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
 
@@ -116,6 +127,7 @@ def float_type(element: Element) -> DType:
 
 def promoted(*dtypes: DType) -> DType:
     """The type that NumPy gives to arithmetic on arrays of these. bf16 ranks beside f16, and the two meet in f32."""
+    dtypes = tuple(f32 if dtype in (f8e4m3, f8e5m2) else dtype for dtype in dtypes)  # They are only for storage.
     common = np.result_type(*((f16 if dtype == bf16 else dtype).numpy for dtype in dtypes))
     if common == np.float16 and bf16 in dtypes:
         return f32 if f16 in dtypes else bf16

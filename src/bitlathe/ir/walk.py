@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from bitlathe.ir.expr import Buffer, Expr, Load, Node, Var
+from bitlathe.ir.expr import Address, Atomic, Buffer, Call, Expr, Load, Node, Var
 from bitlathe.ir.stmt import Allocate, Block, Kernel, Stmt, Store
 
 Tree = TypeVar("Tree", bound=Node | Kernel | tuple[Any, ...])
@@ -35,7 +35,17 @@ def allocated(*roots: Node) -> list[Buffer]:
 
 
 def written(*roots: Node) -> list[Buffer]:
-    return [*dict.fromkeys(node.place.buffer for node in walk(*roots) if isinstance(node, Store))]
+    stores = (node for node in walk(*roots) if isinstance(node, Store))
+    places = (place for store in stores for place in (atomic_element(store), store.place) if place is not None)
+    return [*dict.fromkeys(place.buffer for place in places)]
+
+
+def atomic_element(stmt: Stmt) -> Load | None:
+    """The element that a statement updates atomically, if it does."""
+    match stmt:
+        case Store(_, Call(Atomic(), (Address(element), *_))):
+            return element
+    return None
 
 
 def rewrite(

@@ -5,11 +5,13 @@ The names in `__all__` are public, with their methods that have no leading under
 
 from bitlathe.frontends.kernels.layouts import Layout, repeat, spatial
 from bitlathe.frontends.kernels.tile import Tile
-from bitlathe.lang.blocks import arange, dot, full, load, program_id, store, zeros
+from bitlathe.lang.atomics import atomic_add, atomic_cas, atomic_exchange, atomic_max, atomic_min
+from bitlathe.lang.blocks import arange, dot, full, load, program_id, scan, sort, store, zeros
 from bitlathe.lang.computes import compute, empty, max, min, sum
 from bitlathe.lang.functions import function
 from bitlathe.lang.kernels import instruction, kernel
 from bitlathe.lang.procedures import Procedure
+from bitlathe.lang.randomness import random, random_bits, random_normal
 from bitlathe.lang.scalars import (
     bf16,
     boolean,
@@ -18,6 +20,9 @@ from bitlathe.lang.scalars import (
     cos,
     erf,
     exp,
+    exp2,
+    f8e4m3,
+    f8e5m2,
     f16,
     f32,
     f64,
@@ -27,9 +32,12 @@ from bitlathe.lang.scalars import (
     i32,
     i64,
     log,
+    log2,
     maximum,
     minimum,
+    popcount,
     round,
+    rsqrt,
     sin,
     size,
     sqrt,
@@ -40,7 +48,7 @@ from bitlathe.lang.scalars import (
     where,
 )
 from bitlathe.lang.schedules import Schedule
-from bitlathe.lang.threads import barrier, parallel, registers, shared, threads, unrolled
+from bitlathe.lang.threads import barrier, parallel, registers, shared, shuffle, threads, unrolled
 
 __all__ = [
     "Layout",
@@ -48,6 +56,11 @@ __all__ = [
     "Schedule",
     "Tile",
     "arange",
+    "atomic_add",
+    "atomic_cas",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
     "barrier",
     "bf16",
     "boolean",
@@ -59,6 +72,9 @@ __all__ = [
     "empty",
     "erf",
     "exp",
+    "exp2",
+    "f8e4m3",
+    "f8e5m2",
     "f16",
     "f32",
     "f64",
@@ -73,18 +89,27 @@ __all__ = [
     "kernel",
     "load",
     "log",
+    "log2",
     "max",
     "maximum",
     "min",
     "minimum",
     "parallel",
+    "popcount",
     "program_id",
+    "random",
+    "random_bits",
+    "random_normal",
     "registers",
     "repeat",
     "round",
+    "rsqrt",
+    "scan",
     "shared",
+    "shuffle",
     "sin",
     "size",
+    "sort",
     "spatial",
     "sqrt",
     "store",

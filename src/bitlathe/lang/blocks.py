@@ -1,10 +1,14 @@
 """Operations on whole blocks, whose layouts the compiler chooses."""
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from bitlathe.errors import KernelError
 from bitlathe.frontends.kernels import numbers
 from bitlathe.frontends.kernels.moves import masked
+from bitlathe.frontends.kernels.order import scanned
 from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
 from bitlathe.frontends.kernels.values import Values, as_index, as_values, assign, elementwise, product
 from bitlathe.frontends.kernels.writer import writer
@@ -48,3 +52,17 @@ def store(place: Tile, value: Any, mask: Any = True) -> None:
 def dot(a: Tile, b: Tile) -> Tile:
     """`a @ b`, of two matrices. Floats are summed in f32 at least, and integers in i32."""
     return Tile(product(as_values(as_item(a)), as_values(as_item(b))))
+
+
+def scan(combine: Callable[[Tile, Tile], Any], tile: Any, axis: int = -1) -> Any:
+    """Each element combined with all before it along an axis. `combine(earlier, later)` must be associative."""
+
+    def combined(earlier: Values, later: Values) -> Values:
+        return as_values(as_item(combine(Tile(earlier), Tile(later))))
+
+    return tile._apply("scanned", lambda x: scanned(combined, x, axis), tile)
+
+
+def sort(tile: Any, axis: int = -1) -> Any:
+    """In rising order along an axis, with NaN last."""
+    return np.sort(tile, axis)

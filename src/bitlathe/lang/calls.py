@@ -1,34 +1,16 @@
-"""A call's arguments, checked, and a graph that is compiled for them."""
+"""A call's arguments, checked."""
 
 import math
-import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
-from bitlathe.analysis.bounds_checks import Check
-from bitlathe.backends.compiled import Compiled
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.arrays import as_numpy
-from bitlathe.frontends.placement import Placement
-from bitlathe.frontends.weight import Weight
-from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
-
-REMEMBERED: Final = 64  # Compiled forms of one function.
-
-
-def is_array(value: Any) -> bool:
-    """Whether a value is an array with DLPack. NumPy's scalars count as numbers."""
-    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic | type)
-
-
-def wants_interpreter() -> bool:
-    return os.environ.get("BITLATHE_INTERPRET", "").strip() not in ("", "0")
 
 
 def strides_of(array: Array | DeviceArray) -> tuple[int, ...] | None:
@@ -63,27 +45,6 @@ def check_writable(
         for other in arrays.keys() - {name}:
             if np.shares_memory(_outline(array), _outline(arrays[other])):
                 raise BitlatheError(f"the kernel writes {name}, which overlaps {other}. Pass a copy of one of them.")
-
-
-@dataclass(frozen=True, slots=True)
-class Runnable:
-    compiled: Compiled
-    checks: Sequence[Check]
-    constants: Collection[Buffer] = ()  # Arguments that it was given when it was prepared.
-
-    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
-        decoders = self.compiled.weights
-        flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
-        arrays = {
-            buffer: value
-            for buffer, value in arguments.items()
-            if not (isinstance(value, Weight) or buffer in self.constants)
-        }
-        weights = {decoders[buffer]: value for buffer, value in arguments.items() if buffer in decoders}
-        place.run(self.compiled.program, arrays | flags, weights, sizes=sizes)
-        for check in self.checks:
-            if flags[check.flag] > 0:
-                raise check.error()
 
 
 def _outline(array: Array | DeviceArray) -> Array:

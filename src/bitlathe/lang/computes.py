@@ -17,19 +17,13 @@ from bitlathe.frontends.kernels.tile import Tile, as_dtype, as_item, as_shape
 from bitlathe.frontends.kernels.values import Values, as_values, describe, scope_over
 from bitlathe.frontends.kernels.writer import Point, writer
 from bitlathe.frontends.trace import current_trace
-from bitlathe.frontends.traced import Traced
+from bitlathe.frontends.traced import Made
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.compute import Compute
 from bitlathe.ir.expr import Buffer, Expr, Op, Reduce, Var
 from bitlathe.ir.stmt import LoopKind, Source, Store
 
 _LIBRARIES: Final = str(Path(__file__).parent.parent), str(Path(np.__file__).parent)
-
-
-class Made(Traced):
-    """An array that a kernel may write, as long as no view of it has been taken."""
-
-    is_blank = False
 
 
 def compute(shape: Any, element: Callable[..., Any], name: str | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,14 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.listing import listing
 from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError
-from bitlathe.frontends.arrays import as_numpy
+from bitlathe.frontends.arrays import as_numpy, is_array
+from bitlathe.frontends.kernels.specialisations import REMEMBERED
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.kernels.writer import is_writing
 from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.runnable import Runnable
 from bitlathe.frontends.trace import StandIn, Trace, current_trace, is_tracing
+from bitlathe.frontends.traced import Made
 from bitlathe.frontends.under_torch import writing
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
@@ -29,8 +32,8 @@ from bitlathe.ir.interpret import interpret
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Block, Kernel, Parameter
 from bitlathe.ir.walk import allocated, relocated, substitute, variables, written
-from bitlathe.lang.calls import REMEMBERED, Runnable, check_writable, is_array, strides_of, where_it_lies
-from bitlathe.lang.computes import Made
+from bitlathe.lang.backward import adjoint
+from bitlathe.lang.calls import check_writable, strides_of, where_it_lies
 from bitlathe.lang.interface import Interface, as_number
 from bitlathe.schedule.primitives.edit import copied
 from bitlathe.targets.cpu import Cpu
@@ -152,7 +155,10 @@ class Execution:
         buffers |= {buffer: replace(buffer, shape=simplify(substitute(buffer.shape, constants))) for buffer in sized}
         body = copied(substitute(relocated(self.body, buffers), constants))
         body = with_checks(body, Scope(), trace.checks) if trace.is_guarded else body
-        trace.graph.operations += [*copies, KernelCall(interface.name, body)]
+        trace.graph.operations += [*copies, call := KernelCall(interface.name, body)]
+        if interface.backward:
+            own = {name: buffers[buffer] for name, buffer in interface.buffers.items() if name not in interface.numbers}
+            trace.adjoints[call] = partial(adjoint, interface, self._writes, own, given)
         return interface.returned([Made(trace, buffers[buffer]) for buffer in interface.results])
 
 

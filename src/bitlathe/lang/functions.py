@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from bitlathe.backends.compiled import compile_graph
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
-from bitlathe.frontends.arrays import type_name
+from bitlathe.frontends.arrays import is_array, type_name
 from bitlathe.frontends.einsum import Signature
+from bitlathe.frontends.kernels.specialisations import Origin, Specialisations
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.placement import Placement
-from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing
+from bitlathe.frontends.recording import results_of, trace_for
+from bitlathe.frontends.runnable import Runnable
+from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing, wants_interpreter
 from bitlathe.frontends.traced import Traced
-from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.under_torch import joining, known, opaque
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.ops import nn
@@ -25,15 +27,12 @@ from bitlathe.graph.pipeline import Lowering, lower
 from bitlathe.graph.plan import Plan
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift, static
-from bitlathe.ir.types import f32, f64
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import Runnable, is_array, strides_of, wants_interpreter
+from bitlathe.lang.calls import strides_of
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
-from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
-from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
 
@@ -55,8 +54,9 @@ class Function:
         self._name = getattr(body, "__name__", "function").strip("<>")
         self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
         update_wrapper(self, body)
+        self._key = known(self)
 
-    @opaque
+    @joining()
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         if is_tracing():
             return self._body(*args, **kwargs)
@@ -89,17 +89,14 @@ class Function:
 
     def _compile(self, constants: Mapping[str, Any], kinds: Kinds, target: Cpu | Gpu) -> tuple[Runnable, Interface]:
         trace, interface = self._traced(constants, kinds, is_guarded=True)
-        arrays = trace.captured_arrays
-        compiled = compile_graph(trace.graph, self._name, target, Lowering(arrays, folds_scales=False))
-        compiled.prepare(arrays, thread_count(None))
-        return Runnable(compiled, trace.checks, arrays), interface
+        return Runnable.of(trace, self._name, target), interface
 
     def _procedure(self, constants: Mapping[str, Any], kinds: Kinds) -> Procedure:
         trace, interface = self._traced(constants, kinds, is_guarded=False)
         return procedure_of(interface, plain_loops(trace.graph, trace.sources), Origin(self._body, constants))
 
     def _traced(self, constants: Mapping[str, Any], kinds: Kinds, is_guarded: bool) -> tuple[Trace, Interface]:
-        trace = Trace(is_guarded, ELEMENTS, f64 if any(kind and kind.element == f64 for kind in kinds) else f32)
+        trace = trace_for([kind.element for kind in kinds if kind], is_guarded)
         buffers, arguments = dict[str, Buffer](), dict[str, Any]()
         for name, kind in zip(self._signature.parameters, kinds, strict=True):
             if kind is None:
@@ -115,12 +112,7 @@ class Function:
         call.arguments.update(arguments)
         with trace.active():
             returned = self._body(*call.args, **call.kwargs)
-        is_tuple = isinstance(returned, tuple | list)
-        if not all(isinstance(result, Traced) for result in (returned if is_tuple else [returned])):
-            raise BitlatheError(
-                f"{self._name} returned {returned!r:.60}. Return an array that it made, or a tuple of them."
-            )
-        results = tuple(map(_result, returned if is_tuple else [returned]))
+        is_tuple, results = isinstance(returned, tuple | list), results_of(self._name, returned)
         captured = trace.captured
         return trace, Interface(
             self._name,
@@ -137,14 +129,6 @@ def plan_of(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     values = function._read(args, kwargs, None)[1]
     trace, _ = function._traced(*_kinds(values, has_strides=True), is_guarded=True)
     return lower(trace.graph, backend, Lowering(trace.captured_arrays, folds_scales=False), function._name)
-
-
-def _result(array: Traced) -> Buffer:
-    """Make an array an output of its graph. An argument, or an array that is returned twice, is copied."""
-    g, buffer = array.trace.graph, array.buffer
-    if buffer not in g.temporaries:
-        buffer = nn.elementwise(g, "result", lambda value: value, buffer)
-    return g.output(buffer)
 
 
 def _kinds(values: Mapping[str, Any], has_strides: bool) -> tuple[dict[str, Any], Kinds]:

@@ -1,7 +1,7 @@
 """How a procedure is called: what each of its Python parameters stands for."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -30,6 +30,7 @@ class Interface:
     captured: Mapping[Buffer, Any] = field(default_factory=dict)  # Arrays and weights that a function uses unasked.
     results: tuple[Buffer, ...] = ()
     returns_tuple: bool = False
+    backward: Callable[..., Any] | None = None
 
     @property
     def parameters(self) -> list[Buffer]:

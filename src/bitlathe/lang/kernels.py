@@ -12,31 +12,31 @@ import numpy as np
 
 from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.formats.format import Format
-from bitlathe.frontends.arrays import type_name
+from bitlathe.frontends.arrays import is_array, type_name
 from bitlathe.frontends.kernels.checks import check
 from bitlathe.frontends.kernels.reader import read
 from bitlathe.frontends.kernels.scatters import with_ordered_updates
+from bitlathe.frontends.kernels.specialisations import Origin, Specialisations
 from bitlathe.frontends.kernels.syntax import syntax_of
 from bitlathe.frontends.kernels.tile import Place, Tile, Type, as_dtype
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.kernels.values import Values, scope_over
 from bitlathe.frontends.kernels.writer import Writer, is_writing
 from bitlathe.frontends.placement import Placement
-from bitlathe.frontends.trace import StandIn
+from bitlathe.frontends.trace import StandIn, wants_interpreter
 from bitlathe.frontends.traced import Traced
-from bitlathe.frontends.under_torch import opaque
+from bitlathe.frontends.under_torch import joining, known, opaque
 from bitlathe.frontends.weight import Weight
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
 from bitlathe.ir.stmt import LoopKind, Source
 from bitlathe.ir.types import DType, f32
 from bitlathe.ir.walk import variables
-from bitlathe.lang.calls import is_array, wants_interpreter, where_it_lies
+from bitlathe.lang.calls import where_it_lies
 from bitlathe.lang.instructions import Instruction
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import kernel_of
 from bitlathe.lang.procedures import Procedure, on_grid, procedure_of, run
-from bitlathe.lang.specialisations import Origin, Specialisations
 from bitlathe.runtime.device import DeviceArray
 
 
@@ -45,7 +45,9 @@ def kernel(function: Callable[..., Any]) -> "Kernel":
     if not isinstance(function, FunctionType):
         raise BitlatheError(f"a {type(function).__name__} cannot be a kernel. Put @lang.kernel directly over a `def`.")
     syntax_of(function.__code__)
-    return Kernel(_Definition(function), ())
+    whole = Kernel(_Definition(function), ())
+    update_wrapper(whole, function, updated=())
+    return whole
 
 
 def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[[Callable[..., Any]], Instruction]:
@@ -74,7 +76,24 @@ class Kernel:
 
     def __init__(self, definition: "_Definition", grid: tuple[int, ...]) -> None:
         self._definition, self._grid = definition, grid
-        update_wrapper(self, definition.function)
+        self._key, self.__wrapped__ = definition.key, definition.function
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and (self._definition, self._grid) == (other._definition, other._grid)
+
+    def __hash__(self) -> int:
+        return hash((self._definition, self._grid))
+
+    def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the kernel a gradient, by a function that is traced as the body of a `@lang.function` is.
+
+        It takes the gradient of each array of floats that the kernel writes, and then the kernel's arguments as they
+        are after it has run. It returns a gradient, or None, for each of the kernel's arrays as it was before.
+        """
+        if not callable(function):
+            raise BitlatheError(f"a {type(function).__name__} is no function. Put @kernel.backward over a `def`.")
+        vars(self._definition.function)["backward"] = function  # So what it reads is a part of what was compiled.
+        return function
 
     def __getitem__(self, grid: Any) -> "Kernel":
         """The kernel as a grid of programs, each of which finds its place with `program_id`."""
@@ -83,7 +102,7 @@ class Kernel:
             raise BitlatheError(f"the grid is {grid!r:.60}. Give a count of programs for each axis, below 2**31.")
         return Kernel(self._definition, tuple(map(int, extents)))
 
-    @opaque
+    @joining(writes=True)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         given = self._definition.bound(args, kwargs)
         if is_writing() and not self._grid:
@@ -113,7 +132,10 @@ class _Definition:
     def __init__(self, function: FunctionType) -> None:
         self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
         self.annotations = _annotations(function)
-        self._built = Specialisations(function, self._build)
+        self._built, self.key = Specialisations(function, self._build), known(self)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Kernel:
+        return Kernel(self, grid)
 
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], may_omit: bool = False) -> dict[str, Any]:
         left_out = [*self.signature.parameters.values()][len(args) :] if may_omit else []
@@ -184,7 +206,9 @@ class _Definition:
                 )
         numbers = frozenset(name for name in buffers if isinstance(self.annotations.get(name), Type))
         symbolic = tuple(extent for extent in extents if isinstance(extent, Size))
-        interface = Interface(self.name, self.signature, buffers, numbers, symbolic)
+        interface = Interface(
+            self.name, self.signature, buffers, numbers, symbolic, backward=vars(self.function).get("backward")
+        )
         return procedure_of(interface, body, Origin(self.function, constants))
 
 

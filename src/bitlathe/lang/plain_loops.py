@@ -10,25 +10,53 @@ from bitlathe.formats.format import F32
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.graph.passes.inline import inline
+from bitlathe.graph.scan import Scan
 from bitlathe.ir.builder import Builder, nested
 from bitlathe.ir.compute import Compute, without_reductions
-from bitlathe.ir.expr import Buffer, Reduce
+from bitlathe.ir.expr import Buffer, Expr, Load, Reduce
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, LoopKind, Source
-from bitlathe.ir.walk import relocated, rewrite, written
+from bitlathe.ir.walk import relocated, rewrite, substitute, variables, written
 from bitlathe.schedule.primitives.edit import copied
 
 
 def plain_loops(graph: Graph, sources: Mapping[Buffer, Source | None]) -> Block:
     body: Block = ()
     for each in _inlined(graph).operations:
-        body += _nest(each, sources.get(each.output)) if isinstance(each, Compute) else copied(each.loops() or ())
+        if isinstance(each, Compute):
+            body += _nest(each, sources.get(each.output))
+        else:
+            loops = _steps(each) if isinstance(each, Scan) else each.loops()
+            assert loops is not None, f"a traced function makes no {type(each).__name__}"
+            body += copied(loops)
     temporaries = [buffer for buffer in written(*body) if buffer in graph.temporaries]
     if rounded := [buffer.format for buffer in temporaries if buffer.format not in (None, F32)]:
         raise ScheduleError(f"activations that are rounded to {rounded[0]} have no plain loops. Leave them as f32.")
     plain = {buffer: replace(buffer, format=None) for buffer in temporaries}
     return simplify(relocated((*map(Allocate, temporaries), *body), plain))
+
+
+def _steps(scan: Scan) -> Block:
+    k, (rows,), initial = Builder(), scan.before.shape, scan.initial
+    assert isinstance(initial, Expr), "a traced function keeps no state from call to call"
+
+    def each_row(place: Load, value: Expr, step: Expr) -> None:
+        for row in k.serial(rows if scan.row in variables(place) else 1, "row"):
+            own_place, own_value = substitute((place, value), {scan.row: row, scan.step: step})
+            k.store(own_place, without_reductions(k, own_value))
+
+    k.add(Allocate(scan.before))
+    k.add(Allocate(scan.after))
+    each_row(scan.before[scan.row], initial, scan.start)
+    for at in k.serial(scan.end - scan.start, "step"):
+        for place, value in (
+            (scan.after[scan.row], scan.update),
+            (scan.place, scan.value),
+            (scan.before[scan.row], scan.after[scan.row]),
+        ):
+            each_row(place, value, scan.start + at)
+    return nested(zip(scan.axes, scan.shape, strict=True), LoopKind.SERIAL, k.block())
 
 
 def _inlined(graph: Graph) -> Graph:

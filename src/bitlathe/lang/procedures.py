@@ -5,15 +5,15 @@ from copy import copy
 from functools import reduce
 from typing import Any, Self
 
+from bitlathe.frontends.kernels.specialisations import Origin
+from bitlathe.frontends.trace import wants_interpreter
 from bitlathe.frontends.under_torch import opaque
 from bitlathe.ir.expr import Expr
 from bitlathe.ir.stmt import Block, Kernel
-from bitlathe.lang.calls import wants_interpreter
 from bitlathe.lang.execution import Execution
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import Scheduled
 from bitlathe.lang.schedules import Schedule, schedule_of, steps_of
-from bitlathe.lang.specialisations import Origin
 from bitlathe.lang.steps import Step, with_distinct_names
 
 

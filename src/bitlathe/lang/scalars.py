@@ -17,6 +17,7 @@ from bitlathe.ir.expr import Expr, Size
 f16, bf16, f32, f64 = (Type(ELEMENTS[name]) for name in ("float16", "bfloat16", "float32", "float64"))
 i8, i16, i32, i64 = (Type(ELEMENTS[f"int{bits}"]) for bits in (8, 16, 32, 64))
 u8, u16, u32 = (Type(ELEMENTS[f"uint{bits}"]) for bits in (8, 16, 32))
+f8e4m3, f8e5m2 = (Type(ELEMENTS[name]) for name in ("float8_e4m3fn", "float8_e5m2"))
 boolean: Final = Type(ELEMENTS["bool"])
 
 
@@ -33,7 +34,19 @@ def _on_tiles(function: Callable[[Expr], Expr]) -> Callable[[Any], Tile]:
 
 exp, log, sqrt, tanh = (_on_tiles(UFUNCS[ufunc]) for ufunc in (np.exp, np.log, np.sqrt, np.tanh))
 sin, cos, floor, ceil = (_on_tiles(UFUNCS[ufunc]) for ufunc in (np.sin, np.cos, np.floor, np.ceil))
+exp2, log2, rsqrt = (_on_tiles(numbers.of_floats(each)) for each in (functions.exp2, functions.log2, functions.rsqrt))
 erf, round = _on_tiles(numbers.of_floats(functions.erf)), _on_tiles(numbers.rounding(functions.round_even))
+
+
+def popcount(x: Any) -> Tile:
+    """The number of bits that are set in each integer, as an i32. Those of a negative one are its two's complement."""
+
+    def counted(value: numbers.Operand) -> Expr:
+        if not (dtype := numbers.type_of(value)).is_integer:
+            raise KernelError(f"popcount takes integers, not {dtype}. Use bitcast for the bits of a float.")
+        return functions.popcount(numbers.converted(value, dtype))
+
+    return applying(counted, x)
 
 
 def maximum(a: Any, b: Any) -> Tile:

@@ -23,13 +23,20 @@ from bitlathe.targets.host import host
 MOST_THREADS: Final = 1024
 _Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _libc: Final = ctypes.CDLL(None)
+_getenv: Final = ctypes.PyDLL(None).getenv  # Every call asks, and `os.environ` takes four times as long.
+_getenv.restype = ctypes.c_char_p
 
 
 def thread_count(requested: int | None) -> int:
     """What was asked for, else BITLATHE_THREADS, else every core that this process may use."""
     if requested is not None:
         return _checked_count("threads", requested)
-    text = os.environ.get("BITLATHE_THREADS", "").strip()
+    return _default_count(_getenv(b"BITLATHE_THREADS"))
+
+
+@cache
+def _default_count(setting: bytes | None) -> int:
+    text = os.fsdecode(setting or b"").strip()
     return _checked_count("BITLATHE_THREADS", int(text) if text.isdecimal() else text) if text else host().cores
 
 
@@ -78,8 +85,12 @@ class _Driven:
         self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
         self._scratch = allocate((threads, 0), np.uint8)
         self._arguments = _Arguments(state=address(self._state), threads=threads)
+        self._arguments_at = ctypes.addressof(self._arguments)
 
     def run(self, table: Array, scratch_bytes: int) -> None:
+        self.run_at(address(table), len(table), scratch_bytes)
+
+    def run_at(self, table: int, steps: int, scratch_bytes: int) -> None:
         """One native call, during which other Python threads run."""
         with self._lock:
             arguments = self._arguments
@@ -87,8 +98,8 @@ class _Driven:
                 arguments.stride = 0  # In case this is interrupted.
                 self._scratch = allocate((self._threads, round_up(scratch_bytes, ALIGNMENT)), np.uint8, huge_pages=True)
                 arguments.scratch, arguments.stride = address(self._scratch), self._scratch.shape[1]
-            arguments.table, arguments.steps = address(table), len(table)
-            self._entry(ctypes.byref(arguments), 0, None)
+            arguments.table, arguments.steps = table, steps
+            self._entry(self._arguments_at, 0, None)
 
 
 class Team(_Driven):
@@ -144,10 +155,11 @@ _team: Final = cache(Team)
 def shared_pool(threads: int) -> Pool | Team:
     if runtime := lender.get():
         return _team(threads, runtime)
-    if threads not in _pools:
-        pool = Pool(threads)
-        if _pools.setdefault(threads, pool) is pool:  # Workers start only once their memory is sure to be kept.
-            pool.start()
+    if pool := _pools.get(threads):
+        return pool
+    pool = Pool(threads)
+    if _pools.setdefault(threads, pool) is pool:  # Workers start only once their memory is sure to be kept.
+        pool.start()
     return _pools[threads]
 
 

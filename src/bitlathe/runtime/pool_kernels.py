@@ -224,3 +224,17 @@ def _work_with_workers(k: Builder, target: Cpu) -> None:
             k.run(_relax(target))
         with k.otherwise():  # Whoever has the last task may be waiting for this core.
             k.run(_yield())
+
+
+def binder(is_indirect: bool) -> Kernel:
+    """The first step of a repeated call. Each of its `moves` copies an address among the later steps' arguments.
+
+    If it `is_indirect`, the addresses are those of NumPy's arrays, whose first field points at their data.
+    """
+    k, count = Builder(), Size("moves")
+    addresses, arguments = (array(name, i64, Size(name)) for name in ("addresses", "arguments"))
+    moves = array("moves", i64, count, 2)
+    for move in k.serial(count, "move"):
+        given = addresses[moves[move, 0]]
+        k.store(arguments[moves[move, 1]], k.let("data", _load(given + object.__basicsize__)) if is_indirect else given)
+    return k.kernel("binder", (addresses, moves, arguments, count, *addresses.shape, *arguments.shape))  # type: ignore[arg-type]

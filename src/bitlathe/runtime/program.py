@@ -1,7 +1,7 @@
 """A compiled graph, on any back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Self, TypeAlias
 
@@ -11,8 +11,8 @@ from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.sizes import NO_SIZES
 
 Arrays: TypeAlias = Mapping[Buffer, Array | DeviceArray]
-# Makes a call again with arrays at other addresses. False if the program has forgotten the call, and did nothing.
-Replay: TypeAlias = Callable[[Sequence[int], Stream], bool]
+# Makes a call again, with other addresses, threads and stream. False if the program has forgotten it, and did nothing.
+Replay: TypeAlias = Callable[[Iterable[int], int, Stream], bool]
 
 
 class Program(ABC):
@@ -46,12 +46,12 @@ class Program(ABC):
         """A call that may be repeated for as long as the caller keeps the arrays."""
         return partial(self, arrays, threads)
 
-    def replay(self, arrays: Arrays) -> Replay | None:
-        """What repeats the call just made on these arrays of a device's, for others with their shapes and strides.
+    @abstractmethod
+    def replay(self, arrays: Arrays, count: int, is_indirect: bool) -> Replay | None:
+        """What repeats the call just made, with other addresses for the first `count` arrays. None if nothing can.
 
-        It checks nothing, and keeps nothing alive. None if this program has no such short cut.
+        It checks nothing, and keeps no array alive. If it `is_indirect`, it takes the addresses of NumPy's objects.
         """
-        return None
 
     def free_bytes(self) -> int | None:
         """The free memory of its device, or None if its arrays lie in the host's."""

@@ -1,6 +1,7 @@
 """One of our operators in eager mode, where its graph is compiled by itself."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ class Alone:
 
     def run(self, *tensors: torch.Tensor) -> None:
         """Take a tensor for each input, which for a weight is its packed bytes, and a new one for each result."""
-        stream, arrays, usable = current_stream(self._device), {}, []
+        stream, arrays, usable = current_stream(self._device), dict[Buffer, Any](), []
         for buffer, tensor in zip(self._buffers, tensors, strict=True):
             if buffer.format:
                 arrays |= planes_of(weight_for(buffer, tensor), self._compiled.weights[buffer], self._target, stream)

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from bitlathe.errors import BitlatheError
 from bitlathe.torch.assembly import assemble, boxed
+from bitlathe.torch.calls import functionalize_launches, launch_in_place, pass_captured
 from bitlathe.torch.decompositions import decompositions
 from bitlathe.torch.hooks import hook_into_dynamo
 from bitlathe.torch.native import Native, Weights, report_failure
@@ -42,10 +43,12 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
     is_frozen = options.freeze and not is_training
 
     def forward(graph: GraphModule, _: Any) -> Any:
+        pass_captured(graph)
+        launch_in_place(graph, {*(updated := _updated(graph)).values()})
         fix_head_sizes(graph.graph)
         fix_taps(graph.graph)
         literals, weights = graph.graph.find_nodes(op="get_attr"), _weights(graph, inputs)
-        updated = {} if is_training else _updated(graph)  # A backward pass may need each version.
+        updated = {} if is_training else updated  # A backward pass may need each version.
         if is_frozen or options.weights or options.activations:
             return compiler(
                 graph, Weights(constants={*literals, *weights}, are_volatile=not is_frozen, updated=updated)
@@ -55,9 +58,14 @@ def through_aten(module: GraphModule, inputs: Sequence[Any], options: Options, c
             graph, Weights(constants=set(literals), unfrozen=set(() if is_training else weights), updated=updated)
         )
 
+    def backward(graph: GraphModule, _: Any) -> Any:
+        pass_captured(graph)
+        return boxed(unobserved(compiler(graph, Weights())))
+
+    functionalize_launches(module)
     compiled = aot_autograd(
         fw_compiler=forward,
-        bw_compiler=lambda graph, _: boxed(unobserved(compiler(graph, Weights()))),
+        bw_compiler=backward,
         decompositions=decompositions(),
         partition_fn=split_passes,
     )(module, inputs)

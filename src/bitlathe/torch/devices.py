@@ -2,7 +2,7 @@
 
 import torch
 
-from bitlathe.frontends.gpu_libraries import TORCH
+from bitlathe.frontends.array_libraries import TORCH
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import find_target
 from bitlathe.targets.nvidia import Gpu

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from bitlathe.ir.expr import Expr
+from bitlathe.torch.calls import is_our_call
 from bitlathe.torch.lowering import device_of, refusal
 from bitlathe.torch.values import Symbols, Unsupported
 
@@ -60,7 +61,7 @@ def partition(module: torch.fx.GraphModule) -> Partition:
             is_native, is_view = node.args[0] in native, node.args[0] in result.views
         elif reason := refusal(node, result.symbols) or _excess_depth(node, result.views):
             is_native = is_view = False
-            if not _is_bookkeeping(node):
+            if not (_is_bookkeeping(node) or is_our_call(node)):
                 result.fallbacks.append(Fallback(str(node.target), reason))
         else:
             is_native, is_view = True, _is_view(node)

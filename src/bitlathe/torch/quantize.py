@@ -116,6 +116,6 @@ def _leave_fused_path(module: Any) -> None:
     if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.linear1, QuantizedLayer):
         module.activation_relu_or_gelu = 0  # Which activations that kernel has. Nothing else reads it.
     if isinstance(module, nn.RNNBase) and isinstance(module, QuantizedLayer):
-        vars(module).pop("_flat_weights", None)  # It would keep the floats.
+        module.__dict__.pop("_flat_weights", None)  # It would keep the floats.
     if isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False

@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 
 def is_native(x: Any, others: Sequence[Tensor], drops_out: bool) -> bool:
     """Whether a call is inference on a CPU, on a plain tensor."""
-    if not isinstance(x, Tensor) or drops_out or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+    if not isinstance(x, torch.Tensor) or drops_out or not x.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
     is_alike = all(each.is_cpu and each.dtype in (x.dtype, torch.uint8) for each in others)
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *others))
@@ -90,7 +90,7 @@ def tracing_recurrent_layers() -> Iterator[None]:
 
 def _decomposed(operator: Any, unrolled: Callable[..., Any] | None, *arguments: Any) -> Any:
     x, state, parameters, has_biases, _, dropout, is_training, is_bidirectional, is_batch_first = arguments
-    initial = [state] if isinstance(state, Tensor) else state
+    initial = [state] if isinstance(state, torch.Tensor) else state
     if is_native(x, [*initial, *parameters], dropout and is_training):
         x, own = x.transpose(0, 1) if is_batch_first else x, [*map(Parameter, parameters)]
         y, *last = layers(_KINDS[operator], x, initial, own, has_biases, 1 + is_bidirectional)
@@ -111,7 +111,8 @@ def _recur(
     is_reversed: bool,
 ) -> list[Tensor]:
     """`recurrent_layer`. The `weights` are the state's and any projection, with a line of `specs` for each."""
-    results, shapes = _results(inputs, initial), (*(each.shape for each in weights),)
+    results: list[Tensor] = _results(inputs, initial)
+    shapes = tuple(each.shape for each in weights)
     widths = tuple(each.shape[-1] for each in (inputs, *initial))
     alone = _recurring(dtype_of(inputs.dtype), widths, shapes, bias is not None, specs, kind, is_reversed)
     alone.run(inputs, *initial, *weights, *([] if bias is None else [bias]), *results)

@@ -1,15 +1,16 @@
 """A compiled graph: waves of native kernels, and the memory between them."""
 
 import copy
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
-from bitlathe.backends.cpu.table import Launch, Table
+from bitlathe.backends.cpu.table import BoundTable, Launch, Table
 from bitlathe.formats.codec import Array
 from bitlathe.graph.plan import Repeat
 from bitlathe.ir.expr import Buffer, Const, Expr, Size, round_up
@@ -17,7 +18,7 @@ from bitlathe.locks import fork_safe_lock
 from bitlathe.runtime.device import Stream
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool import shared_pool
-from bitlathe.runtime.program import Arrays, Program
+from bitlathe.runtime.program import Arrays, Program, Replay
 from bitlathe.runtime.sizes import NO_SIZES, check_given, evaluate, shape_of, sizes_of
 
 
@@ -95,6 +96,27 @@ class CpuProgram(Program):
             table = self._table
             table.arguments[table.places] = self._slots[table.sources]
             shared_pool(threads).run(table.rows, self._scratch_bytes)
+
+    def replay(self, arrays: Mapping[Buffer, Any], count: int, is_indirect: bool) -> Replay | None:
+        arena, own = self._arena, weakref.ref(self)
+        with arena.lock:  # Another thread may have made a call since.
+            self._attach({buffer: address(array) for buffer, array in arrays.items()})
+            if (sizes := sizes_of(arrays, self._bound_sizes), len(arena.memory)) != self._placed:
+                self._resize(sizes)
+            table = BoundTable(self._table, self._slots, [*map(self._slot_of.get, arrays)][:count], is_indirect)
+            room = len(arena.memory)
+
+        def again(addresses: Iterable[int], threads: int, stream: Stream) -> bool:
+            if (program := own()) is None:
+                return False
+            with (held := program._arena).lock:
+                if len(held.memory) != room:  # It has moved.
+                    return False
+                table.give(*addresses)
+                shared_pool(threads).run_at(table.rows_at, table.steps, program._scratch_bytes)
+            return True
+
+        return again
 
     def temporary_bytes(self, sizes: Mapping[Expr, int]) -> int:
         return sum(self._lengths(defaultdict(lambda: 1, sizes)))

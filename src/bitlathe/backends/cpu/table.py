@@ -1,7 +1,9 @@
 """A program's table of steps, as the thread pool's driver reads it, with every loop written out."""
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,10 +11,11 @@ from bitlathe.formats.codec import Array
 from bitlathe.graph.plan import Repeat
 from bitlathe.ir.expr import Const, Expr
 from bitlathe.ir.stmt import Parameter
-from bitlathe.runtime.loader import NativeKernel
+from bitlathe.runtime.loader import NativeKernel, load_kernel
 from bitlathe.runtime.memory import address
-from bitlathe.runtime.pool_kernels import TableColumn
+from bitlathe.runtime.pool_kernels import TableColumn, binder
 from bitlathe.runtime.sizes import evaluate
+from bitlathe.targets.host import host
 
 Argument = Parameter | Const
 
@@ -48,6 +51,22 @@ class Table:
         self.sources, self.arguments = words[self.places], ~words
         lengths = self.rows[:, TableColumn.ARGUMENTS]
         lengths[:] = address(self.arguments) + self.arguments.itemsize * (lengths.cumsum() - lengths)
+
+
+class BoundTable:
+    """A copy of a table and its arguments, with a first step that puts new addresses in place of some slots'."""
+
+    def __init__(self, table: Table, slots: Array, moving: Sequence[int | None], is_indirect: bool) -> None:
+        self._binder = load_kernel(f"binder {is_indirect}", partial(binder, is_indirect), host())
+        addresses, arguments = np.zeros(len(moving), np.int64), table.arguments.copy()
+        arguments[table.places] = slots[table.sources]
+        moves = [(at, place) for at, slot in enumerate(moving) for place in table.places[table.sources == slot]]
+        held = addresses, np.array(moves, np.int64), arguments
+        own = np.array([*map(address, held), len(moves), len(addresses), len(arguments)], np.int64)
+        rows = np.vstack([np.array([self._binder.run, self._binder.tasks, address(own), True], np.int64), table.rows])
+        rows[1:, TableColumn.ARGUMENTS] += address(arguments) - address(table.arguments)
+        self.rows_at, self.steps, self._held = address(rows), len(rows), (*held, own, rows)
+        self.give: Callable[..., None] = partial(struct.Struct(f"{len(moving)}q").pack_into, addresses.data, 0)
 
 
 def _repeated(

@@ -121,18 +121,21 @@ class GpuProgram(Program):
                 if isinstance(array, np.ndarray) and buffer in self._written:
                     device.download(address, array, stream)
 
-    def replay(self, arrays: Arrays) -> Replay | None:
+    def replay(self, arrays: Arrays, count: int, is_indirect: bool) -> Replay | None:
+        addresses = [array.address for array in arrays.values() if isinstance(array, DeviceArray)]
+        if len(addresses) < len(arrays):  # Those of the host's are copied.
+            return None
         if not (last := self._prepared.get(_key(sizes_of(arrays, self._bound_sizes), arrays))):
             return None
         own_program, own_call, device = weakref.ref(self), weakref.ref(last), self.device
 
-        def again(addresses: Sequence[int], stream: Stream) -> bool:
+        def again(own: Iterable[int], threads: int, stream: Stream) -> bool:
             if not (program := own_program()) or not (prepared := own_call()):
                 return False
             with device.current(stream) as is_captured:
                 device.follow(stream)
                 try:
-                    program._launch(prepared, addresses, stream, is_captured)
+                    program._launch(prepared, (*own, *addresses[count:]), stream, is_captured)
                 finally:
                     device.finish(stream)
             return True

@@ -38,7 +38,7 @@ def mentions(function: FunctionType, scope: Mapping[str, Any]) -> Iterator[Menti
     for is_global, (name, *attributes) in paths:
         value = (scope if is_global else captured).get(name, MISSING)
         if value is MISSING and name in _DYNAMIC:
-            yield from (Mention(*item) for item in scope.copy().items() if not item[0].startswith("__"))
+            yield from (Mention(*item) for item in dict(scope).items() if not item[0].startswith("__"))
         yield _followed(name, value, attributes)
     for name in imports:
         with suppress(ImportError):  # A relative import outside any package.

@@ -31,7 +31,22 @@ from bitlathe.frontends.kernels.values import (
 )
 from bitlathe.frontends.kernels.writer import Point, writer
 from bitlathe.graph.ops.arrays import reshaped_point
-from bitlathe.ir.expr import Const, Expr, Load, Memory, Var, ceil_div, lift, maximum, select, static
+from bitlathe.ir.expr import (
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Memory,
+    Op,
+    Var,
+    binary,
+    ceil_div,
+    lift,
+    maximum,
+    select,
+    static,
+)
 from bitlathe.ir.layout import Layout
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i64
@@ -191,6 +206,16 @@ def _kept(index: Values) -> Values:
     return index if is_settled(index) or writer().is_pure else settled(index, "start")
 
 
+def _distributed(index: Expr) -> Expr:
+    """A sum of 32-bit offsets, taken in 64 bits. Then `x[o : o + 64]` has a constant length."""
+    match index:
+        case Cast(Binary(Op.ADD | Op.SUB | Op.MUL as op, a, b)) if a.dtype.bits == 32 and a.dtype.is_integer:
+            return binary(op, *(_distributed(each.cast(i64)) for each in (a, b)))
+        case Cast(Const(value, dtype)) if dtype.is_integer:
+            return lift(value)
+    return index
+
+
 def _slice(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
     """A slice's start, step and length. It is clipped, as in NumPy, only if its ends and the extent are constants."""
     step = 1 if item.step is None else item.step
@@ -209,7 +234,7 @@ def _slice(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
     def end(given: Any, default: Expr) -> Expr:
         if isinstance(given, int) and given < 0:
             return extent + given
-        return default if given is None else as_index(given, "the end of a slice")
+        return default if given is None else _distributed(as_index(given, "the end of a slice"))
 
     start, stop = end(item.start, lift(0)), end(item.stop, extent)
     length = _kept(Values(simplify(maximum((stop - start + step - 1) // step, 0))))

@@ -5,18 +5,22 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import Any, ClassVar, Final, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from bitlathe.errors import KernelError
-from bitlathe.frontends.kernels import moves
+from bitlathe.frontends.kernels import moves, order
+from bitlathe.frontends.kernels.numbers import as_term
 from bitlathe.frontends.kernels.ufuncs import UFUNCS
 from bitlathe.frontends.kernels.values import Axes, Values, as_type, averaged, chosen, elementwise, reduced
 from bitlathe.ir.expr import Op
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+_METHODS: Final = np.sum, np.mean, np.var, np.max, np.min, np.argmax, np.argmin, np.argsort, np.cumsum
 
 
 def _refusing_other_arguments(function: Method, name: str = "") -> Method:
@@ -47,7 +51,8 @@ class NDArray(NDArrayOperatorsMixin):
 
     # Each takes the array that NumPy dispatched on, and then the arguments of the call.
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {
-        **{function: _method(function.__name__) for function in (np.sum, np.mean, np.var, np.max, np.min)},
+        **{function: _method(function.__name__) for function in _METHODS},
+        np.sort: lambda _, x, axis=-1: x._sorted(axis),
         np.reshape: lambda _, x, shape: x.reshape(shape),
         np.transpose: lambda _, x, axes=None: x.transpose(axes),
         np.swapaxes: lambda _, x, axis1, axis2: x.swapaxes(axis1, axis2),
@@ -88,8 +93,8 @@ class NDArray(NDArrayOperatorsMixin):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Self:
-        order = np.empty(range(self.ndim)).transpose(*axes).shape  # NumPy checks the axes, on an empty array.
-        return self._apply("transposed", partial(moves.transposed, order=order), self)
+        moved = np.empty(range(self.ndim)).transpose(*axes).shape  # NumPy checks the axes, on an empty array.
+        return self._apply("transposed", partial(moves.transposed, order=moved), self)
 
     def swapaxes(self, first: int, second: int) -> Self:
         return self.transpose(np.empty(range(self.ndim)).swapaxes(first, second).shape)
@@ -122,6 +127,30 @@ class NDArray(NDArrayOperatorsMixin):
     def var(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
         squares: Self = (self - self.mean(axis, keepdims=True)) ** 2
         return squares.mean(axis, keepdims=keepdims)
+
+    @_refusing_other_arguments
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply("argmax", lambda x: order.place_of_extreme(Op.NAN_MAX, x, axis, keepdims), self)
+
+    @_refusing_other_arguments
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply("argmin", lambda x: order.place_of_extreme(Op.NAN_MIN, x, axis, keepdims), self)
+
+    @_refusing_other_arguments
+    def argsort(self, axis: int | None = -1) -> Self:
+        """The indices that sort it along an axis. Equal elements keep their order, and NaN is last."""
+        return self._apply("argsort", lambda x: order.sorting_places(x, axis), self)
+
+    @_refusing_other_arguments
+    def cumsum(self, axis: int | None = None) -> Self:
+        def sums(x: Values) -> Values:
+            terms = elementwise(lambda term: as_term(Op.ADD, term)[1], x)
+            return order.scanned(partial(elementwise, UFUNCS[np.add]), terms, axis)
+
+        return self._calculate("sum", sums, self)
+
+    def _sorted(self, axis: int | None) -> Self:
+        return self._apply("sorted", partial(order.taken_along, axis=axis), self, self.argsort(axis))
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(length := self.shape[0], int):

@@ -36,5 +36,5 @@ def _may_lose(loop: For, outer: Scope) -> bool:
         may_repeat(store.place, store.scope, outer, [loop.var], written(loop))
         and any(meeting(pair, outer, lambda a, b: TRUE) for pair in hazards([store], reads))
         for store in found
-        if store.is_write and loop.var not in store.place.indices
+        if store.is_write and not store.is_atomic and loop.var not in store.place.indices
     )

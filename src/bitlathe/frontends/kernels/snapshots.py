@@ -82,6 +82,10 @@ class Snapshot:
                 tokens.append((token, len(queue) - length))
         self.structure = tuple(tokens)
 
+    @property
+    def has_arrays(self) -> bool:
+        return bool(self._arrays)
+
     def reaches(self, value: object) -> bool:
         return id(value) in self._positions
 

@@ -68,6 +68,15 @@ class Tile(NDArray):
         wanted = _type_or_format(dtype)
         return converted(self, wanted) if isinstance(wanted, DType) else Tile(rounded(self._values, wanted))
 
+    def bitcast(self, dtype: Any) -> "Tile":
+        """The same bits, as another type of the same width."""
+        own, wanted = self._values.dtype, as_dtype(dtype)
+        if own.bits != wanted.bits:
+            raise KernelError(
+                f"{own} has {own.bits} bits and {wanted} has {wanted.bits}. Convert it, or shift and mask."
+            )
+        return applying(lambda x: x.bitcast(wanted), self)
+
     def __getitem__(self, key: Any) -> "Tile":
         return _tile(moves.subscripted(self._values, as_key(key)), (self, key))
 

@@ -8,12 +8,7 @@ from bitlathe.ir.expr import Expr
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType
 
-_NUMPY_NAMES: Final = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
-ELEMENTS: Final = {"bool": types.boolean} | {
-    f"{_NUMPY_NAMES[dtype.kind.value]}{dtype.bits}": dtype
-    for dtype in vars(types).values()
-    if isinstance(dtype, DType) and dtype != types.boolean
-}
+ELEMENTS: Final = {dtype.numpy_name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -47,6 +47,8 @@ UFUNCS: Final[dict[np.ufunc, Callable[..., Expr]]] = {
     np.rint: of_floats(functions.round_even),
     np.sqrt: of_floats(functions.sqrt),
     np.exp: of_floats(functions.exp),
+    np.exp2: of_floats(functions.exp2),
+    np.log2: of_floats(functions.log2),
     np.log: of_floats(functions.log),
     np.sin: of_floats(functions.sin),
     np.cos: of_floats(functions.cos),

@@ -20,7 +20,7 @@ from bitlathe.ir.reductions import REDUCTIONS
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import Allocate, Block, For, If, LoopKind, Source, Stmt, Store
 from bitlathe.ir.types import DType, f32
-from bitlathe.ir.walk import rewrite
+from bitlathe.ir.walk import rewrite, written
 
 Point: TypeAlias = tuple[Expr, ...]
 
@@ -210,7 +210,7 @@ class Writer(Builder):
 
     def _add_store(self, store: Store) -> None:
         self.add(store)
-        self.reads.stored[store.place.buffer] = now()
+        self.reads.stored |= dict.fromkeys(written(store), now())
 
     def _points(self, shape: Point, kind: LoopKind, point: Point = ()) -> Iterator[Point]:
         if len(point) == len(shape):

@@ -13,7 +13,7 @@ from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, lift, maximum, minimum, select, static
 from bitlathe.ir.functions import is_nan
 from bitlathe.ir.stmt import LoopKind
-from bitlathe.ir.types import f32, i32, i64
+from bitlathe.ir.types import Kind, f32, i32, i64
 
 Keys: TypeAlias = Callable[[Expr], Expr]  # By position.
 
@@ -69,7 +69,8 @@ def sorting_order(g: Graph, x: Buffer, is_falling: bool) -> Buffer:
         """Its bits are in order as an unsigned number."""
         value = x[row, index]
         rank = _rank(value if dtype == i64 else value.cast(f32)) if x.dtype.is_float else value.cast(dtype)
-        return (-1 - rank if is_falling else rank) ^ -(1 << dtype.bits - 1)
+        is_unsigned = x.dtype.kind is Kind.UINT and x.dtype.bits == dtype.bits
+        return (-1 - rank if is_falling else rank) ^ (0 if is_unsigned else dtype.least)
 
     def distribute(task: Expr, side: Expr, shift: Expr) -> None:
         starts = k.scratch("starts", indices.dtype, digits)

@@ -1,6 +1,6 @@
 """Tensors that are made from numbers."""
 
-from typing import Any
+from typing import Any, Final
 
 from bitlathe.ir.expr import Buffer
 from bitlathe.ir.types import f64, i64
@@ -28,8 +28,11 @@ rule(aten.full.default, aten.full_like.default, aten.fill.Scalar)(lambda site, _
 rule(aten.new_full.default)(lambda site, _, __, value, *___: _filled(site, value))
 rule(aten.ones.default, aten.ones_like.default, aten.new_ones.default)(lambda site, *_: _filled(site, 1))
 rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)(_zeros)
-rule(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)(_zeros)
-rule(aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)(_zeros)
+EMPTY: Final = (
+    *(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default),
+    *(aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default),
+)
+rule(*EMPTY)(_zeros)
 
 
 @rule(aten.arange.start_step)

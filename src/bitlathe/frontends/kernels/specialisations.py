@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from bitlathe.errors import BitlatheError
+from bitlathe.frontends.arrays import is_array
 from bitlathe.frontends.kernels.snapshots import Snapshot
 from bitlathe.frontends.under_torch import noting_reads
-from bitlathe.lang.calls import REMEMBERED, is_array
+
+REMEMBERED: Final = 64  # Compiled forms of one function.
 
 Built = TypeVar("Built")
 
@@ -26,7 +28,7 @@ class Specialisations(Generic[Built]):
     def __call__(self, constants: Mapping[str, Any], *key: Hashable) -> Built:
         for name, value in constants.items():
             _require_constant(name, value)
-        state = _state_of(self._function, constants)
+        state = state_of(self._function, constants)
         for before, built in (entry := self._entry(state.structure, *key)):
             if not before.change(state):
                 return built
@@ -40,14 +42,14 @@ class Origin:
 
     def __init__(self, function: Callable[..., Any], constants: Mapping[str, Any]) -> None:
         self.function, self._names = function, [*constants]
-        self._state = _state_of(function, constants).freeze()
+        self._state = state_of(function, constants).freeze()
 
     def require_unchanged(self, arguments: Mapping[str, Any]) -> None:
-        if change := self._state.change(_state_of(self.function, {name: arguments[name] for name in self._names})):
+        if change := self._state.change(state_of(self.function, {name: arguments[name] for name in self._names})):
             raise BitlatheError(f"this procedure was made for another {change[0]}. Make one for its present value.")
 
 
-def _state_of(function: Callable[..., Any], constants: Mapping[str, Any]) -> Snapshot:
+def state_of(function: Callable[..., Any], constants: Mapping[str, Any]) -> Snapshot:
     """All that tracing a function with these constant arguments can read."""
     with noting_reads():
         return Snapshot({"version of its function": function, **constants}, of_reads=True)

@@ -1,0 +1,105 @@
+"""The libraries whose arrays are known beyond DLPack: their current streams, and the quickest ways to their memory."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any, ClassVar, Final
+
+import numpy as np
+
+from bitlathe.frontends.arrays import is_torch, type_name
+from bitlathe.runtime.device import Stream
+
+
+class Library(ABC):
+    address: Callable[[Any], int]  # Of an array. It is one of Python's own functions, for speed.
+    is_indirect: ClassVar[bool] = False  # Whether `address` gives an object, whose first field points at the data.
+
+    def stream(self, gpu: int) -> Stream:
+        """The stream on which it is working."""
+        return 0
+
+    @abstractmethod
+    def maker(
+        self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
+    ) -> Callable[[], Any]:
+        """What makes row-major arrays from its own pool, on the device of the `example`."""
+
+    @abstractmethod
+    def form(self, array: Any) -> Hashable | None:
+        """All that decides how an array is read, besides its address. None if it is no plain array of this library."""
+
+
+class _NumPy(Library):
+    is_indirect = True  # To ask an array for its address takes longer than a small product does.
+    address = staticmethod(id)
+
+    def maker(
+        self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
+    ) -> Callable[[], Any]:
+        return partial(np.zeros if zeroed else np.empty, shape, dtype)
+
+    def form(self, array: Any) -> Hashable | None:
+        return (array.shape, array.strides, array.dtype) if type(array) is np.ndarray and array.flags.aligned else None
+
+
+class _Torch(Library):
+    address = staticmethod(methodcaller("data_ptr"))
+
+    def stream(self, gpu: int) -> Stream:
+        """As Inductor and Triton find it. `torch.cuda.current_stream` builds an object, which takes microseconds."""
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
+
+    def maker(
+        self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
+    ) -> Callable[[], Any]:
+        torch = sys.modules["torch"]
+        make = torch.zeros if zeroed else torch.empty
+        return partial(make, shape, dtype=getattr(torch, type_name(dtype)), device=example.device)
+
+    def form(self, array: Any) -> Hashable | None:
+        """Autograd and the tracers must see a call, so while they follow a tensor it is not plain."""
+        torch = sys.modules["torch"]
+        if type(array) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(array):
+            return None
+        is_traced = torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing()
+        if is_traced or (array.requires_grad and torch.is_grad_enabled()) or array.data_ptr() % array.itemsize:
+            return None
+        return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
+
+
+class _CuPy(Library):
+    address = staticmethod(attrgetter("data.ptr"))
+
+    def stream(self, gpu: int) -> Stream:
+        return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
+
+    def maker(
+        self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
+    ) -> Callable[[], Any]:
+        cupy, device = sys.modules["cupy"], example.device
+
+        def make() -> Any:
+            with device:
+                return (cupy.zeros if zeroed else cupy.empty)(shape, dtype)
+
+        return make
+
+    def form(self, array: Any) -> Hashable | None:
+        is_plain = type(array) is sys.modules["cupy"].ndarray
+        return (array.shape, array.strides, array.dtype, array.data.device_id) if is_plain else None
+
+
+TORCH: Final = _Torch()
+_NUMPY: Final = _NumPy()
+_CUPY: Final = _CuPy()
+
+
+def library_of(value: Any) -> Library | None:
+    if type(value) is np.ndarray:
+        return _NUMPY
+    if is_torch(value):
+        return TORCH
+    return _CUPY if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray) else None
