@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Final
 
 import matplotlib.cbook
-import PIL.Image
+import matplotlib.image
 import sklearn.datasets
 import torch
 import transformers
@@ -24,6 +24,8 @@ import bitlathe.torch
 _CALIBRATING: Final = 32
 _TESTING: Final = 48
 _TOKENS: Final = 128
+# Without VNNI the fastest product of bytes saturates, unless weights have 7 bits. ONNX Runtime's manual advises those.
+_SATURATES: Final = "vnni" not in Path("/proc/cpuinfo").read_text()
 
 Side = Callable[[Any], Any]
 
@@ -39,12 +41,11 @@ class Network(torch.nn.Module):  # type: ignore[misc]
 
 def _resnet() -> tuple[Any, Side, list[Any]]:
     """The network, what turns its result into logits, and its inputs: random crops of three photographs."""
-    hopper = PIL.Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))
-    photographs = [*sklearn.datasets.load_sample_images().images, hopper]
+    hopper = matplotlib.image.imread(matplotlib.cbook.get_sample_data("grace_hopper.jpg"), "jpg")
+    photographs = [torch.tensor(each) for each in (*sklearn.datasets.load_sample_images().images, hopper)]
 
     def crop(number: int) -> Any:
-        image = torch.tensor([*bytes((own := PIL.Image.fromarray(photographs[number % 3].__array__())).tobytes())])
-        pixels = (image.view(own.height, own.width, 3).permute(2, 0, 1) / 255 - 0.45) / 0.225
+        pixels = (photographs[number % 3].permute(2, 0, 1) / 255 - 0.45) / 0.225
         side = int(torch.randint(150, 420, ()))
         top, left = (int(torch.randint(extent - side, ())) for extent in pixels.shape[1:])
         return torch.nn.functional.interpolate(
@@ -59,7 +60,7 @@ def _bert() -> tuple[Any, Side, list[Any]]:
     """The inputs are passages of Python's manual. The head that predicts tokens stays in f32, and is not timed."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name := "google-bert/bert-base-uncased")
     model: Any = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
-    texts = [text for text in pydoc_data.topics.topics.values()]
+    texts = pydoc_data.topics.topics.values()
     rows = (
         tokenizer(text[start:], truncation=True, max_length=_TOKENS, return_tensors="pt").input_ids
         for start in (0, 1500)
@@ -73,9 +74,8 @@ def _bert() -> tuple[Any, Side, list[Any]]:
 
 
 def ours(name: str, network: Any, inputs: Sequence[Any]) -> Any:
-    if name == "BERT":
-        return bitlathe.torch.quantize(copy.deepcopy(network), "int8", activations="int8_g128")
-    return bitlathe.torch.quantize(copy.deepcopy(network), "int8", calibrate=inputs)
+    options: Any = {"activations": "int8_g128"} if name == "BERT" else {"calibrate": inputs}
+    return bitlathe.torch.quantize(copy.deepcopy(network), "int7" if _SATURATES else "int8", **options)
 
 
 def _openvino(name: str, path: Path, inputs: Sequence[Any], threads: int) -> Side:
@@ -97,7 +97,6 @@ def _openvino(name: str, path: Path, inputs: Sequence[Any], threads: int) -> Sid
 
 
 def _onnx_runtime(name: str, path: Path, inputs: Sequence[Any], threads: int) -> Side:
-    """Without VNNI its products of bytes saturate, and its manual then advises weights of 7 bits."""
     import onnxruntime
     from onnxruntime import quantization
 
@@ -107,7 +106,7 @@ def _onnx_runtime(name: str, path: Path, inputs: Sequence[Any], threads: int) ->
         def get_next(self) -> Any:
             return next(self.feeds, None)
 
-    options = {"per_channel": True, "reduce_range": "vnni" not in Path("/proc/cpuinfo").read_text()}
+    options = {"per_channel": True, "reduce_range": _SATURATES}
     quantization.quant_pre_process(path, prepared := path.with_stem("prepared"), skip_symbolic_shape=True)
     if name == "BERT":
         quantization.quantize_dynamic(prepared, quantized := path.with_stem("int8"), ["MatMul"], **options)

@@ -1,4 +1,4 @@
-"""A call and a training step of networks with random weights, beside eager PyTorch and Inductor."""
+"""A call and a training step of networks, beside eager PyTorch and Inductor. For a call, both compilers freeze."""
 
 import argparse
 from collections.abc import Callable
@@ -7,10 +7,13 @@ from itertools import pairwise
 from typing import Any, Final
 
 import torch
+import torch._inductor.config
 import transformers
 from method import OURS, in_turn, print_table, rate_of
 from torch import nn
 
+_VARIANTS: Final = "f32", "f32, dynamic", "bf16", "bf16, dynamic"
+_SECONDS: Final = 0.25
 _WIDTHS: Final = 32, 64, 128
 _TABLES, _ROWS, _BAG, _BATCH = 8, 100_000, 20, 256
 
@@ -65,9 +68,41 @@ def _gpt() -> Any:
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
 
 
+class Tagger(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(256, 256, 2), nn.Linear(256, 64)
+
+    def forward(self, x: Any) -> Any:
+        return self.head(self.lstm(x)[0])
+
+
+class Whisper(nn.Module):  # type: ignore[misc]
+    """Its encoder on 30 seconds of sound, and its decoder on the tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny")
+
+    def forward(self, sound: Any, tokens: Any) -> Any:
+        return self.model(sound, decoder_input_ids=tokens, use_cache=False)[0]
+
+
+def _mobilenet() -> Any:
+    """Its statistics are those of one batch, or else its activations would vanish."""
+    network = transformers.MobileNetV2Model(transformers.MobileNetV2Config(initializer_range=0.1, tf_padding=False))
+    for layer in network.modules():
+        layer.momentum = 1.0
+    network.train()(torch.randn(2, 3, 224, 224))
+    return network
+
+
 NETWORKS: Final[dict[str, Callable[[], tuple[Any, ...]]]] = {
     "UNet": lambda: (UNet(), torch.randn(4, 3, 64, 64)),
     "DLRM": lambda: (Dlrm(), torch.randn(_BATCH, 13), torch.randint(_ROWS, (_TABLES, _BATCH, _BAG))),
+    "LSTM": lambda: (Tagger(), torch.randn(64, 8, 256)),
+    "MobileNet": lambda: (_mobilenet(), torch.randn(2, 3, 224, 224)),
+    "whisper-tiny": lambda: (Whisper(), torch.randn(1, 80, 3000), torch.randint(5000, (1, 32))),
     "ResNet-18": lambda: (_resnet(), torch.randn(8, 3, 96, 96)),
     "GPT": lambda: (_gpt(), torch.randint(4096, (4, 128))),
 }
@@ -81,31 +116,51 @@ def _call(network: Any, inputs: list[Any], trains: bool) -> Any:
         return torch.autograd.grad(y.square().mean(), [*network.parameters()]) if trains else [y]
 
 
-def compare(name: str, trains: bool, peers: list[str], rounds: int) -> list[str]:
+def _compiled(network: Any, side: str, freezes: bool, is_dynamic: bool) -> Any:
+    if side == OURS:
+        return torch.compile(
+            network, backend="bitlathe", dynamic=is_dynamic, options={"freeze": freezes, "fallback": False}
+        )
+    return torch._inductor.config.patch(freezing=freezes)(torch.compile(network, dynamic=is_dynamic).forward)
+
+
+def compare(name: str, trains: bool, variant: str, peers: list[str], rounds: int) -> list[str]:
+    """In bf16 no side is exact, so each may be twice as far from the result in f32 as eager mode's is."""
     torch.manual_seed(0)
     torch._dynamo.reset()
     network, *inputs = NETWORKS[name]()
-    sides = {"eager": network.train(trains)}
-    sides |= {side: torch.compile(network, backend=side.lower(), dynamic=False) for side in (OURS, *peers)}
+    expected = _flat(_call(network.train(trains), inputs, trains))
+    if "bf16" in variant:
+        network, inputs = network.bfloat16(), [x.bfloat16() if x.is_floating_point() else x for x in inputs]
+    sides = {"eager": network} | {
+        side: _compiled(network, side, not trains, "dynamic" in variant) for side in (OURS, *peers)
+    }
     runs = {side: partial(_call, each, inputs, trains) for side, each in sides.items()}
-    expected, *others = (torch.cat([part.flatten() for part in run()]) for run in runs.values())
-    if not all((other - expected).norm() < 0.01 * expected.norm() for other in others):
-        raise SystemExit(f"a side is wrong for {name}")
-    rates = in_turn({side: rate_of(run, 1e9) for side, run in runs.items()}, rounds)
+    errors = {side: float((_flat(run()) - expected).norm() / expected.norm()) for side, run in runs.items()}
+    if not all(error <= max(0.01, 2 * errors["eager"]) for error in errors.values()):
+        raise SystemExit(f"a side is wrong for {name}: {errors}")
+    rates = in_turn({side: rate_of(run, 1e9, _SECONDS) for side, run in runs.items()}, rounds)
     cells = (f"{1000 / rates[side]:.1f} ({rates[OURS] / rates[side]:.2f})" for side in ("eager", *peers))
-    return [f"{name}, {'a training step' if trains else 'a call'}", f"{1000 / rates[OURS]:.1f}", *cells]
+    return [f"{name}, {'a training step' if trains else variant}", f"{1000 / rates[OURS]:.1f}", *cells]
+
+
+def _flat(parts: Any) -> Any:
+    return torch.cat([part.detach().flatten().float() for part in parts])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", nargs="*", choices=NETWORKS, default=["UNet", "DLRM"])
+    parser.add_argument("--calls", nargs="*", choices=NETWORKS, default=[*NETWORKS][:5])
+    parser.add_argument("--variants", nargs="*", choices=_VARIANTS, default=_VARIANTS)
     parser.add_argument("--steps", nargs="*", choices=NETWORKS, default=["UNet", "ResNet-18", "GPT"])
     parser.add_argument("--peers", nargs="*", default=["Inductor"])
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
-    work = [*((name, False) for name in given.calls), *((name, True) for name in given.steps)]
-    rows = [compare(name, trains, given.peers, given.rounds) for name, trains in work]
-    print_table(["Milliseconds", OURS, "Eager", *given.peers], rows)
+    work = [(name, False, variant) for name in given.calls for variant in given.variants]
+    work += [(name, True, "f32") for name in given.steps]
+    print_table(
+        ["Milliseconds", OURS, "Eager", *given.peers], [compare(*each, given.peers, given.rounds) for each in work]
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`einsum`: a graph of contractions, compiled once for each set of shapes and strides."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
@@ -22,7 +23,7 @@ from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.einsum import Factor, contract
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, lift
-from bitlathe.ir.types import DType, bf16, f16, f32, promoted
+from bitlathe.ir.types import DType, bf16, f16, f32, i32, promoted
 from bitlathe.runtime.sizes import Strided
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -98,7 +99,9 @@ def einsum_graph(equation: Equation, signatures: tuple[Signature, ...]) -> tuple
 
 def _add_einsum(g: Graph, equation: Equation, inputs: list[Buffer]) -> Buffer:
     dtype = _result_type(inputs, is_copy=len(inputs) == 1 and equation.sizes.keys() == {*equation.output})
-    summed_in = f32 if dtype in (f16, bf16) else dtype
+    terms = math.prod(size for loop, size in equation.sizes.items() if loop not in equation.output)
+    is_short = dtype.is_integer and terms << sum(buffer.dtype.bits for buffer in inputs) <= 1 << 31
+    summed_in = f32 if dtype in (f16, bf16) else i32 if is_short else dtype  # Instructions sum bytes in i32.
     factors = [Factor(*operand, summed_in) for operand in zip(inputs, equation.operands, strict=True)]
     total = contract(g, "total", factors, equation.output, equation.sizes)
     return nn.elementwise(g, "result", lambda value: value.cast(dtype), total)

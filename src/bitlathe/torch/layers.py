@@ -80,7 +80,8 @@ def _autocast(input: torch.Tensor) -> torch.Tensor:
 
 class _Linear(nn.Linear):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return ops.linear(_autocast(input), self.quantized.packed, self.bias, self.quantized.spec)
+        own = self.quantized
+        return ops.linear(_autocast(input), own.packed, own.with_offsets(self.bias), own.spec)
 
 
 def _convolve(layer: Any, input: torch.Tensor) -> torch.Tensor:
@@ -91,7 +92,14 @@ def _convolve(layer: Any, input: torch.Tensor) -> torch.Tensor:
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         input, padding = nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode), [0] * len(layer.stride)
     return ops.convolution(
-        _autocast(input), own.packed, layer.bias, own.spec, layer.stride, padding, layer.dilation, layer.groups
+        _autocast(input),
+        own.packed,
+        own.with_offsets(layer.bias),
+        own.spec,
+        layer.stride,
+        padding,
+        layer.dilation,
+        layer.groups,
     )
 
 

@@ -86,6 +86,7 @@ class _Lowering:
         self._symbols, self._views, self._in_place = symbols, views, in_place
         self._values: dict[Node, Any] = {}
         self._faults: list[Buffer] = []
+        self._rounded: dict[Buffer, Buffer] = {}
         # An update in place, and the faults that it heeds. After any other, PyTorch would run it a second time.
         self._unrepeatable: tuple[Node, list[Buffer]] | None = None
 
@@ -103,7 +104,15 @@ class _Lowering:
         _check_devices(node)
         results = self._results(node)
         site = Site(
-            self.g, node, results, self._faults, device_of(node).type == "cuda", self.weights, self.draws, self._symbols
+            self.g,
+            node,
+            results,
+            self._faults,
+            device_of(node).type == "cuda",
+            self.weights,
+            self.draws,
+            self._symbols,
+            self._rounded,
         )
         arguments = torch.fx.map_arg(_arguments(node), self._value)
         if node in self._in_place:

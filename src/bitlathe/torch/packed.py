@@ -16,6 +16,7 @@ from bitlathe.formats.declaration import from_json, to_json
 from bitlathe.formats.format import TF32, Format, Shape
 from bitlathe.frontends.weight import Weight, packed_length, weight_over
 from bitlathe.graph.ops import nn
+from bitlathe.graph.ops.fixed_point import FixedPoint
 from bitlathe.ir.expr import Buffer
 from bitlathe.locks import cached_property
 from bitlathe.targets.host import host
@@ -30,6 +31,7 @@ class Spec:
     shape: tuple[int, ...]  # The outputs, any taps of a convolution, and the inputs.
     format: Format
     activations: Format
+    fixed_point: FixedPoint | None = None  # What its inputs are rounded to instead, if they were calibrated.
 
     @property
     def matrix(self) -> Shape:
@@ -46,13 +48,14 @@ class Spec:
     def text(self) -> str:
         """This spec as JSON, since a custom operator's arguments can only be PyTorch's own types."""
         activations = str(TF32) if self.activations == TF32 else to_json(self.activations)  # That has only a name.
-        return json.dumps([self.shape, to_json(self.format), activations], separators=(",", ":"))
+        return json.dumps([self.shape, to_json(self.format), activations, self.fixed_point], separators=(",", ":"))
 
     @staticmethod
     @lru_cache(maxsize=1024)
     def of(text: str) -> "Spec":
-        shape, format, activations = json.loads(text)
-        return Spec(tuple(shape), from_json(format), TF32 if activations == str(TF32) else from_json(activations))
+        shape, format, activations, *fixed = json.loads(text)  # A module that was pickled may have no more.
+        inputs = TF32 if activations == str(TF32) else from_json(activations)
+        return Spec(tuple(shape), from_json(format), inputs, FixedPoint(*fixed[0]) if any(fixed) else None)
 
 
 def weight_for(buffer: Buffer, packed: torch.Tensor) -> Weight:

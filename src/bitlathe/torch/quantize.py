@@ -3,15 +3,17 @@
 import math
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Final, TypeVar
 
 from torch import nn
 
+from bitlathe.decode.recipe import BYTES_PER_LANE
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format, weight_format
+from bitlathe.torch.calibration import measure
 from bitlathe.torch.layers import QuantizedLayer, holder_of, quantized_class
 from bitlathe.torch.untrainable import note_replaced
 from bitlathe.torch.weights import QuantizedWeight, check_plain
@@ -29,6 +31,7 @@ def quantize(
     activations: str | Format | None = None,
     skip: str | Collection[str] = (),
     also: Collection[type] = (),
+    calibrate: Iterable[Any] | None = None,
 ) -> ModelT:
     """Round the weights of its `Linear`, `Conv1d`, `Conv2d` and experts' layers to `format`, in place, and return it.
 
@@ -36,6 +39,8 @@ def quantize(
     as it is, so parts of a model can have formats of their own. `skip` has the names of parameters to leave as floats,
     or patterns such as "*.experts.*". If most of the other weights cannot be quantised, that is an error. Embeddings
     and recurrent layers stay floats, unless `also` has their class or the model is just one of them.
+
+    `calibrate` has examples of the model's inputs. Layers then round theirs to int8, with fixed scales from those.
     """
     formats = weight_format(format), activation_format("f32" if activations is None else activations)
     if not isinstance(model, nn.Module):
@@ -59,9 +64,15 @@ def quantize(
                 if all(weight.numel() for weight in weights.values()):
                     tied.setdefault((id(weights[name]), order), []).append((key, layer, name, kind))
     _check_coverage(modules, {identity for identity, _ in tied}, skipped)
-    for (_, order), layers in tied.items():
+    wanted = {
+        at: [each[1] for each in layers] for at, layers in tied.items() if all(_takes_bytes(each[1]) for each in layers)
+    }
+    measured = {} if calibrate is None else measure(model, calibrate, wanted)
+    for (identity, order), layers in tied.items():
         key, first, name, kind = layers[0]
         quantized = kind.weight_class(first._parameters[name], key, order, *formats)
+        if inputs := measured.get((identity, order)):
+            inputs.calibrate(quantized, first._parameters[name])
         note_replaced(first._parameters[name], key)
         for _, layer, name, new_class in layers:
             del layer._parameters[name]
@@ -70,6 +81,13 @@ def quantize(
     for module in modules.values():
         _leave_fused_path(module)
     return model
+
+
+def _takes_bytes(layer: Any) -> bool:
+    """Whether it is a product whose channels fill the words of an integer instruction, as those of an image do not."""
+    if isinstance(layer, nn.Conv1d | nn.Conv2d):
+        return bool(layer.in_channels // layer.groups % BYTES_PER_LANE == 0)
+    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
 
 
 def _skipped(model: Any, patterns: Collection[str]) -> set[int]:

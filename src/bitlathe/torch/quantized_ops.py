@@ -16,9 +16,10 @@ from bitlathe.frontends.linear import add_layer, check_shapes, run_linear
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.arrays import reshape
+from bitlathe.graph.ops.convolution import padded
 from bitlathe.graph.ops.quantized_convolution import quantized_convolution
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Buffer, Index, Size
+from bitlathe.ir.expr import Buffer, Expr, Index, Size
 from bitlathe.ir.types import DType, f32, i64
 from bitlathe.torch.alone import Alone
 from bitlathe.torch.operators.indexing import checked
@@ -36,7 +37,15 @@ _FIXED_SHAPES: Final = 4  # An eager convolution has faster code for so many sha
 @custom_op("bitlathe::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     check_operands(x, packed, bias)
-    own = Spec.of(spec)
+    if (own := Spec.of(spec)).fixed_point:
+        y, inputs = (
+            narrow(x).new_empty(_linear_shape(x, packed, bias, spec)),
+            [narrow(x).reshape(-1, x.shape[-1]), narrow(bias)],
+        )
+        _multiplying(spec, tuple(dtype_of(each.dtype) for each in inputs), x.device).run(
+            packed, *inputs, y.view(-1, y.shape[-1])
+        )
+        return y.to(x.dtype)
     with pytorch_threads() as threads:
         return run_linear(narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
 
@@ -150,9 +159,31 @@ convolution.register_autograd(_convolution_gradients, setup_context=_remember)
 
 
 def _convolve(g: Graph, spec: Spec, weight: Buffer, x: Buffer, bias: Buffer | None, *settings: Any) -> Buffer:
-    wide = x if x.dtype == f32 else nn.elementwise(g, x.name, lambda value: value.cast(f32), x)
-    y = quantized_convolution(g, wide, weight, spec.shape, spec.activations, *settings)
-    return g.compute("y", y.shape, lambda *i: (y[i] + bias[i[1]].cast(f32) if bias else y[i]).cast(x.dtype))
+    strides, padding, *others = settings
+    if fixed := spec.fixed_point:
+        source, padding = padded(g, fixed.encoded(g, x), padding, fixed.zero), [0] * len(padding)
+    else:
+        source = x
+    wide = source if source.dtype == f32 else nn.elementwise(g, x.name, lambda value: value.cast(f32), source)
+    y = quantized_convolution(g, wide, weight, spec.shape, spec.activations, strides, padding, *others)
+    return _finished(g, spec, y, bias, x.dtype)
+
+
+def _multiply(g: Graph, spec: Spec, weight: Buffer, x: Buffer, bias: Buffer | None) -> Buffer:
+    if not spec.fixed_point:
+        return add_layer(g, x, weight, bias, spec.activations)
+    wide = nn.elementwise(g, x.name, lambda byte: byte.cast(f32), spec.fixed_point.encoded(g, x))
+    return _finished(g, spec, nn.linear(g, wide, weight), bias, x.dtype)
+
+
+def _finished(g: Graph, spec: Spec, y: Buffer, bias: Buffer | None, dtype: DType) -> Buffer:
+    """The bias of a layer that is calibrated has the share of its zero point already."""
+
+    def element(*point: Expr) -> Expr:
+        value = y[point] * spec.fixed_point.scale if spec.fixed_point else y[point]
+        return (value + bias[point[1]].cast(f32) if bias else value).cast(dtype)
+
+    return g.compute("y", y.shape, element)
 
 
 def _decode(g: Graph, weight: Buffer) -> Buffer:
@@ -167,13 +198,17 @@ def weight_at(site: Site, packed: Buffer, spec: Spec) -> Buffer:
 def _linear_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str) -> Buffer:
     check_factors(x)
     spec, rows = Spec.of(text), reshape(site.g, x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    return add_layer(site.g, rows, weight_at(site, packed, spec), bias, spec.activations)
+    return _multiply(site.g, spec, weight_at(site, packed, spec), rows, bias)
 
 
 @rule(torch.ops.bitlathe.convolution.default)
 def _convolution_rule(site: Site, x: Buffer, packed: Buffer, bias: Buffer | None, text: str, *settings: Any) -> Buffer:
     check_factors(x)
-    return _convolve(site.g, spec := Spec.of(text), weight_at(site, packed, spec), x, bias, *settings)
+    if (fixed := (spec := Spec.of(text)).fixed_point) and x in site.g.temporaries:
+        site.rounded[x] = nn.elementwise(
+            site.g, x.name, lambda byte: fixed.value(byte).cast(x.dtype), fixed.encoded(site.g, x)
+        )
+    return _convolve(site.g, spec, weight_at(site, packed, spec), x, bias, *settings)
 
 
 @rule(torch.ops.bitlathe.dequantize.default)
@@ -185,6 +220,13 @@ def _dequantize_rule(site: Site, packed: Buffer, text: str, _: Any) -> Buffer:
 def _rows_rule(site: Site, packed: Buffer, text: str, rows: Buffer) -> Buffer:
     table = weight_at(site, packed, Spec.of(text))
     return nn.take_rows(site.g, table, checked(site, rows, table.shape[0]))
+
+
+@lru_cache(maxsize=256)
+def _multiplying(text: str, dtypes: tuple[DType, ...], device: torch.device) -> Alone:
+    g, spec = Graph(), Spec.of(text)
+    x, bias = array("x", dtypes[0], Size("rows"), spec.matrix[1]), array("bias", dtypes[1], spec.matrix[0])
+    return Alone(g, [weight := spec.buffer(), x, bias], [_multiply(g, spec, weight, x, bias)], device)
 
 
 @lru_cache(maxsize=256)

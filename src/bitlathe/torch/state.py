@@ -1,6 +1,7 @@
 """A quantised weight as entries of a state dict: the tensors of a saved model, and one more for their metadata."""
 
 import json
+import math
 from collections.abc import MutableMapping
 from typing import Any, Final
 
@@ -15,10 +16,13 @@ from bitlathe.decode.packing import Packing
 from bitlathe.errors import FormatError, ModelError
 from bitlathe.formats.codec import check_codes
 from bitlathe.frontends.weight import codes_of, packed_bytes
+from bitlathe.graph.ops.fixed_point import FixedPoint
 from bitlathe.torch.packed import weight_in
 
 _METADATA: Final = ".metadata"  # After the weight's own key. It is text as a tensor, since safetensors holds no other.
 
+_INPUTS: Final = ".inputs"  # The scale and the zero point of a layer that is calibrated.
+_OFFSETS: Final = ".offsets"
 _NAME: Final = "weight"  # In the metadata, so that a key may be renamed.
 _DTYPES: Final = {"U8": torch.uint8, "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _REMEDY: Final = "Save it again from a quantised model."
@@ -63,3 +67,20 @@ def take(key: str, state: MutableMapping[str, Any], packing: Packing) -> torch.T
         )
     stored = layout.open_planes(lambda name, plane: pop(name, plane.dtype, plane.items), key, format, shape)
     return torch.from_numpy(packed_bytes(packing, lambda start, stop: check_codes(stored.read(start, stop), key)))
+
+
+def calibration_entries(key: str, fixed: FixedPoint, offsets: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {key + _INPUTS: torch.tensor(fixed, dtype=torch.float64), key + _OFFSETS: offsets.cpu()}
+
+
+def take_calibration(key: str, state: MutableMapping[str, Any], outputs: int) -> tuple[FixedPoint, torch.Tensor] | None:
+    """Remove what `calibration_entries` gave, if it is there."""
+    inputs, offsets = (state.pop(key + name, None) for name in (_INPUTS, _OFFSETS))
+    if inputs is None and offsets is None:
+        return None
+    forms = [(getattr(each, "dtype", None), getattr(each, "shape", None)) for each in (inputs, offsets)]
+    if forms == [(torch.float64, (2,)), (torch.float32, (outputs,))]:
+        scale, zero = inputs.tolist()
+        if 0 < scale < math.inf and zero in range(-128, 128):
+            return FixedPoint(scale, int(zero)), offsets
+    raise ModelError(f"{key}{_INPUTS} and {key}{_OFFSETS} are no calibration of {outputs} outputs. {_REMEDY}")

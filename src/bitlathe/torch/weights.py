@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.formats.format import Format
+from bitlathe.formats.format import F32, Format
 from bitlathe.formats.stacked import stacked
 from bitlathe.frontends.arrays import as_numpy
 from bitlathe.frontends.weight import packed_bytes
+from bitlathe.graph.ops.fixed_point import FixedPoint
 from bitlathe.quantisers.encoder import encode
 from bitlathe.torch import quantized_ops as ops
 from bitlathe.torch import state
@@ -31,6 +32,9 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     packed: torch.Tensor
     example: torch.Tensor
+    offsets: torch.Tensor | None = (
+        None  # If it is calibrated: what each output lacks. It is no buffer, so it stays f32.
+    )
 
     def __init__(
         self, values: torch.Tensor, key: str, order: tuple[int, ...], format: Format, activations: Format
@@ -54,14 +58,37 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         matrix = as_numpy(self._as_matrix(values.detach().cpu().permute(self.order)), key)
         packed = packed_bytes(spec.packing, lambda start, stop: encode(matrix[start:stop], spec.format, name=key))
         self.packed = torch.from_numpy(packed).to(self.example.device)
+        if fixed := spec.fixed_point:
+            self.calibrate(fixed)
+
+    def calibrate(self, fixed: FixedPoint, errors: torch.Tensor | float = 0) -> None:
+        """Round inputs to this from now on. `errors` is what the rounded weight takes from each output, on average."""
+        totals = ops.dequantize(self.packed, self.spec, torch.float64).sum(1)
+        self._set_calibration(fixed, (errors - totals * fixed.zero * fixed.scale).float())
+
+    def _set_calibration(self, fixed: FixedPoint, offsets: torch.Tensor) -> None:
+        self.spec = replace(Spec.of(self.spec), activations=F32, fixed_point=fixed).text
+        self.offsets = offsets.to(self.packed.device, copy=True)
+
+    def with_offsets(self, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """A layer's bias, as its operator takes it."""
+        return bias if self.offsets is None else self.offsets if bias is None else self.offsets + bias
 
     def entries(self, key: str) -> dict[str, torch.Tensor]:
-        return state.entries(key, self.packed, Spec.of(self.spec).packing)
+        spec = Spec.of(self.spec)
+        own = state.entries(key, self.packed, spec.packing)
+        return own | state.calibration_entries(key, spec.fixed_point, self.offsets) if spec.fixed_point else own
 
     def take(self, key: str, entries: dict[str, Any]) -> None:
         """Load this weight from a state dict, and remove its entries."""
         if any(name.startswith(f"{key}.") for name in entries):
-            self.packed = state.take(key, entries, Spec.of(self.spec).packing).to(self.example.device)
+            spec = Spec.of(self.spec)
+            calibration = state.take_calibration(key, entries, spec.matrix[0])
+            self.packed = state.take(key, entries, spec.packing).to(self.example.device)
+            if calibration:
+                self._set_calibration(*calibration)
+            elif spec.fixed_point:
+                self.calibrate(spec.fixed_point)
         else:
             self.assign(entries.pop(key), key)
 
@@ -85,13 +112,14 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         spec = Spec.of(self.spec)
-        return f"{spec.format}, activations={spec.activations}"
+        return f"{spec.format}, activations={spec.fixed_point or spec.activations}"
 
     def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedWeight":
         """Move the packed bytes to another device, but never cast them, as `Module.type` would."""
         self.example = function(self.example)
         is_cast = (moved := function(self.packed)).dtype != torch.uint8
         self.packed = self.packed.to(moved.device) if is_cast else moved
+        self.offsets = None if self.offsets is None else self.offsets.to(moved.device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from bitlathe.backends.cpu.activations import allocate_activations, derive_layou
 from bitlathe.backends.cpu.attention.segments import with_attention_kernels
 from bitlathe.backends.cpu.cost import peak_operations
 from bitlathe.backends.cpu.findings import findings_of
+from bitlathe.backends.cpu.gemm.dots import use_dots
 from bitlathe.backends.cpu.passes.any_sizes import for_any_sizes
 from bitlathe.backends.cpu.passes.needless_copies import skip_needless_copies
 from bitlathe.backends.cpu.passes.share_tiles import share_tiles
 from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
+from bitlathe.backends.cpu.passes.wide_bytes import widen_bytes
 from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.backends.cpu.recipes import derive_recipe, packing_for, streaming_share
 from bitlathe.backends.cpu.table import Launch
@@ -97,7 +99,7 @@ class CpuBackend(Backend):
         return packer.with_weight(converted or layer, layer).rebuilt()
 
     def lay_out(self, graph: Graph, unfrozen: Collection[Buffer]) -> Graph:
-        return choose_layouts_around(graph, unfrozen, self.cpu)
+        return choose_layouts_around(widen_bytes(graph, self.cpu), unfrozen, self.cpu)
 
     def row_blocks(self, graph: Graph) -> Sequence[RowBlock]:
         return share_tiles(graph, self.cpu)
@@ -122,7 +124,7 @@ class CpuBackend(Backend):
         return not isinstance(rows, Const) or rows.value >= self.units or length <= 4 * self.task_elements
 
     def finish(self, grouped: Grouped, runs_once: bool) -> Grouped:
-        return with_attention_kernels(for_any_sizes(grouped, self.cpu) if runs_once else grouped)
+        return with_attention_kernels(for_any_sizes(grouped, self.cpu) if runs_once else use_dots(grouped, self.cpu))
 
     def packing(self, shape: Shape, format: Format) -> Packing:
         return packing_for(shape, format, self.cpu)

@@ -5,7 +5,7 @@ from typing import Final
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.gemm.broadcast import Broadcaster
-from bitlathe.backends.cpu.gemm.dots import as_contraction
+from bitlathe.backends.cpu.gemm.dots import as_contraction, is_long_enough
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.loops import ByRule
 from bitlathe.backends.cpu.summary import Summary
@@ -32,7 +32,6 @@ from bitlathe.targets.cpu import Cpu
 
 _MOST_STACK_BYTES: Final = 4096  # For one array. A larger one could not stay in registers anyway.
 _MOST_SCRATCH_BYTES: Final = 1 << 30
-_SHORTEST_DOT: Final = 16  # A shorter sum does not repay interleaving its integers. Measured on Zen 5.
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,5 +87,5 @@ def _sweep(definition: Compute, core: Cpu) -> Block:
 def _repays_template(c: Contraction, core: Cpu) -> bool:
     """In the first cache, the rules multiply integers and f64 as fast, unless a dot instruction takes them."""
     m, n, k = (static(loops.size) for loops in c.loops[1:])
-    has_dots = Broadcaster.of(c, core).stepper.depth > 1 and k >= _SHORTEST_DOT
+    has_dots = Broadcaster.of(c, core).stepper.depth > 1 and is_long_enough(c)
     return c.dtype == f32 or has_dots or (m * n + m * k + n * k) * c.dtype.nbytes > core.capacity(0)

@@ -24,7 +24,7 @@ def convolution(
     groups: int = 1,
 ) -> Buffer:
     """Of x [batch, channels, ...] with w [filters, channels / groups, ...], in their type. The padding is zeros."""
-    x, (filters, channels, *taps) = _padded(g, x, padding), w.shape
+    x, (filters, channels, *taps) = padded(g, x, padding), w.shape
     spans = zip(x.shape[2:], taps, dilation, strides, strict=True)
     image = [simplify((length - (count - 1) * apart - 1) // stride + 1) for length, count, apart, stride in spans]
     share = filters // groups
@@ -58,7 +58,7 @@ def filter_gradient(
     groups: int,
 ) -> Buffer:
     """The gradient of `convolution`'s w, from that of its result."""
-    x, (batch, filters, *image) = _padded(g, x, padding), slopes.shape
+    x, (batch, filters, *image) = padded(g, x, padding), slopes.shape
     share, channels = filters // groups, x.shape[1] // groups
 
     def element(group: Expr, filter: Expr, channel: Expr, *tap: Expr) -> Expr:
@@ -119,9 +119,9 @@ def transposed_convolution(
             return w[simplify((group * (channels // groups) + channel, own_filter, *taps))]
 
         lengths = (simplify(end - first) for end, first in zip(ends, firsts, strict=True))
-        padded = g.compute("padded", (batch, channels, *lengths), source)
+        stuffed = g.compute("padded", (batch, channels, *lengths), source)
         shape = (math.prod(filters, start=lift(1)), channels // groups, *(lift(own.taps) for own in phases))
-        return convolution(g, padded, g.compute(w.name, shape, flipped), [1] * len(gaps), [0], dilation, groups)
+        return convolution(g, stuffed, g.compute(w.name, shape, flipped), [1] * len(gaps), [0], dilation, groups)
 
     by_axis = map(_phases, map(static, w.shape[2:]), strides)
     parts = {phases: convolved(phases) for phases in product(*by_axis)}
@@ -152,7 +152,7 @@ def _under(pixel: Sequence[Expr], tap: Sequence[Expr], strides: Sequence[int], d
     return [at * step + own * apart for at, step, own, apart in zip(pixel, strides, tap, dilation, strict=True)]
 
 
-def _padded(g: Graph, x: Buffer, padding: Sequence[int]) -> Buffer:
+def padded(g: Graph, x: Buffer, padding: Sequence[int], fill: int = 0) -> Buffer:
     if not any(padding):
         return x
 
@@ -161,7 +161,7 @@ def _padded(g: Graph, x: Buffer, padding: Sequence[int]) -> Buffer:
         for index, margin, length in zip(pixel, padding, x.shape[2:], strict=True):
             inside &= (index >= margin) & (index < length + margin)
         value = x[item, channel, *(index - margin for index, margin in zip(pixel, padding, strict=True))]
-        return select(inside, where(inside, value), 0)
+        return select(inside, where(inside, value), fill)
 
     image = (simplify(length + 2 * margin) for length, margin in zip(x.shape[2:], padding, strict=True))
     return g.compute("padded", (*x.shape[:2], *image), element)

@@ -10,10 +10,11 @@ from bitlathe.analysis.access_patterns import nominal, operations
 from bitlathe.graph.graph import Graph, whole_results, writers_of
 from bitlathe.graph.passes.dce import eliminate_dead_code
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Binary, Buffer, Expr, Load, Op, Reduce, Select, Var, lift
+from bitlathe.ir.expr import Binary, Buffer, Cast, Expr, Load, Op, Reduce, Select, Var, lift
 from bitlathe.ir.functions import where
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import recombined
+from bitlathe.ir.types import i8
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
 
 _MOST_NODES: Final = 300  # Passes recurse through an expression, so a long chain is cut.
@@ -79,8 +80,12 @@ def _chosen_once(value: Expr, condition: Expr) -> Expr:
 
 
 def _is_view(definition: Compute) -> bool:
-    """Whether it only renames elements, with no table of indices and nothing to decode."""
+    """Whether it only renames elements, with no table of indices and nothing to decode.
+
+    Widening bytes counts, since a product that sees them can take an integer instruction.
+    """
     value = definition.value
+    value = value.source if isinstance(value, Cast) and value.source.dtype == i8 else value
     return isinstance(value, Load) and value.mask is None and not value.buffer.format and loads(value) == [value]
 
 

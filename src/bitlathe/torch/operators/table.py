@@ -58,6 +58,7 @@ class Site:
     weights: dict[Buffer, Buffer]  # For each tensor of packed bytes, the weight that it holds.
     draws: dict[Buffer, Draw]  # In order.
     symbols: Symbols
+    rounded: dict[Buffer, Buffer]  # For the input of each calibrated convolution, the values of its bytes.
 
     @property
     def name(self) -> str:

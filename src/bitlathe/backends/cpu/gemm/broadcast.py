@@ -156,6 +156,8 @@ class NarrowBroadcaster(ArrayBroadcaster):
 
     @property
     def stepper(self) -> Instruction:
+        if weight := self.c.w.decoder:
+            return weight.packing.recipe.instruction
         exact = (each for each in self.cpu.family.instructions if each.saturation is None)
         return next(each for each in exact if each.activations.element == self.value.dtype)
 

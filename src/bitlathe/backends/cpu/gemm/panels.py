@@ -232,6 +232,8 @@ class PackedPanels(Panels):
         return bool(self.c.segment and self.c.x.layout and self.c.x.layout.has_factors)
 
     def finished(self, total: Expr, batch: Expr, strip: Expr) -> Expr:
+        if not total.dtype.is_float:  # The epilogue scales it.
+            return total
         weight, unit = self.w.decoder, self.w.decoder.unit(self.instruction)
         if self.c.segment and not self.has_factors:
             total *= weight.factors(weight.rows(self.stored_strip(batch, strip)), lift(0), self.stepper)[0]
@@ -258,9 +260,10 @@ class PackedPanels(Panels):
         weight, segment, vectors = self.w.decoder, self.c.segment, self.instruction.weights.vectors
         packing, is_interleaved = weight.packing, self.instruction.height > 1 and not self.instruction.tiles
         shared = operations(*weight.scaling(weight.rows(lift(0)), lift(0)).parts) - 1 if packing.parts else 0
-        shared *= self.has_factors or not segment
+        is_scaled = not segment and not self.instruction.is_integer
+        shared *= self.has_factors or is_scaled
         share = shared * self.stepper.depth / (segment or min(packing.group, _LONGEST_STEPS))
-        applying = 0 if segment else len(packing.parts)
+        applying = is_scaled * len(packing.parts)
         decode = vectors * (packing.recipe.operations(self.stepper) + applying + share + is_interleaved)
         return PanelCosts(decode, _STAGING_DRAG * cycles(decode + vectors, 2 * vectors, 0, self.cpu))
 
