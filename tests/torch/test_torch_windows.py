@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.support.torch_backend import assert_same, compiled, events  # noqa: F401
+import bitlathe as bl
+from tests.support.torch_backend import assert_same, compiled, events, follows_eager  # noqa: F401
 
 DYNAMIC = pytest.param({"dynamic": True}, marks=pytest.mark.sweep)
 
@@ -72,3 +73,52 @@ def test_a_training_step_has_no_fallback(options):
         with_gradients(lambda *x, f=f: f(ids, *x), *inputs) for f in (compiled(function, **options), function)
     )
     assert_same(ours, eager, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_padded", "dynamic"),
+    [
+        ((1, 32, 17, 19), True, False),
+        ((3, 40, 20, 18), False, False),
+        pytest.param((2, 32, 23, 16), True, True, marks=pytest.mark.sweep),
+    ],
+)
+def test_winograd_s_method(shape, is_padded, dynamic):
+    """On small integers it is exact, since it only adds and halves."""
+
+    def block(x, w):
+        return F.conv2d(
+            F.conv2d(x, w, padding=1 if is_padded else 0).clamp(-2, 2), w[:, :33].repeat(1, 2, 1, 1)[:, :33], padding=1
+        )
+
+    def results(function):
+        y = function(x, w)
+        return y, torch.autograd.grad(y, (x, w), y.detach().sign())
+
+    x, w = (torch.randint(-1, 2, each).float().requires_grad_() for each in (shape, (33, shape[1], 3, 3)))
+    torch._dynamo.mark_static(x, 1), torch._dynamo.mark_static(w)
+    assert_same(results(compiled(block, dynamic)), results(block))
+    assert "winograd" in str(bl.explain(block, example_inputs=[x.detach(), w.detach()]))
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it():
+    x, w = torch.randn(1, 32, 17, 17), torch.randn(32, 32, 3, 3)
+    x[0, 3, 5, 6] = x[0, 0, 16, 16] = torch.nan
+    follows_eager(lambda x, w: F.conv2d(x, w, padding=1), x, w, tolerance=1e-4)
+
+
+def test_the_gradients_of_a_block_whose_images_are_saved_with_channels_last():
+    layers = (
+        torch.nn.Conv2d(3, 32, 3),
+        torch.nn.GroupNorm(4, 32),
+        torch.nn.SiLU(),
+        torch.nn.MaxPool2d(2, ceil_mode=True),
+    )
+    block, x = (
+        torch.nn.Sequential(*layers, torch.nn.Conv2d(32, 32, 3, padding=1), torch.nn.BatchNorm2d(32)),
+        torch.randn(2, 3, 35, 34),
+    )
+    slopes = torch.randn(2, 32, 17, 16) / 30
+    assert_same(
+        *(torch.autograd.grad(each(x), [*block.parameters()], slopes) for each in (compiled(block), block)), 1e-4
+    )

@@ -93,7 +93,12 @@ def build_image(subject: Subject, name: str, cpu: Cpu, progress: Progress) -> Im
 
 def _lowered(subject: Subject, name: str, cpu: Cpu) -> tuple[Plan, dict[Buffer, Array]]:
     """The plan, and the constants that its early stage makes. That stage runs here, whatever the target."""
-    plan = lower(subject.graph, backend_for(cpu), Lowering(subject.foldable, folds_scales=subject.folds_scales), name)
+    plan = lower(
+        subject.graph,
+        backend_for(cpu),
+        Lowering(subject.foldable, folds_scales=subject.folds_scales, is_network=subject.is_network),
+        name,
+    )
     early = Preparation(plan, backend_for(host()))
     prepared = {buffer: allocate(buffer.extents, buffer.dtype.numpy) for buffer in early.results}
     is_finite = early.fill({**subject.foldable, **prepared}, thread_count(None))

@@ -43,7 +43,17 @@ def of_module(module: Any, examples: Any) -> Subject:
 
     inputs = dict(zip(tensors, call.inputs, strict=True))
     outputs = {f"result{number}": buffer for number, buffer in enumerate(call.outputs)}
-    return Subject(name_of(module), call.graph, inputs, outputs, stored, views, folds_scales=True, fault=call.fault)
+    return Subject(
+        name_of(module),
+        call.graph,
+        inputs,
+        outputs,
+        stored,
+        views,
+        folds_scales=True,
+        is_network=True,
+        fault=call.fault,
+    )
 
 
 def _check(module: Any, inputs: Mapping[str, torch.Tensor]) -> None:

@@ -48,6 +48,7 @@ class Subject:
     stored: Callable[[Mapping[Buffer, Decoder]], Mapping[Buffer, Array]]  # Every constant, given the weights' packing.
     foldable: Mapping[Buffer, Array] = field(default_factory=dict)  # The constants that may be folded and packed.
     folds_scales: bool = False  # A module's are folded into its weights, as when it is frozen.
+    is_network: bool = False
     description: str = "Computes the outputs from the inputs."
     sizes: Sequence[Size] = ()  # The caller's. None is negative, or beyond 32 bits.
     conditions: Sequence[Expr] = ()  # On those sizes.

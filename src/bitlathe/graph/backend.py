@@ -62,6 +62,10 @@ class Backend(ABC):
         """Rewrite what its templates cannot take."""
         return graph
 
+    def save_products(self, graph: Graph) -> Graph:
+        """Take fewer multiplications in a network's layers, at some cost in their last digits."""
+        return graph
+
     def fuse(self, graph: Graph) -> Graph:
         """Fuse what only it has a template for."""
         return graph

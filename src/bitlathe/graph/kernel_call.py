@@ -18,6 +18,7 @@ from bitlathe.targets.nvidia import Gpu
 class KernelCall(Operation):
     label: str
     body: Block
+    is_laid_out: bool = False  # Whether it runs along the last axis of each array, so that none may be fused away.
 
     @property
     def name(self) -> str:

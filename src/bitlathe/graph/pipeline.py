@@ -40,6 +40,7 @@ class Lowering:
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
     merges_weights: bool = False  # Whether the caller can pack a `MergedWeight` in the place of its own weights.
     folds_scales: bool = True  # As for batch norm. A scaled weight may overflow where the result would not.
+    is_network: bool = False  # If so, a layer need not be taken as the plain sum that defines it.
     is_cached: bool = False  # Whether the plan is worth keeping on disk, as a whole model's is.
     runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 
@@ -54,6 +55,8 @@ def lower(graph: Graph, backend: Backend, given: Lowering = PLAIN, name: str = "
         graph = eliminate_dead_code(backend.legalize(graph))
         graph = eliminate_common_subexpressions(graph)
         graph = share_halos(graph)
+        if given.is_network and not (given.weights or given.activations):
+            graph = backend.save_products(graph)
 
         stages = Stages(Graph(), graph, set()) if given.runs_once else fold_constants(graph, given.constants or ())
         stages.late = inline(hoist_reductions(stages.late))

@@ -41,7 +41,7 @@ def of_module(module: Any, examples: Any, options: Mapping[str, Any] | None, key
     for call in found.calls:
         constants = [buffer for buffer in call.constants if not buffer.format]
         groups += lower(
-            call.graph, backend, Lowering(constants, call.unfrozen, chosen.weights, chosen.activations)
+            call.graph, backend, Lowering(constants, call.unfrozen, chosen.weights, chosen.activations, is_network=True)
         ).steps
     fallbacks = [Fallback(each.operator, count, each.reason) for each, count in Counter(found.fallbacks).items()]
     return Divided(name_of(module), target, groups, fallbacks)

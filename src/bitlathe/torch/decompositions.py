@@ -18,7 +18,7 @@ _DECOMPOSED: Final = """
     glu glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward heaviside huber_loss
     huber_loss_backward leaky_relu_backward lerp linalg_cross log_sigmoid_backward log_sigmoid_forward logaddexp logit
     logsumexp mish_backward mse_loss mse_loss_backward mv nan_to_num nansum narrow_copy native_batch_norm_backward
-    native_group_norm_backward native_layer_norm_backward nll_loss2d_backward
+    native_layer_norm_backward nll_loss2d_backward
     nll_loss2d_forward norm permute_copy pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d roll rot90 smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink
     squeeze_copy t_copy threshold trace transpose_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy vdot

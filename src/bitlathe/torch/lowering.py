@@ -42,12 +42,14 @@ def lower_nodes(
 
     `updated` has the input that each of some outputs is copied to afterwards. Such an output may be that input itself.
     """
-    own = {*nodes}
+    own, wanted = {*nodes}, {*outputs}
     chains = {result: writes_between(base, result, own) for result, base in updated.items() if result in own}
     lowering = _Lowering(symbols, views, {node: writes for chain in chains.values() for node, writes in chain.items()})
     try:
         for node in nodes:
             lowering.define(node)
+            if node in wanted:
+                lowering.keep_if_channels_last(node)
     except NotInPlace as refused:
         others = {result: updated[result] for result, chain in chains.items() if refused.args[0] not in chain}
         return lower_nodes(nodes, outputs, views, symbols, others)
@@ -86,6 +88,7 @@ class _Lowering:
         self._symbols, self._views, self._in_place = symbols, views, in_place
         self._values: dict[Node, Any] = {}
         self._faults: list[Buffer] = []
+        self._kept: set[Node] = set()
         self._rounded: dict[Buffer, Buffer] = {}
         # An update in place, and the faults that it heeds. After any other, PyTorch would run it a second time.
         self._unrepeatable: tuple[Node, list[Buffer]] | None = None
@@ -129,10 +132,26 @@ class _Lowering:
         values = [wanted and self._conformed(buffer, wanted) for buffer, wanted in pairs]
         self._values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
 
+    def keep_if_channels_last(self, node: Node) -> None:
+        """Write an output of that layout at once, a pixel at a time, and have its readers take it from there."""
+        example, value = node.meta["val"], self._values[node]
+        if not isinstance(example, torch.Tensor) or example.dim() != 4 or node in self._in_place:
+            return
+        kept = self._symbols.buffer(node.name, example)
+        if kept.strides and kept.strides[1] is lift(1) and not _is_empty(kept):
+            batch, channels, *image = kept.shape
+            self.g.update(
+                scatter(
+                    (batch, *image, channels), lambda b, y, x, c: kept[b, c, y, x], lambda b, y, x, c: value[b, c, y, x]
+                )
+            )
+            self._values[node] = kept
+            self._kept.add(node)
+
     def output(self, node: Node) -> Buffer:
         """Make a node's value an output of the graph, in memory of its own and with PyTorch's strides."""
         value, wanted = self._values[node], self._symbols.buffer(node.name, node.meta["val"])
-        if node in self._in_place:
+        if node in self._in_place or node in self._kept:
             return self._values[node]  # type: ignore[no-any-return]
         if _is_empty(wanted):
             return wanted

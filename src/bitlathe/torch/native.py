@@ -87,7 +87,10 @@ class _NativeSubgraph:
         fixed = {buffer for node, buffer in lowered.inputs.items() if node in weights.constants and not buffer.format}
         unfrozen = [buffer for node, buffer in lowered.inputs.items() if node in weights.unfrozen and not buffer.format]
         compiled = compile_graph(
-            lowered.graph, "torch", target, Lowering(fixed, unfrozen, options.weights, options.activations)
+            lowered.graph,
+            "torch",
+            target,
+            Lowering(fixed, unfrozen, options.weights, options.activations, is_network=True),
         )
         self._target, self._device, self._fault, self._draws = target, subgraph.device, lowered.fault, lowered.draws
 

@@ -7,6 +7,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
+from bitlathe.torch.saved_layouts import save_channels_last
+
 
 def split_passes(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut partition, with the generator's state restored for every random operator that is recomputed.
@@ -18,6 +20,7 @@ def split_passes(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphMo
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         repeated = _random_nodes(forward) & _random_nodes(backward)
         if not (unmarked := [n for n in joint.graph.nodes if n.name in repeated and not must_recompute(n)]):
+            save_channels_last(forward, backward)
             return forward, backward
         for node in unmarked:
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE

@@ -19,6 +19,7 @@ from bitlathe.backends.cpu.passes.needless_copies import skip_needless_copies
 from bitlathe.backends.cpu.passes.share_tiles import share_tiles
 from bitlathe.backends.cpu.passes.unfrozen import choose_layouts_around
 from bitlathe.backends.cpu.passes.wide_bytes import widen_bytes
+from bitlathe.backends.cpu.passes.winograd import use_winograd
 from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.backends.cpu.recipes import derive_recipe, packing_for, streaming_share
 from bitlathe.backends.cpu.table import Launch
@@ -83,6 +84,9 @@ class CpuBackend(Backend):
     @property
     def description(self) -> str:
         return f"{self.cpu.family.name}, {self.cpu.cores} cores, taken to run at {self.cpu.gigahertz:g} GHz"
+
+    def save_products(self, graph: Graph) -> Graph:
+        return use_winograd(graph, self.cpu)
 
     def fuse(self, graph: Graph) -> Graph:
         return find_attention(skip_needless_copies(graph), self.page_size)

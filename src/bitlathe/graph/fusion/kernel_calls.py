@@ -21,7 +21,7 @@ _CHEAP_OPERATIONS: Final = 4  # A prologue of no more than these is worth repeat
 def fuse_into_kernels(graph: Graph) -> Graph:
     """A traced function writes no value twice, so a value can be computed later, or sooner, than it was written."""
     for call in [operation for operation in graph.operations if isinstance(operation, KernelCall)]:
-        while step := _next_fusion(graph, call):
+        while step := not call.is_laid_out and _next_fusion(graph, call):
             absorbed, fused = step
             operations = [fused if each is call else each for each in graph.operations if each is not absorbed]
             graph, call = replace(graph, operations=operations), fused

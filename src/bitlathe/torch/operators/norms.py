@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from bitlathe.graph.ops.arrays import Point, reduce_axes, reshape, without
+from bitlathe.graph.ops.arrays import Point, reduce_axes, without
 from bitlathe.ir import functions as f
 from bitlathe.ir.expr import Buffer, Expr, Index, Op, lift, select, sqrt
-from bitlathe.torch.operators.reductions import average, count
+from bitlathe.torch.operators.reductions import average, count, total
 from bitlathe.torch.operators.scalars import single, widened
 from bitlathe.torch.operators.table import Site, aten, axes_of, rule
 from bitlathe.torch.values import Unsupported
@@ -109,14 +109,67 @@ def _group_norm(
     groups: int,
     epsilon: float,
 ) -> tuple[Buffer, ...]:
-    group_size = channels // groups
-    means, _, inverses = _moments(site, reshape(site.g, x, (batch, groups, group_size, pixels)), (2, 3), epsilon)
+    """Each channel is summed first, which runs in whole vectors whichever axis is innermost."""
+    if not x.dtype.is_float or lift(0) in x.shape:
+        raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+    size = x.shape[1] // groups
+
+    def by_group(term: Callable[..., Expr]) -> Buffer:
+        means = average(site, x.shape, range(2, len(x.shape)), term)
+        return average(
+            site, (x.shape[0], lift(groups), size), [2], lambda item, group, at: means[item, group * size + at]
+        )
+
+    def by_channel(name: str, value: Callable[[Expr, Expr], Expr]) -> Buffer:
+        return site.g.compute(name, x.shape[:2], lambda item, channel: value(item, channel // size))
+
+    def deviation(*point: Expr) -> Expr:
+        return widened(x[point]) - centres[point[:2]]
+
+    means = by_group(lambda *i: widened(x[i]))
+    centres = by_channel("centres", lambda *group: means[group] + 0)
+    variances = by_group(lambda *i: deviation(*i) * deviation(*i))
+    inverses = site.g.compute("inverse", means.shape, lambda *i: 1 / sqrt(variances[i] + epsilon))
+    scales = by_channel("scales", lambda *group: inverses[group] + 0)
 
     def element(*point: Expr) -> Expr:
-        group = point[0], point[1] // group_size
-        return _affine((widened(x[point]) - means[group]) * inverses[group], gain, bias, point[1:2])
+        return _affine(deviation(*point) * scales[point[:2]], gain, bias, point[1:2])
 
     return site.compute(element), means, inverses
+
+
+@rule(aten.native_group_norm_backward.default)
+def _group_norm_gradients(
+    site: Site, slopes: Buffer, x: Buffer, means: Buffer, inverses: Buffer, gain: Buffer | None, *sizes: Any
+) -> tuple[Buffer, ...]:
+    """Those of x, the gain and the bias, all from two sums for each channel."""
+    if lift(0) in x.shape:
+        raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+    g, planes, pixels, size = site.g, x.shape[:2], range(2, len(x.shape)), x.shape[1] // sizes[3]
+    centres, scales = (
+        g.compute("moments", planes, lambda b, c, own=own: widened(own[b, c // size]) + 0) for own in (means, inverses)
+    )
+
+    def normed(*point: Expr) -> Expr:
+        return (widened(x[point]) - centres[point[:2]]) * scales[point[:2]]
+
+    def group_means(sums: Buffer) -> Buffer:
+        def term(item: Expr, group: Expr, at: Expr) -> Expr:
+            return _affine(sums[item, group * size + at], gain, None, (group * size + at,))
+
+        own, area = average(site, (*means.shape, size), [2], term), count(x.shape, pixels).cast(sums.dtype)
+        return g.compute("means", planes, lambda b, c: own[b, c // size] / area)
+
+    def element(*point: Expr) -> Expr:
+        slope = _affine(widened(slopes[point]), gain, None, point[1:2])
+        return (slope - mean[point[:2]] - normed(*point) * along[point[:2]]) * scales[point[:2]]
+
+    plain = total(site, x.shape, pixels, lambda *i: widened(slopes[i]))
+    weighted = total(site, x.shape, pixels, lambda *i: widened(slopes[i]) * normed(*i) + 0)
+    mean, along = group_means(plain), group_means(weighted)
+    return g.compute(site.name, x.shape, element), *(
+        total(site, planes, [0], lambda *i, own=own: own[i]) for own in (weighted, plain)
+    )
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

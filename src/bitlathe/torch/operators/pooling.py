@@ -13,6 +13,7 @@ from bitlathe.ir.expr import Buffer, Expr, Index, Op, ceil_div, flatten, lift, m
 from bitlathe.ir.functions import is_nan
 from bitlathe.torch.operators.convolutions import in_wide_type, per_axis
 from bitlathe.torch.operators.indexing import checked
+from bitlathe.torch.operators.scalars import widened
 from bitlathe.torch.operators.scatters import written
 from bitlathe.torch.operators.table import Rule, Site, aten, rule
 from bitlathe.torch.values import Unsupported
@@ -98,6 +99,19 @@ def _max_pool(axes: int, site: Site, x: Buffer, *geometry: Any) -> tuple[Buffer,
 def _max_pool_gradient(axes: int, site: Site, slopes: Buffer, x: Buffer, *geometry: Any) -> Buffer:
     planes, area = x.shape[:-axes], math.prod(x.shape[-axes:], start=lift(1))
     positions, windows = checked(site, geometry[-1], area), range(len(planes), len(x.shape))
+    window = _Window.of(axes, *geometry[:4])
+
+    def gathered(*point: Expr) -> Expr:
+        own = flatten(point[-axes:], x.shape[-axes:])
+        return window.sum_over(
+            point, slopes.shape, lambda at: select(geometry[-1][at].equals(own), widened(slopes[at]), 0)
+        )
+
+    if all(
+        size <= step and apart == 1
+        for size, step, apart in zip(window.size, window.strides, window.dilation, strict=True)
+    ):
+        return site.compute(gathered)  # Each element is in one window, so this fuses, in any layout.
     places = Places(slopes.shape, windows, lambda *i: (*i[:-axes], positions[i]))
     return written(site, site.compute(lambda *_: lift(0), (*planes, area)), places, lambda *i: slopes[i], "sum")
 

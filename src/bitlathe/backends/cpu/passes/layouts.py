@@ -9,8 +9,10 @@ from typing import Final, TypeVar
 
 from bitlathe.graph.fusion.contractions import match_contraction
 from bitlathe.graph.graph import Graph, pinned_in, whole_results
+from bitlathe.graph.kernel_call import KernelCall
+from bitlathe.ir.affine import Sum
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import Buffer, Const, Load, Var
+from bitlathe.ir.expr import Buffer, Const, Load, Var, lift
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.walk import loads, variables
@@ -43,9 +45,15 @@ def choose_layouts(graph: Graph, cpu: Cpu) -> Graph:
 
 def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
     """Forwards from the results of products, and then backwards from their operands. The first wish stands."""
-    chosen: dict[Buffer, int] = {}
+    calls = (each for each in graph.operations if isinstance(each, KernelCall) and each.is_laid_out)
+    chosen = {buffer: len(buffer.shape) - 1 for call in calls for buffer in call.pinned}
     computes = graph.computes
-    layers = {op.output: found for op in computes if (found := match_contraction(op, graph)) and found.weight}
+    given = (
+        buffer for operation in computes for buffer in (*operation.reads, operation.output) if len(buffer.shape) == 4
+    )
+    chosen |= {buffer: 1 for buffer in given if buffer.strides and buffer.strides[1] is lift(1) is not buffer.shape[1]}
+    products = {op.output: found for op in computes if (found := match_contraction(op, graph))}
+    layers = {output: found for output, found in products.items() if found.weight}
 
     def wish(place: Load, along: Var) -> None:
         if place.buffer not in chosen:
@@ -56,14 +64,22 @@ def _innermost_axes(graph: Graph) -> dict[Buffer, int]:
         if layer := layers.get(operation.output):
             wish(operation.place, layer.columns.variables[-1])
             continue
+        if (
+            (product := products.get(operation.output))
+            and len(product.depth.variables) > 1
+            and len(product.rows.variables) > 1
+            and product.columns.variables
+        ):
+            continue  # A filter's gradient sums over pixels, so their layout says nothing of its own.
         for load in (load for load in loads(operation.value) if load.buffer in chosen):
-            used = variables(simplify(load.indices[chosen[load.buffer]]))
-            for axis in [axis for axis in operation.axes if axis in used][-1:]:
+            index = simplify(load.indices[chosen[load.buffer]])
+            used = [axis for axis in operation.axes if axis in variables(index)]
+            for axis in ([axis for axis in used if Sum.of(index).terms.get(axis) == 1] or used)[-1:]:
                 wish(operation.place, axis)
     for operation in reversed(computes):
         if layer := layers.get(operation.output):
             along = layer.depth.variables[-1]
-        elif operation.output.format is not None:
+        elif operation.output.format is not None or (operation.output.strides and operation.output in chosen):
             along = operation.axes[-1]
         elif operation.output in chosen and operation.place.indices == operation.axes:
             along = operation.axes[chosen[operation.output]]
