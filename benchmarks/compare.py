@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from limits import probes
-from matmul import compare_f32, compare_int4
+from matmul import compare_bf16, compare_calls, compare_f32, compare_int4
 from method import OURS, Results, in_turn, print_table, rate_of
 from models import check_answer, compare_contention, compare_context, compare_long_prompt, compare_model
 from networks import NETWORKS, compare_compiling, compare_networks
@@ -19,7 +19,8 @@ from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.host import find_cpu
 
 OF_MODELS = {"long-prompt": compare_long_prompt, "context": compare_context, "contention": compare_contention}
-PARTS = ("limits", "model", *OF_MODELS, "int4", "f32", "startup", "networks", "compiling")
+OF_PRODUCTS = {"int4": compare_int4, "f32": compare_f32, "bf16": compare_bf16, "calls": compare_calls}
+PARTS = ("limits", "model", *OF_MODELS, *OF_PRODUCTS, "startup", "networks", "compiling")
 QUESTION = "What is the capital of France?"
 
 
@@ -73,10 +74,8 @@ def main() -> None:
             results |= compare_model(engine, model, dict(arguments.llama_bench), rounds, *others)
         for compare in (compare for part, compare in OF_MODELS.items() if part in arguments.only):
             results |= compare(engine, model, dict(arguments.llama_bench), rounds)
-    if "int4" in arguments.only:
-        results |= compare_int4(arguments.target, threads, rounds)
-    if "f32" in arguments.only:
-        results |= compare_f32(arguments.target, threads, rounds)
+    for time_products in (each for part, each in OF_PRODUCTS.items() if part in arguments.only):
+        results |= time_products(arguments.target, threads, rounds)
     if "startup" in arguments.only:
         model, *options = arguments.gguf[:1] if arguments.gguf else (arguments.model, "--weights", arguments.weights)
         peer = None

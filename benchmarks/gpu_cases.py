@@ -54,7 +54,7 @@ def enlarged(sample: Weight, outputs: int, target: str, copies: int) -> tuple[li
 
     Quantising it whole would take minutes. Only `linear` on this target can use it.
     """
-    peak_range(sample)  # A copy has no codes on the host to find it from.
+    peaks = peak_range(sample)  # A copy has no codes on the host to find it from.
     ours = backend_for(find_target(target)).for_weights([peak_range(sample)])
     packing, device, weights = ours.packing((outputs, sample.shape[1]), sample.format), ours.device, []
     planes, rows = repeated_planes(sample, packing, ours)
@@ -62,7 +62,7 @@ def enlarged(sample: Weight, outputs: int, target: str, copies: int) -> tuple[li
     with device.current(0):
         for _ in range(copies):
             weights.append(weight := copy.copy(sample))
-            weight._packing, weight._planes = packing, {}
+            weight._packing, weight._planes, weight._peak_range = packing, {}, peaks
             weight._on_devices = {device: tuple(device.upload(plane, 0) for plane in planes)}
         device.wait(0)
     return weights, rows

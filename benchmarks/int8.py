@@ -41,7 +41,7 @@ class Network(torch.nn.Module):  # type: ignore[misc]
 
 def _resnet() -> tuple[Any, Side, list[Any]]:
     """The network, what turns its result into logits, and its inputs: random crops of three photographs."""
-    hopper = matplotlib.image.imread(matplotlib.cbook.get_sample_data("grace_hopper.jpg"), "jpg")
+    hopper = matplotlib.image.imread(str(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     photographs = [torch.tensor(each) for each in (*sklearn.datasets.load_sample_images().images, hopper)]
 
     def crop(number: int) -> Any:

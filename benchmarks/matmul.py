@@ -1,6 +1,7 @@
-"""One matrix product, beside ONNX Runtime and OpenBLAS. Every result is checked before it is timed."""
+"""One matrix product, beside ONNX Runtime, OpenBLAS and PyTorch. Every result is checked before it is timed."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import geometric_mean
@@ -22,6 +23,10 @@ F32_SHAPES: Final = (
     *((1, 28672, 8192), (4, 4096, 4096), (16, 14336, 4096), (4096, 16, 4096), (2048, 2048, 32)),  # Thin.
     *((97, 1531, 389), (1021, 1021, 1021), (3001, 67, 515)),  # Odd.
     *((256, 256, 256), (128, 3072, 768), (512, 4096, 4096), (2048, 2048, 2048)),
+)
+BF16_SHAPES: Final = (
+    *((1, 4096, 4096), (16, 4096, 1024), (1024, 16, 1024), (97, 1531, 389)),
+    *((64, 64, 64), (256, 256, 256), (128, 3072, 768), (1024, 1024, 1024)),
 )
 _GROUP: Final = 32
 _INT4, _INT8 = f"int4_g{_GROUP}", f"int8_g{_GROUP}"
@@ -65,6 +70,40 @@ def compare_f32(target: str | None, threads: int, rounds: int) -> Results:
     )
 
 
+def compare_bf16(target: str | None, threads: int, rounds: int) -> Results:
+    """Two plain tensors, with the weight as a linear layer has it."""
+    import torch
+
+    torch.set_num_threads(threads)
+    results = {}
+    for shape in BF16_SHAPES:
+        x, w = (torch.from_numpy(each).bfloat16() for each in _operands(shape))
+        sides: dict[str, Callable[[], Any]] = {
+            OURS: partial(bl.einsum, "ik,jk", x, w, target=target),
+            "PyTorch": partial(torch.matmul, x, w.T),
+        }
+        expected = (x.float() @ w.float().T).numpy()
+        results[f"bf16 {_label(shape)}"] = _rates(sides, expected, 4e-3, shape, rounds, lambda y: y.float().numpy())
+    return results
+
+
+def compare_calls(target: str | None, threads: int, rounds: int) -> Results:
+    """Whole calls whose arithmetic is next to nothing, so that they time the overhead."""
+    import torch
+
+    (x, w), results = _operands((1, 16, 32)), {}
+    narrow, options = bl.quantize(w, _INT4), {"target": target} if target else {}
+    for library, (a, b) in {"NumPy": (x, w), "PyTorch": map(torch.from_numpy, (x, w))}.items():
+        calls = {
+            "linear": partial(bl.linear, a, narrow, **options),
+            "einsum": partial(bl.einsum, "ik,jk", a, b, **options),
+        }
+        for name, call in calls.items():
+            sides = {OURS: rate_of(call, 1e6, 0.2), library: rate_of(partial(operator.matmul, a, b.T), 1e6, 0.2)}
+            results[f"{name} on {library}'s arrays, calls a millisecond"] = in_turn(sides, rounds)
+    return results
+
+
 def _operands(shape: Shape) -> tuple[Array, Array]:
     (m, n, k), random = shape, np.random.default_rng(0)
     return random.standard_normal((m, k), np.float32), random.standard_normal((n, k), np.float32)
@@ -75,10 +114,15 @@ def _label(shape: Shape) -> str:
 
 
 def _rates(
-    sides: Mapping[str, Callable[[], Any]], expected: Array, tolerance: float, shape: Shape, rounds: int
+    sides: Mapping[str, Callable[[], Any]],
+    expected: Array,
+    tolerance: float,
+    shape: Shape,
+    rounds: int,
+    as_array: Callable[[Any], Array] = np.asarray,
 ) -> dict[str, float]:
     for side, run in sides.items():
-        if not np.linalg.norm(run() - expected) < tolerance * np.linalg.norm(expected):
+        if not np.linalg.norm(as_array(run()) - expected) < tolerance * np.linalg.norm(expected):
             raise SystemExit(f"{side} is wrong at {shape}")
     return in_turn({side: rate_of(run, 2 * math.prod(shape), 0.3) for side, run in sides.items()}, rounds)
 

@@ -29,7 +29,7 @@ from bitlathe.backends.cpu.table import Launch
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import Array
 from bitlathe.formats.names import activation_format
-from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.einsum_graph import einsum_graph, signature
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.frontends.weight import packed_planes, quantize
 from bitlathe.graph.contraction import Contraction

@@ -87,9 +87,19 @@ def test_every_pass_can_be_dumped(tmp_path):
     code = "import bitlathe as bl; bl.linear([[1.0] * 32], bl.quantize([[1.0] * 32], 'int4_g32'))"
     assert python(code, BITLATHE_DUMP=str(tmp_path)).returncode == 0
     (kernel,) = tmp_path.glob("contraction-*")
-    stages = ["built", "expand-math", "expand-casts", "expand-lookups", "flatten", "simplify", "llvm", "assembly"]
+    stages = [
+        "built",
+        "expand-atomics",
+        "expand-math",
+        "expand-casts",
+        "expand-lookups",
+        "flatten",
+        "simplify",
+        "llvm",
+        "assembly",
+    ]
     assert [path.stem[3:] for path in sorted(kernel.iterdir())] == stages
-    assert "in unrolled(" in (kernel / "05-simplify.txt").read_text()
+    assert "in unrolled(" in (kernel / "06-simplify.txt").read_text()
     assert "reduce_add(" in (tmp_path / "graph-linear" / "01-fused.txt").read_text()
 
 

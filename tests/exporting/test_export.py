@@ -221,7 +221,7 @@ def in_place(x):
     ("function", "message"),
     [
         (np.arcsin, "np.arcsin cannot be traced. Use"),
-        (np.sort, "np.sort cannot be traced"),
+        (np.median, "np.median cannot be traced"),
         (torch.relu, "PyTorch's relu .* cannot be traced"),
         (lambda x: x if x.sum() > 0 else -x, "needs the values of an array"),
         (lambda x: x[[0, 1]], "indexing by an array"),

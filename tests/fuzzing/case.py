@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import prod
+from math import log2, prod
 from random import Random
 
 import numpy as np
@@ -25,9 +25,14 @@ _SMALL_CACHES = Caches((4, 16, 64))  # So that small arrays are cut into tiles, 
 _SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9)
 _LARGE = (12, 15, 16, 16, 17, 23, 24, 31, 32, 32, 33, 40, 48, 63, 64, 64, 65, 96, 100, 128, 130, 257, 300, 520, 2100)
 _SPECIALS = (np.inf, -np.inf, np.nan, 0.0, -0.0, 1e-40)
-# The most that quantising can move a value, as a share of its array's peak.
-_WEIGHT_STEPS = {"int8": 1 / 200, "q8_0": 1 / 200, "uint8_g16": 1 / 100, "f16": 2**-11, "bf16": 2**-8, "q5_1": 1 / 12}
-_ACTIVATION_STEPS = {"f32": 0, "int8": 1 / 250, "int8_g32": 1 / 250, "bf16": 2**-8}
+# Whole numbers that each format holds exactly, times any power of two and in any groups.
+_EXACT_WEIGHTS = {
+    **dict.fromkeys(("int8", "q8_0"), (-127, 0, 127)),
+    **dict.fromkeys(("f16", "bf16"), range(-255, 256)),
+    "uint8_g16": (0, 255),
+    "q5_1": (0, 0, 31),
+}
+_LAYERS_ACTIVATIONS = "f32", "int8", "int8_g32", "bf16"
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Input:
     are_distinct: bool = False
     layout: tuple | None = None  # For each axis from the innermost in memory: which it is, its step, and a gap after.
     make: Callable | None = None  # Its values, from its shape, the sizes and a generator of numbers.
-    multiplies: Format | None = None  # Of a weight: the activations that it meets.
+    multiplies: Format | None = None  # Of a weight: the activations that it meets,
+    meets_rotated: bool = False  # and whether the oracle rotates those, in the place of undoing its own rotation.
 
 
 class Case:
@@ -48,17 +54,21 @@ class Case:
         self.seed, self.random = seed, Random(seed)
         self.graph, self.inputs, self.steps = Graph(), {}, []
         self.values, self.results = [], []  # What later steps may read, and what must be an output.
-        self.meanings = {}  # Definitions for each result that has none in the graph. The last gives it.
+        self.meanings = {}  # By its `id`, the definitions that the oracle takes in the place of an operation.
+        self.derived = None  # Of gradients: the forward operations, their result, its slopes, and each input's.
         self.target, self.target_name = self._target()
         self.threads = self.random.choice([1, 1, 2, 2, 3])
         self.guard = self.random.choices(["end", "start", None], [6, 3, 1])[0]
         self.is_staged, self.is_symbolic, self.has_specials = self.chance(0.4), self.chance(0.35), self.chance(0.1)
+        self.is_derived = seed % 8 == 3
+        self.has_specials &= not self.is_derived
         self.calls = [{} for _ in range(3 if self.is_symbolic else 1)]  # The value of each symbol in each call.
         self.weights = self.activations = None  # What a staged graph's layers are rounded to.
-        self.coarse = {}  # For each such layer's constant: how far it may move, and how far its activations may.
-        if self.is_staged and self.chance(0.3):
-            self.weights = self.random.choice([*_WEIGHT_STEPS])
-            self.activations = self.random.choice([*_ACTIVATION_STEPS])
+        self.layers = {}  # For each such layer's constant: the axis of its input's channels, and their groups.
+        self.seen_by = {}  # For a factor, what a product with it makes of the other.
+        if self.is_staged and not self.is_derived and self.chance(0.3):
+            self.weights = self.random.choice([*_EXACT_WEIGHTS])
+            self.activations = self.random.choice(_LAYERS_ACTIVATIONS)
 
     def _target(self):
         emulated, gpu = f"emulate:{self.random.choice(_FAMILIES)}", self.random.choice(["sm_80", "sm_90a"])
@@ -76,10 +86,13 @@ class Case:
 
     @property
     def definitions(self):
-        for operation in self.graph.operations:
-            *steps, last = self.meanings.get(operation.output, [operation])
-            yield from steps
-            yield last if last is operation else replace(last, place=operation.output[last.axes])
+        return [each for operation in self.graph.operations for each in self.meanings.get(id(operation), [operation])]
+
+    def mean(self, first, *definitions):
+        """Say what the operations from the `first` on compute, and return that."""
+        *steps, last = self.graph.operations[first:] or [None]
+        self.meanings |= {id(step): [] for step in steps} | {id(last): definitions}
+        return definitions[-1].output
 
     @property
     def formats(self):
@@ -142,20 +155,25 @@ class Case:
             sizes[symbol] = value
         return symbol
 
-    def factor(self, shape, dtype, depth):
+    def factor(self, shape, dtype, depth, channels=-1, groups=1):
         """What a layer multiplies its input by."""
-        how = {"is_constant": True} if self.weights else {}
-        buffer = self.input(shape, dtype, scale=max(self.most(depth), 1) ** -0.5, **how)
-        if self.weights:
-            self.coarse[buffer] = _WEIGHT_STEPS[self.weights] + 2**-8 * self.on_gpu, _ACTIVATION_STEPS[self.activations]
+        scale = max(self.most(depth), 1) ** -0.5
+        if not self.weights:
+            return self.input(shape, dtype, scale=scale)
+        levels = _EXACT_WEIGHTS[self.weights]
+        unit = 2.0 ** round(log2(scale / max(levels)))
+        buffer = self.input(
+            shape, dtype, is_constant=True, make=lambda own, _, numbers: numbers.choice(levels, own) * unit
+        )
+        self.layers[buffer] = channels, groups
         return buffer
 
-    def weight(self, shape, format, activations):
+    def weight(self, shape, format, activations, meets_rotated=False):
         buffer = nn.weight(f"w{len(self.inputs)}", shape, format)
-        self.inputs[buffer] = Input(True, multiplies=activations)
+        self.inputs[buffer] = Input(True, multiplies=activations, meets_rotated=meets_rotated)
         return buffer
 
-    def array_for(self, buffer, sizes, numbers):
+    def array_for(self, buffer, sizes, numbers, has_specials):
         how, shape = self.inputs[buffer], shape_of(buffer, sizes)
         if how.make:
             values = how.make(shape, sizes, numbers)
@@ -163,7 +181,7 @@ class Case:
             values = numbers.choice(evaluate(lift(how.limit), sizes), shape, not how.are_distinct) if prod(shape) else 0
         elif buffer.dtype.is_float:
             values = np.array(numbers.standard_normal(shape) * how.scale)
-            if self.has_specials and not how.is_constant and values.size and numbers.random() < 0.5:
+            if has_specials and not how.is_constant and values.size and numbers.random() < 0.5:
                 values.flat[numbers.integers(values.size, size=2)] = numbers.choice(_SPECIALS, 2)
         elif buffer.dtype == boolean:
             values = numbers.random(shape) < 0.7

@@ -1,16 +1,20 @@
 """Compile a case, run it, and compare all that it wrote with the oracle."""
 
 from contextlib import nullcontext
+from functools import partial
+from itertools import compress, product
 
 import numpy as np
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.formats.format import F32
 from bitlathe.graph.pipeline import Lowering
 from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.sizes import shape_of
 from tests.fuzzing.formats import as_multiplied, random_weight
+from tests.fuzzing.gradients import derivation_error
 from tests.fuzzing.guards import Guards, guarding
-from tests.fuzzing.oracle import Bounded, expected
+from tests.fuzzing.oracle import Bounded, expected, rounded
 
 
 class WrongResult(AssertionError):
@@ -18,32 +22,48 @@ class WrongResult(AssertionError):
 
 
 def check(case):
-    """It returns whether the bounds were sharp enough to show a small error."""
+    """It returns whether the bounds were sharp enough to show a small error, in the calls with no NaN or infinity."""
     guards, numbers = Guards(at_end=case.guard != "start"), np.random.default_rng(case.seed)
     weights = {b: random_weight(b.format, b.extents, numbers) for b in case.inputs if b.format}
-    given = {b: as_multiplied(codes, case.inputs[b].multiplies, case.on_gpu) for b, codes in weights.items()}
-    outputs = [op.output for op in case.graph.operations if op.output not in {*case.graph.temporaries, *case.inputs}]
-    coarse = {buffer: activations for buffer, (_, activations) in case.coarse.items()}
+    given = {b: as_multiplied(codes, case.inputs[b], case.on_gpu) for b, codes in weights.items()}
+    outputs = {b for op in case.graph.operations for b in op.writes} - {*case.graph.temporaries, *case.inputs}
     is_sharp = True
     with guarding(guards) if case.guard else nullcontext():
         call = _compiled(case, weights, guards)
-        for sizes in case.calls:
-            arrays = {b: guards.copy(case.array_for(b, sizes, numbers)) for b in case.inputs if not b.format}
-            given |= {b: _as_given(array, case.coarse.get(b, (0,))[0]) for b, array in arrays.items()}
-            wanted = expected(case.definitions, given, sizes, coarse)
+        for has_specials, sizes in product((False, True)[: 1 + case.has_specials], case.calls):
+            arrays = {b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format}
+            given |= {b: Bounded.exact(array) for b, array in arrays.items()}
+            if case.derived and (error := derivation_error(case, given, sizes, numbers)) > 1e-4:
+                raise WrongResult(f"the gradient is {error:.2g} from central differences")
             arrays |= {b: guards.empty(shape_of(b, sizes), b.dtype.numpy) for b in outputs}
             call(arrays, sizes)
-            for buffer, array in arrays.items():
-                _compare(buffer, array, wanted[buffer], sizes)
-            is_sharp &= all(wanted[buffer].is_sharp for buffer in outputs)
+            wanted = _matching(case, given, sizes, arrays)
+            is_sharp &= has_specials or all(wanted[buffer].is_sharp for buffer in outputs)
     return is_sharp
 
 
-def _as_given(array, step):
-    given = Bounded.exact(array)
-    if step:
-        given.errors += step * np.abs(array.astype(float)).max(initial=0) + 2**-24
-    return given
+def _matching(case, given, sizes, arrays):
+    """What was expected. The compiler may choose, for each layer, whether to round its activations."""
+    activations, first = case.formats[1], None
+    layers = [*case.layers.items()] if activations != F32 else []
+    for choices in product((True, False), repeat=len(layers)):
+        rounding = {w: partial(_by_channels, activations, *how) for w, how in compress(layers, choices)}
+        wanted = expected(case.definitions, given, sizes, case.seen_by | rounding)
+        try:
+            for buffer, array in arrays.items():
+                _compare(buffer, array, wanted[buffer], sizes)
+            return wanted
+        except WrongResult as error:
+            first = first or error
+    raise first
+
+
+def _by_channels(format, axis, groups, x):
+    parts = [np.moveaxis(part, axis, -1) for part in (x.values.astype(np.float32), x.errors)]
+    if not x.values.size:
+        return x
+    rows = rounded(Bounded(*(part.reshape(-1, part.shape[-1] // groups) for part in parts)), format)
+    return Bounded(*(np.moveaxis(part.reshape(parts[0].shape), -1, axis) for part in (rows.values, rows.errors)))
 
 
 def _compiled(case, weights, guards):

@@ -1,21 +1,26 @@
 """Random formats, named and invented, and weights in them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import bitlathe as bl
 from bitlathe.errors import FormatError
-from bitlathe.formats.codec import Encoded, decode
+from bitlathe.formats import rotation
+from bitlathe.formats.codebooks import Searched
+from bitlathe.formats.codec import Encoded, decode, stored_values
 from bitlathe.formats.elements import E8M0, code_values
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
 from bitlathe.quantisers.encoder import encode
-from tests.fuzzing.oracle import Bounded
+from tests.fuzzing.oracle import ULP, Bounded
 
 _NAMES = (*BUILT_IN, "f32", "f16", "bf16", "bf16", "int8", "int4_g32", "int4_g128", "uint4_g64", "fp8_e4m3", "ternary")
 _GROUPS = (32, 32, 8, 16, 24, 64, 128, None, "tensor", (4, 32), (16, 16), (3, 8))
 _ACTIVATIONS = (
     *("f32", "f32", "f32", "int8_g32", "int8_g32", "int8_g32", "int8", "int8", "bf16", "bf16", "f16", "tf32"),
     *("int8_g8", "int8_g24", "int8_g64", "int8_g256", "fp8_e4m3", "fp8_e5m2_g16", "mxfp8", "mxfp6", "mxfp4", "mxint8"),
+    *("int7_g32", "int4_g32", "int6"),
 )
 
 
@@ -23,7 +28,38 @@ def random_activations(random):
     return activation_format(random.choice(_ACTIVATIONS))
 
 
-def random_format(random):
+def random_format(random, may_rotate=True):
+    format = _searched(random) if random.random() < 0.2 else _scalar(random)
+    is_rotated = may_rotate and format.is_scaled and random.random() < 0.15
+    return replace(format, rotation=random.choice([8, 32, 128])) if is_rotated else format
+
+
+def _searched(random):
+    """Digits, several tables, a codebook, a trellis or a function."""
+
+    def levels(count):
+        is_whole = random.random() < 0.7
+        return random.sample(range(-60, 61), count) if is_whole else [random.gauss(0, 1) for _ in range(count)]
+
+    size, bits, signs = random.choice([2, 4, 8]), random.randint(1, 4), random.choice([None, "each", "even"])
+    factor, shift = random.randrange(3, 99, 2), random.randint(0, 3)
+
+    def hashed(code):
+        return (code * factor >> shift & 63) - 32
+
+    makers = (
+        lambda: bl.Radix(sorted(levels(random.choice([3, 5, 6])))),
+        lambda: bl.Tables([sorted(levels(1 << bits)) for _ in range(random.choice([2, 4]))]),
+        lambda: bl.Codebook([[*map(abs if signs else float, levels(size))] for _ in range(4 << bits)], signs=signs),
+        lambda: bl.Trellis(levels(2 << bits + random.randint(0, 1)), bits=bits),
+        lambda: bl.Trellis(bl.Function(hashed, bits=bits + 3), bits=bits),
+        lambda: bl.Function(hashed, bits=bits + 2),
+        lambda: bl.Function(lambda code: [hashed(code + 7 * at) for at in range(size)], bits=bits + 5),
+    )
+    return weight_format(bl.Format(random.choice(makers)(), random.choice([32, 32, 64, 128, None])))
+
+
+def _scalar(random):
     if random.random() < 0.55:
         return weight_format(random.choice(_NAMES))
     element = _element(random)
@@ -65,11 +101,11 @@ def _counts_from_zero(table):
     return table.step and all(2 * value % table.step == 0 for value in table.values)
 
 
-def as_multiplied(encoded, activations, on_gpu):
+def as_multiplied(encoded, how, on_gpu):
     """Its values, and what docs/formats.md and docs/gpu.md allow a product to make of them."""
-    values, element = decode(encoded), encoded.format.element
+    values, element, activations = stored_values(encoded), encoded.format.element, how.multiplies
     errors = 2.0**-22 * np.abs(values).astype(float)
-    if encoded.scale:
+    if encoded.scale and not isinstance(element, Searched):
         codes = np.full_like(encoded.codes, np.abs(np.nan_to_num(code_values(element), posinf=0, neginf=0)).argmax())
         plain = bl.Format(element, encoded.format.group, encoded.format.scale)
         peaks = np.abs(decode(Encoded(plain, codes, scale=encoded.scale)))
@@ -78,4 +114,15 @@ def as_multiplied(encoded, activations, on_gpu):
         errors += peaks / 254 * (is_rounded and activations.element.bits == 8)
     if on_gpu and activations != F32:
         errors += np.abs(values) * (2**-8 if activations == BF16 else 2**-10) + 2**-25 * (activations != TF32)
-    return Bounded(values, errors)
+    return Bounded(values, errors) if how.meets_rotated else rotated(encoded.format, Bounded(values, errors), True)
+
+
+def rotated(format, x, inverse=False):
+    """A block's errors are spread over all of it. Whether they were made before or after makes no difference."""
+    if (block := format.rotation_block(x.values.shape[1])) == 1:
+        return x
+    values = x.values.astype(np.float32)
+    slack = (x.errors + 4 * ULP * np.abs(values)).reshape(-1, block).sum(1).repeat(block) / block**0.5
+    return Bounded(
+        rotation.rotated(values, block, inverse), np.nan_to_num(slack, nan=np.inf, posinf=np.inf).reshape(values.shape)
+    )

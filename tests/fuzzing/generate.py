@@ -3,7 +3,10 @@
 from bitlathe.graph.ops import nn
 from bitlathe.ir.types import bf16, f16, f32
 from tests.fuzzing.case import Case
-from tests.fuzzing.layers import LAYERS, attention, convolution, einsum, linear, matmul
+from tests.fuzzing.gradients import differentiate
+from tests.fuzzing.layers import LAYERS, attention, convolution, einsum, experts, linear, matmul
+from tests.fuzzing.ordered import ORDERED
+from tests.fuzzing.paged import paged_attention
 from tests.fuzzing.steps import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -34,7 +37,8 @@ _PLAIN_SHAPES = (
     (5, 9, 17, 17),
     (),
 )
-_LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *UPDATES, *REDUCTIONS)
+_LIGHT = (*ELEMENTWISE, *ELEMENTWISE, *VIEWS, *UPDATES, *REDUCTIONS, *ORDERED)
+_WITHOUT_GRADIENTS = (*UPDATES, *ORDERED, experts, paged_attention)
 _CHAINS = (  # The layers of one, and the most that each axis of its input may have.
     ((linear, matmul), (520, 40)),
     ((linear, matmul, einsum, convolution), (130, 8, 17)),
@@ -52,7 +56,7 @@ def _around_one_step(c):
         (main, limits), types = random.choice(LAYERS), (f32, f32, f32, f32, f16, bf16)
         before = random.choices((*ELEMENTWISE, *_LIGHT), k=random.choice([0, 0, 1, 1, 2]))
     else:
-        main, limits, types = random.choice(VIEWS + REDUCTIONS), random.choice(_PLAIN_SHAPES), TYPES
+        main, limits, types = random.choice(VIEWS + REDUCTIONS + ORDERED), random.choice(_PLAIN_SHAPES), TYPES
         before = random.choices(_LIGHT, k=random.randint(0, 2))
     after = [random.choice(LAYERS)[0] if c.chance(0.12) else random.choice(_LIGHT) for _ in range(random.randint(0, 3))]
     return (*before, main, *after), limits, types
@@ -78,10 +82,12 @@ def generate(seed):
         x = _branched(c, step, x, y) if c.chance(0.12) else y
     if x not in c.graph.temporaries:
         x = nn.elementwise(c.graph, "copy", lambda value: value, x)
+    if c.is_derived:
+        differentiate(c, x)
     for value in dict.fromkeys([x, *c.results, *(value for value in c.values if c.chance(0.1))]):
         if value in c.graph.temporaries:
             c.graph.output(value)
-    used = {buffer for operation in c.graph.operations for buffer in (*operation.reads, operation.output)}
+    used = {buffer for operation in c.graph.operations for buffer in (*operation.reads, *operation.writes)}
     c.inputs = {buffer: how for buffer, how in c.inputs.items() if buffer in used}
     return c
 
@@ -100,10 +106,14 @@ def _attempt(c, step, x):
     operations = c.graph.operations
     count = len(operations)
     try:
+        need(not (c.is_derived and step in _WITHOUT_GRADIENTS))
         y = step(c, x)
-        need(all(c.most(*op.output.shape) <= _MOST_ELEMENTS // (12 if c.on_gpu else 1) for op in operations[count:]))
+        made = (buffer for operation in operations[count:] for buffer in operation.writes)
+        need(all(c.most(*buffer.shape) <= _MOST_ELEMENTS // (12 if c.on_gpu else 1) for buffer in made))
     except Unfit:
-        c.graph.temporaries -= {operation.output for operation in operations[count:]}
+        for operation in operations[count:]:
+            c.graph.temporaries -= {*operation.writes}
+            c.meanings.pop(id(operation), None)
         del operations[count:]
         return x
     c.steps.append(step.__name__)

@@ -67,8 +67,8 @@ def guarding(guards):
     """What the runtime itself allocates is guarded too: temporaries, packed constants, and the threads' scratch."""
 
     class GuardedProgram(CpuProgram):
-        def __init__(self, waves, regions):
-            super().__init__(waves, ())
+        def __init__(self, waves, regions, repeats):
+            super().__init__(waves, (), repeats)
             self.regions = regions
 
         def prepared(self, arrays, threads, sizes=NO_SIZES):

@@ -1,16 +1,27 @@
 """The steps that templates take: products, convolutions and attention."""
 
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
 from bitlathe.formats.format import F32
 from bitlathe.formats.names import parse_format
+from bitlathe.formats.stacked import stacked
+from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import arrays, nn
 from bitlathe.graph.ops import convolution as windows
 from bitlathe.graph.ops.attention import dense_attention
 from bitlathe.graph.ops.einsum import Factor, contract
+from bitlathe.graph.ops.experts import combine, grouped_linear
 from bitlathe.graph.ops.quantized_convolution import quantized_convolution
-from bitlathe.ir.compute import reduce
+from bitlathe.graph.ops.sorting import sort_into_runs
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import compute, reduce
 from bitlathe.ir.expr import Op, lift, static
-from bitlathe.ir.types import bf16, boolean, f16, f32
-from tests.fuzzing.formats import random_activations, random_format
+from bitlathe.ir.types import bf16, boolean, f16, f32, i64
+from tests.fuzzing.formats import random_activations, random_format, rotated
+from tests.fuzzing.oracle import Bounded, Reference
 from tests.fuzzing.paged import paged_attention
 from tests.fuzzing.steps import is_static, need, with_rank
 
@@ -31,14 +42,54 @@ def linear(c, x):
     x = _floats(c, with_rank(c, x, 2))
     need(is_static(x.shape[1]))
     activations, shape = random_activations(c.random), (c.number(_room(c, *x.shape)), static(x.shape[1]))
-    multiplied = parse_format(str(x.dtype)) if activations == F32 else activations
     converted = nn.convert(c.graph, x, activations)
 
     def layer():
-        bias = c.input(shape[:1]) if c.chance(0.3) else None
-        return nn.linear(c.graph, converted, c.weight(shape, random_format(c.random), multiplied), bias)
+        w, seen, steps = _weight_for(c, x, converted, shape, random_format(c.random, not c.is_derived))
+        y = nn.linear(c.graph, converted, w)
+        if steps:
+            product = c.graph.operations[-1]
+            c.mean(
+                -1, *steps, product.with_loads(lambda load: seen[load.indices] if load.buffer is converted else load)
+            )
+        return nn.add(c.graph, y, c.input(shape[:1])) if c.chance(0.3) else y
 
     return nn.swiglu(c.graph, layer(), layer()) if c.chance(0.1) else layer()
+
+
+def _weight_for(c, x, converted, shape, format):
+    """A weight, the activations that it meets, and the oracle's steps to those: they are rotated before they round."""
+    multiplied = parse_format(str(x.dtype)) if converted.format == F32 else converted.format
+    w = c.weight(shape, format, multiplied, meets_rotated=True)
+    if not format.rotation:
+        return w, converted, []
+    g, turned = Graph(), array("turned", f32, *x.shape)
+    seen = nn.convert(g, turned, multiplied if c.on_gpu else converted.format)
+    return w, seen, [Reference(turned, (x,), partial(rotated, format)), *g.operations]
+
+
+def experts(c, x):
+    """Each row goes to a few of several matrices, which are multiplied in groups."""
+    x = _floats(c, with_rank(c, x, 2), [f32])
+    need(is_static(x.shape[1]) and static(x.shape[1]))
+    count, choices = c.random.choice([1, 2, 3, 8, 20]), c.random.randint(1, 3)
+    outputs, converted = c.number(_room(c, *x.shape, choices), 1), nn.convert(c.graph, x, random_activations(c.random))
+    format, interval = stacked(random_format(c.random), (outputs, static(x.shape[1])))
+    need(count * interval * static(x.shape[1]) < 400_000)
+    w, seen, steps = _weight_for(c, x, converted, (count * interval, static(x.shape[1])), format)
+    keys = c.input((x.shape[0], choices), i64, False, False, limit=count)
+    shares, first = c.input(keys.shape), len(c.graph.operations)
+    runs = sort_into_runs(c.graph, keys, count)
+    y = combine(c.graph, grouped_linear(c.graph, converted, w, outputs, runs, False), shares, runs)
+
+    def element(row, n):
+        def term(choice):
+            return reduce(Op.ADD, x.shape[1], lambda k: seen[row, k] * w[keys[row, choice] * interval + n, k])
+
+        return reduce(Op.ADD, choices, lambda choice: term(choice) * shares[row, choice])
+
+    meaning = compute("mixed", y.shape, element)
+    return c.mean(first, *steps, replace(meaning, place=y[meaning.axes]))
 
 
 def matmul(c, x):
@@ -94,9 +145,11 @@ def convolution(c, x):
     filters = groups * c.number(min(_room(c, *x.shape, *taps), 40 if groups < channels else 2), 1)
     window, depth = (strides, padding, dilation, groups), c.most(channels // groups, *taps)
     if c.chance(0.75):
-        return windows.convolution(c.graph, x, c.factor((filters, channels // groups, *taps), f32, depth), *window)
+        return windows.convolution(
+            c.graph, x, c.factor((filters, channels // groups, *taps), f32, depth, 1, groups), *window
+        )
     activations = F32 if c.on_gpu else random_activations(c.random)
-    weight = c.weight((filters, depth), random_format(c.random), activations)
+    weight = c.weight((filters, depth), random_format(c.random, False), activations)
     return quantized_convolution(c.graph, x, weight, (filters, *taps, channels // groups), activations, *window)
 
 
@@ -112,8 +165,8 @@ def attention(c, x):
     shape = [extent if c.chance(0.7) else 1 for extent in (batch, heads, tokens)][c.random.randint(0, 2) :]
     bias = c.input((*shape, length), c.random.choice([boolean, q.dtype])) if c.chance(0.4) else None
     if c.on_gpu and q.dtype.bits == 16:  # Tensor cores round the weights of the values.
-        own, others = c.coarse.get(v, (0, 0))
-        c.coarse[v] = own, max(others, 2**-8 if q.dtype == bf16 else 2**-11)
+        step, least = (2**-8, 0) if q.dtype == bf16 else (2**-11, 2**-24)
+        c.seen_by[v] = lambda x: Bounded(x.values, x.errors + step * np.abs(np.nan_to_num(x.values)) + least)
     return dense_attention(c.graph, q, k, v, c.random.choice([None, None, 0.3]), bias, c.chance(0.5))
 
 
@@ -122,6 +175,8 @@ LAYERS = (
     *[(linear, (40, 300))] * 4,
     (linear, (130, 64)),
     (linear, (5, 2100)),
+    (experts, (40, 130)),
+    (experts, (300, 33)),
     (matmul, (70, 130)),
     (matmul, (5, 520)),
     (matmul, (4, 33, 65)),

@@ -5,17 +5,19 @@ may take its terms in any order. Integers are exact. A bound is infinite where a
 sides of a comparison are too close to call.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
 from bitlathe.formats.codec import decode, spread
-from bitlathe.formats.elements import E8M0, code_values
+from bitlathe.formats.elements import E8M0, Int, Table, code_values
 from bitlathe.formats.format import F32, TF32
 from bitlathe.formats.rounding import levels_of
 from bitlathe.ir import expr as e
-from bitlathe.ir.expr import MathOp, Op
+from bitlathe.ir.compute import Compute
+from bitlathe.ir.expr import Buffer, MathOp, Op
 from bitlathe.ir.interpret import BINARY, MATH, Machine, evaluate
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.types import f32
@@ -38,56 +40,113 @@ class Bounded:
     def exact(values):
         return Bounded(np.array(values), np.zeros(values.shape))
 
+    @staticmethod
+    def rounded(values, errors, dtype):
+        """From f64 values, to a type that may be narrower."""
+        low, middle, high = ((values + side * (errors + _rounding(values))).astype(dtype) for side in (-1, 0, 1))
+        moved = np.maximum(_distance(low, middle), _distance(high, middle))
+        return Bounded(middle, moved + _unless(np.isfinite(errors)))
+
     def wrong(self, found):
         """Where `found` is not allowed."""
         if self.values.dtype.kind in "iub":
             return (found != self.values) & (self.errors == 0)
-        return _distance(found, self.values) > self.errors
+        return _distance(found, self.values) > self.errors + 4 * _FLUSHED
 
     @property
     def is_sharp(self):
-        """Whether most of it is pinned down to a hundredth of its typical size."""
+        """Whether most of it is pinned down to a hundredth of its typical size, or to 1e-5 if it cancels to zero."""
         sizes = np.abs(np.nan_to_num(self.values.astype(float), posinf=0, neginf=0))
-        return not sizes.size or np.mean(self.errors <= 0.01 * sizes.mean()) > 0.5
+        cancels = (sizes <= self.errors) & (self.errors < 1e-5)
+        return not sizes.size or np.mean((self.errors <= 0.01 * sizes.mean()) | cancels) > 0.5
 
 
-def expected(definitions, given, sizes, coarse):
-    """Every buffer after they have run. A product with a `coarse` weight may round its other factor so much."""
-    known = dict(given)
+@dataclass(frozen=True)
+class InOrder(Compute):
+    """Its points may share a place, which they update in turn."""
+
+    combine: Op | None
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A meaning in NumPy: from a `Bounded` for each source, that of the output."""
+
+    output: Buffer
+    sources: tuple[Buffer, ...]
+    function: Callable
+
+
+def expected(definitions, given, sizes, seen_by=None, machine=None):
+    """Every buffer after they have run. A product with a buffer in `seen_by` sees that function of its other factor."""
+    known, machine = dict(given), machine or Bounding
     with np.errstate(all="ignore"):
         for definition in definitions:
-            output, box = definition.output, _extents(definition.shape, sizes)
+            output = definition.output
+            if isinstance(definition, Reference):
+                known[output] = definition.function(*(known[source] for source in definition.sources))
+                continue
             if output not in known:
-                known[output] = Bounded.exact(np.zeros(_extents(output.shape, sizes), output.dtype.numpy))
-            if count := int(np.prod(box)):
-                points = dict(zip(definition.axes, np.indices(box).reshape(len(box), count), strict=True))
-                machine = _Bounding(_loosened(known, definition, coarse), sizes | points, count)
-                where, _ = machine.elements(definition.place, is_write=True)
-                values, errors = machine.bounded(definition.value)
-                known[output] = result = Bounded(known[output].values.copy(), known[output].errors.copy())
-                result.values[where], result.errors[where] = (values, errors) if where else (values[0], errors[0])
-            if output.format:
-                known[output] = _rounded(known[output], output.format)
+                dtype = float if machine.is_wide and output.dtype.is_float else output.dtype.numpy
+                known[output] = Bounded.exact(np.zeros(_extents(output.shape, sizes), dtype))
+            points, count = _points(definition, sizes)
+            if count:
+                lanes = machine(_as_seen(known, definition, seen_by or {}), sizes | points, count)
+                known[output] = _stored(known[output], definition, lanes)
+            if output.format and not machine.is_wide:
+                known[output] = rounded(known[output], output.format)
     return known
+
+
+def _points(definition, sizes):
+    """In order. An extent may depend on the axes before it."""
+    points, count = {}, 1
+    for axis, extent in definition.domain.items():
+        owners, points[axis] = _spread(np.broadcast_to(evaluate(extent, sizes | points), count))
+        points, count = {var: at if var is axis else at[owners] for var, at in points.items()}, len(owners)
+    return points, count
+
+
+def _spread(counts):
+    """For each of so many steps of each lane: its lane, and its number there."""
+    owners = np.repeat(np.arange(len(counts)), counts := np.maximum(counts, 0))
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _stored(before, definition, lanes):
+    (where, active), result = (
+        lanes.elements(definition.place, is_write=True),
+        Bounded(before.values.copy(), before.errors.copy()),
+    )
+    values, errors = (part[np.broadcast_to(active, lanes.count)] for part in lanes.bounded(definition.value))
+    flat, _ = np.broadcast_arrays(np.ravel_multi_index(where, result.values.shape) if where else 0, values)
+    all_values, all_errors = result.values.reshape(-1), result.errors.reshape(-1)
+    if (combine := getattr(definition, "combine", None)) is None:
+        all_values[flat], all_errors[flat] = values, errors
+        return result
+    sizes = np.nan_to_num(np.abs(all_values.astype(float)), posinf=0)
+    np.add.at(sizes, flat, np.nan_to_num(np.abs(values.astype(float)), posinf=0))
+    _CHOICES.get(combine, BINARY[combine]).at(all_values, flat, values)
+    np.add.at(all_errors, flat, errors)
+    if combine is Op.ADD and definition.output.dtype.is_float:
+        all_errors += _sum_ulps(np.bincount(flat, minlength=len(sizes))) * _rounding(sizes)
+    return result
 
 
 def _extents(shape, sizes):
     return tuple(evaluate(extent, sizes).item() for extent in shape)
 
 
-def _loosened(known, definition, coarse):
+def _as_seen(known, definition, seen_by):
     read = {load.buffer for load in loads(definition.value)}
-    if not (step := max((coarse.get(buffer, 0) for buffer in read), default=0)):
-        return known
-
-    def loose(x):
-        return Bounded(x.values, x.errors + step * _finite(np.abs(x.values.astype(float)) + x.errors).max(initial=0))
-
-    return known | {buffer: loose(known[buffer]) for buffer in read - coarse.keys()}
+    changes = (seen_by[buffer] for buffer in read if buffer in seen_by)
+    return known | {buffer: change(known[buffer]) for change in changes for buffer in read - seen_by.keys()}
 
 
-class _Bounding(Machine):
+class Bounding(Machine):
     """Each lane is one point of an operation's box."""
+
+    is_wide = False  # Whether every float is an f64.
 
     def __init__(self, known, variables, count):
         super().__init__({buffer: each.values for buffer, each in known.items()} | variables)
@@ -136,13 +195,15 @@ class _Bounding(Machine):
     def of_floats(self, op, a, b, value):
         x, y, slack = self.value(a).astype(float), self.value(b).astype(float), self.error(a) + self.error(b)
         if op.compares:
-            return _unless(((slack == 0) | ~(np.abs(x - y) <= slack)) & np.isfinite(slack))
+            is_copy = (x == y) & (np.frexp(x)[0] * 2**16 % 1 != 0)  # So many bits do not agree by chance.
+            return _unless(((slack == 0) | is_copy | ~(np.abs(x - y) <= slack)) & np.isfinite(slack))
         moved = self.moved(BINARY[op], a, b)
+        rounds = (slack != 0) | ~(_is_small_integer(x) & _is_small_integer(y)) | (op is Op.DIV)
         if op in (Op.ADD, Op.SUB):  # By the terms, since a shift may be added to another first.
-            return moved + _rounding(x, moved) + _rounding(y)
+            return moved + np.where(rounds, _rounding(x, moved) + _rounding(y), 0)
         if op is Op.DIV:
             moved = moved + _unless(np.abs(y) > self.error(b))  # Even the sign of a zero would show.
-        return moved if op in _CHOICES else moved + 2 * _rounding(value, moved)
+        return moved if op in _CHOICES else moved + np.where(rounds, 2 * _rounding(value, moved), 0)
 
     def moved(self, function, *operands):
         """How far the operands' errors can move a function that is monotonic in each."""
@@ -156,14 +217,14 @@ class _Bounding(Machine):
     def reduced(self, reduction):
         """All its terms at once, as further lanes."""
         counts = np.maximum(np.broadcast_to(self.value(reduction.extent), self.count), 0)
-        owners = np.repeat(np.arange(self.count), counts)
+        owners, steps = _spread(counts)
         total = np.repeat(self.value(identity(reduction.op, reduction.dtype)), self.count)
         if not len(owners):
             self.errors[reduction] = np.zeros(1)
             return total
         variables = {var: at[owners] if np.size(at) > 1 else at for var, at in self.variables.items()}
-        variables[reduction.axis] = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        terms, errors = _Bounding(self.arrays, variables, len(owners)).bounded(reduction.body)
+        variables[reduction.axis] = steps
+        terms, errors = type(self)(self.arrays, variables, len(owners)).bounded(reduction.body)
 
         def summed(x):
             return np.bincount(owners, x, self.count)
@@ -173,7 +234,8 @@ class _Bounding(Machine):
             bound = _unless(summed(errors) == 0)
         elif reduction.op is Op.ADD:
             total = summed(terms).astype(total.dtype)
-            bound = summed(errors) + (counts + 4) * ULP * summed(np.abs(terms) + errors)
+            size, rounds = summed(np.abs(terms) + errors), summed((errors != 0) | ~_is_small_integer(terms)) > 0
+            bound = summed(errors) + np.where(rounds | (size > 2**23), _sum_ulps(counts) * ULP * size, 0)
         else:
             _CHOICES[reduction.op].at(total, owners, terms)
             np.maximum.at(bound := np.zeros(self.count), owners, errors)
@@ -182,7 +244,17 @@ class _Bounding(Machine):
         return total
 
 
-def _rounded(x, format):
+def _is_small_integer(x):
+    """Sums and products of a few are exact."""
+    return (np.abs(x) < 2**11) & (x % 1 == 0)
+
+
+def _sum_ulps(counts):
+    """Roundings seldom all fall one way, so they grow as the root of a long sum's length (Higham and Mary, 2019)."""
+    return np.minimum(counts, 4 * np.sqrt(counts)) + 4
+
+
+def rounded(x, format):
     """Activations in a format. One that is nearly halfway between two codes may get either."""
     if format in (F32, TF32) or not x.values.size:
         return Bounded(x.values, x.errors + (format == TF32) * 2**-10 * np.abs(np.nan_to_num(x.values)))
@@ -193,6 +265,8 @@ def _rounded(x, format):
         errors = np.maximum(_distance(low, middle), _distance(high, middle)) + _unless(np.isfinite(x.errors))
         return Bounded(x.values.astype(format.element.numpy).astype(f32.numpy), errors)
 
+    if isinstance(format.element, Int) and format.element.bits < 8:  # Those of activations are symmetric about zero.
+        format = replace(format, element=Table(range(1 - (half := 1 << format.element.bits - 1), half)))
     is_usable = (np.abs(x.values) + x.errors < 1e20).all(axis=1, keepdims=True)
     values, errors = np.where(is_usable, x.values, 0), np.where(is_usable, x.errors, 0)
     encoded, starts = encode(values, format, "nearest"), np.arange(0, values.shape[1], format.block(values.shape)[1])
@@ -217,7 +291,7 @@ def _rounded(x, format):
 
 def _rounding(value, error=0):
     size = np.abs(value.astype(float))
-    return np.where(np.isfinite(size), ULP * (size + error) + _FLUSHED, 0) + _unless(~(size > 1e36) | np.isinf(size))
+    return np.where(np.isfinite(size), ULP * (size + error) + _FLUSHED * (size + error > 0), 0) + _unless(~(size > 1e36) | np.isinf(size))
 
 
 def _distance(a, b):

@@ -1,5 +1,6 @@
 """Attention over a paged cache. It has no definition of its own, so the oracle gets dense attention over its pages."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -34,8 +35,8 @@ def paged_attention(c, x):
         _fill(c, each)
     batch, window = _batch(c, tokens, sequences, pages, slots), c.random.choice([None, None, 1, 7, 64, 100, 300])
     y = cache.attention(c.graph, q, held, batch, window=window)
-    c.meanings[y] = _as_dense(q, held, batch, window)
-    return y
+    *steps, last = _as_dense(q, held, batch, window)
+    return c.mean(-1, *steps, replace(last, place=y[last.axes]))
 
 
 def _fill(c, pages):

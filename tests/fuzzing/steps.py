@@ -19,7 +19,8 @@ from tests.fuzzing.formats import random_format
 TYPES = (f32, f32, f32, f32, f16, bf16, f64, i8, u8, i16, i32, i64, boolean)
 
 _OF_A_FLOAT = (
-    *(f.silu, f.gelu, f.gelu_tanh, f.tanh, f.sigmoid, f.fabs, f.floor, f.round_even, f.sin, f.sqrt, operator.neg),
+    *(f.silu, f.gelu, f.gelu_tanh, f.tanh, f.sigmoid, f.fabs, f.floor, f.round_even, f.sin, operator.neg),
+    lambda x: f.sqrt(select(x < -2.5, x, f.fabs(x))),  # A NaN in each row would hide any error in a sum.
     lambda x: maximum(x, 0),
     lambda x: f.nan_minimum(f.nan_maximum(x, -1), 0.5),
     lambda x: x * 0.5 + 1,
@@ -56,11 +57,11 @@ def is_static(*extents):
     return all(isinstance(extent, Const) for extent in extents)
 
 
-def _computable(x):
+def computable(x):
     return x.cast(f32) if x.dtype in (f16, bf16) else x
 
 
-def _axis(c, x):
+def any_axis(c, x):
     need(x.shape)
     return c.random.randrange(len(x.shape))
 
@@ -75,7 +76,7 @@ def unary(c, x):
 def cast(c, x):
     dtype = c.random.choice(TYPES)
     scale = 3 if x.dtype.is_float and dtype.is_integer else 1
-    return nn.elementwise(c.graph, "cast", lambda v: (v if scale == 1 else _computable(v) * scale).cast(dtype), x)
+    return nn.elementwise(c.graph, "cast", lambda v: (v if scale == 1 else computable(v) * scale).cast(dtype), x)
 
 
 def _partner(c, x, dtype=None):
@@ -91,7 +92,7 @@ def pairwise(c, x):
     op, order = c.random.choice(choices), c.random.choice([1, 1, -1])
 
     def element(a, b):
-        result = binary(op, *(_computable(a), _computable(b.cast(a.dtype)))[::order])
+        result = binary(op, *(computable(a), computable(b.cast(a.dtype)))[::order])
         return result if op.compares else result.cast(a.dtype)
 
     return arrays.broadcast(c.graph, "pair", x.shape, element, x, _partner(c, x))
@@ -117,7 +118,7 @@ def triangle(c, x):
 
 def band(c, x):
     """A constant outside a box, which may be empty or reach past the ends."""
-    limits = {_axis(c, x): (c.random.randint(-1, 6), c.random.randint(-1, 4)) for _ in range(c.random.randint(1, 2))}
+    limits = {any_axis(c, x): (c.random.randint(-1, 6), c.random.randint(-1, 4)) for _ in range(c.random.randint(1, 2))}
     is_from_end, fill = c.chance(0.6), c.random.choice([0, 1])
 
     def element(*i):
@@ -144,14 +145,14 @@ def count(c, x):
     need(x.shape and x.dtype != boolean)
 
     def element(*i):
-        return (_computable(x[i]) + (_index(c, i) % 7).cast(_computable(x[i]).dtype)).cast(x.dtype)
+        return (computable(x[i]) + (_index(c, i) % 7).cast(computable(x[i]).dtype)).cast(x.dtype)
 
     return c.graph.compute("counted", x.shape, element)
 
 
 def scramble(c, x):
     """An index that is wrapped, clamped or masked into bounds."""
-    axis, way = _axis(c, x), c.random.randrange(3)
+    axis, way = any_axis(c, x), c.random.randrange(3)
     need(c.least(x.shape[axis]))
 
     def element(*i):
@@ -164,7 +165,7 @@ def scramble(c, x):
 
 def rescale(c, x):
     """As batch norm does."""
-    shape = [x.shape[axis := _axis(c, x)], *[1] * (len(x.shape) - 1 - axis)]
+    shape = [x.shape[axis := any_axis(c, x)], *[1] * (len(x.shape) - 1 - axis)]
     mean, gain, bias = (c.input(shape, is_constant=c.is_staged) for _ in range(3))
     return arrays.broadcast(
         c.graph, "scaled", x.shape, lambda v, m, g, b: (v.cast(f32) - m) * g + b, x, mean, gain, bias
@@ -172,18 +173,18 @@ def rescale(c, x):
 
 
 def reduction(c, x):
-    axes = {_axis(c, x) for _ in range(c.random.randint(1, 3))}
+    axes = {any_axis(c, x) for _ in range(c.random.randint(1, 3))}
     choices = (Op.ADD, Op.NAN_MAX, Op.NAN_MIN) if x.dtype.is_float else (Op.MUL, Op.AND, Op.OR, Op.XOR)
     op = c.random.choice((Op.ADD, Op.ADD, Op.MAX, Op.MIN, *choices))
-    y = arrays.reduce_axes(c.graph, "reduced", op, x.shape, axes, lambda *i: _computable(x[i]))
+    y = arrays.reduce_axes(c.graph, "reduced", op, x.shape, axes, lambda *i: computable(x[i]))
     if c.chance(0.6):
         return y
-    return c.graph.compute("spread", x.shape, lambda *i: maximum(_computable(x[i]), y[arrays.without(i, axes)]))
+    return c.graph.compute("spread", x.shape, lambda *i: maximum(computable(x[i]), y[arrays.without(i, axes)]))
 
 
 def statistics(c, x):
     """Reductions inside one definition: side by side, nested, and repeated by the loops around them."""
-    axis, other, is_nested = _axis(c, x), _axis(c, x), c.chance(0.4)
+    axis, other, is_nested = any_axis(c, x), any_axis(c, x), c.chance(0.4)
     need(c.most(*x.shape, x.shape[axis], x.shape[other] if is_nested else 1) < 200_000)
 
     def along(op, axis, i, term=lambda i: x[i].cast(f32)):
@@ -199,17 +200,17 @@ def statistics(c, x):
 
 
 def running_sum(c, x):
-    axis = _axis(c, x)
+    axis = any_axis(c, x)
     need(c.most(*x.shape, x.shape[axis]) < 100_000)
 
     def element(*i):
-        return reduce(Op.ADD, i[axis] + 1, lambda r: _computable(x[arrays.replaced(i, axis, r)]))
+        return reduce(Op.ADD, i[axis] + 1, lambda r: computable(x[arrays.replaced(i, axis, r)]))
 
     return c.graph.compute("running", x.shape, element)
 
 
 def softmax(c, x):
-    g, axes = c.graph, {_axis(c, x) if c.chance(0.4) else len(x.shape) - 1}
+    g, axes = c.graph, {any_axis(c, x) if c.chance(0.4) else len(x.shape) - 1}
     need(x.shape)
     peaks = arrays.reduce_axes(g, "peaks", Op.NAN_MAX, x.shape, axes, lambda *i: x[i].cast(f32))
     weights = g.compute("weights", x.shape, lambda *i: f.exp(x[i].cast(f32) - peaks[arrays.without(i, axes)]))
@@ -225,14 +226,14 @@ def norm(c, x):
 
 
 def pool(c, x):
-    axis, taps, stride = _axis(c, x), c.random.randint(2, 4), c.random.randint(1, 3)
+    axis, taps, stride = any_axis(c, x), c.random.randint(2, 4), c.random.randint(1, 3)
     margin, op = c.random.randint(0, taps // 2), c.random.choice([Op.ADD, Op.NAN_MAX])
     need(x.dtype.is_float and c.least(x.shape[axis]) + 2 * margin >= taps)
     shape = arrays.replaced(x.shape, axis, simplify((x.shape[axis] + 2 * margin - taps) // stride + 1))
 
     def tap(i, r):
         point = arrays.replaced(i, axis, i[axis] * stride + r - margin)
-        return _computable(arrays.within(x, point, [axis], lift(0, x.dtype)))
+        return computable(arrays.within(x, point, [axis], lift(0, x.dtype)))
 
     return c.graph.compute("pooled", shape, lambda *i: reduce(op, taps, lambda r: tap(i, r)))
 
@@ -261,7 +262,7 @@ def permute(c, x):
 
 
 def cut(c, x):
-    axis, step = _axis(c, x), c.random.choice([1, 1, 2, 3])
+    axis, step = any_axis(c, x), c.random.choice([1, 1, 2, 3])
     first, last = (c.random.randint(0, c.least(x.shape[axis]) // 2) for _ in range(2))
     shape = arrays.replaced(x.shape, axis, simplify((x.shape[axis] - first - last + step - 1) // step))
     return c.graph.compute("cut", shape, lambda *i: x[arrays.replaced(i, axis, first + i[axis] * step)])
@@ -269,7 +270,7 @@ def cut(c, x):
 
 def reorder(c, x):
     """Reversed, rotated or repeated."""
-    axis, by = _axis(c, x), c.random.randint(2, 5)
+    axis, by = any_axis(c, x), c.random.randint(2, 5)
     n = x.shape[axis]
     choices = (
         (n, lambda i: n - 1 - i),
@@ -291,7 +292,7 @@ def expand(c, x):
 
 
 def pad(c, x):
-    margins = {_axis(c, x): c.random.choices([0, 0, 1, 1, 2, 3, 17, 150], k=2) for _ in range(2)}
+    margins = {any_axis(c, x): c.random.choices([0, 0, 1, 1, 2, 3, 17, 150], k=2) for _ in range(2)}
     shape = [simplify(extent + sum(margins.get(axis, ()))) for axis, extent in enumerate(x.shape)]
     fill = lift(c.random.choice([0, 0, 1]), x.dtype)
 
@@ -303,7 +304,7 @@ def pad(c, x):
 
 
 def concatenate(c, x):
-    axis = _axis(c, x)
+    axis = any_axis(c, x)
     parts = [x, x if c.chance(0.2) else c.input(arrays.replaced(x.shape, axis, c.extent(33)), x.dtype)]
     return arrays.concatenate(
         c.graph, c.random.sample(parts + parts[: c.chance(0.2)], 2) + parts[: c.chance(0.3)], axis
@@ -311,7 +312,7 @@ def concatenate(c, x):
 
 
 def gather(c, x):
-    axis = _axis(c, x)
+    axis = any_axis(c, x)
     need(c.least(x.shape[axis]))
     shape, is_whole = arrays.replaced(x.shape, axis, c.extent(40)), c.chance(0.3)
     indices = c.input(shape if is_whole else [shape[axis]], c.random.choice([i64, i32]), False, limit=x.shape[axis])
@@ -333,7 +334,7 @@ def embed(c, x):
 
 def update(c, x):
     """Writes x into part of an array of the caller's, which is read before and after."""
-    axis = _axis(c, x)
+    axis = any_axis(c, x)
     state = c.input(arrays.replaced(x.shape, axis, x.shape[axis] + c.random.randint(0, 3)), x.dtype, False, False)
     before = nn.elementwise(c.graph, "before", lambda value: value, state)
     slots = c.input([x.shape[axis]], i64, False, False, limit=state.shape[axis], are_distinct=True)
@@ -343,7 +344,7 @@ def update(c, x):
         return state[arrays.replaced(i, axis, slots[i[axis]]) if is_indexed else i]
 
     c.graph.update(scatter(x.shape, place, lambda *i: x[i]))
-    return nn.elementwise(c.graph, "after", lambda a, b: _computable(a) * _computable(b), state, before)
+    return nn.elementwise(c.graph, "after", lambda a, b: computable(a) * computable(b), state, before)
 
 
 def overwrite(c, x):

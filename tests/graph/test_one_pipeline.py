@@ -63,6 +63,7 @@ def compare(kernels, run, explain, export):
             "rule",
             "custom",
             "driver",
+            "binder",
             "worker",
             "member",
             "team_driver",

@@ -476,18 +476,20 @@ def test_the_public_surface_of_the_language():
 
     steps = "block bind fission fuse lift parallel pipeline reorder replace split stage tile unroll vectorize"
     assert " ".join(sorted(lang.__all__)) == (
-        "Layout Procedure Schedule Tile arange barrier bf16 boolean ceil ceil_div compute cos dot empty erf exp f16 "
-        "f32 f64 floor full function i16 i32 i64 i8 instruction kernel load log max maximum min minimum parallel "
-        "program_id registers repeat round shared sin size spatial sqrt store sum tanh threads u16 u32 u8 unrolled "
-        "where zeros"
+        "Layout Procedure Schedule Tile arange atomic_add atomic_cas atomic_exchange atomic_max atomic_min barrier "
+        "bf16 boolean ceil ceil_div compute cos dot empty erf exp exp2 f16 f32 f64 f8e4m3 f8e5m2 floor full function "
+        "i16 i32 i64 i8 instruction kernel load log log2 max maximum min minimum parallel popcount program_id random "
+        "random_bits random_normal registers repeat round rsqrt scan shared shuffle sin size sort spatial sqrt store "
+        "sum tanh threads u16 u32 u8 unrolled where zeros"
     )
     assert public(lang.Layout) == "on repeat shape spatial workers"
     assert (
         public(lang.Tile)
-        == "T convert dtype flatten map max mean min ndim pad reshape shape size sum swapaxes transpose var"
+        == "T argmax argmin argsort bitcast convert cumsum dtype flatten map max mean min ndim pad reshape shape size "
+        "sum swapaxes transpose var"
     )
     assert public(lang.Procedure).split() == sorted(f"{steps} apply emit interpret loops schedule".split())
     assert public(lang.Schedule).split() == sorted(
         f"{steps} automatic convolution edited from_json hbl mip to_json".split()
     )
-    assert public(scale) == public(gather_and_convolve) == "interpret procedure"
+    assert {public(scale), public(gather_and_convolve)} == {"backward interpret procedure", "interpret procedure"}

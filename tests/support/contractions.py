@@ -9,7 +9,7 @@ from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import Encoded, decode
 from bitlathe.formats.names import activation_format, weight_format
-from bitlathe.frontends.einsum import einsum_graph, signature
+from bitlathe.frontends.einsum_graph import einsum_graph, signature
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.graph.fusion.grouping import form_groups
 from bitlathe.graph.graph import Graph

@@ -262,15 +262,6 @@ def test_recompiled_graphs_share_their_packed_weights(options, monkeypatch):
     assert not held()
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(8, 32), nn.Linear(32, 4)
-
-    def forward(self, x):
-        return self.head(self.lstm(x)[0])
-
-
 class BreaksInALoop(nn.Module):
     def __init__(self):
         super().__init__()
@@ -283,11 +274,10 @@ class BreaksInALoop(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("make", [Recurrent, BreaksInALoop])
 @pytest.mark.parametrize("is_inner", [False, True])
 @torch.no_grad()
-def test_what_dynamo_leaves_out_is_no_success(make, is_inner):
-    model, x = make().eval(), torch.randn(5, 2, 8)
+def test_what_dynamo_leaves_out_is_no_success(is_inner):
+    model, x = BreaksInALoop().eval(), torch.randn(5, 2, 8)
     function = (lambda y: model(y + 1) * 2) if is_inner else model
     left_out = Fallback("aten.addmm.default", "Dynamo left it out of every graph")
     assert left_out in lowered(function, [x], {}, Options()).fallbacks

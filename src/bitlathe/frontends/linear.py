@@ -16,10 +16,10 @@ from bitlathe.formats.codec import Array
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import activation_format
 from bitlathe.frontends.arrays import NATIVE_TYPES, type_name
+from bitlathe.frontends.joining import joining
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.repeats import remember, repeated
 from bitlathe.frontends.trace import StandIn, stand_in_among
-from bitlathe.frontends.under_torch import joining
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from bitlathe.errors import BitlatheError, ShapeError
-from bitlathe.frontends.einsum import einsum
+from bitlathe.frontends.einsum_graph import traced_einsum
 from bitlathe.frontends.kernels import moves, numbers
 from bitlathe.frontends.kernels.ndarray import NDArray
 from bitlathe.frontends.kernels.tile import Tile, as_items, as_key
@@ -127,7 +127,7 @@ class Traced(StandIn, NDArray):
         if isinstance(a, Weight) or isinstance(b, Weight):
             self._refuse("`@` with a quantised weight")
         row, column = ("i" if np.ndim(a) > 1 else ""), ("j" if np.ndim(b) > 1 else "")
-        return einsum(f"...{row}k,...k{column}->...{row}{column}", a, b)
+        return traced_einsum(self, f"...{row}k,...k{column}->...{row}{column}", (a, b))
 
     def _concatenate(self, parts: Sequence[Any], axis: int | None = 0) -> "Traced":
         if axis is None:
@@ -143,7 +143,7 @@ class Traced(StandIn, NDArray):
 
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = NDArray._functions | {
         np.concatenate: _concatenate,
-        np.einsum: lambda _, subscripts, *operands, optimize=None: einsum(subscripts, *operands),
+        np.einsum: lambda self, subscripts, *operands, optimize=None: traced_einsum(self, subscripts, operands),
     }
 
 

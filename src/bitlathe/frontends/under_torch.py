@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
-from types import CodeType
 from typing import Any, Final, NamedTuple, ParamSpec, TypeVar
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -17,7 +16,6 @@ R = TypeVar("R")
 
 ENTRIES: Final[dict[str, "Entry"]] = {}
 KNOWN: Final = WeakValueDictionary[str, Any]()
-_WRAPPERS: Final[set[CodeType]] = set()
 
 
 def opaque(function: Callable[P, R]) -> Callable[P, R]:
@@ -49,72 +47,9 @@ def known(value: object) -> str:
     return key
 
 
-def joining(
-    repeat: Callable[..., Any] | None = None, writes: bool = False, takes_any_rows: bool = False
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Like `opaque`, but the call is an operator if Dynamo is tracing it or it needs gradients, and it can be recorded.
-
-    `repeat` is tried first, with the same arguments, and gives None unless it has made the call in a quicker way.
-    """
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        ENTRIES[key := function.__qualname__] = Entry(function, writes, takes_any_rows)
-
-        @opaque
-        @wraps(function)
-        def apart(*args: P.args, **kwargs: P.kwargs) -> Any:
-            return _operators().with_gradients(key, args, kwargs) if _needs_gradients() else function(*args, **kwargs)
-
-        @wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if (state := _dynamo_state()) == "tracing":
-                from bitlathe.frontends.dynamo import joined
-
-                if (results := joined(key, args, kwargs)) is not None:
-                    return results[0]
-            elif repeat and not state and (result := repeat(*args, **kwargs)) is not None:
-                return result
-            return apart(*args, **kwargs)
-
-        _WRAPPERS.add(call.__code__)  # type: ignore[attr-defined]
-        return call
-
-    return decorate
-
-
-def _dynamo_state() -> str:
-    """Whether Dynamo is "tracing" the caller's caller, or "watching" for frames to trace. It runs this as it traces."""
-    if "torch._dynamo" not in sys.modules:
-        return ""
-    tracers, callback, skip_code = _dynamo_parts()
-    if tracer := vars(tracers).get("current_tx"):
-        for code in _WRAPPERS:  # After a break, it would compile the wrapper by itself, again for each function.
-            skip_code(code)
-        return "watching" if tracer.f_code in _WRAPPERS else "tracing"
-    return "watching" if callback() else ""
-
-
-@cache
-def _dynamo_parts() -> tuple[Any, Callable[[], Any], Callable[[CodeType], None]]:
-    from torch._C._dynamo.eval_frame import get_eval_frame_callback
-    from torch._dynamo.eval_frame import skip_code
-    from torch._dynamo.symbolic_convert import tls
-
-    return tls, get_eval_frame_callback, skip_code
-
-
-_dynamo_state._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _needs_gradients() -> bool:
+def needs_gradients() -> bool:
+    """Within an opaque call, whether an argument does."""
     return "torch" in sys.modules and _autograd().needs_gradients()
-
-
-@cache
-def _operators() -> Any:
-    from bitlathe.frontends import operators
-
-    return operators
 
 
 def noting_reads() -> AbstractContextManager[Any]:

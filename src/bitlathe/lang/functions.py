@@ -11,7 +11,8 @@ import numpy as np
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import is_array, type_name
-from bitlathe.frontends.einsum import Signature
+from bitlathe.frontends.einsum_graph import Signature
+from bitlathe.frontends.joining import joining
 from bitlathe.frontends.kernels.specialisations import Origin, Specialisations
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.placement import Placement
@@ -19,7 +20,7 @@ from bitlathe.frontends.recording import results_of, trace_for
 from bitlathe.frontends.runnable import Runnable
 from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing, wants_interpreter
 from bitlathe.frontends.traced import Traced
-from bitlathe.frontends.under_torch import joining, known, opaque
+from bitlathe.frontends.under_torch import known, opaque
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.ops import nn

@@ -13,6 +13,7 @@ import numpy as np
 from bitlathe.errors import BitlatheError, KernelError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import is_array, type_name
+from bitlathe.frontends.joining import joining
 from bitlathe.frontends.kernels.checks import check
 from bitlathe.frontends.kernels.reader import read
 from bitlathe.frontends.kernels.scatters import with_ordered_updates
@@ -25,7 +26,7 @@ from bitlathe.frontends.kernels.writer import Writer, is_writing
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.trace import StandIn, wants_interpreter
 from bitlathe.frontends.traced import Traced
-from bitlathe.frontends.under_torch import joining, known, opaque
+from bitlathe.frontends.under_torch import known, opaque
 from bitlathe.frontends.weight import Weight
 from bitlathe.ir.builder import counter, nested
 from bitlathe.ir.expr import Buffer, Expr, Size, lift
@@ -45,9 +46,7 @@ def kernel(function: Callable[..., Any]) -> "Kernel":
     if not isinstance(function, FunctionType):
         raise BitlatheError(f"a {type(function).__name__} cannot be a kernel. Put @lang.kernel directly over a `def`.")
     syntax_of(function.__code__)
-    whole = Kernel(_Definition(function), ())
-    update_wrapper(whole, function, updated=())
-    return whole
+    return Kernel(_Definition(function), ())
 
 
 def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[[Callable[..., Any]], Instruction]:
@@ -76,7 +75,8 @@ class Kernel:
 
     def __init__(self, definition: "_Definition", grid: tuple[int, ...]) -> None:
         self._definition, self._grid = definition, grid
-        self._key, self.__wrapped__ = definition.key, definition.function
+        self._key = definition.key
+        update_wrapper(self, definition.function, updated=())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and (self._definition, self._grid) == (other._definition, other._grid)

@@ -102,7 +102,7 @@ def _updated(module: GraphModule) -> dict[Node, Node]:
     """The input that AOTAutograd copies each of some outputs to."""
     arguments = {node.meta.get("desc"): node for node in module.graph.find_nodes(op="placeholder")}
     end = module.graph.output_node()
-    pairs = zip(end.args[0], end.meta["desc"], strict=True)
+    pairs = zip(end.args[0], end.meta.get("desc", ()), strict=False)  # Recomputing random numbers loses these.
     mutations = {node: origin.mutated_input for node, origin in pairs if isinstance(origin, InputMutationAOTOutput)}
     return {node: arguments[origin] for node, origin in mutations.items() if origin in arguments}
 

@@ -19,7 +19,6 @@ _CHEAP_OPERATIONS: Final = 4  # A prologue of no more than these is worth repeat
 
 
 def fuse_into_kernels(graph: Graph) -> Graph:
-    """A traced function writes no value twice, so a value can be computed later, or sooner, than it was written."""
     for call in [operation for operation in graph.operations if isinstance(operation, KernelCall)]:
         while step := not call.is_laid_out and _next_fusion(graph, call):
             absorbed, fused = step
@@ -35,6 +34,11 @@ def _next_fusion(graph: Graph, call: KernelCall) -> tuple[Compute, KernelCall] |
     unready = {buffer for operation in graph.operations[position:] for buffer in operation.writes}
     for each in filter(_is_plain, graph.computes):
         if len(writers[each.output]) > 1:
+            continue
+        # It moves to the call's place, so it must not pass a write to what it reads, or a read of what it writes.
+        (own,) = writers[each.output]
+        is_stale = any(own < at <= position for source in each.reads for at in writers[source])
+        if is_stale or any(each.output in passed.reads for passed in graph.operations[position : own + 1]):
             continue
         is_prologue = readers[each.output] == [call] and each.output in graph.temporaries
         if is_prologue and (operations(each.value) <= _CHEAP_OPERATIONS or _reads_once(call, each.output)):
