@@ -33,6 +33,10 @@ from bitlathe.formats.names import activation_format, cache_format, parse_format
 from bitlathe.frontends.expressions.graph import expression_graph
 from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.frontends.subscripts import parse_equation
+from bitlathe.llm.chat.calls import _FORMATS, GENERIC
+from bitlathe.llm.chat.reasoning import Thinking
+from bitlathe.llm.chat.replies import ReplyForm, ReplyReader
+from bitlathe.llm.chat.tools import Tools
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from bitlathe.llm.server.bodies import parse_body
@@ -214,6 +218,7 @@ FORMATS = [
     "Q4_K",
     "mxfp4",
     "f16",
+    "trits_g128_h8",
 ]
 
 
@@ -240,7 +245,15 @@ def format_declarations(folder):
         "group": [2, 16],
         "scale": {"element": "uint5", "group": 3, "scale": "f16"},
     }
-    samples = [own, *(to_json(weight_format(name)) for name in (*FORMATS, "nvfp4"))]
+    hashed = bl.Function(lambda code: (code * 37 >> 1 & 63) - 32, bits=4)
+    elements = (
+        *(bl.Radix([-1, 0, 1]), bl.Tables([[-3, 1], [-1, 3]]), bl.Codebook([[1, 1], [1, 3]], signs="each")),
+        *(bl.Trellis([-3, 2, -1, 4], bits=1), bl.Trellis(hashed, bits=2), hashed),
+    )
+    declared = [to_json(bl.Format(element, 32, rotation=8)) for element in elements]
+    for declaration in declared:  # As one is written by hand. A digest would refuse every change.
+        declaration["element"].pop("digest", None)
+    samples = [own, *declared, *(to_json(weight_format(name)) for name in (*FORMATS, "nvfp4"))]
 
     def read(content):
         (folder / "format.json").write_bytes(content)
@@ -258,6 +271,34 @@ def weight_mixtures(folder):
             options.precision_of(choice, None, None).check_patterns(small.TENSORS)
 
     return lambda rng: mutated_text(rng, samples), read
+
+
+@parser(2000)
+def tool_calls(folder):
+    """A reply that holds no call counts as refused. It must read the same whole and in pieces."""
+    properties = {"a": {"type": "string"}, "b": {"anyOf": [{"type": "number"}, {"type": "string"}]}}
+    tools = Tools.of([{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}])
+    calls = [{"name": "f", "arguments": {"a": "x 'y'\n", "b": 1.5e30, "c": [True, {"d": None}]}}] * 2
+    formats = [GENERIC, *_FORMATS.values()]
+
+    def make(rng):
+        format = rng.choice(formats)
+        text = "<think>a</think> b " + format.write(calls[: 1 + (format.separator is not None)])
+        return format, mutated_text(rng, [text, text.replace("e+30", "e+300")]), rng.randint(1, 9)
+
+    def parts(format, pieces):
+        reader = ReplyReader(ReplyForm(Thinking.POSSIBLE, tools=tools, calls=format))
+        thoughts, answers, found = zip(*(reader.add(piece, not piece) for piece in (*pieces, "")), strict=True)
+        return "".join(thoughts), "".join(answers), found[-1]
+
+    def read(case):
+        format, text, step = case
+        whole = parts(format, filter(None, [text]))
+        assert parts(format, (text[at : at + step] for at in range(0, len(text), step))) == whole
+        if not json.loads(json.dumps([call.arguments for call in whole[2]], allow_nan=False)):
+            raise bl.BitlatheError("no call")
+
+    return make, read
 
 
 @parser(1000)

@@ -31,7 +31,9 @@ def check(case):
     with guarding(guards) if case.guard else nullcontext():
         call = _compiled(case, weights, guards)
         for has_specials, sizes in product((False, True)[: 1 + case.has_specials], case.calls):
-            arrays = {b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format}
+            arrays = {
+                b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format
+            }
             given |= {b: Bounded.exact(array) for b, array in arrays.items()}
             if case.derived and (error := derivation_error(case, given, sizes, numbers)) > 1e-4:
                 raise WrongResult(f"the gradient is {error:.2g} from central differences")

@@ -73,9 +73,11 @@ def derivation_error(c, given, sizes, numbers):
     point |= {x: Bounded.exact(numbers.standard_normal(point[x].values.shape) * c.inputs[x].scale) for x in gradients}
     direction = {x: numbers.standard_normal(point[x].values.shape) for x in gradients}
 
+    seed = point[slopes].values if slopes in point else 1  # No gradient may need it.
+
     def moved(step):
         shifted = {x: Bounded.exact(point[x].values + step * direction[x]) for x in gradients}
-        return expected(forward, point | shifted, sizes, machine=_InDoubles)[y].values * point[slopes].values
+        return expected(forward, point | shifted, sizes, machine=_InDoubles)[y].values * seed
 
     with np.errstate(all="ignore"):
         low, middle, high = map(moved, (-_STEP, 0, _STEP))

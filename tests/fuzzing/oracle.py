@@ -291,7 +291,9 @@ def rounded(x, format):
 
 def _rounding(value, error=0):
     size = np.abs(value.astype(float))
-    return np.where(np.isfinite(size), ULP * (size + error) + _FLUSHED * (size + error > 0), 0) + _unless(~(size > 1e36) | np.isinf(size))
+    return np.where(np.isfinite(size), ULP * (size + error) + _FLUSHED * (size + error > 0), 0) + _unless(
+        ~(size > 1e36) | np.isinf(size)
+    )
 
 
 def _distance(a, b):

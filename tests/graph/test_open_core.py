@@ -14,9 +14,10 @@ from bitlathe.formats.names import activation_format
 from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.graph import Graph
+from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import Builder, array
-from bitlathe.ir.compute import axes_of, reduce
+from bitlathe.ir.compute import axes_of, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, Var, lift
 from bitlathe.ir.layout import Axis, spatial
 from bitlathe.ir.operation import Operation
@@ -54,6 +55,20 @@ class RunningSum(Operation):
                 k.store(total, applied(self.term, self.axes, (row, column)), Op.ADD)
                 k.store(self.result[row, column], total)
         return k.block()
+
+
+@pytest.mark.parametrize("is_prologue", [True, False])
+def test_nothing_fuses_into_a_kernel_past_an_access_to_the_same_array(is_prologue):
+    g, k, x, y = Graph(), Builder(), array("x", f32, 8), array("y", f32, 8)
+    source = nn.elementwise(g, "doubled", lambda value: value * 2, x) if is_prologue else x
+    result = x if is_prologue else y
+    for i in k.serial(8):
+        k.store(result[i], source[7 - i])
+    (g.update if is_prologue else g.create)(KernelCall("reverse", k.block()))
+    if not is_prologue:
+        g.update(scatter([8], lambda i: x[i], lambda i: y[i] * 2))
+    compile_graph(g, "reverse", find_target(None)).program({x: (values := np.arange(8, dtype=np.float32))})
+    assert values.tolist() == [14, 12, 10, 8, 6, 4, 2, 0]
 
 
 @pytest.mark.parametrize("target", [None, MIDDLE])

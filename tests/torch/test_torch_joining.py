@@ -87,12 +87,13 @@ def test_a_function_brings_what_it_makes_and_the_weights_that_it_captures():
     assert_close(with_gradients(ours, x), expected, rtol=1e-4, atol=1e-3)
 
 
-def test_one_graph_serves_every_weight_and_number_of_rows(events):  # noqa: F811
-    run = compiled(lambda x, weight: bl.linear(x + 1, weight).relu(), dynamic=None)
+@pytest.mark.parametrize(("dynamic", "compiles"), [(None, 2), (True, 1)])
+def test_one_graph_serves_every_weight_and_number_of_rows(dynamic, compiles, events):  # noqa: F811
+    run = compiled(lambda x, weight: bl.linear(x + 1, weight).relu(), dynamic=dynamic)
     for rows in (3, 5, 9, 4):
         x, weight = torch.randn(2, rows, 32), bl.quantize(torch.randn(24, 32), "int4_g32")
         assert_close(run(x, weight), F.linear(x + 1, weight.dequantize()).relu(), rtol=1e-4, atol=1e-4)
-    assert events.count("compile") == 2
+    assert events.count("compile") == compiles
 
 
 def test_a_function_of_symbolic_sizes_runs_apart(events):  # noqa: F811
@@ -215,6 +216,7 @@ FUNCTIONS = {
         lambda x, y, _: lang.compute(x.shape, lambda *i: lang.where(x[i] > 0, lang.sqrt(x[i]), y[i])),
         lambda x, y, _: torch.where(x > 0, x.clamp_min(1e-30).sqrt(), y),
     ),
+    "empty": (lambda x, y, _: (x[1:1:2] * y[0]).sum(0) + y[1], lambda x, y, _: (x[1:1:2] * y[0]).sum(0) + y[1]),
     "kernel": (lambda x, y, _: (cube[5](x * y, z := lang.empty(x.shape)), z + x)[1], lambda x, y, _: (x * y) ** 3 + x),
 }
 

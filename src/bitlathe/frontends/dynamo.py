@@ -12,7 +12,7 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from bitlathe.frontends.kernels.specialisations import state_of
 from bitlathe.frontends.operators import applied, key_of, operand, recording_of
@@ -30,9 +30,10 @@ def joined(entry: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
     for key, value in (*enumerate(args), *kwargs.items()):
         if isinstance(value, torch.Tensor):
             tensors.append(value)
-            kinds.append(
-                (key, "tensor", value.dtype, tuple([int(n) if has_static_value(n) else None for n in value.shape]))
-            )
+            # A weight fixes all of a linear layer's sizes but its rows, so to fix them here costs no recompiling.
+            free = value.dim() - ENTRIES[entry].takes_any_rows
+            shape = [guard_scalar(n) if at >= free or has_static_value(n) else None for at, n in enumerate(value.shape)]
+            kinds.append((key, "tensor", value.dtype, tuple(shape)))
         elif isinstance(value, Weight):
             tensors.append(value._tensor)
             kinds.append((key, "weight", value._key))

@@ -12,11 +12,12 @@ from bitlathe.graph.fusion.renaming import inverse
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.kernel_call import KernelCall
 from bitlathe.graph.passes.reductions import over
-from bitlathe.ir.affine import Sum, is_size
+from bitlathe.ir.affine import Sum, bounds, is_size
 from bitlathe.ir.builder import Builder, nested, twin
 from bitlathe.ir.compute import Compute, compute, reductions_in
 from bitlathe.ir.derivatives import NoGradient, derivative, slope_type, times
 from bitlathe.ir.expr import Buffer, Expr, Load, Op, Reduce, Var, lift, maximum, minimum, select
+from bitlathe.ir.functions import where
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.stmt import LoopKind
@@ -144,7 +145,8 @@ def _gathered(loops: Loops, access: Load, value: Expr) -> Compute | None:
     inside = {var: maximum(minimum(known, loops[var] - 1), 0) for var, known in solved.items()}
     term, holds = simplify((substitute(value, inside), holds))
     rest = {var: twin(var) for var in loops if var not in solved}
-    term = term if holds is lift(1, boolean) else select(holds, term, 0)
+    if holds is not lift(1, boolean):  # An empty loop has no point to clamp to, so its loads need masks.
+        term = where(holds, term) if any(bounds(loops[var]).low < 1 for var in solved) else select(holds, term, 0)
     return replace(
         whole, value=_reduced(Op.ADD, {new: loops[old] for old, new in rest.items()}, substitute(term, rest))
     )

@@ -73,16 +73,18 @@ def instruction(*, llvm: str | None = None, ptx: str | None = None) -> Callable[
 class Kernel:
     """What `@kernel` returns. Called inside another kernel, it is written out in place, and may return a value."""
 
+    _key, _grid = "", tuple[int, ...]()  # Dynamo may hash a stand-in that was never initialised.
+
     def __init__(self, definition: "_Definition", grid: tuple[int, ...]) -> None:
         self._definition, self._grid = definition, grid
         self._key = definition.key
         update_wrapper(self, definition.function, updated=())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Kernel) and (self._definition, self._grid) == (other._definition, other._grid)
+        return isinstance(other, Kernel) and (self._key, self._grid) == (other._key, other._grid)
 
     def __hash__(self) -> int:
-        return hash((self._definition, self._grid))
+        return hash((self._key, self._grid))
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give the kernel a gradient, by a function that is traced as the body of a `@lang.function` is.

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -18,8 +19,8 @@ _LABELS: Final = {"title", "description", "default", "examples"}  # Keywords tha
 _OF_OBJECTS: Final = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 _CONSTANTS: Final = {"True": "true", "False": "false", "None": "null"}
 _TOKEN: Final = re.compile(
-    r"""\s*(?:(?P<sign>[][{}(),:=])|<\|"\|>(?P<raw>.*?)<\|"\|>|(?P<json>"(?:[^"\\]|\\.)*")|(?P<python>'(?:[^'\\]|\\.)*')"""
-    r"""|(?P<key>[^][{}(),:=<"']+?)(?=\s*[:=])|(?P<word>[\w.+-]+))""",
+    r"""\s*+(?:(?P<sign>[][{}(),:=])|<\|"\|>(?P<raw>.*?)<\|"\|>|(?P<json>"(?:[^"\\]|\\.)*")|(?P<python>'(?:[^'\\]|\\.)*')"""
+    r"""|(?P<key>[^][{}(),:=<"']++)(?=[:=])|(?P<word>[^][{}(),:=<"']++))""",
     re.DOTALL,
 )
 _PARAMETER: Final = re.compile(
@@ -40,18 +41,26 @@ def read_value(text: str, start: int) -> tuple[Any, int]:
                 closers.append("}" if piece == "{" else "]")
             case "sign" if piece in "]})" and closers:
                 piece = closers.pop()
-            case "raw" | "key":
+            case "raw":
                 piece = json.dumps(piece)
+            case "key":
+                piece = json.dumps(piece.rstrip())
             case "python":
                 with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
                     piece = json.dumps(ast.literal_eval(piece.replace("\n", r"\n")))
             case "sign" | "word":
-                piece = _CONSTANTS.get(piece, piece.replace("=", ":"))
+                piece = _CONSTANTS.get(piece.rstrip(), piece.replace("=", ":"))
         pieces.append(piece)
     try:
-        return json.loads(" ".join(pieces), strict=False, parse_constant=int), end  # `int` refuses NaN.
+        return json.loads(" ".join(pieces), strict=False, parse_constant=_finite, parse_float=_finite), end
     except RecursionError as error:
         raise ValueError("the value is too deep") from error
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("JSON has no such number")
+    return number
 
 
 @dataclass(frozen=True, slots=True)
