@@ -40,7 +40,7 @@ def compare_int4(target: str | None, threads: int, rounds: int) -> Results:
         narrow = bl.quantize(w, _INT4)
         sides: dict[str, Callable[[], Any]] = {
             OURS: partial(bl.linear, x, narrow, activations=_INT8, target=target),
-            "ONNX Runtime": _matmul_n_bits(x, w, threads),
+            "ONNX Runtime": matmul_n_bits(x, w, threads),
         }
         results[f"int4 {_label(shape)}"] = _rates(sides, x @ narrow.dequantize().T, 1e-2, shape, rounds)
     return results
@@ -131,7 +131,7 @@ def _mean(results: Results) -> dict[str, float]:
     return {side: geometric_mean(rates[side] for rates in results.values()) for side in (OURS, "OpenBLAS")}
 
 
-def _matmul_n_bits(x: Array, w: Array, threads: int) -> Callable[[], Any]:
+def matmul_n_bits(x: Array, w: Array, threads: int) -> Callable[[], Any]:
     """The same codes and scales as ours, with int8 activations (accuracy level 4)."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper

@@ -6,12 +6,14 @@ from typing import Final
 from bitlathe.formats.format import Format, Shape
 
 STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any target.
+_GROUP_UNIT: Final = 8
 
 
 def stacked(format: Format, shape: Shape) -> tuple[Format, int]:
     """The format of a stack of such matrices, in which none shares a scale with another, and the rows of each."""
     interval = shape[0] + -shape[0] % math.lcm(STRIP, block_rows(format, shape))
-    return _within(format, shape, interval), interval
+    whole = shape[0], shape[1] + -shape[1] % _GROUP_UNIT  # A group may reach past a row's end, but not be ragged.
+    return _within(format, whole, interval), interval
 
 
 def block_rows(format: Format, shape: Shape) -> int:

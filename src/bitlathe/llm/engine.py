@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -98,12 +98,15 @@ class Engine:
                     f"the prompt has token {token}, which stands for {medium} input. Only this model's text part "
                     f"is implemented, so leave the {medium} out."
                 )
-        if (unknown := ids[(ids < 0) | (ids >= self.geometry.vocabulary)]).size:
+        return self.known_tokens(ids.tolist())
+
+    def known_tokens(self, ids: Iterable[int], where: str = "") -> list[int]:
+        tokens, count = [*map(int, ids)], self.geometry.vocabulary
+        if unknown := [token for token in tokens if not 0 <= token < count]:
             raise BitlatheError(
-                f"token id {unknown[0]} is outside the model's vocabulary of {self.geometry.vocabulary}. "
-                "Use the model's own tokenizer."
+                f"token id {unknown[0]}{where} is outside the model's vocabulary of {count}. Use its own tokenizer."
             )
-        return list(map(int, ids))
+        return tokens
 
     def logits(self, tokens: Any) -> NDArray[np.float32]:
         ids = self.checked_tokens(tokens)
@@ -118,8 +121,7 @@ class Engine:
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        if odd := [token for token in sampling.logit_bias if not 0 <= token < self.geometry.vocabulary]:
-            raise BitlatheError(f"logit_bias has token {odd[0]}. Use ids below {self.geometry.vocabulary}.")
+        self.known_tokens(sampling.logit_bias, " in logit_bias")
         replies, guide_for = list[Reply](), cache(self._guide)
         for given, tokens in zip(prompts, checked, strict=True):
             prompt = given if isinstance(given, Prompt) else Prompt(())

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from bitlathe.errors import BitlatheError
 from bitlathe.llm.chat.template import ChatOptions
 from bitlathe.llm.chat.tools import Tools
 from bitlathe.llm.engine import Engine
@@ -46,6 +45,5 @@ class DetokenizeRequest(Object):
     tokens: TokenIds = Field(description="a list of token ids")
 
     def answer(self, engine: Engine) -> Json:
-        if odd := [token for token in self.tokens if not 0 <= token < engine.geometry.vocabulary]:
-            raise BitlatheError(f"token id {odd[0]} is outside the model's vocabulary. Use those from /tokenize.")
-        return dict.fromkeys(("content", "prompt"), engine.tokenizer.decode(self.tokens, spells_special=True))
+        text = engine.tokenizer.decode(engine.known_tokens(self.tokens), spells_special=True)
+        return dict.fromkeys(("content", "prompt"), text)
