@@ -113,7 +113,7 @@ def _function(draw: Draw) -> Work:
 def _gradient(run: Callable[[], Any], *leaves: Any) -> Any:
     with torch.enable_grad():
         y = run()
-        return torch.autograd.grad(y, leaves, y.detach())[0]
+        return torch.autograd.grad(y, leaves, y.detach().roll(1, -1))[0]
 
 
 @case("Language: a derived gradient")

@@ -108,10 +108,10 @@ NETWORKS: Final[dict[str, Callable[[], tuple[Any, ...]]]] = {
 }
 
 
-def _call(network: Any, inputs: list[Any], trains: bool) -> Any:
+def _call(run: Any, network: Any, inputs: list[Any], trains: bool) -> Any:
     """The output, or else all the gradients."""
     with torch.set_grad_enabled(trains):
-        y = network(*inputs)
+        y = run(*inputs)
         y = y if torch.is_tensor(y) else y[0]
         return torch.autograd.grad(y.square().mean(), [*network.parameters()]) if trains else [y]
 
@@ -121,6 +121,8 @@ def _compiled(network: Any, side: str, freezes: bool, is_dynamic: bool) -> Any:
         return torch.compile(
             network, backend="bitlathe", dynamic=is_dynamic, options={"freeze": freezes, "fallback": False}
         )
+    if isinstance(network, Tagger):  # For another back end Dynamo skips its code, and from then on for ours too.
+        return network
     return torch._inductor.config.patch(freezing=freezes)(torch.compile(network, dynamic=is_dynamic).forward)
 
 
@@ -129,13 +131,13 @@ def compare(name: str, trains: bool, variant: str, peers: list[str], rounds: int
     torch.manual_seed(0)
     torch._dynamo.reset()
     network, *inputs = NETWORKS[name]()
-    expected = _flat(_call(network.train(trains), inputs, trains))
+    expected = _flat(_call(network.train(trains), network, inputs, trains))
     if "bf16" in variant:
         network, inputs = network.bfloat16(), [x.bfloat16() if x.is_floating_point() else x for x in inputs]
     sides = {"eager": network} | {
         side: _compiled(network, side, not trains, "dynamic" in variant) for side in (OURS, *peers)
     }
-    runs = {side: partial(_call, each, inputs, trains) for side, each in sides.items()}
+    runs = {side: partial(_call, each, network, inputs, trains) for side, each in sides.items()}
     errors = {side: float((_flat(run()) - expected).norm() / expected.norm()) for side, run in runs.items()}
     if not all(error <= max(0.01, 2 * errors["eager"]) for error in errors.values()):
         raise SystemExit(f"a side is wrong for {name}: {errors}")

@@ -367,3 +367,13 @@ def test_nothing_is_traced_again_while_what_it_reads_is_the_same():
     for settings.steps, settings.scale in enumerate([2, 2, 3, 2]):
         scale.procedure(lang.f32[4], Config(float("1")), lang.spatial(4), Mode.FAST, lambda x: lang.exp(x))
     assert len(traces) == 2
+
+
+def test_a_repeated_call_sees_new_arrays_and_new_state():
+    settings = {"scale": 2}
+    scaled = lang.function(lambda x, y: x * settings["scale"] - y + np.arange(4, dtype=np.float32))
+    for step, scale in enumerate((2, 2, 2, 3, 3, 2)):
+        settings["scale"], (x, y) = scale, np.arange(8, dtype=np.float32).reshape(2, 4) + step
+        np.testing.assert_array_equal(scaled(x, y), x * scale - y + np.arange(4))
+        np.testing.assert_array_equal(scaled(y, y), y * scale - y + np.arange(4))
+    assert len(scaled._calls) == 2

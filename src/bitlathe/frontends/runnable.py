@@ -31,7 +31,8 @@ class Runnable:
         compiled.prepare(arrays, thread_count(None))
         return Runnable(compiled, trace.checks, arrays)
 
-    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> None:
+    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> dict[Buffer, Any]:
+        """Returns the arrays that the program was given."""
         decoders = self.compiled.weights
         flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
         arrays = {
@@ -40,7 +41,8 @@ class Runnable:
             if not (isinstance(value, Weight) or buffer in self.constants)
         }
         weights = {decoders[buffer]: value for buffer, value in arguments.items() if buffer in decoders}
-        place.run(self.compiled.program, arrays | flags, weights, sizes=sizes)
+        given = place.run(self.compiled.program, arrays | flags, weights, sizes=sizes)
         for check in self.checks:
             if flags[check.flag] > 0:
                 raise check.error()
+        return given

@@ -13,10 +13,11 @@ from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import is_array, type_name
 from bitlathe.frontends.einsum_graph import Signature
 from bitlathe.frontends.joining import joining
-from bitlathe.frontends.kernels.specialisations import Origin, Specialisations
+from bitlathe.frontends.kernels.specialisations import Origin, Specialisations, unnoted_state_of
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.recording import results_of, trace_for
+from bitlathe.frontends.repeats import Calls, remember, repeated
 from bitlathe.frontends.runnable import Runnable
 from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing, wants_interpreter
 from bitlathe.frontends.traced import Traced
@@ -56,18 +57,29 @@ class Function:
         self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
         update_wrapper(self, body)
         self._key = known(self)
+        self._calls: Calls = {}
 
-    @joining()
+    def _repeated(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not self._calls or is_tracing() or wants_interpreter():
+            return None
+        return repeated(self._calls, unnoted_state_of(self._body, {}).structure, args)
+
+    @joining(_repeated)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         if is_tracing():
             return self._body(*args, **kwargs)
         if wants_interpreter():
             return self.interpret(*args, **kwargs)
         place, values = self._read(args, kwargs, target)
-        runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target_for(values.values()))
+        constants, kinds = _kinds(values, has_strides=True)
+        state, (runnable, interface) = self._compiled.with_state(constants, kinds, place.target_for(values.values()))
         arguments, results = interface.arguments(values, place)
-        runnable.run(place, arguments, {})
-        return interface.returned([*map(place.returned, results)])
+        given = runnable.run(place, arguments, {})
+        result = interface.returned([*map(place.returned, results)])
+        is_plain = args and all(map(is_array, args)) and len(args) == len(interface.buffers) and not (kwargs or target)
+        if is_plain and not (runnable.checks or interface.returns_tuple or constants or state.has_arrays):
+            remember(self._calls, state.structure, args, result, place, runnable.compiled.program, given)
+        return result
 
     @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> Any:

@@ -48,6 +48,17 @@ class Namespace(dict[str, Any]):
     """The variables of a kernel that is being read. The reader itself accounts for their being bound again."""
 
 
+class _Identity(int):
+    """An object's `id`. It keeps the object alive, so that no other can take it."""
+
+    value: object
+
+
+def _identity(value: object) -> _Identity:
+    (token := _Identity(id(value))).value = value
+    return token
+
+
 class Snapshot:
     """The state that some named values reach. Equal `structure` means equal types and values, arrays' elements aside.
 
@@ -58,7 +69,6 @@ class Snapshot:
         self._of_reads, self._root_count = of_reads, len(roots)
         self._namespaces: dict[int, dict[str, Any]] = earlier._namespaces if earlier else {}
         self._arrays: dict[int, Any] = {}  # The bytes of each array, by its position in the walk.
-        self._pinned: list[Any] = []  # What the structure holds the `id` of.
         self._owners: list[tuple[str, type]] = []  # For each position, the nearest value above it that has a name.
         self._positions: dict[int, int] = {}
         tokens = list[object]()
@@ -109,9 +119,9 @@ class Snapshot:
         if kind is FunctionType:
             return self._function(value)
         if issubclass(kind, ModuleType):
-            return self._identity(value), hidden_state(value) if is_library(value.__name__) else _members(value)
+            return _identity(value), hidden_state(value) if is_library(value.__name__) else _members(value)
         if issubclass(kind, type):
-            return self._identity(value), () if is_library(value.__module__) else [*_members(value), *value.__bases__]
+            return _identity(value), () if is_library(value.__module__) else [*_members(value), *value.__bases__]
         if kind is MethodType:
             return kind, (value.__self__, value.__func__)
         if kind is BuiltinFunctionType:
@@ -120,9 +130,9 @@ class Snapshot:
         # The type of a ctypes array is shared, and is named after whichever module made it first.
         if kind.__module__.startswith(_OWN) and not isinstance(value, ctypes.Array):
             wrapped = dictionary_of(value).get("__wrapped__")
-            return (kind, value) if _is_hashable(value) else self._identity(value), (wrapped,) if wrapped else ()
+            return (kind, value) if _is_hashable(value) else _identity(value), (wrapped,) if wrapped else ()
         if value is MISSING or kind in (object, CodeType, FrameType) or value is sys.stdout or value is sys.stderr:
-            return self._identity(value), ()
+            return _identity(value), ()
         token, parts = self._library_state(value)
         return token, parts if is_library(kind.__module__) else (kind, *self._attributes(value), *parts)
 
@@ -131,7 +141,7 @@ class Snapshot:
         if isinstance(scope, Namespace):
             scope = self._namespaces.setdefault(id(scope), dict(scope))
         elif is_library(scope.get("__name__")) and len(self._owners) > self._root_count:
-            return self._identity(function), (*vars(function).values(), *hidden_state(function))
+            return _identity(function), (*vars(function).values(), *hidden_state(function))
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return function.__code__, (*mentions(function, scope), *defaults, *chain(*vars(function).items()))
 
@@ -160,7 +170,7 @@ class Snapshot:
         if issubclass(base, np.generic | np.dtype):
             return (base, value.dtype, value.tobytes()) if isinstance(value, np.generic) else (base, value), ()
         if base is np.ufunc:  # One from `np.frompyfunc` refers to a user's function.
-            return self._identity(value), gc.get_referents(value)
+            return _identity(value), gc.get_referents(value)
         if base is GeneratorType:  # Its referents are its variables, and the iterators of its open loops.
             return (base, value.gi_frame and value.gi_frame.f_lasti), gc.get_referents(value)
         if base is ContextVar:
@@ -173,11 +183,7 @@ class Snapshot:
             return base, _pickled_state(value, base)
         except Exception:  # Each class refuses in its own way.
             # Nothing shows how far such an iterator has come, so it differs even from itself.
-            return (object(), ()) if isinstance(value, Iterator) else (self._identity(value), gc.get_referents(value))
-
-    def _identity(self, value: object) -> int:
-        self._pinned.append(value)
-        return id(value)
+            return (object(), ()) if isinstance(value, Iterator) else (_identity(value), gc.get_referents(value))
 
 
 def _is_fixed(routine: Any) -> bool:
