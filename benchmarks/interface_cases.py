@@ -23,6 +23,11 @@ import bitlathe as bl
 import bitlathe.torch
 from bitlathe import lang
 
+_CALLER: Final = """
+int start(net_handle **net, const char *weights) { return net_open(net, weights, 0); }
+int run(net_handle *net, const float *x, float *y) { return net_run(net, x, y); }
+"""
+
 
 @dataclass
 class Draw:
@@ -208,8 +213,10 @@ def _exported(draw: Draw) -> Work:
 
     with tempfile.TemporaryDirectory() as folder:
         files, path = bl.export(layers, [x], Path(folder, "net")), Path(folder, "net.so")
-        subprocess.run(["cc", "-shared", files.object, "-o", path, "-lm", "-pthread"], check=True)
-        if status := (library := ctypes.CDLL(path)).net_open(ctypes.byref(handle), bytes(files.weights), 0):
+        flags = "-shared", "-fPIC", "-O2", "-lm", "-pthread"
+        command = "cc", files.object, "-include", files.header, "-xc", "-", "-o", path, *flags
+        subprocess.run(command, input=_CALLER, text=True, check=True)
+        if status := (library := ctypes.CDLL(path)).start(ctypes.byref(handle), bytes(files.weights)):
             raise SystemExit(f"the export does not open, with status {status}")
-    call = partial(library.net_run, handle, *(ctypes.c_void_p(each.ctypes.data) for each in (x, y)))
+    call = partial(library.run, handle, *(ctypes.c_void_p(each.ctypes.data) for each in (x, y)))
     return Work({OURS: lambda: (call(), y)[1], "NumPy": partial(layers, x)})

@@ -50,7 +50,7 @@ def on_a_model(seed: int, model: str, peers: Path | None) -> Timed:
         return "".join(random.choices((" one", " two", " red", " day", " the", " sun"), k=tokens))
 
     def run(prompt: int, answer: int) -> None:
-        options = "--raw", "--ignore-eos", "--draft", "none", "--max-tokens", str(answer)
+        options = "--raw", "--temperature", "0", "--draft", "none", "--max-tokens", str(answer)
         _quietly(*_COMMAND, "run", model, text(prompt), *options)
 
     def post(url: str, prompt: int, answer: int) -> None:

@@ -105,3 +105,12 @@ def test_transformers_experts_are_grouped_products(dtype, dynamic):
         shares, chosen = torch.rand(tokens, 4, dtype=dtype).topk(2)  # The last expert gets nothing.
         inputs = torch.randn(tokens, 48, dtype=dtype), chosen, shares
         assert_same(run(*inputs), experts(*inputs), 1e-5 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_indices_that_are_expanded(dynamic):
+    def function(x, ids, spread):
+        return x.scatter_add(0, ids.expand_as(x), x), x.gather(0, spread), x.scatter_add(1, ids[:1].expand_as(x), x)
+
+    x, ids = torch.randint(9, (20, 70)).float(), torch.randint(20, (20, 1))
+    follows_eager(function, x, ids, ids.flip(0).expand_as(x), dynamic=dynamic)

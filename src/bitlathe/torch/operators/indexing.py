@@ -6,6 +6,7 @@ from functools import reduce
 from itertools import zip_longest
 from typing import Any, Final
 
+from bitlathe.graph.graph import whole_results
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.ops.arrays import Point, replaced
 from bitlathe.graph.ops.scatters import Places
@@ -14,6 +15,7 @@ from bitlathe.ir.expr import Buffer, Expr, Index, lift, maximum, minimum, select
 from bitlathe.ir.functions import where
 from bitlathe.ir.simplify import simplify
 from bitlathe.ir.types import i32, i64
+from bitlathe.ir.walk import variables
 from bitlathe.torch.operators.reductions import total
 from bitlathe.torch.operators.scalars import wide, widened
 from bitlathe.torch.operators.table import Site, aten, axis_of, rule
@@ -72,8 +74,20 @@ def slice_places(site: Site, x: Buffer, dim: int, indices: Buffer, wraps: bool =
 def element_places(site: Site, x: Buffer, dim: int, indices: Buffer) -> tuple[Buffer, Places]:
     """`x` with at least one axis, and the elements of it that each have an index of their own."""
     x, axis = with_an_axis(site, x), axis_of(dim, x)
-    chosen = checked(site, with_an_axis(site, indices), x.shape[axis])
-    return x, Places(chosen.shape, range(axis, axis + 1), lambda *i: replaced(i, axis, chosen[i]))
+    whole = with_an_axis(site, indices)
+    chosen = checked(site, _unexpanded(site, whole), x.shape[axis])
+    return x, Places(
+        whole.shape, range(axis, axis + 1), lambda *i: replaced(i, axis, arrays.broadcast_at(chosen, i, whole.shape))
+    )
+
+
+def _unexpanded(site: Site, x: Buffer) -> Buffer:
+    """With one element along each axis that only repeats. An index is then checked once, and moves a whole row."""
+    source = whole_results(site.g).get(x)
+    unused = [axis not in variables(source.value) for axis in source.axes] if source else []
+    repeats = zip_longest(x.shape, unused or [stride is lift(0) for stride in x.strides or ()])
+    shape = tuple(lift(1) if is_repeated and bounds(extent).low > 0 else extent for extent, is_repeated in repeats)
+    return x if shape == x.shape else site.g.compute(x.name, shape, lambda *i: x[i])
 
 
 def _gathered(site: Site, x: Buffer, places: Places) -> Buffer:
