@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -44,7 +44,7 @@ class Draw:
 
 
 class Work(NamedTuple):
-    sides: dict[str, Callable[[], Any]]  # Ours comes first, and must be near the second.
+    sides: Mapping[str, Callable[[], Any]]  # Ours comes first, and must be near the second.
     tolerance: float = 1e-4
     as_array: Callable[[Any], Any] = lambda result: result
 
@@ -70,7 +70,7 @@ def _linear(draw: Draw) -> Work:
 @case("Python: quantize to Q4_0")
 def _quantize(draw: Draw) -> Work:
     w, kind = _normal(draw(256, 2000), draw(256, 2000, 32)), gguf.GGMLQuantizationType.Q4_0
-    sides = {OURS: partial(bl.quantize, w, "q4_0", method="nearest"), "gguf": partial(gguf.quantize, w, kind)}
+    sides: Any = {OURS: partial(bl.quantize, w, "q4_0", method="nearest"), "gguf": partial(gguf.quantize, w, kind)}
     return Work(sides, 2e-2, lambda q: gguf.dequantize(q, kind) if isinstance(q, np.ndarray) else q.dequantize())
 
 
@@ -216,7 +216,7 @@ def _exported(draw: Draw) -> Work:
         flags = "-shared", "-fPIC", "-O2", "-lm", "-pthread"
         command = "cc", files.object, "-include", files.header, "-xc", "-", "-o", path, *flags
         subprocess.run(command, input=_CALLER, text=True, check=True)
-        if status := (library := ctypes.CDLL(path)).start(ctypes.byref(handle), bytes(files.weights)):
+        if status := (library := ctypes.CDLL(str(path))).start(ctypes.byref(handle), bytes(files.weights)):
             raise SystemExit(f"the export does not open, with status {status}")
     call = partial(library.run, handle, *(ctypes.c_void_p(each.ctypes.data) for each in (x, y)))
     return Work({OURS: lambda: (call(), y)[1], "NumPy": partial(layers, x)})

@@ -8,7 +8,7 @@ import bitlathe as bl
 from bitlathe.errors import FormatError
 from bitlathe.formats import rotation
 from bitlathe.formats.codebooks import Searched
-from bitlathe.formats.codec import Encoded, decode, stored_values
+from bitlathe.formats.codec import decode, spread, stored_values
 from bitlathe.formats.elements import E8M0, code_values
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32
 from bitlathe.formats.names import activation_format, weight_format
@@ -96,22 +96,24 @@ def random_weight(format, shape, numbers):
         return encode(np.zeros(shape, np.float32), format, "nearest")
 
 
-def _counts_from_zero(table):
+def _is_exact_in_bytes(element, levels):
     """Any two values are evenly spaced, but they need not be multiples of one unit."""
-    return table.step and all(2 * value % table.step == 0 for value in table.values)
+    step = isinstance(element, bl.Table) and element.step
+    return ((levels % 1 == 0) & (np.abs(levels) < 128)).all() or (step and (2 * levels % step == 0).all())
 
 
 def as_multiplied(encoded, how, on_gpu):
     """Its values, and what docs/formats.md and docs/gpu.md allow a product to make of them."""
     values, element, activations = stored_values(encoded), encoded.format.element, how.multiplies
     errors = 2.0**-22 * np.abs(values).astype(float)
-    if encoded.scale and not isinstance(element, Searched):
-        codes = np.full_like(encoded.codes, np.abs(np.nan_to_num(code_values(element), posinf=0, neginf=0)).argmax())
-        plain = bl.Format(element, encoded.format.group, encoded.format.scale)
-        peaks = np.abs(decode(Encoded(plain, codes, scale=encoded.scale)))
+    if encoded.scale:
+        levels = np.nan_to_num(code_values(element), posinf=0, neginf=0)
+        peaks = np.abs(levels).max() * np.abs(spread(decode(encoded.scale), encoded.format, encoded.shape))
         errors += 6e-6 * (peaks + np.abs(values)) * bool(encoded.zero or encoded.minimum)  # Offsets are summed apart.
-        is_rounded = isinstance(element, bl.Table) and len(element.values) <= 16 and not _counts_from_zero(element)
-        errors += peaks / 254 * (is_rounded and activations.element.bits == 8)
+        is_rounded = (
+            levels.size <= 16 and isinstance(element, bl.Table | Searched) and not _is_exact_in_bytes(element, levels)
+        )
+        errors += peaks / 254 * (is_rounded and activations.element.bits <= 8)
     if on_gpu and activations != F32:
         errors += np.abs(values) * (2**-8 if activations == BF16 else 2**-10) + 2**-25 * (activations != TF32)
     return Bounded(values, errors) if how.meets_rotated else rotated(encoded.format, Bounded(values, errors), True)

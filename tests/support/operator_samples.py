@@ -99,6 +99,7 @@ def check(name, sample, tally, is_symbolic=False, differentiates=False):
         [x.double() if x.dtype in ALLOWANCES else x.clone() for x in tensors],
     )
     with patch("bitlathe.torch.native.in_pytorch", side_effect=AssertionError("PyTorch was left to do the work")):
+        torch.default_generator.manual_seed(42)  # As the database's own wrapper of a random operator does.
         results = compile_aten(Options(fallback=False), module, Weights())(list(tensors))
     expected = function(*tensors)  # Only now, since it may write to them.
     for result, position in zip(results, [*range(len(expected)), *copied], strict=True):
