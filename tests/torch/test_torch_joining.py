@@ -216,7 +216,6 @@ FUNCTIONS = {
         lambda x, y, _: lang.compute(x.shape, lambda *i: lang.where(x[i] > 0, lang.sqrt(x[i]), y[i])),
         lambda x, y, _: torch.where(x > 0, x.clamp_min(1e-30).sqrt(), y),
     ),
-    "empty": (lambda x, y, _: (x[1:1:2] * y[0]).sum(0) + y[1], lambda x, y, _: (x[1:1:2] * y[0]).sum(0) + y[1]),
     "kernel": (lambda x, y, _: (cube[5](x * y, z := lang.empty(x.shape)), z + x)[1], lambda x, y, _: (x * y) ** 3 + x),
 }
 

@@ -100,11 +100,11 @@ class Engine:
                 )
         return self.known_tokens(ids.tolist())
 
-    def known_tokens(self, ids: Iterable[int], where: str = "") -> list[int]:
+    def known_tokens(self, ids: Iterable[int], start: str = "") -> list[int]:
         tokens, count = [*map(int, ids)], self.geometry.vocabulary
         if unknown := [token for token in tokens if not 0 <= token < count]:
             raise BitlatheError(
-                f"token id {unknown[0]}{where} is outside the model's vocabulary of {count}. Use its own tokenizer."
+                f"{start}token id {unknown[0]} is outside the model's vocabulary of {count}. Use its own tokenizer."
             )
         return tokens
 
@@ -121,7 +121,7 @@ class Engine:
         checked = [self.checked_tokens(self.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts]
         if not all(checked):
             raise BitlatheError("the prompt is empty. Give at least one token.")
-        self.known_tokens(sampling.logit_bias, " in logit_bias")
+        self.known_tokens(sampling.logit_bias, "logit_bias is wrong: ")
         replies, guide_for = list[Reply](), cache(self._guide)
         for given, tokens in zip(prompts, checked, strict=True):
             prompt = given if isinstance(given, Prompt) else Prompt(())
