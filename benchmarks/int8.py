@@ -17,6 +17,7 @@ import matplotlib.image
 import sklearn.datasets
 import torch
 import transformers
+from first_output import Network
 from method import OURS, in_turn, print_table, rate_of
 
 import bitlathe.torch
@@ -28,15 +29,6 @@ _TOKENS: Final = 128
 _SATURATES: Final = "vnni" not in Path("/proc/cpuinfo").read_text()
 
 Side = Callable[[Any], Any]
-
-
-class Network(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Any) -> Any:
-        return self.model(x)[0]
 
 
 def _resnet() -> tuple[Any, Side, list[Any]]:

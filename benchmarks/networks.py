@@ -71,14 +71,7 @@ def _load(name: str) -> tuple[Any, Any]:
     """A module from one tensor to one tensor, and an input."""
     import torch
     import transformers
-
-    class Network(torch.nn.Module):  # type: ignore[misc]
-        def __init__(self, model: Any) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, x: Any) -> Any:
-            return self.model(x)[0]
+    from first_output import Network
 
     if name == "BERT":
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(NETWORKS[name])
