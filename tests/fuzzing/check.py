@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress, product
+from itertools import product
 
 import numpy as np
 
@@ -16,41 +16,52 @@ from tests.fuzzing.gradients import derivation_error
 from tests.fuzzing.guards import Guards, guarding
 from tests.fuzzing.oracle import Bounded, expected, rounded
 
+_DRAWS = 4  # One value that is nearly halfway between two codes can blunt a bound, so other inputs are tried.
+
 
 class WrongResult(AssertionError):
     pass
 
 
 def check(case):
-    """It returns whether the bounds were sharp enough to show a small error, in the calls with no NaN or infinity."""
+    """It returns whether the bounds were sharp enough to show a small error, at each of the case's sizes."""
     guards, numbers = Guards(at_end=case.guard != "start"), np.random.default_rng(case.seed)
     weights = {b: random_weight(b.format, b.extents, numbers) for b in case.inputs if b.format}
-    given = {b: as_multiplied(codes, case.inputs[b], case.on_gpu) for b, codes in weights.items()}
+    readings = {b: as_multiplied(codes, case.inputs[b], case.on_gpu) for b, codes in weights.items()}
     outputs = {b for op in case.graph.operations for b in op.writes} - {*case.graph.temporaries, *case.inputs}
-    is_sharp = True
+
+    def is_sharp(sizes, has_specials=False):
+        arrays = {b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format}
+        given = {b: Bounded.exact(array) for b, array in arrays.items()}
+        exact = given | {b: each[-1] for b, each in readings.items()}
+        if case.derived and (error := derivation_error(case, exact, sizes, numbers)) > 1e-4:
+            raise WrongResult(f"the gradient is {error:.2g} from central differences")
+        arrays |= {b: guards.empty(shape_of(b, sizes), b.dtype.numpy) for b in outputs}
+        call(arrays, sizes)
+        wanted = _matching(_expectations(case, given, readings, sizes), arrays, sizes)
+        return all(wanted[buffer].is_sharp for buffer in outputs)
+
     with guarding(guards) if case.guard else nullcontext():
         call = _compiled(case, weights, guards)
-        for has_specials, sizes in product((False, True)[: 1 + case.has_specials], case.calls):
-            arrays = {
-                b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format
-            }
-            given |= {b: Bounded.exact(array) for b, array in arrays.items()}
-            if case.derived and (error := derivation_error(case, given, sizes, numbers)) > 1e-4:
-                raise WrongResult(f"the gradient is {error:.2g} from central differences")
-            arrays |= {b: guards.empty(shape_of(b, sizes), b.dtype.numpy) for b in outputs}
-            call(arrays, sizes)
-            wanted = _matching(case, given, sizes, arrays)
-            is_sharp &= has_specials or all(wanted[buffer].is_sharp for buffer in outputs)
-    return is_sharp
+        sharp = [any(is_sharp(sizes) for _ in range(_DRAWS)) for sizes in case.calls]
+        for sizes in case.calls * case.has_specials:
+            is_sharp(sizes, has_specials=True)
+    return all(sharp)
 
 
-def _matching(case, given, sizes, arrays):
-    """What was expected. The compiler may choose, for each layer, whether to round its activations."""
-    activations, first = case.formats[1], None
-    layers = [*case.layers.items()] if activations != F32 else []
-    for choices in product((True, False), repeat=len(layers)):
-        rounding = {w: partial(_by_channels, activations, *how) for w, how in compress(layers, choices)}
-        wanted = expected(case.definitions, given, sizes, case.seen_by | rounding)
+def _expectations(case, given, readings, sizes):
+    """One for each set of choices that is the compiler's: how to read a weight, and how a layer rounds its input."""
+    activations = case.formats[1]
+    layers = case.layers if activations != F32 else {}
+    ways = ([partial(_by_channels, activations, *how), _as_it_is] for how in layers.values())
+    for weights, roundings in product(product(*readings.values()), product(*ways)):
+        known = given | dict(zip(readings, weights, strict=True))
+        yield expected(case.definitions, known, sizes, case.seen_by | dict(zip(layers, roundings, strict=True)))
+
+
+def _matching(expectations, arrays, sizes):
+    first = None
+    for wanted in expectations:
         try:
             for buffer, array in arrays.items():
                 _compare(buffer, array, wanted[buffer], sizes)
@@ -60,7 +71,14 @@ def _matching(case, given, sizes, arrays):
     raise first
 
 
+def _as_it_is(x):
+    return x
+
+
 def _by_channels(format, axis, groups, x):
+    if axis != -1 and x.values.shape[axis] == groups and format.is_scaled:
+        # With one channel, a window's taps may share a scale. It is at most the whole image's.
+        return Bounded(x.values, x.errors + (np.abs(x.values) + x.errors).max(initial=0) / 253)
     parts = [np.moveaxis(part, axis, -1) for part in (x.values.astype(np.float32), x.errors)]
     if not x.values.size:
         return x

@@ -1,13 +1,14 @@
 """Random formats, named and invented, and weights in them."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
 import bitlathe as bl
+from bitlathe.decode.grid import grid_of
 from bitlathe.errors import FormatError
 from bitlathe.formats import rotation
-from bitlathe.formats.codebooks import Searched
 from bitlathe.formats.codec import decode, spread, stored_values
 from bitlathe.formats.elements import E8M0, code_values
 from bitlathe.formats.format import BF16, BUILT_IN, F16, F32, TF32
@@ -96,24 +97,31 @@ def random_weight(format, shape, numbers):
         return encode(np.zeros(shape, np.float32), format, "nearest")
 
 
-def _is_exact_in_bytes(element, levels):
-    """Any two values are evenly spaced, but they need not be multiples of one unit."""
-    step = isinstance(element, bl.Table) and element.step
-    return ((levels % 1 == 0) & (np.abs(levels) < 128)).all() or (step and (2 * levels % step == 0).all())
-
-
 def as_multiplied(encoded, how, on_gpu):
-    """Its values, and what docs/formats.md and docs/gpu.md allow a product to make of them."""
-    values, element, activations = stored_values(encoded), encoded.format.element, how.multiplies
-    errors = 2.0**-22 * np.abs(values).astype(float)
+    """Each reading of it that docs/formats.md allows: a short table may be rounded for integer instructions."""
+    element, readings = encoded.format.element, [stored_values(encoded)]
+    if how.multiplies.element.bits <= 8 and (grid := grid_of(element)) and not grid.exact:
+        levels = code_values(element)
+        order, moves = np.argsort(levels), (np.array(grid.integers) + grid.centre) * grid.unit - levels
+        assert np.abs(moves).max() <= 1.001 * np.abs(levels).max() / 254, "a rounded table is as near as int8"
+        own = stored_values(_unscaled(encoded))
+        scales = spread(decode(encoded.scale), encoded.format, encoded.shape) if encoded.scale else 1
+        readings.insert(0, (readings[0] + moves[order[np.searchsorted(levels[order], own)]] * scales).astype("f"))
+    return [_with_errors(values, encoded, how, on_gpu) for values in readings]
+
+
+def _unscaled(encoded):
+    """A stand-in with only its codes, and its choice of tables."""
+    fields = {name: getattr(encoded, name) for name in ("format", "codes", "table", "shape")}
+    return SimpleNamespace(**fields, scale=None, zero=None, minimum=None)
+
+
+def _with_errors(values, encoded, how, on_gpu):
+    errors, activations = 2.0**-22 * np.abs(values).astype(float), how.multiplies
     if encoded.scale:
-        levels = np.nan_to_num(code_values(element), posinf=0, neginf=0)
+        levels = np.nan_to_num(code_values(encoded.format.element), posinf=0, neginf=0)
         peaks = np.abs(levels).max() * np.abs(spread(decode(encoded.scale), encoded.format, encoded.shape))
         errors += 6e-6 * (peaks + np.abs(values)) * bool(encoded.zero or encoded.minimum)  # Offsets are summed apart.
-        is_rounded = (
-            levels.size <= 16 and isinstance(element, bl.Table | Searched) and not _is_exact_in_bytes(element, levels)
-        )
-        errors += peaks / 254 * (is_rounded and activations.element.bits <= 8)
     if on_gpu and activations != F32:
         errors += np.abs(values) * (2**-8 if activations == BF16 else 2**-10) + 2**-25 * (activations != TF32)
     return Bounded(values, errors) if how.meets_rotated else rotated(encoded.format, Bounded(values, errors), True)

@@ -49,11 +49,8 @@ class _InDoubles(Bounding):
         match expr:
             case e.Const(value, dtype) if dtype.is_float:
                 return np.array([float(value)])
-            case e.Load(buffer) if expr.dtype.is_float:
-                where, active = self.elements(expr, is_write=False)
-                values = np.zeros(len(active))
-                values[active] = self.values[buffer][where]
-                return values
+            case e.Load() if expr.dtype.is_float:
+                return self.load(expr).astype(float)
             case e.Cast(source, to) if to.is_float:
                 return self.value(source).astype(float)
             case e.Bitcast(e.Binary(e.Op.AND, e.Bitcast(x), e.Const())):

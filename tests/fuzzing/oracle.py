@@ -155,6 +155,13 @@ class Bounding(Machine):
     def bounded(self, expr):
         return np.broadcast_to(self.value(expr), self.count), np.broadcast_to(self.error(expr), self.count)
 
+    def load(self, place, is_used=True):
+        """In the array's own type, since 16-bit floats that were rounded to integers no longer fit theirs."""
+        where, active = self.elements(place, is_write=False)
+        values = np.zeros(len(active), self.values[place.buffer].dtype)
+        values[active] = self.values[place.buffer][where]
+        return values
+
     def error(self, expr):
         if expr not in self.errors:
             self.errors[expr] = _finite(self.bound(expr))
@@ -234,7 +241,9 @@ class Bounding(Machine):
             bound = _unless(summed(errors) == 0)
         elif reduction.op is Op.ADD:
             total = summed(terms).astype(total.dtype)
-            size, rounds = summed(np.abs(terms) + errors), summed((errors != 0) | ~_is_small_integer(terms)) > 0
+            finite = np.where(np.isfinite(terms), terms, 0).astype(float)  # The others decide the sum alone.
+            size = np.maximum(summed(finite.clip(0)), -summed(finite.clip(max=0))) + summed(errors)  # Of any part.
+            rounds = summed((errors != 0) | ~_is_small_integer(terms)) > 0
             bound = summed(errors) + np.where(rounds | (size > 2**23), _sum_ulps(counts) * ULP * size, 0)
         else:
             _CHOICES[reduction.op].at(total, owners, terms)

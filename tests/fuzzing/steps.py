@@ -81,7 +81,9 @@ def cast(c, x):
 
 def _partner(c, x, dtype=None):
     """An earlier value of the same shape, or a new input that broadcasts to it."""
-    if (earlier := [value for value in c.values if value.shape == x.shape]) and c.chance(0.4):
+    may_be_x = c.chance(0.15)  # Seldom, since `x - x` leaves later steps nothing to get wrong.
+    earlier = [value for value in c.values if value.shape == x.shape and (may_be_x or value is not x)]
+    if earlier and c.chance(0.5):
         return c.random.choice(earlier)
     shape = [extent if c.chance(0.7) else 1 for extent in x.shape[c.random.randint(0, len(x.shape)) * c.chance(0.6) :]]
     return c.input(shape, dtype or x.dtype)
@@ -166,7 +168,13 @@ def scramble(c, x):
 def rescale(c, x):
     """As batch norm does."""
     shape = [x.shape[axis := any_axis(c, x)], *[1] * (len(x.shape) - 1 - axis)]
-    mean, gain, bias = (c.input(shape, is_constant=c.is_staged) for _ in range(3))
+
+    def powers_of_two(own, _, numbers):
+        """A gain may be folded into a weight before that is rounded, and these leave it exact."""
+        return numbers.choice([-2, -0.5, 0.25, 1, 4], own)
+
+    makers = None, powers_of_two if c.weights else None, None
+    mean, gain, bias = (c.input(shape, is_constant=c.is_staged, make=make) for make in makers)
     return arrays.broadcast(
         c.graph, "scaled", x.shape, lambda v, m, g, b: (v.cast(f32) - m) * g + b, x, mean, gain, bias
     )
