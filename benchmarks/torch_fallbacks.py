@@ -36,7 +36,9 @@ def main() -> None:
     sides = {
         "eager": milliseconds(lambda: alternating(x), nullcontext),
         "on OpenMP's threads": milliseconds(lambda: compiled(x), nullcontext),
-        "on our own": milliseconds(lambda: compiled(x), lambda: patch("bitlathe.torch.threads._open_mp", lambda: None)),
+        "on our own": milliseconds(
+            lambda: compiled(x), lambda: patch("bitlathe.frontends.torch_threads._open_mp", lambda: None)
+        ),
     }
     for name, value in in_turn(sides, 5).items():
         print(f"{name}: {value:.2f} ms")

@@ -12,9 +12,11 @@ from bitlathe.codegen.emit_memory import MemoryEmitter
 from bitlathe.codegen.llvm_text import FunctionText, constant_vector, index_vector, literal, mangled
 from bitlathe.codegen.machine import parses_assembly
 from bitlathe.errors import InvalidIRError
+from bitlathe.formats.codec import Array
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import bounds, run_start
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Expr, MathOp, Op
+from bitlathe.ir.interpret import BINARY
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType, Kind, bf16, boolean, f16, f32, i32, i64, llvm_type, u32
 from bitlathe.targets.cpu import Cpu
@@ -47,6 +49,7 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.EQ: lambda x, y: int(x == y),
     Op.NE: lambda x, y: int(x != y),
 }
+_LANEWISE: Final = (Op.ADD, Op.SUB, Op.MUL, Op.LT, Op.LE)
 
 
 class ValueEmitter:
@@ -143,6 +146,8 @@ class ValueEmitter:
 
     def _arithmetic(self, expr: e.Binary) -> Operand:
         op, a, b, dtype, lanes = expr.op, expr.a, expr.b, expr.dtype, expr.lanes
+        if op.compares and lanes > 1 and (known := self._known_lanes(expr)) is not None:
+            return constant_vector(known, boolean)  # LLVM would move the comparison into the loop that uses it.
         x, y = self.value(a), self.value(b)
         if isinstance(x, int) and isinstance(y, int) and op in _FOLDED:
             folded = _FOLDED[op](x, y)
@@ -155,6 +160,16 @@ class ValueEmitter:
         if op in (Op.NAN_MIN, Op.NAN_MAX) and isinstance(b, e.Const) and b.value == b.value:
             op, a, b = Op.MIN if op is Op.NAN_MIN else Op.MAX, b, a  # These pass a NaN on their right.
         return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
+
+    def _known_lanes(self, index: Expr) -> Array | None:
+        """The lanes of an index or of a comparison of indices, if they are known now."""
+        match index:
+            case e.Iota(count):
+                return np.arange(count)
+            case e.Binary(op, a, b) if index.lanes > 1 and a.dtype.scalar == i64 and op in _LANEWISE:
+                x, y = self._known_lanes(a), self._known_lanes(b)
+                return None if x is None or y is None else BINARY[op](x, y)
+        return np.array([known]) if index.lanes == 1 and isinstance(known := self.value(index), int) else None
 
     def _binary(self, op: Op, dtype: DType, a: str, b: str) -> str:
         type, mask = llvm_type(dtype), llvm_type(boolean.vector(dtype.lanes))

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Final
@@ -10,7 +10,10 @@ from typing import Any, ClassVar, Final
 import numpy as np
 
 from bitlathe.frontends.arrays import is_torch, type_name
+from bitlathe.frontends.torch_threads import runtime_with
 from bitlathe.runtime.device import Stream
+from bitlathe.runtime.memory import address as address_of
+from bitlathe.runtime.pool import lender
 
 
 class Library(ABC):
@@ -20,6 +23,17 @@ class Library(ABC):
     def stream(self, gpu: int) -> Stream:
         """The stream on which it is working."""
         return 0
+
+    def on_threads(self, threads: int, run: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a program that takes so many threads, on the library's own if that is better."""
+        return run(*arguments)
+
+    def start(self, array: Any) -> int:
+        """The address of its first element."""
+        return self.address(array)
+
+    def note_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Native code has changed these."""
 
     @abstractmethod
     def maker(
@@ -35,6 +49,7 @@ class Library(ABC):
 class _NumPy(Library):
     is_indirect = True  # To ask an array for its address takes longer than a small product does.
     address = staticmethod(id)
+    start = staticmethod(address_of)
 
     def maker(
         self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
@@ -42,7 +57,7 @@ class _NumPy(Library):
         return partial(np.zeros if zeroed else np.empty, shape, dtype)
 
     def form(self, array: Any) -> Hashable | None:
-        return (array.shape, array.strides, array.dtype) if type(array) is np.ndarray and array.flags.aligned else None
+        return (array.shape, array.strides, array.dtype, array.flags.num) if type(array) is np.ndarray else None
 
 
 class _Torch(Library):
@@ -51,6 +66,18 @@ class _Torch(Library):
     def stream(self, gpu: int) -> Stream:
         """As Inductor and Triton find it. `torch.cuda.current_stream` builds an object, which takes microseconds."""
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
+
+    def on_threads(self, threads: int, run: Callable[..., Any], *arguments: Any) -> Any:
+        if lender.get():
+            return run(*arguments)
+        previous = lender.set(runtime_with(threads))
+        try:
+            return run(*arguments)
+        finally:
+            lender.reset(previous)
+
+    def note_written(self, arrays: Sequence[Any]) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(arrays)
 
     def maker(
         self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from bitlathe.errors import BitlatheError
 
+_PLAIN: Final = torch.Tensor, torch.nn.Parameter
+
 
 class _NoDerivative(torch.autograd.Function):  # type: ignore[misc]
     """Records that a tensor was computed from the `sources`, and raises if a gradient ever reaches it."""
@@ -115,6 +117,23 @@ def writing(values: Iterable[Any]) -> Iterator[None]:
     finally:
         torch.autograd.graph.increment_version(written)  # What autograd saved of them, or we packed, is stale.
         call.wrote(written)
+
+
+def may_skip_dispatch(*tensors: torch.Tensor | None) -> bool:
+    """Whether only autograd would notice an operator of these. Its dispatch takes longer than a small product."""
+    if torch.compiler.is_compiling():
+        return False
+    is_watched = (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+    return not is_watched and all(
+        x is None or (type(x) in _PLAIN and torch._C._has_storage(x) and not (x.is_meta or x.is_neg())) for x in tensors
+    )
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

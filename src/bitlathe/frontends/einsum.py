@@ -11,7 +11,7 @@ from bitlathe.frontends.einsum_graph import Signature, check_arguments, einsum_g
 from bitlathe.frontends.joining import joining
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.placement import Placement
-from bitlathe.frontends.repeats import Calls, remember, repeated
+from bitlathe.frontends.repeats import Calls, Served, remember, repeated
 from bitlathe.frontends.subscripts import parse_equation
 from bitlathe.frontends.trace import stand_in_among
 from bitlathe.frontends.weight import Weight
@@ -23,8 +23,12 @@ _calls: Final[Calls] = {}
 
 
 def _repeated(subscripts: Any = None, *operands: Any, target: Any = None, **others: Any) -> Any:
-    result = None if others else repeated(_calls, (subscripts, target), operands)
-    return result[()] if type(result) is np.ndarray and not result.ndim else result
+    return NotImplemented if others else repeated(_calls, (subscripts, target), operands)
+
+
+def _returned(results: list[Any]) -> Any:
+    (result,) = results
+    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 
 
 @joining(_repeated)
@@ -50,9 +54,9 @@ def einsum(subscripts: str, *operands: Any, target: str | None = None) -> Any:
         weights = {call.compiled.weights[b]: value for b, value in given.items() if isinstance(value, Weight)}
         arrays[call.output] = place.read(result, "the result", ELEMENTS)
         place.run(call.compiled.program, arrays, weights)
-        remember(_calls, (subscripts, target), operands, place.returned(result), place, call.compiled.program, arrays)
-    result = place.returned(result)
-    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
+        served = Served(place, call.compiled.program, arrays, returned=_returned)
+        remember(_calls, (subscripts, target), operands, [place.returned(result)], served)
+    return _returned([place.returned(result)])
 
 
 @dataclass(frozen=True, slots=True)

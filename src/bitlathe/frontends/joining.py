@@ -16,7 +16,7 @@ def joining(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Like `opaque`, but the call is an operator if Dynamo is tracing it or it needs gradients, and it can be recorded.
 
-    `repeat` is tried first, with the same arguments, and gives None unless it has made the call in a quicker way.
+    `repeat` is tried first, with the same arguments, and gives NotImplemented unless it has made the call.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,7 +34,7 @@ def joining(
 
                 if (results := joined(key, args, kwargs)) is not None:
                     return results[0]
-            elif repeat and not state and (result := repeat(*args, **kwargs)) is not None:
+            elif repeat and not state and (result := repeat(*args, **kwargs)) is not NotImplemented:
                 return result
             return apart(*args, **kwargs)
 

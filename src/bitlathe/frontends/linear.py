@@ -18,7 +18,7 @@ from bitlathe.formats.names import activation_format
 from bitlathe.frontends.arrays import NATIVE_TYPES, type_name
 from bitlathe.frontends.joining import joining
 from bitlathe.frontends.placement import Placement
-from bitlathe.frontends.repeats import remember, repeated
+from bitlathe.frontends.repeats import Served, remember, repeated
 from bitlathe.frontends.trace import StandIn, stand_in_among
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
@@ -43,7 +43,7 @@ def _repeated(
     **others: Any,
 ) -> Any:
     if type(weight) is not Weight or more or others:
-        return None
+        return NotImplemented
     return repeated(weight._calls, (activations, target), (x,) if bias is None else (x, bias))
 
 
@@ -69,7 +69,7 @@ def run_linear(
     x: Any, weight: Weight, bias: Any, activations: str | Format, target: str | None, threads: int | None
 ) -> Any:
     key, operands = (activations, target), (x,) if bias is None else (x, bias)
-    if (result := repeated(weight._calls, key, operands, threads)) is not None:
+    if (result := repeated(weight._calls, key, operands, threads)) is not NotImplemented:
         return result
     place = Placement({"x": x} if bias is None else {"x": x, "bias": bias}, x, target)
     inputs, offsets = place.read(x, "x"), None if bias is None else place.read(bias, "bias")
@@ -89,7 +89,7 @@ def run_linear(
     )
     given = place.run(layer.program, arrays, {layer.weight: weight}, threads)
     result = place.returned(result.reshape(*inputs.shape[:-1], weight.shape[0]))
-    remember(weight._calls, key, operands, result, place, layer.program, given)
+    remember(weight._calls, key, operands, [result], Served(place, layer.program, given))
     return result
 
 

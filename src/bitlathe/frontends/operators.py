@@ -6,7 +6,7 @@ weight is a tensor of its packed bytes. This is imported only once PyTorch itsel
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +15,7 @@ from torch.library import custom_op
 
 from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError
-from bitlathe.frontends.autograd import differentiated
+from bitlathe.frontends.autograd import differentiated, may_skip_dispatch
 from bitlathe.frontends.kernels.specialisations import Specialisations
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.recording import Operand, Recording, called, record
@@ -43,7 +43,10 @@ def key_of(recording: Recording) -> str:
 @custom_op("bitlathe::call", mutates_args=())  # type: ignore[untyped-decorator]
 def call(inputs: Sequence[Tensor], key: str) -> list[Tensor]:
     recording: Recording = KNOWN[key]
-    inputs = inputs[: len(recording.inputs)]  # Our own back end adds what the function captures.
+    return _run(recording, inputs[: len(recording.inputs)])  # Our own back end adds what the function captures.
+
+
+def _run(recording: Recording, inputs: Sequence[Tensor]) -> list[Tensor]:
     aligned = [
         x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
         for x in inputs
@@ -96,16 +99,34 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.save_for_backward(*inputs[0])
 
 
-def _backward(ctx: Any, slopes: Sequence[Tensor]) -> tuple[list[Tensor | None], None]:
-    wanted = tuple(at for at, is_wanted in enumerate(ctx.needs_input_grad[0]) if is_wanted)
+def _gradients(ctx: Any, slopes: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    wanted = tuple(at for at, is_wanted in enumerate(needs) if is_wanted)
     seeds = [slope for slope, result in zip(slopes, ctx.recording.results, strict=True) if result.dtype.is_float]
-    gradients = dict(
-        zip(wanted, call([*ctx.saved_tensors, *seeds], key_of(ctx.recording.gradient(wanted))), strict=True)
-    )
-    return [*map(gradients.get, range(len(ctx.recording.inputs)))], None
+    found = _eagerly([*ctx.saved_tensors, *seeds], key_of(ctx.recording.gradient(wanted)))
+    return [*map(dict(zip(wanted, found, strict=True)).get, range(len(ctx.recording.inputs)))]
 
 
-call.register_autograd(_backward, setup_context=_remember)
+call.register_autograd(
+    lambda ctx, slopes: (_gradients(ctx, slopes, ctx.needs_input_grad[0]), None), setup_context=_remember
+)
+
+
+class _Undispatched(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, key: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        _remember(ctx, (inputs, key), ())
+        return tuple(_run(ctx.recording, inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, slopes, ctx.needs_input_grad[1:])
+
+
+def _eagerly(inputs: Sequence[Tensor], key: str) -> Sequence[Tensor]:
+    """`call`, by the shortest way that autograd and any tracer allow."""
+    if not may_skip_dispatch(*inputs):
+        return cast("Sequence[Tensor]", torch.ops.bitlathe.call(inputs, key))
+    return _Undispatched.apply(key, *inputs) if torch.is_grad_enabled() else _run(KNOWN[key], inputs)
 
 
 @cache
@@ -149,13 +170,13 @@ def applied(joined: Sequence[Any], tensors: list[Tensor], has_gradients: bool) -
     """Call an operator, and return what the call would. `joined` is its key, `returns_tuple` and `written`."""
     key, returns_tuple, written = joined
     if not written:
-        results = torch.ops.bitlathe.call(tensors, key)
+        results = _eagerly(tensors, key)
         return tuple(results) if returns_tuple else results[0]
     outputs = [tensors[at] for at in written]
     if not has_gradients:
         return torch.ops.bitlathe.launch([x for at, x in enumerate(tensors) if at not in written], outputs, key)
     before = [x.clone() if at in written else x for at, x in enumerate(tensors)]  # The backward pass takes them.
-    for output, result in zip(outputs, torch.ops.bitlathe.call(before, key), strict=True):
+    for output, result in zip(outputs, _eagerly(before, key), strict=True):
         output.copy_(result)
     return None
 

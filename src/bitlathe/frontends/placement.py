@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,11 @@ class Placement:
         given = dict(arrays)
         for decoder, weight in weights.items():
             given |= planes_of(weight, decoder, self.target, self.stream)
-        program(given, thread_count(threads), self.stream, sizes)
+        call = partial(program, given, threads := thread_count(threads), self.stream, sizes)
+        if self.library:
+            self.library.on_threads(threads, call)
+        else:
+            call()
         # An unknown library's own streams are unknown too.
         if self.gpu is not None and not self.library and (device := backend_for(self.target).device):
             with device.current(self.stream):

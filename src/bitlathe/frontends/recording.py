@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import ref
 
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.format import Format
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.repeats import Calls, remember, repeated
 from bitlathe.frontends.runnable import Runnable
 from bitlathe.frontends.trace import Trace, WeightStandIn
 from bitlathe.frontends.traced import Made, Traced
@@ -37,6 +39,7 @@ class Recording:
     returns_tuple: bool = True
     written: Sequence[int] = ()  # Of a kernel: the input that each result is the new value of.
     _runnables: dict[Cpu | Gpu, Runnable] = field(default_factory=dict)
+    _calls: Calls = field(default_factory=dict)
     _gradients: dict[tuple[int, ...], "Recording"] = field(default_factory=dict)
 
     def shapes(self, inputs: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -49,6 +52,9 @@ class Recording:
 
     def __call__(self, *values: Any) -> list[Any]:
         arrays = {f"operand {at}": value for at, value in enumerate(values) if not isinstance(value, Weight)}
+        weights = tuple(ref(value) for value in values if isinstance(value, Weight))
+        if (results := repeated(self._calls, weights, [*arrays.values()])) is not NotImplemented:
+            return [*results]
         place = Placement(arrays, next(iter(arrays.values())), None)
         target = place.target_for([*values, *self.trace.captured.values()])
         if target not in self._runnables:
@@ -59,8 +65,11 @@ class Recording:
         given = {
             buffer: value if buffer.format else place.read(value, buffer.name, ELEMENTS) for buffer, value in pairs
         }
-        self._runnables[target].run(place, given | dict(self.trace.captured), {})
-        return [*map(place.returned, results)]
+        served = self._runnables[target].run(place, given | dict(self.trace.captured), {})
+        results = [*map(place.returned, results)]
+        if served:
+            remember(self._calls, weights, [*arrays.values()], results, served._replace(returned=list))
+        return results
 
     def gradient(self, wanted: tuple[int, ...]) -> "Recording":
         """From the inputs and the gradients of the results that are floats, to the gradients of the `wanted` inputs.

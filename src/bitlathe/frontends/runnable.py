@@ -9,6 +9,7 @@ import numpy as np
 from bitlathe.analysis.bounds_checks import Check
 from bitlathe.backends.compiled import Compiled, compile_graph
 from bitlathe.frontends.placement import Placement
+from bitlathe.frontends.repeats import Served
 from bitlathe.frontends.trace import Trace
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.pipeline import Lowering
@@ -31,8 +32,8 @@ class Runnable:
         compiled.prepare(arrays, thread_count(None))
         return Runnable(compiled, trace.checks, arrays)
 
-    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> dict[Buffer, Any]:
-        """Returns the arrays that the program was given."""
+    def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> Served | None:
+        """Returns the call, if it could be repeated with no checks."""
         decoders = self.compiled.weights
         flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
         arrays = {
@@ -45,4 +46,4 @@ class Runnable:
         for check in self.checks:
             if flags[check.flag] > 0:
                 raise check.error()
-        return given
+        return None if self.checks else Served(place, self.compiled.program, given)

@@ -1,6 +1,5 @@
 """A graph that is recorded while a Python function runs on stand-ins for its arrays."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +26,7 @@ from bitlathe.ir.expr import Buffer, lift
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.stmt import Source
 from bitlathe.ir.types import DType, boolean, f32
+from bitlathe.runtime.pool import getenv
 
 _EXPORTED: Final = NATIVE_TYPES | {"bool": boolean}
 _current: Final = ContextVar["Trace"]("trace")
@@ -147,7 +147,7 @@ def constant_arrays(
 
 
 def wants_interpreter() -> bool:
-    return os.environ.get("BITLATHE_INTERPRET", "").strip() not in ("", "0")
+    return (getenv(b"BITLATHE_INTERPRET") or b"").strip() not in (b"", b"0")
 
 
 def is_tracing() -> bool:

@@ -35,6 +35,7 @@ from bitlathe.ir.walk import allocated, relocated, substitute, variables, writte
 from bitlathe.lang.backward import adjoint
 from bitlathe.lang.calls import check_writable, strides_of, where_it_lies
 from bitlathe.lang.interface import Interface, as_number
+from bitlathe.lang.repeats import Call
 from bitlathe.schedule.primitives.edit import copied
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import describe_target
@@ -54,7 +55,14 @@ class Execution:
         backend = backend_for(describe_target(name))
         return listing(lower(self._graph(self.body)[0], backend, name=self.interface.name).steps, {}, backend, stage)
 
-    def run(self, given: Mapping[str, Any], grid: Mapping[Expr, int], target: str | None, is_interpreted: bool) -> Any:
+    def run(
+        self,
+        given: Mapping[str, Any],
+        grid: Mapping[Expr, int],
+        target: str | None,
+        is_interpreted: bool,
+        call: Call | None,
+    ) -> Any:
         interface = self.interface
         if is_writing():
             raise BitlatheError(f"{interface.name} cannot be launched from inside a kernel. Call it from a function.")
@@ -76,14 +84,17 @@ class Execution:
         check_writable(distinct, given, self._writes)
 
         arguments, results = interface.arguments(values, place)
+        results = [*map(place.returned, results)]
         with writing(given[name] for name in self._writes):
             if is_interpreted:
                 self._interpret(arguments, sizes)
             else:
                 strides = tuple(map(_strides, arguments, arguments.values()))
                 runnable, strided = self._compiled(place.target_for(arguments.values()), strides)
-                runnable.run(place, dict(zip(strided, arguments.values(), strict=True)), sizes)
-        return interface.returned([*map(place.returned, results)])
+                served = runnable.run(place, dict(zip(strided, arguments.values(), strict=True)), sizes)
+                if call and served and not grid:  # A replay takes its sizes from the arrays alone.
+                    call.remember(interface, results, served, self._writes)
+        return interface.returned(results)
 
     def _values(self, given: Mapping[str, Any], read: Callable[[Any, str], Any]) -> dict[str, Any]:
         def value(name: str, buffer: Buffer) -> Any:

@@ -13,11 +13,10 @@ from bitlathe.formats.format import Format
 from bitlathe.frontends.arrays import is_array, type_name
 from bitlathe.frontends.einsum_graph import Signature
 from bitlathe.frontends.joining import joining
-from bitlathe.frontends.kernels.specialisations import Origin, Specialisations, unnoted_state_of
+from bitlathe.frontends.kernels.specialisations import Origin, Specialisations
 from bitlathe.frontends.kernels.types import ELEMENTS, ArrayType
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.recording import results_of, trace_for
-from bitlathe.frontends.repeats import Calls, remember, repeated
 from bitlathe.frontends.runnable import Runnable
 from bitlathe.frontends.trace import Trace, WeightStandIn, is_tracing, wants_interpreter
 from bitlathe.frontends.traced import Traced
@@ -34,6 +33,7 @@ from bitlathe.lang.calls import strides_of
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
+from bitlathe.lang.repeats import Repeats, with_target
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -57,12 +57,10 @@ class Function:
         self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
         update_wrapper(self, body)
         self._key = known(self)
-        self._calls: Calls = {}
+        self._repeats = Repeats(body)
 
     def _repeated(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not self._calls or is_tracing() or wants_interpreter():
-            return None
-        return repeated(self._calls, unnoted_state_of(self._body, {}).structure, args)
+        return self._repeats.again(args, kwargs)
 
     @joining(_repeated)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
@@ -70,16 +68,16 @@ class Function:
             return self._body(*args, **kwargs)
         if wants_interpreter():
             return self.interpret(*args, **kwargs)
-        place, values = self._read(args, kwargs, target)
-        constants, kinds = _kinds(values, has_strides=True)
-        state, (runnable, interface) = self._compiled.with_state(constants, kinds, place.target_for(values.values()))
+        call, (place, values) = (
+            self._repeats.described(args, with_target(kwargs, target)),
+            self._read(args, kwargs, target),
+        )
+        runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target_for(values.values()))
         arguments, results = interface.arguments(values, place)
-        given = runnable.run(place, arguments, {})
-        result = interface.returned([*map(place.returned, results)])
-        is_plain = args and all(map(is_array, args)) and len(args) == len(interface.buffers) and not (kwargs or target)
-        if is_plain and not (runnable.checks or interface.returns_tuple or constants or state.has_arrays):
-            remember(self._calls, state.structure, args, result, place, runnable.compiled.program, given)
-        return result
+        served, results = runnable.run(place, arguments, {}), [*map(place.returned, results)]
+        if call and served:
+            call.remember(interface, results, served, ())
+        return interface.returned(results)
 
     @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> Any:

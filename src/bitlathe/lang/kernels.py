@@ -38,6 +38,7 @@ from bitlathe.lang.instructions import Instruction
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import kernel_of
 from bitlathe.lang.procedures import Procedure, on_grid, procedure_of, run
+from bitlathe.lang.repeats import Repeats, with_target
 from bitlathe.runtime.device import DeviceArray
 
 
@@ -104,12 +105,16 @@ class Kernel:
             raise BitlatheError(f"the grid is {grid!r:.60}. Give a count of programs for each axis, below 2**31.")
         return Kernel(self._definition, tuple(map(int, extents)))
 
-    @joining(writes=True)
+    def _repeated(self, *args: Any, **kwargs: Any) -> Any:
+        return self._definition.repeats.again(args, kwargs, self._grid)
+
+    @joining(_repeated, writes=True)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         given = self._definition.bound(args, kwargs)
         if is_writing() and not self._grid:
             return read(self._definition.function, given)
-        return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter())
+        call = self._definition.repeats.described(args, with_target(kwargs, target), self._grid)
+        return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter(), call)
 
     @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> None:
@@ -135,6 +140,7 @@ class _Definition:
         self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
         self.annotations = _annotations(function)
         self._built, self.key = Specialisations(function, self._build), known(self)
+        self.repeats = Repeats(function)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Kernel:
         return Kernel(self, grid)

@@ -13,6 +13,7 @@ from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.lang.execution import Execution
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import Scheduled
+from bitlathe.lang.repeats import Call, Repeats, with_target
 from bitlathe.lang.schedules import Schedule, schedule_of, steps_of
 from bitlathe.lang.steps import Step, with_distinct_names
 
@@ -24,6 +25,7 @@ class Procedure(Scheduled):
         super().__init__(kernel)
         self._interface, self._origin, self._execution = interface, origin, Execution(interface, kernel.body)
         self._grid: Mapping[Expr, int] = {}
+        self._repeats = Repeats(origin.function if origin else None)
         if origin:  # A function that calls this procedure depends on what that one reads.
             self.__wrapped__ = origin.function
 
@@ -37,7 +39,10 @@ class Procedure(Scheduled):
 
     @opaque
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
-        return run(self, self._bound(args, kwargs), target, wants_interpreter())
+        call = self._repeats.described(args, with_target(kwargs, target))
+        if call and (result := call.again()) is not NotImplemented:
+            return result
+        return run(self, self._bound(args, kwargs), target, wants_interpreter(), call)
 
     @opaque
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +62,7 @@ class Procedure(Scheduled):
     def _then(self, step: Step) -> Self:
         result = super()._then(step)
         result._execution = Execution(self._interface, result._kernel.body)
+        result._repeats = Repeats(self._origin.function if self._origin else None)
         return result
 
 
@@ -73,6 +79,8 @@ def on_grid(procedure: Procedure, counts: tuple[int, ...]) -> Procedure:
     return result
 
 
-def run(procedure: Procedure, given: Mapping[str, Any], target: str | None, is_interpreted: bool) -> Any:
+def run(
+    procedure: Procedure, given: Mapping[str, Any], target: str | None, is_interpreted: bool, call: Call | None = None
+) -> Any:
     """Run a procedure on bound arguments. The caller has made sure that it was made for these constants."""
-    return procedure._execution.run(given, procedure._grid, target, is_interpreted)
+    return procedure._execution.run(given, procedure._grid, target, is_interpreted, call)

@@ -23,15 +23,15 @@ from bitlathe.targets.host import host
 MOST_THREADS: Final = 1024
 _Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _libc: Final = ctypes.CDLL(None)
-_getenv: Final = ctypes.PyDLL(None).getenv  # Every call asks, and `os.environ` takes four times as long.
-_getenv.restype = ctypes.c_char_p
+getenv: Final = ctypes.PyDLL(None).getenv  # Every call asks, and `os.environ` takes four times as long.
+getenv.restype = ctypes.c_char_p
 
 
 def thread_count(requested: int | None) -> int:
     """What was asked for, else BITLATHE_THREADS, else every core that this process may use."""
     if requested is not None:
         return _checked_count("threads", requested)
-    return _default_count(_getenv(b"BITLATHE_THREADS"))
+    return _default_count(getenv(b"BITLATHE_THREADS"))
 
 
 @cache

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from bitlathe.analysis.edges import edges_in, is_exact, slack
 from bitlathe.ir.builder import loop_variable
-from bitlathe.ir.expr import Binary, Expr, Var, ceil_div, lift, maximum, minimum, select
+from bitlathe.ir.expr import Binary, Const, Expr, Var, ceil_div, lift, maximum, minimum, select
 from bitlathe.ir.simplify import recombined, simplify
 from bitlathe.ir.stmt import Block, For, If, Let, LoopKind, Store
 from bitlathe.ir.types import boolean
@@ -57,6 +57,8 @@ def _divided(loop: For, masks: Iterable[Expr | None]) -> tuple[For, Block]:
     body = simplify(recombined(substitute(loop.body, {c: lift(1, boolean).broadcast(c.lanes) for c in forms})))
     step, edge = loop_variable(loop.var.name, inside), loop_variable("edge", outside)
     edges = For(edge, outside, loop.kind, (Let(loop.var, select(edge < first, edge, edge + inside)), *loop.body))
+    if first is lift(0) and outside is lift(1) and isinstance(inside, Const):  # Its masks are then constants.
+        edges = replace(edges, body=simplify(substitute(loop.body, {loop.var: inside})))
     if first is lift(0):
         return replace(loop, extent=inside, body=body), (edges,)
     return For(step, inside, loop.kind, (Let(loop.var, first + step), *body)), (edges,)

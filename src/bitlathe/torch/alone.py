@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from bitlathe.backends.compiled import compile_graph
+from bitlathe.frontends.torch_threads import pytorch_threads
 from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.graph import Graph
 from bitlathe.ir.expr import Buffer
@@ -13,7 +14,6 @@ from bitlathe.runtime.sizes import row_major_strides
 from bitlathe.torch.devices import current_stream, target_for
 from bitlathe.torch.packed import weight_for
 from bitlathe.torch.tensors import Form
-from bitlathe.torch.threads import pytorch_threads
 
 
 class Alone:

@@ -73,6 +73,8 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
 
 def _autocast(input: torch.Tensor) -> torch.Tensor:
     """The input as autocast would give it to the float layer. The result then has its type."""
+    if not torch._C._is_any_autocast_enabled():
+        return input
     device = input.device.type
     is_eligible = input.is_floating_point() and input.dtype != torch.float64 and device in ("cpu", "cuda")
     return input.to(torch.get_autocast_dtype(device)) if is_eligible and torch.is_autocast_enabled(device) else input

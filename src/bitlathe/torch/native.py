@@ -11,6 +11,7 @@ from bitlathe.backends.compiled import Compiled, compile_graph
 from bitlathe.backends.cpu.program import CpuProgram
 from bitlathe.backends.shared_constants import Origin
 from bitlathe.errors import BitlatheError, DeviceError
+from bitlathe.frontends.torch_threads import pytorch_threads
 from bitlathe.frontends.weight import planes_of
 from bitlathe.graph.pipeline import Lowering
 from bitlathe.locks import cached_property, fork_safe_lock
@@ -24,7 +25,6 @@ from bitlathe.torch.options import Options
 from bitlathe.torch.packed import weight_for
 from bitlathe.torch.partition import Partition, Subgraph
 from bitlathe.torch.tensors import Forms, SymbolicForm, Unreadable
-from bitlathe.torch.threads import pytorch_threads
 
 
 @dataclass(frozen=True, slots=True)

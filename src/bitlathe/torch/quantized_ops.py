@@ -12,7 +12,9 @@ import torch
 from torch.library import custom_op
 
 from bitlathe.errors import BitlatheError, DeviceError, ShapeError
+from bitlathe.frontends.autograd import may_skip_dispatch
 from bitlathe.frontends.linear import add_layer, check_shapes, run_linear
+from bitlathe.frontends.torch_threads import pytorch_threads
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.graph.ops.arrays import reshape
@@ -26,7 +28,6 @@ from bitlathe.torch.operators.indexing import checked
 from bitlathe.torch.operators.products import check_factors
 from bitlathe.torch.operators.table import Site, rule
 from bitlathe.torch.packed import Spec, weight_in
-from bitlathe.torch.threads import pytorch_threads
 from bitlathe.torch.values import dtype_of
 
 Tensor: TypeAlias = torch.Tensor
@@ -34,8 +35,12 @@ Tensor: TypeAlias = torch.Tensor
 _FIXED_SHAPES: Final = 4  # An eager convolution has faster code for so many shapes. Any later ones share one program.
 
 
-@custom_op("bitlathe::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
+    is_recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    return (_linear if not is_recorded and may_skip_dispatch(x, packed, bias) else _linear_op)(x, packed, bias, spec)
+
+
+def _linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     check_operands(x, packed, bias)
     if (own := Spec.of(spec)).fixed_point:
         y, inputs = (
@@ -47,7 +52,11 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str) -> Tensor:
         )
         return y.to(x.dtype)
     with pytorch_threads() as threads:
-        return run_linear(narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads).to(x.dtype)
+        y = run_linear(narrow(x), weight_in(packed, own.packing), bias, own.activations, None, threads)
+    return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+_linear_op: Final = custom_op("bitlathe::linear", _linear, mutates_args=())
 
 
 @custom_op("bitlathe::convolution", mutates_args=())  # type: ignore[untyped-decorator]
@@ -100,7 +109,7 @@ def narrow(x: Tensor) -> Tensor:
 def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None) -> None:
     if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
         raise BitlatheError(f"the input of a quantised layer is of {x.dtype}. Cast it to a float of 16 bits or more.")
-    if any(tensor is not None and tensor.device != x.device for tensor in (packed, bias)):
+    if packed.device != x.device or (bias is not None and bias.device != x.device):
         raise DeviceError(
             f"the input is on {x.device}, but not all of its quantised layer is. Move them to one device."
         )
@@ -127,7 +136,7 @@ def _convolution_shape(x: Tensor, packed: Tensor, bias: Tensor | None, spec: str
     return x.shape[0], filters, *image
 
 
-linear.register_fake(lambda x, *others: x.new_empty(_linear_shape(x, *others)))
+_linear_op.register_fake(lambda x, *others: x.new_empty(_linear_shape(x, *others)))
 convolution.register_fake(lambda x, *others: x.new_empty(_convolution_shape(x, *others)))
 take_rows.register_fake(lambda x, spec, rows: x.new_empty(rows.shape[0], Spec.of(spec).matrix[1], dtype=torch.float32))
 dequantize.register_fake(lambda packed, spec, dtype: packed.new_empty(Spec.of(spec).matrix, dtype=dtype))
@@ -154,7 +163,7 @@ def _convolution_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, .
     return of_x, None, gradient.sum([0, *range(2, gradient.dim())]) if wants_bias else None, *[None] * len(others)
 
 
-linear.register_autograd(_linear_gradients, setup_context=_remember)
+_linear_op.register_autograd(_linear_gradients, setup_context=_remember)
 convolution.register_autograd(_convolution_gradients, setup_context=_remember)
 
 

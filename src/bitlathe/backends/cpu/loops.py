@@ -23,6 +23,7 @@ from bitlathe.ir.expr import Const, Expr, Reduce, Size, Var, ceil_div, iota
 from bitlathe.ir.stmt import Block, For, Kernel, LoopKind, Stmt
 from bitlathe.ir.types import f32
 from bitlathe.ir.walk import loads, rewrite, substitute, variables, walk
+from bitlathe.schedule.gathered_rows import with_rows_prefetched
 from bitlathe.schedule.loop_tasks import Body, RuleSchedule, rule_candidates, solve_rule
 from bitlathe.schedule.merge_loops import merge_loops
 from bitlathe.schedule.partition import partition
@@ -51,15 +52,15 @@ class ByRule:
     def build(self, cpu: Cpu) -> Kernel:
         vectorized = _vectorized(merge_loops(self.definition), cpu)
         if not vectorized.axes:
-            return _finished(vectorized.kernel, vectorized, ())
+            return _finished(vectorized.kernel, vectorized, (), cpu)
         schedule, others = _schedule(vectorized, cpu), list(vectorized.axes)
         kernel, tasks, steps = split(vectorized.kernel, others.pop(schedule.loop), schedule.steps)
         order = (tasks, *others, steps) if schedule.is_blocked else (tasks, steps, *others)
-        return _finished(parallel(reorder(kernel, *order), tasks), vectorized, order[-1:])
+        return _finished(parallel(reorder(kernel, *order), tasks), vectorized, order[-1:], cpu)
 
     def as_one_task(self, cpu: Cpu) -> Kernel:
         vectorized = _vectorized(merge_loops(self.definition), cpu)
-        return _finished(vectorized.kernel, vectorized, vectorized.axes[-1:])
+        return _finished(vectorized.kernel, vectorized, vectorized.axes[-1:], cpu)
 
     def summary(self, sizes: Sizes, cpu: Cpu) -> Summary:
         vectorized = _vectorized(merge_loops(self.definition), cpu)
@@ -141,7 +142,7 @@ def _is_short(reduction: Reduce) -> bool:
     return steps * max(len(loads(reduction)), operations(reduction) // 2, 1) <= _MOST_UNROLLED
 
 
-def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var]) -> Kernel:
+def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var], cpu: Cpu) -> Kernel:
     """Short reductions are unrolled, and the innermost loops lose their masks."""
     short = {each.axis for each in all_reductions(vectorized.definition.value) if _is_short(each)}
     axes_have_lanes = not vectorized.spread.keys().isdisjoint(vectorized.definition.axes)
@@ -154,7 +155,7 @@ def _finished(kernel: Kernel, vectorized: _Vectorized, last_axis: Collection[Var
         is_innermost = not any(isinstance(node, For) for node in walk(*stmt.body))
         return partition(stmt) if (stmt.var in last_axis if axes_have_lanes else is_innermost) else stmt
 
-    return rewrite(kernel, statement=finish)
+    return with_rows_prefetched(rewrite(kernel, statement=finish), cpu)
 
 
 def _schedule(vectorized: _Vectorized, cpu: Cpu) -> RuleSchedule:

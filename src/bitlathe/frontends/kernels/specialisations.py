@@ -26,18 +26,15 @@ class Specialisations(Generic[Built]):
         self._entry: Callable[..., list[tuple[Snapshot, Built]]] = lru_cache(REMEMBERED)(lambda *key: [])
 
     def __call__(self, constants: Mapping[str, Any], *key: Hashable) -> Built:
-        return self.with_state(constants, *key)[1]
-
-    def with_state(self, constants: Mapping[str, Any], *key: Hashable) -> tuple[Snapshot, Built]:
         for name, value in constants.items():
             _require_constant(name, value)
         state = state_of(self._function, constants)
         for before, built in (entry := self._entry(state.structure, *key)):
             if not before.change(state):
-                return state, built
+                return built
         # It is frozen first, so a function that changes what it reads, as by drawing random numbers, is traced again.
         entry[:] = [(state.freeze(), built := self._build(constants, *key))]
-        return state, built
+        return built
 
 
 class Origin:
@@ -55,12 +52,7 @@ class Origin:
 def state_of(function: Callable[..., Any], constants: Mapping[str, Any]) -> Snapshot:
     """All that tracing a function with these constant arguments can read."""
     with noting_reads():
-        return unnoted_state_of(function, constants)
-
-
-def unnoted_state_of(function: Callable[..., Any], constants: Mapping[str, Any]) -> Snapshot:
-    """As `state_of`, but autograd is not told of the tensors in it."""
-    return Snapshot({"version of its function": function, **constants}, of_reads=True)
+        return Snapshot({"version of its function": function, **constants}, of_reads=True)
 
 
 def _require_constant(name: str, value: Any) -> None:

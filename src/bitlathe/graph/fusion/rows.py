@@ -195,7 +195,7 @@ def _block(chain: _Chain, backend: Backend) -> int:
 
 def _fits(row: Sequence[Expr], backend: Backend) -> bool:
     """Whether a task can keep a row of this shape to itself."""
-    return all(isinstance(extent, Const) for extent in row) and static(_product(row)) <= backend.private_elements
+    return all(isinstance(n, Const) for n in row) and 0 < static(_product(row)) <= backend.private_elements
 
 
 def _with_functions_shared(members: list[Compute], block: int, backend: Backend) -> list[Compute]:

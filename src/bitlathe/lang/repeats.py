@@ -1,0 +1,73 @@
+"""Calling a function or a kernel again, when only the contents of its arrays have changed."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import ref
+
+from bitlathe.frontends.array_libraries import library_of
+from bitlathe.frontends.arrays import is_array
+from bitlathe.frontends.kernels.snapshots import Snapshot
+from bitlathe.frontends.kernels.writer import is_writing
+from bitlathe.frontends.repeats import Calls, Served, remember, repeated
+from bitlathe.frontends.trace import is_tracing, wants_interpreter
+from bitlathe.frontends.weight import Weight
+from bitlathe.lang.interface import Interface
+
+
+class Call(NamedTuple):
+    """One that may be repeated. It is described before it is made, since tracing may change what a function reads."""
+
+    calls: Calls
+    key: Hashable
+    arrays: Mapping[int | str, Any]  # By position or keyword.
+
+    def again(self) -> Any:
+        return repeated(self.calls, self.key, [*self.arrays.values()])
+
+    def remember(self, interface: Interface, results: Sequence[Any], served: Served, written: Collection[str]) -> None:
+        parameters, buffers = [*interface.signature.parameters], interface.buffers
+        own = [parameters[place] if isinstance(place, int) else place for place in self.arrays]
+        names = [name for name, buffer in buffers.items() if not buffer.format]
+        has_others = any(not buffer.format for buffer in interface.captured) or {*own} != {*names} - interface.numbers
+        if has_others or len({*buffers.values()}) < len(buffers):
+            return
+        entries = [*served.given.items()]  # Those of `names`, the results, and the planes of weights.
+        first = [*(entries[names.index(name)] for name in own), *entries[len(names) : len(names) + len(results)]]
+        given, positions = dict([*first, *entries]), [*map(own.index, written)]
+        served = served._replace(given=given, written=positions, returned=interface.returned)
+        remember(self.calls, self.key, [*self.arrays.values()], results, served)
+
+
+class Repeats:
+    def __init__(self, function: Callable[..., Any] | None) -> None:
+        self._function, self._reads_arrays = function, False
+        self._calls: Calls = {}
+
+    def described(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Hashable = ()) -> Call | None:
+        """None if it depends on the elements of an array that is no argument, or if it will not run natively."""
+        if self._reads_arrays or is_tracing() or is_writing() or wants_interpreter():
+            return None
+        arrays, weights, constants = dict[int | str, Any](), [], dict[str, Any]({"": self._function})
+        for place, value in (*enumerate(args), *kwargs.items()):
+            if library_of(value):
+                arrays[place] = value
+            elif type(value) is Weight:
+                weights.append((place, ref(value)))  # So no key keeps a weight alive.
+            elif is_array(value):
+                return None
+            else:
+                constants[str(place)] = value
+        state = Snapshot(constants, of_reads=True)
+        if state.has_arrays:
+            self._reads_arrays = True
+            return None
+        return Call(self._calls, (state.structure, (*arrays, *weights, *constants), grid), arrays)
+
+    def again(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Hashable = ()) -> Any:
+        """What the call returns, or NotImplemented if none like it is remembered."""
+        call = self.described(args, kwargs, grid) if self._calls else None
+        return call.again() if call else NotImplemented
+
+
+def with_target(kwargs: Mapping[str, Any], target: str | None) -> Mapping[str, Any]:
+    return kwargs if target is None else {**kwargs, "target": target}
