@@ -376,4 +376,4 @@ def test_a_repeated_call_sees_new_arrays_and_new_state():
         settings["scale"], (x, y) = scale, np.arange(8, dtype=np.float32).reshape(2, 4) + step
         np.testing.assert_array_equal(scaled(x, y), x * scale - y + np.arange(4))
         np.testing.assert_array_equal(scaled(y, y), y * scale - y + np.arange(4))
-    assert len(scaled._calls) == 2
+    assert len(scaled._repeats._calls) == 2

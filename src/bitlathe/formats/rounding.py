@@ -60,8 +60,9 @@ def nearest_codes(values: Array, element: Element) -> Array:
         negative = np.signbit(values) & (codes > 0) if element.specials == "fnuz" else np.signbit(values)
         return np.asarray(codes | negative.view(np.uint8) << np.uint8(element.bits - 1))
     if levels.step:
-        above_lowest = (nearest_values(values, element) - np.float32(levels.lowest)) / np.float32(levels.step)
-        return np.asarray(np.rint(above_lowest).astype(np.uint8) + levels.codes[0])
+        above_lowest = nearest_values(values, element) - np.float32(levels.lowest)
+        steps = above_lowest if isinstance(element, Int) else np.rint(above_lowest / np.float32(levels.step))
+        return np.asarray(steps.astype(np.uint8) + levels.codes[0])
     return np.asarray(levels.codes.take(_ranks(values, levels)))
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, Final
 from weakref import WeakValueDictionary
@@ -22,10 +22,12 @@ from bitlathe.frontends.arrays import as_numpy, is_torch, like
 from bitlathe.frontends.dlpack import gpu_of
 from bitlathe.frontends.under_torch import known, opaque
 from bitlathe.ir.expr import Buffer, round_up
+from bitlathe.progress import side_by_side
 from bitlathe.quantisers.encoder import Method, checked_method, encode
 from bitlathe.quantisers.packer import pack
 from bitlathe.runtime.device import Device, DeviceArray, Stream
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
+from bitlathe.runtime.pool import thread_count
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
 from bitlathe.targets.nvidia import Gpu
@@ -140,8 +142,11 @@ def lend_to_torch(weight: Weight) -> None:
 def packed_bytes(packing: Packing, rows: Callable[[int, int], Encoded]) -> Array:
     """All the planes of a weight in one array. `rows` gives its codes from one row up to another."""
     packed = allocate((packed_length(packing),), np.uint8, huge_pages=True)
-    for start, stop in packing.pieces():
+
+    def fill(start: int, stop: int) -> None:
         pack(_planes_in(packed, packing), rows(start, stop), packing, start)
+
+    side_by_side([partial(fill, *piece) for piece in packing.pieces()], thread_count(None))
     return packed
 
 

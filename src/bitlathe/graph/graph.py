@@ -82,9 +82,23 @@ def pinned_in(graph: Graph) -> set[Buffer]:
 def whole_results(graph: Graph) -> dict[Buffer, Compute]:
     """The plain temporaries that one index expression writes in full, with that expression."""
     writers = writers_of(graph)
-    filled = (each for each in graph.computes if each.place.indices == each.axes and each.place.mask is None)
-    private = (each for each in filled if each.output in graph.temporaries and len(writers[each.output]) == 1)
+    private = (
+        each
+        for each in graph.computes
+        if _fills(each) and each.output in graph.temporaries and len(writers[each.output]) == 1
+    )
     return {each.output: each for each in private if not (each.output.format or each.output.strides)}
+
+
+def whole_result(graph: Graph, x: Buffer) -> Compute | None:
+    """The index expression that last wrote a temporary, if it wrote all of it. It is quick for a recent one."""
+    writers = (each for each in reversed(graph.operations) if x in each.writes)
+    last = next(writers, None) if x in graph.temporaries else None
+    return last if isinstance(last, Compute) and _fills(last) and last.shape == x.shape else None
+
+
+def _fills(definition: Compute) -> bool:
+    return definition.place.indices == definition.axes and definition.place.mask is None
 
 
 def overwritten(graph: Graph) -> set[Buffer]:

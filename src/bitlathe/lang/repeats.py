@@ -28,11 +28,10 @@ class Call(NamedTuple):
         parameters, buffers = [*interface.signature.parameters], interface.buffers
         own = [parameters[place] if isinstance(place, int) else place for place in self.arrays]
         names = [name for name, buffer in buffers.items() if not buffer.format]
-        has_others = any(not buffer.format for buffer in interface.captured) or {*own} != {*names} - interface.numbers
-        if has_others or len({*buffers.values()}) < len(buffers):
+        if {*own} != {*names} - interface.numbers or len({*buffers.values()}) < len(buffers):
             return
-        entries = [*served.given.items()]  # Those of `names`, the results, and the planes of weights.
-        first = [*(entries[names.index(name)] for name in own), *entries[len(names) : len(names) + len(results)]]
+        entries = [*served.given.items()]  # Those of `names` come first, under buffers that may have strides.
+        first = [*(entries[names.index(name)] for name in own), *((b, served.given[b]) for b in interface.results)]
         given, positions = dict([*first, *entries]), [*map(own.index, written)]
         served = served._replace(given=given, written=positions, returned=interface.returned)
         remember(self.calls, self.key, [*self.arrays.values()], results, served)

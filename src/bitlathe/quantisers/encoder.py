@@ -222,7 +222,7 @@ def _blocks(values: Array, format: Format, importance: Array | None) -> Iterator
 
 
 def _divisors(scales: Array) -> Array:
-    return np.where(scales == 0, np.float32(1), scales)
+    return scales + (scales == 0)
 
 
 def _narrow(values: Array, element: Float, subject: str) -> Array:

@@ -1,13 +1,11 @@
 """Kernels as callable code: from this process if it has them, else from the disk cache, else from the compiler."""
 
-import operator
 import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import count
@@ -23,7 +21,7 @@ from bitlathe.codegen.machine import target_machine
 from bitlathe.codegen.pipeline import Binary, compile_kernel
 from bitlathe.ir.fingerprint import fingerprint
 from bitlathe.ir.stmt import Kernel
-from bitlathe.progress import Progress, silent
+from bitlathe.progress import Progress, results_of, silent
 from bitlathe.runtime import cache as disk
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
@@ -93,16 +91,12 @@ def _load(key: str, binary: Binary) -> NativeKernel:
 @contextmanager
 def _side_by_side(jobs: Collection[Callable[[], Binary]]) -> Iterator[Iterator[Binary]]:
     """Their results. Python runs one thread at a time and so does llvmlite, but each can run while the other does."""
-    results: Iterator[Binary] = map(operator.call, jobs)
+    threads, turn = min(host().cores, 2) if len(jobs) >= _WORTH_THREADS else 1, sys.getswitchinterval()
     with ExitStack() as ending:
-        if len(jobs) >= _WORTH_THREADS and host().cores > 1:
-            executor, turn = ThreadPoolExecutor(2), sys.getswitchinterval()
-            ending.callback(executor.shutdown, cancel_futures=True)
+        if threads > 1:
             ending.callback(sys.setswitchinterval, turn)
             sys.setswitchinterval(min(turn, _TURN_SECONDS))
-            with suppress(RuntimeError):  # An executor takes no work once the main thread has ended.
-                results = executor.map(operator.call, jobs)
-        yield results
+        yield ending.enter_context(results_of(jobs, threads))
 
 
 def ptx_of(kernel: Kernel, target: Gpu) -> Binary:

@@ -6,7 +6,7 @@ from functools import reduce
 from itertools import zip_longest
 from typing import Any, Final
 
-from bitlathe.graph.graph import whole_results
+from bitlathe.graph.graph import whole_result
 from bitlathe.graph.ops import arrays
 from bitlathe.graph.ops.arrays import Point, replaced
 from bitlathe.graph.ops.scatters import Places
@@ -83,7 +83,7 @@ def element_places(site: Site, x: Buffer, dim: int, indices: Buffer) -> tuple[Bu
 
 def _unexpanded(site: Site, x: Buffer) -> Buffer:
     """With one element along each axis that only repeats. An index is then checked once, and moves a whole row."""
-    source = whole_results(site.g).get(x)
+    source = whole_result(site.g, x)
     unused = [axis not in variables(source.value) for axis in source.axes] if source else []
     repeats = zip_longest(x.shape, unused or [stride is lift(0) for stride in x.strides or ()])
     shape = tuple(lift(1) if is_repeated and bounds(extent).low > 0 else extent for extent, is_repeated in repeats)
