@@ -28,13 +28,16 @@ def check(case):
     guards, numbers = Guards(at_end=case.guard != "start"), np.random.default_rng(case.seed)
     weights = {b: random_weight(b.format, b.extents, numbers) for b in case.inputs if b.format}
     readings = {b: as_multiplied(codes, case.inputs[b], case.on_gpu) for b, codes in weights.items()}
+    exact_weights = {b: each[-1] for b, each in readings.items()}
+    for each in readings.values():
+        if case.derived and len(each) == 2:  # The two passes may each read it in their own way.
+            each.append(Bounded(each[1].values, each[1].errors + np.abs(each[1].values - each[0].values)))
     outputs = {b for op in case.graph.operations for b in op.writes} - {*case.graph.temporaries, *case.inputs}
 
     def is_sharp(sizes, has_specials=False):
         arrays = {b: guards.copy(case.array_for(b, sizes, numbers, has_specials)) for b in case.inputs if not b.format}
         given = {b: Bounded.exact(array) for b, array in arrays.items()}
-        exact = given | {b: each[-1] for b, each in readings.items()}
-        if case.derived and (error := derivation_error(case, exact, sizes, numbers)) > 1e-4:
+        if case.derived and (error := derivation_error(case, given | exact_weights, sizes, numbers)) > 1e-4:
             raise WrongResult(f"the gradient is {error:.2g} from central differences")
         arrays |= {b: guards.empty(shape_of(b, sizes), b.dtype.numpy) for b in outputs}
         call(arrays, sizes)

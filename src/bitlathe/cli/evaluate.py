@@ -15,7 +15,7 @@ from bitlathe.cli import options
 from bitlathe.cli.status import Status
 from bitlathe.errors import BitlatheError
 from bitlathe.llm.batcher import Batcher
-from bitlathe.llm.corpus import windows_of
+from bitlathe.llm.corpus import first_windows
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.evaluation import Evaluation
 from bitlathe.llm.precision import Precision
@@ -56,9 +56,9 @@ def evaluate(
 
     with Status() as status:
         engine, original = (Engine(each, Precision(), target, threads, status) for each in (model, reference or model))
-        tokens = windows_of(engine, text, window_tokens)[:windows]
+        tokens = first_windows(engine, text, window_tokens, windows)
         same_size = original.geometry.vocabulary == engine.geometry.vocabulary
-        if reference and not (same_size and windows_of(original, text, window_tokens)[:windows] == tokens):
+        if reference and not (same_size and first_windows(original, text, window_tokens, windows) == tokens):
             raise BitlatheError(f"{reference} and {model} differ in their tokens. Name the model's own original.")
         for precision in precisions.values():
             engine.network(precision)  # Refuses a pattern that matches nothing, before the slow work.

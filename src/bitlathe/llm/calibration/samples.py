@@ -12,7 +12,7 @@ import numpy as np
 from bitlathe.errors import BitlatheError, ModelError
 from bitlathe.formats.names import cache_format
 from bitlathe.llm.batcher import Batcher
-from bitlathe.llm.corpus import windows_of
+from bitlathe.llm.corpus import spread_windows
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.models import media_tokens
@@ -65,9 +65,7 @@ _REQUESTS: Final = ("Tell me about {}.", "Write a short program or a plan that h
 
 
 def read_samples(engine: Engine, path: str | os.PathLike[str]) -> list[list[int]]:
-    """Spread evenly over the text."""
-    windows = windows_of(engine, path, _WINDOW_TOKENS)
-    return [windows[at] for at in np.linspace(0, len(windows) - 1, min(len(windows), _MOST_WINDOWS), dtype=int)]
+    return spread_windows(engine, path, _WINDOW_TOKENS, _MOST_WINDOWS)
 
 
 def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[list[int]]:
