@@ -26,6 +26,7 @@ from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.cli.commands import app
+from bitlathe.llm.chat.template import ChatTemplate
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.limits import Limits
 from bitlathe.llm.precision import Precision
@@ -302,7 +303,7 @@ def test_only_the_start_of_an_overlong_prompt_is_tokenised(is_chat, tiny, monkey
     service = Service(Engine(tiny, Precision.parse("int4_g32"), threads=1), "tiny", QUEUE)
     lengths, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
-    monkeypatch.delattr(Tokenizer, "encode_chat")
+    monkeypatch.delattr(Tokenizer, "_encode_rendered")
     body = {"messages": HI * 30_000} if is_chat else {"prompt": ["a", "ab cd " * 170_000]}
     with pytest.raises(bl.BitlatheError, match=r"has over \d+ tokens, but only 400 fit"):
         asyncio.run(
@@ -315,6 +316,14 @@ def test_a_long_text_of_few_tokens_is_not_refused(server, monkeypatch):
     monkeypatch.setattr("bitlathe.llm.server.service._PIECE_CHARACTERS", 100)  # The cuts fall within tokens.
     status, answer = call(server.port, TEXT, {"prompt": "<|start|>" * 399, "max_tokens": 1})
     assert (status, answer["usage"]["prompt_tokens"]) == (200, 399)
+
+
+def test_a_chat_is_rendered_once_and_measured_as_it_was_written(server, monkeypatch):
+    texts, measured, render = [], [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: texts.append(render(*given)) or texts[-1])
+    monkeypatch.setattr(Service, "_refuse_overlong", lambda self, text: measured.append(text))
+    status, _ = call(server.port, CHAT, {"messages": [{"role": "user", "content": "a<|end|>b"}], "max_tokens": 1})
+    assert (status, len(texts), len(measured)) == (200, 1, 1) and "a<|end|>b" in measured[0]
 
 
 def test_a_full_queue_is_refused_without_waiting_for_a_step(server):

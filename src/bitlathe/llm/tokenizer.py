@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -97,8 +97,16 @@ class Tokenizer:
         ids = [each for token in _ids(self._literal, text, False) for each in self._as_text(token)]
         return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]), ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions = PLAIN_CHAT) -> Prompt:
-        """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text."""
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: ChatOptions = PLAIN_CHAT,
+        check: Callable[[str], None] | None = None,
+    ) -> Prompt:
+        """Render and tokenise a chat. Only the template makes special tokens: in a message, `<|im_end|>` is text.
+
+        `check` gets the rendered text before it is tokenised, and may refuse it by raising.
+        """
         pattern, numbers = self._marker_pattern, self._marker_ids
         mark = str(uuid.uuid4().int)  # It has no letters, whose case a template might change.
 
@@ -123,9 +131,12 @@ class Tokenizer:
             )
         except RecursionError as error:
             raise BitlatheError("the chat has a value that is nested too deeply. Flatten it.") from error
+        pieces = re.split(rf"{mark}([0-9]+)\.", text)
+        if check:
+            check("".join(self._markers[int(each)].content if at % 2 else each for at, each in enumerate(pieces)))
         thinking, marks = self._thinking(text, continued), self.reasoning if continued is None else PLAIN
         form = ReplyForm(thinking, marks, options.tools, self.template.calls)
-        return Prompt(self._encode_rendered(re.split(rf"{mark}([0-9]+)\.", text)), form, is_midway=bool(continued))
+        return Prompt(self._encode_rendered(pieces), form, is_midway=bool(continued))
 
     def _thinking(self, prompt: str, continued: str | None) -> Thinking:
         marks, end = self.reasoning, prompt.rstrip()

@@ -9,7 +9,6 @@ from http import HTTPStatus
 from typing import Final, TypeVar
 
 from bitlathe.errors import ContextError, ModelError
-from bitlathe.llm.chat.messages import checked_messages
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.infill import infill_prompt
 from bitlathe.llm.replies import Generation, Reply
@@ -97,8 +96,7 @@ class Service:
     def _prompts(self, request: GenerationRequest) -> tuple[Job, list[list[int]]]:
         job, tokenizer = request.job(self._defaults), self.engine.tokenizer
         if isinstance(chat := job.prompts, Chat):
-            self._refuse_overlong(tokenizer.template.render(checked_messages(chat.messages), chat.options))
-            return job, [tokenizer.encode_chat(*chat)]
+            return job, [tokenizer.encode_chat(chat.messages, chat.options, self._refuse_overlong)]
         for text in (each for each in (*chat, job.suffix) if isinstance(each, str)):
             self._refuse_overlong(text)
         if job.suffix is not None:
