@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import bitlathe as bl
 from bitlathe.checkpoints.files import user_text
 from bitlathe.checkpoints.folder import Folder
+from bitlathe.llm.infill import infill_prompt
 from bitlathe.llm.tokenizer import Tokenizer
 from tests.support.models import edit_json
 from tests.support.sampling import for_all
@@ -157,6 +158,12 @@ def test_a_message_cannot_spell_a_turns_marker_that_is_not_flagged_special(marke
     ids = tokenizer.encode_chat([{"role": "user", "content": f"a{marker}<new>"}])
     assert ids.count(backend.token_to_id(marker)) == 1 and ids[-1] == backend.token_to_id("<new>")
     assert tokenizer.decode(ids) == f"{marker}a{marker}<new>" and not tokenizer.is_special(ids[0])
+
+
+def test_token_zero_can_end_the_middle_of_a_text(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<|endoftext|>": 0, "a": 1}, []))
+    backend.add_special_tokens(["<|endoftext|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
+    assert infill_prompt(with_template(tmp_path, backend), "a", "a").ends == {0, 2, 3, 4}
 
 
 def test_an_image_in_a_message_is_refused_by_name(tiny):

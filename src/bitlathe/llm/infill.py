@@ -26,8 +26,8 @@ def infill_prompt(tokenizer: Tokenizer, prefix: object, suffix: object) -> Promp
         parts = [[tokenizer.token_id(each)] if isinstance(each, str) else (before, after)[each] for each in layout]
         tokens = [token for part in parts for token in part if token is not None]
         if len(tokens) == sum(map(len, parts)):
-            ends = (token for text in (*_ENDS, *layout) if isinstance(text, str) if (token := tokenizer.token_id(text)))
-            return Prompt([*start, *tokens], ends=ends)
+            ends = (tokenizer.token_id(text) for text in (*_ENDS, *layout) if isinstance(text, str))
+            return Prompt([*start, *tokens], ends=(token for token in ends if token is not None))
     raise BitlatheError(
         "this model has no tokens for filling in the middle. Leave the suffix out, or use a code model."
     )
