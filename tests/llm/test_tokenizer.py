@@ -13,6 +13,7 @@ import bitlathe as bl
 from bitlathe.checkpoints.files import user_text
 from bitlathe.checkpoints.folder import Folder
 from bitlathe.llm.infill import infill_prompt
+from bitlathe.llm.text_stream import TextStream
 from bitlathe.llm.tokenizer import Tokenizer
 from tests.support.models import edit_json
 from tests.support.sampling import for_all
@@ -164,6 +165,13 @@ def test_token_zero_can_end_the_middle_of_a_text(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<|endoftext|>": 0, "a": 1}, []))
     backend.add_special_tokens(["<|endoftext|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
     assert infill_prompt(with_template(tmp_path, backend), "a", "a").ends == {0, 2, 3, 4}
+
+
+def test_a_run_of_special_tokens_streams_in_linear_time(tiny, monkeypatch):
+    tokenizer, lengths, decode = Tokenizer(Folder(tiny)), [], Tokenizer.decode
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: lengths.append(len(ids)) or decode(self, ids))
+    stream, ids = TextStream(tokenizer), tokenizer.encode("a" + "<|end|>" * 100 + "b")
+    assert "".join(stream.add([token]) for token in ids) == "ab" and sum(lengths) < 4 * len(ids)
 
 
 def test_an_image_in_a_message_is_refused_by_name(tiny):
