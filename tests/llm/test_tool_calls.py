@@ -151,6 +151,16 @@ def test_what_is_no_call_of_a_known_tool_stays_text(format, pieces):
     assert ReplyReader(ReplyForm(tools=Tools.of(tools_of(note=NOTE)), calls=format)).add(text, True) == ("", text, [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [(WORD, "None"), ({"anyOf": [WORD, DIGIT]}, "None"), ({"anyOf": [WORD, {"type": "null"}]}, None), ({}, None)],
+)
+def test_an_unquoted_none_stays_text_if_the_schema_allows_a_string_and_no_null(schema, value):
+    text = "<function=note><parameter=text>\nNone\n</parameter>\n</function>"
+    calls, _ = _FORMATS["<parameter="].read(text, Tools.of(tools_of(note=record(text=schema))))
+    assert calls == [ToolCall("note", {"text": value})]
+
+
 HISTORY = [
     *HI,
     {"role": "assistant", "content": None, "tool_calls": [ToolCall("note", {"text": "<|end|>"}).as_json()] * 2},

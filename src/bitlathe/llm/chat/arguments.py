@@ -17,6 +17,14 @@ Schema: TypeAlias = Mapping[str, Any]
 
 _LABELS: Final = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
 _OF_OBJECTS: Final = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
+# For each type of value, a pattern of the schema types that it can stand for.
+_KINDS: Final[dict[type, str]] = {
+    **dict.fromkeys((int, float), "integer|number"),
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 _CONSTANTS: Final = {"True": "true", "False": "false", "None": "null"}
 _TOKEN: Final = re.compile(
     r"""\s*+(?:(?P<sign>[][{}(),:=])|<\|"\|>(?P<raw>.*?)<\|"\|>|(?P<json>"(?:[^"\\]|\\.)*")|(?P<python>'(?:[^'\\]|\\.)*')"""
@@ -152,9 +160,9 @@ def _typed(text: str, schema: Schema) -> Any:
         value, end = read_value(text, 0)
     except ValueError:
         return text
-    spelled = json.dumps([each.get("type") for each in (schema, *schema.get("anyOf", ())) if isinstance(each, Mapping)])
-    kinds = {bool: "boolean", int: "integer|number", float: "number|integer", list: "array", dict: "object"}
-    is_text = "string" in spelled and not re.search(kinds.get(type(value), ""), spelled)
+    options = (each for each in (schema, *schema.get("anyOf", ())) if isinstance(each, Mapping))
+    spelled = " ".join(str(each.get("type")) for each in options)
+    is_text = "string" in spelled and not re.search(_KINDS.get(type(value), ""), spelled)
     return text if is_text or text[end:].strip() else value
 
 
