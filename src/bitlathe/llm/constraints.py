@@ -29,7 +29,7 @@ class Constraint:
     choices: Sequence[str] | None = None
 
     @staticmethod
-    def of(json_schema: Any = None, regex: Any = None, choices: Any = None) -> "Constraint | None":
+    def of(json_schema: Any, regex: Any = None, choices: Any = None) -> "Constraint | None":
         """From a user's arguments, of which at most one is given. A schema may be a Pydantic model."""
         if (given := sum(each is not None for each in (json_schema, regex, choices))) > 1:
             raise BitlatheError("a JSON schema, a regular expression and choices exclude each other. Give one.")

@@ -48,7 +48,7 @@ class Reply:
     """Turns a sequence's tokens into text while another thread may extend it, and cancels it at a stop string."""
 
     def __init__(
-        self, sequence: Continuation, tokenizer: Tokenizer, index: int, is_midway: bool, form: ReplyForm | None = None
+        self, sequence: Continuation, tokenizer: Tokenizer, index: int, is_midway: bool, form: ReplyForm | None
     ) -> None:
         """A chat's reply has a `form`."""
         self.sequence, self.is_finished, self.stops = sequence, False, StopStrings(sequence.sampling.stop)

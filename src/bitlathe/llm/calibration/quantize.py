@@ -92,7 +92,7 @@ def save_quantised(
     precision: Precision,
     folder: Path,
     progress: Progress,
-    text: Path | None = None,
+    text: Path | None,
     bits: float | None = None,
     target: str | None = None,
     overwrite: bool = False,
