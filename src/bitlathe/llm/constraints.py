@@ -64,12 +64,12 @@ class Grammar:
         return name
 
     def literal(self, text: str) -> str:
-        """Of our own text, in which a special token's spelling is that token."""
+        """Match our own text, in which a special token's spelling is that token."""
         pieces = enumerate(self._splitter.split(text))
         return " ".join(f"<[{self._special[piece]}]>" if at % 2 else _quoted(piece) for at, piece in pieces if piece)
 
     def choice(self, texts: Iterable[str]) -> str:
-        """Of a user's texts, which stay text."""
+        """Match one of a user's texts, in which a special token's spelling stays text."""
         return self._terminal(" | ".join(map(_quoted, texts)))
 
     def regex(self, pattern: str) -> str:
@@ -85,7 +85,7 @@ class Grammar:
         return self._terminal(f"{_ANY_TEXT} & ~({_ANY_TEXT} {_quoted(without)} {_ANY_TEXT})")
 
     def until(self, end: str, shown: str | None = None) -> str:
-        """Any text up to the first `end`, and that. A reader sees it as `shown`, if that differs."""
+        """Any text up to and including the first `end`. A reader sees `end` as `shown`, if that is given."""
         plain, *_ = self._splitter.split(end)
         if not plain:
             return f"{self.text(shown or end)} {self.literal(end)}"

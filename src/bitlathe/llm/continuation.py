@@ -69,7 +69,7 @@ class Continuation(Sequence):
         return self.guide.forced()[: min(self.draft_room, _LONGEST_FORCED)] if self.guide else []
 
     def scoring(self, row: int, rows: int) -> list[Draw]:
-        """What scores the prompt's tokens that follow some rows of logits."""
+        """The draws that score the prompt's next tokens, from `rows` rows of logits that start at `row`."""
         tokens = self.tokens[self.scored : min(self.scored + rows, self.prompt_length)]
         return [Draw(row + at, self.sampling, 0, token=token) for at, token in enumerate(tokens)]
 

@@ -24,7 +24,7 @@ def first_windows(engine: Engine, path: str | os.PathLike[str], length: int, cou
 
 
 def spread_windows(engine: Engine, path: str | os.PathLike[str], length: int, count: int) -> list[list[int]]:
-    """Evenly over the text."""
+    """Up to `count` windows, spread evenly over the text."""
     text, span = read_user_text(path), length * _LONG_TOKEN
     if len(text) > 2 * count * span:
         starts = np.linspace(0, len(text) - span, count, dtype=int)

@@ -59,7 +59,7 @@ class Geometry:
 
     @property
     def frequencies(self) -> NDArray[np.float32]:
-        """Those of every RoPE. There are none if positions are learned."""
+        """The frequencies of every RoPE. There are none if positions are learned."""
         return np.concatenate([np.zeros(0, np.float32), *(rope.frequencies for rope in self.ropes)])
 
 

@@ -44,7 +44,7 @@ class _Unscaled:
 
     @property
     def factor(self) -> float:
-        """YaRN's and LongRoPE's, which may be left to follow from the two contexts."""
+        """The factor of YaRN or LongRoPE, which may be left to follow from the two contexts."""
         return self.settings.number("factor", self.context / self.original)
 
     def divided(self, key: str) -> Frequencies:

@@ -48,7 +48,7 @@ def step_inputs(net: Network, chunks: Sequence[Chunk]) -> dict[Buffer, list[int]
 
 
 class Runner:
-    """On a CPU, the cache's pages are resident only once they are used."""
+    """Runs a network's steps. On a CPU, the cache's pages are resident only once they are used."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ _LIKELY_TAILS: Final = (16, 256)
 
 
 class Sequence(ABC):
-    """A request's tokens and cache blocks. Tokens are only appended, so the blocks can be recomputed at any time."""
+    """A request's tokens. They are only appended, so their cache blocks can be recomputed at any time."""
 
     def __init__(self, tokens: list[int], shares_prefix: bool) -> None:
         self.tokens, self.shares_prefix = list(tokens), shares_prefix
@@ -33,7 +33,8 @@ class Sequence(ABC):
         known = self._prefixes
         for end in range((len(known) + 1) * page_size, len(self.tokens) + 1, page_size):
             page = array("q", self.tokens[end - page_size : end]).tobytes()
-            known.append(hashlib.sha256((known[-1] if known else bytes(self.is_long)) + page).digest())
+            before = known[-1] if known else b"\0" if self.is_long else b""
+            known.append(hashlib.sha256(before + page).digest())
         return known
 
     @property

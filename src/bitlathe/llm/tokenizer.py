@@ -71,7 +71,7 @@ class Tokenizer:
 
     @cached_property
     def reasoning_marks(self) -> Marks:
-        """Those that are made with special tokens, and what is shown for each."""
+        """The marks of reasoning that are made with special tokens, and the tokens that are shown for each."""
         shown = {} if self.reasoning is PLAIN else self.reasoning.shown
         return {tuple(self.encode(mark, False)): self.encode(text, False) for mark, text in shown.items()}
 
@@ -79,7 +79,7 @@ class Tokenizer:
         return self._backend.token_to_id(spelling)  # type: ignore[no-any-return]
 
     def guides(self, size: int, end_tokens: Iterable[int]) -> Guides:
-        """For a model with logits for so many tokens."""
+        """The maker of constraints' guides, for a model with logits for `size` tokens."""
         added = {token: each.content for token, each in self._backend.get_added_tokens_decoder().items()}
         return Guides(self._backend.to_str(), added, max(size, self._backend.get_vocab_size()), end_tokens)
 
@@ -88,7 +88,7 @@ class Tokenizer:
         return token in self._markers and self._markers[token].special
 
     def encode(self, text: str, adds_special: bool = True) -> list[int]:
-        """Tokenise a raw prompt, in which special tokens may be spelled out. `adds_special` adds such as a BOS."""
+        """Tokenise a raw prompt, in which special tokens may be spelled out. `adds_special` adds any BOS or EOS."""
         return _ids(self._backend, text, adds_special)
 
     def encode_document(self, text: str) -> tuple[list[int], list[int]]:
@@ -149,7 +149,7 @@ class Tokenizer:
         return Thinking.POSSIBLE if can_think and (marks.answers or not end.endswith(marks.closing)) else Thinking.OVER
 
     def _encode_rendered(self, pieces: list[str]) -> list[int]:
-        """Between the pieces of a template's text stand the ids of the special tokens that a message spelled."""
+        """Tokenise a rendered chat. Odd pieces are the ids of special tokens that a message spelled as text."""
         pattern, numbers = self._marker_pattern, self._marker_ids
         if len(pieces) == 1:
             ids = _ids(self._backend, pieces[0], add_special_tokens=False)
@@ -166,7 +166,7 @@ class Tokenizer:
         return [each for text, token in tokens for each in originals.get(text) or self._as_text(token)]
 
     def spellings(self) -> dict[int, str]:
-        """Those of the vocabulary's own tokens, without any that were added to it."""
+        """The spelling of each of the vocabulary's own tokens, without any that were added to it."""
         added = self._backend.get_added_tokens_decoder()
         return {token: text for text, token in self._backend.get_vocab(False).items() if token not in added}
 

@@ -48,7 +48,7 @@ class Fitter:
     _drift_map: list[Array] = field(default_factory=list)
 
     def fit(self, matrices: Sequence[Buffer]) -> Iterator[tuple[Buffer, Fitted]]:
-        """One of the stage's `takers`."""
+        """Quantise one of the stage's `takers`: a matrix, or all the experts of a projection."""
         format = self.formats[matrices[0].name]
         assert self.stage.input
         if self.stage.input.chosen:
@@ -163,7 +163,7 @@ class Fitter:
         return matrix
 
     def _routed_moment(self, matrix: Buffer, expert: int) -> tuple[Array, int]:
-        """An expert's, with its rows' number. It may get few rows or none, so it starts from its layer's squares."""
+        """An expert's second moment and number of rows. They may be few, so its layer's squares are a prior."""
         given, columns = self.stage.input, matrix.extents[1]
         assert given and given.chosen
         routed = (

@@ -67,7 +67,7 @@ def _libraries() -> ThreadpoolController:
 
 
 def _padded(matrix: Array, rows: int, columns: int) -> Array:
-    """With that shape, and with contiguous rows."""
+    """The matrix padded with zeros to that shape, and with contiguous rows."""
     if matrix.shape == (rows, columns) and matrix.strides[1] == matrix.itemsize:
         return matrix
     copy = np.zeros((rows, columns), np.float32)

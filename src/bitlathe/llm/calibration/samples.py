@@ -69,7 +69,7 @@ def read_samples(engine: Engine, path: str | os.PathLike[str]) -> list[list[int]
 
 
 def written_samples(engine: Engine, on_step: Callable[[float], None]) -> list[list[int]]:
-    """Sampled by a quick copy of the model in 4 bits."""
+    """Sequences that the model writes. For speed it runs in 4 bits, unless it is quantised already."""
     stored = engine.checkpoint.tensors.main_format()
     precision = Precision() if stored and stored.is_scaled else Precision.parse("int4_g32", method="nearest")
     length = min(LENGTH, engine.geometry.context)

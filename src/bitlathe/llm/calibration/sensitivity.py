@@ -33,7 +33,7 @@ def divergences(
     format: Format,
     on_stage: Callable[[int], None],
 ) -> dict[str, float]:
-    """For the named matrices in one format. A projection's experts count as their first.
+    """The divergence of each named matrix in one format. A projection's experts go by the name of the first.
 
     The first sample is the probe, and the others give the inputs that the rounding is fitted to.
     """
@@ -58,7 +58,7 @@ def divergences(
 
 
 def _rounded(stage: Stage, matrices: tuple[Buffer, ...], fitter: Fitter) -> Iterator[tuple[str, Stored]]:
-    """With feedback, if they multiply the stage's own input."""
+    """The matrices quantised, with error feedback if they multiply the stage's own input."""
     if matrices in stage.takers:
         yield from ((matrix.name, fitted.stored()) for matrix, fitted in fitter.fit(matrices))
         return

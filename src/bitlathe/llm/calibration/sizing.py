@@ -42,6 +42,6 @@ class Sizing:
 
 
 def _bits(stored: Stored) -> int:
-    """With any channel scales that it has, or that calibration may give it."""
+    """A tensor's bits, with any channel scales that it has, or that calibration may give it."""
     has_channels = bool(stored.channels or stored.format.rotation)
     return Choice([as_matrix(stored.shape)], has_channels).bits(stored.format)

@@ -64,7 +64,7 @@ class Stage:
 
     @cached_property
     def matrices(self) -> list[tuple[Buffer, ...]]:
-        """All of the checkpoint's that it reads, in any way."""
+        """All of the checkpoint's matrices that it reads, in any way."""
         read = (buffer for each in self.graph.operations for buffer in each.reads if buffer in self.buffers)
         return [*dict.fromkeys(tuple(_sources(self.net, buffer)) for buffer in read if buffer.format)]
 
@@ -137,12 +137,13 @@ def _sources(net: Network, weight: Buffer) -> Sequence[Buffer]:
 
 
 def _cut(net: Network, logits: Buffer) -> Iterator[Stage]:
-    """Before the first product with each input."""
+    """Cut the network's graph before the first product with each input."""
     inputs = {weight: Input(x) for weight, x in net.inputs.items()}
     inputs |= {weight: Input(stack.inputs, stack.chosen) for weight, stack in net.stacks.items()}
     takers: dict[Input, list[tuple[Buffer, ...]]] = {}
     runs: list[tuple[Input | None, list[Operation]]] = [(None, [])]
-    repeated: dict[Buffer, Operation] = {}  # What a product must see the making of is done again in each stage.
+    # Roundings and sorts into runs are done again in each stage, since a product must see what made its input.
+    repeated: dict[Buffer, Operation] = {}
     for operation in net.graph.operations:
         for weight in (buffer for buffer in operation.reads if buffer in inputs and _multiplies(operation)):
             if inputs[weight] not in takers:
@@ -165,7 +166,7 @@ def _cut(net: Network, logits: Buffer) -> Iterator[Stage]:
 
 
 def _with_sources(operations: list[Operation], repeated: Mapping[Buffer, Operation]) -> list[Operation]:
-    """Each preceded by the repeated operations that it needs, unless they are there already."""
+    """The operations, each after the repeated ones that it needs, which come only once."""
     ordered: dict[int, Operation] = {}
 
     def add(operation: Operation) -> None:
@@ -180,5 +181,5 @@ def _with_sources(operations: list[Operation], repeated: Mapping[Buffer, Operati
 
 
 def _multiplies(operation: Operation) -> bool:
-    """A tied embedding is also gathered."""
+    """Whether it is a product. A tied embedding is also read by a gather, which is not."""
     return isinstance(operation, Compute) and operation.reduces

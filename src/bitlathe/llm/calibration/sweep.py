@@ -13,7 +13,7 @@ from bitlathe.llm.calibration.workspace import Workspace
 from bitlathe.llm.weights import in_format
 from bitlathe.quantisers.encoder import Method
 
-_WIDE: Final = 4096
+_WIDE: Final = 4096  # Inputs with so many columns are kept in bf16.
 
 
 def sweep(

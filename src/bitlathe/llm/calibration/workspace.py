@@ -78,7 +78,7 @@ class Workspace:
         self._write(name, {f"plane{part}": np.ascontiguousarray(items).view(np.uint8) for part, _, items in contents})
 
     def matrix(self, name: str, like: Stored) -> Stored:
-        """One that was kept. Its codes stay on disk until they are read."""
+        """A matrix that was kept. Its codes stay on disk until they are read."""
 
         def read(start: int, stop: int) -> Encoded:
             arrays = self._planes(name)
@@ -141,6 +141,6 @@ class Workspace:
 
 
 def _buffers(pipeline: Pipeline) -> list[Buffer]:
-    """In an order that every run agrees on."""
+    """The network's buffers, in an order that every run agrees on."""
     operations = pipeline.net.graph.operations
     return [*dict.fromkeys(buffer for each in operations for buffer in (*each.reads, *each.writes))]

@@ -102,7 +102,7 @@ class Keyed(Json):
         return self.opening + self.separator.join(items) + self.closing
 
     def rule(self, grammar: Grammar, schema: Schema) -> str:
-        """The properties come in order. `first` is those from some one on, and `later` the same after a separator."""
+        """Properties come in order. `first` matches those from `key` on, and `later` the same after a separator."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         is_plain = (
             isinstance(properties, Mapping) and isinstance(required, list) and all(k in properties for k in required)

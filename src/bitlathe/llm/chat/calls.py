@@ -120,6 +120,6 @@ _FORMATS: Final = {
 
 
 def call_format(template: str) -> CallFormat:
-    """The one that a chat template's source shows."""
+    """The format of calls that a chat template's source shows."""
     signs = (sign for sign in _FORMATS if sign in template and (sign != "```json" or _ALL_BEGIN in template))
     return _FORMATS.get(next(signs, ""), GENERIC)

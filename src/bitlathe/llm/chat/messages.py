@@ -17,7 +17,7 @@ _ID_LENGTH: Final = 9  # Mistral's templates refuse any other, and anything but 
 
 
 def checked_messages(messages: Any) -> list[Message]:
-    """They have no null values. A call's arguments are an object, and a tool's result has its tool's name."""
+    """Copies with no null values, in which a call's arguments are an object and a tool's result has its name."""
     if not isinstance(messages, list | tuple) or not messages:
         raise BitlatheError(f"messages must be a list of at least one message, such as {_EXAMPLE}.")
     checked, names = [_checked_message(index, message) for index, message in enumerate(messages)], dict[str, str]()

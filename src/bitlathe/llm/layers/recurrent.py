@@ -52,7 +52,7 @@ class GatedDeltaNet:
         rates, (_, decays) = nn.elementwise(g, "rates", sigmoid, rate_scores), _steps_and_decays(net, name, step_scores)
 
         def element(token: Expr, head: Expr, i: Expr) -> Expr:
-            """Of the queries' heads, which the keys' follow."""
+            """An element of a query or a key. The keys' heads are numbered after the queries'."""
             return mixed[token, head * self.key_size + i]
 
         def inverse_length(token: Expr, head: Expr) -> Expr:

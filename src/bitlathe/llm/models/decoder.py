@@ -25,8 +25,8 @@ _DEFAULTS: Final = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    mixing: Block | None  # It keeps values for later tokens.
-    rest: Block  # No token depends on what it does for another.
+    mixing: Block | None  # Attention or a recurrence, which keeps values for later tokens.
+    rest: Block  # What follows, which treats each token alone.
 
 
 class HeadNames(NamedTuple):
@@ -77,7 +77,7 @@ class Family:
     def logits(self, net: Network) -> Buffer:
         """Add one step to the network's graph, and return the logits of its picked tokens."""
         extra = self.depth
-        while self.may_have_head and f"model.layers.{extra}.eh_proj.weight" in net.tensors:  # They only draft.
+        while self.may_have_head and f"model.layers.{extra}.eh_proj.weight" in net.tensors:  # Multi-token heads.
             net.tensors.waive(f"model.layers.{extra}.")
             extra += 1
         x, head = self.embed(net)
@@ -93,7 +93,7 @@ class Family:
         return self.on_logits(net, "", net.project(self.final_norm()(net, self.root(net), x), head))
 
     def head_names(self, tensors: Tensors) -> HeadNames | None:
-        """Those of the checkpoint's multi-token head, if it has one. Of several, only the first is used."""
+        """The modules of the checkpoint's multi-token head, if it has one. Of several, only the first is used."""
         layer = f"model.layers.{self.depth}"
         spellings = (
             HeadNames(layer, *(f"{layer}.{part}" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))),

@@ -30,7 +30,7 @@ class BlockWriter(Writer):
 
     @abstractmethod
     def response(self) -> Json:
-        """With the blocks so far."""
+        """The whole response, with the blocks so far."""
 
     @abstractmethod
     def opened(self, block: Block) -> Iterator[Event]: ...

@@ -36,9 +36,8 @@ class Object(BaseModel, strict=True):
     """A JSON object in a request. Null stands for any field's default."""
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # The fields that cannot change a result.
-    neutral: ClassVar[
-        Mapping[str, tuple[Any, ...]]
-    ] = {}  # Others that are not implemented, with values that do nothing.
+    # The fields that are not implemented, each with the values that are accepted because they do nothing.
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod

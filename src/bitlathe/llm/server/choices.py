@@ -92,12 +92,13 @@ class CompletionWriter(_ChoiceWriter):
         return {"text": piece.text}
 
     def _logprobs(self, piece: Generation, listed: list[dict[int, float]]) -> Json:
-        """The first token of an echo has none."""
+        """The first token of an echo has no log-probability."""
         chosen = [self._entry(token, own.get(token)) for token, own in zip(piece.tokens, listed, strict=True)]
         offsets, likeliest = [], []
         for entry, own in zip(chosen, listed, strict=True):
             offsets.append(self._offsets[piece.index])
-            self._offsets[piece.index] += sum(byte >> 6 != 0b10 for byte in entry["bytes"])  # Those that start one.
+            # Offsets are in characters, so UTF-8's continuation bytes do not count.
+            self._offsets[piece.index] += sum(byte >> 6 != 0b10 for byte in entry["bytes"])
             entries = [self._entry(*each) for each in own.items()]
             likeliest.append({each["token"]: each["logprob"] for each in entries} or None)
         return {

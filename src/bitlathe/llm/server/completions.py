@@ -35,7 +35,7 @@ _OR_PROMPT: Final = BeforeValidator(lambda x: x if isinstance(x, list) and x and
 
 
 class _Part(Object):
-    ignored = frozenset({"cache_control", "image_url", "input_audio", "file"})  # Then the type is what is refused.
+    ignored = frozenset({"cache_control", "image_url", "input_audio", "file"})  # So the error names the type.
 
     type: Literal["text"] = Field(description='"text", since the model reads nothing else')
     text: Text = None

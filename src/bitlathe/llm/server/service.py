@@ -87,7 +87,7 @@ class Service:
         )
 
     async def count_tokens(self, request: GenerationRequest) -> int:
-        """Those of its prompts."""
+        """The number of tokens in a request's prompts."""
         return sum(map(len, (await self.tokenising(partial(self._prompts, request)))[1]))
 
     async def tokenising(self, work: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize. They take the fields of both llama.cpp and vLLM, and answer with both's."""
+"""/tokenize and /detokenize. They take the fields of both llama.cpp and vLLM, and answer with those of both."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -24,7 +24,7 @@ class StepCost:
         self._per_product = 4 / _MANY_ROWS / net.backend.streaming_share(F32, _MANY_ROWS)
 
     def _of_rows(self, rows: int) -> float:
-        """All but attention. Each row is taken to choose its experts at random."""
+        """The time of all but attention. Each row is taken to choose its experts at random."""
         total = _OVERHEAD_BYTES
         for (format, share), nbytes in self._nbytes.items():
             touched = 1 - (1 - share) ** rows

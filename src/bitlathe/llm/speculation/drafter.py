@@ -103,7 +103,7 @@ class Drafter:
         rate = max(self._gained / self._spent, 1) * rows / plain  # The tokens that a unit of time yields.
 
         def price(checked: int) -> float:
-            """In tokens, of one more row beside so many of drafts."""
+            """The cost in tokens of one more row, in a step that has `checked` rows of drafts."""
             return rate * (self.cost.of_rows(rows + checked + 1) - self.cost.of_rows(rows + checked))
 
         drafting = self._guess(drafts, price, rate)

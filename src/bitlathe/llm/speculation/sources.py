@@ -30,9 +30,8 @@ from bitlathe.targets.nvidia import Gpu
 Draft: TypeAlias = str | os.PathLike[str] | None
 
 LOOKUP, NONE = "lookup", "none"
-_OF_DRAFT_MODEL: Final = Precision.parse(
-    "int6_g32", head="int6_g32"
-)  # With fewer bits, misses cost more than they save.
+# With fewer bits, a draft model's misses cost more than its speed saves.
+_OF_DRAFT_MODEL: Final = Precision.parse("int6_g32", head="int6_g32")
 
 
 @dataclass(frozen=True, slots=True)
