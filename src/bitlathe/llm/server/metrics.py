@@ -14,12 +14,12 @@ _GAUGES: Final = {
     "running": "Sequences that are being generated.",
     "waiting": "Sequences in the queue.",
     "blocks": "Blocks of the KV cache.",
-    "free_blocks": "Those that no sequence holds.",
+    "free_blocks": "Blocks of the KV cache that no sequence holds.",
 }
 _COUNTERS: Final = {
     "preemptions": "Times that a sequence gave up its blocks.",
     "drafted_tokens": "Tokens that were guessed or forced ahead.",
-    "accepted_tokens": "Those of them that were kept.",
+    "accepted_tokens": "Drafted tokens that were kept.",
 }
 
 
@@ -29,10 +29,13 @@ class Metrics(Collector):
         self.registry, self._state = CollectorRegistry(), state
         self.registry.register(self)
         self.requests = Counter("bitlathe_requests", "Requests to generate.", ["status"], registry=self.registry)
-        self._tokens = Counter("bitlathe_tokens", "Tokens of those requests.", ["kind"], registry=self.registry)
+        self._tokens = Counter("bitlathe_tokens", "Tokens of requests to generate.", ["kind"], registry=self.registry)
         self.first_token, self.duration = (
             Histogram(f"bitlathe_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
-            for name, text in {"first_token": "Until a request's first token.", "request": "Until its last."}.items()
+            for name, text in {
+                "first_token": "Until a request's first token.",
+                "request": "Until a request's last token.",
+            }.items()
         )
 
     def count(self, usage: Usage) -> None:
