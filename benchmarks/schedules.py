@@ -20,7 +20,7 @@ import numpy as np
 
 from bitlathe.analysis.access_patterns import at_sizes
 from bitlathe.backends.cpu.encode import EncodeKernel
-from bitlathe.backends.cpu.gemm import cost
+from bitlathe.backends.cpu.gemm import cost, search
 from bitlathe.backends.cpu.gemm.cost import Product, Schedule
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.gemm.view import views_of
@@ -161,7 +161,7 @@ def alternatives(products: list[Product], chosen: Schedule, count: int, draw: Ra
     own = cost.table_of([chosen])
     for view, product in enumerate(products):
         for tile in _register_tiles(product, cpu):
-            table = cost.legal(product, tile)
+            table = search.legal(product, tile)
             cycles = predict(cost.candidates(product, table, cpu), cpu).cycles
             schedule = partial(cost.schedule_at, table, view=view)
             favourites.append((cycles.min(), schedule(cycles.argmin())))
@@ -178,7 +178,7 @@ def alternatives(products: list[Product], chosen: Schedule, count: int, draw: Ra
 def _register_tiles(product: Product, cpu: Cpu) -> list[Schedule]:
     """The solver's own, and those with down to half as many rows, which it never considers. No hint limits a task."""
     tiles = []
-    for tile, _ in cost.register_tiles(product, cpu):
+    for tile, _ in search.register_tiles(product, cpu):
         panels = cost.fewest_panels(product.group, tile.vectors * product.instruction.rows)
         for rows in range(tile.rows, tile.rows // 2, -product.instruction.height):
             tiles.append(replace(tile, rows=rows, task_rows=rows, panels=panels, depth=product.unit))

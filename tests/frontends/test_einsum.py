@@ -8,7 +8,8 @@ import torch
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.backends.cpu.gemm.cost import legal, register_tiles, schedule_at
+from bitlathe.backends.cpu.gemm.cost import schedule_at
+from bitlathe.backends.cpu.gemm.search import legal, register_tiles
 from bitlathe.backends.cpu.gemm.view import views_of
 from bitlathe.targets.host import describe_cpu, find_target
 from tests.support.arrays import guarded, normal

@@ -6,8 +6,8 @@ from functools import partial
 from bitlathe.analysis.access_patterns import nominal
 from bitlathe.analysis.accesses import Scope
 from bitlathe.analysis.dependences import races
-from bitlathe.backends.cpu.gemm.cost import solve
 from bitlathe.backends.cpu.gemm.dots import as_contraction
+from bitlathe.backends.cpu.gemm.search import solve
 from bitlathe.backends.cpu.gemm.template import Gemm
 from bitlathe.backends.cpu.gemm.view import View
 from bitlathe.backends.cpu.summary import vector_cycles

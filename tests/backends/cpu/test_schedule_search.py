@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitlathe.analysis import hbl_program
-from bitlathe.backends.cpu.gemm import cost
+from bitlathe.backends.cpu.gemm import cost, search
 from bitlathe.backends.cpu.gemm.view import views_of
 from bitlathe.schedule import policy
 from bitlathe.targets.host import describe_cpu
@@ -39,8 +39,8 @@ def cycles(product, table, cpu):
     return policy.predict(cost.candidates(product, table, cpu), cpu).cycles
 
 
-def search(products, cpu):
-    return cost.search.__wrapped__(products, cpu)
+def search_afresh(products, cpu):
+    return search.search.__wrapped__(products, cpu)
 
 
 def with_granule(cpu, index, granule):
@@ -50,16 +50,16 @@ def with_granule(cpu, index, granule):
 @pytest.mark.parametrize("name", ["dense", "strided"])
 def test_another_hbl_solution_gives_other_candidates_and_a_worse_schedule(name, monkeypatch):
     def depths():
-        return {*cost.space(products[0], [next(cost.register_tiles(products[0], cpu))[0]], cpu)[:, 6]}
+        return {*search.space(products[0], [next(search.register_tiles(products[0], cpu))[0]], cpu)[:, 6]}
 
     def of_tiny_tiles(*arguments, solve=hbl_program.solve_hbl):
         solution = solve(*arguments)
         return replace(solution, sides=solution.sides**0.2)
 
     products, cpu = problem(name)
-    proper_depths, (proper_cycles, proper) = depths(), search(products, cpu)
+    proper_depths, (proper_cycles, proper) = depths(), search_afresh(products, cpu)
     monkeypatch.setattr(hbl_program, "solve_hbl", of_tiny_tiles)
-    spoilt_cycles, spoilt = search(products, cpu)
+    spoilt_cycles, spoilt = search_afresh(products, cpu)
     assert max(depths()) < max(proper_depths) / 4
     assert spoilt.depth < proper.depth and spoilt_cycles > 1.05 * proper_cycles
 
@@ -69,35 +69,35 @@ def test_no_legal_schedule_is_predicted_to_beat_its_floor(name, cpu_name):
     products, cpu = problem(name, cpu_name)
     floor = policy.cycles_floor(products[0].nest, cpu)
     for product in products:
-        for tile, compute in cost.register_tiles(product, cpu):
-            assert floor(compute) <= cycles(product, cost.legal(product, tile), cpu).min()
+        for tile, compute in search.register_tiles(product, cpu):
+            assert floor(compute) <= cycles(product, search.legal(product, tile), cpu).min()
 
 
 @sweep_over(("name", "cpu_name"), EVERYWHERE)
 def test_the_candidates_are_nearly_as_good_as_tasks_of_every_size(name, cpu_name, monkeypatch):
     products, cpu = problem(name, cpu_name)
-    shaped, _ = search(products, cpu)
-    monkeypatch.setattr(cost, "_next_to", lambda wanted, sides: sides)
-    assert shaped <= 1.1 * search(products, cpu)[0]
+    shaped, _ = search_afresh(products, cpu)
+    monkeypatch.setattr(search, "_next_to", lambda wanted, sides: sides)
+    assert shaped <= 1.1 * search_afresh(products, cpu)[0]
 
 
 @sweep_over(("name", "cpu_name"), EVERYWHERE)
 def test_pruning_never_removes_the_winner(name, cpu_name, monkeypatch):
     products, cpu = problem(name, cpu_name)
-    pruned, _ = search(products, cpu)
-    monkeypatch.setattr(cost, "cycles_floor", lambda nest, cpu: lambda compute: 1e-9 * compute)
-    assert pruned == search(products, cpu)[0]
+    pruned, _ = search_afresh(products, cpu)
+    monkeypatch.setattr(search, "cycles_floor", lambda nest, cpu: lambda compute: 1e-9 * compute)
+    assert pruned == search_afresh(products, cpu)[0]
 
 
 def test_the_lower_bound_prunes_tiles_that_arithmetic_alone_does_not(monkeypatch):
     def tiles_tried():
         tried = []
         monkeypatch.setattr(
-            cost, "space", lambda product, batch, cpu: tried.extend(batch) or space(product, batch, cpu)
+            search, "space", lambda product, batch, cpu: tried.extend(batch) or space(product, batch, cpu)
         )
-        return [search(*each) for each in problems], len(tried)
+        return [search_afresh(*each) for each in problems], len(tried)
 
-    problems, space = [problem(*each) for each in EVERYWHERE], cost.space
+    problems, space = [problem(*each) for each in EVERYWHERE], search.space
     best, with_bound = tiles_tried()
     monkeypatch.setattr(policy, "least_bits", lambda nest, memories, processors: 0 * memories)
     same, without = tiles_tried()
@@ -106,7 +106,7 @@ def test_the_lower_bound_prunes_tiles_that_arithmetic_alone_does_not(monkeypatch
 
 def test_the_first_levels_granule_sets_the_unit_task():
     def unit(cpu):
-        return next((tile.panels, tile.depth) for tile, _ in cost.register_tiles(product, cpu) if tile.vectors == 1)
+        return next((tile.panels, tile.depth) for tile, _ in search.register_tiles(product, cpu) if tile.vectors == 1)
 
     (product,), cpu = problem("quantised")
     assert (unit(cpu), unit(with_granule(cpu, 0, 256))) == ((1, 64), (4, 256))
@@ -135,7 +135,7 @@ print("bitlathe.analysis.hbl_program" in sys.modules, "scipy" in sys.modules)
 def test_cores_get_equal_shares_of_a_few_panels(columns):
     cpu, operands = describe_cpu("znver5").with_cores(2), [np.empty((n, 1412), np.float32) for n in (160, columns)]
     views = views_of(einsum_contraction("ik,jk", operands, cpu)[0].contraction, cpu)
-    chosen = cost.solve(products := tuple(view.product({}) for view in views), cpu)
+    chosen = search.solve(products := tuple(view.product({}) for view in views), cpu)
     product = products[chosen.view]
     panels, row_blocks = -(-product.strips // chosen.vectors), -(-product.extent(product.rows) // chosen.task_rows)
     assert (panels * row_blocks) % 2 == 0 or panels * row_blocks > 10

@@ -18,18 +18,11 @@ from dataclasses import dataclass
 
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.cost import even_tiles
-from bitlathe.backends.cpu.gemm.cost import (
-    Schedule,
-    candidates,
-    fewest_panels,
-    has_exact_remainder,
-    solve,
-    solve_ranges,
-    table_of,
-)
+from bitlathe.backends.cpu.gemm.cost import Schedule, candidates, fewest_panels, has_exact_remainder, table_of
 from bitlathe.backends.cpu.gemm.prefetch import Prefetcher
 from bitlathe.backends.cpu.gemm.register_tile import Accumulators, RegisterTile, Rows, TaskLoops
 from bitlathe.backends.cpu.gemm.results import Results
+from bitlathe.backends.cpu.gemm.search import solve, solve_ranges
 from bitlathe.backends.cpu.gemm.steps import DepthBlock, register_tiles
 from bitlathe.backends.cpu.gemm.view import View, views_of
 from bitlathe.backends.cpu.summary import Summary
