@@ -42,6 +42,10 @@ _LOWEST: Final = float(np.finfo(np.float32).min)  # A row maximum stays finite, 
 _EXP2: Final = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)  # Minimax, within 1/2.
 
 
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
 def softmax_exp(x: Expr) -> Expr:
     """`exp(x)` for x <= 0, to 2e-7, in two thirds of the operations: only its error beside 1 matters to a softmax."""
     x, shifter = maximum(-88.0, x), SHIFTER + 127  # There the exponent's bits are zero. A NaN passes through.
@@ -179,9 +183,9 @@ class AttentionTile(ABC):
     def own_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr]]:
         """Loop over this thread's scores of a row, as far as the row sees at least, each with its slots in the page."""
 
+    @abstractmethod
     def masked_scores(self, row: Expr, seen: RowRanges) -> Iterator[tuple[Load, Expr, Expr | None]]:
         """Loop over the same scores, each also with whether it is seen, unless it surely is."""
-        return ((place, slots, seen.holds(row, slots)) for place, slots in self.own_scores(row, seen))
 
     def computed(self, score: Expr, is_seen: Expr | None) -> Expr:
         """A score as the back end computes it. Where it is not seen, it must read no bias or mask out of bounds."""

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from bitlathe.ir.expr import ceil_div
 from bitlathe.schedule.policy import overlapped
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.instruction import Instruction
@@ -49,7 +50,7 @@ def peak_operations(instruction: Instruction, target: Cpu) -> float:
     return 2 * products * target.family.vector_ports / target.occupancy(instruction)
 
 
-def row_tiles(rows: int, is_exact: bool = False) -> list[int]:
+def row_tiles(rows: int, is_exact: bool) -> list[int]:
     """A tile's rows, then those of the smaller tiles that make up any remainder. No row is ever computed in vain.
 
     They are powers of two, unless the remainder `is_exact`: it takes one tile where a second would read or decode the
@@ -63,9 +64,5 @@ def row_tiles(rows: int, is_exact: bool = False) -> list[int]:
 def even_tiles(count: int, rows: int, instruction: Instruction) -> tuple[int, int] | None:
     """How many tiles of `rows`, and how many of one fewer, make `count` rows, if any do. Then none is thin."""
     short = -count % rows
-    whole = -(-count // rows) - short
+    whole = ceil_div(count, rows) - short
     return (whole, short) if whole > 0 and instruction.height == 1 else None
-
-
-def divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -67,8 +67,9 @@ def _cpu_memories(body: Block) -> dict[Buffer, Buffer]:
 
 
 def _in_turn(stmt: Stmt) -> Stmt:
-    is_concurrent = isinstance(stmt, For) and stmt.kind in (LoopKind.THREADS, LoopKind.PARALLEL)
-    return replace(stmt, kind=LoopKind.SERIAL) if isinstance(stmt, For) and is_concurrent else stmt
+    if isinstance(stmt, For) and stmt.kind in (LoopKind.THREADS, LoopKind.PARALLEL):
+        return replace(stmt, kind=LoopKind.SERIAL)
+    return stmt
 
 
 def _sweep(definition: Compute, core: Cpu) -> Block:

@@ -16,12 +16,12 @@ from bitlathe.graph.contraction import Contraction
 from bitlathe.graph.groups import Custom, Fused, Group
 from bitlathe.graph.scan import Scan
 from bitlathe.ir.compute import Compute
-from bitlathe.ir.expr import lift
+from bitlathe.ir.expr import ceil_div, lift
 from bitlathe.targets.nvidia import REGISTERS, Gpu
 
 
 def launches_at(group: Group, sizes: Sizes, gpu: Gpu) -> list[Launch]:
-    pages = -(-sizes.get("context", 1) // group.heads.page_size) if isinstance(group, Attention) else 1
+    pages = ceil_div(sizes.get("context", 1), group.heads.page_size) if isinstance(group, Attention) else 1
     return launches_of(group, partial(at_sizes, sizes={**sizes, "table_width": pages}), gpu)
 
 

@@ -19,6 +19,7 @@ from bitlathe.targets import ptx
 from bitlathe.targets.nvidia import Gpu
 
 THREADS: Final = 256
+_RESIDENT_THREADS: Final = 512
 _IN_FLIGHT: Final = 4  # Elements that a thread loads before it stores any.
 _OVERLAPPED: Final = 8  # The same, for a thread that walks along a row with its team.
 _LEAST_TERMS: Final = 4  # Of a reduction, for each thread that takes part.
@@ -48,6 +49,11 @@ def _team_limits(definition: Compute, warp: int) -> tuple[float, float]:
     is_in_order = gathers(substitute(reduction.body, {reduction.axis: iota(warp)})) < gathers(along_last)
     most = max(terms / _LEAST_TERMS, min(terms, warp))
     return warp * is_in_order, min(most, warp * warp)  # One warp joins the results of all of a team's.
+
+
+def resident_blocks(threads: int) -> int:
+    """The blocks of so many threads that a multiprocessor must be able to hold, which limits their registers."""
+    return max(_RESIDENT_THREADS // threads, 1)
 
 
 def across_warp(k: Builder, op: Op, value: Expr, threads: int) -> Expr:
@@ -80,7 +86,7 @@ def _kernel(definition: Compute, team: int, warp: int) -> Kernel:
             with k.when((first + turn * teams < total) & (thread % team).equals(0)):
                 place, _ = element(first + turn * teams)
                 k.store(place, results[turn])
-    return replace(k.kernel("rule"), resident=max(512 // threads, 1))
+    return replace(k.kernel("rule"), resident=resident_blocks(threads))
 
 
 def own_indices(k: Builder, extent: Expr, member: Expr, team: int) -> Iterator[list[Expr]]:

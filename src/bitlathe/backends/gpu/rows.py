@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Final
 
 from bitlathe.backends.gpu.launch import Launch
-from bitlathe.backends.gpu.loops import THREADS, in_team, own_indices, team_size
+from bitlathe.backends.gpu.loops import THREADS, in_team, own_indices, resident_blocks, team_size
 from bitlathe.graph.fusion.split_reductions import term_count
 from bitlathe.graph.groups import Fused
 from bitlathe.ir.affine import bounds
@@ -75,4 +75,4 @@ def _kernel(group: Fused, team: int, warp: int) -> Kernel:
                     for place, value in [(p, k.let("element", without_reductions(k, v))) for p, v in elements]:
                         k.store(place, value)
             pending.add(definition.output)
-    return replace(k.kernel("rows"), resident=max(512 // threads, 1))
+    return replace(k.kernel("rows"), resident=resident_blocks(threads))

@@ -9,7 +9,8 @@ import numpy as np
 
 from bitlathe.analysis.footprint import Numbers
 from bitlathe.analysis.tiling import Cut
-from bitlathe.backends.cpu.cost import divisors, most_rows, step_cycles
+from bitlathe.backends.attention import divisors
+from bitlathe.backends.cpu.cost import most_rows, step_cycles
 from bitlathe.graph.attention import AttentionSizes, Heads, attention_nest
 from bitlathe.schedule.caches import Staging
 from bitlathe.schedule.policy import SAMPLED_ROWS, Candidates, choose, task_sides

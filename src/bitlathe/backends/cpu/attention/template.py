@@ -54,9 +54,9 @@ class AttentionKernel(Composite, ABC, Generic[A]):
         return self.attention.writes
 
     @property
+    @abstractmethod
     def segment_pages(self) -> int | None:
         """The pages after which the accumulators start afresh, if they do. Tasks can share a context by these."""
-        return None
 
     @property
     @abstractmethod

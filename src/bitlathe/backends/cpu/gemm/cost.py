@@ -45,11 +45,11 @@ class Product:
     row_stagings: tuple[bool, ...]  # What `Schedule.stages_rows` may be.
     row_stage_cycles: float  # To pack a vector of x.
     finish_cycles: float  # To apply the epilogue to a vector of results.
-    encoding: ActivationLayout | None = None  # How x is stored, if it is encoded.
-    group: int = 1  # The results in a row that share a scale, and that one task must therefore finish.
-    segment: int | None = None  # The steps whose sum is scaled as one, if sums are scaled.
-    is_packed: bool = False  # Whether w is stored in the order in which register tiles read it.
-    symbolic: tuple[int, ...] = ()  # The loops of the rows whose extents are only samples.
+    encoding: ActivationLayout | None  # How x is stored, if it is encoded.
+    group: int  # The results in a row that share a scale, and that one task must therefore finish.
+    segment: int | None  # The steps whose sum is scaled as one, if sums are scaled.
+    is_packed: bool  # Whether w is stored in the order in which register tiles read it.
+    symbolic: tuple[int, ...]  # The loops of the rows whose extents are only samples.
 
     def extent(self, axis: tuple[int, ...]) -> int:
         return prod(self.nest.extents[loop] for loop in axis)

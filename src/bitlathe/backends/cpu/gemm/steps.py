@@ -83,7 +83,7 @@ class Steps:
 
 
 def register_tiles(
-    k: Builder, count: Expr, rows: int, unit: int = 1, remainders: Container[int] | None = None
+    k: Builder, count: Expr, rows: int, unit: int, remainders: Container[int] | None = None
 ) -> Iterator[tuple[Expr, int]]:
     """Cover `count` rows, a multiple of `unit`, with tiles of `rows` and smaller ones: each's first row and size.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Final
 
-from bitlathe.backends.cpu.cost import divisors
+from bitlathe.backends.attention import divisors
 from bitlathe.backends.gpu.activations import tensor_cores_for
 from bitlathe.backends.gpu.attention.stages import Staging
 from bitlathe.errors import ShapeError

@@ -147,7 +147,7 @@ class Fragments:
         turn = column // self.layout.fragment.shape[1] % sharers
         return self.strip * self.layout.shape[0] + row + turn * count + iota(count)
 
-    def _scaling(self, run: Expr, sharers: int = 1) -> Scaling:
+    def _scaling(self, run: Expr, sharers: int) -> Scaling:
         return self._factored[0].scaling(self._own_rows(sharers), run + self._first[1])
 
     def _scale_codes(self, rows: Expr, column: Expr) -> Expr:
