@@ -48,7 +48,7 @@ def divisors(number: int) -> list[int]:
 
 def softmax_exp(x: Expr) -> Expr:
     """`exp(x)` for x <= 0, to 2e-7, in two thirds of the operations: only its error beside 1 matters to a softmax."""
-    x, shifter = maximum(-88.0, x), SHIFTER + 127  # There the exponent's bits are zero. A NaN passes through.
+    x, shifter = maximum(-88.0, x), SHIFTER + 127  # At -88 the exponent's bits are zero. A NaN passes through.
     shifted = fma(x, math.log2(math.e), shifter)
     fraction, series = fma(x, math.log2(math.e), shifter - shifted), lift(_EXP2[-1], f32)
     for coefficient in _EXP2[-2::-1]:
@@ -147,7 +147,7 @@ class AttentionTile(ABC):
 
     @staticmethod
     def greater(a: Expr, b: Expr) -> Expr:
-        """It may pass over a NaN, which reaches its row through the denominator."""
+        """The greater of two scores. It may drop a NaN, which still reaches its row through the denominator."""
         return maximum(a, b)
 
     def page(self, index: Expr) -> Page:

@@ -42,12 +42,12 @@ def compile_graph(
 @dataclass(slots=True)
 class Compiled:
     program: Program  # The late stage.
-    weights: Mapping[Buffer, Decoder]  # Those of the graph's own weights, whose planes count as constants.
+    weights: Mapping[Buffer, Decoder]  # The graph's packed inputs, whose planes count as constants.
     _early: Preparation
-    _unfolded: Callable[[], "Compiled"]
-    _prepared: Mapping[Buffer, Shared] = field(default_factory=dict)
+    _unfolded: Callable[[], "Compiled"]  # The same graph, with no scales folded into its weights.
+    _prepared: Mapping[Buffer, Shared] = field(default_factory=dict)  # Keeps them available to other graphs.
     _unbound: Arrays = field(default_factory=dict)  # The constants whose shapes are symbolic.
-    _token: object = field(default_factory=object)
+    _token: object = field(default_factory=object)  # Identifies its constants if the caller gives no origins.
 
     def fork(self) -> "Compiled":
         """The same code, for another set of constants."""

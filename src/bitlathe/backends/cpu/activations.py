@@ -1,4 +1,4 @@
-"""The instruction that a CPU takes for a pair of formats, and the buffers of the activations that layout it."""
+"""The instruction that a CPU takes for a pair of formats, and the buffers of the activations that feed it."""
 
 import math
 from functools import lru_cache

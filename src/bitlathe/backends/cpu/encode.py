@@ -102,7 +102,7 @@ class Span:
 
 
 def rounding_cycles(layout: ActivationLayout, target: Cpu) -> float:
-    """For a vector of f32."""
+    """The cycles to rotate a vector of f32 and round it to the layout's format."""
     rotating = cycles(rotation_operations(layout.rotation, target), 2, 0, target) * (layout.rotation > 1)
     return cycles(_ROUNDING_OPERATIONS, 4, 0, target) * layout.format.is_scaled + rotating
 

@@ -53,7 +53,7 @@ def derive_recipe(format: Format, target: Cpu) -> Recipe:
 
 
 def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:
-    """Those that take a code as a whole, to count or to index a table, and the one that works on any target."""
+    """The recipes that take a code as a whole, to count or to index a table. The first works on any target."""
     joining, shuffling = _joining_operations(element, target), None
     if grid and grid.fits_bytes:
         shuffling = 0 if grid.counts else target.shuffle_operations(u8, len(grid.integers))
@@ -76,7 +76,7 @@ def _from_codes(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Re
 
 
 def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
-    """Those that take a whole vector of small floats apart at once."""
+    """The recipes that take a whole vector of small floats apart at once."""
     family, joining = target.family, _joining_operations(element, target)
     if isinstance(element, Float) and fits_half(element) and family.widen_halves:
         yield Recipe(target.fma, None, Route.HALVES, 0, joining + 2 * 4 + BYTES_PER_LANE, family.widen_halves)
@@ -87,7 +87,7 @@ def _from_fields(element: Element, target: Cpu) -> Iterator[Recipe]:
 
 
 def _from_words(element: Element, grid: Grid | None, target: Cpu) -> Iterator[Recipe]:
-    """Those that take one code in each lane, and look it up in memory or apply a function to it."""
+    """The recipes that take one code in each lane, and look it up in memory or apply a function to it."""
     function, gather = function_of(element), target.lookup_operations(f32, 1 << 16)
     taking = _WORD_OPERATIONS * BYTES_PER_LANE / element.size
     if function:
@@ -118,7 +118,7 @@ def _joining_operations(element: Element, target: Cpu) -> float:
 
 
 def _shifting_operations(step: int, bits: int, target: Cpu) -> float:
-    """To take so many `bits` at every `step`."""
+    """The mean operations to extract a field of so many `bits`, where one starts at every `step` bits."""
     starts = [field * step % 8 for field in range(fields_of(step))]
     if target.family.architecture.shifts_bytes:  # A shift then masks what lies above a field.
         return sum(4 if start + bits > 8 else (start > 0) + (start + bits < 8) for start in starts) / len(starts)
@@ -141,7 +141,7 @@ def _cost(recipe: Recipe, format: Format, target: Cpu, rows: int = _TYPICAL_ROWS
 
 
 def _multiplying(recipe: Recipe, format: Format, target: Cpu, activation_peak: int = BYTE_PEAK - 1) -> float:
-    """The operations of one row."""
+    """The operations to multiply a decoded vector of codes by one row of activations."""
     instruction = recipe.instruction
     operations = target.occupancy(instruction) * BYTES_PER_LANE / instruction.depth
     if not (recipe.grid and instruction.is_integer):

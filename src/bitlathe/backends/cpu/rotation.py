@@ -28,7 +28,7 @@ def rotate(k: Builder, values: Buffer, count: Expr, block: int, cpu: Cpu) -> Non
 
 
 def rotation_operations(block: int, cpu: Cpu) -> int:
-    """For one vector: its signs, an addition at each stage, and a shuffle at those within it."""
+    """The operations for one vector: its signs, an addition at each stage, and a shuffle at those within it."""
     return 1 + len(_strides(block)) + len(_strides(min(block, cpu.lanes)))
 
 

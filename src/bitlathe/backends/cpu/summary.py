@@ -27,6 +27,6 @@ class Summary:
 
 
 def vector_cycles(cpu: Cpu, *roots: Node) -> float:
-    """To evaluate a vector of them and store it. A gather or a scatter takes its lanes one at a time."""
+    """The cycles to evaluate and store a vector of the `roots`. A gather or a scatter takes its lanes one at a time."""
     scattered = gathers(*roots) * cpu.lanes
     return cycles(operations(*roots) + 3 * scattered, len(loads(*roots)) + 1 + 2 * scattered, 1, cpu)

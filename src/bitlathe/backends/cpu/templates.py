@@ -46,7 +46,7 @@ def template_of(group: Group) -> Template:
 
 
 def build_kernel(group: Group, parameters: tuple[Parameter, ...], cpu: Cpu) -> Kernel:
-    """With its arguments in the order of `parameters`."""
+    """A group's kernel, with its arguments in the order of `parameters`."""
     kernel = _fused(group, cpu) if isinstance(group, Fused) else template_of(group).build(cpu)
     return replace(kernel, parameters=parameters)
 

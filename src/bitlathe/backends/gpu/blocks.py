@@ -102,7 +102,7 @@ class _Deal:
 
 @dataclass(frozen=True, slots=True)
 class _Thread:
-    """Its share of one store to a block."""
+    """One thread's share of one store to a block."""
 
     k: Builder
     definition: Compute

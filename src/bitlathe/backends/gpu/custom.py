@@ -123,7 +123,7 @@ def _placed(body: Block) -> Block:
 
 
 def _allocations(body: Block, is_shared: bool) -> list[Allocate]:
-    """The largest first."""
+    """The allocations in shared memory, or else those outside it, the largest first."""
     every = sorted((n for n in walk(*body) if isinstance(n, Allocate)), key=lambda n: -static(n.buffer.nbytes))
     return [each for each in every if (each.buffer.memory is Memory.SHARED) == is_shared]
 

@@ -29,5 +29,5 @@ class Launch:
     kernel: Kernel
     instruction: str  # It and the tiles are for `explain`.
     tiles: Mapping[str, dict[str, int]]
-    sizes: Mapping[Expr, int] = field(default_factory=dict)  # Its own, and the lengths of the two arrays above.
+    sizes: Mapping[Expr, int] = field(default_factory=dict)  # Its own, and the lengths of PARTIALS and TICKETS.
     tensor_maps: Mapping[Buffer, Boxes] = field(default_factory=dict)

@@ -57,7 +57,7 @@ def resident_blocks(threads: int) -> int:
 
 
 def across_warp(k: Builder, op: Op, value: Expr, threads: int) -> Expr:
-    """Combined over so many neighbouring threads, for all of them."""
+    """Reduce a value over so many neighbouring threads. Each of them gets the result."""
     for distance in (threads >> shift for shift in range(1, threads.bit_length())):
         value = k.let("combined", binary(op, value, ptx.exchange(value, distance)))
     return value

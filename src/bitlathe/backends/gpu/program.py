@@ -62,7 +62,7 @@ class GpuProgram(Program):
         self._written = {buffer for group in plan.steps for buffer in group.writes}
         self._overwritten = overwritten(plan.stages.late)  # What these hold before a call need not be copied.
         self._unbound = set(self._tables.taken)
-        self._bound: dict[Buffer, DeviceArray] = {}
+        self._bound: dict[Buffer, DeviceArray] = {}  # Keeps alive what the addresses point at.
         self._bound_sizes: dict[Expr, int] = {}
         self._addresses = np.zeros(self._tables.address_count, np.int64)
         self._copies: dict[Buffer, object] = {}

@@ -53,7 +53,7 @@ class Broadcaster(ABC):
 
     @property
     def instructions(self) -> list[Instruction]:
-        """Those that the solver may choose among. A tall one rounds floats in its own way, so it leaves no choice."""
+        """The instructions that the solver may choose among. A tall one rounds floats its own way, so it is forced."""
         own = (tall for tall in self.cpu.family.tall_instructions if tall.elements == self.stepper.elements)
         tall = next((tall for tall in own if self.span % tall.depth == 0), None)
         return [self.stepper, tall] if tall and tall.is_integer else [tall or self.stepper]
@@ -69,7 +69,7 @@ class Broadcaster(ABC):
 
     @abstractmethod
     def stage_cycles(self, instruction: Instruction) -> float:
-        """To stage one vector."""
+        """The cycles to stage one vector of x."""
 
     @abstractmethod
     def element(self, block: DepthBlock, row: Expr, offset: Expr) -> Expr: ...

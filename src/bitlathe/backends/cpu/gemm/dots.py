@@ -158,7 +158,7 @@ def _window_sums(loops: Loops, depth: Loops, x: Expr, memory: Memory) -> list[Co
 
 
 def _exact_instructions(c: Contraction, x: Expr, w: Expr, cpu: Cpu) -> Iterator[Instruction]:
-    """Those whose operands hold every value of the factors, and that do not saturate."""
+    """The dot-product instructions whose operands hold every value of the factors, and that do not saturate."""
 
     def holds(operand: DType, factor: DType) -> bool:
         return factor.bits <= operand.bits if factor.is_integer and operand.is_integer else factor == operand

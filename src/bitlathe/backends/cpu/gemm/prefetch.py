@@ -40,7 +40,7 @@ class Prefetcher:
         )
 
     def _parts(self, weight: Decoder, most: int) -> int:
-        """A power of two, that leaves each trip at least a line to fetch."""
+        """The register tiles that share one strip's fetches: a power of two that leaves each trip at least a line."""
         if weight.packing.format.is_scaled or not self.c.has_fixed_rows:
             return 1
         lines = self.trip * self.lanes * weight.packing.format.element.bits // 8 // self.cpu.line_bytes

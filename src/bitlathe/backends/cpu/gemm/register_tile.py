@@ -45,7 +45,7 @@ class Accumulators:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Those of a register tile: whole *bands*, each of as many as its instruction takes at once."""
+    """The rows of a register tile: whole *bands*, each of as many as its instruction takes at once."""
 
     task: Expr  # The task's first.
     first: Expr  # Counted from that.
@@ -175,7 +175,7 @@ class RegisterTile:
         return rows.vector
 
     def _rows(self) -> Iterator[tuple[Expr, Expr]]:
-        """Each whose sums are scaled, and the row of activations that they came from."""
+        """Each row whose sums are scaled, and the row of activations that they came from."""
         k, size, present = self.k, self.rows.size, self.rows.present
         if self.instruction.tiles:
             yield from ((row, row) for row in k.serial(present, "row"))

@@ -14,7 +14,7 @@ from bitlathe.schedule.loops import zero_unless
 
 
 class Results:
-    """Those of one task. If they are to be encoded, they wait in scratch until its last panel is done."""
+    """The results of one task. If they are to be encoded, they wait in scratch until its last panel is done."""
 
     def __init__(self, k: Builder, view: View, schedule: Schedule, batch: Expr, row: Expr, column: Expr) -> None:
         self.k, self.c, self.schedule, self.cpu, self.row, self.column = k, view.c, schedule, view.cpu, row, column

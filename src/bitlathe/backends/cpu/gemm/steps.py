@@ -24,7 +24,7 @@ _HIDDEN: Final = Intrinsic(
 
 
 def plain_loop(k: Builder, extent: Expr, name: str) -> Iterator[Expr]:
-    """LLVM cannot follow its counter. It would search for cheaper addresses, for longer than all else takes."""
+    """A loop whose counter is hidden from LLVM, whose search for cheaper addresses would dominate compile time."""
     for counter in k.serial(extent, name):
         if isinstance(counter, Var):
             k.add(Let(hidden := Var(name, i64, counter.bounds), _HIDDEN(counter)))

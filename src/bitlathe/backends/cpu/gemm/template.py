@@ -41,7 +41,7 @@ class Gemm:
     contraction: Contraction
 
     def schedules(self, cpu: Cpu) -> tuple[Schedule, ...]:
-        """One for each range of the number of rows, if that is symbolic."""
+        """Its schedule, or one for each range of the number of rows if that is symbolic."""
         products = tuple(view.product({}) for view in views_of(self.contraction, cpu))
         return (solve(products, cpu),) if not products[0].symbolic else solve_ranges(products, cpu)
 
@@ -209,7 +209,7 @@ class _Variant:
         return first, k.let("rows", end - first, below=self.schedule.task_rows + 1)
 
     def register_tiles(self, rows: Expr) -> Iterator[tuple[Expr, int]]:
-        """Each one's first row and size."""
+        """Loop over the register tiles of a task's rows, giving each one's first row and size."""
         k, size, height = self.k, self.schedule.rows, self.instruction.height
         if self.even is None:
             counts = range(self.least, (self.schedule.up_to or self.least + size) + 1)
@@ -240,7 +240,7 @@ class _Variant:
 
 
 def _most_tasks(variants: Sequence[_Variant], longest: Expr) -> Expr:
-    """The most that a batch of up to `longest` rows can have, whichever of the variants it takes."""
+    """The most tasks that a batch of up to `longest` rows can have, whichever of the variants it takes."""
     most, below = lift(0), 0
     for variant in variants:
         s = variant.schedule

@@ -25,12 +25,12 @@ _LONGEST_CHAIN: Final = 16  # The search takes more than linear time in a chain'
 
 
 def chain_of(graph: Graph, operations: Sequence[Compute], sizes: Sizes) -> Chain:
-    """Of operations that follow each other in `graph`."""
+    """The fusion model's chain for operations that follow each other in `graph`."""
     return Chain([nest_of(op, sizes) for op in operations], {*map(array_name, _results(graph, operations))})
 
 
 def share_tiles(graph: Graph, cpu: Cpu) -> list[RowBlock]:
-    """By the traffic through a core's own largest cache. Only static shapes are known well enough to model."""
+    """The blocks that save traffic through a core's own largest cache. Only static shapes can be modelled."""
     found, readers = list[RowBlock](), readers_of(graph)
     for rows, run in groupby(graph.operations, lambda operation: _rows(operation, graph)):
         operations = [operation for operation in run if rows and isinstance(operation, Compute)]
@@ -41,7 +41,7 @@ def share_tiles(graph: Graph, cpu: Cpu) -> list[RowBlock]:
 
 
 def _rows(operation: Operation, graph: Graph) -> int:
-    """Those that blocks could be cut from. A weight has its own tiling if it reads x in place, or differs by row."""
+    """The rows to cut blocks from, or 0. A weight has its own tiling if it reads x in place, or differs by row."""
     if not isinstance(operation, Compute) or not _is_static(operation):
         return 0
     found = match_contraction(operation, graph)

@@ -44,7 +44,7 @@ def widen_bytes(graph: Graph, cpu: Cpu) -> Graph:
 
 
 def _widened(value: Expr, dtype: DType) -> Expr:
-    """Inside any choice, so that padding is still known for what it is."""
+    """Cast inside any `select`, so that padding can still be recognised."""
     match value:
         case Select(condition, inside, Const(fill)):
             return select(condition, _widened(inside, dtype), int(fill))

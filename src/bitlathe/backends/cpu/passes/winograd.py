@@ -60,7 +60,7 @@ def use_winograd(graph: Graph, cpu: Cpu) -> Graph:
 
 
 def _match(definition: Compute) -> _Found | None:
-    """As `graph/ops/convolution.py` writes them, with no groups, strides or dilation."""
+    """Match the loops that `graph/ops/convolution.py` writes, with no groups, strides or dilation."""
     term, loops = definition.value, dict[Expr, Expr](definition.domain.items())
     while isinstance(term, Reduce) and term.op is Op.ADD:
         loops[term.axis], term = term.extent, term.body

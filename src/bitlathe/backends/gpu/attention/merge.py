@@ -60,7 +60,7 @@ class Merger:
                 self._pass_on(row, state, columns)
 
     def finish(self) -> None:
-        """Once all states have been taken."""
+        """Merge the states, once all have been taken: first the block's crews, and then up the tree of blocks."""
         k, tiling = self.k, self.tiling
         if tiling.crews > 1:
             k.run(ptx.block_barrier())

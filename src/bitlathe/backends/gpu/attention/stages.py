@@ -35,7 +35,7 @@ class Staging:
 
     @staticmethod
     def of(matrix: Matrix, size: int, dtype: DType, decodes: bool = False) -> "Staging":
-        """As `dtype`; or as they are stored, if their reader `decodes` them."""
+        """Stage a matrix's rows as `dtype`, or as they are stored if their reader `decodes` them."""
         row, column = Var("row", i64, Interval(0)), loop_variable("column", size)
         element = matrix(row, column)
         read = loads(element)

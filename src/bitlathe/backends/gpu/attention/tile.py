@@ -38,7 +38,7 @@ class RegisterTile(AttentionTile):
     """One thread's part of a tile. A row past the last token repeats that one, so that no shuffle is under a branch."""
 
     tiling: Tiling
-    head: Expr  # The first.
+    head: Expr  # The first of the block's query heads.
     thread: Expr
 
     greater = staticmethod(ptx.greater_number)

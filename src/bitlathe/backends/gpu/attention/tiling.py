@@ -95,7 +95,7 @@ def choose_tiling(attention: Attention, is_prompt: bool, gpu: Gpu) -> Tiling:
 
 
 def _tilings(attention: Attention, instruction: WarpInstruction, is_prompt: bool, gpu: Gpu) -> Iterator[Tiling]:
-    """From the largest to the smallest."""
+    """An instruction's tilings, from the largest to the smallest."""
     heads, accumulators = attention.heads, _ACCUMULATORS * gpu.warp
     queries, keys, values = _stagings(attention, instruction)
     if instruction.types:
@@ -124,7 +124,7 @@ def _tilings(attention: Attention, instruction: WarpInstruction, is_prompt: bool
 
 
 def _stagings(attention: Attention, instruction: WarpInstruction) -> tuple[Staging, Staging, Staging]:
-    """Of the queries, the keys and the values. Any page has the form of all."""
+    """How the queries, the keys and the values are staged. One page stands for all, since they have one form."""
     heads, dtype, decodes = attention.heads, instruction.weights.element, not instruction.types
     page = attention.page(Builder(), QueryBlock(_ANY, _ANY, _ANY, None, _ANY), _ANY, _ANY)
     return (

@@ -104,7 +104,7 @@ def _best_tiling(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
-    """Each that fits the registers and the shared memory."""
+    """Each tiling that fits the registers and the shared memory."""
     on_tensor_cores, by_groups = bool(problem.instruction.types), problem.by_warp_groups
     least = problem.instruction.height
     sums_per_row = 1 + bool(problem.factors) if on_tensor_cores else gpu.fma.weights.layout.fragment.shape[0]
@@ -144,7 +144,7 @@ def partitions(problem: Problem, tiling: Tiling, gpu: Gpu) -> Iterator[WorkParti
 
 
 def memory_bytes(problem: Problem) -> float:
-    """Each array once."""
+    """The traffic to memory, if each array moves once."""
     outputs = problem.strips * problem.strip
     rows = problem.rows * (problem.columns + outputs) * problem.instruction.activation_bytes
     return problem.batches * (outputs * problem.columns * problem.weight_bits / 8 + rows)

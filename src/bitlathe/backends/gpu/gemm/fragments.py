@@ -142,7 +142,7 @@ class Fragments:
         return math.gcd(columns // self.layout.fragment.shape[1], self._rows)
 
     def _own_rows(self, sharers: int = 1) -> Expr:
-        """Those whose scales it decodes."""
+        """The rows whose scales this thread decodes."""
         (row, column), count = self._first, self._rows // sharers
         turn = column // self.layout.fragment.shape[1] % sharers
         return self.strip * self.layout.shape[0] + row + turn * count + iota(count)

@@ -30,7 +30,7 @@ class PipelineStep:
 
 
 class Multiplier(ABC):
-    """For one piece."""
+    """One thread's accumulators for one piece, and the arithmetic that adds each step to them."""
 
     def __init__(self, work: Work, stages: Stages, piece: Piece, thread: Expr) -> None:
         self.k, self.work, self.stages, self.piece = work.k, work, stages, piece
@@ -49,11 +49,11 @@ class Multiplier(ABC):
 
     @abstractmethod
     def totals(self) -> list[Expr]:
-        """Once every step is done."""
+        """This thread's totals, once every step is done: a vector for each of some rows of activations."""
 
     @abstractmethod
     def row_of(self, total: Expr) -> Expr:
-        """Within the tile."""
+        """The row of the tile that one of the `totals` belongs to, given its number."""
 
     def stored_row(self, row: Expr) -> Expr:
         """Where a row of the tile lies among the encoded activations. One past the last repeats it."""

@@ -121,7 +121,7 @@ class Product:
         return (tile if self.instruction.scales else tile.convert(operand.element)).map(operand.layout)
 
     def problem(self, size: Callable[[Expr], int]) -> Problem:
-        """At the sizes of a call. A grouped product's batches are uneven, so its tiles get some room to spare."""
+        """The solver's problem at a call's sizes. A grouped product's batches are uneven, so it gets spare rows."""
         ragged = self.view.ragged
         batches, rows = ragged.evenly(size) if ragged else (static(self.view.batch.size), size(self.view.rows.size))
         return replace(self._one_row, batches=batches, rows=min(rows + rows // 2, size(self.view.rows.size)))

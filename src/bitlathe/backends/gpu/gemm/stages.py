@@ -20,7 +20,7 @@ class StagedPlane:
 
     @property
     def nbytes(self) -> int:
-        """For one warp."""
+        """The bytes of one step, for one warp."""
         return self.staged.extents[2] * self.staged.dtype.nbytes
 
     def source(self, strip: Expr, step: Expr, place: Expr | int = 0) -> Load:
@@ -67,7 +67,7 @@ class Stages(StagedWeight):
 
     @property
     def nbytes(self) -> int:
-        """Of one stage."""
+        """The bytes of one stage."""
         buffers = (self.rows, *(plane.staged for plane in self.planes))
         return sum(math.prod(buffer.extents[1:]) * buffer.dtype.nbytes for buffer in buffers)
 

@@ -36,7 +36,7 @@ class _Ring:
         return self.k.let("stage", self.next, below=self.size)
 
     def release(self, is_leader: Expr) -> None:
-        """The stage before the next, if the warp still holds it. One thread arrives for each warp."""
+        """Release the stage before the next, if the warp still holds it. One thread arrives for each warp."""
         with self.k.when(is_leader & self.held.differs(_NONE)):
             self.k.run(ptx.arrive(self.empty[self.held]))
 
