@@ -85,7 +85,7 @@ class Placement:
         for decoder, weight in weights.items():
             given |= planes_of(weight, decoder, self.target, self.stream)
         call = partial(program, given, threads := thread_count(threads), self.stream, sizes)
-        if self.library:
+        if self.library and self.gpu is None:
             self.library.on_threads(threads, call)
         else:
             call()

@@ -64,8 +64,12 @@ def repeated(calls: Calls, key: Hashable, arrays: Sequence[Any], threads: int | 
     if writes and writes.may_overlap([*map(library.start, arrays)]):
         return NotImplemented
     results, threads = [*map(call, makers)], thread_count(threads)
-    addresses, stream = map(library.address, (*arrays, *results)), 0 if gpu is None else library.stream(gpu)
-    if not library.on_threads(threads, replay, addresses, threads, stream):
+    addresses = map(library.address, (*arrays, *results))
+    if gpu is None:
+        has_run = library.on_threads(threads, replay, addresses, threads, 0)
+    else:
+        has_run = replay(addresses, threads, library.stream(gpu))
+    if not has_run:
         return NotImplemented
     if writes:
         library.note_written([arrays[at] for at in writes.positions])
