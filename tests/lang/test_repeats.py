@@ -9,8 +9,11 @@ import torch
 
 import bitlathe as bl
 from bitlathe import lang
+from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError
+from bitlathe.frontends import weight as weight_module
 from bitlathe.frontends.placement import Placement
+from bitlathe.targets.host import describe_target
 
 LIBRARIES = pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy], ids=["NumPy", "PyTorch"])
 
@@ -114,3 +117,17 @@ def test_gradients_of_gradients_match_eager_mode():
     for _ in range(2):
         (slope,) = torch.autograd.grad(ours(x).sum(), x, create_graph=True)
         assert torch.equal(torch.autograd.grad(slope.sum(), x)[0], 6 * x)
+
+
+def test_a_weight_keeps_the_planes_that_the_first_of_two_threads_packed(monkeypatch):
+    """A remembered call holds their addresses."""
+    weight, repacked, first = bl.quantize(np.ones((8, 32), "f"), "f16"), weight_module._repacked, []
+    packing = backend_for(describe_target("emulate:sm_86")).packing(weight.shape, weight.format)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        first.append(weight_module.packed_planes(*arguments))
+        return repacked(*arguments)
+
+    monkeypatch.setattr(weight_module, "_repacked", overtaken)
+    assert weight_module.packed_planes(weight, packing) is first[0]

@@ -168,7 +168,8 @@ def codes_of(weight: Weight) -> Encoded:
 def packed_planes(weight: Weight, packing: Packing) -> tuple[Array, ...]:
     """Another target's packing is made from the same codes, the first time that it is wanted."""
     if packing not in weight._planes:
-        weight._planes[packing] = _repacked(weight, packing)
+        # If threads race, the first one's planes must stay: a remembered call holds their addresses.
+        weight._planes.setdefault(packing, _repacked(weight, packing))
     return weight._planes[packing]
 
 
@@ -193,8 +194,9 @@ def _device_planes(weight: Weight, packing: Packing, device: Device, stream: Str
     if device not in weight._on_devices:
         planes = _repacked(weight, packing)
         with device.current(stream):
-            weight._on_devices[device] = tuple(device.upload(plane, stream) for plane in planes)
+            uploaded = tuple(device.upload(plane, stream) for plane in planes)
             device.wait(stream)  # Any stream may use them next.
+        weight._on_devices.setdefault(device, uploaded)  # As in `packed_planes`, the first thread's stay.
     return weight._on_devices[device]
 
 
