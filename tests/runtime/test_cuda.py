@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
+from bitlathe import lang
 from bitlathe.backends.gpu import program
 from bitlathe.backends.gpu.program import device_of
 from bitlathe.cli.evaluate import batcher_of
@@ -129,6 +130,14 @@ def test_a_call_is_replayed_only_for_arrays_of_the_same_form_and_while_its_memor
     assert_product(bl.linear(torch_like.array(narrow), weight).get(), narrow, weight, tolerance=1e-2)
     forget_programs()
     assert_product(bl.linear(torch_like.array(x).viewed(lambda a: a[:2, :K]), weight).get(), x[:2, :K], weight)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("torch", Torch), ("cupy", CuPy)])
+def test_a_call_on_aligned_arrays_is_not_replayed_on_unaligned_ones(fake, monkeypatch, name, kind):
+    monkeypatch.setitem(sys.modules, name, library := kind(fake))
+    product, x = lang.function(lambda a: a @ a), half(K * K + 1)
+    for view in (lambda a: a[:-1].reshape(K, K), lambda a: a[1:].reshape(K, K)):
+        assert_close(product(library.array(x).viewed(view)).get(), view(x).astype(np.float64) @ view(x))
 
 
 @pytest.mark.parametrize(("capability", "has_dependent_launch"), [((8, 9), False), ((9, 0), True)])

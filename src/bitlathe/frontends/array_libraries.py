@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Final
 import numpy as np
 
 from bitlathe.frontends.arrays import is_torch, type_name
+from bitlathe.frontends.dlpack import GPU_ALIGNMENT
 from bitlathe.frontends.torch_threads import runtime_with
 from bitlathe.runtime.device import Stream
 from bitlathe.runtime.memory import address as address_of
@@ -43,7 +44,7 @@ class Library(ABC):
 
     @abstractmethod
     def form(self, array: Any) -> Hashable | None:
-        """All that decides how an array is read, besides its address. None if it is no plain array of this library."""
+        """All that the code for an array depends on. None if a call on it may not be repeated by its address alone."""
 
 
 class _NumPy(Library):
@@ -92,9 +93,13 @@ class _Torch(Library):
         if type(array) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(array):
             return None
         is_traced = torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing()
-        if is_traced or (array.requires_grad and torch.is_grad_enabled()) or array.data_ptr() % array.itemsize:
+        if (
+            is_traced
+            or (array.requires_grad and torch.is_grad_enabled())
+            or (start := array.data_ptr()) % array.itemsize
+        ):
             return None
-        return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
+        return array.shape, array.stride(), array.dtype, array.device, array.is_neg(), start % GPU_ALIGNMENT == 0
 
 
 class _CuPy(Library):
@@ -115,8 +120,9 @@ class _CuPy(Library):
         return make
 
     def form(self, array: Any) -> Hashable | None:
-        is_plain = type(array) is sys.modules["cupy"].ndarray
-        return (array.shape, array.strides, array.dtype, array.data.device_id) if is_plain else None
+        if type(array) is not sys.modules["cupy"].ndarray:
+            return None
+        return array.shape, array.strides, array.dtype, array.data.device_id, array.data.ptr % GPU_ALIGNMENT == 0
 
 
 TORCH: Final = _Torch()

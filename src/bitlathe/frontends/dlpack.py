@@ -15,6 +15,7 @@ from bitlathe.runtime.sizes import row_major_strides
 _ON_A_GPU: Final = (2, 13)  # DLPack's kinds of device: CUDA's memory, and its managed memory.
 _CODES: Final = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BFLOAT: 4, Kind.BOOL: 6, Kind.E4M3: 10, Kind.E5M2: 12}
 _DEFAULT_STREAM: Final = 1  # DLPack's number for the one that the driver calls 0.
+GPU_ALIGNMENT: Final = 16  # The bytes of a GPU's widest load. Code for row-major arrays counts on it.
 SAME_STREAM: Final = -1  # For an array that is used on the stream where its library is working, and needs no event.
 
 

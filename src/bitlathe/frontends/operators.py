@@ -16,6 +16,7 @@ from torch.library import custom_op
 from bitlathe.backends.registry import backend_for
 from bitlathe.errors import BitlatheError
 from bitlathe.frontends.autograd import differentiated, may_skip_dispatch
+from bitlathe.frontends.dlpack import GPU_ALIGNMENT
 from bitlathe.frontends.kernels.specialisations import Specialisations
 from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.recording import Operand, Recording, called, record
@@ -48,7 +49,7 @@ def call(inputs: Sequence[Tensor], key: str) -> list[Tensor]:
 
 def _run(recording: Recording, inputs: Sequence[Tensor]) -> list[Tensor]:
     aligned = [
-        x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
+        x if x.is_contiguous() and not x.data_ptr() % GPU_ALIGNMENT else x.clone(memory_format=torch.contiguous_format)
         for x in inputs
     ]
     return recording(*_values(recording, aligned))

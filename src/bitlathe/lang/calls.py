@@ -10,6 +10,7 @@ import numpy as np
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.arrays import as_numpy
+from bitlathe.frontends.dlpack import GPU_ALIGNMENT
 from bitlathe.runtime.device import DeviceArray
 
 
@@ -19,7 +20,7 @@ def strides_of(array: Array | DeviceArray) -> tuple[int, ...] | None:
         stride // array.dtype.itemsize * (n > 1) for stride, n in zip(array.strides, array.shape, strict=True)
     )
     row_major = tuple(math.prod(array.shape[axis + 1 :]) * (n > 1) for axis, n in enumerate(array.shape))
-    is_aligned = isinstance(array, np.ndarray) or array.address % 16 == 0
+    is_aligned = isinstance(array, np.ndarray) or array.address % GPU_ALIGNMENT == 0
     return None if 0 in array.shape or (steps == row_major and is_aligned) else steps
 
 
