@@ -2,10 +2,12 @@
 
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import bitlathe as bl
 from bitlathe import lang
@@ -131,3 +133,21 @@ def test_a_weight_keeps_the_planes_that_the_first_of_two_threads_packed(monkeypa
 
     monkeypatch.setattr(weight_module, "_repacked", overtaken)
     assert weight_module.packed_planes(weight, packing) is first[0]
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_read_as_zeros():
+    """The backward pass of `sgn` gives one."""
+    squared, x = lang.function(lambda x: x * x), torch.ones(4, requires_grad=True)
+    for after, slope in [(torch.sgn, 0), (torch.exp, 2 * np.e), (torch.sgn, 0)]:
+        assert torch.autograd.grad(after(squared(x)).sum(), x)[0].tolist() == pytest.approx([slope] * 4)
+
+
+def test_tensors_with_no_memory_are_refused_after_calls_with_others():
+    layer, x = partial(bl.linear, weight=bl.quantize(np.ones((8, 32), "f"), "f16")), torch.ones(2, 32)
+    layer(x)
+    with pytest.raises(BitlatheError, match="cannot be read"):
+        torch.func.functionalize(layer)(x)
+    with pytest.raises(BitlatheError, match="cannot be read"):
+        torch.func.grad(lambda gain: (gain * layer(x)).sum())(torch.tensor(1.0))
+    with pytest.raises(BitlatheError, match="cannot be read"), FakeTensorMode(allow_non_fake_inputs=True):
+        layer(x)

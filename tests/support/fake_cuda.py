@@ -563,6 +563,7 @@ class Torch(Library):
         def is_neg(self):
             return False
 
+        _is_zerotensor = is_neg
         requires_grad, itemsize = False, 1
 
         def __dlpack__(self, *, stream=None):
@@ -573,6 +574,7 @@ class Torch(Library):
     Array, nn = Tensor, SimpleNamespace(Parameter=Tensor)
     autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     inference_mode, from_numpy = staticmethod(nullcontext), staticmethod(np.asarray)
+    _is_functional_tensor = staticmethod(lambda tensor: False)
 
     @property
     def cuda(self):
@@ -581,7 +583,11 @@ class Torch(Library):
     @property
     def _C(self):
         return SimpleNamespace(
-            _cuda_getCurrentRawStream=lambda card: self.stream, _has_storage=lambda tensor: True, _is_tracing=bool
+            _cuda_getCurrentRawStream=lambda card: self.stream,
+            _has_storage=lambda tensor: True,
+            _is_tracing=bool,
+            _len_torch_dispatch_stack=int,
+            _are_functorch_transforms_active=bool,
         )
 
 

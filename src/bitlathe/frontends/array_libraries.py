@@ -88,16 +88,19 @@ class _Torch(Library):
         return partial(make, shape, dtype=getattr(torch, type_name(dtype)), device=example.device)
 
     def form(self, array: Any) -> Hashable | None:
-        """Autograd and the tracers must see a call, so while they follow a tensor it is not plain."""
         torch = sys.modules["torch"]
-        if type(array) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(array):
+        core = torch._C
+        if type(array) not in (torch.Tensor, torch.nn.Parameter) or not core._has_storage(array):
             return None
-        is_traced = torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing()
-        if (
-            is_traced
-            or (array.requires_grad and torch.is_grad_enabled())
-            or (start := array.data_ptr()) % array.itemsize
-        ):
+        # Autograd and the tracers must see the call. Under a mode or a transform, a new tensor may have no memory.
+        is_watched = (
+            (array.requires_grad and torch.is_grad_enabled())
+            or torch.autograd.forward_ad._current_level >= 0
+            or core._is_tracing()
+            or core._len_torch_dispatch_stack()
+            or core._are_functorch_transforms_active()
+        )
+        if is_watched or array._is_zerotensor() or (start := array.data_ptr()) % array.itemsize:
             return None
         return array.shape, array.stride(), array.dtype, array.device, array.is_neg(), start % GPU_ALIGNMENT == 0
 

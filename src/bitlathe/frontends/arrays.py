@@ -25,12 +25,14 @@ def as_numpy(value: Any, name: str) -> Array:
     """Any array of real numbers as NumPy's, sharing its memory where that is possible."""
     try:
         if is_torch(value):
-            torch, tensor = sys.modules["torch"], value.detach()
+            torch, tensor = sys.modules["torch"], materialised(value)
+            if torch._is_functional_tensor(tensor):
+                raise BufferError("under torch.func.functionalize a tensor has no memory. Call this outside it.")
             # Only DLPack leaves a tensor free to be resized. A subclass has no memory to lend, or may protect it.
             lend = np.from_dlpack if type(tensor) is torch.Tensor else torch.Tensor.numpy
             if bits := _AS_INTEGERS.get(own := str(tensor.dtype).removeprefix("torch.")):
                 return lend(tensor.view(getattr(torch, bits))).view(extended_type(own))
-            value = lend(tensor.resolve_neg())
+            value = lend(tensor)
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -38,6 +40,12 @@ def as_numpy(value: Any, name: str) -> Array:
     if array.dtype.kind not in "fiub" and not array.dtype.name.startswith(("bfloat", "float")):
         raise BitlatheError(f"{name} holds {array.dtype}, not real numbers. Pass an array of floats.")
     return array
+
+
+def materialised(tensor: Any) -> Any:
+    """A tensor, detached, with its values in its memory. PyTorch keeps some negations and zero gradients as flags."""
+    tensor = tensor.detach()
+    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()
 
 
 def like(original: Any, result: Array) -> Any:

@@ -12,7 +12,7 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.errors import BitlatheError, DeviceError
 from bitlathe.formats.codec import Array
 from bitlathe.frontends.array_libraries import TORCH, library_of
-from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, like, type_name
+from bitlathe.frontends.arrays import NATIVE_TYPES, as_numpy, like, materialised, type_name
 from bitlathe.frontends.dlpack import SAME_STREAM, gpu_of, on_gpu
 from bitlathe.frontends.weight import Weight, peak_range, planes_of
 from bitlathe.ir.expr import Buffer, Expr
@@ -101,4 +101,4 @@ class Placement:
         if library is not TORCH:
             return on_gpu(value, name, stream, types)
         with sys.modules["torch"].cuda.device(self.gpu):  # It exports only from its current device.
-            return on_gpu(value.detach().resolve_neg(), name, stream, types)
+            return on_gpu(materialised(value), name, stream, types)
