@@ -1,5 +1,7 @@
 """Atomics, scans, sorting, bits, shuffles, random numbers and FP8 arrays, on a CPU, a GPU and the interpreter."""
 
+from functools import wraps
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -202,3 +204,9 @@ def test_a_slice_at_a_loaded_32_bit_offset(run):
 def test_mistakes_are_named(function, message):
     with pytest.raises(bl.BitlatheError, match=message):
         mapped(lambda kernel, *arrays: kernel(*arrays), function, np.zeros(5000, np.float32), np.float32)
+
+
+def test_a_function_that_wraps_another_runs_its_own_body():
+    inner = lang.function(lambda x: x + 1)
+    outer = lang.function(wraps(inner)(lambda x: inner(x) * 10))
+    assert_array_equal(outer(np.ones(2, "f")), [20, 20])

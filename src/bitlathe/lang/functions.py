@@ -52,10 +52,10 @@ class Function:
     """What `@function` returns. Called inside another function, it joins that one's graph."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
+        update_wrapper(self, body)  # First, since a body that wraps another `Function` has that one's attributes.
         self._body, self._signature = body, inspect.signature(body)
         self._name = getattr(body, "__name__", "function").strip("<>")
         self._compiled, self._loops = Specialisations(body, self._compile), Specialisations(body, self._procedure)
-        update_wrapper(self, body)
         self._key = known(self)
         self._repeats = Repeats(body)
 
