@@ -210,3 +210,9 @@ def test_a_function_that_wraps_another_runs_its_own_body():
     inner = lang.function(lambda x: x + 1)
     outer = lang.function(wraps(inner)(lambda x: inner(x) * 10))
     assert_array_equal(outer(np.ones(2, "f")), [20, 20])
+
+
+def test_a_weight_that_is_an_argument_multiplies_a_captured_array():
+    table, weight = np.ones((1, 32), "f"), bl.quantize(np.full((8, 32), 2, "f"), "f16")
+    both = lang.function(lambda x, w: x + bl.linear(table, w) + bl.einsum("k,nk->n", table[0], w))
+    assert_array_equal(both(np.ones((2, 8), "f"), weight), np.full((2, 8), 129))

@@ -13,7 +13,7 @@ from bitlathe.frontends.kernels.types import ELEMENTS
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.repeats import Calls, Served, remember, repeated
 from bitlathe.frontends.subscripts import parse_equation
-from bitlathe.frontends.trace import stand_in_among
+from bitlathe.frontends.traced import stand_in_among
 from bitlathe.frontends.weight import Weight
 from bitlathe.ir.expr import Buffer
 from bitlathe.targets.cpu import Cpu

@@ -19,7 +19,8 @@ from bitlathe.frontends.arrays import NATIVE_TYPES, type_name
 from bitlathe.frontends.joining import joining
 from bitlathe.frontends.placement import Placement
 from bitlathe.frontends.repeats import Served, remember, repeated
-from bitlathe.frontends.trace import StandIn, stand_in_among
+from bitlathe.frontends.trace import StandIn
+from bitlathe.frontends.traced import stand_in_among
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
@@ -60,7 +61,7 @@ def linear(
     if not isinstance(weight, Weight):
         raise BitlatheError(f"the weight is of type {type(weight).__name__}. Pass it through bitlathe.quantize first.")
     format = activation_format(activations)
-    if (stand_in := stand_in_among((x, bias))) is not None:
+    if (stand_in := stand_in_among((x, weight, bias))) is not None:
         return _recorded(stand_in, x, weight, bias, format)
     return run_linear(x, weight, bias, activations, target, None)
 

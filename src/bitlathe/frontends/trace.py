@@ -1,6 +1,6 @@
 """A graph that is recorded while a Python function runs on stand-ins for its arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -158,10 +158,6 @@ def current_trace() -> Trace:
     if not is_tracing():
         raise BitlatheError("this works only inside a function that is marked with @lang.function, or is exported.")
     return _current.get()
-
-
-def stand_in_among(values: Iterable[Any]) -> StandIn | None:
-    return next((value for value in values if isinstance(value, StandIn)), None)
 
 
 def _are_same(a: Array | Weight, b: Array | Weight) -> bool:

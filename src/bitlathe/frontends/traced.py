@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -14,7 +15,7 @@ from bitlathe.frontends.kernels.ndarray import NDArray
 from bitlathe.frontends.kernels.tile import Tile, as_items, as_key
 from bitlathe.frontends.kernels.values import Item, Values, as_type, common_type, describe, in_graph
 from bitlathe.frontends.kernels.writer import is_writing
-from bitlathe.frontends.trace import StandIn
+from bitlathe.frontends.trace import StandIn, WeightStandIn
 from bitlathe.frontends.weight import Weight
 from bitlathe.graph.ops import arrays, nn
 from bitlathe.graph.ops.scans import running_sum
@@ -151,3 +152,10 @@ class Made(Traced):
     """An array that a kernel may write, as long as no view of it has been taken."""
 
     is_blank = False
+
+
+def stand_in_among(operands: Sequence[Any]) -> StandIn | None:
+    """A stand-in that gives a call its trace and its class of result. None if the call has only real operands."""
+    traced = (x for x in operands if isinstance(x, StandIn))
+    weights = (Traced(x.trace, x.buffer) for x in operands if isinstance(x, WeightStandIn))
+    return next(chain(traced, weights), None)
