@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bitlathe as bl
 from bitlathe import lang
+from bitlathe.frontends.trace import Trace
 from tests.support.gpus import MIDDLE
 
 RNG = np.random.default_rng(0)
@@ -216,3 +217,11 @@ def test_a_weight_that_is_an_argument_multiplies_a_captured_array():
     table, weight = np.ones((1, 32), "f"), bl.quantize(np.full((8, 32), 2, "f"), "f16")
     both = lang.function(lambda x, w: x + bl.linear(table, w) + bl.einsum("k,nk->n", table[0], w))
     assert_array_equal(both(np.ones((2, 8), "f"), weight), np.full((2, 8), 129))
+
+
+def test_constants_share_a_buffer_only_if_they_are_equal_in_every_way():
+    trace, zeros = Trace(), np.zeros((2, 4), "f")
+    constants = [zeros, -zeros, zeros.T, zeros.astype(np.float16), zeros.astype(ml_dtypes.bfloat16)]
+    buffers = [trace.buffer(each) for each in constants]
+    assert len({*buffers}) == len(constants)
+    assert [trace.buffer(each.copy()) for each in constants] == buffers

@@ -1,9 +1,10 @@
 """A graph that is recorded while a Python function runs on stand-ins for its arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
+from hashlib import sha256
 from typing import Any, Final
 
 import numpy as np
@@ -78,6 +79,7 @@ class Trace:
         self.weak: set[Buffer] = set()  # Integers that come from conditions and Python's numbers alone.
         self.adjoints: dict[Operation, Adjoint] = {}  # Of the kernels that have a backward.
         self._constants: dict[Buffer, Array | Weight] = {}
+        self._buffers: dict[Hashable, Buffer] = {}  # Of the constants, by their contents, so equal ones share one.
 
     def continued(self) -> "Trace":
         """A copy to add to, in which all that has been computed is temporary."""
@@ -85,7 +87,7 @@ class Trace:
         flags = (check.flag for check in self.checks)
         other.graph = Graph(operations, {buffer for each in operations for buffer in each.writes}.difference(flags))
         other.checks, other.weak, other._constants = list(self.checks), set(self.weak), dict(self._constants)
-        other.sources, other.adjoints = dict(self.sources), dict(self.adjoints)
+        other.sources, other.adjoints, other._buffers = dict(self.sources), dict(self.adjoints), dict(self._buffers)
         return other
 
     @contextmanager
@@ -111,14 +113,15 @@ class Trace:
         if not isinstance(value, Weight):
             values = as_numpy(value, name)
             value = np.array(values, types.get(values.dtype.name, f32).numpy, order="C")
-        known = next((buffer for buffer, held in self._constants.items() if _are_same(held, value)), None)
-        buffer = known or (
-            nn.weight("weight", value.shape, value.format)
-            if isinstance(value, Weight)
-            else array("constant", types[value.dtype.name], *value.shape)
-        )
-        self._constants.setdefault(buffer, value)
-        return buffer
+        key = value if isinstance(value, Weight) else (value.shape, value.dtype, sha256(value.tobytes()).digest())
+        if key not in self._buffers:
+            buffer = self._buffers[key] = (
+                nn.weight("weight", value.shape, value.format)
+                if isinstance(value, Weight)
+                else array("constant", types[value.dtype.name], *value.shape)
+            )
+            self._constants[buffer] = value
+        return self._buffers[key]
 
     @property
     def captured(self) -> Mapping[Buffer, Array | Weight]:
@@ -158,9 +161,3 @@ def current_trace() -> Trace:
     if not is_tracing():
         raise BitlatheError("this works only inside a function that is marked with @lang.function, or is exported.")
     return _current.get()
-
-
-def _are_same(a: Array | Weight, b: Array | Weight) -> bool:
-    if isinstance(a, Weight) or isinstance(b, Weight):
-        return a is b
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
