@@ -151,3 +151,10 @@ def test_tensors_with_no_memory_are_refused_after_calls_with_others():
         torch.func.grad(lambda gain: (gain * layer(x)).sum())(torch.tensor(1.0))
     with pytest.raises(BitlatheError, match="cannot be read"), FakeTensorMode(allow_non_fake_inputs=True):
         layer(x)
+
+
+def test_a_call_that_spells_out_the_default_target_is_repeated(long_calls):
+    doubled, (x,) = lang.function(lambda x: x * 2), vectors(1)
+    for _ in range(3):
+        assert (doubled(x, target=None) == x * 2).all()
+    assert len(long_calls) == 1

@@ -33,7 +33,7 @@ from bitlathe.lang.calls import strides_of
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.plain_loops import plain_loops
 from bitlathe.lang.procedures import Procedure, procedure_of, run
-from bitlathe.lang.repeats import Repeats, with_target
+from bitlathe.lang.repeats import Repeats
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.nvidia import Gpu
@@ -59,8 +59,8 @@ class Function:
         self._key = known(self)
         self._repeats = Repeats(body)
 
-    def _repeated(self, *args: Any, **kwargs: Any) -> Any:
-        return self._repeats.again(args, kwargs)
+    def _repeated(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
+        return self._repeats.again(args, kwargs, target)
 
     @joining(_repeated)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
@@ -68,10 +68,8 @@ class Function:
             return self._body(*args, **kwargs)
         if wants_interpreter():
             return self.interpret(*args, **kwargs)
-        call, (place, values) = (
-            self._repeats.described(args, with_target(kwargs, target)),
-            self._read(args, kwargs, target),
-        )
+        call = self._repeats.described(args, kwargs, target)
+        place, values = self._read(args, kwargs, target)
         runnable, interface = self._compiled(*_kinds(values, has_strides=True), place.target_for(values.values()))
         arguments, results = interface.arguments(values, place)
         served, results = runnable.run(place, arguments, {}), [*map(place.returned, results)]
@@ -124,14 +122,8 @@ class Function:
         with trace.active():
             returned = self._body(*call.args, **call.kwargs)
         is_tuple, results = isinstance(returned, tuple | list), results_of(self._name, returned)
-        captured = trace.captured
         return trace, Interface(
-            self._name,
-            self._signature,
-            buffers,
-            captured=captured,
-            results=results,
-            returns_tuple=is_tuple,
+            self._name, self._signature, buffers, captured=trace.captured, results=results, returns_tuple=is_tuple
         )
 
 

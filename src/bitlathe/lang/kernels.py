@@ -38,7 +38,7 @@ from bitlathe.lang.instructions import Instruction
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import kernel_of
 from bitlathe.lang.procedures import Procedure, on_grid, procedure_of, run
-from bitlathe.lang.repeats import Repeats, with_target
+from bitlathe.lang.repeats import Repeats
 from bitlathe.runtime.device import DeviceArray
 
 
@@ -105,15 +105,15 @@ class Kernel:
             raise BitlatheError(f"the grid is {grid!r:.60}. Give a count of programs for each axis, below 2**31.")
         return Kernel(self._definition, tuple(map(int, extents)))
 
-    def _repeated(self, *args: Any, **kwargs: Any) -> Any:
-        return self._definition.repeats.again(args, kwargs, self._grid)
+    def _repeated(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
+        return self._definition.repeats.again(args, kwargs, target, self._grid)
 
     @joining(_repeated, writes=True)
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
         given = self._definition.bound(args, kwargs)
         if is_writing() and not self._grid:
             return read(self._definition.function, given)
-        call = self._definition.repeats.described(args, with_target(kwargs, target), self._grid)
+        call = self._definition.repeats.described(args, kwargs, target, self._grid)
         return run(self._definition.procedure(given, self._grid), given, target, wants_interpreter(), call)
 
     @opaque

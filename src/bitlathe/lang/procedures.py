@@ -13,7 +13,7 @@ from bitlathe.ir.stmt import Block, Kernel
 from bitlathe.lang.execution import Execution
 from bitlathe.lang.interface import Interface, bound_arguments
 from bitlathe.lang.primitives import Scheduled
-from bitlathe.lang.repeats import Call, Repeats, with_target
+from bitlathe.lang.repeats import Call, Repeats
 from bitlathe.lang.schedules import Schedule, schedule_of, steps_of
 from bitlathe.lang.steps import Step, with_distinct_names
 
@@ -39,7 +39,7 @@ class Procedure(Scheduled):
 
     @opaque
     def __call__(self, *args: Any, target: str | None = None, **kwargs: Any) -> Any:
-        call = self._repeats.described(args, with_target(kwargs, target))
+        call = self._repeats.described(args, kwargs, target)
         if call and (result := call.again()) is not NotImplemented:
             return result
         return run(self, self._bound(args, kwargs), target, wants_interpreter(), call)

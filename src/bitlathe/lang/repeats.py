@@ -42,11 +42,13 @@ class Repeats:
         self._function, self._reads_arrays = function, False
         self._calls: Calls = {}
 
-    def described(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Hashable = ()) -> Call | None:
+    def described(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None, grid: Hashable = ()
+    ) -> Call | None:
         """None if it depends on the elements of an array that is no argument, or if it will not run natively."""
         if self._reads_arrays or is_tracing() or is_writing() or wants_interpreter():
             return None
-        arrays, weights, constants = dict[int | str, Any](), [], dict[str, Any]({"": self._function})
+        arrays, weights, constants = dict[int | str, Any](), [], dict[str, Any]({"": self._function, "target": target})
         for place, value in (*enumerate(args), *kwargs.items()):
             if library_of(value):
                 arrays[place] = value
@@ -62,11 +64,7 @@ class Repeats:
             return None
         return Call(self._calls, (state.structure, (*arrays, *weights, *constants), grid), arrays)
 
-    def again(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Hashable = ()) -> Any:
+    def again(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None, grid: Hashable = ()) -> Any:
         """What the call returns, or NotImplemented if none like it is remembered."""
-        call = self.described(args, kwargs, grid) if self._calls else None
+        call = self.described(args, kwargs, target, grid) if self._calls else None
         return call.again() if call else NotImplemented
-
-
-def with_target(kwargs: Mapping[str, Any], target: str | None) -> Mapping[str, Any]:
-    return kwargs if target is None else {**kwargs, "target": target}
