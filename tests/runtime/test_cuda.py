@@ -14,6 +14,7 @@ from bitlathe.cli.evaluate import batcher_of
 from bitlathe.errors import DeviceError, DeviceMemoryError, TargetError
 from bitlathe.formats.elements import bfloat16
 from bitlathe.frontends import autograd  # noqa: F401  It needs PyTorch itself, whose name a stand-in takes below.
+from bitlathe.frontends.arrays import NATIVE_TYPES
 from bitlathe.frontends.dlpack import on_gpu
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
@@ -82,7 +83,7 @@ def test_views_are_read_where_they_lie_after_the_work_that_makes_them(fake, monk
     y = bl.linear(on_card[0], weight, on_card[1])
     assert type(y) is kind.Array
     assert_product(y.get(), x[:0:-2, 1::2], weight, bias[1::2])
-    assert on_gpu(on_card[0], "x", 0).strides == x[:0:-2, 1::2].strides
+    assert on_gpu(on_card[0], "x", 0, NATIVE_TYPES).strides == x[:0:-2, 1::2].strides
     assert set(fake.launches) == {0 if kind is Library else library.stream}
 
 

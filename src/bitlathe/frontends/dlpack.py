@@ -7,7 +7,6 @@ from typing import Any, Final
 import numpy as np
 
 from bitlathe.errors import BitlatheError
-from bitlathe.frontends.arrays import NATIVE_TYPES
 from bitlathe.ir.types import DType, Kind
 from bitlathe.runtime.device import DeviceArray, Stream
 from bitlathe.runtime.sizes import row_major_strides
@@ -49,7 +48,7 @@ def gpu_of(value: Any) -> int | None:
     return int(number) if kind in _ON_A_GPU else None
 
 
-def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType] = NATIVE_TYPES) -> DeviceArray:
+def on_gpu(value: Any, name: str, stream: Stream, types: Mapping[str, DType]) -> DeviceArray:
     """The address and layout of an array on a GPU, made ready on `stream`. Its capsule still owns the memory."""
     try:
         capsule = value.__dlpack__(stream=stream or _DEFAULT_STREAM)
