@@ -36,13 +36,13 @@ class _Array:
 
 
 def identifier(text: str) -> str:
-    """A name of C's that is as like it as can be."""
+    """The C identifier that is most like a text."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
     return name if name[:1].isalpha() else f"bitlathe_{name}".rstrip("_")
 
 
 def prefix_for(file_name: str) -> str:
-    """unistd.h has macros such as X_OK."""
+    """The prefix of an export's C names. It avoids X and the like, since unistd.h has macros such as X_OK."""
     name = identifier(file_name)
     return f"bitlathe_{name}" if name.upper() in ("F", "R", "W", "X") else name
 

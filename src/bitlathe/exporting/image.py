@@ -106,7 +106,7 @@ def _lowered(subject: Subject, name: str, cpu: Cpu) -> tuple[Plan, dict[Buffer, 
 
 
 def _without_loops(plan: Plan) -> Plan:
-    """With the waves of every step written out. Only modules have loops, and their shapes are fixed."""
+    """The plan with its loops unrolled. Only modules have loops, and their shapes are fixed."""
 
     def at(step: Fingerprint, values: Mapping[Any, Any]) -> Fingerprint:
         return replace(step, parameters=tuple(values.get(each, each) for each in step.parameters))
@@ -119,7 +119,7 @@ def _without_loops(plan: Plan) -> Plan:
 
 
 def _laid_out(sizes: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:
-    """Each one's offset, and where the last ends."""
+    """Each buffer's offset, and where the last ends."""
     *offsets, end = accumulate((round_up(size, ALIGNMENT) for size in sizes.values()), initial=start)
     return dict(zip(sizes, offsets, strict=True)), end
 

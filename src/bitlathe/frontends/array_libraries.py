@@ -18,7 +18,7 @@ from bitlathe.runtime.pool import lender
 
 
 class Library(ABC):
-    address: Callable[[Any], int]  # Of an array. It is one of Python's own functions, for speed.
+    address: Callable[[Any], int]  # Of an array. It is a built-in function, since a method would be slower.
     is_indirect: ClassVar[bool] = False  # Whether `address` gives an object, whose first field points at the data.
 
     def stream(self, gpu: int) -> Stream:
@@ -34,13 +34,13 @@ class Library(ABC):
         return self.address(array)
 
     def note_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
-        """Native code has changed these."""
+        """Tell the library that native code has written to these arrays."""
 
     @abstractmethod
     def maker(
         self, example: Any, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
     ) -> Callable[[], Any]:
-        """What makes row-major arrays from its own pool, on the device of the `example`."""
+        """A function that makes a row-major array from the library's own pool, on the device of the `example`."""
 
     @abstractmethod
     def form(self, array: Any) -> Hashable | None:

@@ -74,13 +74,16 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def needs_gradients() -> bool:
-    """Whether the current call has read a tensor that needs one."""
+    """Whether the current call has read a tensor that needs a gradient."""
     return bool((call := _call.get()) and call.sources)
 
 
 @contextmanager
 def differentiated() -> Iterator[list[torch.Tensor]]:
-    """Collects what the current call reads from here on. Its arguments get gradients in another way, if this ends."""
+    """Yield a list of the tensors that the current call reads from here on, and that need gradients.
+
+    Unless the block raises, the call forgets its arguments, since an operator will give those their gradients.
+    """
     call = _call.get()
     assert call
     arguments, call.sources = call.sources, []

@@ -91,7 +91,7 @@ def _refuse_aliases(read: Sequence[Tensor], written: Sequence[Tensor], key: str)
 
 
 def _overlap(written: Sequence[Tensor], every: Sequence[Tensor]) -> bool:
-    """In a graph, a kernel would not see its own writes through another argument."""
+    """Whether a written tensor aliases another. In a graph, a kernel would not see its writes through the other."""
     return any(sum(torch._C._is_alias_of(x, other) for other in every) > 1 for x in written)
 
 
@@ -113,6 +113,8 @@ call.register_autograd(
 
 
 class _Undispatched(torch.autograd.Function):  # type: ignore[misc]
+    """`call` and its gradient, without the cost of PyTorch's dispatcher."""
+
     @staticmethod
     def forward(ctx: Any, key: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         _remember(ctx, (inputs, key), ())
@@ -132,7 +134,7 @@ def _eagerly(inputs: Sequence[Tensor], key: str) -> Sequence[Tensor]:
 
 @cache
 def recordings(entry: str) -> Specialisations[Recording]:
-    """Those of one of `ENTRIES`, by the constants among its arguments and by the kinds of all of them."""
+    """The recordings of one of `ENTRIES`, by its constant arguments and by the kinds of all its arguments."""
     function, writes, _ = ENTRIES[entry]
 
     def build(constants: Mapping[str, Any], kinds: tuple[tuple[int | str, Operand | None], ...]) -> Recording:

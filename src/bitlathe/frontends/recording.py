@@ -43,7 +43,7 @@ class Recording:
     _gradients: dict[tuple[int, ...], "Recording"] = field(default_factory=dict)
 
     def shapes(self, inputs: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
-        """Those of the results, from those of the inputs."""
+        """The shapes of the results, from the shapes of the inputs."""
         pairs = zip(self.inputs, inputs, strict=True)
         sizes: dict[Expr, Any] = {
             own: n for x, shape in pairs if not x.format for own, n in zip(x.shape, shape, strict=True)

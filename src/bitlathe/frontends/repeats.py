@@ -1,4 +1,6 @@
-"""Making a call again. If its arrays have the forms that they had before, it needs only their addresses."""
+"""The fast path of a repeated call: if its arrays have the shapes, strides and types of an earlier call's, it skips
+every check and runs the same program on their addresses.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from operator import call, itemgetter
@@ -28,6 +30,8 @@ class Served(NamedTuple):
 
 
 class _Writes(NamedTuple):
+    """Which of a call's arrays it writes. Overlap depends on addresses, so every repeat must check it."""
+
     positions: Collection[int]
     spans: Sequence[tuple[int, int]]  # The bytes that each array reaches, from its first element.
 
@@ -47,19 +51,19 @@ class _Call(NamedTuple):
     gpu: int | None
     returned: Callable[[list[Any]], Any]
     writes: _Writes | None
-    held: Sequence[Any]  # The numbers that it was given as arrays.
+    held: Sequence[Any]  # The 0-d arrays that hold its numbers. The replay has only their addresses.
 
 
 Calls: TypeAlias = dict[Hashable, _Call]
 
 
 def repeated(calls: Calls, key: Hashable, arrays: Sequence[Any], threads: int | None = None) -> Any:
-    """NotImplemented if no such call is remembered. The `key` is all that it depends on, but for the arrays."""
+    """Repeat a remembered call, or return NotImplemented. The `key` is all that it depends on, but for the arrays."""
     try:
         library: Any = library_of(first := arrays[0])
         forms = library.form(first) if len(arrays) == 1 else tuple(map(library.form, arrays))
         replay, makers, gpu, returned, writes, _ = calls[key, forms]
-    except (AttributeError, LookupError, TypeError):
+    except (AttributeError, LookupError, TypeError):  # An unknown library or call, or a key that has no hash.
         return NotImplemented
     if writes and writes.may_overlap([*map(library.start, arrays)]):
         return NotImplemented
@@ -77,7 +81,7 @@ def repeated(calls: Calls, key: Hashable, arrays: Sequence[Any], threads: int | 
 
 
 def remember(calls: Calls, key: Hashable, arrays: Sequence[Any], results: Sequence[Any], served: Served) -> None:
-    """Keep a call, unless it copied an array."""
+    """Remember a call for `repeated`, unless it had to copy or convert one of its arrays."""
     library = library_of(arrays[0]) if arrays else None
     if library is None or any(library_of(result) is not library or 0 in result.shape for result in results):
         return

@@ -33,7 +33,7 @@ class Runnable:
         return Runnable(compiled, trace.checks, arrays)
 
     def run(self, place: Placement, arguments: Mapping[Buffer, Any], sizes: Mapping[Expr, int]) -> Served | None:
-        """Returns the call, if it could be repeated with no checks."""
+        """Run, and raise if an access was out of bounds. Returns the call if it has no checks, so may be repeated."""
         decoders = self.compiled.weights
         flags = {check.flag: np.zeros((), np.int32) for check in self.checks}
         arrays = {

@@ -24,7 +24,7 @@ class pytorch_threads:
 
 
 def runtime_with(threads: int) -> OpenMp | None:
-    """PyTorch's threads, if it has just so many. They spin after each of its operators, so ours would lack cores."""
+    """PyTorch's OpenMP runtime, if it has so many threads. They spin between operators, and would starve our own."""
     is_safe = multiprocessing.parent_process() is None  # A worker may have been forked before it imported this.
     return _runtime() if is_safe and sys.modules["torch"].get_num_threads() == threads else None
 

@@ -48,7 +48,7 @@ def known(value: object) -> str:
 
 
 def needs_gradients() -> bool:
-    """Within an opaque call, whether an argument does."""
+    """Within an opaque call, whether an argument needs a gradient."""
     return "torch" in sys.modules and _autograd().needs_gradients()
 
 

@@ -51,7 +51,7 @@ class Weight:
 
     def _hold(self, packed: Array, packing: Packing, kind: Any) -> None:
         self._packed, self._packing, self._kind, self._key = packed, packing, kind, _key_of(packing)
-        self._calls: dict[Hashable, Any] = {}  # Those that `linear` can repeat.
+        self._calls: dict[Hashable, Any] = {}  # The calls that `linear` can repeat.
         self._tensor: Any = None  # Its bytes, as PyTorch's operators take them.
         BY_ADDRESS[address(packed)] = self
         if "torch" in sys.modules:
@@ -128,7 +128,7 @@ def from_codes(codes: Any, format: str | Format, *, columns: int | None = None, 
 
 
 def _on_cpu(values: Any) -> Any:
-    """The quantisers and the packer run there."""
+    """An array in the host's memory, where the quantisers and the packer run."""
     if gpu_of(values) is None:
         return values
     return values.cpu() if is_torch(values) else np.from_dlpack(values, device="cpu")
@@ -155,7 +155,7 @@ def packed_length(packing: Packing) -> int:
 
 
 def weight_over(packed: Array, packing: Packing) -> Weight:
-    """It reads what `packed_bytes` gave, in place."""
+    """A weight that reads what `packed_bytes` gave, in place."""
     weight = Weight.__new__(Weight)
     weight._hold(packed, packing, None)
     return weight
@@ -190,7 +190,7 @@ def peak_range(weight: Weight) -> tuple[float, float]:
 
 
 def _device_planes(weight: Weight, packing: Packing, device: Device, stream: Stream) -> tuple[DeviceArray, ...]:
-    """They go to a GPU the first time that it needs them, and stay as long as the weight does."""
+    """A weight's planes on a GPU. They are uploaded at their first use, and stay as long as the weight does."""
     if device not in weight._on_devices:
         planes = _repacked(weight, packing)
         with device.current(stream):

@@ -15,7 +15,7 @@ from bitlathe.lang.interface import Interface
 
 
 class Call(NamedTuple):
-    """One that may be repeated. It is described before it is made, since tracing may change what a function reads."""
+    """A call that may be repeated. Its key is taken before it runs, since tracing may change what a function reads."""
 
     calls: Calls
     key: Hashable
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         own = [parameters[place] if isinstance(place, int) else place for place in self.arrays]
         names = [name for name, buffer in buffers.items() if not buffer.format]
         if {*own} != {*names} - interface.numbers or len({*buffers.values()}) < len(buffers):
-            return
+            return  # An array came from a default, or the code was compiled for two names of one array.
         entries = [*served.given.items()]  # Those of `names` come first, under buffers that may have strides.
         first = [*(entries[names.index(name)] for name in own), *((b, served.given[b]) for b in interface.results)]
         given, positions = dict([*first, *entries]), [*map(own.index, written)]
@@ -38,6 +38,8 @@ class Call(NamedTuple):
 
 
 class Repeats:
+    """The remembered calls of one function, kernel or procedure."""
+
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self._function, self._reads_arrays = function, False
         self._calls: Calls = {}
@@ -45,7 +47,7 @@ class Repeats:
     def described(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None, grid: Hashable = ()
     ) -> Call | None:
-        """None if it depends on the elements of an array that is no argument, or if it will not run natively."""
+        """The call, or None if it depends on the elements of a captured array or will not run natively."""
         if self._reads_arrays or is_tracing() or is_writing() or wants_interpreter():
             return None
         arrays, weights, constants = dict[int | str, Any](), [], dict[str, Any]({"": self._function, "target": target})

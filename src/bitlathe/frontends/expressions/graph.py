@@ -119,7 +119,7 @@ def _factor(
 
 
 def _as_activations(format: Format) -> Format | None:
-    """Unless it is more likely a weight's: of narrow integers, with a zero point, or with one scale."""
+    """The format for activations, or None if it is more likely a weight's: narrow, with a zero point or one scale."""
     if not is_encoded(format) or (isinstance(format.element, Int) and format.element.bits < 8):
         return None
     try:

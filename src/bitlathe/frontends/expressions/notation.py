@@ -169,7 +169,7 @@ class _Parser:
         return statement
 
     def check_arrays(self, statements: list[Statement]) -> None:
-        """Iterations may then run in any order."""
+        """Each array has one rank, and is not written after it is used. So iterations may run in any order."""
         ranks: dict[str, int] = {}
         for statement in statements:
             for reference in (*statement.inputs, statement.output):

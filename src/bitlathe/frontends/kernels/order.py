@@ -32,7 +32,7 @@ def scanned(combine: Callable[[Values, Values], Values], values: Values, axis: i
 
 
 def place_of_extreme(op: Op, values: Values, axis: int | None, keepdims: bool) -> Values:
-    """That of the first NaN, or else of the first maximum or minimum."""
+    """The index of the first NaN, or else of the first maximum or minimum."""
     rank = len(values.shape)
     flat, along, length = _along(values, axis)
     held = settled(flat, "compared")
