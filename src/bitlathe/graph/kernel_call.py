@@ -30,7 +30,7 @@ class KernelCall(Operation):
         own = set(allocated(*self.body))
         return tuple(dict.fromkeys(load.buffer for load in loads(*self.body) if load.buffer not in own))
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in written(*self.body) if buffer in self.pinned)
 

@@ -22,17 +22,20 @@ def fuse_into_kernels(graph: Graph) -> Graph:
     for call in [operation for operation in graph.operations if isinstance(operation, KernelCall)]:
         while step := not call.is_laid_out and _next_fusion(graph, call):
             absorbed, fused = step
-            operations = [fused if each is call else each for each in graph.operations if each is not absorbed]
-            graph, call = replace(graph, operations=operations), fused
+            graph, call = graph.with_changes({id(call): [fused], id(absorbed): []}), fused
     return graph
 
 
 def _next_fusion(graph: Graph, call: KernelCall) -> tuple[Compute, KernelCall] | None:
     """An operation that the call can take in, and the call with it."""
+    touched, written = {*call.reads}, {*call.writes}
+    neighbours = [each for each in graph.computes if each.output in touched or not written.isdisjoint(each.reads)]
+    if not (candidates := [*filter(_is_plain, neighbours)]):
+        return None
     readers, writers = readers_of(graph), writers_of(graph)
     position = next(at for at, operation in enumerate(graph.operations) if operation is call)
     unready = {buffer for operation in graph.operations[position:] for buffer in operation.writes}
-    for each in filter(_is_plain, graph.computes):
+    for each in candidates:
         if len(writers[each.output]) > 1:
             continue
         # It moves to the call's place, so it must not pass a write to what it reads, or a read of what it writes.

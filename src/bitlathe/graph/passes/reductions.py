@@ -9,6 +9,7 @@ from bitlathe.ir.compute import Compute, compute, reductions_in
 from bitlathe.ir.expr import Buffer, Expr, Reduce, Var, lift
 from bitlathe.ir.fingerprint import Fingerprint, fingerprint
 from bitlathe.ir.operation import Operation
+from bitlathe.ir.stmt import Parameter
 from bitlathe.ir.walk import applied, loads, substitute, variables
 
 
@@ -27,11 +28,13 @@ def hoist_reductions(graph: Graph) -> Graph:
 class _Hoister:
     graph: Graph
     known: dict[Fingerprint, Buffer] = field(default_factory=dict)  # One that is written twice is computed once.
+    sources: set[Parameter] = field(default_factory=set)  # What those read. A write to one makes them stale.
 
     def add(self, operation: Operation) -> None:
         self.graph.operations.append(operation)
-        if any(each in key.parameters for key in self.known for each in operation.writes):
+        if not self.sources.isdisjoint(operation.writes):
             self.known.clear()
+            self.sources.clear()
 
     def hoisted(self, expr: Expr, loops: dict[Var, Expr]) -> Expr:
         settled = set[Expr]()
@@ -55,6 +58,7 @@ class _Hoister:
         key = fingerprint((definition.axes, definition.shape, definition.value))
         if key not in self.known:
             self.known[key] = self.graph.create(definition)
+            self.sources.update(key.parameters)
         return self.known[key][tuple(own)]
 
 
