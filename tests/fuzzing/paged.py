@@ -7,10 +7,10 @@ import numpy as np
 
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.elements import code_values
-from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import cache, nn
 from bitlathe.graph.ops.attention import dense_attention
+from bitlathe.graph.paged_attention import Batch
 from bitlathe.ir.compute import reduce
 from bitlathe.ir.expr import Op, ceil_div, static
 from bitlathe.ir.types import f32, i64, u8

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bitlathe as bl
-from bitlathe.graph.attention import PagedAttention
+from bitlathe.graph.paged_attention import PagedAttention
 from bitlathe.llm.engine import Engine
 from bitlathe.llm.precision import Precision
 from tests.support.gpus import GPU_TARGETS

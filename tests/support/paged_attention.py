@@ -7,9 +7,9 @@ from bitlathe.backends.compiled import compile_graph
 from bitlathe.backends.registry import backend_for
 from bitlathe.formats.codec import decode
 from bitlathe.formats.format import BF16, F16, F32
-from bitlathe.graph.attention import Batch
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.cache import PagedCache, attention
+from bitlathe.graph.paged_attention import Batch
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Size
 from bitlathe.ir.types import f32, i64

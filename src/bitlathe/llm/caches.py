@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Final
 
-from bitlathe.graph.attention import Batch
 from bitlathe.graph.ops.cache import PagedCache
 from bitlathe.graph.ops.scans import RecurrentCache
+from bitlathe.graph.paged_attention import Batch
 from bitlathe.ir.builder import array
 from bitlathe.ir.expr import Buffer, Expr, Size
 from bitlathe.ir.types import i64

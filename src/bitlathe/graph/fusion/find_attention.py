@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Final
 
-from bitlathe.graph.attention import DenseAttention
 from bitlathe.graph.contraction import Epilogue
+from bitlathe.graph.dense_attention import DenseAttention
 from bitlathe.graph.fusion.write_through import write_through
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.passes.dce import eliminate_dead_code

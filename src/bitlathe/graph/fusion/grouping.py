@@ -10,7 +10,6 @@ from bitlathe.decode.decoder import Decoder
 from bitlathe.decode.operands import ArrayOperand, EncodedOperand, Operand, PackedOperand
 from bitlathe.errors import InvalidIRError
 from bitlathe.formats.format import F32
-from bitlathe.graph.attention import PagedAttention
 from bitlathe.graph.backend import Backend
 from bitlathe.graph.contraction import Contraction, Epilogue
 from bitlathe.graph.fusion.contractions import (
@@ -24,6 +23,7 @@ from bitlathe.graph.fusion.contractions import (
 from bitlathe.graph.graph import Graph, readers_of, writers_of
 from bitlathe.graph.groups import Encode, Fused, Grouped, RowBlock
 from bitlathe.graph.kernel_call import launches_of, spelled
+from bitlathe.graph.paged_attention import PagedAttention
 from bitlathe.graph.passes.halos import match_padding
 from bitlathe.graph.passes.merge_products import MergedWeight
 from bitlathe.graph.weights import Weights

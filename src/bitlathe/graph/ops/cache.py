@@ -7,10 +7,10 @@ from bitlathe.decode.pages import Pages
 from bitlathe.errors import ShapeError
 from bitlathe.formats.format import Format
 from bitlathe.formats.names import cache_format
-from bitlathe.graph.attention import Batch, PagedAttention
 from bitlathe.graph.contraction import Epilogue
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops.rounding import encoded
+from bitlathe.graph.paged_attention import Batch, PagedAttention
 from bitlathe.ir.builder import array, loop_variable
 from bitlathe.ir.compute import axes_of, scatter
 from bitlathe.ir.expr import Buffer, Expr, Index, Var, lift, static

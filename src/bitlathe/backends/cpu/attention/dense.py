@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Final
 
 from bitlathe.backends.cpu.attention.template import AttentionKernel
-from bitlathe.graph.attention import AttentionSizes, DenseAttention, QueryBlock
+from bitlathe.graph.attention import AttentionSizes, QueryBlock
+from bitlathe.graph.dense_attention import DenseAttention
 from bitlathe.ir.affine import bounds
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Const, Expr, Size

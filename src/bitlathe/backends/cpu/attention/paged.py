@@ -7,7 +7,8 @@ from functools import partial
 from bitlathe.analysis.access_patterns import Sizes
 from bitlathe.backends.cpu.attention.cost import SEGMENT_PAGES
 from bitlathe.backends.cpu.attention.template import AttentionKernel, Part, record_in, record_length
-from bitlathe.graph.attention import AttentionSizes, Batch, Page, PagedAttention, QueryBlock, first_seen
+from bitlathe.graph.attention import AttentionSizes, Page, QueryBlock, first_seen
+from bitlathe.graph.paged_attention import Batch, PagedAttention
 from bitlathe.ir.builder import Builder, array
 from bitlathe.ir.compute import Compute, reduce, scatter
 from bitlathe.ir.expr import Buffer, Expr, Op, ceil_div, minimum, select, static

@@ -10,8 +10,9 @@ from bitlathe.backends.cpu.attention.dense import DenseKernel
 from bitlathe.backends.cpu.attention.paged import PagedKernel, Split
 from bitlathe.backends.cpu.attention.template import absorb, columns, record_in
 from bitlathe.backends.cpu.summary import Summary
-from bitlathe.graph.attention import Batch, DenseAttention, PagedAttention
+from bitlathe.graph.dense_attention import DenseAttention
 from bitlathe.graph.groups import Group, Grouped
+from bitlathe.graph.paged_attention import Batch, PagedAttention
 from bitlathe.ir.builder import Builder
 from bitlathe.ir.expr import Buffer, lift, select, static
 from bitlathe.ir.fingerprint import Composite
