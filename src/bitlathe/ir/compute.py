@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from bitlathe.ir.builder import Builder, loop_variable
-from bitlathe.ir.expr import Buffer, Const, Expr, Index, Interval, Load, Node, Op, Reduce, Var, lift
+from bitlathe.ir.builder import Builder, counter, loop_variable
+from bitlathe.ir.expr import Buffer, Expr, Index, Load, Node, Op, Reduce, Var, lift
 from bitlathe.ir.operation import Operation
 from bitlathe.ir.reductions import identity
 from bitlathe.ir.stmt import Kernel, LoopKind
-from bitlathe.ir.types import i64
 from bitlathe.ir.walk import applied, substitute, walk
 
 
@@ -69,8 +68,7 @@ def scatter(shape: Sequence[Index], place: Callable[..., Load], element: Callabl
 
 
 def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr], name: str = "r") -> Expr:
-    # An extent that depends on other axes gives no bound that would survive their being split.
-    axis = loop_variable(name, extent) if isinstance(lift(extent), Const) else Var(name, i64, Interval(0))
+    axis = counter(name, lift(extent))
     return Reduce(op, axis, lift(extent), term(axis))
 
 

@@ -102,8 +102,7 @@ def find_attention(graph: Graph, page_size: int) -> Graph:
         if parts := _parts(graph, first):
             merged, last = write_through(graph, parts[-1])
             if (found := _attention(parts, last, page_size)) and _can_wait(graph, first, found):
-                operations = [found if op is last else op for op in merged.operations]
-                graph = eliminate_dead_code(Graph(operations, merged.temporaries))
+                graph = eliminate_dead_code(merged.with_changes({id(last): [found]}))
     return graph
 
 
@@ -160,7 +159,7 @@ def _written_out(parts: Sequence[Compute], last: Compute) -> Expr:
 
 
 def _attention(parts: Sequence[Compute], last: Compute, page_size: int) -> DenseAttention | None:
-    extents = {axis: extent for axis, extent in zip(last.axes, last.shape, strict=True) if extent is not lift(1)}
+    extents = {axis: extent for axis, extent in last.domain.items() if extent is not lift(1)}
     ones = {axis: lift(0) for axis in last.axes if axis not in extents}
     place, value = simplify(substitute((last.place, _written_out(parts, last)), ones))
     made = {part.output for part in parts[:-1]}

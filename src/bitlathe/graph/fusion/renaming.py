@@ -28,7 +28,7 @@ def inverse(reader: Compute, access: Load, producer: Compute) -> tuple[Expr, ...
 
     It does if the digits of the reader's axes, dealt out again, are just those of the producer's.
     """
-    extents = {axis: Monomial.of(extent) for axis, extent in zip(reader.axes, reader.shape, strict=True)}
+    extents = {axis: Monomial.of(extent) for axis, extent in reader.domain.items()}
     units = {axis: lift(0) for axis, extent in extents.items() if extent == _ONE}
     values: dict[_Digit, Expr] = {}
     for index, axis, extent in zip(access.indices, producer.axes, producer.shape, strict=True):

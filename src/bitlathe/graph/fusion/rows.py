@@ -114,7 +114,7 @@ def _is_row_by_row(chain: _Chain) -> bool:
     """Whether a row of each needs only the same row of the others."""
     writers = {definition.output: definition for definition in chain.depths}
     for reader, depth in chain.depths.items():
-        single = {axis: lift(0) for axis, extent in zip(reader.axes, reader.shape, strict=True) if extent is lift(1)}
+        single = {axis: lift(0) for axis, extent in reader.domain.items() if extent is lift(1)}
         own = flatten(reader.axes[:depth], reader.shape[:depth])
         for access in loads(reader.value, *reader.place.indices):
             if writer := writers.get(access.buffer):
@@ -135,7 +135,7 @@ def _is_worthwhile(chain: _Chain, backend: Backend) -> bool:
 def _loses_vectors(definition: Compute, depth: int) -> bool:
     """Whether its vectors would have to span rows that are not evenly spaced, or rows that are interleaved."""
     reductions = [node for node in walk(definition.value) if isinstance(node, Reduce)]
-    running = [axis for axis, extent in zip(definition.axes, definition.shape, strict=True) if extent is not lift(1)]
+    running = [axis for axis, extent in definition.domain.items() if extent is not lift(1)]
     leading = [axis for axis in running if axis in definition.axes[:depth]]
     if leading == running and not any(map(suits_lanes, reductions)) and len(merge_loops(definition).axes) > 1:
         return True

@@ -19,7 +19,7 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
         return graph, writer
     access, *others = (load for load in loads(reader.place, reader.value) if load.buffer is writer.output)
     reductions = {node.axis: node.extent for node in walk(reader.value) if isinstance(node, Reduce)}
-    loops = dict(zip(reader.axes, reader.shape, strict=True)) | reductions
+    loops = reader.domain | reductions
     ones = {var: lift(0) for var, extent in loops.items() if extent is lift(1)}
     running = {var: extent for var, extent in loops.items() if var in variables(access) and var not in ones}
     own = substitute(access, ones)
@@ -28,9 +28,8 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
     if others or access.mask is not None or (point := _point_of(view, own, writer.place)) is None:
         return graph, writer
 
-    def changed(new: Mapping[int, Operation | None], *temporaries: Buffer) -> Graph:
-        operations = (new.get(id(operation), operation) for operation in graph.operations)
-        return Graph([operation for operation in operations if operation], graph.temporaries.union(temporaries))
+    def changed(new: Mapping[int, list[Operation]], *temporaries: Buffer) -> Graph:
+        return Graph(graph.with_changes(new).operations, graph.temporaries.union(temporaries))
 
     is_elementwise = not reductions and len(running) + len(ones) == len(loops)
     if is_elementwise and reader.output.format is None and not loads(*reader.place.indices):
@@ -38,12 +37,12 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
         written = substitute((reader.place, substitute(reader.value, {access: total})), ones)
         place, value = applied(written, view.axes, point)
         merged = replace(writer, place=place, value=substitute(value, {total: writer.value}))
-        return write_through(changed({id(writer): None, id(reader): merged}), merged)
+        return write_through(changed({id(writer): [], id(reader): [merged]}), merged)
     if all(isinstance(index, Var | Const) for index in simplify(own.indices)):  # Then it has the reader's axes already.
         return graph, writer
     moved = replace(writer, place=reshaped[point])
     direct = replace(reader, value=substitute(reader.value, {access: view.place}))
-    return changed({id(writer): moved, id(reader): direct}, reshaped), moved
+    return changed({id(writer): [moved], id(reader): [direct]}, reshaped), moved
 
 
 def _point_of(view: Compute, access: Load, place: Load) -> tuple[Expr, ...] | None:
