@@ -52,10 +52,10 @@ class Epilogue(Composite):
 class Ragged(Composite):
     """How many of a grouped product's rows each batch has."""
 
-    rows: Expr  # Of one batch. It is loaded, and may be zero.
-    batches: Expr  # Those that have any, which come first. It is loaded too.
-    total: Expr  # Of them all.
-    weights: int  # The number that they pick among.
+    rows: Expr  # The rows of one batch, read from memory. There may be none.
+    batches: Expr  # How many batches have any rows, read from memory. Those come first.
+    total: Expr  # The rows of all batches together.
+    weights: int  # How many weights the batches pick among.
 
     def evenly(self, size: Callable[[Expr], int]) -> tuple[int, int]:
         """The batches that have rows, and the rows of each, if those are spread evenly."""

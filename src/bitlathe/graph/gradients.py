@@ -24,7 +24,7 @@ from bitlathe.ir.stmt import LoopKind
 from bitlathe.ir.types import boolean
 from bitlathe.ir.walk import applied, loads, substitute, variables
 
-Loops: TypeAlias = dict[Var, Expr]  # Each with its extent, the outermost first.
+Domain: TypeAlias = dict[Var, Expr]  # Each loop with its extent, the outermost first.
 # From the gradients of what an operation writes, it adds those of what that reads to the graph.
 Adjoint: TypeAlias = Callable[[Mapping[Buffer, Buffer]], Mapping[Buffer, Buffer]]
 
@@ -72,7 +72,7 @@ def add_gradients(
 
 
 def _unnested(g: Graph, definition: Compute) -> Compute:
-    """With each reduction inside its value as an operation of its own, unless the value is nothing else."""
+    """`definition`, with each reduction that is only a part of its value moved to an operation of its own."""
     loops, op, term = _parts(definition)
     for inner in reductions_in(term):
         used = {var: extent for var, extent in loops.items() if var in variables(inner)}
@@ -82,8 +82,8 @@ def _unnested(g: Graph, definition: Compute) -> Compute:
     return replace(definition, value=_reduced(op, dict([*loops.items()][len(definition.axes) :]), term))
 
 
-def _parts(definition: Compute) -> tuple[Loops, Op, Expr]:
-    """All its loops, with those of its outermost reductions, and the operator and the term of those."""
+def _parts(definition: Compute) -> tuple[Domain, Op, Expr]:
+    """A definition's loops, including its outermost reductions, and those reductions' operator and term."""
     loops, term = definition.domain, definition.value
     op = term.op if isinstance(term, Reduce) else Op.ADD
     while isinstance(term, Reduce) and term.op is op:
@@ -91,14 +91,14 @@ def _parts(definition: Compute) -> tuple[Loops, Op, Expr]:
     return loops, op, term
 
 
-def _reduced(op: Op, loops: Loops, term: Expr) -> Expr:
+def _reduced(op: Op, loops: Domain, term: Expr) -> Expr:
     for var, extent in reversed(loops.items()):
         term = Reduce(op, var, extent, term)
     return term
 
 
 def _through(g: Graph, definition: Compute, slopes: Buffer, active: set[Buffer]) -> list[tuple[Buffer, Buffer]]:
-    """A term of the gradient for each of its accesses."""
+    """For each access to an `active` buffer, that buffer and a term of its gradient."""
     (loops, op, term), seed = _parts(definition), slopes[definition.axes]
     weight: Expr = seed
     conditions = []
@@ -118,7 +118,7 @@ def _through(g: Graph, definition: Compute, slopes: Buffer, active: set[Buffer])
     return found
 
 
-def _gathered(loops: Loops, access: Load, value: Expr) -> Compute | None:
+def _gathered(loops: Domain, access: Load, value: Expr) -> Compute | None:
     """For each element of an array, the sum of `value` over the points that access it, if those can be solved for."""
     whole = compute("gradient", access.buffer.shape, lambda *_: lift(0, value.dtype))
     if not all(map(is_size, loops.values())) or loads(*access.indices):
@@ -134,7 +134,7 @@ def _gathered(loops: Loops, access: Load, value: Expr) -> Compute | None:
                 return None
             holds &= axis.equals(index)
             continue
-        var = max(free, key=lambda each: nominal(loops[each]))  # Which leaves the shortest sum.
+        var = max(free, key=lambda each: nominal(loops[each]))  # Solving for the longest leaves the shortest sum.
         step = own.terms[var]
         distance = simplify(axis - index + var * step)
         solution = {var: distance // step}
@@ -152,8 +152,8 @@ def _gathered(loops: Loops, access: Load, value: Expr) -> Compute | None:
     )
 
 
-def _scattered(g: Graph, loops: Loops, access: Load, value: Expr) -> Buffer:
-    """The same sums, by one task that adds each point's value in turn."""
+def _scattered(g: Graph, loops: Domain, access: Load, value: Expr) -> Buffer:
+    """The sums that `_gathered` cannot solve for, by one task that adds each point's value in turn."""
     k, total = Builder(), g.compute("gradient", access.buffer.shape, lambda *_: lift(0, value.dtype))
     k.store(Load(total, access.indices, access.mask), value, Op.ADD)
     g.update(KernelCall("gradient", nested(loops.items(), LoopKind.SERIAL, k.block())))

@@ -26,7 +26,7 @@ class KernelCall(Operation):
 
     @cached_property
     def pinned(self) -> tuple[Buffer, ...]:
-        """All that it touches of the graph's. A buffer that it writes only in part keeps the rest of its contents."""
+        """The graph's buffers that it reads or writes: one that it writes only in part must keep its other elements."""
         own = set(allocated(*self.body))
         return tuple(dict.fromkeys(load.buffer for load in loads(*self.body) if load.buffer not in own))
 

@@ -33,14 +33,14 @@ from bitlathe.ir.expr import Buffer
 class Lowering:
     """What a front end knows of its graph, beyond the operations."""
 
-    constants: Collection[Buffer] | None = None  # Inputs that are given once, for all calls, if it has such a step.
+    constants: Collection[Buffer] | None = None  # Inputs that are given once for all calls, if the front end can.
     unfrozen: Collection[Buffer] = ()  # Inputs that are weights, but may change between calls.
-    weights: Format | None = None  # What layers round their constants to,
-    activations: Format | None = None  # and their inputs.
+    weights: Format | None = None  # What layers round their constant factors to.
+    activations: Format | None = None  # What layers round their inputs to.
     decoders: Mapping[Buffer, Decoder] | None = None  # Of weights that an earlier plan has packed.
     merges_weights: bool = False  # Whether the caller can pack a `MergedWeight` in the place of its own weights.
     folds_scales: bool = True  # As for batch norm. A scaled weight may overflow where the result would not.
-    is_network: bool = False  # If so, a layer need not be taken as the plain sum that defines it.
+    is_network: bool = False  # If so, a layer may take a method that rounds differently, such as Winograd's.
     is_cached: bool = False  # Whether the plan is worth keeping on disk, as a whole model's is.
     runs_once: bool = False  # It is itself an early stage, so nothing is worth preparing for it.
 

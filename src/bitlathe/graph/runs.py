@@ -56,7 +56,7 @@ class SortIntoRuns(Operation):
         return (self.source,)
 
     def loops(self) -> Block:
-        """One program. Each of its threads counts a stretch of the entries, and later puts the same ones in place."""
+        """One program. Each of its threads counts a range of the entries, and later puts the same ones in place."""
         k, (rows,), (runs,), width = Builder(), self.order.shape, self.run_keys.shape, self.source.shape[1]
         threads = min(_MOST_THREADS, _MOST_COUNTS // self.count)
         busy = minimum(ceil_div(rows, _SHARE), threads)

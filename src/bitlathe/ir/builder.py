@@ -44,7 +44,7 @@ def loop_variable(name: str, extent: Index) -> Var:
 
 
 def counter(name: str, extent: Expr) -> Var:
-    """A variable for a loop that may be scheduled. It keeps no bound from other loops, which may be split."""
+    """A variable for a loop that may be scheduled. Only a constant extent bounds it, as other loops may be split."""
     return loop_variable(name, extent) if isinstance(extent, Const) else Var(name, extent.dtype, Interval(0))
 
 

@@ -73,7 +73,7 @@ def reduce(op: Op, extent: Index, term: Callable[[Expr], Expr], name: str = "r")
 
 
 def reductions_in(expr: Expr) -> list[Reduce]:
-    """The outermost ones."""
+    """The reductions in `expr` that lie inside no other."""
     found, seen, pending = list[Reduce](), set[Node](), list[Node]([expr])
     while pending:
         if (node := pending.pop()) not in seen:
@@ -91,7 +91,7 @@ def serial_reduction(k: Builder, reduction: Reduce) -> Expr:
 
 
 def without_reductions(k: Builder, expr: Expr, lower: Callable[[Builder, Reduce], Expr] = serial_reduction) -> Expr:
-    """`lower` writes the loops of each outermost one."""
+    """`expr` with each outermost reduction replaced by its result, whose loops `lower` adds to `k`."""
     while reductions := reductions_in(expr):
         expr = substitute(expr, {reductions[0]: lower(k, reductions[0])})
     return expr

@@ -43,7 +43,7 @@ def slope_type(dtype: DType) -> DType:
 
 
 def derivative(expr: Expr, by: Load) -> Expr | None:
-    """In f32 or f64, or None where it is zero throughout. The expression has no reductions.
+    """The derivative in f32 or f64, or None where it is zero throughout. `expr` must have no reductions.
 
     A choice takes the derivative of its chosen side alone, so a NaN in the other is harmless. As in PyTorch, equal
     operands of a maximum share its derivative.
@@ -88,6 +88,6 @@ def derivative(expr: Expr, by: Load) -> Expr | None:
 
 
 def times(a: Expr, b: Expr) -> Expr:
-    """With no factor of one, so that the gradient of a product is itself a plain product."""
+    """`a * b` with no factor of one, so that the gradient of a product is itself a plain product."""
     one = lift(1, a.dtype)
     return a if b is one else b if a is one else a * b

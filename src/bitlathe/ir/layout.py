@@ -23,7 +23,7 @@ class Axis(Enum):
     """The hardware's axes."""
 
     STEP = "step"  # A worker's iterations, or the registers that they fill.
-    THREAD = "thread"  # Those of a GPU's warp.
+    THREAD = "thread"  # The threads of a GPU's warp.
     LANE = "lane"  # The words of a vector.
     SLOT = "slot"  # The operands in a word that an instruction reads side by side.
     BYTE = "byte"  # The bytes of one slot.

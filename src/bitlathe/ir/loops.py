@@ -49,11 +49,12 @@ class Loops(Composite):
         return Loops(self.variables + inner.variables, self.extents + inner.extents)
 
     def holds(self, index: Expr) -> Expr:
+        """Whether `index` lies before the end and outside the padding."""
         in_run = index % self.shape[-1] < self.extents[-1] if self.padding else lift(1, boolean)
         return (index < self.size) & in_run
 
     def nearest(self, index: Expr) -> Expr:
-        """An index that it holds: this one, if it can."""
+        """`index`, clamped so that it lies neither past the end nor in padding."""
         index = minimum(index, self.size - 1)
         return (
             minimum(index, index // self.shape[-1] * self.shape[-1] + self.extents[-1] - 1) if self.padding else index

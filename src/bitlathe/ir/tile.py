@@ -28,7 +28,7 @@ class Tile:
     format: Format | DType  # Of its codes, or of plain numbers.
     layout: Layout = _ELEMENT
     level: Memory = Memory.GLOBAL
-    move: str = field(default="", compare=False, repr=False)  # The one that made it of its `source`.
+    move: str = field(default="", compare=False, repr=False)  # The move that made it from its `source`.
     source: "Tile | None" = field(default=None, compare=False, repr=False)
 
     def slice(self, rows: int, columns: int) -> "Tile":

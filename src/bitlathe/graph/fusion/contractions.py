@@ -75,7 +75,7 @@ class Match:
         return Match(self.definition, self.batch, self.columns, self.rows, self.depth, self.w, self.x)
 
     def fixed(self, tree: Tree) -> Tree:
-        """With zero for each axis that has one step, and is left out of the loops."""
+        """`tree` with zero for each axis that is left out of the loops because it has one step."""
         running = {var for loops in self.loops for var in loops.variables}
         return substitute(tree, {axis: lift(0) for axis in self.definition.axes if axis not in running})
 

@@ -79,7 +79,7 @@ class _Row:
         return any(self.is_over(reduction, op, term) for op in _MAXIMA)
 
     def extra_term(self, reduction: Reduce, term: Expr) -> Expr | None:
-        """That of a reduction over `term` which belongs to no position."""
+        """The term of a reduction over `term` that belongs to no position, as a sink's does, if it has one."""
         if reduction.extent is self.length:
             return None
         place = lift(0) if self._first(reduction, term) else self.length
@@ -95,7 +95,7 @@ class _Row:
 
 
 def find_attention(graph: Graph, page_size: int) -> Graph:
-    """Only where nothing else reads the scores, or anything that is made of them."""
+    """Make each attention one operation, unless something else reads its scores or anything made of them."""
     if not any(map(_finds_maxima, graph.computes)):
         return graph
     for first in (each for each in graph.computes if _products(each.value)):
@@ -217,10 +217,10 @@ def _with_sink(score: Expr, row_max: Reduce, denominator: Reduce, row: _Row) -> 
     if weight is not (None if sink is None else simplify(exp(sink - row_max))):
         return None
     match _without_casts(score):
-        case Binary(Op.SUB, unshifted, shift) if isinstance(peak := _without_casts(shift), Reduce):
-            own = row.extra_term(peak, unshifted)
+        case Binary(Op.SUB, unshifted, shift) if isinstance(own_max := _without_casts(shift), Reduce):
+            own = row.extra_term(own_max, unshifted)
             is_sink_shifted = own is sink if own is None or sink is None else _without_casts(sink) is own - shift
-            if row.is_maximum(peak, unshifted) and is_sink_shifted:
+            if row.is_maximum(own_max, unshifted) and is_sink_shifted:
                 return _Softmax(unshifted, own)
     return _Softmax(score, sink)
 

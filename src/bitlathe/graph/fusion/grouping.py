@@ -48,7 +48,7 @@ class _Host:
 
 
 def form_groups(graph: Graph, backend: Backend, decoders: Mapping[Buffer, Decoder] | None = None) -> Grouped:
-    """Any weights that have `decoders` already keep them."""
+    """Group the operations into kernels. Weights that have `decoders` already keep them."""
     return _Grouper(graph, backend, dict(decoders or {})).run(backend.row_blocks(graph))
 
 

@@ -64,14 +64,14 @@ def _is_plain(operation: Compute) -> bool:
 
 
 def _reads_once(call: KernelCall, buffer: Buffer) -> bool:
-    """About once, counting the lanes that a mask turns off."""
+    """Whether the call reads each element of `buffer` about once, counting the lanes that a mask turns off."""
     found = (access for access in accesses(call.body, Scope()) if access.place.buffer is buffer)
     count = sum(a.place.lanes * math.prod(_most(extent) for _, extent in a.scope.loops) for a in found)
     return count < 2 * math.prod(map(_most, buffer.shape))
 
 
 def _most(extent: Expr) -> float:
-    """Its upper bound, or its nominal value if a symbolic size leaves it with none."""
+    """An extent's upper bound, or its nominal value if a symbolic size leaves it with none."""
     return high if (high := bounds(extent).high) < math.inf else nominal(extent)
 
 

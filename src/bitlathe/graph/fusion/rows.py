@@ -90,7 +90,7 @@ def _chains(definitions: Sequence[Compute], backend: Backend) -> Iterator[_Chain
 
 
 def _as_chain(members: list[Compute], backend: Backend) -> _Chain | None:
-    """With as many rows as can be."""
+    """The members as one chain, with as many rows as can be, if they may fuse and that pays."""
     *others, last = members
     if any(last.output in (other.output, *other.reads) for other in others) or last.output in last.reads:
         return None

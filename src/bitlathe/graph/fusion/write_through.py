@@ -46,7 +46,7 @@ def write_through(graph: Graph, writer: Compute) -> tuple[Graph, Compute]:
 
 
 def _point_of(view: Compute, access: Load, place: Load) -> tuple[Expr, ...] | None:
-    """That at which a view takes the element at `place`, if it takes each exactly once."""
+    """The point at which a view takes the element at `place`, if it takes each exactly once."""
     whole = compute(place.buffer.name, place.buffer.shape, lambda *point: place.buffer[point])
     point = inverse(view, access, whole)
     return None if point is None else applied(point, whole.axes, place.indices)

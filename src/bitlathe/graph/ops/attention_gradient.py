@@ -30,7 +30,7 @@ def attention_gradients(
     bias: Buffer | None,
     is_causal: bool,
 ) -> list[Buffer]:
-    """Those of q, k and v, in f32, from that of the result. The sizes of the heads must be constants.
+    """The gradients of q, k and v, in f32, from the result's `slopes`. The sizes of the heads must be constants.
 
     A task owns a key head, so it adds up that head's gradients in order. For each block of tokens it keeps all their
     weights, with the tokens in the lanes, so no score is computed twice and no sum is across lanes.

@@ -1,4 +1,4 @@
-"""Operators, each defined once, by its mathematics."""
+"""The operators of a language model's layers: norms, linear layers, gathers and RoPE."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -71,7 +71,7 @@ def layer_norm(g: Graph, x: Buffer, gain: Buffer, bias: Buffer, epsilon: float) 
 
 
 def _inverse_rms(g: Graph, x: Buffer, element: Callable[..., Expr], epsilon: float) -> Buffer:
-    """Of `element` along each row of x."""
+    """The inverse root mean square of `element` along each row of x."""
     width = static(x.shape[-1])
 
     def inverse(*row: Expr) -> Expr:

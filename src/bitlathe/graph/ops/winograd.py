@@ -26,12 +26,12 @@ _B: Final = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)  # Transpo
 _A: Final = (1, 1, 1, 0), (0, 1, -1, -1)
 _BLOCK: Final = 36  # Tiles, which are a product's rows.
 _SUMMED_BLOCK: Final = 96  # Tiles, which are the steps of its sum.
-_BLOCKS_PER_PART: Final = 8  # They repay a task its own sums,
-_MOST_PARTS: Final = 16  # of which there are at most so many.
+_BLOCKS_PER_PART: Final = 8  # So many repay a task for keeping sums of its own.
+_MOST_PARTS: Final = 16  # Each part has a copy of the sums.
 
 
 class _Tiles:
-    """Those of a padded input, in a kernel that is being written."""
+    """The tiles of a padded input, in a kernel that is being written."""
 
     def __init__(self, x: Buffer) -> None:
         self.k, self.x = Builder(), x
@@ -40,7 +40,7 @@ class _Tiles:
         self.count = simplify(self.shape[0] * self.shape[1] * self.shape[2])
 
     def corner(self, tile: Expr) -> tuple[Expr, Expr, Expr]:
-        """Its image, row and column. One that is past the last repeats it."""
+        """A tile's image, top row and left column. A tile past the last repeats the last."""
         item, row, column = (self.k.let("tile", at) for at in unflatten(minimum(tile, self.count - 1), self.shape))
         return item, 2 * row, 2 * column
 

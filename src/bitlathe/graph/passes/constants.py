@@ -21,7 +21,7 @@ class Stages:
     late: Graph
     constants: set[Buffer]  # Those that are given, and the early graph's results.
     weights: dict[Buffer, Compute] = field(default_factory=dict)  # What is packed for each weight of the late graph.
-    biases: list[Buffer] = field(default_factory=list)  # One is not finite if the scale folded beside it is not.
+    biases: list[Buffer] = field(default_factory=list)  # From `fold_scales`. Each is finite only if its scale is.
 
     def is_constant(self, expr: Expr) -> bool:
         """Whether it is known early, given its loops."""
@@ -63,13 +63,13 @@ def is_static(buffer: Buffer) -> bool:
 
 
 def is_worth_storing(shape: Iterable[Expr], sources: Iterable[Buffer]) -> bool:
-    """Not if it has far more elements than it comes from, as a broadcast has."""
+    """Whether to keep a constant. Not if it has far more elements than its sources, as a broadcast has."""
     most = _MOST_GROWTH * sum(math.prod(source.extents) for source in sources)
     return math.prod(map(static, shape)) <= max(most, _SMALL_ELEMENTS)
 
 
 def _is_view(value: Expr) -> bool:
-    """A wider type of the same numbers counts as one."""
+    """Whether a value only renames or widens elements, or is a number."""
     match value:
         case Cast(source, to):
             return to.bits > source.dtype.bits and _is_view(source)

@@ -98,7 +98,7 @@ def _is_free(producer: Compute, reader: Operation) -> bool:
 
 
 def _takes_each_once(reader: Operation, access: Load) -> bool:
-    """It does not if a loop is missing from the subscripts, or if steps outnumber elements, as in a window."""
+    """Whether no element is read twice. One is if the subscripts lack a loop, or overlap as a window's do."""
     loops = dict(reader.domain) | dict(_reductions_around(access, reader.expressions[0]))
     running = {var for var, extent in loops.items() if extent is not lift(1)}
     steps, elements = (math.prod(map(nominal, extents)) for extents in (loops.values(), access.buffer.shape))

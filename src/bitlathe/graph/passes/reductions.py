@@ -14,7 +14,7 @@ from bitlathe.ir.walk import applied, loads, substitute, variables
 
 
 def hoist_reductions(graph: Graph) -> Graph:
-    """One that a loop around it would repeat is computed beforehand. So is a product, which has a template."""
+    """Compute beforehand each reduction that a loop around it would repeat, and each product, which has a template."""
     hoister = _Hoister(Graph([], set(graph.temporaries)))
     for operation in graph.operations:
         if isinstance(operation, Compute):
