@@ -187,6 +187,29 @@ def quantised_checkpoints(folder):
     return make, read
 
 
+@parser(150)
+def adapter_configs(folder):
+    """The base model lies beside the adapter, so that no damaged name is looked for on the Hub."""
+    factors = {f"{small.UP}.lora_A.weight": (2, small.WIDTH), f"{small.UP}.lora_B.weight": (small.WIDTH, 2)}
+    factors |= {"model.embed_tokens.lora_embedding_A": (2, len(small.TOKENS))}
+    factors |= {"model.embed_tokens.lora_embedding_B": (small.WIDTH, 2)}
+    tensors = {f"base_model.model.{name}": small.normal(*shape) for name, shape in factors.items()}
+    plain = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "use_rslora": False}
+    inert = {"init_lora_weights": "gaussian", "use_dora": False, "target_modules": ["up_proj"], "revision": None}
+    patterns = {"rank_pattern": r"layers\.[0-9]{1,2}\.mlp\.(up|down)_proj", "alpha_pattern": "^model.(embed|wte)_.+"}
+    samples = [plain | inert, plain | {"use_rslora": True} | {key: {text: 2} for key, text in patterns.items()}]
+    small.write_folder(folder, description=small.DESCRIPTION | {"adapter_config.json": plain})
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+    def make(rng):
+        if rng.random() < 0.6:
+            return "adapter_config.json", mutated_json(rng, samples)
+        table = {rng.choice([*patterns]): {mutated_text(rng, [*patterns.values()]): 2}}  # `mutated_json` spares keys.
+        return "adapter_config.json", json.dumps(plain | table).encode()
+
+    return make, partial(use_model_with, folder)
+
+
 @parser(100)
 def saved_models(folder):
     (folder / "config.json").write_bytes((small.SAVED / "config.json").read_bytes())

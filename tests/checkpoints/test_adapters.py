@@ -178,6 +178,8 @@ def adapter(tiny, tmp_path_factory):
         ({"a_later_variant": {"on": 1}}, "a_later_variant"),
         ({"r": 5}, r"shapes \[\(4, 72\), \(101, 4\)\].*imply \[\(5, 72\)"),
         ({"rank_pattern": {"(": 2}}, "regular expressions"),
+        ({"alpha_pattern": {f"x{{{2**64}}}": 2}}, "regular expressions"),
+        ({"alpha_pattern": {"(" * 2000: 2}}, "regular expressions"),
         ({"base_model_name_or_path": "/moved/away"}, "the base model that .* no folder or file"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path is None"),
         (lambda m: edit_json(m / "adapter_config.json", base_model_name_or_path=str(m)), "no adapter of its own"),

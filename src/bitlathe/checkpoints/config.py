@@ -1,5 +1,7 @@
 """Typed access to a checkpoint's settings: a JSON file, or a GGUF file's metadata."""
 
+import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -106,6 +108,14 @@ class Config:
         if key not in self:
             raise self.invalid(key, " or ".join(map(repr, table)))
         return table[self.require(key, *table)]
+
+    def regex(self, key: str, pattern: str, wanted: str) -> re.Pattern[str]:
+        """Compile a `pattern` that the setting `key` holds. `wanted` is as for `invalid`."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Of syntax that a later Python may read otherwise.
+                return re.compile(pattern)
+        except (re.error, ValueError, OverflowError, RecursionError) as error:
+            raise self.invalid(key, f"{wanted} ({error})") from error
 
     def invalid(self, key: str, wanted: str) -> ModelError:
         found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"

@@ -59,6 +59,7 @@ class Lora:
             self.modules.setdefault(match["module"], {})[match["part"]] = raw
         names = canonical_names([f"{module}." for module in self.modules])
         self.names = {old[:-1]: new[:-1] for old, new in names.items()}  # The canonical one of each text module.
+        self._patterns = {table: _compiled_keys(settings, table) for table in ("rank_pattern", "alpha_pattern")}
 
     def vocabulary(self) -> int | None:
         """The number of rows of the embedding, if the adapter has its own. Training may have added tokens."""
@@ -78,12 +79,14 @@ class Lora:
 
     def _setting(self, module: str, table: str, key: str, read: Callable[[Config, str, int | None], Any]) -> Any:
         """The value of the first pattern in `table` that matches the end of the module's name, or else of `key`."""
-        patterns = self.settings.section(table)
-        try:
-            found = next((each for each in patterns.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
-        except re.error as error:
-            raise self.settings.invalid(table, "an object whose keys are regular expressions") from error
-        return read(self.settings, key, 8) if found is None else read(patterns, found, None)
+        found = next((text for text, pattern in self._patterns[table].items() if pattern.fullmatch(module)), None)
+        return read(self.settings, key, 8) if found is None else read(self.settings.section(table), found, None)
+
+
+def _compiled_keys(settings: Config, table: str) -> dict[str, re.Pattern[str]]:
+    """The patterns of a table. It may have one for each module, which is more than `re` caches."""
+    wanted = "an object whose keys are regular expressions"
+    return {text: settings.regex(table, rf"(.*\.)?({text})", wanted) for text in settings.section(table).values}
 
 
 class MergedTensors(Tensors):

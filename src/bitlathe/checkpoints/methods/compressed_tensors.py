@@ -47,15 +47,16 @@ class CompressedTensors:
         settings.require("moe_sparsity_config", None, {})
         settings.section("sparsity_config").require("format", "dense")
         self._source, self._schemes = settings.source, dict[str, _Scheme]()
-        groups = settings.section("config_groups")
+        groups, patterns = settings.section("config_groups"), dict[str, re.Pattern[str]]()
         for group in map(groups.section, groups.values):
             group.require("format", *_FORMATS)
             if "weights" in group:
                 scheme = _Scheme(
                     group.section("weights"), _activations(settings, group), group.spell("input_activations")
                 )
-                self._schemes |= dict.fromkeys(_targets(group), scheme)
-        self._patterns = sorted(target for target in self._schemes if target.startswith("re:"))
+                self._schemes |= dict.fromkeys(group.items("targets", str), scheme)
+                patterns |= _compiled_targets(group)
+        self._patterns = sorted(patterns.items())
 
     def weight(self, shards: Shards, layer: str) -> Stored:
         """A layer's weight, by the scheme that targets its name, or else a pattern, or else its class.
@@ -64,7 +65,7 @@ class CompressedTensors:
         """
         stored = shards.origins.get(f"{layer}.weight_scale", layer).removesuffix(".weight_scale")
         names = stored, loaded_name(stored)
-        patterns = (t for name in names for t in self._patterns if re.match(t.removeprefix("re:"), name))
+        patterns = (target for name in names for target, pattern in self._patterns if pattern.match(name))
         for target in (*names, *patterns, "Embedding" if "embed" in layer else "Linear"):
             if target in self._schemes:
                 scheme = self._schemes[target]
@@ -171,11 +172,6 @@ def _activations(settings: Config, group: Config) -> Format | str | None:
     return Format(element, "tensor" if strategy == "tensor" else width, F32)
 
 
-def _targets(group: Config) -> list[str]:
-    targets = group.items("targets", str)
-    try:
-        for pattern in (target.removeprefix("re:") for target in targets if target.startswith("re:")):
-            re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise group.invalid("targets", f"names and regular expressions ({error})") from error
-    return targets
+def _compiled_targets(group: Config) -> dict[str, re.Pattern[str]]:
+    texts = (target for target in group.items("targets", str) if target.startswith("re:"))
+    return {text: group.regex("targets", text.removeprefix("re:"), "names and regular expressions") for text in texts}
