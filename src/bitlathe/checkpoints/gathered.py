@@ -9,10 +9,6 @@ from bitlathe.formats.codec import Array, Encoded
 from bitlathe.formats.rows import concatenated, take_rows
 
 
-def rows_together(matrix: Stored) -> int:
-    return matrix.format.rows_together((matrix.shape[0], matrix.shape[-1]))
-
-
 def read_rows(matrices: Mapping[int, Stored], rows: Array) -> Encoded:
     """Some `rows` of matrices of one format, each of which is given under the number of its first row, in order.
 
@@ -21,7 +17,7 @@ def read_rows(matrices: Mapping[int, Stored], rows: Array) -> Encoded:
     wanted, places = np.unique(rows, return_inverse=True)
     pieces = list[Encoded]()
     for first, matrix in matrices.items():
-        own, unit = wanted[(wanted >= first) & (wanted < first + matrix.shape[0])] - first, rows_together(matrix)
+        own, unit = wanted[(wanted >= first) & (wanted < first + matrix.shape[0])] - first, matrix.rows_together
         for run in np.split(own, np.flatnonzero(np.diff(own // unit) > 1) + 1) if own.size else ():
             start, stop = int(run[0]) // unit * unit, min((int(run[-1]) // unit + 1) * unit, matrix.shape[0])
             pieces.append(take_rows(matrix.read(start, stop), run - start))

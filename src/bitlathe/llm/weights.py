@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.checkpoints.assemble import as_matrix
-from bitlathe.checkpoints.gathered import read_rows, rows_together
+from bitlathe.checkpoints.gathered import read_rows
 from bitlathe.checkpoints.stored import Stored
 from bitlathe.decode.decoder import Decoder
 from bitlathe.formats.codec import Array, Encoded, check_codes, decode
@@ -120,7 +120,7 @@ def filling_jobs(
         matrices = matrices_in(weight)
         if isinstance(weight, MergedWeight):
             # Rows that share a scale are read together, so a smaller piece would read them again and again.
-            least = len(weight.parts) * max(map(rows_together, matrices.values()))
+            least = len(weight.parts) * max(matrix.rows_together for matrix in matrices.values())
             for start, stop in decoder.packing.pieces(least=least):
                 yield partial(pack_rows, decoder, start, partial(read_rows, matrices, weight.rows[start:stop]))
             continue

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def lower_nodes(
     outputs: Sequence[Node],
     views: Collection[Node],
     symbols: Symbols,
-    updated: Mapping[Node, Node] = MappingProxyType({}),
+    updated: Mapping[Node, Node],
 ) -> Lowered:
     """Lower `nodes`. Each of `views` is lowered wherever it is read, and any other node that they read is an input.
 

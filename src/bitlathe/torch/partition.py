@@ -17,6 +17,7 @@ from torch.fx import Node
 from bitlathe.ir.expr import Expr
 from bitlathe.torch.calls import is_our_call
 from bitlathe.torch.lowering import device_of, refusal
+from bitlathe.torch.operators.table import is_view
 from bitlathe.torch.values import Symbols, Unsupported
 
 _SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -58,14 +59,14 @@ def partition(module: torch.fx.GraphModule) -> Partition:
                 result.sizes[node] = result.symbols.index(node.meta["val"])
                 continue
         if node.target is operator.getitem:
-            is_native, is_view = node.args[0] in native, node.args[0] in result.views
+            is_native, is_alias = node.args[0] in native, node.args[0] in result.views
         elif reason := refusal(node, result.symbols) or _excess_depth(node, result.views):
-            is_native = is_view = False
+            is_native = is_alias = False
             if not (_is_bookkeeping(node) or is_our_call(node)):
                 result.fallbacks.append(Fallback(str(node.target), reason))
         else:
-            is_native, is_view = True, _is_view(node)
-        if is_view:
+            is_native, is_alias = True, is_view(node)
+        if is_alias:
             result.views.add(node)
         else:
             work.append(node)
@@ -74,12 +75,8 @@ def partition(module: torch.fx.GraphModule) -> Partition:
     return result
 
 
-def _is_view(node: Node) -> bool:
-    return bool(node.target.is_view) or node.target is torch.ops.aten._unsafe_view.default
-
-
 def _excess_depth(node: Node, views: Collection[Node]) -> str | None:
-    depth, base = 0, node.args[0] if _is_view(node) else node
+    depth, base = 0, node.args[0] if is_view(node) else node
     while base in views:
         depth, base = depth + 1, base.args[0]
     return f"it follows {_DEEPEST_VIEW} views in a row" if depth >= _DEEPEST_VIEW else None

@@ -7,7 +7,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
 from bitlathe.backends.cpu.passes.winograd import LEAST_PIXELS
-from bitlathe.torch.operators.table import RULES, aten
+from bitlathe.torch.operators.table import RULES, aten, is_view
 
 _FEWEST_CHANNELS: Final = 16
 
@@ -53,7 +53,7 @@ def _can_read(node: Node, example: Any, may_return: bool = False) -> bool:
             return may_return or user.op != "output"
         if user.target not in RULES:
             return False
-        if not (user.target.is_view or user.target is aten._unsafe_view.default):
+        if not is_view(user):
             return True
         try:
             view = user.target(example, *torch.fx.map_arg(user.args[1:], lambda each: each.meta["val"]), **user.kwargs)

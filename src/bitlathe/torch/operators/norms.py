@@ -66,10 +66,14 @@ def _log_softmax_backward(site: Site, gradient: Buffer, y: Buffer, dim: int, _: 
     return site.compute(lambda *i: widened(gradient[i]) - f.exp(single(widened(y[i]))) * whole(i))
 
 
-def _moments(site: Site, x: Buffer, axes: Collection[int], epsilon: float) -> tuple[Buffer, Buffer, Buffer]:
-    """The means, the variances, and the inverse deviations. In two passes, so that a large mean cancels first."""
+def _check_normalisable(x: Buffer) -> None:
     if not x.dtype.is_float or lift(0) in x.shape:
         raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+
+
+def _moments(site: Site, x: Buffer, axes: Collection[int], epsilon: float) -> tuple[Buffer, Buffer, Buffer]:
+    """The means, the variances, and the inverse deviations. In two passes, so that a large mean cancels first."""
+    _check_normalisable(x)
     means = average(site, x.shape, axes, lambda *i: widened(x[i]))
 
     def square(*point: Expr) -> Expr:
@@ -110,8 +114,7 @@ def _group_norm(
     epsilon: float,
 ) -> tuple[Buffer, ...]:
     """Each channel is summed first, which runs in whole vectors whichever axis is innermost."""
-    if not x.dtype.is_float or lift(0) in x.shape:
-        raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+    _check_normalisable(x)
     size = x.shape[1] // groups
 
     def by_group(term: Callable[..., Expr]) -> Buffer:
@@ -143,8 +146,7 @@ def _group_norm_gradients(
     site: Site, slopes: Buffer, x: Buffer, means: Buffer, inverses: Buffer, gain: Buffer | None, *sizes: Any
 ) -> tuple[Buffer, ...]:
     """Those of x, the gain and the bias, all from two sums for each channel."""
-    if lift(0) in x.shape:
-        raise Unsupported("a norm is implemented for floats, and not of an empty tensor")
+    _check_normalisable(x)
     g, planes, pixels, size = site.g, x.shape[:2], range(2, len(x.shape)), x.shape[1] // sizes[3]
     centres, scales = (
         g.compute("moments", planes, lambda b, c, own=own: widened(own[b, c // size]) + 0) for own in (means, inverses)

@@ -25,9 +25,8 @@ Rule: TypeAlias = Callable[..., Buffer | Sequence[Buffer | None]]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 aten: Final = torch.ops.aten
-RULES: Final[
-    dict[torch._ops.OpOverload | str, Rule]
-] = {}  # Another library's may not be loaded yet, so it goes by name.
+# Another library's operator may not be loaded yet, so its key is its name.
+RULES: Final[dict[torch._ops.OpOverload | str, Rule]] = {}
 
 
 def rule(*operators: torch._ops.OpOverload | str) -> Callable[[RuleT], RuleT]:
@@ -108,6 +107,11 @@ def any_of(g: Graph, faults: list[Buffer]) -> Buffer | None:
         pairs = [faults[at : at + 2] for at in range(0, len(faults), 2)]
         faults[:] = [arrays.broadcast(g, "fault", (), operator.or_, some[0], some[-1]) for some in pairs]
     return faults[0] if faults else None
+
+
+def is_view(node: torch.fx.Node) -> bool:
+    """Whether an operator's result shares its input's memory. The schema of `_unsafe_view` does not say so."""
+    return bool(node.target.is_view) or node.target is aten._unsafe_view.default
 
 
 def overloads(name: str, *kinds: str) -> list[torch._ops.OpOverload]:
