@@ -28,7 +28,7 @@ from bitlathe.formats.elements import E8M0
 from bitlathe.formats.format import F16, Format, Shape
 from bitlathe.formats.names import activation_format
 
-VERSIONS: Final = ("1", "2", "3")  # The second adds `activations`, and the third codebooks, rotations and more.
+VERSIONS: Final = ("1", "2", "3")  # 2 adds `activations`; 3 adds codebooks, rotations, `channels` and `input_scale`.
 VERSION_KEY: Final = "bitlathe.version"
 QUANTIZATION_CONFIG: Final = {"quant_method": "bitlathe"}  # Tells other tools what they have met.
 
@@ -73,7 +73,7 @@ def metadata(tensors: Mapping[str, Stored]) -> dict[str, str]:
 
 
 def _is_in_version_3(format: Format) -> bool:
-    """Such a format may hold a long codebook, so it is declared once, and tensors give its number."""
+    """Whether a format needs version 3. It may hold a long codebook, so it is declared once and used by number."""
     return bool(format.rotation) or not format.element.is_scalar or isinstance(format.element, Radix)
 
 

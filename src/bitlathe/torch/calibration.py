@@ -14,7 +14,7 @@ from bitlathe.torch.examples import arguments_of
 from bitlathe.torch.weights import QuantizedWeight
 
 _BINS: Final = 2048
-_SHARES: Final = [0.97**step for step in range(76)]  # Of the whole range, down to a tenth: those that are tried.
+_SHARES: Final = [0.97**step for step in range(76)]  # The fractions of the range to try, down to a tenth.
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Inputs:
     rows: int = 0
 
     def fixed_point(self) -> FixedPoint:
-        """That with the least squared error. Clipping a few values leaves finer steps for the rest."""
+        """The int8 grid with the least squared error. Clipping a few values leaves finer steps for the rest."""
         values = self.low + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * (self.high - self.low) / _BINS
 
         def error(fixed: FixedPoint) -> float:
@@ -38,7 +38,7 @@ class Inputs:
         return min((FixedPoint.covering(self.low * share, self.high * share) for share in _SHARES), key=error)
 
     def calibrate(self, weight: QuantizedWeight, floats: torch.Tensor) -> None:
-        """The error that rounding the weight gives each output, for the mean input, is taken away too."""
+        """Fix the scale of a weight's inputs, and correct each output for its rounding error on the mean input."""
         errors = (floats.detach().float() - weight.dequantize(weight.packed, torch.float32)).permute(weight.order)
         means = (self.sums / self.rows).view(-1, 1, errors.shape[-1])  # By group.
         by_channel = errors.reshape(len(means), len(errors) // len(means), -1, errors.shape[-1]).sum(2)

@@ -14,14 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from bitlathe.backends.compiled import Compiled
 from bitlathe.backends.shared_constants import Origin
 
-# It returns any copies of the weights that it made, which must live as long as its work is used.
+# Packs the weights, and returns any copies that it made of them, which the prepared program may go on reading.
 Preparer = Callable[[Compiled, Sequence[torch.Tensor], Sequence[Origin]], Sequence[torch.Tensor]]
 
 _version_of: Final = attrgetter("_version")
 
 
 class _Era:
-    """Weights prepared in an earlier one are stale. Ending it reads nothing, so Dynamo traces that with no guard."""
+    """The time between two calls of `refresh`. Ending it reads nothing, so Dynamo traces that with no guard."""
 
     token: object = None
 
@@ -52,7 +52,7 @@ def _watch_optimizers() -> None:
 class _Instance:
     compiled: Compiled
     counted: list[bool]  # Whether each tensor has a version.
-    storages: list[tuple[weakref.ref[Any], int]]  # And where each was.
+    storages: list[tuple[weakref.ref[Any], int]]  # Each tensor's storage, and its address when it was first met.
     stamp: object = None
     copies: Sequence[torch.Tensor] = ()
 

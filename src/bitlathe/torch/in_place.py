@@ -71,7 +71,7 @@ def _read_by(node: Node, writes: Writes) -> Iterator[Any]:
 
 
 def write_in_place(site: Site, x: Buffer, *arguments: Any) -> bool:
-    """Lower a write to the memory of `x`. After any fault it writes nothing. True if to repeat it would change more."""
+    """Lower a write to the memory of `x`. After any fault it writes nothing. True if it is not idempotent."""
     g, first = site.g, len(site.g.operations)
     if view := _VIEWS.get(site.node.target):
         part, fault = arguments[0], site.faulted()

@@ -75,7 +75,7 @@ def lowered(
 
 
 def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> NativeCall:
-    """As one call, whose inputs and outputs are row-major and in order. Every tensor that it captures is a constant."""
+    """Lower a function to one call, whose inputs and outputs are row-major and in order. Captures are constants."""
     given = [tensor.detach().contiguous() for tensor in inputs]
 
     def flat(*arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -99,7 +99,7 @@ def whole(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Nativ
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[torch.Tensor], is_symbolic: bool = False) -> GraphModule:
-    """In ATen's operators, without Dynamo or gradients."""
+    """Trace a function to ATen's operators, without Dynamo or gradients."""
     pure, mode = dispatch_functionalize(function, FunctionalTensorMode()), "symbolic" if is_symbolic else "fake"
     with torch.no_grad(), enable_python_dispatcher(), compile_lock, tracing_recurrent_layers():
         module = make_fx(lambda *x: pure(*x), decompositions(), mode, _allow_non_fake_inputs=True)(*inputs)

@@ -163,7 +163,7 @@ class _EmbeddingBag(nn.EmbeddingBag):  # type: ignore[misc]
             "per_sample_weights": per_sample_weights,
             "include_last_offset": self.include_last_offset,
         }
-        if self.padding_idx is not None:  # A row is put first, for it.
+        if self.padding_idx is not None:  # Row 0 is added to stand for the padding.
             places, options["padding_idx"] = torch.where(input == self.padding_idx, 0, places + 1), 0
             input = nn.functional.pad(input.flatten(), (1, 0))
         return nn.functional.embedding_bag(places, _rows(self, input), offsets, **options)

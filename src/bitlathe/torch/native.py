@@ -45,7 +45,7 @@ def report_failure(error: Exception, operators: int, options: Options) -> None:
 
 
 class Native:
-    """Wherever native code cannot give PyTorch's result, or its error, the subgraph's own nodes run in PyTorch."""
+    """A compiled subgraph. Where native code cannot give PyTorch's result or error, its nodes run in PyTorch."""
 
     def __init__(self, parts: Partition, subgraph: Subgraph, weights: Weights, options: Options) -> None:
         self._parts, self._subgraph, self._options = parts, subgraph, options
@@ -109,7 +109,7 @@ class _NativeSubgraph:
         self._forms = Forms(forms)
 
     def run(self, sizes: Sizes, tensors: Sequence[torch.Tensor], threads: int) -> list[torch.Tensor] | None:
-        """None if it met a fault."""
+        """The outputs, or None after a fault, such as an index out of range."""
         forms = self._forms.at(sizes)
         compiled = self._instances.prepared([*map(tensors.__getitem__, self._weights)])
         given = {buffer: forms[buffer].conformed(tensors[at]) for at, buffer in self._inputs.items()}

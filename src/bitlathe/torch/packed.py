@@ -53,7 +53,7 @@ class Spec:
     @staticmethod
     @lru_cache(maxsize=1024)
     def of(text: str) -> "Spec":
-        shape, format, activations, *fixed = json.loads(text)  # A module that was pickled may have no more.
+        shape, format, activations, *fixed = json.loads(text)  # Older pickles have no fixed point.
         inputs = TF32 if activations == str(TF32) else from_json(activations)
         return Spec(tuple(shape), from_json(format), inputs, FixedPoint(*fixed[0]) if any(fixed) else None)
 

@@ -85,7 +85,7 @@ def convolution(
 
 @custom_op("bitlathe::dequantize", mutates_args=())  # type: ignore[untyped-decorator]
 def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
-    """As a matrix."""
+    """The decoded weight, in the shape of `Spec.matrix`."""
     matrix = packed.new_empty(Spec.of(spec).matrix, dtype=torch.float32)
     _decoding(spec, packed.device).run(packed, matrix)
     return matrix.to(dtype)
@@ -103,6 +103,7 @@ def take_rows(packed: Tensor, spec: str, rows: Tensor) -> Tensor:
 
 
 def narrow(x: Tensor) -> Tensor:
+    """f64 as f32, which is the widest type that the kernels take."""
     return x.float() if x.dtype == torch.float64 else x
 
 
@@ -186,7 +187,7 @@ def _multiply(g: Graph, spec: Spec, weight: Buffer, x: Buffer, bias: Buffer | No
 
 
 def _finished(g: Graph, spec: Spec, y: Buffer, bias: Buffer | None, dtype: DType) -> Buffer:
-    """The bias of a layer that is calibrated has the share of its zero point already."""
+    """Apply any input scale, add the bias and cast. A calibrated layer's bias already corrects for the zero point."""
 
     def element(*point: Expr) -> Expr:
         value = y[point] * spec.fixed_point.scale if spec.fixed_point else y[point]

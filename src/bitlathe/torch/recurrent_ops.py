@@ -30,7 +30,7 @@ _KEYS: Final = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd  # At
 
 
 class Parameter(NamedTuple):
-    """One of a module's. If it has the text of a `Spec`, the tensor is its packed bytes."""
+    """A weight or a bias of a recurrent module. If it has the text of a `Spec`, the tensor is its packed bytes."""
 
     tensor: Tensor
     spec: str = ""

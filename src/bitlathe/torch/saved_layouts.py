@@ -13,7 +13,7 @@ _FEWEST_CHANNELS: Final = 16
 
 
 def save_channels_last(forward: GraphModule, backward: GraphModule) -> None:
-    """Nothing else sees such a tensor, so only the strides in the two graphs' examples have to agree."""
+    """Change the strides of saved images in both graphs' examples. No other code sees those tensors."""
     if not backward.graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         return
     outputs = forward.graph.output_node().args[0]
@@ -27,7 +27,7 @@ def save_channels_last(forward: GraphModule, backward: GraphModule) -> None:
 
 
 def _is_image(node: Node) -> bool:
-    """One that a rule makes, in memory of its own. A small one's products are faster with their channels first."""
+    """Whether a rule makes a large image here, in its own memory. Small ones are faster with their channels first."""
     value, maker = node.meta.get("val"), node if node.target in RULES or not node.args else node.args[0]
     if not (
         isinstance(value, torch.Tensor)

@@ -32,9 +32,8 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     packed: torch.Tensor
     example: torch.Tensor
-    offsets: torch.Tensor | None = (
-        None  # If it is calibrated: what each output lacks. It is no buffer, so it stays f32.
-    )
+    # Calibration's correction to each output's bias. It is not a buffer, so that casting the module leaves it f32.
+    offsets: torch.Tensor | None = None
 
     def __init__(
         self, values: torch.Tensor, key: str, order: tuple[int, ...], format: Format, activations: Format

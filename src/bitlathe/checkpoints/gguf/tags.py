@@ -15,7 +15,7 @@ _MOST_LISTED: Final = 40
 
 def matching(files: Iterable[str], tag: str | None) -> list[str]:
     """A file of each model that has `tag` among the words of its path, in any case. With no tag, of every model."""
-    # The later of two takes the other's place: the first part that of the rest, and a whole file that of its parts.
+    # In this order a whole file comes last, and so wins over its parts, and the first part wins over the rest.
     ordered = sorted(files, key=lambda file: (file != whole_name(file), file), reverse=True)
     found = {whole_name(file): file for file in ordered if not _COMPANION.search(file)}
     if tag is None:

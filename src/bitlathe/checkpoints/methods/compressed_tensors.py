@@ -78,7 +78,7 @@ class CompressedTensors:
 
 class _Scheme:
     def __init__(self, weights: Config, activations: Format | str | None, setting: str) -> None:
-        self.activations, self.setting = activations, setting  # The second is the config's key for the first.
+        self.activations, self.setting = activations, setting  # `setting` is the config's key for `activations`.
         weights.require("dynamic", False)
         weights.require("sub_block_structure", None)
         self._is_float = weights.require("type", "int", "float") == "float"
@@ -96,7 +96,7 @@ class _Scheme:
             parts["zero"] = self._zero(shards, name, parts["scale"].shape)
         if self._is_reordered or f"{name}_g_idx" in shards.tensors:
             groups = shards.get(f"{name}_g_idx", ["I32", "I64"], shape[1:]).read()
-            if (groups != -1).any():  # That marks one that was never filled in.
+            if (groups != -1).any():  # All -1 marks a g_idx that was never filled in.
                 return grouped(shape, element, codes, groups, **parts)
         return assemble(shape, element, codes, self._group, **parts)
 

@@ -10,7 +10,7 @@ from bitlathe.formats.format import F32, Format
 
 
 def with_input_scale(stored: Stored, shards: Shards, layer: str, element: Element, setting: str) -> Stored:
-    """A layer with no such scale is left with the `setting` as one that is not implemented."""
+    """Attach the layer's stored input scale. If it has none, record `setting` as not implemented."""
     names = (f"{layer}.{part}" for part in ("input_scale", "activation_scale"))
     if (name := next(filter(shards.tensors.__contains__, names), None)) is None:
         return replace(stored, activations=setting)

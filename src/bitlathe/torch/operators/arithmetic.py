@@ -13,7 +13,7 @@ from bitlathe.torch.values import Unsupported
 
 @rule(*overloads("add"))
 def _add(site: Site, a: Operand, b: Operand, alpha: Number) -> Buffer:
-    """A skip connection around a calibrated convolution takes the same bytes, so that no floats are stored for it."""
+    # A skip connection around a calibrated convolution reads its rounded input, so that no floats are stored for it.
     if isinstance(a, Buffer) and isinstance(b, Buffer):
         a, b = (site.rounded.get(each, each) for each in (a, b))
     return site.map(lambda x, y: x + (y if alpha == 1 else fitting(alpha, site.dtype) * y), a, b)

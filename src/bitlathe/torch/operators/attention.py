@@ -68,7 +68,7 @@ def _backward(
     bias: Tensor | None,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """PyTorch's, but without the logarithms of the denominators, which our forward pass does not keep."""
+    """PyTorch's backward pass, without its argument `logsumexp`, which our forward pass does not keep."""
     options = {"attn_mask": bias, "scale": scale}
     _, logarithms = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, **options)
     gradients: tuple[Tensor, Tensor, Tensor] = _CPU_BACKWARD(slopes, q, k, v, y, logarithms, 0.0, is_causal, **options)

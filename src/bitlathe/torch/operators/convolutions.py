@@ -82,7 +82,7 @@ def _gradients(
     groups: Index,
     ___: Any,
 ) -> tuple[Buffer, Buffer, Buffer]:
-    """Those of x, w and the bias. Whichever is not used is dead code."""
+    """The gradients of x, w and the bias. Whichever is not used is dead code."""
     check_factors(slopes, x, w)
     geometry, slopes = _Geometry.of(x, strides, padding, dilation, groups), in_wide_type(site, slopes)
     of_x = _applied(site, slopes, w, x.shape[2:], geometry, not is_transposed)

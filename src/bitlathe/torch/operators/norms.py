@@ -130,6 +130,7 @@ def _group_norm(
         return widened(x[point]) - centres[point[:2]]
 
     means = by_group(lambda *i: widened(x[i]))
+    # Adding 0 keeps these from being inlined as views, which would divide a channel's index for each element.
     centres = by_channel("centres", lambda *group: means[group] + 0)
     variances = by_group(lambda *i: deviation(*i) * deviation(*i))
     inverses = site.g.compute("inverse", means.shape, lambda *i: 1 / sqrt(variances[i] + epsilon))
@@ -145,7 +146,7 @@ def _group_norm(
 def _group_norm_gradients(
     site: Site, slopes: Buffer, x: Buffer, means: Buffer, inverses: Buffer, gain: Buffer | None, *sizes: Any
 ) -> tuple[Buffer, ...]:
-    """Those of x, the gain and the bias, all from two sums for each channel."""
+    """The gradients of x, the gain and the bias, all from two sums for each channel."""
     _check_normalisable(x)
     g, planes, pixels, size = site.g, x.shape[:2], range(2, len(x.shape)), x.shape[1] // sizes[3]
     centres, scales = (

@@ -21,7 +21,7 @@ def _running_sum(site: Site, x: Buffer, dim: int, *_: Any) -> Buffer:
 
 
 def _running(site: Site, op: Op, x: Buffer, axis: int, term: Element) -> Buffer:
-    """In 64 bits, and rounded to the first result's type."""
+    """A scan by `op`, accumulated in 64 bits and rounded to the first result's type."""
     dtype = f64 if site.dtype.is_float else i64
 
     def update(state: Buffer, row: Expr, *point: Expr) -> Expr:

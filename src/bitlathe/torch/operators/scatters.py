@@ -52,7 +52,7 @@ def _counts(site: Site, shape: Sequence[Index], places: Places, start: int) -> B
 
 
 def _element(site: Site, source: Operand, is_whole: bool = False) -> Callable[..., Expr]:
-    """Of a tensor or a number, by the point. If it `is_whole`, a tensor has one element."""
+    """A function from a point to the value to write there. With `is_whole`, a tensor's one element serves all."""
     if not isinstance(source, Buffer):
         value = fitting(source, site.dtype)
         return lambda *_: value

@@ -14,7 +14,7 @@ from bitlathe.torch.values import Unsupported
 
 _MOST_CHOSEN: Final = 64  # Candidates are compared in pairs.
 _LONGEST_ROW: Final = (1 << 31) - 1
-_MOST_SORTED: Final = 8  # For each that is kept. Beyond it, PyTorch's partial sort is faster.
+_MOST_SORTED: Final = 8  # Elements sorted for each one kept. Beyond it, PyTorch's partial sort is faster.
 
 
 def _picked(site: Site, x: Buffer, axis: int, count: Index, pick: Callable[[Buffer], Buffer]) -> tuple[Buffer, Buffer]:

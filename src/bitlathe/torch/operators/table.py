@@ -55,7 +55,7 @@ class Site:
     faults: list[Buffer]  # Truth values, any of which means that PyTorch would have raised an error.
     on_gpu: bool
     weights: dict[Buffer, Buffer]  # For each tensor of packed bytes, the weight that it holds.
-    draws: dict[Buffer, Draw]  # In order.
+    draws: dict[Buffer, Draw]  # The random masks that a call needs, in the order of drawing.
     symbols: Symbols
     rounded: dict[Buffer, Buffer]  # For the input of each calibrated convolution, the values of its bytes.
 
