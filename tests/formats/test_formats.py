@@ -18,6 +18,7 @@ from bitlathe.formats.elements import code_values
 from bitlathe.formats.format import BUILT_IN, F32
 from bitlathe.formats.names import parse_format, weight_format
 from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values
+from bitlathe.formats.stacked import stacked
 from bitlathe.quantisers.encoder import encode
 from tests.support.arrays import normal
 from tests.support.sampling import for_all
@@ -200,6 +201,16 @@ def test_a_coarse_scale_erases_no_block(format, method):
     values[:, :16] *= 300
     errors = (bl.quantize(values, format, method=method).dequantize() - values)[:, 32:]
     assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(values[:, 32:])
+
+
+@pytest.mark.parametrize("name", ["int8", "int8_g16x8", "fp8_e4m3_g128x128", "int8_tensor", "nvfp4"])
+def test_a_stack_of_ragged_experts_has_the_values_of_each_alone(name):
+    rows, columns = 20, 21
+    experts = normal(3, rows, columns) * np.float32([1, 100, 0.01])[:, None, None]  # A shared scale would show.
+    format, interval = stacked(weight_format(name), (rows, columns))
+    stack = np.pad(experts, [(0, 0), (0, interval - rows), (0, 0)]).reshape(-1, columns)
+    together = bl.quantize(stack, format).dequantize().reshape(-1, interval, columns)[:, :rows]
+    np.testing.assert_array_equal(together, [decode(encode(each, weight_format(name))) for each in experts])
 
 
 def small_formats(depth):

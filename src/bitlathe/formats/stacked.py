@@ -4,16 +4,17 @@ import math
 from typing import Final
 
 from bitlathe.formats.format import Format, Shape
+from bitlathe.formats.names import GROUP_MULTIPLE
 
 STRIP: Final = 32  # Each matrix starts at a strip of a packed weight, on any target.
-_GROUP_UNIT: Final = 8
 
 
 def stacked(format: Format, shape: Shape) -> tuple[Format, int]:
     """The format of a stack of such matrices, in which none shares a scale with another, and the rows of each."""
     interval = shape[0] + -shape[0] % math.lcm(STRIP, block_rows(format, shape))
-    whole = shape[0], shape[1] + -shape[1] % _GROUP_UNIT  # A group may reach past a row's end, but not be ragged.
-    return _within(format, whole, interval), interval
+    # A block as wide as the matrix becomes a group, whose width must be a legal one. It may reach past a row's end.
+    padded = shape[0], shape[1] + -shape[1] % GROUP_MULTIPLE
+    return _within(format, padded, interval), interval
 
 
 def block_rows(format: Format, shape: Shape) -> int:
