@@ -203,6 +203,11 @@ def test_a_coarse_scale_erases_no_block(format, method):
     assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(values[:, 32:])
 
 
+def test_a_search_keeps_scales_within_their_table():
+    format = weight_format(bl.Format(bl.Table([-3, -1, 1, 3]), 16, bl.Format(bl.Table([1, 2, 3]), 8)))
+    assert encode(normal(256, 256), format, "search").scale.codes.max() == 2
+
+
 @pytest.mark.parametrize("name", ["int8", "int8_g16x8", "fp8_e4m3_g128x128", "int8_tensor", "nvfp4"])
 def test_a_stack_of_ragged_experts_has_the_values_of_each_alone(name):
     rows, columns = 20, 21

@@ -285,3 +285,8 @@ def code_values(element: Element) -> NDArray[np.float32]:
     values = element.table()
     values.flags.writeable = False
     return values
+
+
+def declared_values(element: Element) -> NDArray[np.float32]:
+    """An element's table without the spare codes past a `Table`'s end, which are decoded but never written."""
+    return code_values(element)[: len(element.values) if isinstance(element, Table) else None]

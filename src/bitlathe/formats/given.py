@@ -7,7 +7,7 @@ import numpy as np
 
 from bitlathe.errors import FormatError
 from bitlathe.formats.codec import Array, Encoded, code_type, encoded_as
-from bitlathe.formats.elements import Element, Float, Int, Table, code_values
+from bitlathe.formats.elements import Element, Float, Int, Table, declared_values
 from bitlathe.formats.format import Format, Shape
 
 
@@ -40,7 +40,7 @@ def _codes(array: Array, element: Element, name: str) -> Array:
         count = len(element.values) if isinstance(element, Table) else 1 << element.bits
         codes, is_kept = array.astype(code_type(element)), (array >= 0) & (array.astype(float) < count)
     elif element.is_scalar:
-        values = code_values(element)[: len(element.values) if isinstance(element, Table) else None]
+        values = declared_values(element)
         order = np.argsort(values, kind="stable").astype(np.uint8)
         codes = order.take(np.searchsorted(values[order], array.astype(np.float32)), mode="clip")
         is_kept = values[codes] == array.astype(float)

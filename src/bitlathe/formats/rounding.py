@@ -7,7 +7,7 @@ from typing import Final
 import numpy as np
 
 from bitlathe.formats.codec import Array
-from bitlathe.formats.elements import Element, Float, Int, Table, code_values
+from bitlathe.formats.elements import Element, Float, Int, Table, declared_values
 from bitlathe.formats.format import Format
 
 _EXPONENT_BITS: Final = 0x7F800000
@@ -33,7 +33,7 @@ class Levels:
 
 @lru_cache(maxsize=256)
 def levels_of(element: Element) -> Levels:
-    values = code_values(element)[: len(element.values) if isinstance(element, Table) else None]
+    values = declared_values(element)
     # Two's complement has one more code below zero than above. At 8 bits it is not worth a lopsided grid.
     codes = np.flatnonzero(np.isfinite(values))[element == Int(8) :]
     distinct, first = np.unique(values[codes], return_index=True)

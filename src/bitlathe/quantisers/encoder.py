@@ -9,7 +9,7 @@ import numpy as np
 from bitlathe.errors import FormatError
 from bitlathe.formats.codebooks import Tables
 from bitlathe.formats.codec import Array, Encoded, check_finite, code_type, decode, encoded_as, spread
-from bitlathe.formats.elements import E8M0, Float, code_values
+from bitlathe.formats.elements import E8M0, Float, code_values, declared_values
 from bitlathe.formats.format import BUILT_IN, Format
 from bitlathe.formats.rotation import rotated
 from bitlathe.formats.rounding import levels_of, nearest_codes, nearest_values, shortfall_of
@@ -176,7 +176,7 @@ def _scales(wanted: Array, format: Format, name: str) -> Encoded:
 def _best_neighbours(values: Array, format: Format, parts: Mapping[str, Encoded], importance: Array | None) -> Encoded:
     """For each scale of few bits, the best of its code and the two beside it, by the block's weighted error."""
     scale, decoded = parts["scale"], {role: decode(part) for role, part in parts.items()}
-    is_finite = np.isfinite(code_values(scale.format.element))
+    is_finite = np.isfinite(declared_values(scale.format.element))
     tried = [scale.codes]
     for step in (-1, 1):
         codes = (scale.codes.astype(int) + step).clip(0, len(is_finite) - 1)
