@@ -63,9 +63,8 @@ def widened(word: Expr, element: Float, start: Expr | int) -> Expr:
     dtype, wide = (f16, Float(5, 10)) if word.dtype.bits == 16 else (f32, Float(8, 23))
     top = (word << lift(wide.bits - element.bits - start).cast(word.dtype)).bitcast(DType(Kind.INT, wide.bits))
     fields = (1 << element.bits - 1) - 1 << wide.mantissa - element.mantissa
-    return ((top >> wide.exponent - element.exponent).bitcast(word.dtype) & (1 << wide.bits - 1 | fields)).bitcast(
-        dtype
-    )
+    aligned = (top >> wide.exponent - element.exponent).bitcast(word.dtype)
+    return (aligned & (1 << wide.bits - 1 | fields)).bitcast(dtype)
 
 
 def widening_unit(element: Float, dtype: DType) -> float:
@@ -101,7 +100,7 @@ def _searched(ratio: Expr, element: Element) -> Expr:
     """The nearest entry of a table, by bisection. A tie goes to the lower one."""
     levels, count = levels_of(element), 1 << element.bits
     boundaries = np.full(count, np.inf, np.float32)
-    boundaries[: len(levels.values) - 1] = levels.values[:-1] / 2 + levels.values[1:] / 2
+    boundaries[: len(levels.values) - 1] = levels.boundaries
     rank = lift(0, u32)
     for step in (count >> halving + 1 for halving in range(element.bits)):
         rank = select(ratio > lookup(boundaries, rank + (step - 1)), rank + step, rank)

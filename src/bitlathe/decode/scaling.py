@@ -38,7 +38,7 @@ class Scaling:
         value = value if self.scale is None else ratio_to(self.scale, value)
         return value if self.zero is None else value + self.zero
 
-    def factors(self, centre: int = 0) -> tuple[Expr, ...]:
+    def factors(self, centre: int) -> tuple[Expr, ...]:
         """For a sum of activations times levels less `centre`: its factor, and any factor of the activations' sum."""
         assert self.scale is not None
         if self.zero is not None:

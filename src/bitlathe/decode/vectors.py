@@ -23,10 +23,8 @@ def level_at(code: Expr, element: Element, column: Expr) -> Expr:
         return _result(element, code, column).bitcast(i32).cast(f32)
     if not isinstance(element, Codebook):
         return value_of(code, element)
-    place, grid = (
-        _vector(element, code, column) * element.length + (column % element.length).cast(u32),
-        grid_of(element),
-    )
+    place = _vector(element, code, column) * element.length + (column % element.length).cast(u32)
+    grid = grid_of(element)
     if grid and grid.exact and grid.fits_bytes:  # One look-up then serves four neighbours.
         word = lookup(_table(element, 0).view(np.uint32), place >> 2)
         level = (word << 24 - (place & 3) * 8).bitcast(i32) >> 24

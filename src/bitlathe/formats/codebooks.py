@@ -193,10 +193,8 @@ class Trellis(Searched):
     """
 
     def __init__(self, window: ArrayLike | Element, bits: int) -> None:
-        self.window, self._bits = (
-            window if isinstance(window, Element) else Table(cast(Any, window)),
-            whole(bits, "bits"),
-        )
+        self.window = window if isinstance(window, Element) else Table(cast(Any, window))
+        self._bits = whole(bits, "bits")
         source = self.window
         is_table = type(source) is Table and len(source.values) == 1 << source.bits
         if not is_table and not (isinstance(source, Searched) and "function" in source.declaration()):

@@ -30,6 +30,11 @@ class Levels:
     def highest(self) -> float:
         return float(self.values[-1])
 
+    @property
+    def boundaries(self) -> Array:
+        """The midpoints between neighbouring levels."""
+        return np.asarray(self.values[:-1] / 2 + self.values[1:] / 2)
+
 
 @lru_cache(maxsize=256)
 def levels_of(element: Element) -> Levels:
@@ -66,14 +71,14 @@ def nearest_codes(values: Array, element: Element) -> Array:
     return np.asarray(levels.codes.take(_ranks(values, levels)))
 
 
-def nearest_values(values: Array, element: Element, may_overwrite: bool = False) -> Array:
+def nearest_values(values: Array, element: Element) -> Array:
     levels = levels_of(element)
     if isinstance(element, Float) and element.signed:
         shifted, shifter = _shifted(values, element)
         return np.asarray(np.copysign(shifted - shifter, values))
     if not levels.step or levels.lowest % levels.step:
         return np.asarray(levels.values.take(_ranks(values, levels)))
-    clipped = values.clip(levels.lowest, levels.highest, out=values if may_overwrite else None)
+    clipped = values.clip(levels.lowest, levels.highest)
     step = np.float32(levels.step)
     return np.asarray(np.rint(clipped, out=clipped) if step == 1 else np.rint(clipped / step) * step)
 
@@ -88,7 +93,7 @@ def _shifted(values: Array, element: Float) -> tuple[Array, Array]:
 
 def _ranks(values: Array, levels: Levels) -> Array:
     """The index of the level nearest to each value. A tie goes to the lower level."""
-    boundaries = levels.values[:-1] / 2 + levels.values[1:] / 2
+    boundaries = levels.boundaries
     if len(boundaries) >= _COMPARED_LEVELS:
         return np.searchsorted(boundaries, values)
     ranks = np.zeros(values.shape, np.uint8)

@@ -1,5 +1,6 @@
 """Kernels as callable code: from this process if it has them, else from the disk cache, else from the compiler."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -26,6 +27,8 @@ from bitlathe.runtime import cache as disk
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import host
 from bitlathe.targets.nvidia import Gpu
+
+RunEntry: Final = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # See `codegen.emit`.
 
 _HEADER_BYTES: Final = 8  # An entry is the size of the scratch, then the object file.
 _WORTH_THREADS: Final = 4  # Kernels.

@@ -15,13 +15,12 @@ from bitlathe.errors import BitlatheError
 from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import round_up
 from bitlathe.runtime import pool_kernels
-from bitlathe.runtime.loader import NativeKernel, load_kernel
+from bitlathe.runtime.loader import NativeKernel, RunEntry, load_kernel
 from bitlathe.runtime.memory import ALIGNMENT, address, allocate
 from bitlathe.runtime.pool_kernels import ROW_WORDS, Row
 from bitlathe.targets.host import host
 
 MOST_THREADS: Final = 1024
-_Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _libc: Final = ctypes.CDLL(None)
 getenv: Final = ctypes.PyDLL(None).getenv  # Every call asks, and `os.environ` takes four times as long.
 getenv.restype = ctypes.c_char_p
@@ -80,7 +79,7 @@ class _Driven:
     """Runs one program at a time."""
 
     def __init__(self, threads: int, driver: NativeKernel) -> None:
-        self._threads, self._driver, self._entry = threads, driver, _Entry(driver.run)
+        self._threads, self._driver, self._entry = threads, driver, RunEntry(driver.run)
         self._lock = threading.Lock()
         self._state = allocate((Row.RANGES + threads, ROW_WORDS), np.int64)
         self._scratch = allocate((threads, 0), np.uint8)

@@ -10,7 +10,7 @@ from typing import Final
 
 from bitlathe.codegen.machine import object_code
 from bitlathe.codegen.pipeline import Binary
-from bitlathe.runtime.loader import link
+from bitlathe.runtime.loader import RunEntry, link
 from bitlathe.runtime.memory import address, allocate
 from bitlathe.targets.cpu import Cpu
 from bitlathe.targets.host import can_run, describe_cpu
@@ -53,4 +53,4 @@ def attempt(text: str, name: str, buffer_bytes: Sequence[int]) -> None:
     if kernel:
         buffers = [allocate((nbytes,), "u1") for nbytes in buffer_bytes]
         arguments = (ctypes.c_int64 * len(buffers))(*map(address, buffers))
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(kernel.run)(arguments, 0, None)
+        RunEntry(kernel.run)(arguments, 0, None)

@@ -66,8 +66,8 @@ def predict(candidates: Candidates, cpu: Cpu) -> Prediction:
 
     compute = candidates.compute / busy
     # Stalls add to the arithmetic's time, and so matter less the more that transfers set the pace.
-    overlapped = np.maximum(compute, transfer) + stalls * np.minimum(compute / transfer, 1) ** 2
-    task = _TASK_CYCLES + overlapped * busy / tasks
+    combined = np.maximum(compute, transfer) + stalls * np.minimum(compute / transfer, 1) ** 2
+    task = _TASK_CYCLES + combined * busy / tasks
     even = task * np.ceil(tasks / busy)
     waiting = (busy > 1) * (_SHARING_CYCLES + np.minimum(task / 2, _LATEST_CORE * even))
     return Prediction(even + waiting, tasks, cuts, tuple(map(sum, moved)))

@@ -37,7 +37,7 @@ def trim_loops(block: Block) -> Block:
     return rewrite(block, statement=lambda s: _trimmed(s) if isinstance(s, For) and s.kind is LoopKind.SERIAL else s)
 
 
-def specialise_whole_tiles(block: Block, bound: Collection[Var] = ()) -> Block:
+def specialise_whole_tiles(block: Block, bound: Collection[Var]) -> Block:
     """As soon as the loops decide that a tile is whole, it takes a copy of the code without the tests."""
     sweeps = _in_sweeps(block)
     plain = [stmt for stmt, _, _ in statements(block, Scope()) if stmt not in sweeps]
@@ -52,8 +52,9 @@ def blend_local_masks(block: Block) -> Block:
     """A task's own memory can be read and written whole, which is far quicker, and lets registers stay registers."""
 
     def is_whole(expr: Expr) -> TypeGuard[Load]:
-        is_local = isinstance(expr, Load) and expr.buffer.memory is not Memory.GLOBAL and expr.lanes > 1
-        return is_local and isinstance(expr, Load) and expr.mask is not None and inside(expr) is TRUE
+        if not isinstance(expr, Load) or expr.buffer.memory is Memory.GLOBAL:
+            return False
+        return expr.lanes > 1 and expr.mask is not None and inside(expr) is TRUE
 
     def blended(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, Store) or stmt in sweeps:
