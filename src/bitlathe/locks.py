@@ -10,7 +10,7 @@ _all: WeakSet[Any] = WeakSet()
 
 
 def fork_safe_lock() -> "threading.Lock":
-    """In a child process it is free again, since whichever thread held it does not exist there."""
+    """A lock that is free again in a forked child, since whichever thread held it does not exist there."""
     lock = threading.Lock()
     _all.add(lock)
     return lock

@@ -27,7 +27,7 @@ def side_by_side(
 
 @contextmanager
 def results_of(jobs: Collection[Callable[[], T]], threads: int) -> Iterator[Iterator[T]]:
-    """In order, from so many threads at most."""
+    """Run jobs on up to `threads` threads, and give their results in order. Leaving the block drops any not begun."""
     results: Iterator[T] = map(operator.call, jobs)
     with ExitStack() as ending:
         if min(len(jobs), threads) > 1:

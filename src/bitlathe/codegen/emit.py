@@ -35,7 +35,7 @@ class Emitted:
 
 
 def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
-    """With a `prefix` to their names, the entry points are private to a module that holds other kernels too."""
+    """A kernel's entry points. With a `prefix` to their names, they are private to a module of several kernels."""
     counter = _with_arguments(kernel, target)
     runner = _with_arguments(kernel, target)
     linkage = "internal " * bool(prefix)
@@ -55,7 +55,7 @@ def emit(kernel: s.Kernel, target: Cpu, prefix: str = "") -> Emitted:
 
 
 def module_text(parts: Iterable[str], target: Cpu) -> str:
-    """A declaration that several kernels need is written once."""
+    """A module made of emitted parts. A declaration that several kernels need is written once."""
     machine = target.machine
     name = "generic" if machine.name == NATIVE else machine.name
     tuning = f'"tune-cpu"="{name}" "prefer-vector-width"="{8 * machine.family.vector_bytes}"'
@@ -77,7 +77,7 @@ def _with_arguments(kernel: s.Kernel, target: Cpu) -> "Emitter":
 
 
 def _is_read_only(block: s.Block) -> bool:
-    """Whether no load from global memory can see anything new after it."""
+    """Whether a block leaves global memory as it was."""
     return not any(
         node.place.buffer.memory is Memory.GLOBAL
         if isinstance(node, s.Store)

@@ -10,7 +10,7 @@ from bitlathe.targets.ptx import TILE_ALIGNMENT
 
 
 def grid_loops(kernel: Kernel) -> tuple[For, For]:
-    """That over its blocks, and that over a block's threads."""
+    """A GPU kernel's loop over blocks, and the loop over a block's threads."""
     match kernel.body:
         case (For(kind=LoopKind.PARALLEL, body=(For(kind=LoopKind.THREADS) as threads,)) as blocks,):
             return blocks, threads

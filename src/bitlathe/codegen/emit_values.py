@@ -202,7 +202,7 @@ class ValueEmitter:
         return name
 
     def _long_shift(self, op: Op, a: Expr, count: Expr) -> Operand:
-        """LLVM's own is undefined from the width on."""
+        """A shift whose count may reach the type's width, where LLVM's own is undefined."""
         dtype, last = a.dtype.vector(max(a.lanes, count.lanes)), a.dtype.bits - 1
         fits = count.cast(DType(Kind.UINT, dtype.bits)) <= last
         operands = (self.text(operand, dtype.lanes) for operand in (a, e.select(fits, count, last)))
@@ -210,7 +210,7 @@ class ValueEmitter:
         return self.value(shifted if op is Op.SHR and dtype.kind is Kind.INT else e.select(fits, shifted, 0))
 
     def _division(self, op: Op, a: Expr, b: Expr) -> Operand:
-        """The processor's own traps on a divisor of zero, and on the least integer over -1."""
+        """Divide without a trap. The processor has one for a divisor of zero, and for the least integer over -1."""
         if self._is_between(b, 1, (1 << b.dtype.bits - 1) - 1):
             return self._floor_division(op, a, b)
         may_be_negative = b.dtype.kind is Kind.INT and bounds(b).low < 0

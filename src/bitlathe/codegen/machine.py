@@ -20,7 +20,7 @@ def object_code(text: str, target: Cpu) -> bytes:
 
 
 def assembly(text: str, target: Cpu | Gpu, others: Iterable[str] = ()) -> str:
-    """Of one module, with any `others` linked into it."""
+    """The assembly or PTX of one module, with any `others` linked into it."""
     with _module(text, target, others) as module:
         return str(target_machine(target).emit_assembly(module))
 

@@ -104,7 +104,7 @@ class Activations(Composite):
         return self.planes[-1]
 
     def element(self, row: Expr, column: Expr) -> Expr:
-        """As f32, where they are stored as their own codes."""
+        """One activation as f32, for layouts that store the format's own codes."""
         layout, stored = self.layout, self.values[row, column]
         if not layout.format.is_scaled:
             return stored.cast(f32)

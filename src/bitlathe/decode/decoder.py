@@ -124,7 +124,7 @@ class Decoder(Composite):
         return codes if table is None else codes | (table.broadcast(self.packing.lanes) * 0x01010101).bitcast(u8)
 
     def _integers(self, strip: Expr, column: Expr, bias: int | None = None) -> Expr:
-        """That vector as the grid's integers plus a bias, by default the instruction's."""
+        """The vector that holds a column, as the grid's integers plus a bias, by default the instruction's."""
         recipe, bias = self.packing.recipe, self.packing.recipe.bias if bias is None else bias
         assert recipe.grid
         if recipe.in_words:
@@ -180,7 +180,7 @@ class Decoder(Composite):
 
 
 def significant_bits(format: Format) -> int:
-    """The most that a scale has, if it is also far from the ends of f32's range. Otherwise all 24."""
+    """How many significant bits a scale can have. It is all 24 unless scales stay far from f32's limits."""
     scale = format.scale
     if scale and isinstance(scale.element, Int) and scale.parts == {"scale": F16}:
         return 11 + scale.element.bits

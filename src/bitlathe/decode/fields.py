@@ -54,7 +54,7 @@ def following_of(storage: Storage, column: Expr, words: Vectors, word: DType, on
 
 
 def _continued(storage: Storage, words: Vectors, word: DType) -> Vectors:
-    """With one vector past a block's end, in which each byte's stream goes on in the next column's."""
+    """A block's vectors and one more past its end, in which each byte's stream goes on in the next column's."""
     count, vector = storage.planes[0].shape[2], storage.tile.layout.only(Axis.LANE, Axis.SLOT, Axis.BYTE)
     rows, columns = vector.contents()
     first = words(lift(0)).bitcast(u8)

@@ -62,7 +62,7 @@ class Grid:
         return -self.lowest if instruction.weights.element.holds(0, self.highest - self.lowest) else 0
 
     def suits(self, instruction: Instruction) -> bool:
-        """As the weights of an integer instruction, whatever the activations."""
+        """Whether its integers can be the instruction's weights, whatever the activations."""
         if not instruction.is_integer or not instruction.activations.element.holds(-BYTE_PEAK, BYTE_PEAK - 1):
             return False
         lowest, highest = self.lowest + self.bias(instruction), self.highest + self.bias(instruction)
@@ -70,17 +70,17 @@ class Grid:
         return instruction.weights.element.holds(lowest, highest) and pair <= (instruction.saturation or pair)
 
     def safe_run(self, instruction: Instruction, activation_peak: int) -> int:
-        """The most columns whose sum is sure to fit.
-
-        A sum starts at minus the bias times its activations, and may wrap on the way: only its end counts.
-        """
+        """The most columns whose sum is sure to fit, once the bias has been taken away."""
         step = self.peak * activation_peak * (instruction.depth // instruction.slots)
         return ((1 << instruction.sums.element.bits - 1) - 1) // step * instruction.depth
 
 
 @lru_cache(maxsize=256)
 def grid_of(element: Element, is_centred: bool = False) -> Grid | None:
-    """Centring an unsigned integer doubles its safe run. It takes a format with offsets, to add the centre to."""
+    """An element's grid, or None if small integers cannot stand for its values.
+
+    Centring an unsigned integer doubles its safe run. That needs a format with offsets, to add the centre to.
+    """
     if element.is_wide:
         return None
     values = np.nan_to_num(code_values(element).astype(float), posinf=0, neginf=0)
@@ -114,7 +114,7 @@ def is_factored(element: Element) -> bool:
 
 
 def _rounded(values: Array) -> Grid | None:
-    """To int8, or to a grid of fewer bits that happens to be as near, since smaller integers multiply faster."""
+    """Round a table to int8, or to fewer bits if that is as near, since smaller integers multiply faster."""
     peak, most = np.abs(values).max(), BYTE_PEAK - 1
     steps = (peak / np.append(np.arange(1, most // 2, 1 / 16), most)).astype(np.float32).astype(float)[:, None]
     errors = np.abs(np.rint(values / steps) * steps - values).max(axis=1)

@@ -1,4 +1,4 @@
-"""Codes to values and values to codes, in expressions that take any number of lanes."""
+"""Codes to values, values to codes, and a group's scale, in expressions that take any number of lanes."""
 
 import math
 
@@ -43,7 +43,7 @@ def function_of(element: Element) -> Function | None:
 
 
 def level_of(code: Expr, element: Element) -> Expr:
-    """That value in multiples of `unit_of(element)`, which may save a multiplication."""
+    """A code's value in multiples of `unit_of(element)`, which may save a multiplication."""
     if isinstance(element, Float) and fits_half(element):
         return widened(code.cast(u16), element, 0).cast(f32)
     return value_of(code, element)
@@ -139,7 +139,7 @@ def reach_of(format: Format) -> float:
 
 
 def scale_for(peak: Expr, format: Format, outer: Expr | None = None) -> Expr:
-    """From the bits of a group's largest magnitude, and its row's outer scale if any. It is finite only if they are."""
+    """A group's scale, from the bits of its largest magnitude and any outer scale. It is finite only if they are."""
     assert format.scale
     highest = levels_of(format.element).highest
     if outer is not None:
@@ -150,7 +150,7 @@ def scale_for(peak: Expr, format: Format, outer: Expr | None = None) -> Expr:
 
 
 def scale_code(peak: Expr, format: Format, outer: Expr | None) -> Expr:
-    """The code of such a scale of 8 bits, as i32. Near zero it rounds up, as the encoder's does."""
+    """The code of a group's 8-bit scale, as i32. Near zero it rounds up, as the encoder's does."""
     if outer is None:
         return scale_for(peak, format).bitcast(i32) >> 23
     assert format.scale

@@ -36,11 +36,11 @@ class Operand(Composite, ABC):
 
     @abstractmethod
     def mapped(self, function: Callable[[Expr], Expr]) -> Self:
-        """With a function of each of its expressions of the product's loops."""
+        """A copy with `function` applied to each of its expressions of the product's loops."""
 
     @property
     def name(self) -> str | None:
-        """That of the user's array, if a kernel should be known by it."""
+        """The name of the user's array, if a kernel should be known by it."""
         return None
 
     @property

@@ -86,7 +86,7 @@ class Storage:
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
-        """That of its codes, and then those of each part."""
+        """The plane of its codes, and then the planes of each part."""
         element, (height, width) = self.format.element, self.sharing
         dtype = u32 if self.in_words else DType(Kind.UINT, max(element.bits, 8))
         shape = (*self.tile.blocks, ceil_div(element.stored_bits(self.fields), dtype.bits), self.tile.layout.length)
@@ -129,7 +129,7 @@ class Packing(Storage):
 def derive_packing(shape: Shape, format: Format, recipe: Recipe, granule: Shape, spares: bool = False) -> Packing:
     """Pack a matrix in the recipe's layout, padded to multiples of the `granule`.
 
-    If it `spares` bits, a scale of 5 to 7 takes a whole byte, from which it is decoded in half the operations.
+    With `spares`, a scale of 5 to 7 bits takes a whole byte, from which it is decoded in half the operations.
     """
     vector = spatial(recipe.layout.shape[0], 1) if recipe.in_words else recipe.layout
     own = _storage(shape, (max(shape[0], 1), max(shape[1], 1)), format, vector, spares, granule, recipe.in_words)

@@ -29,7 +29,7 @@ class Reader:
 
     @property
     def format(self) -> Format:
-        """That of the values that it reads."""
+        """The format of the values that it reads, less any scale that was `factored` out."""
         whole, parts = self.storage.format, {role: part.format for role, part in self.parts.items()}
         return whole.with_parts(whole.group if parts else None, parts)
 
@@ -58,7 +58,7 @@ class Reader:
         return level_at(code if table is None else code | table, element, column)
 
     def code(self, row: Expr, column: Expr) -> Expr:
-        """That of an element that is not wide, as u32. A trellis that is packed in words gives its whole window."""
+        """The code of an element that is not wide, as u32. A trellis that is packed in words gives its whole window."""
         storage, element = self.storage, self.storage.format.element
 
         def words(vector: Expr) -> Expr:

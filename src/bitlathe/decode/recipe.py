@@ -44,7 +44,7 @@ class Recipe:
 
     @property
     def layout(self) -> Layout:
-        """Of a vector of codes. Spare bytes of a slot take further steps of k."""
+        """The layout of a vector of codes. Spare bytes of a slot take further steps of k."""
         operand = self.instruction.weights
         if self.own_layout or self.route is Route.STORED:
             return self.own_layout or operand.layout

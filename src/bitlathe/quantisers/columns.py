@@ -20,7 +20,7 @@ from bitlathe.targets.host import host
 
 
 class Feedback(NamedTuple):
-    """For the columns of one call of the kernel."""
+    """The error feedback for the columns of one call of the search kernel."""
 
     offsets: Array  # What the errors of all earlier columns add to each weight.
     shares: Array  # [the column that takes a share, the one that erred]
@@ -49,7 +49,7 @@ class Columns:
 
     @staticmethod
     def of(values: Array, format: Format, parts: Mapping[str, Array], order: Array) -> "Columns":
-        """`parts` are decoded, and the values are already rotated."""
+        """Lay a matrix out for the kernel. `parts` are decoded, and the values are already rotated."""
         rows, columns = shape = len(values), values.shape[1]
         (height, width), padded, element = format.block(shape), round_up(rows, TASK_ROWS), format.element
         inside, weights = np.minimum(order, columns - 1), allocate((len(order), padded), np.float32)
@@ -82,7 +82,7 @@ class Columns:
         return np.ascontiguousarray(self.codes.astype(code_type(element))[places, :rows].T)
 
     def squared_errors(self) -> Array:
-        """In the matrix's own shape."""
+        """Each weight's squared rounding error, in the matrix's own shape."""
         return np.asarray(np.square(self.errors[np.argsort(self.order)[: self.shape[1]], : self.shape[0]].T))
 
 
@@ -93,7 +93,7 @@ def _aligned(values: Array) -> Array:
 
 
 def rounded_columns(values: Array, format: Format, parts: Mapping[str, Array], importance: Array | None) -> Columns:
-    """With no feedback."""
+    """Round every column of a matrix, with no error feedback."""
     importance = np.ones(values.shape[1]) if importance is None else importance
     columns = Columns.of(values, format, parts, order := rounding_order(format.element, np.zeros(len(importance))))
     columns.round(0, importance.take(order, mode="clip"))

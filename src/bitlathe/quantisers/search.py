@@ -30,7 +30,7 @@ _MOST_UNROLLED: Final = 32
 
 
 def search_kernel(element: Element, has_feedback: bool, lanes: int) -> Kernel:
-    """Its parameters are those of `_Arrays`, in their order."""
+    """The kernel for one element. Its parameters are the attributes of `_Arrays`, in their order."""
     k, a = Builder(), _Arrays(element)
     for task in k.parallel(a.rows // TASK_ROWS):
         for part in k.serial(TASK_ROWS // lanes, "part"):

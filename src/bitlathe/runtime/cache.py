@@ -108,7 +108,7 @@ def _make_room(incoming: int) -> None:
 
 
 def _evict(incoming: int) -> int:
-    """It returns the bytes that will then be spare."""
+    """Delete the least recently used entries until `incoming` bytes fit. Returns the bytes that will then be spare."""
     entries = sorted(_entries(), key=lambda entry: entry[1].st_mtime)
     excess = sum(status.st_size for _, status in entries) + incoming - cache_limit()
     for path, status in entries:

@@ -63,7 +63,7 @@ class CudaDevice(Device):
         return int(free)
 
     def release(self, address: int) -> None:
-        """Later, since Python's collector can call this at any time, such as during someone's capture."""
+        """Queue memory for `collect`, since Python's collector can call this at any time, even during a capture."""
         self._dead_memory.append(address)
 
     def collect(self) -> None:
@@ -134,7 +134,7 @@ class CudaDevice(Device):
         return Graph(table, self.gpu.has_dependent_launch, self._dead_graphs.append)
 
     def follow(self, stream: Stream) -> None:
-        """Even if the handle is the last call's: it may name a new stream by now, or one for each thread."""
+        """Wait even if the handle is the last call's: it may name a new stream by now, or one for each thread."""
         if self._capture in self._ends:
             call("cuStreamWaitEvent", stream, self._ends[self._capture], 0)
 

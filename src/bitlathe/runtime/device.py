@@ -81,7 +81,7 @@ class Device(ABC):
         return self._functions[id(kernel)][1]
 
     def empty_like(self, values: Array, reused: object = None) -> DeviceArray:
-        """With its strides as they are. It takes the `reused` allocation if that is large enough."""
+        """A device array with the shape and strides of `values`, in the `reused` allocation if that is large enough."""
         before, nbytes = _span(values)
         if not isinstance(memory := reused, Allocation):
             memory = Allocation(self, nbytes)
@@ -96,7 +96,7 @@ class Device(ABC):
         return copy
 
     def download(self, address: int, values: Array, stream: Stream) -> None:
-        """From a copy that has the same strides. What lies between the elements of `values` is not touched."""
+        """Fill `values` from a device copy that has the same strides. What lies between its elements is not touched."""
         if not values.flags.c_contiguous:
             before, nbytes = _span(values)
             self.read(address - before, run := np.empty(nbytes, np.uint8), stream)
@@ -106,7 +106,7 @@ class Device(ABC):
 
     @abstractmethod
     def current(self, stream: Stream) -> AbstractContextManager[bool]:
-        """Gives whether the stream is being captured into a graph of the caller's."""
+        """Make the device current. Gives whether the stream is being captured into a graph of the caller's."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int: ...
@@ -119,11 +119,11 @@ class Device(ABC):
 
     @abstractmethod
     def write(self, address: int, source: int, nbytes: int, stream: Stream) -> None:
-        """From an address of the host's, which is free again when it returns."""
+        """Copy to the device from the host's address `source`, which may be reused once this returns."""
 
     @abstractmethod
     def read(self, address: int, destination: Array, stream: Stream) -> None:
-        """Into a row-major array, after all that the stream holds."""
+        """Copy from the device into a row-major array, after all the work that the stream holds."""
 
     @abstractmethod
     def wait(self, stream: Stream) -> None: ...

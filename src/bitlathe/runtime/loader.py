@@ -65,7 +65,7 @@ def load_kernel(digest: str, build: Callable[[], Kernel], target: Cpu) -> Native
 def load_kernels(
     builders: Mapping[str, Callable[[], Kernel]], target: Cpu, progress: Progress = silent
 ) -> dict[str, NativeKernel]:
-    """By their digests."""
+    """Like `load_kernel`, for several kernels by their digests. Those that are missing compile side by side."""
     machine = fingerprint(target).digest
     keys = {digest: disk.cache_key("code", digest, machine) for digest in builders}
     with _lock:
@@ -93,7 +93,7 @@ def _load(key: str, binary: Binary) -> NativeKernel:
 
 @contextmanager
 def _side_by_side(jobs: Collection[Callable[[], Binary]]) -> Iterator[Iterator[Binary]]:
-    """Their results. Python runs one thread at a time and so does llvmlite, but each can run while the other does."""
+    """Compile on up to two threads: Python and llvmlite each run one at a time, but can overlap each other."""
     threads, turn = min(host().cores, 2) if len(jobs) >= _WORTH_THREADS else 1, sys.getswitchinterval()
     with ExitStack() as ending:
         if threads > 1:

@@ -57,7 +57,7 @@ lender: Final = ContextVar[OpenMp | None]("lender", default=None)  # While it is
 
 
 class _Arguments(ctypes.Structure):
-    """A driver's. Only a team's reads the last three."""
+    """The arguments of a driver kernel. Only `team_driver` reads the last three."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
@@ -102,7 +102,7 @@ class _Driven:
 
 
 class Team(_Driven):
-    """OpenMP's threads."""
+    """Runs programs on the threads of another library's OpenMP runtime."""
 
     def __init__(self, threads: int, runtime: OpenMp) -> None:
         super().__init__(threads, load_kernel("team driver", pool_kernels.team_driver, host()))
@@ -126,7 +126,7 @@ class Pool(_Driven):
         self._worker = load_kernel("worker", partial(pool_kernels.worker, target), target)
 
     def start(self) -> None:
-        """Until this is done, or if the system refuses a thread, the others take over the missing ones' ranges."""
+        """Start the workers. The other threads take over the range of any that is late, or that the system refuses."""
         # A thread's entry gets only the first of a kernel's three arguments; the worker reads no other.
         entry = ctypes.c_void_p(self._worker.run)
         for arguments in self._worker_arguments:

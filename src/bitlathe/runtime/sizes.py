@@ -47,7 +47,7 @@ def shape_of(buffer: Buffer, sizes: Mapping[Expr, int]) -> tuple[int, ...]:
 
 
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """In elements."""
+    """The strides of a contiguous array, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -8,7 +8,7 @@ from bitlathe.ir.walk import masked
 
 
 def is_multiple(extent: Expr, unit: int) -> bool:
-    """Whether that is known when compiling."""
+    """Whether `extent` is known at compile time to be a multiple of `unit`."""
     return unit == 1 or (isinstance(extent, Const) and extent.value % unit == 0)
 
 

@@ -46,7 +46,7 @@ def _merge_reductions(expr: Expr) -> Expr:
 
 
 def _merged(loops: _Loops, tree: Tree, leader: Load | None) -> tuple[_Loops, Tree]:
-    """The `leader` is the access that sets their order."""
+    """Sort loops by their steps in the `leader` access, and join neighbours where no access then needs a division."""
     steps = {var: None if leader is None else step(leader, var) for var, extent in loops if extent is not lift(1)}
     tree = substitute(tree, {var: lift(0) for var, _ in loops if var not in steps})
     loops = [(var, extent) for var, extent in loops if var in steps]

@@ -27,7 +27,10 @@ class _Negative:
 
 
 def partition(loop: For) -> Block:
-    """Stores come first. A masked one is slow, and loads' masks may never all hold at once, as in a concatenation."""
+    """Split a loop into the steps that need no masks, and the others.
+
+    Stores' masks go first: a masked store is slow, and loads' masks may never all hold at once, as in a concatenation.
+    """
     loop = _trimmed(loop)
     stores = (node.place.mask for node in walk(*loop.body) if isinstance(node, Store))
     inner, edges = _divided(loop, stores)
@@ -74,7 +77,7 @@ def _inner(loop: For) -> set[Var]:
 
 
 def _steps(loop: For, forms: Iterable[_Negative]) -> tuple[Expr, Expr]:
-    """The first in which they all hold, and the one after the last."""
+    """The first step in which all the conditions hold, and the step after the last."""
     first, end = lift(0), loop.extent
     for form in forms:
         if form.weight > 0:

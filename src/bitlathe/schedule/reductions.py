@@ -38,11 +38,11 @@ def _is_window(access: Load, reduction: Reduce) -> bool:
 
 
 def in_blocks(reduction: Reduce) -> Expr:
-    """A long one as a reduction of blocks, which threads can share. A sum of f32 adds up its blocks in f64."""
+    """A long reduction as one of blocks, which threads can share. A sum of f32 adds up its blocks in f64."""
     op, axis, extent, dtype = reduction.op, reduction.axis, reduction.extent, reduction.dtype
     size = _BLOCK_IN_LANES if suits_lanes(reduction) else _BLOCK_IN_TURN
     is_sum = (op, dtype) == (Op.ADD, f32)
-    is_sum_of_blocks = (op, dtype, size) == (Op.ADD, f64, _BLOCK_IN_TURN)  # Or like one. It must keep its order.
+    is_sum_of_blocks = (op, dtype, size) == (Op.ADD, f64, _BLOCK_IN_TURN)  # Or looks like one: keep its order.
     if bounds(extent).high <= _UNBLOCKED[size] or is_sum_of_blocks or (op is Op.MUL and dtype.is_float):
         return reduction
 

@@ -66,7 +66,7 @@ def contracted(stmt: Stmt) -> Stmt:
 
 
 def with_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
-    """With a function of each list of statements, the innermost first."""
+    """Apply `change` to each list of statements, the innermost first."""
 
     def changed(stmt: Stmt) -> Stmt:
         if isinstance(stmt, If):
@@ -80,7 +80,7 @@ def with_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
 
 
 def with_sweeps(block: Block, lower: Callable[[For], Block]) -> Block:
-    """With something in the place of each store to a block."""
+    """Replace each sweep by what `lower` makes of it."""
     sweeps = set(outermost(block, LoopKind.BLOCK))
 
     def lowered(stmt: Stmt) -> Stmt | Block:

@@ -82,7 +82,7 @@ def blend_local_masks(block: Block) -> Block:
 
 
 def _in_sweeps(block: Block) -> set[Node]:
-    """The rules see to the edges of these."""
+    """The nodes inside sweeps, whose edges the back end's own rules handle."""
     return {n for each in walk(*block) if isinstance(each, For) and each.kind is LoopKind.BLOCK for n in walk(each)}
 
 
