@@ -45,6 +45,13 @@ def test_one_scratchpad_gives_the_known_answer_as_json():
     assert found == json.loads(json.dumps(bl.explain(MATMUL, sizes=CUBE, memory=4 * 4224).to_dict()))
 
 
+def test_statements_are_one_kernel_only_if_they_share_arrays_alike():
+    text = "C[i,j] += A[i,k] * B[k,j]; D[i,j] += A[i,k] * A[k,j]; E[i,j] += B[i,k] * A[k,j]"
+    found = bl.explain(text, sizes=dict.fromkeys("ijk", 16), memory=1 << 16).to_dict()
+    assert [(kernel["name"], kernel["calls"]) for kernel in found["kernels"]] == [("C", 2), ("D", 1)]
+    assert found["lower_bound_bytes"] == (3 + 2 + 3) * 16 * 16 * 4
+
+
 def test_formats_set_each_arrays_width():
     formats = {"A": "f16", "B": "int4_g32"}
     found = bl.explain(MATMUL, sizes=dict.fromkeys("ijk", 64), formats=formats, memory=1 << 20).to_dict()

@@ -227,12 +227,18 @@ def _compiled(
 
 
 def _on_scratchpads(subject: Subject, target: Target, has_speeds: bool, progress: Progress) -> list[KernelFindings]:
+    """Nests that differ only in their arrays' names are one kernel, called several times."""
     alike: dict[Nest, list[tuple[str, Nest, Nest]]] = {}
     for entry in subject.nests:
-        nameless = tuple(replace(access, array="") for access in entry[1].accesses)
-        alike.setdefault(replace(entry[1], accesses=nameless), []).append(entry)
+        alike.setdefault(_numbered(entry[1]), []).append(entry)
     found = []
     for done, ((name, nest, bounded), *others) in enumerate(alike.values()):
         progress("Scheduling", done, len(alike))
         found.append(kernels.on_scratchpads(name, 1 + len(others), nest, bounded, target, has_speeds))
     return found
+
+
+def _numbered(nest: Nest) -> Nest:
+    """The nest with its arrays named by first use, which still tells `A * A` from `A * B`."""
+    names = [access.array for access in nest.accesses]
+    return replace(nest, accesses=tuple(replace(a, array=str(names.index(a.array))) for a in nest.accesses))
