@@ -86,6 +86,7 @@ def test_a_schema_or_tools_make_the_output_json(tmp_path):
     [
         (["--json-schema", "{"], "--json-schema is not JSON"),
         (["--file", "/no/such/file"], "cannot read /no/such/file"),
+        (["--file", "~notes.txt"], "cannot read ~notes.txt"),
         (["--logit-bias", "a=1"], "takes token ids and numbers"),
         (["--raw", "--system", "S"], "need a chat template"),
     ],

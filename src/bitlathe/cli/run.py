@@ -1,6 +1,7 @@
 """The `run` command: one answer, or a chat."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -120,7 +121,7 @@ def _biases(texts: list[str] | None) -> dict[int, float]:
 
 def _file_text(path: Path, context: int) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return _bounded_text(file, str(path), context)
     except OSError as error:
         raise BitlatheError(f"cannot read {path}: {error.strerror}. Name a file of plain text.") from error
