@@ -16,9 +16,7 @@ def info() -> None:
     facts = {
         "version": f"{version('bitlathe')}, with llvmlite {version('llvmlite')}",
         "target": f"{target.name} ({family.name}: {family.registers} registers of {8 * family.vector_bytes} bits)",
-        "instructions": ", ".join(
-            dict.fromkeys(each.name for each in (*family.instructions, *family.tall_instructions))
-        ),
+        "instructions": ", ".join(dict.fromkeys(each.name for each in target.instructions)),
         "caches": ", ".join(f"{level.name} {level.capacity >> 10} KiB" for level in target.levels if level.capacity),
         "threads": thread_count(None),
         "other targets": ", ".join(name for name in runnable_targets() if name != target.name),

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitlathe.emulator.clocks import Clocks
 from bitlathe.emulator.faults import EmulationError, Fault
-from bitlathe.emulator.lanes import Lanes, complete, lanes_of
+from bitlathe.emulator.lanes import Lanes, complete
 from bitlathe.emulator.types import WARP, Array
 
 _NAMES: Final = 16
@@ -122,7 +122,7 @@ class MBarrier:
 
     def test(self, lanes: Lanes, parities: Array) -> Lanes:
         """The threads for which the phase of the given parity has ended. They acquire what it published."""
-        passed = lanes_of(lanes.mask & (parities & 1 != self.phase & 1))
+        passed = lanes.where(parities & 1 != self.phase & 1)
         if passed:
             self._seen = True
             self._clocks.acquire(passed, self._published)

@@ -191,7 +191,7 @@ def _subject(
     sizes: Mapping[str, int] | None,
     formats: Mapping[str, str | Format] | None,
     precision: Precision,
-    cpu: Cpu | Gpu,
+    target: Cpu | Gpu,
     progress: Progress,
 ) -> Subject:
     if not isinstance(name, str | os.PathLike):
@@ -207,7 +207,7 @@ def _subject(
         return of_expression(os.fspath(name), sizes or {}, formats or {})
     if formats:
         raise BitlatheError("formats are an expression's. Give a model weights, head or activations.")
-    return of_model(name, sizes or {}, precision, cpu, progress)
+    return of_model(name, sizes or {}, precision, target, progress)
 
 
 def _compiled(

@@ -10,6 +10,7 @@ from bitlathe.analysis.lower_bounds import lower_bound
 from bitlathe.analysis.nest import Nest
 from bitlathe.analysis.simulator.memories import through_cache, through_scratchpad
 from bitlathe.analysis.simulator.replay import replay
+from bitlathe.ir.expr import ceil_div
 from bitlathe.targets.target import Target
 
 SIMULATED_ITERATIONS: Final = 1 << 20  # More would keep a user waiting.
@@ -23,7 +24,7 @@ def on_scratchpads(
     for index, (level, stage) in enumerate(zip(target.levels, chosen.stages, strict=True)):
         if level.mesh:
             spread = zip(names, stage.shared, stage.own, strict=True)
-            factors = {loop: -(-shared // own) for loop, shared, own in spread if shared > own}
+            factors = {loop: ceil_div(shared, own) for loop, shared, own in spread if shared > own}
             tiles[f"{' x '.join(map(str, level.mesh))} units of {level.name}"] = factors
         running = [names[loop] for loop in stage.order if stage.shared[loop] < chosen.tile(index)[loop]]
         if running and (index or level.mesh):

@@ -58,7 +58,7 @@ def of_expression(text: str, sizes: Sizes, formats: Mapping[str, str | Format]) 
 
 
 def of_model(
-    model: str | os.PathLike[str], given: Sizes, precision: Precision, cpu: Cpu | Gpu, progress: Progress
+    model: str | os.PathLike[str], given: Sizes, precision: Precision, target: Cpu | Gpu, progress: Progress
 ) -> Subject:
     """One sequence takes a step of some tokens, and the logits of the last are wanted. No weight is read."""
     for name, size in given.items():
@@ -74,7 +74,7 @@ def of_model(
             f"tokens={tokens} and context={sizes['context']} do not fit. The context includes the tokens, "
             f"and this model's is at most {limit}."
         )
-    net, logits = build_network(architecture, checkpoint.tensors, precision, cpu)
+    net, logits = build_network(architecture, checkpoint.tensors, precision, target)
     net.graph.output(logits)
     graph = inline(eliminate_dead_code(net.graph))
 

@@ -16,6 +16,7 @@ from bitlathe.analysis.accelerator.scratchpad import Order, compartments, fits, 
 from bitlathe.analysis.footprint import footprint, tiled_footprint, touched
 from bitlathe.analysis.linear_program import Linear, LinearProgram, weighted
 from bitlathe.analysis.nest import Access, Nest
+from bitlathe.ir.expr import ceil_div
 from bitlathe.targets.target import Target
 
 _MOST_OPTIONS: Final = 100  # For one tile, over all its loops.
@@ -66,7 +67,7 @@ class _Tile:
         return weighted((math.log(side), x) for side, x in self.picks(loop).items())
 
     def log_count(self, loop: int) -> Linear:
-        return weighted((math.log(-(-self.nest.extents[loop] // side)), x) for side, x in self.picks(loop).items())
+        return weighted((math.log(ceil_div(self.nest.extents[loop], side)), x) for side, x in self.picks(loop).items())
 
     def log_footprint(self, access: Access) -> Linear:
         return weighted((math.log(footprint(access, o)), x) for choice in self.choices for o, x in choice.items())
