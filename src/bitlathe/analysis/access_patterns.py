@@ -35,7 +35,7 @@ from bitlathe.ir.walk import loads, rewrite, variables, walk
 Sizes: TypeAlias = Mapping[str, int]  # Symbolic sizes, by name.
 
 _NOMINAL_SIZE: Final = 256
-# About as many as their approximations take, counting those in f64 twice.
+# The vector operations that each function's approximation takes, roughly. Those in f64 count twice.
 _OPERATIONS: Final = {
     **dict.fromkeys((MathOp.EXP, MathOp.FLUSHED_EXP, MathOp.EXP2, MathOp.EXPM1, MathOp.ERF), 16),
     **dict.fromkeys((MathOp.LOG, MathOp.LOG1P, MathOp.ATAN2, MathOp.TANH), 25),
@@ -57,14 +57,14 @@ def at_sizes(extent: Expr, sizes: Sizes) -> int:
 
 
 def nominal(extent: Expr) -> int:
-    """For a choice that must be made before the symbolic sizes are known."""
+    """An extent at typical symbolic sizes, for a choice that must be made before the real ones are known."""
     if isinstance(extent, Const):
         return static(extent)
     return at_sizes(extent, {var.name: _NOMINAL_SIZE for var in variables(extent)})
 
 
 def array_name(buffer: Buffer) -> str:
-    """Distinct, as buffers' own names are not."""
+    """A name for a buffer in a nest. It is unique, which the buffer's own name is not."""
     return f"{buffer.name}#{id(buffer)}"
 
 
@@ -94,7 +94,7 @@ def needed_once(accesses: Iterable[Access]) -> tuple[Access, ...]:
 
 
 def gathers(*roots: Node) -> int:
-    """The accesses whose lanes are neither contiguous nor all the same."""
+    """The number of loads whose lanes are neither contiguous nor all the same."""
     return sum(map(_is_scattered, loads(*roots)))
 
 
@@ -105,7 +105,7 @@ def _is_scattered(access: Load) -> bool:
 
 
 def step(access: Load, var: Var) -> int | None:
-    """How many elements it moves with each step of a loop, if that is constant. Symbolic sizes are taken as nominal."""
+    """An access's stride along a loop, in elements, if it is constant. Symbolic sizes are taken as nominal."""
     terms = _nominal_terms(access)
     return None if any(term is not var and var in variables(term) for term in terms) else terms.get(var, 0)
 
@@ -117,7 +117,7 @@ def _nominal_terms(access: Load) -> Mapping[Expr, int]:
 
 
 def operations(*roots: Node) -> int:
-    """Of the vector units, for one evaluation. Index arithmetic is left out."""
+    """The vector operations of one evaluation. Index arithmetic is left out."""
     nodes = [n for n in walk(*roots) if isinstance(n, Binary | Cast | Lookup | Math | Select) and n.dtype.scalar != i64]
     return sum(_OPERATIONS.get(node.op, 1) if isinstance(node, Math) else 1 for node in nodes)
 

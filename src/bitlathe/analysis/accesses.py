@@ -48,7 +48,7 @@ class Scope:
         return replace(self, conditions=(*self.conditions, condition))
 
     def example(self, condition: Expr) -> Example | None:
-        """A point in it where a condition holds in some lane. None proves that there is no such point."""
+        """A point in the scope where a condition holds in some lane. None proves that there is no such point."""
         visit = Visit(self, self.variables)
         return example(*visit.facts, *visit.seen(condition))
 
@@ -65,7 +65,7 @@ class Visit:
         self.facts = [seen for fact in facts for seen in self.seen(fact)]
 
     def seen(self, *exprs: Expr) -> tuple[Expr, ...]:
-        """As one lane has them, at one moment. What is loaded is unknown, and may differ at any other moment."""
+        """The expressions as one lane has them at one moment. A load is unknown, and may differ at any other."""
         done: dict[Expr, Expr] = {}
 
         def visit(expr: Expr) -> Expr:
@@ -112,7 +112,7 @@ class Access:
 
 
 def statements(block: Block, scope: Scope, time: Time = ()) -> Iterator[tuple[Stmt, Scope, Time]]:
-    """Parents first."""
+    """Every statement under a block, with its scope and its time. Parents come first."""
     for position, stmt in enumerate(block):
         now = (*time, position)
         yield stmt, scope, now
@@ -131,7 +131,7 @@ def accesses(block: Block, scope: Scope, time: Time = ()) -> list[Access]:
 
 
 def own_accesses(stmt: Stmt, scope: Scope, time: Time = ()) -> Iterator[Access]:
-    """Not those of the statements inside it. A load comes after those that it depends on."""
+    """A statement's accesses, without those of its body. A load comes after those that it depends on."""
     read: tuple[Expr, ...] = ()
     when: Time = (*time, -1)
     match stmt:

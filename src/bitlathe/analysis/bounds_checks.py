@@ -43,7 +43,7 @@ def is_inside(place: Load, scope: Scope) -> bool:
 
 
 def only_if(condition: Expr, tree: Tree, scope: Scope, among: Callable[[Load], bool] = lambda load: True) -> Tree:
-    """With a mask on each load that could be out of bounds where the condition does not hold."""
+    """The tree with `condition` as a mask on each load that could be out of bounds where that does not hold."""
     regardless = loads(condition)
 
     def masked(expr: Expr) -> Expr:
@@ -67,7 +67,7 @@ def refuse_strays(block: Block) -> None:
 
 
 def guarded(tree: Tree, found: Sequence[Access], outer: Scope) -> tuple[Tree, list[tuple[Check, Expr]]]:
-    """With masks on those of its accesses that are not proved. For each, an i32 that is positive if it strays."""
+    """Mask the accesses that are not proved in bounds. Each gets a check, and an i32 that is positive if it strays."""
     checks: list[tuple[Check, Expr]] = []
     changes: list[dict[Load, Load]] = []
 
@@ -84,7 +84,7 @@ def guarded(tree: Tree, found: Sequence[Access], outer: Scope) -> tuple[Tree, li
 
 
 def with_checks(block: Block, scope: Scope, checks: list[Check]) -> Block:
-    """Each statement that may stray follows a test of whether it does. Those are added to `checks`."""
+    """Put a test before each statement that may go out of bounds, and add it to `checks`. Prints are dropped."""
     result: list[Stmt] = []
     for stmt in block:
         if isinstance(stmt, Print):
@@ -134,5 +134,5 @@ def with_mask(place: Load, mask: Expr) -> Load:
 
 
 def _padded(vector: Expr) -> Expr:
-    """To a power of two of lanes, by repeating its last."""
+    """A vector padded to a power of two of lanes, by repeating its last."""
     return pick(vector, (min(lane, vector.lanes - 1) for lane in range(1 << (vector.lanes - 1).bit_length())))

@@ -40,13 +40,13 @@ class Conflict:
 
 
 def shared_accesses(block: Block, scope: Scope, time: Time = ()) -> list[Access]:
-    """Those to what outlives the block. What it allocates is new each time that it runs."""
+    """A block's accesses to buffers that outlive it. What it allocates is new each time that it runs."""
     private = allocated(*block)
     return [access for access in accesses(block, scope, time) if access.place.buffer not in private]
 
 
 def reductions_commute(a: Access, b: Access) -> bool:
-    """They do over the reals. A sum of floats may round differently."""
+    """Whether both are updates by one operator. Those commute over the reals, though floats may round differently."""
     return a.combine is not None and a.combine is b.combine
 
 
@@ -57,7 +57,7 @@ def hazards(earlier: Sequence[Access], later: Sequence[Access]) -> Iterator[Pair
 
 
 def meeting(pair: Pair, outer: Scope, when: Callable[[Time, Time], Expr]) -> Conflict | None:
-    """If the two touch one element, at times of which `when` holds, within one pass through the `outer` scope."""
+    """A conflict if the pair can touch one element at times of which `when` holds, in one pass through `outer`."""
     visits = [Visit(access.scope, outer.variables) for access in pair]
     (a_mask, *a), (b_mask, *b) = (v.seen(x.mask, *x.place.indices) for v, x in zip(visits, pair, strict=True))
     times = (
@@ -92,7 +92,7 @@ def reversal(
 
 
 def races(loop: For, outer: Scope, buffers: Collection[Buffer] | None = None) -> Iterator[Conflict]:
-    """Between its iterations, in some buffers or in all."""
+    """The conflicts between a loop's iterations, in some buffers or in all."""
     found = shared_accesses(loop.body, outer.over(loop.var, loop.extent), (loop.var,))
     found = [access for access in found if buffers is None or access.place.buffer in buffers]
     found = [*{(access.place, access.scope, access.is_write, access.is_atomic): access for access in found}.values()]
@@ -120,7 +120,7 @@ def may_repeat(
 
 
 def _are_apart(pair: Pair, var: Var) -> bool:
-    """At a glance, for different values of the variable."""
+    """Whether both have `var` itself as one subscript, so that different iterations never meet. It spares isl."""
     return any(a is b is var for a, b in zip(pair[0].place.indices, pair[1].place.indices, strict=True))
 
 

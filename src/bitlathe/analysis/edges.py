@@ -23,7 +23,8 @@ def slack(
 ) -> tuple[int, Expr] | None:
     """`weight` and `rest`. If `weight * along + rest >= 0`, the edge holds in all lanes, whatever the inner variables.
 
-    Unless `everywhere`, that is false only where the edge holds for none of them. None if there is no such form.
+    With `everywhere` false it is a necessary condition instead: where it fails, the edge holds in no lane and for no
+    inner variables. None if there is no such form.
     """
     room, moving = _slack(edge), {*inner, along}
     weight, rest = 0, Sum({}, room.constant)
@@ -40,7 +41,7 @@ def slack(
 
 
 def is_exact(edge: Binary, inner: Collection[Var], along: Var | None = None) -> bool:
-    """Whether the lanes and the inner variables make no difference to it."""
+    """Whether the lanes and the inner variables make no difference to an edge's slack."""
     return slack(edge, inner, along) == slack(edge, inner, along, everywhere=False)
 
 

@@ -25,7 +25,7 @@ _SHRINKING: Final = np.linspace(1, 0, 33)  # The powers of a tile's sides that a
 
 @dataclass(frozen=True, slots=True)
 class Solution:
-    """Each array has a row for each memory that was solved for."""
+    """Each field has a row for each memory that was solved for."""
 
     sides: np.ndarray  # By loop, of the box around the best tile. They are not whole numbers.
     exponents: np.ndarray  # The accesses', then the boxes'. They meet the inequalities, however early the solver stops.
@@ -35,7 +35,7 @@ class Solution:
 def solve_hbl(
     nest: Nest, system: Inequalities, bits: ArrayLike, limits: ArrayLike | None = None, gap: float = 0.1
 ) -> Solution:
-    """For memories of so many `bits`. `limits` has the longest sides allowed in each, by default the nest's extents.
+    """Solve for memories of so many `bits`. `limits` has the longest sides in each, by default the nest's extents.
 
     The method is primal-dual interior-point, on the dual. It stops once `log(iterations)` is within about `gap`.
     """

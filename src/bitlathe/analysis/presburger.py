@@ -22,7 +22,7 @@ _ARITHMETIC: Final = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.MIN: "min"
 
 @node
 class Unknown(Var):
-    """Stands for data."""
+    """A value that is known only at run time, such as a loaded one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Example:
 
 
 def example(*conditions: Expr) -> Example | None:
-    """Values for which all of them hold. None proves that there are none."""
+    """Values for which all the conditions hold. None proves that there are none."""
     conditions = simplify(conditions)
     if any(isinstance(condition, Const) and not condition.value for condition in conditions):
         return None
@@ -48,7 +48,7 @@ def example(*conditions: Expr) -> Example | None:
 
 
 def _exact_form(expr: Expr) -> Expr | None:
-    """It, or an equal, if isl can take its outermost operation."""
+    """The expression or an equal one, if isl can take its outermost operation."""
     if isinstance(expr, Const):
         return expr
     if expr.dtype not in (i64, boolean):
@@ -84,7 +84,7 @@ def _is_narrow(expr: Expr) -> bool:
 
 
 def _widened(expr: Binary) -> Expr:
-    """Of an operation that cannot wrap."""
+    """The same operation in i64. It must be one that cannot wrap."""
     return Binary(expr.op, *(lift(int(x.value)) if isinstance(x, Const) else x.cast(i64) for x in (expr.a, expr.b)))
 
 

@@ -136,7 +136,7 @@ def converse(chat: Chat, attached: str) -> None:
 
 
 def _turns(read: Callable[[str], str]) -> Iterator[str]:
-    """Each is a line that is not blank, or all that stands between triple quotes."""
+    """A turn is a line that is not blank, or all that stands between triple quotes."""
     with suppress(EOFError):
         while True:
             if (turn := read("> ")).startswith(_QUOTES):
@@ -157,7 +157,7 @@ def _piped(prompt: str) -> str:
 
 def _prepare_terminal() -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer refuses those, in plain words.
+        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer then refuses bad bytes, in plain words.
     with suppress(ImportError):
         import readline  # noqa: F401  # Gives `input` its editing keys, and a history that stays in memory.
     print(_HELP, file=sys.stderr)

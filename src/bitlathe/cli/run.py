@@ -136,7 +136,7 @@ def _piped_text(context: int, status: Status) -> str:
 
 
 def _bounded_text(file: BinaryIO, name: str, context: int) -> str:
-    """Empty if it is blank."""
+    """A file's text, unless it is too long for the context. A blank one gives an empty string."""
     most = context * _MOST_BYTES_PER_TOKEN
     if len(raw := file.read(most + 1)) > most:
         raise ContextError(f"{name} has over {most} bytes, but the model's context holds {context} tokens. Shorten it.")

@@ -30,7 +30,7 @@ class Status:
         self._latest = activity, done, total
 
     def _time_left(self) -> str:
-        """At the rate so far. It is shown once that is steady."""
+        """The time left at the rate so far, or an empty string until that rate is steady."""
         (_, done, total), (own_total, first, started) = self._latest, self._start
         elapsed = time.monotonic() - started
         if total != own_total or done <= first or elapsed < _STEADY_SECONDS:

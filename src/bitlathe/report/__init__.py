@@ -1,1 +1,1 @@
-"""`explain`: what the compiler chose, and how near that is to the least data movement."""
+"""Reports: `explain`, which sets the compiler's choices beside the least data movement, and the scores of `eval`."""

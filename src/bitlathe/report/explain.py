@@ -39,7 +39,7 @@ from bitlathe.targets.target import Level, Target
 
 
 class Explanation:
-    """It prints as a report."""
+    """What `explain` returns. It prints as a report."""
 
     def __init__(self, findings: Findings, target: Target, groups: list[Group]) -> None:
         self._findings, self._target, self._groups = findings, target, groups

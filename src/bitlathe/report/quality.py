@@ -29,7 +29,7 @@ def table(scores: Sequence[Score]) -> str:
 
 
 def check_plot(path: Path) -> None:
-    """Before the minutes that scoring takes."""
+    """Refuse a plot that cannot be written, before the minutes that scoring takes."""
     if path.suffix.lower() not in _PLOT_KINDS:
         raise BitlatheError(f"cannot plot to {path}. Give it one of the endings {', '.join(_PLOT_KINDS)}.")
     try:
@@ -82,5 +82,5 @@ def _cells(score: Score) -> tuple[str, ...]:
 
 
 def _plain(text: str) -> str:
-    """A dollar would start mathematics."""
+    """Escape dollars, which start mathematics in matplotlib."""
     return text.replace("$", r"\$")

@@ -43,7 +43,7 @@ def machine_line(target: Target) -> str:
 
 
 def facts(kernel: KernelFindings) -> dict[str, str]:
-    """All but its traffic, by label."""
+    """A kernel's findings other than its traffic, by label."""
     seconds = kernel.predicted_seconds
     labelled = {
         "loops": sides(kernel.loops),

@@ -53,7 +53,7 @@ def call_each(function: str, *columns: Iterable[Any]) -> None:
 
 @cache
 def entry_point(function: str) -> Any:
-    """Every argument of these is passed as a word, on each machine that CUDA runs on."""
+    """A function of `_DIRECT` for ctypes. Each argument is passed as a word, on every machine that CUDA runs on."""
     address, _ = call("cuGetProcAddress", function.encode(), _LEAST_VERSION, 0)
     return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * _DIRECT[function])(int(address))
 

@@ -30,11 +30,11 @@ class InstructionOperand:
         return self.layout.extent(Axis.STEP)
 
     def arranged(self, vectors: Sequence[Expr], layout: Layout) -> Expr:
-        """From the same matrix in another layout."""
+        """This operand, from vectors that hold the same matrix in another layout."""
         return pick(vectors, layout.offset(self.layout.contents()))
 
     def rows(self, value: Expr) -> Expr:
-        """In row-major order."""
+        """The operand's elements in row-major order."""
         return pick(value, self.layout.offset(spatial(*self.layout.shape).contents()))
 
 
@@ -43,9 +43,8 @@ class TileUnit:
     """Two-dimensional registers, named by their numbers. They trade data only with memory, a vector to a row."""
 
     side: int  # There are `side` for activations, as many for weights, and `side` squared for sums.
-    configure: Callable[[Sequence[InstructionOperand]], Intrinsic] = field(
-        repr=False
-    )  # Given what each register will hold.
+    # It is given what each register will hold.
+    configure: Callable[[Sequence[InstructionOperand]], Intrinsic] = field(repr=False)
     release: Intrinsic
     zero: Intrinsic
     load: Intrinsic  # It and `store` take a register, an address and the bytes between rows.

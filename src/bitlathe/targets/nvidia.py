@@ -60,13 +60,13 @@ class WarpInstruction(Instruction):
 
     @cached_property
     def activation_bytes(self) -> float:
-        """For each one in shared memory, with its share of the scales."""
+        """The bytes of an activation in shared memory, with its share of the scales."""
         return self.inputs.bits / 8 + (1 / self.scales.group if self.scales else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
-    """Its name is LLVM's, with "emulate:" before it if it is emulated.
+    """An NVIDIA GPU. Its name is LLVM's, with "emulate:" before it if it is emulated.
 
     Its multiply-add takes a *strip* of a weight's rows by a *run* of columns, of which each thread holds a block.
     Weights are packed and decoded in that layout for every instruction, so all must arrange their threads alike.
@@ -179,7 +179,7 @@ def _tensor_cores(half_rate: int, has_fp8: bool) -> tuple[WarpInstruction, ...]:
 
 
 def _block_scaled(half_rate: int) -> Iterator[WarpInstruction]:
-    """For MXFP8, MXFP4 and NVFP4."""
+    """The block-scaled `mma` instructions, for MXFP8, MXFP4 and NVFP4."""
     for kind, name, inputs, group, scale_name, scale in [
         ("mxf8f6f4", "e4m3", Float(4, 3), 32, "ue8m0", E8M0),
         ("mxf8f6f4", "e5m2", Float(5, 2), 32, "ue8m0", E8M0),
@@ -224,7 +224,7 @@ GPUS: Final = {
 
 
 def architectures_for(capability: tuple[int, int]) -> list[str]:
-    """Those whose code a card can run, the best first. The "a" in a name ties it to one generation."""
+    """The architectures whose code a card can run, the best first. The "a" in a name ties it to one generation."""
     return [
         name
         for name, gpu in reversed(GPUS.items())

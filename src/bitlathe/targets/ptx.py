@@ -25,9 +25,10 @@ def inline(
     changes_memory: bool = False,
     is_pure: bool = False,
 ) -> Intrinsic:
-    """In `text`, #0 is the first operand and #out the result. A vector is a list of registers, unless `by_lane`.
+    """Inline PTX as an intrinsic. In `text`, #0 is the first operand and #out the result.
 
-    If it `updates` its first operand, that is its result.
+    A vector is a list of registers, unless `by_lane` repeats the text for each lane. If it `updates`
+    its first operand, that is its result.
     """
     numbers, result = count(), operands[0] if updates else result
     names = {"out": [f"${next(numbers)}" for _ in range(result.lanes if result else 0)]}
@@ -52,7 +53,7 @@ def _letter(dtype: DType) -> str:
 
 
 def _spelling(callee: str, operands: Sequence[DType], result: DType | None) -> str:
-    """Inline assembly takes and gives scalars."""
+    """LLVM that calls inline assembly, which takes and gives scalars, on vectors."""
     lines, arguments = list[str](), list[str]()
     for n, dtype in enumerate(operands):
         scalars = [f"{{out}}.{n}.{lane}" for lane in range(dtype.lanes)] if dtype.lanes > 1 else []
@@ -98,12 +99,12 @@ def to_tf32(x: Expr) -> Expr:
 
 
 def quick_exp(x: Expr) -> Expr:
-    """On the special-function unit. It is exact enough for a result that is rounded to 16 bits."""
+    """`exp` on the special-function unit. It is exact enough for a result that is rounded to 16 bits."""
     return _ptx("ex2.approx.ftz.f32 #out, #0;", x.dtype, result=x.dtype, by_lane=True)(x * math.log2(math.e))
 
 
 def quick_tanh(x: Expr) -> Expr:
-    """On the special-function unit, to 11 bits."""
+    """`tanh` on the special-function unit, to 11 bits."""
     return _ptx("tanh.approx.f32 #out, #0;", x.dtype, result=x.dtype, by_lane=True)(x)
 
 
@@ -113,7 +114,7 @@ def greater_number(a: Expr, b: Expr) -> Expr:
 
 
 def exchange(x: Expr, distance: int) -> Expr:
-    """The value of the thread whose number differs in these bits."""
+    """The value of the thread whose number differs from this one's in the bits of `distance`."""
     return _ptx(f"shfl.sync.bfly.b32 #out, #0, {distance}, 31, -1;", x.dtype, result=x.dtype, by_lane=True)(x)
 
 
@@ -135,7 +136,7 @@ def uniform(x: Expr) -> Expr:
 
 
 def barrier(threads: int) -> Expr:
-    """For the first so many threads of a block."""
+    """A barrier for the first so many threads of a block."""
     return _ptx(f"bar.sync 1, {threads};", changes_memory=True)()
 
 
@@ -152,7 +153,7 @@ def device_fence() -> Expr:
 
 
 def wait_for_previous_kernel() -> Expr:
-    """Until the kernel ahead of this one has ended, and all that it wrote can be read."""
+    """Wait until the kernel ahead of this one has ended, and all that it wrote can be read."""
     return _ptx("griddepcontrol.wait;", changes_memory=True)()
 
 
@@ -162,14 +163,14 @@ def release_next_kernel() -> Expr:
 
 
 def take_ticket(counter: Load) -> Expr:
-    """What it held before one was added."""
+    """Add one to a counter atomically, and give what it held before."""
     return _ptx("atom.acq_rel.gpu.global.add.u32 #out, [#0], 1;", i64, result=i32, changes_memory=True)(
         Address(counter)
     )
 
 
 def copy_16_bytes(destination: Load, source: Load, exists: Expr | None = None) -> Expr:
-    """A source that does not exist gives zeros."""
+    """`cp.async` from global to shared memory. Unless the source `exists`, it gives zeros."""
     if exists is None:
         return _ptx("cp.async.cg.shared.global [#0], [#1], 16;", u32, i64)(_shared(destination), Address(source))
     copy = _ptx("cp.async.cg.shared.global [#0], [#1], 16, #2;", u32, i64, u32)
@@ -177,7 +178,7 @@ def copy_16_bytes(destination: Load, source: Load, exists: Expr | None = None) -
 
 
 def copy_few_bytes(destination: Load, source: Load, nbytes: int) -> Expr:
-    """4, 8 or 16 of them. The first cache keeps the rest of their sector for the next copy."""
+    """`cp.async` of 4, 8 or 16 bytes. The first cache keeps the rest of their sector for the next copy."""
     return _ptx(f"cp.async.ca.shared.global [#0], [#1], {nbytes};", u32, i64)(_shared(destination), Address(source))
 
 
@@ -190,7 +191,7 @@ def wait_for_copies(pending: int) -> Expr:
 
 
 def load_matrices(row: Load, matrices: int, transposed: bool = False) -> Expr:
-    """Each is 8 rows of 16 bytes, and each thread names one row."""
+    """`ldmatrix`. Each matrix is 8 rows of 16 bytes, and each thread names one row."""
     text = f"ldmatrix.sync.aligned.m8n8.x{matrices}{'.trans' * transposed}.shared.b16 {{#out}}, [#0];"
     return _ptx(text, u32, result=u32.vector(matrices))(_shared(row))
 
@@ -223,7 +224,7 @@ def arrive(barrier: Load, expected_bytes: int = 0) -> Expr:
 
 
 def wait_for_phase(barrier: Load, parity: Expr) -> Expr:
-    """Until the phase of that parity has ended. The braces keep the label to this one copy."""
+    """Wait until the mbarrier's phase of that parity has ended. The braces keep the label to this one copy."""
     text = "{ .reg .pred ready; WAIT: mbarrier.try_wait.parity.shared::cta.b64 ready, [#0], #1; @!ready bra WAIT; }"
     return _ptx(text, u32, u32, changes_memory=True)(_shared(barrier), parity.cast(u32))
 
@@ -244,7 +245,7 @@ def keep_registers(count: int, is_more: bool) -> Expr:
 
 
 def pinned(x: Expr) -> Expr:
-    """Computed before this point, and read only after it. LLVM does not know when `wgmma` uses its registers."""
+    """`x`, computed before this point and read only after it. LLVM does not know when `wgmma` uses its registers."""
     return _ptx("", x.dtype, updates=True)(x)
 
 
@@ -253,9 +254,10 @@ def begin_products() -> Expr:
 
 
 def describe_tile(first: Load, skipped_bytes: Expr, swizzle_bytes: int, slab_bytes: int = 0) -> Expr:
-    """A tile with rows of one swizzle's width, whose groups of 8 rows follow each other, from so many bytes on.
+    """The `wgmma` descriptor of a tile that starts `skipped_bytes` after `first`.
 
-    A transposed tile may be wider than that, in slabs that lie `slab_bytes` apart.
+    Its rows have one swizzle's width, and its groups of 8 rows follow each other. A transposed tile may be wider,
+    in slabs that lie `slab_bytes` apart.
     """
     start = (_shared(first) >> 4 & 0x3FFF) + (skipped_bytes // 16).cast(u32)
     strides = 8 * swizzle_bytes >> 4 << 32 | slab_bytes >> 4 << 16

@@ -19,7 +19,7 @@ def _pinned(vector: str) -> str:
 
 
 def _fma(lanes: int) -> Instruction:
-    """Pinned in order. In a convolution, LLVM's scheduler would otherwise hoist a whole trip's loads, and spill."""
+    """An fma pinned in order. In a convolution, LLVM would otherwise hoist a whole trip's loads, and spill."""
     plain = lanewise_multiply_add(lanes)
     return replace(plain, assembly=plain.llvm.replace("{out}", "{out}.sum") + "\n" + _pinned(f"<{lanes} x float>"))
 

@@ -162,7 +162,7 @@ class _Model:
                 self.program.at_most(chosen - fitting, 0)
 
     def log_visits(self, index: int, access: Access) -> Linear:
-        """Of the elements that cross between a level and its units, in all copies of it together."""
+        """The logarithm of the elements that cross between a level and its units, in all copies of it together."""
         shared, enclosing = self.shared[index], self.own[index + 1]
         total = shared.log_tiled_footprint(access)
         for loop in (loop for loop in self.loops if loop not in access.loops):

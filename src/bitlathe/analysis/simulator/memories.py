@@ -17,7 +17,7 @@ class Traffic:
 
 
 def through_scratchpad(trace: Trace) -> Traffic:
-    """It holds just what the current tile touches, and loads what the tile before did not."""
+    """A scratchpad holds just what the current tile touches, and loads what the tile before did not."""
     moved, held = 0.0, np.zeros(trace.tiles[-1] + 1)
     for references in _by_array(trace):
         distinct, elements = np.unique(np.concatenate([*map(trace.elements, references)]), return_inverse=True)
@@ -55,7 +55,7 @@ class LruCache:
         self.misses = self.stores = 0
 
     def touch(self, accesses: Iterable[tuple[int, bool]]) -> None:
-        """Each is a line, and whether it is written. A store is counted when its line becomes dirty."""
+        """An access is a line, and whether it is written. A store is counted when its line becomes dirty."""
         for line, writes in accesses:
             lines = self.sets[line % len(self.sets)]
             dirty = lines.pop(line, None)
