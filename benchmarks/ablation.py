@@ -82,7 +82,7 @@ def without_derived_layouts() -> None:
 
     _replace(weights, "pack", pack)
     _replace(Decoder, "_codes", lambda self, *place: codes(replace(self, planes=row_by_row(self)), *place))
-    _replace(Decoder, "_reader", property(lambda self: Reader.of(self.packing, iter(row_by_row(self)))))
+    _replace(Decoder, "reader", property(lambda self: Reader.of(self.packing, iter(row_by_row(self)))))
     # The solver is told of the dearer decoder, so that it can convert a panel once.
     _replace(Recipe, "operations", lambda self, instruction: operations(self, instruction) + instruction.rows)
 

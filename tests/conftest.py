@@ -1,3 +1,4 @@
+import atexit
 import gc
 import inspect
 import os
@@ -59,10 +60,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # With PyTorch loaded, each full collection would walk a million objects.
+    atexit.register(gc.unfreeze)  # Or Triton would report, at exit, all that was frozen as leaked.
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # Or Triton would report, at exit, all that was frozen as leaked.
+def pytest_runtest_logfinish():
+    """What outlives a test mostly outlives the run, so later collections need not walk it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=TARGET_CASES)

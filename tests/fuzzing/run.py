@@ -11,6 +11,7 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing import Pipe
 
+from bitlathe.emulator.faults import EmulationError
 from bitlathe.errors import BitlatheError
 from bitlathe.formats.elements import bfloat16
 from tests.fuzzing.check import check
@@ -37,7 +38,7 @@ def outcome_of(seed):
     try:
         kind, detail = "passed" if check(generate(seed)) else "passed loosely", ""
     except BitlatheError as error:
-        kind, detail = "refused", str(error)
+        kind, detail = "failed" if isinstance(error, EmulationError) else "refused", str(error)
     except Exception:
         kind, detail = "failed", traceback.format_exc(limit=-4)
     return Outcome(seed, kind, detail, time.process_time() - start)

@@ -95,3 +95,12 @@ def test_explain_names_the_dot_instruction(dtype, instruction):
     assert instruction in str(
         bl.explain(lambda a, b: a @ b.T, example_inputs=[x, x.clone()], options={"target": "znver5"})
     )
+
+
+@torch.no_grad()
+def test_a_layer_that_saw_only_zeros_keeps_float_inputs():
+    floats, x = nn.Linear(32, 8), torch.randn(4, 32)
+    with pytest.raises(bl.BitlatheError, match="a list of examples"):
+        bitlathe.torch.quantize(copy.deepcopy(floats), "int8", calibrate=5)
+    layer = bitlathe.torch.quantize(copy.deepcopy(floats), "int8", calibrate=[0 * x])
+    torch.testing.assert_close(layer(x), floats(x), atol=0.02, rtol=0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import bitlathe as bl
@@ -103,6 +104,9 @@ def test_a_gradient_is_never_dropped(name):
 def test_a_call_is_not_traced_as_a_constant():
     with pytest.raises(bl.BitlatheError, match="would record square as a constant"):
         torch.jit.trace(lambda x: square(x) + x, MATRIX)
+    square(MATRIX)
+    with pytest.raises(bl.BitlatheError, match="make_fx would record square as a constant"):
+        make_fx(lambda x: square(x) + x)(MATRIX)
 
 
 def test_a_captured_parameter_is_an_input_too():

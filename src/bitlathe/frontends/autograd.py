@@ -41,10 +41,13 @@ class _Call:
         self.name, self.sources = name, list[torch.Tensor]()
 
     def read(self, values: Iterable[Any]) -> None:
-        """Forward mode and TorchScript's tracer are refused at once, since neither has a later pass."""
+        """Forward mode and tracers are refused at once, since they have no later pass."""
         for tensor in _tensors(values):
-            if torch.jit.is_tracing():
-                raise BitlatheError(f"torch.jit.trace would record {self.name} as a constant. Use torch.compile.")
+            if (is_scripted := torch.jit.is_tracing()) or torch._C._get_dispatch_mode(
+                torch._C._TorchDispatchModeKey.PROXY
+            ):
+                tracer = "torch.jit.trace" if is_scripted else "make_fx"
+                raise BitlatheError(f"{tracer} would record {self.name} as a constant. Use torch.compile.")
             if forward_ad.unpack_dual(tensor).tangent is not None:
                 raise BitlatheError(f"{self.name} has no forward-mode derivative, but reads a dual tensor. Detach it.")
             if tensor.requires_grad and torch.is_grad_enabled():

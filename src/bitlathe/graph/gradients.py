@@ -102,6 +102,8 @@ def _through(g: Graph, definition: Compute, slopes: Buffer, active: set[Buffer])
     (loops, op, term), seed = _parts(definition), slopes[definition.axes]
     weight: Expr = seed
     conditions = []
+    if op not in (Op.ADD, Op.MAX, Op.MIN, Op.NAN_MAX, Op.NAN_MIN):
+        raise NoGradient(f"a reduction by {op.value} has none")
     if op is not Op.ADD:  # The terms that equal the extreme share its gradient.
         conditions.append(is_extreme := term.equals(definition.place))
         inner = {var: extent for var, extent in loops.items() if var not in definition.axes}

@@ -51,7 +51,7 @@ class Repeats:
         if self._reads_arrays or is_tracing() or is_writing() or wants_interpreter():
             return None
         arrays, weights, constants = dict[int | str, Any](), [], dict[str, Any]({"": self._function, "target": target})
-        for place, value in (*enumerate(args), *kwargs.items()):
+        for place, value in dict[int | str, Any]([*enumerate(args), *kwargs.items()]).items():
             if library_of(value):
                 arrays[place] = value
             elif type(value) is Weight:

@@ -222,7 +222,7 @@ def _blocks(values: Array, format: Format, importance: Array | None) -> Iterator
 
 
 def _divisors(scales: Array) -> Array:
-    return scales + (scales == 0)
+    return np.asarray(scales + (scales == 0))
 
 
 def _narrow(values: Array, element: Float, subject: str) -> Array:

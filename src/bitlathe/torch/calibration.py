@@ -46,9 +46,10 @@ class Inputs:
 
 
 def measure(model: nn.Module, examples: Iterable[Any], layers: Mapping[Any, Sequence[Any]]) -> dict[Any, Inputs]:
-    """Run the model twice on the examples, in eval mode. Only the groups of `layers` that it calls have results."""
-    calls, found = [arguments_of(example) for example in examples], dict[Any, Inputs]()
-    if not calls or torch.is_tensor(examples):
+    """Run the model twice on the examples, in eval mode. A group of `layers` that gets only zeros has no result."""
+    is_list = isinstance(examples, Iterable) and not torch.is_tensor(examples)
+    calls, found = [*map(arguments_of, examples if is_list else ())], dict[Any, Inputs]()
+    if not calls:
         raise BitlatheError(
             "calibrate needs a list of examples. Each is the model's input, or a tuple or a dict of them."
         )
@@ -80,4 +81,4 @@ def measure(model: nn.Module, examples: Iterable[Any], layers: Mapping[Any, Sequ
                     ending.enter_context(layer.register_forward_pre_hook(hook(key, observe), with_kwargs=True))
             for args, kwargs in calls:
                 model(*args, **kwargs)
-    return found
+    return {key: own for key, own in found.items() if own.low < own.high}

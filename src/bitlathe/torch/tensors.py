@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from bitlathe.formats.codec import Array
+from bitlathe.frontends.dlpack import GPU_ALIGNMENT
 from bitlathe.ir.expr import Buffer, Expr
 from bitlathe.runtime.device import DeviceArray
 from bitlathe.runtime.sizes import evaluate
 from bitlathe.torch.values import DTYPES, Symbols
 
-_GPU_ALIGNMENT: Final = 16  # Of its widest load.
 _HUGE_FROM: Final = 4 << 20
 _libc: Final = ctypes.CDLL(None)
 
@@ -46,7 +46,7 @@ class Form:
             raise Unreadable
         if not (address := tensor.data_ptr()) and tensor.numel():
             raise Unreadable
-        is_aligned = not address % (_GPU_ALIGNMENT if tensor.is_cuda else self.dtype.itemsize)
+        is_aligned = not address % (GPU_ALIGNMENT if tensor.is_cuda else self.dtype.itemsize)
         if is_aligned and (tensor.stride() == self.strides or self._has_its_places(tensor)):
             return tensor
         if torch._debug_has_internal_overlap(copy := self.new()) == 1:

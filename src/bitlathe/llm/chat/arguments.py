@@ -105,7 +105,7 @@ class Keyed(Json):
         """Properties come in order. `first` matches those from `key` on, and `later` the same after a separator."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         is_plain = (
-            isinstance(properties, Mapping) and isinstance(required, list) and all(k in properties for k in required)
+            isinstance(properties, Mapping) and isinstance(required, list) and all(k in [*properties] for k in required)
         )
         if not is_plain or schema.keys() - _OF_OBJECTS - _LABELS:
             raise BitlatheError("this model names each argument of a call. Give a tool's schema only its properties.")
