@@ -11,7 +11,8 @@ from bitlathe.frontends.expressions.statements import Statements
 from bitlathe.graph.graph import Graph
 from bitlathe.graph.ops import nn
 from bitlathe.ir.builder import array
-from bitlathe.ir.expr import Size
+from bitlathe.ir.compute import reduce
+from bitlathe.ir.expr import Op, Size, exp
 from bitlathe.ir.types import f32
 from bitlathe.targets.host import find_target
 from tests.support.arrays import normal
@@ -93,3 +94,22 @@ def test_the_command_decodes_as_on_the_cpu(llama):
     options = ["run", llama, "ab", "--raw", "--max-tokens", 3, "--weights", "int8", "--temperature", 0]
     on_gpu, on_cpu = bitlathe(*options, "--target", NEWEST), bitlathe(*options, "--activations", "f32")
     assert (on_gpu.returncode, on_gpu.stdout) == (0, on_cpu.stdout), on_gpu.stderr
+
+
+@torch.no_grad()
+def test_the_groups_of_a_packed_convolution_keep_their_own_filters():
+    layer, x = torch.nn.Conv1d(4, 8, 2, groups=4), torch.randn(2, 4, 16)
+    layer.weight.copy_(layer.weight.bfloat16())
+    options = {"weights": "bf16", "target": NEWEST, "fallback": False}
+    torch.testing.assert_close(torch.compile(layer, backend="bitlathe", options=options)(x), layer(x))
+
+
+def test_rows_of_no_elements_can_be_fused():
+    g, x = Graph(), array("x", f32, 6, 0)
+    powers = nn.elementwise(g, "powers", exp, x)
+    total = g.compute("total", (6,), lambda i: reduce(Op.ADD, 0, lambda j: powers[i, j]))
+    y = g.output(g.compute("y", (6, 4), lambda i, j: total[i] + reduce(Op.ADD, 0, lambda k: powers[i, k]) + 1))
+    compile_graph(g, "test", find_target(NEWEST)).program(
+        {x: np.empty((6, 0), "f"), y: (result := np.zeros((6, 4), "f"))}
+    )
+    assert (result == 1).all()

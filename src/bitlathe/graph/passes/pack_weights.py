@@ -1,5 +1,6 @@
 """Make each product's constant factor a weight, which is packed once for the template, and maybe quantised."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Final
@@ -52,11 +53,13 @@ def packing_kernel(source: Compute, decoder: Decoder) -> Compute:
     """What writes a weight of floats into its plane, a strip at a time. Rows past the last repeat it."""
     (plane,), packing = decoder.planes, decoder.packing
     (batch, row, *depth), (batches, rows, *extents) = source.axes, source.shape
-    strips, lanes = ceil_div(rows, packing.lanes), packing.lanes
+    # A GPU's strip may be higher than the interval between batches, and one must not write the next one's rows.
+    lanes = packing.lanes if batches is lift(1) else math.gcd(packing.lanes, packing.shape[0] // static(batches))
+    strips = ceil_div(rows, lanes)
     strip, lane = loop_variable("strip", strips), loop_variable("lane", lanes)
     n, k = substitute(source.place.indices, {row: strip * lanes + lane})
     value = substitute(source.value, {row: minimum(strip * lanes + lane, rows - 1)})
-    place = plane[n // lanes, k // packing.span, 0, packing.tile.layout.offset((n, k))]
+    place = plane[n // packing.lanes, k // packing.span, 0, packing.tile.layout.offset((n, k))]
     stored = value.cast(float_type(packing.format.element)).bitcast(plane.dtype)
     return Compute((batch, strip, *depth, lane), (batches, strips, *extents, lift(lanes)), place, stored)
 
