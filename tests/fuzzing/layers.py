@@ -120,6 +120,7 @@ def einsum(c, x):
         own = c.random.sample([*sizes], c.random.randint(1, min(len(sizes), 3)))
         own += own[: c.chance(0.05)]  # A diagonal.
         shape = [sizes[loop] for loop in own]
+        need(c.most(*shape) <= 2 * _MOST_TERMS)
         if len(own) == 2 and c.chance(0.2):
             factors.append(
                 Factor.plain(c.weight(tuple(shape), random_format(c.random), parse_format(str(x.dtype))), own)
