@@ -232,8 +232,9 @@ class Bounding(Machine):
         variables = {var: at[owners] if np.size(at) > 1 else at for var, at in self.variables.items()}
         variables[reduction.axis] = steps
         terms, errors = (lanes := type(self)(self.arrays, variables, len(owners))).bounded(reduction.body)
-        if any(load.buffer.name == "shares" for load in loads(reduction.body)):  # Attention skips what is masked out.
-            errors = errors + _unless(~(np.isnan(terms) & (lanes.value(reduction.body.children[0]) == 0)))
+        match reduction.body:
+            case e.Binary(Op.MUL, e.Load(Buffer("shares")) as share, _):  # Attention skips what is masked out.
+                errors = errors + _unless(~(np.isnan(terms) & (lanes.value(share) == 0)))
 
         def summed(x):
             return np.bincount(owners, x, self.count)
