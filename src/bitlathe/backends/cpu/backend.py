@@ -39,6 +39,7 @@ from bitlathe.graph.graph import Graph
 from bitlathe.graph.groups import Group, Grouped, RowBlock
 from bitlathe.graph.passes.pack_weights import Packer, laid_out, stored_type, with_converted
 from bitlathe.graph.plan import Plan
+from bitlathe.ir.affine import bounds
 from bitlathe.ir.compute import Compute, reductions_in
 from bitlathe.ir.expr import Buffer, Cast, Const, Expr, Intrinsic, Reduce, iota, static
 from bitlathe.ir.fingerprint import fingerprint
@@ -55,6 +56,7 @@ from bitlathe.schedule.reductions import suits_lanes
 from bitlathe.targets.cpu import Cpu
 
 _PATIENCE: Final = 10**11  # A native call cannot be interrupted. So many products take a fraction of a second.
+_SUM_IN_LANES: Final = 64  # A shorter one does not repay joining its lanes.
 _PAYBACK: Final = 12  # The arithmetic of a call takes at least so many times as long as reading its weights.
 
 
@@ -109,13 +111,23 @@ class CpuBackend(Backend):
         return share_tiles(graph, self.cpu)
 
     def prefers_loops(self, product: Match) -> bool:
-        """If only its batch walks memory in order, as a depthwise convolution's channels do when they are last."""
+        """Where the template would transpose a matrix that it reads only once.
+
+        That is so if only the batch walks memory in order, as a depthwise convolution's channels do when they are last.
+        It is also so for a matrix by a vector, if the sum does.
+        """
 
         def is_in_order(loops: Loops) -> bool:
             spread = (substitute((product.x, product.w), {var: iota(self.cpu.lanes)}) for var in loops.variables)
             return any(not gathers(*factors) for factors in spread)
 
-        return not product.columns.variables and is_in_order(product.batch) and not is_in_order(product.rows)
+        rows, columns, depth = product.rows, product.columns, product.depth
+        if not columns.variables and is_in_order(product.batch) and not is_in_order(rows):
+            return True
+        is_plain = not (product.runs or any(load.buffer.format for load in loads(product.x, product.w)))
+        is_long = len(depth.variables) == 1 and bounds(depth.size).high >= _SUM_IN_LANES
+        is_by_a_vector = not (rows.variables and columns.variables) and product.x.dtype.is_float
+        return is_by_a_vector and is_plain and is_long and is_in_order(depth)
 
     def should_split(self, reduction: Reduce, definition: Compute) -> bool:
         """If results are too few to share out. Or if each walks down a column, which is best done in blocks of rows."""

@@ -197,7 +197,7 @@ class _Grouper:
 
     def add_contraction(self, found: Match, epilogue: Epilogue, *more: Epilogue) -> None:
         decoded = self.weights.decoded
-        if self.backend.prefers_loops(found):
+        if not epilogue.encoded and self.backend.prefers_loops(found):
             value = decoded(substitute(epilogue.value, {epilogue.total: found.unrolled()}))
             self.result.groups.append(replace(found.definition, place=epilogue.place, value=value))
             return
