@@ -61,7 +61,9 @@ def test_trits_take_little_more_than_their_share_of_a_byte(columns, most):
 
 def check_exact_values(encoded, target):
     rows, columns = encoded.shape
-    np.testing.assert_array_equal(multiplier(encoded, F32, target)(np.eye(columns, dtype="f4")).T, decode(encoded))
+    np.testing.assert_array_equal(
+        multiplier(encoded, F32, target, columns)(np.eye(columns, dtype="f4")).T, decode(encoded)
+    )
     g, w, taken_rows = Graph(), nn.weight("w", encoded.shape, encoded.format), array("rows", i64, rows)
     taken, result = g.output(nn.take_rows(g, w, taken_rows)), np.empty(encoded.shape, np.float32)
     compiled(g, {w: encoded}, target)({taken_rows: np.arange(rows)[::-1].copy(), taken: result}, 1)

@@ -81,7 +81,7 @@ def test_any_format_multiplies_as_the_reference_decodes(format, activations, tar
 @for_all(formats(), st.sampled_from(TARGETS), st.integers(1, 40), st.sampled_from([7, 64, 131]), examples=12)
 def test_any_format_gives_its_exact_values_to_a_product_and_to_a_gather(format, name, n, k):
     encoded, target = random_codes(format, (n, k), np.random.default_rng(n)), find_target(name)
-    np.testing.assert_array_equal(multiplier(encoded, F32, target)(np.eye(k, dtype=np.float32)).T, decode(encoded))
+    np.testing.assert_array_equal(multiplier(encoded, F32, target, k)(np.eye(k, dtype=np.float32)).T, decode(encoded))
     g, w, rows = Graph(), nn.weight("w", (n, k), format), array("rows", i64, n)
     taken, result = g.output(nn.take_rows(g, w, rows)), np.empty((n, k), np.float32)
     compiled(g, {w: encoded}, target)({rows: np.arange(n)[::-1].copy(), taken: result}, 1)

@@ -36,9 +36,10 @@ def compiled(g, weights, target):
     return result.program
 
 
-def multiplier(encoded, format, target):
+def multiplier(encoded, format, target, rows=None):
+    """For any number of rows, unless that is given. One number compiles several times faster."""
     g, (n, k) = Graph(), encoded.shape
-    x, w = array("x", f32, Size("rows"), k), nn.weight("w", (n, k), encoded.format)
+    x, w = array("x", f32, Size("rows") if rows is None else rows, k), nn.weight("w", (n, k), encoded.format)
     y = g.output(nn.linear(g, nn.convert(g, x, format), w))
     program = compiled(g, {w: encoded}, target)
 
