@@ -7,10 +7,10 @@ import pytest
 from bitlathe.codegen.dump import Dump
 from bitlathe.codegen.pipeline import llvm_module
 from bitlathe.ir.builder import Builder, array
-from bitlathe.ir.expr import Op, iota, lift
+from bitlathe.ir.expr import Load, Op, iota, lift
 from bitlathe.ir.functions import flushed_exp
 from bitlathe.ir.stmt import Store
-from bitlathe.ir.types import bf16, f16, f32, i64
+from bitlathe.ir.types import bf16, boolean, f16, f32, i64
 from bitlathe.ir.walk import masked, substitute
 from bitlathe.targets.host import host
 from tests.support.arrays import normal
@@ -117,3 +117,18 @@ def test_a_loaded_index_leaves_a_loop_only_if_that_cannot_change_it_and_is_enter
     assert result.tolist() == [values[2].sum(), 0, values[[3, 0, 1, 2], range(4)].sum()]
     text, _ = llvm_module(kernel, host(), Dump("sums"))
     assert ["load" in block.split("br ")[0] for block in re.split(r"entered\d+:", text)[1:]] == [True, True, False]
+
+
+@pytest.mark.parametrize(("lanes", "count"), [(32, 1), (32, 3), (32, 17), (32, 19), (64, 35)])
+def test_a_mask_that_is_partly_constant_reads_no_other_lane(lanes, count, target):
+    k, x, wanted = Builder(), array("x", f32, count), array("wanted", boolean, lanes)
+    y, loaded = array("y", f32, 3, 3, lanes), k.let("loaded", wanted[iota(lanes)])
+    for i in k.serial(3):
+        parts = loaded, iota(lanes) < count, i < 2
+        for turn in range(3):
+            first, second, third = parts[turn:] + parts[:turn]
+            k.store(y[turn, i, iota(lanes)], Load(x, (iota(lanes),), first & second & third))
+    arrays = {x: normal(count), wanted: np.arange(lanes) % 5 != 1, y: np.ones(y.extents, np.float32)}
+    np.testing.assert_array_equal(
+        run_native(k.kernel("masks"), arrays, target)[y], run_interpreted(k.kernel("masks"), arrays)[y]
+    )

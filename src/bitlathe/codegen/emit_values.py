@@ -1,8 +1,9 @@
 """LLVM text for expressions. Indices that unrolling makes constant are folded on the way."""
 
 import hashlib
+import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import zip_longest
 from typing import Final, TypeAlias
 
@@ -14,7 +15,7 @@ from bitlathe.codegen.machine import parses_assembly
 from bitlathe.errors import InvalidIRError
 from bitlathe.formats.codec import Array
 from bitlathe.ir import expr as e
-from bitlathe.ir.affine import bounds, run_start
+from bitlathe.ir.affine import bounds, conjuncts, run_start
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Expr, MathOp, Op
 from bitlathe.ir.interpret import BINARY
 from bitlathe.ir.printer import show
@@ -24,6 +25,7 @@ from bitlathe.targets.nvidia import Gpu
 
 Operand: TypeAlias = str | int  # An int is a scalar integer that is known now.
 
+_BYTE_MASK_LANES: Final = 32
 _SIGN_BLIND: Final = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
 _EITHER_SIGN: Final = _SIGN_BLIND | {Op.SHL: "shl", Op.EQ: "icmp eq", Op.NE: "icmp ne"}
 _UNSIGNED: Final = _EITHER_SIGN | {Op.SHR: "lshr", Op.LT: "icmp ult", Op.LE: "icmp ule"}
@@ -49,7 +51,6 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.EQ: lambda x, y: int(x == y),
     Op.NE: lambda x, y: int(x != y),
 }
-_LANEWISE: Final = (Op.ADD, Op.SUB, Op.MUL, Op.LT, Op.LE)
 
 
 class ValueEmitter:
@@ -146,8 +147,12 @@ class ValueEmitter:
 
     def _arithmetic(self, expr: e.Binary) -> Operand:
         op, a, b, dtype, lanes = expr.op, expr.a, expr.b, expr.dtype, expr.lanes
-        if op.compares and lanes > 1 and (known := self._known_lanes(expr)) is not None:
-            return constant_vector(known, boolean)  # LLVM would move the comparison into the loop that uses it.
+        if lanes > 1 and (known := self._known_lanes(expr)) is not None:  # LLVM can then fold a mask of it.
+            return index_vector(known.tolist(), "i64")
+        if op is Op.AND and dtype.scalar == boolean and lanes >= _BYTE_MASK_LANES and self._is_partly_known(expr):
+            # Joined as bytes, with AVX2, such a mask lets LLVM 22 load lanes that its constant part excludes.
+            words = (e.select(part, e.lift(-1, i32), 0) for part in conjuncts(expr))
+            return self.value(reduce(operator.and_, words) < 0)
         x, y = self.value(a), self.value(b)
         if isinstance(x, int) and isinstance(y, int) and op in _FOLDED:
             folded = _FOLDED[op](x, y)
@@ -161,12 +166,16 @@ class ValueEmitter:
             op, a, b = Op.MIN if op is Op.NAN_MIN else Op.MAX, b, a  # These pass a NaN on their right.
         return self._binary(op, a.dtype.vector(lanes), self.text(a, lanes), self.text(b, lanes))
 
+    def _is_partly_known(self, mask: Expr) -> bool:
+        tests = (part for part in conjuncts(mask) if isinstance(part, e.Binary) and part.lanes > 1)
+        return any(all(self._known_lanes(side) is not None for side in test.children) for test in tests)
+
     def _known_lanes(self, index: Expr) -> Array | None:
-        """The lanes of an index or of a comparison of indices, if they are known now."""
+        """The lanes of an index, if they are known now."""
         match index:
             case e.Iota(count):
                 return np.arange(count)
-            case e.Binary(op, a, b) if index.lanes > 1 and a.dtype.scalar == i64 and op in _LANEWISE:
+            case e.Binary(op, a, b) if index.lanes > 1 and a.dtype.scalar == i64 and op in (Op.ADD, Op.SUB, Op.MUL):
                 x, y = self._known_lanes(a), self._known_lanes(b)
                 return None if x is None or y is None else BINARY[op](x, y)
         return np.array([known]) if index.lanes == 1 and isinstance(known := self.value(index), int) else None
