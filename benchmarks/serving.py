@@ -16,7 +16,6 @@ from method import Rate, in_turn
 from models import check_answer
 
 from bitlathe.errors import BitlatheError
-from bitlathe.formats.codec import Array
 from bitlathe.llm.batcher import Batcher
 from bitlathe.llm.constraints import Constraint
 from bitlathe.llm.engine import Engine
@@ -86,10 +85,10 @@ def shares(engine: Engine, sampling: Sampling, sequences: int) -> str:
     pool, calls = shared_pool(engine.threads), list[tuple[int, float]]()
     run = pool.run
 
-    def timed(table: Array, scratch_bytes: int) -> None:
+    def timed(table: int, steps: int, scratch_bytes: int) -> None:
         start = time.perf_counter()
-        run(table, scratch_bytes)
-        calls.append((len(table), time.perf_counter() - start))
+        run(table, steps, scratch_bytes)
+        calls.append((steps, time.perf_counter() - start))
 
     pieces = engine.stream(engine.replies([f"Chapter {number}. It was" for number in range(sequences)], sampling))
     list(islice(pieces, 2 * sequences))  # The prompts, and a step to warm up.

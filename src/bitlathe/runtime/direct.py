@@ -19,4 +19,4 @@ def call(kernel: NativeKernel, arguments: Sequence[Array | int], threads: int) -
     table = np.array([[kernel.run, kernel.tasks, address(words), True]], np.int64)
     if threads == 1 and not hasattr(_own, "pool"):
         _own.pool = Pool(1)
-    (shared_pool(threads) if threads > 1 else _own.pool).run(table, kernel.scratch_bytes)
+    (shared_pool(threads) if threads > 1 else _own.pool).run(address(table), len(table), kernel.scratch_bytes)

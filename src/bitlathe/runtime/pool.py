@@ -12,7 +12,6 @@ from typing import Final
 import numpy as np
 
 from bitlathe.errors import BitlatheError
-from bitlathe.formats.codec import Array
 from bitlathe.ir.expr import round_up
 from bitlathe.runtime import pool_kernels
 from bitlathe.runtime.loader import NativeKernel, RunEntry, load_kernel
@@ -86,11 +85,8 @@ class _Driven:
         self._arguments = _Arguments(state=address(self._state), threads=threads)
         self._arguments_at = ctypes.addressof(self._arguments)
 
-    def run(self, table: Array, scratch_bytes: int) -> None:
-        self.run_at(address(table), len(table), scratch_bytes)
-
-    def run_at(self, table: int, steps: int, scratch_bytes: int) -> None:
-        """One native call, during which other Python threads run."""
+    def run(self, table: int, steps: int, scratch_bytes: int) -> None:
+        """Run the table at that address in one native call, during which other Python threads run."""
         with self._lock:
             arguments = self._arguments
             if arguments.stride < scratch_bytes:

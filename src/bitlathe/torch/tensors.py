@@ -1,7 +1,6 @@
 """Tensors as the arrays that native code takes."""
 
 import ctypes
-import math
 import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,7 +35,7 @@ class Form:
 
     def new(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        if math.prod(self.shape) * self.dtype.itemsize >= _HUGE_FROM and tensor.is_cpu:
+        if tensor.nbytes >= _HUGE_FROM and tensor.is_cpu:
             _advise_huge_pages(tensor.untyped_storage())
         return tensor
 

@@ -4,7 +4,6 @@ It leaves out a whole function that breaks its graph inside a loop, or is recomp
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import wraps
 from typing import Any, Final
 
@@ -63,7 +62,9 @@ def unobserved(graph: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(graph)
     def run(*arguments: Any) -> Any:
-        with _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Uncompiled) else nullcontext():
+        if not isinstance(_get_current_dispatch_mode(), Uncompiled):
+            return graph(*arguments)
+        with _pop_mode_temporarily():
             return graph(*arguments)
 
     return run

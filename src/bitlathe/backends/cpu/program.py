@@ -95,7 +95,7 @@ class CpuProgram(Program):
                 self._resize(sizes)
             table = self._table
             table.arguments[table.places] = self._slots[table.sources]
-            shared_pool(threads).run(table.rows, self._scratch_bytes)
+            shared_pool(threads).run(table.rows_at, len(table.rows), self._scratch_bytes)
 
     def replay(self, arrays: Mapping[Buffer, Any], count: int, is_indirect: bool) -> Replay | None:
         arena, own = self._arena, weakref.ref(self)
@@ -113,7 +113,7 @@ class CpuProgram(Program):
                 if len(held.memory) != room:  # It has moved.
                     return False
                 table.give(*addresses)
-                shared_pool(threads).run_at(table.rows_at, table.steps, program._scratch_bytes)
+                shared_pool(threads).run(table.rows_at, table.steps, program._scratch_bytes)
             return True
 
         return again

@@ -51,6 +51,7 @@ class Table:
         self.sources, self.arguments = words[self.places], ~words
         lengths = self.rows[:, TableColumn.ARGUMENTS]
         lengths[:] = address(self.arguments) + self.arguments.itemsize * (lengths.cumsum() - lengths)
+        self.rows_at = address(self.rows)
 
 
 class BoundTable:
