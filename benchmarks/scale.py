@@ -38,11 +38,10 @@ from bitlathe.targets.host import find_cpu
 
 T = TypeVar("T")
 
-PARTS = ("memory", "rates", "compiling", "context")
+PARTS = ("memory", "rates", "compiling")
 WEIGHTS = "int4_g32"
 SMALL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LAYER_COUNTS = (2, 8, 32)
-CONTEXTS = (8, 800, 8000)
 _NEW_TOKENS = 8
 _STREAMED_BYTES = 2e10  # In one timing, whatever the model's size.
 
@@ -146,16 +145,6 @@ def report_compiling(folder: Path, rounds: int) -> None:
     )
 
 
-def report_context(folder: Path) -> None:
-    runs = [partial(generate, SMALL_MODELS[0], WEIGHTS, tokens) for tokens in CONTEXTS]
-    in_child(folder / "cache", runs[0])  # To warm the cache.
-    peaks = [in_child(folder / "cache", run).peak_bytes for run in runs]
-    print_table(
-        [f"Context of {SMALL_MODELS[0]}", "Peak memory, MB"],
-        [[str(tokens), f"{peak / 1e6:.0f}"] for tokens, peak in zip(CONTEXTS, peaks, strict=True)],
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -171,8 +160,6 @@ def main() -> None:
         report_rates(folder, arguments.rounds)
     if "compiling" in arguments.only:
         report_compiling(folder, arguments.rounds)
-    if "context" in arguments.only:
-        report_context(folder)
 
 
 if __name__ == "__main__":

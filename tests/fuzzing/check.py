@@ -56,7 +56,10 @@ def _expectations(case, given, readings, sizes):
     """One for each set of choices that is the compiler's: how to read a weight, and how a layer rounds its input."""
     activations = case.formats[1]
     layers = case.layers if activations != F32 else {}
-    ways = ([partial(_by_channels, activations, *how), _as_it_is] for how in layers.values())
+    ways = (
+        [partial(_by_channels, activations, *how), _as_it_is, partial(_by_windows, activations, *how)]
+        for how in layers.values()
+    )
     for weights, roundings in product(product(*readings.values()), product(*ways)):
         known = given | dict(zip(readings, weights, strict=True))
         yield expected(case.definitions, known, sizes, case.seen_by | dict(zip(layers, roundings, strict=True)))
@@ -78,10 +81,13 @@ def _as_it_is(x):
     return x
 
 
+def _by_windows(format, axis, groups, x):
+    """With one channel, a window's taps may share a scale. It is at most the whole image's."""
+    has_one = axis != -1 and x.values.shape[axis] == groups and format.is_scaled
+    return Bounded(x.values, x.errors + has_one * np.nan_to_num(np.abs(x.values) + x.errors).max(initial=0) / 253)
+
+
 def _by_channels(format, axis, groups, x):
-    if axis != -1 and x.values.shape[axis] == groups and format.is_scaled:
-        # With one channel, a window's taps may share a scale. It is at most the whole image's.
-        return Bounded(x.values, x.errors + (np.abs(x.values) + x.errors).max(initial=0) / 253)
     parts = [np.moveaxis(part, axis, -1) for part in (x.values.astype(np.float32), x.errors)]
     if not x.values.size:
         return x

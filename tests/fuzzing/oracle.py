@@ -209,7 +209,8 @@ class Bounding(Machine):
         if op in (Op.ADD, Op.SUB):  # By the terms, since a shift may be added to another first.
             return moved + np.where(rounds, _rounding(x, moved) + _rounding(y), 0)
         if op is Op.DIV:
-            moved = moved + _unless(np.abs(y) > self.error(b))  # Even the sign of a zero would show.
+            is_nan = (x == 0) & (y == 0) & (slack == 0)
+            moved = moved + _unless((np.abs(y) > self.error(b)) | is_nan)  # Otherwise even a zero's sign would show.
         return moved if op in _CHOICES else moved + np.where(rounds, 2 * _rounding(value, moved), 0)
 
     def moved(self, function, *operands):
@@ -292,7 +293,8 @@ def rounded(x, format):
         drift = _unless(np.frexp(least)[1] == np.frexp(most)[1])
     levels, limits = code_values(format.element), levels_of(format.element)
     levels = np.unique(levels[(levels >= limits.lowest) & (levels <= limits.highest)]).astype(float)
-    reach = errors + (np.abs(values) + errors) * (drift + 4 * ULP)
+    is_exact = format.scale.element == E8M0  # Dividing by a power of two rounds nothing, so even a tie has one answer.
+    reach = errors + (np.abs(values) + errors) * (drift + 4 * ULP * (not is_exact))
     low, high = (
         levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, (values + side * reach) / scales)] for side in (-1, 1)
     )
