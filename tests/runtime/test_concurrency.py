@@ -63,8 +63,10 @@ def finish():
     assert [*first, *(token for piece in stream for token in piece.tokens)] == [*together[0][0]]
 assert status(forked(finish)) == 0
 finish()
-for place in (("_admit",), ("run_at",), ("run", "pool.py"), ("_deliver",), ("advance",)):
-    fork_during(check, called_by(*place), check)
+def in_the_pool(frame):
+    return frame.f_code.co_qualname == "_Driven.run" and frame.f_locals["self"]._lock.locked()
+for place in (in_the_pool, *map(called_by, ("_admit", "run_at", "_deliver", "advance"))):
+    fork_during(check, place, check)
 """
     write_folder(tmp_path / "model")
     run_script(FORK_IN_THE_MIDST + script, tmp_path)

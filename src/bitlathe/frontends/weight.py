@@ -195,8 +195,8 @@ def _device_planes(weight: Weight, packing: Packing, device: Device, stream: Str
         planes = _repacked(weight, packing)
         with device.current(stream):
             uploaded = tuple(device.upload(plane, stream) for plane in planes)
+            weight._on_devices.setdefault(device, uploaded)  # As in `packed_planes`, the first thread's stay.
             device.wait(stream)  # Any stream may use them next.
-        weight._on_devices.setdefault(device, uploaded)  # As in `packed_planes`, the first thread's stay.
     return weight._on_devices[device]
 
 

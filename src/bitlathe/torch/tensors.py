@@ -35,7 +35,7 @@ class Form:
 
     def new(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        if tensor.nbytes >= _HUGE_FROM and tensor.is_cpu:
+        if tensor.is_cpu and tensor.nbytes >= _HUGE_FROM:
             _advise_huge_pages(tensor.untyped_storage())
         return tensor
 
