@@ -268,3 +268,7 @@ def test_padding_reads_nothing_outside(dtype, width, anywhere):
     results = run_graph(g, {x: values}, anywhere)
     np.testing.assert_array_equal(results[rows], np.pad(values, ((1, 1996), (0, 0)), constant_values=1))
     np.testing.assert_array_equal(results[columns], np.pad(values, ((0, 0), (0, 9))))
+
+
+def test_the_interpreter_narrows_a_bf16_by_way_of_32_bits():
+    assert [evaluate(lift(value, bf16).cast(u8), {}).item() for value in (-1.5, 300)] == [255, 44]

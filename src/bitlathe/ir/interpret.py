@@ -179,6 +179,8 @@ class Machine:
                 return MATH[function](*map(self.value, operands))
             case e.Select(condition, if_true, if_false):
                 return np.where(self.value(condition), self.value(if_true), self.value(if_false))
+            case e.Cast(source, to) if source.dtype.is_float and to.is_integer and to.bits < 32:
+                return self.value(source).astype(np.int32).astype(to.numpy)  # ml_dtypes would saturate, and not wrap.
             case e.Cast(source, to):
                 return self.value(source).astype(to.numpy)
             case e.Bitcast(source, to):

@@ -15,10 +15,13 @@ from bitlathe.codegen.expand_casts import expand_casts
 from bitlathe.codegen.flatten import flatten_buffers
 from bitlathe.decode.recipe import Route
 from bitlathe.formats.names import weight_format
-from bitlathe.ir.expr import Buffer
+from bitlathe.graph.graph import Graph
+from bitlathe.ir.builder import array
+from bitlathe.ir.compute import reduce
+from bitlathe.ir.expr import Buffer, Op, Size
 from bitlathe.ir.layout import repeat
 from bitlathe.ir.simplify import simplify
-from bitlathe.ir.types import i8, i32
+from bitlathe.ir.types import f32, i8, i32
 from bitlathe.schedule.policy import predict
 from bitlathe.targets import x86
 from bitlathe.targets.cpu import Caches, Cpu
@@ -26,7 +29,7 @@ from bitlathe.targets.host import find_target
 from bitlathe.targets.instruction import Instruction, InstructionOperand, lanewise
 from tests.support.contractions import contraction_case
 from tests.support.cpus import TARGETS
-from tests.support.kernels import run_interpreted, run_native
+from tests.support.kernels import run_graph, run_interpreted, run_native
 from tests.support.sampling import for_all, sweep_over
 
 PAIRS = [("f16", "f32"), ("int4_g32", "f32"), ("int4_g32", "int8_g32"), ("int8", "int8_g32")]
@@ -146,3 +149,12 @@ def test_tiles_follow_the_registers_and_the_caches(family, pair):
     )
     own, others = predict(both, cpu()).traffic[1]
     assert own < others  # Tiles for larger caches overflow these.
+
+
+@pytest.mark.parametrize("multiple", [0, 4096])
+def test_a_sum_of_whole_blocks_may_have_none(multiple):
+    g, depth = Graph(), (n := Size("n")) * multiple
+    x, w, count = array("x", f32, depth), array("w", f32, depth, 3), array("count", f32, n)
+    y = g.output(g.compute("y", (3,), lambda j: reduce(Op.ADD, depth, lambda k: x[k] * w[k, j])))
+    arrays = {count: np.ones(0, "f"), x: np.ones(0, "f"), w: np.ones((0, 3), "f")}
+    assert (run_graph(g, arrays)[y] == 0).all()

@@ -161,6 +161,7 @@ class _Variant:
 
         blocks, height = maximum(ceil_div(steps, s.depth), 1), self.instruction.height
         is_blocked = blocks is not lift(1)
+        has_whole_blocks = is_multiple(steps, s.depth) and bounds(steps).low > 0  # An empty sum still has one block.
         held = s.panels * s.task_rows if is_blocked else s.rows
         totals = Accumulators.allocate(k.scratch, "totals", self.c.dtype, held, s.vectors, self.instruction)
         wide = (
@@ -170,7 +171,7 @@ class _Variant:
         )
         for number in k.serial(blocks, "block"):
             start = number * s.depth
-            depth = k.let("depth", s.depth if is_multiple(steps, s.depth) else minimum(steps - start, s.depth))
+            depth = k.let("depth", s.depth if has_whole_blocks else minimum(steps - start, s.depth))
             block = DepthBlock(batch, start, depth, lift(s.depth))
             x = self.view.x.source(self.steps, self.x_tile, block, first_row, rows)
             for index in k.serial(panels, "panel"):
