@@ -16,7 +16,7 @@ from tests.fuzzing.gradients import derivation_error
 from tests.fuzzing.guards import Guards, guarding
 from tests.fuzzing.oracle import Bounded, expected, rounded
 
-_DRAWS = 4  # One value that is nearly halfway between two codes can blunt a bound, so other inputs are tried.
+_DRAWS = 10  # One value that is nearly halfway between two codes can blunt a bound, so other inputs are tried.
 
 
 class WrongResult(AssertionError):

@@ -201,6 +201,8 @@ class Bounding(Machine):
 
     def of_floats(self, op, a, b, value):
         x, y, slack = self.value(a).astype(float), self.value(b).astype(float), self.error(a) + self.error(b)
+        if op is Op.SUB and a is b:  # Its two errors are one.
+            return _unless(np.isfinite(slack) & ~(np.abs(x) > 1e36) | (slack == 0))
         if op.compares:
             is_copy = (x == y) & (np.frexp(x)[0] * 2**16 % 1 != 0)  # So many bits do not agree by chance.
             return _unless(((slack == 0) | is_copy | ~(np.abs(x - y) <= slack)) & np.isfinite(slack))
