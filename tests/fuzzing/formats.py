@@ -104,9 +104,9 @@ def as_multiplied(encoded, how, on_gpu):
         levels = code_values(element)
         order, moves = np.argsort(levels), (np.array(grid.integers) + grid.centre) * grid.unit - levels
         assert np.abs(moves).max() <= 1.001 * np.abs(levels).max() / 254, "a rounded table is as near as int8"
-        own = stored_values(_unscaled(encoded))
-        scales = spread(decode(encoded.scale), encoded.format, encoded.shape) if encoded.scale else 1
-        readings.insert(0, (readings[0] + moves[order[np.searchsorted(levels[order], own)]] * scales).astype("f"))
+        own = (levels + moves)[order[np.searchsorted(levels[order], stored_values(_unscaled(encoded)))]]
+        shared = {role: spread(decode(part), encoded.format, encoded.shape) for role, part in encoded.parts.items()}
+        readings.insert(0, (own * shared.get("scale", 1) + shared.get("minimum", 0)).astype("f"))
     return [_with_errors(values, encoded, how, on_gpu) for values in readings]
 
 
