@@ -20,7 +20,8 @@ def test_run_answers_with_no_pytorch_and_no_compiler(smollm, tmp_path):
     for name in ("torch", "transformers"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
     question = "What is the capital of France?"
-    result = bitlathe("run", SMOLLM, question, "--weights", "int4_g32", PATH="", PYTHONPATH=str(tmp_path))
+    greedy = "--temperature", "0", "--repetition-penalty", "1", "--max-tokens", "16"  # A sample may not name the city.
+    result = bitlathe("run", SMOLLM, question, "--weights", "int4_g32", *greedy, PATH="", PYTHONPATH=str(tmp_path))
     assert result.returncode == 0, result.stderr
     assert "Paris" in result.stdout and "tokens/s" not in result.stdout
     assert re.search(r"prompt: \d+ tokens, [\d.]+ tokens/s; decode: \d+ tokens, [\d.]+ tokens/s\n$", result.stderr)
