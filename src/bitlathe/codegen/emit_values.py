@@ -17,7 +17,6 @@ from bitlathe.formats.codec import Array
 from bitlathe.ir import expr as e
 from bitlathe.ir.affine import bounds, conjuncts, run_start
 from bitlathe.ir.expr import INDEX_ARITHMETIC, Expr, MathOp, Op
-from bitlathe.ir.interpret import BINARY
 from bitlathe.ir.printer import show
 from bitlathe.ir.types import DType, Kind, bf16, boolean, f16, f32, i32, i64, llvm_type, u32
 from bitlathe.targets.cpu import Cpu
@@ -50,6 +49,11 @@ _FOLDED: Final[dict[Op, Callable[[int, int], int]]] = INDEX_ARITHMETIC | {
     Op.SHR: lambda x, y: x >> (y if y >= 0 else 64),
     Op.EQ: lambda x, y: int(x == y),
     Op.NE: lambda x, y: int(x != y),
+}
+_LANEWISE: Final[dict[Op, Callable[[Array, Array], Array]]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
 }
 
 
@@ -175,9 +179,9 @@ class ValueEmitter:
         match index:
             case e.Iota(count):
                 return np.arange(count)
-            case e.Binary(op, a, b) if index.lanes > 1 and a.dtype.scalar == i64 and op in (Op.ADD, Op.SUB, Op.MUL):
+            case e.Binary(op, a, b) if index.lanes > 1 and a.dtype.scalar == i64 and op in _LANEWISE:
                 x, y = self._known_lanes(a), self._known_lanes(b)
-                return None if x is None or y is None else BINARY[op](x, y)
+                return None if x is None or y is None else _LANEWISE[op](x, y)
         return np.array([known]) if index.lanes == 1 and isinstance(known := self.value(index), int) else None
 
     def _binary(self, op: Op, dtype: DType, a: str, b: str) -> str:
